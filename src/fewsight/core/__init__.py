@@ -1,0 +1,1 @@
+"""What every package shares: settings, budgets, errors, seeds, run folders and result rows."""

@@ -1,0 +1,52 @@
+"""How long to train: a time, or a count of epochs, steps or images."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from fewsight.core.errors import FewsightError
+
+Unit = Literal["seconds", "epochs", "steps", "images"]
+
+_NUMBER = r"(?:\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})"
+_COUNT = re.compile(rf"({_NUMBER})\s*([kmg]?)\s*(epoch|step|image)s?", re.ASCII)
+_TIME_PART = rf"({_NUMBER})\s*(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d)\s*"
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNITS: dict[str, Unit] = {"epoch": "epochs", "step": "steps", "image": "images"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    unit: Unit
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        """Read ``90s``, ``10m``, ``1h30m``, ``200epochs``, ``5000steps`` or ``10Mimages``."""
+        plain = str(text).strip().lower()
+        budget = None
+        if count := _COUNT.fullmatch(plain):
+            budget = cls(round(float(count[1]) * _MULTIPLIERS[count[2]], 6), _UNITS[count[3]])
+        elif re.fullmatch(f"(?:{_TIME_PART})+", plain, re.ASCII):
+            parts = re.findall(_TIME_PART, plain, re.ASCII)
+            budget = cls(sum(float(number) * _SECONDS[unit[0]] for number, unit in parts), "seconds")
+        if budget is None or budget.amount <= 0 or (budget.unit == "steps" and budget.amount % 1):
+            raise FewsightError(
+                f"The budget '{text}' is not a positive time or count. "
+                "Write it like 90s, 10m, 2h, 200epochs, 5000steps or 10Mimages."
+            )
+        return budget
+
+    @property
+    def is_time(self) -> bool:
+        return self.unit == "seconds"
+
+    def steps(self, images: int, batch_size: int) -> int:
+        """The steps that a count stands for: at least one. An epoch drops its last partial batch."""
+        per_unit = {"steps": 1, "epochs": max(1, images // batch_size), "images": 1 / batch_size}
+        return max(1, math.ceil(round(self.amount * per_unit[self.unit], 6)))
+
+    def __str__(self) -> str:
+        return f"{self.amount:.15g}{'s' if self.is_time else self.unit}"

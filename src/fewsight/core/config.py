@@ -1,0 +1,106 @@
+"""The base of all settings, and dotted overrides such as ``optim.lr=0.001``."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fewsight.core.errors import FewsightError, unknown_name
+
+Overrides: TypeAlias = Mapping[str, Any] | Sequence[str] | None
+"""Dotted keys with values, or the ``a.b=value`` strings that ``--set`` takes."""
+
+
+class Config(BaseModel):
+    """Frozen settings that reject unknown keys and non-finite numbers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one table with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Dotted keys with their values. Text after ``=`` is read as TOML, or else kept as text."""
+    if isinstance(overrides, Mapping):
+        return flatten(overrides)
+    parsed: dict[str, Any] = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides or ():
+        key, equals, text = item.partition("=")
+        if not equals or not key.strip():
+            raise FewsightError(f"The setting '{item}' has no value. Write it as --set name=value.")
+        try:
+            parsed[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            parsed[key.strip()] = text.strip()
+    return parsed
+
+
+def setting_names(kind: type[Config], prefix: str = "") -> Iterator[str]:
+    """Every dotted key that ``kind`` accepts."""
+    for name, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
+            yield from setting_names(field.annotation, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
+
+
+def build_config(kind: type[ConfigT], *layers: Overrides) -> ConfigT:
+    """``kind`` from layers of settings; later layers win."""
+    known = list(setting_names(kind))
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in parse_overrides(layer).items():
+            if key not in known:
+                raise _unknown_setting(key, known)
+            *tables, leaf = key.split(".")
+            branch = tree
+            for table in tables:
+                branch = branch.setdefault(table, {})
+            branch[leaf] = value
+    try:
+        return kind.model_validate(tree)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in problem["loc"])
+        reason = problem["msg"].removeprefix("Value error, ")
+        if isinstance(problem["input"], Mapping):
+            raise FewsightError(f"The settings{f' under {key}' if key else ''} clash: {reason}.") from None
+        raise FewsightError(f"The setting {key} cannot be {problem['input']!r}. {reason}.") from None
+
+
+def _unknown_setting(key: str, known: list[str]) -> FewsightError:
+    # People often drop or misplace the table, so the last part of a name is matched first.
+    leaf = key.rpartition(".")[2]
+    same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
+    if same_leaf:
+        nearest = get_close_matches(key, same_leaf, n=1, cutoff=0)[0]
+        return FewsightError(f"Unknown setting '{key}'. Did you mean '{nearest}'?")
+    return unknown_name("setting", key, known)
+
+
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """One line for each dotted key whose value differs."""
+    old, new = flatten(before), flatten(after)
+    return [
+        f"{key}: was {_shown(old.get(key))}, now {_shown(new.get(key))}"
+        for key in sorted(old.keys() | new.keys())
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else repr(value)

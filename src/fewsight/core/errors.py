@@ -1,0 +1,16 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FewsightError(Exception):
+    """Something the user can mend. The message names the cause and the fix; commands exit with 2."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> FewsightError:
+    """The error for a mistyped name, with the nearest right one or else the choices."""
+    choices = list(known)
+    nearest = get_close_matches(name, choices, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+    return FewsightError(f"Unknown {kind} '{name}'. {hint}")

@@ -1,0 +1,88 @@
+"""Notices and progress, on stderr. Notices are also kept, for results and reports."""
+
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 20.0
+_collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelt out, so that a file name cannot drive the terminal."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if char != "\n" and unicodedata.category(char) in ("Cc", "Cs")
+        else char
+        for char in text
+    )
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    """Tell the user what is going on."""
+    _console().print(printable(text))
+
+
+def notify(text: str) -> None:
+    """Tell the user, once, of something that bears on the result: a skip, an adjustment, a doubt."""
+    collectors = _collectors.get()
+    if not any(text in notices for notices in collectors):
+        say(f"Note: {text}")
+    for notices in collectors:
+        if text not in notices:
+            notices.append(text)
+
+
+@contextmanager
+def collect_notices() -> Iterator[list[str]]:
+    """The list of what :func:`notify` says inside the block."""
+    notices: list[str] = []
+    token = _collectors.set((*_collectors.get(), notices))
+    try:
+        yield notices
+    finally:
+        _collectors.reset(token)
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """A bar with the time left, or a line now and then in a log. Yields ``advance(count)``."""
+    console = _console()
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task(printable(title), total=total, completed=done)
+    started = last_line = time.monotonic()
+    count = done
+
+    def advance(amount: int) -> None:
+        nonlocal last_line, count
+        count += amount
+        bar.advance(task, amount)
+        now = time.monotonic()
+        if not console.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES and count > done:
+            last_line = now
+            say(f"{title}: {count}/{total}, {(now - started) / (count - done) * (total - count):.0f} s left")
+
+    if console.is_terminal:
+        with bar:
+            yield advance
+    else:
+        yield advance

@@ -1,0 +1,1 @@
+"""Sources and layouts, decoding, the image store and batched views."""

@@ -1,0 +1,1 @@
+"""Anything frozen that turns images into features."""

@@ -1,0 +1,19 @@
+"""The protocol behind which every frozen encoder sits."""
+
+from typing import Protocol
+
+import numpy as np
+
+from fewsight.data.image_set import ImageSet
+
+
+class Encoder(Protocol):
+    name: str
+    """As shown in result rows."""
+    parameter_count: int
+
+    def fingerprint(self) -> str | None:
+        """Changes with anything but the images that changes the features. ``None``: do not cache."""
+
+    def embed(self, images: ImageSet) -> np.ndarray:
+        """[n, D] float32 features."""

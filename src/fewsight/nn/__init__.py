@@ -1,0 +1,1 @@
+"""Networks. Shapes: V views, B batch, N patches, D width, K prototypes."""

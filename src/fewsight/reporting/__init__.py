@@ -1,0 +1,1 @@
+"""Stored results to figures, HTML and terminal tables."""

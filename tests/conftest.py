@@ -1,0 +1,64 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tests run in one process per core, and lightly would otherwise ask its server for a newer version.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEWSIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets, for tests marked ``real_data``."""
+    if "FEWSIGHT_DATA" not in os.environ:
+        pytest.fail("Point FEWSIGHT_DATA at the real data sets.")
+    return Path(os.environ["FEWSIGHT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    """Three classes of twelve 24-pixel images. Shared, so not to be changed."""
+    from tests.pictures import write_class_folders
+
+    return write_class_folders(tmp_path_factory.mktemp("images") / "stripes")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a fewsight command in this process."""
+    from fewsight.cli.app import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return call
