@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. Run one as ``python -m benchmarks.NAME``."""

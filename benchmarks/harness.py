@@ -1,0 +1,46 @@
+"""What the benchmarks share: the data, saved results, and timing a whole command."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fewsight.core.files import read_json, write_json
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def data_root() -> Path:
+    if "FEWSIGHT_DATA" not in os.environ:
+        sys.exit("Point FEWSIGHT_DATA at the folder that holds the benchmark data sets.")
+    return Path(os.environ["FEWSIGHT_DATA"])
+
+
+class Ledger:
+    """Results saved as they come, so that a benchmark carries on. Delete its file to measure again."""
+
+    def __init__(self, name: str) -> None:
+        self.path = RESULTS / f"{name}.json"
+        self.results: dict[str, Any] = read_json(self.path) if self.path.exists() else {}
+
+    def measure(self, key: str, work: Callable[[], Any]) -> Any:
+        if key not in self.results:
+            self.results[key] = work()
+            write_json(self.path, self.results)
+        return self.results[key]
+
+
+def timed_command(*arguments: object) -> tuple[dict[str, Any], float]:
+    """The JSON output and wall seconds of a fewsight command, in a new process with an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "fewsight", *map(str, arguments), "--json"]
+        started = time.perf_counter()
+        done = subprocess.run(
+            command, env=os.environ | {"FEWSIGHT_CACHE": cache}, stdout=subprocess.PIPE, check=True
+        )
+        return json.loads(done.stdout), time.perf_counter() - started
