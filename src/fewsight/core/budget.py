@@ -2,6 +2,10 @@
 
 import math
 import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,3 +54,17 @@ class Budget:
 
     def __str__(self) -> str:
         return f"{self.amount:.15g}{'s' if self.is_time else self.unit}"
+
+
+_command_start: ContextVar[float | None] = ContextVar("command_start", default=None)
+
+
+@contextmanager
+def command_clock() -> Iterator[Callable[[], float]]:
+    """Yields the seconds since the outermost such block began, which is what a time budget covers."""
+    started = _command_start.get() or time.monotonic()
+    token = _command_start.set(started)
+    try:
+        yield lambda: time.monotonic() - started
+    finally:
+        _command_start.reset(token)

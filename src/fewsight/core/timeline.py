@@ -1,0 +1,108 @@
+"""Where a step stands in its run, and the schedules that follow from that."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from fewsight.core.budget import Budget
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+
+_SHARE_WHEN_TOO_LONG = 0.1
+
+
+def _check_span(text: str) -> str:
+    try:
+        is_valid = 0 <= float(text[:-1]) <= 100 if text.endswith("%") else not Budget.parse(text).is_time
+    except (ValueError, FewsightError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError("Write it like 10epochs, 500steps or 5%, and none as 0%")
+    return text
+
+
+Span = Annotated[str, AfterValidator(_check_span)]
+"""A stretch of a run: ``10epochs``, ``500steps``, ``1Mimages`` or ``5%``."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    steps: int
+    images: int
+    batch_size: int
+    shape: Literal["cosine", "wsd"] = "cosine"
+    decay: str = "10%"
+    """For ``wsd`` (warm-up, stable, decay): the closing stretch."""
+    replanned: tuple[tuple[int, int], ...] = ()
+    """Each step at which a time budget changed the run's length, with the length until then.
+
+    Schedules are laid out on the first plan. After a change, what is left of them is spread over the
+    steps that remain, so they stay continuous and still end at the last step.
+    """
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(1, self.images // self.batch_size)
+
+    @property
+    def planned_steps(self) -> int:
+        return self.replanned[0][1] if self.replanned else self.steps
+
+    def with_length(self, step: int, steps: int) -> "Timeline":
+        """This timeline up to ``step``, then ending after ``steps`` in all."""
+        return replace(self, steps=steps, replanned=(*self.replanned, (step, self.steps)))
+
+    def length(self, span: str) -> int:
+        """A span in steps. One that would outlast the run is cut to a tenth of it, with a notice."""
+        if span.endswith("%"):
+            return min(round(self.planned_steps * float(span[:-1]) / 100), self.planned_steps - 1)
+        steps = Budget.parse(span).steps(self.images, self.batch_size)
+        if steps < self.planned_steps:
+            return steps
+        cut = int(self.planned_steps * _SHARE_WHEN_TOO_LONG)
+        notify(
+            f"A warm-up or other phase of {span} ({steps} steps) does not fit a run of "
+            f"{self.planned_steps} steps, so it was cut to {cut}."
+        )
+        return cut
+
+    def at(self, step: int) -> "Clock":
+        last = self.planned_steps - 1
+        position, start = 0.0, 0
+        for stop, length in (*self.replanned, (self.steps, self.steps)):
+            position += (last - position) * (min(step, stop) - start) / max(1, length - 1 - start)
+            if step <= stop:
+                break
+            start = stop
+        return Clock(self, step, position)
+
+
+@dataclass(frozen=True)
+class Clock:
+    timeline: Timeline
+    step: int
+    position: float
+    """The step on the first plan; equal to ``step`` unless the run was replanned."""
+
+    def within(self, span: str) -> bool:
+        return self.position < self.timeline.length(span)
+
+    def ramp(self, start: float, end: float, span: str) -> float:
+        """Linear over the first ``span``, then ``end``. A span in epochs moves once an epoch."""
+        length, position = self.timeline.length(span), self.position
+        if span.rstrip("s").endswith("epoch") and length >= 2 * self.timeline.steps_per_epoch:
+            length -= self.timeline.steps_per_epoch
+            position -= position % self.timeline.steps_per_epoch
+        return end if position >= length else start + (end - start) * position / length
+
+    def anneal(self, start: float, end: float, after: int = 0) -> float:
+        """From ``start`` at step ``after`` to ``end`` at the last step, in the timeline's shape."""
+        last = self.timeline.planned_steps - 1
+        if self.timeline.shape == "wsd":
+            after = max(after, last - max(1, self.timeline.length(self.timeline.decay)))
+        done = max(0.0, self.position - after) / max(1, last - after)
+        if self.timeline.shape == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return start + (end - start) * done

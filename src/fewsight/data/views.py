@@ -1,0 +1,116 @@
+"""Random views of a batch, made on its device, with separate draws for every image."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+
+from fewsight.core.config import Config
+from fewsight.data import views_colour as colour
+from fewsight.data import views_geometry as geometry
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+_Share = Annotated[float, Field(gt=0, le=1)]
+_CROP_ATTEMPTS = 10
+
+
+class ViewsConfig(Config):
+    """The defaults are DINO's."""
+
+    global_area: tuple[_Share, _Share] = (0.4, 1.0)
+    local_area: tuple[_Share, _Share] = (0.05, 0.4)
+    aspect: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    local_crops: int = Field(0, ge=0)
+    local_size: int = Field(32, ge=4)
+    upsample_local: bool = False
+    """Enlarge local crops to the backbone's size, in place of running it on fewer patches."""
+    flip: Probability = 0.5
+    quarter_turns: bool = False
+    jitter: Probability = 0.8
+    brightness: float = Field(0.4, ge=0)
+    contrast: float = Field(0.4, ge=0)
+    saturation: float = Field(0.2, ge=0)
+    hue: float = Field(0.1, ge=0, le=0.5)
+    grey: Probability = 0.2
+    blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)
+    """For the first global view, the second, and local views; so is ``solarise``."""
+    blur_sigma: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
+    solarise: tuple[Probability, Probability, Probability] = (0.0, 0.2, 0.0)
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for name in ("global_area", "local_area", "aspect", "blur_sigma"):
+            low, high = getattr(self, name)
+            if low > high:
+                raise ValueError(f"{name} must be [lowest, highest]")
+        return self
+
+    def global_views(self, size: int, count: int) -> list["View"]:
+        return [View(self, size, size, self.global_area, self.blur[i], self.solarise[i]) for i in range(count)]
+
+    def local_views(self, size: int) -> list["View"]:
+        view = View(self, self.local_size, self.local_size, self.local_area, self.blur[2], self.solarise[2])
+        return [replace(view, output_size=size) if self.upsample_local else view] * self.local_crops
+
+
+@dataclass(frozen=True)
+class View:
+    """Crop, flip, turn, jitter, greyscale, blur and solarise, in that order."""
+
+    config: ViewsConfig
+    crop_size: int
+    output_size: int
+    area: tuple[float, float]
+    blur: float
+    solarise: float
+
+    def __call__(self, images: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+        """``images`` [B, C, S, S] in 0..1 to [B, C, output_size, output_size] in 0..1."""
+        config, count = self.config, len(images)
+
+        def chosen(probability: float) -> np.ndarray:
+            return np.flatnonzero(rng.random(count) < probability)
+
+        boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
+        views = geometry.resized_crop(images, boxes, self.crop_size, rng.random(count) < config.flip)
+        if config.quarter_turns:
+            views = geometry.quarter_turn(views, rng.integers(4, size=count))
+        self._jitter(views, chosen(config.jitter), rng)
+        if views.shape[1] == 3 and len(rows := chosen(config.grey)):
+            views[rows] = colour.grey(views[rows])
+        if len(rows := chosen(self.blur)):
+            sigmas = rng.uniform(*config.blur_sigma, len(rows))
+            views[rows] = geometry.blur(views[rows], sigmas, math.ceil(3 * config.blur_sigma[1]))
+        if len(rows := chosen(self.solarise)):
+            views[rows] = colour.solarise(views[rows])
+        return geometry.resize(views, self.output_size)
+
+    def _jitter(self, views: torch.Tensor, rows: np.ndarray, rng: np.random.Generator) -> None:
+        config = self.config
+        changes = [(colour.brightness, 1, config.brightness), (colour.contrast, 1, config.contrast)]
+        # Saturation and hue mean nothing unless the bands are red, green and blue.
+        if views.shape[1] == 3:
+            changes += [(colour.saturation, 1, config.saturation), (colour.hue, 0, config.hue)]
+        changes = [change for change in changes if change[2] > 0]
+        orders = rng.random((len(changes), len(rows))).argsort(axis=0)
+        for turn in orders:
+            for index, (change, neutral, strength) in enumerate(changes):
+                if len(due := rows[turn == index]):
+                    lowest = max(0.0, neutral - strength) if neutral else -strength
+                    amounts = rng.uniform(lowest, neutral + strength, (len(due), 1, 1, 1))
+                    views[due] = change(views[due], geometry.like(views, amounts))
+
+
+def draw_boxes(
+    rng: np.random.Generator, count: int, side: int, area: tuple[float, float], aspect: tuple[float, float]
+) -> np.ndarray:
+    """[count, 4] top, left, height, width: the first of ten draws that fits, or else the whole image."""
+    areas = side**2 * rng.uniform(*area, (count, _CROP_ATTEMPTS))
+    ratios = np.exp(rng.uniform(*np.log(aspect), (count, _CROP_ATTEMPTS)))
+    shapes = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)).round().astype(np.int64)
+    fits = ((shapes >= 1) & (shapes <= side)).all(axis=-1)
+    shapes = np.where(fits.any(axis=1)[:, None], shapes[np.arange(count), fits.argmax(axis=1)], side)
+    return np.hstack([rng.integers(side - shapes + 1), shapes])

@@ -1,0 +1,42 @@
+"""Features kept on disk, by encoder and data fingerprint."""
+
+import hashlib
+from contextlib import suppress
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path, cache_root
+from fewsight.core.messages import notify
+from fewsight.data.image_set import ImageSet
+from fewsight.encoders.base import Encoder
+
+
+def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
+    """[n, D] finite float32 features."""
+    fingerprint = encoder.fingerprint()
+    if fingerprint is None:
+        return _checked(encoder, images)
+    identity = f"{fingerprint} {images.content_fingerprint()} {images.bands}"
+    path = cache_root() / "features" / f"{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}.npy"
+    # A missing or damaged entry is simply made again.
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(path, allow_pickle=False)
+    embedded = _checked(encoder, images)
+    try:
+        with atomic_path(path) as scratch, scratch.open("wb") as file:
+            np.save(file, embedded)
+    except FewsightError:
+        notify(f"Features are not being cached, because {path.parent} cannot be written.")
+    return embedded
+
+
+def _checked(encoder: Encoder, images: ImageSet) -> np.ndarray:
+    embedded = encoder.embed(images)
+    broken = np.flatnonzero(~np.isfinite(embedded).all(axis=1))
+    if len(broken):
+        raise FewsightError(
+            f"The encoder '{encoder.name}' gives non-finite features for {len(broken)} images, such as "
+            f"{images.paths[broken[0]]}. Its weights have diverged: train again with a lower optim.lr."
+        )
+    return embedded

@@ -1,0 +1,93 @@
+"""What every trainable backbone offers, and its settings."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import nn
+
+from fewsight.core.config import Config
+
+
+class BackboneConfig(Config):
+    kind: Literal["vit", "conv"] = "vit"
+    size: int = Field(64, ge=8)
+    """The side of the input, in pixels."""
+    normalise: Literal["data", "imagenet"] = "data"
+    """Whose per-band mean and deviation the input is standardised with."""
+
+    stages: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(((32, 1), (64, 2), (128, 2)), min_length=2)
+    """``conv``: the width and number of 3×3 layers of each stage. A stage halves the resolution."""
+
+    patch: PositiveInt = 8
+    width: PositiveInt = 192
+    depth: PositiveInt = 12
+    heads: PositiveInt = 3
+    pool: Literal["cls", "mean"] = "cls"
+    cls_token: bool = True
+    registers: int = Field(0, ge=0)
+    layer_scale: float = Field(0.0, ge=0)
+    """The starting value of LayerScale; 0 leaves it out."""
+    positions: Literal["learned", "sincos"] = "learned"
+    causal_block: int = Field(0, ge=0)
+    """Above 0, a patch sees only blocks of this many patches a side up to its own, in raster order."""
+    drop_path: float = Field(0.0, ge=0, lt=1)
+
+    @property
+    def grid(self) -> int:
+        return self.size // self.patch
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.kind != "vit":
+            return self
+        if self.size % self.patch:
+            raise ValueError(f"size ({self.size}) must be a multiple of patch ({self.patch})")
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.positions == "sincos" and self.width % 4:
+            raise ValueError(f"sincos positions need a width ({self.width}) that is a multiple of 4")
+        if self.pool == "cls" and not self.cls_token:
+            raise ValueError("pool = 'cls' needs cls_token = true")
+        if self.causal_block and (self.cls_token or self.registers):
+            raise ValueError("causal_block needs cls_token = false and no registers")
+        if self.causal_block and self.grid % self.causal_block:
+            raise ValueError(f"causal_block must divide the {self.grid} patches a side")
+        return self
+
+
+class Encoded(NamedTuple):
+    pooled: torch.Tensor
+    """[B, D]"""
+    tokens: torch.Tensor
+    """[B, N, D], in raster order, without CLS or registers."""
+
+
+class Backbone(nn.Module):
+    config: BackboneConfig
+    bands: int
+    width: int
+
+    def forward(self, images: torch.Tensor) -> Encoded:
+        raise NotImplementedError
+
+    def pooled(self, images: torch.Tensor) -> torch.Tensor:
+        """[B, D]: the pooled feature alone, which may cost less."""
+        return self(images).pooled
+
+    def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
+        """The pooled features of the last ``blocks`` blocks or stages, side by side."""
+        raise NotImplementedError
+
+    def probe_tokens(self, images: torch.Tensor) -> torch.Tensor:
+        """[B, N, D]: the token map that an attentive probe reads."""
+        return self(images).tokens
+
+    def saliency(self, images: torch.Tensor) -> torch.Tensor:
+        """[B, N]: how much each place contributes to the pooled feature."""
+        pooled, tokens = self(images)
+        return (tokens @ pooled[..., None]).squeeze(-1)
+
+    def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
+        """The class in ``timm.models``, its arguments, and weights that give the same features."""
+        raise NotImplementedError

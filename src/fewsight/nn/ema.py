@@ -1,0 +1,27 @@
+"""A teacher: the moving average of a student."""
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fewsight.nn.transformer import Block
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def make_teacher(student: ModuleT) -> ModuleT:
+    """A frozen copy without drop path, in float32: in 16 bits a slow average would round to no change."""
+    teacher = copy.deepcopy(student).float().requires_grad_(False)
+    for module in teacher.modules():
+        if isinstance(module, Block):
+            module.drop_path = 0.0
+    return teacher
+
+
+@torch.no_grad()
+def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
+    if targets := [parameter.float() for parameter in student.parameters()]:
+        torch._foreach_lerp_(list(teacher.parameters()), targets, 1 - momentum)

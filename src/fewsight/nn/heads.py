@@ -1,0 +1,46 @@
+"""Projection heads."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fewsight.nn.transformer import initialise_linears
+
+
+def mlp(
+    widths: Sequence[int], batch_norm: bool, activation: Callable[[], nn.Module] = nn.ReLU
+) -> nn.Sequential:
+    """Linear layers of these widths, with the norm and activation between them."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths[:-1]):
+        layers.append(nn.Linear(before, after, bias=not batch_norm))
+        layers += [nn.BatchNorm1d(after), activation()] if batch_norm else [activation()]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+class Prototypes(nn.Module):
+    """Cosines with K learned directions, each times a gain that starts at 1."""
+
+    def __init__(self, width: int, count: int, train_gain: bool) -> None:
+        super().__init__()
+        self.directions = nn.Parameter(torch.empty(count, width).uniform_(-(width**-0.5), width**-0.5))
+        self.gain = nn.Parameter(torch.ones(count, 1), requires_grad=train_gain)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight = self.directions * (self.gain / self.directions.norm(dim=1, keepdim=True))
+        return functional.linear(functional.normalize(x, dim=-1), weight)
+
+
+class DinoHead(nn.Module):
+    def __init__(self, widths: Sequence[int], prototypes: int, batch_norm: bool, train_gain: bool) -> None:
+        super().__init__()
+        self.mlp = mlp(widths, batch_norm, nn.GELU)
+        initialise_linears(self.mlp)
+        self.last_layer = Prototypes(widths[-1], prototypes, train_gain)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., D] to float32 logits [..., K]."""
+        return self.last_layer(self.mlp(x.flatten(0, -2))).float().unflatten(0, x.shape[:-1])

@@ -1,0 +1,79 @@
+"""95% intervals for an accuracy and for a paired difference of accuracies.
+
+Images of one unit (a group, or duplicates) are not independent, so units are what is sampled.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+_Z = float(special.ndtri(0.975))
+_SIGN_FLIPS = 9999
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def _by_unit(values: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each unit's total and size."""
+    ids = np.arange(len(values)) if units is None else np.unique(units, return_inverse=True)[1]
+    return np.bincount(ids, weights=values), np.bincount(ids).astype(float)
+
+
+def _effective_size(totals: np.ndarray, sizes: np.ndarray) -> float:
+    """The number of independent images that would give the same precision (Korn and Graubard)."""
+    images, units = sizes.sum(), len(sizes)
+    if units == images or units == 1:
+        return float(units)
+    # One all-right and one all-wrong unit are added: a few units that happen to agree would
+    # otherwise pass for a great many independent images.
+    typical = images / units
+    totals, sizes = np.append(totals, [typical, 0]), np.append(sizes, [typical, typical])
+    rate = totals.sum() / sizes.sum()
+    design_effect = ((totals - rate * sizes) ** 2).sum() / (sizes.sum() * rate * (1 - rate))
+    return float(images / max(1.0, design_effect) * (_Z / special.stdtrit(units + 1, 0.975)) ** 2)
+
+
+def accuracy_interval(correct: np.ndarray, units: np.ndarray | None = None) -> Interval:
+    """The mean of ``correct`` [n], with Wilson's interval at the effective sample size."""
+    rate = float(np.mean(correct))
+    n = _effective_size(*_by_unit(np.asarray(correct, dtype=float), units))
+    centre = (rate + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
+    half = _Z / (1 + _Z**2 / n) * float(np.sqrt(rate * (1 - rate) / n + _Z**2 / (4 * n**2)))
+    return Interval(rate, min(rate, max(0.0, centre - half)), max(rate, min(1.0, centre + half)))
+
+
+def paired_difference(
+    correct: np.ndarray, reference: np.ndarray, units: np.ndarray | None = None
+) -> tuple[Interval, float]:
+    """Accuracy minus the reference's on the same images, and a two-sided p-value.
+
+    The interval is Bonett and Price's, over units: one unit won and one lost are added, so it never
+    has zero width. The test flips the signs of whole units, which for single images is McNemar's.
+    """
+    gains = np.asarray(correct, dtype=float) - np.asarray(reference, dtype=float)
+    totals, sizes = _by_unit(gains, units)
+    typical = sizes.mean()
+    padded, padded_sizes = np.append(totals, [typical, -typical]), np.append(sizes, [typical, typical])
+    centre = padded.sum() / padded_sizes.sum()
+    error = np.sqrt(((padded - centre * padded_sizes) ** 2).sum()) / padded_sizes.sum()
+    half = error * (_Z if typical == 1 else special.stdtrit(len(sizes) + 1, 0.975))
+    value = float(gains.mean())
+    low, high = max(-1.0, float(centre - half)), min(1.0, float(centre + half))
+    return Interval(value, min(value, low), max(value, high)), _sign_flip_p(totals[totals != 0])
+
+
+def _sign_flip_p(totals: np.ndarray) -> float:
+    if len(totals) == 0:
+        return 1.0
+    magnitudes, counts = np.unique(np.abs(totals), return_counts=True)
+    if len(magnitudes) == 1:
+        fewer = int(min((totals > 0).sum(), (totals < 0).sum()))
+        return float(np.clip(2 * special.bdtr(fewer, len(totals), 0.5), np.finfo(float).tiny, 1))
+    heads = np.random.default_rng(0).binomial(counts, 0.5, (_SIGN_FLIPS, len(counts)))
+    null = (2 * heads - counts) @ magnitudes
+    return float((1 + (np.abs(null) >= abs(totals.sum()) - 1e-9).sum()) / (1 + _SIGN_FLIPS))
