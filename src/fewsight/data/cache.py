@@ -1,0 +1,42 @@
+"""Where decoded images and unpacked archives are kept between commands."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import cache_root
+
+
+def version_folder(section: str, location: str, version: str) -> Path:
+    """The folder for this version of the data at ``location``. Folders of other versions are deleted."""
+    parent = cache_root() / section / hashlib.sha256(os.fsencode(location)).hexdigest()[:24]
+    with writing_cache():
+        (parent / version).mkdir(parents=True, exist_ok=True)
+        for stale in parent.iterdir():
+            if stale.name != version:
+                shutil.rmtree(stale, ignore_errors=True)
+    return parent / version
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FewsightError(
+            f"Cannot write to the cache at {cache_root()}: {error.strerror or error}. Free some space "
+            "(`fewsight cache --clear` helps) or point FEWSIGHT_CACHE elsewhere, then repeat the command."
+        ) from error
+
+
+def file_stamp(path: str | Path) -> bytes:
+    """Changes when the file does, even if a copy tool puts its modification time back."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  # Building a Path for each file costs more than the call.
+    except (OSError, ValueError):
+        return b"missing;"
+    return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -1,0 +1,144 @@
+"""An image file to a picture. The format is recognised by content, never by name."""
+
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from fewsight.data.decoding.picture import (
+    Picture,
+    Unreadable,
+    check_size,
+    over_white,
+    to_picture,
+    too_large,
+    upright,
+)
+from fewsight.data.decoding.pillow_images import from_pillow, orientation_of
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .tif .tiff .webp .bmp .gif .avif .jp2 .j2k .jpx .heic .heif "
+    ".pgm .ppm .pbm .pnm".split()
+)
+NOT_AN_IMAGE = "not an image in a format that fewsight reads"
+
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
+_OTHER_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+_CAMERA_RAW_SUFFIXES = (".cr2", ".nef", ".arw", ".dng", ".pef", ".srw", ".nrw")
+_HEAD_BYTES = 32
+
+
+@cache
+def readable_formats() -> tuple[str, ...]:
+    """Pillow's names. A fixed list keeps out its rarely tested plugins, and EPS, which runs a program."""
+    Image.init()
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    wanted = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "JPEG2000", "PPM", "HEIF")
+    return tuple(name for name in wanted if name in Image.OPEN)
+
+
+def looks_like_image(path: str) -> bool:
+    """By its name or, failing that, by its first bytes."""
+    if path[path.rfind(".") :].lower() in IMAGE_SUFFIXES:
+        return True
+    try:
+        with _opened(path) as file:
+            if not file.read(_HEAD_BYTES).startswith(_TIFF_STARTS + _OTHER_STARTS):
+                Image.open(file, formats=readable_formats())
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def as_unreadable() -> Iterator[None]:
+    """Decoders raise almost any exception on a damaged file; each becomes a reason to skip it."""
+    try:
+        yield
+    except (Unreadable, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise too_large(f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
+    except Exception as error:
+        raise Unreadable(f"damaged or cut off ({str(error) or type(error).__name__})") from error
+
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """Pillow warns of large images and odd metadata; we have our own limit and our own notices."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def read_file(path: str) -> Picture:
+    with _opened(path) as file, as_unreadable():
+        head = file.read(_HEAD_BYTES)
+        file.seek(0)
+        if head.startswith(_TIFF_STARTS):
+            if path.lower().endswith(_CAMERA_RAW_SUFFIXES):
+                raise Unreadable("a camera's raw file; develop it to TIFF or JPEG")
+            from fewsight.data.decoding.tiff import read_tiff  # Slow to import, and most sets have no TIFF.
+
+            return read_tiff(file)
+        try:
+            image = Image.open(file, formats=readable_formats())
+        except UnidentifiedImageError:
+            raise Unreadable(_why_unidentified(head)) from None
+        with image:
+            check_size(image.height, image.width, 1)
+            deep = _deep_values(image, head, file)
+            return from_pillow(image) if deep is None else _from_deep_values(deep, orientation_of(image))
+
+
+def _opened(path: str) -> BinaryIO:
+    # The os functions, because building a Path costs a tenth of decoding a small image.
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
+            raise Unreadable("not a regular file")
+        return open(path, "rb")  # noqa: PTH123
+    except FileNotFoundError:
+        raise Unreadable("a link to nothing" if os.path.lexists(path) else "no such file") from None
+    except (OSError, ValueError) as error:
+        raise Unreadable(f"cannot be opened ({getattr(error, 'strerror', error)})") from None
+
+
+def _why_unidentified(head: bytes) -> str:
+    if not head:
+        return "an empty file"
+    if head[4:].startswith(_HEIC_BRANDS) and "HEIF" not in readable_formats():
+        return "HEIC needs an extra: pip install 'fewsight[heic]'"
+    if head.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer; run `git lfs pull`"
+    if head.startswith(_OTHER_STARTS):
+        return "damaged or cut off (its header cannot be read)"
+    return NOT_AN_IMAGE
+
+
+def _deep_values(image: Image.Image, head: bytes, file: BinaryIO) -> np.ndarray | None:
+    """The 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
+    if not (image.format == "JPEG2000" or (image.format == "PNG" and head[24] == 16)):
+        return None
+    import imagecodecs
+
+    file.seek(0)
+    decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
+    values = decode(file.read())
+    return values if values.itemsize > 1 else None
+
+
+def _from_deep_values(values: np.ndarray, orientation: object) -> Picture:
+    values = upright(np.atleast_3d(values), orientation)
+    if values.shape[2] in (2, 4):
+        return to_picture(*over_white(values[..., :-1], values[..., -1:]))
+    return to_picture(values)

@@ -1,0 +1,117 @@
+"""Decoded pixels in one form, whatever they came from."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from fewsight.data import limits
+
+_USUAL_NO_DATA = (-9999, -32767, -32768, -99999)
+_LARGEST_MEASUREMENT = 1e30
+
+
+class Unreadable(Exception):
+    """An image that cannot be used. The message is the reason that the user sees."""
+
+
+class Depth(IntEnum):
+    EIGHT = 0
+    SIXTEEN = 1
+    FLOAT = 2
+
+    def __str__(self) -> str:
+        return ("8-bit", "16-bit", "float")[self]
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: np.ndarray
+    """[H, W, bands]: uint8, or else float32 in nominal units with NaN for no data."""
+    depth: Depth
+    notes: tuple[str, ...] = ()
+    """What was assumed in reading it."""
+
+    def digest(self) -> int:
+        """A 64-bit hash of the content; a grey picture has the same one when it is saved as colour."""
+        pixels = self.pixels
+        if pixels.shape[2] == 3 and _is_grey(pixels):
+            pixels = pixels[..., :1]
+        content = hashlib.sha256(b"%d,%d,%d,%d;" % (*pixels.shape, pixels.itemsize))
+        content.update(np.ascontiguousarray(pixels).data)
+        return int.from_bytes(content.digest()[:8], "little")
+
+
+def _is_grey(pixels: np.ndarray) -> bool:
+    red, green, blue = pixels[len(pixels) // 2, pixels.shape[1] // 2].tolist()
+    return red == green == blue and bool((pixels == pixels[..., :1]).all())
+
+
+def check_size(height: int, width: int, bands: int) -> None:
+    if min(height, width, bands) < 1:
+        raise Unreadable("it has no pixels")
+    if height * width > limits.PIXELS_PER_IMAGE or height * width * bands > limits.VALUES_PER_IMAGE:
+        raise too_large(f"{width:,} x {height:,} x {bands}")
+
+
+def too_large(size: str) -> Unreadable:
+    return Unreadable(
+        f"too large ({size}; the limit is {limits.PIXELS_PER_IMAGE:,} pixels and "
+        f"{limits.VALUES_PER_IMAGE:,} values); cut it into tiles first"
+    )
+
+
+def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndarray | None = None) -> Picture:
+    """From [H, W, bands] numbers of any type. ``missing`` marks no data, which 8-bit pixels cannot hold."""
+    check_size(*values.shape)
+    kind, size = values.dtype.kind, values.dtype.itemsize
+    if kind not in "buif":
+        raise Unreadable(f"its values are {values.dtype}, not real numbers")
+    if kind == "b":
+        return Picture(np.where(values, np.uint8(255), np.uint8(0)), Depth.EIGHT, notes)
+    if values.dtype == np.uint8:
+        return Picture(values, Depth.EIGHT, notes)
+    with np.errstate(over="ignore", invalid="ignore"):
+        pixels = values.astype(np.float32, order="C")
+    if missing is not None:
+        pixels[np.broadcast_to(missing, pixels.shape)] = np.nan
+    if kind != "u":
+        pixels[~(np.abs(pixels) < _LARGEST_MEASUREMENT)] = np.nan
+        for marker in _USUAL_NO_DATA:
+            if (marked := pixels == marker).any():
+                pixels[marked] = np.nan
+                notes = (*notes, f"the value {marker} is taken to mean no data")
+    if np.isnan(pixels).all():
+        raise Unreadable("every pixel is marked as no data")
+    if kind != "f" and size == 2:
+        pixels /= 65535
+        return Picture(pixels, Depth.SIXTEEN, notes)
+    return Picture(pixels, Depth.FLOAT, notes)
+
+
+def full_scale(dtype: np.dtype) -> float:
+    return float(np.iinfo(dtype).max) if dtype.kind in "ui" else 1.0
+
+
+def over_white(
+    colour: np.ndarray, alpha: np.ndarray, premultiplied: bool = False
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """[H, W, bands] under [H, W, 1] opacity, laid on white; and a note if that changed anything."""
+    white = full_scale(colour.dtype)
+    if (alpha == white).all():
+        return colour, ()
+    opacity = alpha.astype(np.float32) / np.float32(white)
+    mixed = (colour if premultiplied else colour * opacity) + white * (1 - opacity)
+    if colour.dtype.kind != "f":
+        mixed = mixed.round().clip(0, white)
+    return mixed.astype(colour.dtype), ("transparent pixels are laid on white",)
+
+
+def upright(values: np.ndarray, orientation: object) -> np.ndarray:
+    """[H, W, ...] turned as the EXIF or TIFF orientation tag asks."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        values = values[:, ::-1]
+    return values[::-1] if orientation in (3, 4, 7, 8) else values

@@ -1,0 +1,35 @@
+"""Pillow images to pictures."""
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from fewsight.data.decoding.picture import Picture, over_white, to_picture, upright
+
+_AS_THEY_ARE = {"L", "RGB", "F", "I", "I;16", "I;16L", "I;16B", "I;16N"}
+_GREY = {"1", "L", "LA", "La"}
+
+
+def orientation_of(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # Damaged metadata is common, and viewers show such a photo as it is stored.
+        return None
+
+
+def from_pillow(image: Image.Image) -> Picture:
+    notes: tuple[str, ...] = ()
+    # A phone's MPO is one photo with previews or depth maps attached.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        notes += ("only the first frame is read",)
+    image.load()
+    if image.mode in _AS_THEY_ARE and not (image.mode in ("L", "RGB") and image.has_transparency_data):
+        values = np.atleast_3d(np.asarray(image))
+        if image.mode == "I" and image.format in ("PPM", "PNG"):
+            values = values.astype(np.uint16)
+    elif image.has_transparency_data:
+        layers = np.asarray(image.convert("LA" if image.mode in _GREY else "RGBA"))
+        values, laid = over_white(layers[..., :-1], layers[..., -1:])
+        notes += laid
+    else:
+        values = np.atleast_3d(np.asarray(image.convert("L" if image.mode in _GREY else "RGB")))
+    return to_picture(upright(values, orientation_of(image)), notes)

@@ -1,0 +1,125 @@
+"""TIFF at full depth, with any number of bands. The axes come from the file's tags."""
+
+import logging
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+
+from fewsight.data.decoding.picture import (
+    Picture,
+    Unreadable,
+    check_size,
+    full_scale,
+    over_white,
+    to_picture,
+    upright,
+)
+from fewsight.data.decoding.pillow_images import from_pillow
+
+# Its warnings about odd tags would print for every file; real faults raise, and become reasons.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+_ORIENTATION, _GDAL_NO_DATA = 274, 42113
+_STACK_AXES = {"Z": "depth slices", "T": "time points"}
+_PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
+
+
+def read_tiff(file: BinaryIO) -> Picture:
+    with tifffile.TiffFile(file) as tiff:
+        series, notes = _main_series(tiff)
+        page = series.keyframe
+        sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
+        height, width = page.imagelength, page.imagewidth
+        bands = math.prod(series.shape) // max(1, height * width)
+        check_size(height, width, bands)
+        if stacked := [axis for axis, size in sizes.items() if size > 1 and axis not in "YXSC"]:
+            raise _stack(sizes[stacked[0]], _STACK_AXES.get(stacked[0], "pages"))
+        _check_complete(series, tiff.filehandle.size)
+        if not _is_plain(page):
+            if page.bitspersample > 8:
+                raise Unreadable(f"{page.bitspersample}-bit {page.photometric.name} TIFF is not supported")
+            file.seek(0)
+            with Image.open(file, formats=["TIFF"]) as image:
+                return from_pillow(image)
+        values = series.asarray(maxworkers=1)
+        values = np.moveaxis(values.reshape(tuple(sizes.values())), [*map(list(sizes).index, "YX")], [0, 1])
+        tags = {code: page.tags.valueof(code) for code in (_ORIENTATION, _GDAL_NO_DATA)}
+        values = upright(values.reshape(height, width, bands), tags[_ORIENTATION])
+        return _interpret(values, page, _no_data(values, tags[_GDAL_NO_DATA]), notes)
+
+
+def _stack(count: int, what: str) -> Unreadable:
+    return Unreadable(
+        f"a stack of {count} {what}, which its tags do not call channels; save each as its own file, "
+        "or save them as the bands of one image"
+    )
+
+
+def _main_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
+    if not tiff.series:
+        raise Unreadable("damaged or cut off (a TIFF with no image in it)")
+    first, *others = tiff.series
+    others = [other for other in others if not (other.keyframe.is_reduced or other.keyframe.is_mask)]
+    if any(4 * other.size > first.size for other in others):
+        raise _stack(len(others) + 1, "pages")
+    return first, ("smaller images in the same file are ignored",) if others else ()
+
+
+def _check_complete(series: Any, file_size: int) -> None:
+    """The JPEG codec would fill what is missing with grey, and tifffile a lost page with zeros."""
+    for page in series.pages:
+        if page is None or any(
+            start + length > file_size
+            for start, length in zip(page.dataoffsets, page.databytecounts, strict=False)
+        ):
+            raise Unreadable("damaged or cut off (part of its pixel data is missing)")
+
+
+def _is_plain(page: Any) -> bool:
+    """Whether tifffile's values are grey levels, RGB or palette indices. Pillow converts the rest."""
+    decoded_to_rgb = page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
+    return page.photometric in _PLAIN or (page.photometric == PHOTOMETRIC.YCBCR and decoded_to_rgb)
+
+
+def _no_data(values: np.ndarray, tag: str | None) -> np.ndarray | None:
+    try:
+        marker = float(str(tag).replace(",", "."))
+    except ValueError:
+        return None
+    with np.errstate(over="ignore"):
+        return values == marker
+
+
+def _interpret(values: np.ndarray, page: Any, missing: np.ndarray | None, notes: tuple[str, ...]) -> Picture:
+    if page.photometric == PHOTOMETRIC.PALETTE and values.shape[2] == 1:
+        # The standard asks for 16-bit palettes, but some programs write 8-bit ones.
+        palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
+        return to_picture(palette.astype(np.uint8)[values[..., 0].astype(np.intp)], notes)
+    white = 2**page.bitspersample - 1 if isinstance(page.bitspersample, int) else full_scale(values.dtype)
+    if page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind in "bu":
+        values = ~values if values.dtype == bool else (white - values).astype(values.dtype)
+    if values.dtype == np.uint8 and white < 255:
+        values = (values * (255 / white)).round().astype(np.uint8)
+    extra = page.extrasamples[0] if len(page.extrasamples) == 1 else EXTRASAMPLE.UNSPECIFIED
+    if extra == EXTRASAMPLE.UNSPECIFIED or values.shape[2] not in (2, 4):
+        return to_picture(values, notes, missing)
+
+    colour, alpha = values[..., :-1], values[..., -1:]
+    premultiplied = extra == EXTRASAMPLE.ASSOCALPHA
+    extreme = (alpha == 0) | (alpha == full_scale(alpha.dtype))
+    if not premultiplied and extreme.mean() <= 0.5:
+        # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
+        note = (
+            "the last band is tagged as transparency but holds mostly partial values, so it is kept as data"
+        )
+        return to_picture(values, (*notes, note), missing)
+    missing = np.zeros_like(extreme) if missing is None else missing[..., :-1]
+    if values.itemsize > 1 and extreme.all():
+        # Deep data seldom come near white, so white borders would take over the fitted range.
+        return to_picture(colour, notes, missing | (alpha == 0))
+    colour, laid = over_white(colour, alpha, premultiplied)
+    return to_picture(colour, notes + laid, missing)

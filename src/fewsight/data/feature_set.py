@@ -1,0 +1,119 @@
+"""Features in place of images: the ``.npz`` that ``embed`` writes and other commands accept as DATA."""
+
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path
+from fewsight.core.messages import notify
+from fewsight.data.catalogue import Catalogue
+from fewsight.data.names import as_text, split_named, unify_labels, unique_names
+from fewsight.data.wording import counted, examples
+
+_COLUMNS = ("paths", "labels", "groups", "splits")
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSet(Catalogue):
+    features: np.ndarray
+    """[n, D] float32, all finite."""
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        rows = np.asarray(indices, dtype=np.int64)
+        return replace(super().subset(rows), features=self.features[rows])
+
+    def content_fingerprint(self) -> str:
+        # The digests may be those of the images, which every encoder's features share.
+        content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
+        content.update(self.features.tobytes())
+        return content.hexdigest()
+
+
+def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray) -> None:
+    """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
+    if len(features) != len(catalogue):
+        raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
+    arrays: dict[str, Any] = {"features": np.asarray(features, np.float32), "digests": catalogue.digests}
+    for name in _COLUMNS:
+        if any(column := getattr(catalogue, name)):
+            arrays[name] = np.array([cell or "" for cell in column], dtype=str)
+    with atomic_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_features(path: Path) -> FeatureSet:
+    arrays = _arrays(path)
+    features = _checked_features(path, arrays.pop("features"))
+    for name, array in arrays.items():
+        if array.shape not in ((len(features),), (len(features), 1)):
+            raise FewsightError(
+                f"In {path}, '{name}' has shape {list(array.shape)}, but 'features' has "
+                f"{counted(len(features), 'row')}. Give one value for each row."
+            )
+    columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
+    columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
+    digests = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
+    if digests.dtype != np.uint64:
+        raise FewsightError(f"In {path}, 'digests' is not of type uint64. Leave it out, or embed again.")
+    return FeatureSet(
+        name=path.stem,
+        paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
+        labels=unify_labels(columns["labels"]),
+        groups=columns["groups"],
+        splits=[split and split_named(split, str(path)) for split in columns["splits"]],
+        digests=digests,
+        skipped=[],
+        features=features,
+    )
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    known = ("features", "digests", *_COLUMNS)
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+            names = list(saved)
+            arrays = {name: np.asarray(saved[name]) for name in known if name in names}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise FewsightError(
+                f"{path} holds pickled objects, which can run code when loaded. Save text as "
+                "np.array(values, dtype=str)."
+            ) from None
+        raise FewsightError(f"Cannot read {path} as an .npz file: {error}. Save it again.") from None
+    if "features" not in arrays:
+        raise FewsightError(
+            f"{path} has no array called 'features' (it has: {examples(names, 6) or 'none'}). "
+            "Save one of shape [images, dimensions]."
+        )
+    if unused := [name for name in names if name not in known]:
+        notify(f"In {path.name}, only {', '.join(known)} are read; not {examples(unused)}.")
+    return arrays
+
+
+def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
+    if features.ndim != 2 or not features.size or features.dtype.kind not in "buif":
+        raise FewsightError(
+            f"In {path}, 'features' is {features.dtype} of shape {list(features.shape)}. "
+            "It must be numbers of shape [images, dimensions]."
+        )
+    with np.errstate(over="ignore"):
+        features = np.ascontiguousarray(features, np.float32)
+    if bad := np.flatnonzero(~np.isfinite(features).all(axis=1)).tolist():
+        raise FewsightError(
+            f"In {path}, 'features' has NaN or infinite values in {counted(len(bad), 'row')} "
+            f"({examples(bad)}, counted from 0). Mend or remove them."
+        )
+    return features
+
+
+def _row_digests(features: np.ndarray) -> np.ndarray:
+    # Adding zero turns -0.0 into 0.0, so that equal rows are equal bytes.
+    hashes = (hashlib.sha256((row + np.float32(0)).tobytes()).digest()[:8] for row in features)
+    return np.frombuffer(b"".join(hashes), "<u8").astype(np.uint64)

@@ -1,0 +1,65 @@
+"""The readable images of a data set."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.catalogue import Catalogue
+from fewsight.data.resizing import conform
+from fewsight.data.store import ImageStore, Shelf
+from fewsight.data.wording import counted
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet(Catalogue):
+    bands: int
+    dtype: np.dtype
+    """Of what :meth:`read` and the store give: uint8 if all images were 8-bit when loaded, else float32."""
+    sizes: np.ndarray
+    """[n, 2] height and width, after orientation."""
+    depths: np.ndarray
+    """[n] the ``Depth`` of each image as it was saved."""
+    shelves: tuple[Shelf, ...]
+    places: np.ndarray
+    """[n, 2] the shelf of each image, and its row there."""
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        rows = np.asarray(indices, dtype=np.int64)
+        return replace(
+            super().subset(rows), sizes=self.sizes[rows], depths=self.depths[rows], places=self.places[rows]
+        )
+
+    def read(self, index: int) -> np.ndarray:
+        """[H, W, bands] at full size: uint8, or float32 in nominal units with NaN for no data.
+
+        Nominal units are 8-bit values over 255, 16-bit values over 65535, and floats as they are.
+        """
+        shelf, row = self.places[index]
+        return np.array(conform(self.shelves[shelf].survey.pixels(row), self.bands, self.dtype), order="C")
+
+    def store(self, side: int) -> ImageStore:
+        """These images, each stretched whole to ``side`` x ``side`` in one bicubic resize."""
+        return ImageStore(side, self.bands, self.dtype, self.shelves, self.places)
+
+    def with_bands(self, bands: int) -> Self:
+        """These images for a model that takes ``bands``. Only grey and colour convert to each other."""
+        if bands == self.bands:
+            return self
+        if {bands, self.bands} != {1, 3}:
+            raise FewsightError(
+                f"The images in {self.name} have {counted(self.bands, 'band')}, and the model was fitted on "
+                f"{bands}. Give it images with the same bands."
+            )
+        if bands == 1:
+            notify(f"The model was fitted on grey images, so those in {self.name} are turned grey.")
+        return replace(self, bands=bands)
+
+    def content_fingerprint(self) -> str:
+        # The same pictures read as grey or as colour, as 8-bit or as floats, can give other features.
+        described = f"{super().content_fingerprint()},{self.bands},{self.dtype}"
+        return hashlib.blake2b(described.encode(), digest_size=12).hexdigest()

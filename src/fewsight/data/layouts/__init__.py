@@ -1,0 +1,1 @@
+"""How labels and splits are laid out on disk."""

@@ -1,0 +1,113 @@
+"""Splits and classes from the names of folders. ``docs/inputs.md`` states the rules."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from fewsight.core.messages import notify
+from fewsight.data.names import split_in
+from fewsight.data.wording import counted, examples
+
+Folder: TypeAlias = tuple[str, ...]
+
+_CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages"}
+_UNLABELLED = {"unlabeled", "unlabelled", "unsorted"}
+_BATCH_NAME = re.compile(
+    r"(19|20)\d\d[-_. ]?[01]\d[-_. ]?[0-3]\d.*|(19|20)\d\d[-_.][01]\d|\d{3}(?-i:[A-Z_][A-Z_\d]{4})|dcim"
+    r"|(batch|part|shard|chunk|folder|images|fold)[-_ ]?\d+",
+    re.IGNORECASE,
+)
+
+
+def labels_and_splits(paths: Sequence[str]) -> tuple[list[str | None], list[str | None]]:
+    counts = Counter(path.rpartition("/")[0] for path in paths)
+    folders = _without_wrappers({name: tuple(filter(None, name.split("/"))) for name in counts})
+    splits, folders = _take_splits(folders)
+    labels: dict[str, str | None] = {}
+    for split in sorted(set(splits.values()), key=str):
+        inside = _without_wrappers({name: folders[name] for name in counts if splits[name] == split})
+        labels |= _classes(inside, counts, f"Under the {split} folder, " if split else "")
+    return (
+        [labels[path.rpartition("/")[0]] for path in paths],
+        [splits[path.rpartition("/")[0]] for path in paths],
+    )
+
+
+def _without_wrappers(folders: Mapping[str, Folder]) -> dict[str, Folder]:
+    """Drop the leading folders that hold everything, down to the first that may be a split or a class."""
+    result = dict(folders)
+    while len({parts[:1] for parts in result.values()}) == 1 and all(len(p) > 1 for p in result.values()):
+        if _split_folders(result, 0) or all(_meaningful(parts[1:]) == () for parts in result.values()):
+            break
+        result = {name: parts[1:] for name, parts in result.items()}
+    return result
+
+
+def _meaningful(parts: Folder) -> Folder:
+    return tuple(part for part in parts if part.lower() not in _CONTAINERS)
+
+
+def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
+    """The split of each folder at this level, if they are splits. A class can be called train, too."""
+    names = {parts[level] for parts in folders.values() if len(parts) > level}
+    found = {name: mention for name in sorted(names) if (mention := split_in(name))}
+    rests = Counter(rest for _, rest in set(found.values()))
+    splits = {name: split for name, (split, rest) in found.items() if not rest or rests[rest] > 1}
+    others = {name for name in names - splits.keys() if name.lower() not in _UNLABELLED | _CONTAINERS}
+    several = len(set(splits.values())) > 1 and len(splits) >= len(others)
+    holds_folders = any(
+        parts[level] in splits for parts in folders.values() if _meaningful(parts[level + 1 :])
+    )
+    return splits if not others or several or (holds_folders and len(others) <= 2) else {}
+
+
+def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], dict[str, Folder]]:
+    """The split of each folder, as in ``train/cat`` or ``cat/train``, and what is left of its path."""
+    level = 0 if _split_folders(folders, 0) else 1
+    named = _split_folders(folders, level)
+    splits: dict[str, str | None] = {}
+    rest: dict[str, Folder] = {}
+    for name, parts in folders.items():
+        splits[name] = named.get(parts[level]) if len(parts) > level else None
+        # Unpacking often repeats a name, as in seg_train/seg_train.
+        rest[name] = tuple(part for part in parts if part != parts[level]) if splits[name] else parts
+    if unusual := [f"{name} as {split}" for name, split in named.items() if name.lower() != split]:
+        notify(f"Folders are read as splits: {examples(unusual)}.")
+    if named and (outside := sorted({name.partition("/")[0] or "." for name in rest if not splits[name]})):
+        notify(f"Images outside the split folders belong to no split: {examples(outside)}.")
+        # A lone folder beside the splits, such as extra or predict, is not a class.
+        rest |= {name: parts[1:] for name, parts in rest.items() if not splits[name] and level == 0}
+    return splits, rest
+
+
+def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], where: str) -> dict[str, str | None]:
+    unlabelled: dict[str, str | None] = dict.fromkeys(folders)
+    paths = {name: _meaningful(parts) for name, parts in folders.items()}
+    named = {name: parts for name, parts in paths.items() if parts and parts[0].lower() not in _UNLABELLED}
+    if not named:
+        return unlabelled
+    loose = sum(counts[name] for name, parts in paths.items() if not parts)
+    direct = sum(counts[name] for name, parts in named.items() if len(parts) == 1)
+    deeper = sum(counts[name] for name, parts in named.items() if len(parts) > 1)
+    classes = sorted({parts[0] for parts in named.values()})
+
+    doubt = None
+    if all(_BATCH_NAME.fullmatch(name) for name in classes):
+        doubt = "they are named like dates or batches"
+    elif deeper >= direct or {parts[0] for parts in named.values() if len(parts) == 1} != set(classes):
+        doubt = "images lie several folders deep, and any level could be the class"
+    elif loose and len(classes) == 1:
+        doubt = "there is only one, with images beside it"
+    subject = f"{where}the" if where else "The"
+    if doubt:
+        notify(
+            f"{subject} folders ({examples(classes)}) are not taken as classes: {doubt}. For labels, use one "
+            "level of class folders, or a table with path, label and group columns."
+        )
+        return unlabelled
+    if loose:
+        notify(f"{subject} {counted(loose, 'image')} outside the class folders got no label.")
+    if deeper:
+        notify(f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class.")
+    return unlabelled | {name: parts[0] for name, parts in named.items()}

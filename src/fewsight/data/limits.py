@@ -1,0 +1,11 @@
+"""Sizes past which input is refused at once, instead of exhausting the machine."""
+
+PIXELS_PER_IMAGE = 150_000_000
+VALUES_PER_IMAGE = 4 * PIXELS_PER_IMAGE
+"""Pixels times bands."""
+ARCHIVE_BYTES = 200 * 2**30
+"""Once unpacked."""
+ARCHIVE_ENTRIES = 2_000_000
+TABLE_BYTES = 512 * 2**20
+"""For a workbook, once unpacked."""
+TABLE_ROWS = 2_000_000

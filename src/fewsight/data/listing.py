@@ -1,0 +1,57 @@
+"""What a layout, a table or a Python object says is there, before anything is decoded."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from fewsight.core.results import Skipped
+from fewsight.data.cache import file_stamp
+from fewsight.data.decoding.files import read_file
+from fewsight.data.decoding.picture import Picture
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    def decode(self, row: int) -> Picture:
+        """Raises ``Unreadable``. Called from several threads."""
+
+    def identity(self) -> tuple[str, str] | None:
+        """Where the images are, and a hash that changes when they do. ``None``: nothing can be cached."""
+
+
+@dataclass(frozen=True)
+class Files:
+    root: Path
+    names: Sequence[str]
+    """Relative to ``root``, or absolute."""
+    location: str = ""
+    """What listed the files, if not ``root`` itself."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, row: int) -> str:
+        return os.path.join(self.root, self.names[row])  # noqa: PTH118  # Much quicker than a Path.
+
+    def decode(self, row: int) -> Picture:
+        return read_file(self.path(row))
+
+    def identity(self) -> tuple[str, str]:
+        version = hashlib.sha256()
+        for row, name in enumerate(self.names):
+            version.update(name.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(self.path(row)))
+        return self.location or str(self.root), version.hexdigest()
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Source
+    paths: Sequence[str]
+    labels: Sequence[str | None] | None = None
+    groups: Sequence[str | None] | None = None
+    splits: Sequence[str | None] | None = None
+    skipped: Sequence[Skipped] = field(default_factory=list)

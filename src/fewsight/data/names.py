@@ -1,0 +1,92 @@
+"""The many ways in which people write the same split or class."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.wording import examples
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training", "trainset", "trainval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout"], "test"),
+}
+
+
+def words_of(name: str) -> list[str]:
+    """``TrainSet_2`` gives ``train``, ``set``, ``2``."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def split_in(name: str) -> tuple[str, str] | None:
+    """The split that a name mentions and the rest of the name: ``seg_test`` gives ``test``, ``seg``."""
+    words = words_of(name)
+    if "".join(words) in _SPLITS:
+        return _SPLITS["".join(words)], ""
+    found = [word for word in words if word in _SPLITS]
+    if len(found) != 1:
+        return None
+    rest = (word for word in words if word not in (found[0], "set", "data", "dataset", "images", "split"))
+    return _SPLITS[found[0]], " ".join(rest)
+
+
+def unify_labels(labels: Sequence[str | None]) -> list[str | None]:
+    """One spelling for labels that differ only in spaces, Unicode form, or as ``cat``, ``Cat`` and ``CAT``.
+
+    Case tells apart labels of one or two letters, and those like ``AaBb``: they are letters or genotypes.
+    """
+    counts = Counter(label for label in labels if label is not None)
+    families: dict[str, list[str]] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        tidy = _tidy(label)
+        plain_case = tidy in (tidy.lower(), tidy.upper(), tidy.capitalize(), tidy.title())
+        families.setdefault(tidy.lower() if plain_case and len(tidy) > 2 else tidy, []).append(label)
+    if merged := [" = ".join(map(repr, family)) for family in families.values() if len(family) > 1]:
+        notify(f"Labels that differ only in case or spacing are taken as one class: {examples(merged)}.")
+    spelling = {label: _tidy(family[0]) or None for family in families.values() for label in family}
+    return [None if label is None else spelling[label] for label in labels]
+
+
+def _tidy(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", label).split())
+
+
+def split_named(text: str, where: str) -> str:
+    """The split that a cell names. A guess could train on test images, so an unknown name is refused."""
+    words = words_of(text)
+    if words in (["id", "val"], ["id", "test"], ["ood", "val"], ["ood", "test"]):
+        return "_".join(words)
+    split, rest = split_in(text) or (None, "")
+    if split is None or rest:
+        raise FewsightError(
+            f"{where}: the split '{text}' is not known. Write train, val or test, or leave it empty."
+        )
+    return split
+
+
+def as_text(value: object) -> str | None:
+    """A label or group as text: 3 and 3.0 give ``3``; nothing, blanks and NaN give ``None``."""
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", "replace")
+    if isinstance(value, float):
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    return None if value is None else str(value).strip() or None
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """The second ``a.jpg`` becomes ``a.jpg (2)``."""
+    taken = set(names)
+    copies: Counter[str] = Counter()
+    result = []
+    for name in names:
+        copies[name] += 1
+        if copies[name] > 1:
+            while f"{name} ({copies[name]})" in taken:
+                copies[name] += 1
+            name = f"{name} ({copies[name]})"
+        result.append(name)
+    return result

@@ -1,0 +1,140 @@
+"""From pixel values to 0-1, by a rule that is fitted on training images and stored with the encoder."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from fewsight.core.config import Config
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.decoding.picture import Depth
+from fewsight.data.image_set import ImageSet
+from fewsight.data.wording import counted
+
+_SAMPLED_IMAGES = 512
+_SAMPLED_PIXELS = 1024
+_PIXELS_TO_READ = 100_000_000
+_FEWEST_SAMPLED_IMAGES = 16
+_TAIL = 0.001
+_SMALLEST_STD = 1e-3
+
+
+class PixelScaling(Config):
+    """Per band: ``low`` and ``high``, in nominal units, map to 0 and 1; ``mean`` and ``std`` describe the result."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not 0 < len(self.low) == len(self.high) == len(self.mean) == len(self.std):
+            raise ValueError("low, high, mean and std need one value for each band")
+        if min(self.std) <= 0 or any(low >= high for low, high in zip(self.low, self.high, strict=True)):
+            raise ValueError("std must be positive, and low below high")
+        return self
+
+    @classmethod
+    def fit(cls, images: ImageSet) -> "PixelScaling":
+        """From a fixed sample of ``images``, with no-data left out."""
+        values = _sample(images)
+        bands = [band[~np.isnan(band)] for band in values.T]
+        if _are_pictures(images, values):
+            ranges = [(0.0, 1.0)] * images.bands
+        elif images.bands == 3 and (images.depths == Depth.SIXTEEN).all():
+            # One range for red, green and blue keeps their balance.
+            ranges = [_robust_range(np.concatenate(bands))] * 3
+        else:
+            ranges = [_robust_range(band) for band in bands]
+        units = [
+            ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
+            for band, (low, high) in zip(bands, ranges, strict=True)
+        ]
+        return cls(
+            low=tuple(low for low, _ in ranges),
+            high=tuple(high for _, high in ranges),
+            mean=tuple(float(unit.mean()) for unit in units),
+            # A band that never varies is left alone, so that noise in new images is not blown up.
+            std=tuple(float(unit.std()) if unit.std() > _SMALLEST_STD else 1.0 for unit in units),
+        )
+
+    @property
+    def bands(self) -> int:
+        return len(self.low)
+
+    @property
+    def is_identity(self) -> bool:
+        return set(self.low) == {0} and set(self.high) == {1}
+
+    def to_unit(self, pixels: np.ndarray) -> np.ndarray:
+        """[..., bands] uint8 or nominal float32 as new float32 in 0-1. No-data takes the band's mean."""
+        if pixels.shape[-1] == 1 and self.bands == 3:
+            pixels = pixels.repeat(3, axis=-1)
+        if pixels.shape[-1] != self.bands:
+            raise FewsightError(
+                f"These images have {counted(pixels.shape[-1], 'band')}, and the model was fitted on "
+                f"{self.bands}. Give it images with the same bands."
+            )
+        unit = pixels.astype(np.float32)
+        if pixels.dtype == np.uint8:
+            unit /= 255
+            if self.is_identity:
+                return unit
+        unit -= np.array(self.low, np.float32)
+        unit /= np.subtract(self.high, self.low).astype(np.float32)
+        np.copyto(unit, np.array(self.mean, np.float32), where=np.isnan(unit))
+        return unit.clip(0, 1, out=unit)
+
+    def notify_if_unsuited(self, images: ImageSet) -> None:
+        """Say so when new images are on another scale, such as 8-bit exports of 12-bit originals."""
+        if not len(images) or images.bands != self.bands or (self.is_identity and images.dtype == np.uint8):
+            return
+        unit = (_sample(images, most=64) - self.low) / np.subtract(self.high, self.low)
+        unit = unit[~np.isnan(unit)]
+        if len(unit) and (np.mean((unit < -0.01) | (unit > 1.01)) > 0.25 or np.abs(unit).max() < 0.07):
+            notify(
+                f"The values in {images.name} are on another scale than those the model was fitted on, so "
+                "they are clipped or nearly black. Save both with the same bit depth and units."
+            )
+
+
+def _sample(images: ImageSet, most: int = _SAMPLED_IMAGES) -> np.ndarray:
+    """[pixels, bands] float64 in nominal units. It depends on the content, not on the order."""
+    if not len(images):
+        raise FewsightError(f"{images.name} has no images to train on. Add some, or name other data.")
+    order = np.argsort(images.digests, kind="stable")[:most]
+    affordable = np.searchsorted(images.sizes[order].prod(axis=1).cumsum(), _PIXELS_TO_READ)
+    order = order[: max(int(affordable), _FEWEST_SAMPLED_IMAGES)]
+    each = _SAMPLED_PIXELS * most // len(order)
+    generator = numpy_generator(0, "scaling")
+    parts = []
+    for index in order:
+        pixels = images.read(index).reshape(-1, images.bands)
+        parts.append(pixels if len(pixels) <= each else pixels[generator.integers(len(pixels), size=each)])
+    return np.concatenate(parts).astype(np.float64) / (255 if images.dtype == np.uint8 else 1)
+
+
+def _are_pictures(images: ImageSet, values: np.ndarray) -> bool:
+    """Whether 0 is black and 1 is white already."""
+    if (images.depths == Depth.EIGHT).all():
+        return True
+    known = values[~np.isnan(values)]
+    if (images.depths == Depth.SIXTEEN).all() or not len(known):
+        return False
+    # Resampling overshoots a little; floats that all lie near zero are measurements.
+    return bool(known.min() >= -0.05 and 0.1 <= known.max() <= 1.05)
+
+
+def _robust_range(values: np.ndarray) -> tuple[float, float]:
+    """The smallest and largest value, unless they lie far outside the rest, as hot pixels do."""
+    if not len(values):
+        return 0.0, 1.0
+    least, most = float(values.min()), float(values.max())
+    low, high = map(float, np.quantile(values, [_TAIL, 1 - _TAIL]))
+    if high > low:
+        margin = (high - low) / 4
+        return max(least, low - margin), min(most, high + margin)
+    return least, most if most > least else least + max(1.0, abs(least))

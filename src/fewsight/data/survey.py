@@ -1,0 +1,138 @@
+"""One pass that decodes every image of a source, and what is kept from it for later commands."""
+
+import hashlib
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import PIL
+from filelock import FileLock
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path, cache_root
+from fewsight.data.cache import version_folder, writing_cache
+from fewsight.data.decoding.files import quiet_decoders, readable_formats
+from fewsight.data.decoding.picture import Depth, Picture, Unreadable
+from fewsight.data.listing import Source
+from fewsight.data.parallel import map_rows
+
+_DECODER_VERSION = 1
+"""Raise it when the same file would give other pixels, reasons or notes."""
+_LARGEST_KEPT_IMAGE = 2**18
+_MOST_KEPT_BYTES = 2**32
+
+_FACTS = np.dtype(
+    [
+        ("height", "i4"),
+        ("width", "i4"),
+        ("bands", "i4"),  # 0 for an unreadable image
+        ("depth", "u1"),
+        ("digest", "u8"),
+        ("offset", "i8"),  # of its pixels among those kept, or -1
+        ("remark", "i4"),
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    source: Source
+    folder: Path | None
+    """Its place in the cache. Images handed over in memory have none."""
+    facts: np.ndarray
+    remarks: list[list[str]]
+    """By the ``remark`` of an image: why it is unreadable, or else what was assumed in reading it."""
+    kept: np.ndarray
+    """The mapped pixels of small images, which are quicker to read back than to decode again."""
+
+    def pixels(self, row: int) -> np.ndarray:
+        """[H, W, bands] as decoded; may be read-only."""
+        height, width, bands, depth, digest, offset, _ = self.facts[row].item()
+        if offset >= 0:
+            dtype = np.uint8 if depth == Depth.EIGHT else np.float32
+            return np.frombuffer(self.kept, dtype, height * width * bands, offset).reshape(height, width, -1)
+        with suppress(Unreadable):
+            if (picture := self.source.decode(row)).digest() == digest:
+                return picture.pixels
+        raise FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
+
+
+def survey(source: Source) -> Survey:
+    identity = source.identity()
+    if identity is None:
+        with scratch_file() as kept:
+            # All are kept: the caller may change its arrays, and a data set may augment at random.
+            facts, remarks = _decode_all(source, kept, keep_all=True)
+            return Survey(source, None, facts, remarks, _mapped(kept))
+
+    location, content = identity
+    version = repr((content, _DECODER_VERSION, PIL.__version__, readable_formats()))
+    folder = version_folder("images", location, hashlib.sha256(version.encode()).hexdigest()[:24])
+    with writing_cache(), FileLock(folder / "lock"):
+        return _load(source, folder) or _build(source, folder)
+
+
+@contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    """A nameless file that lives as long as any map of it. Not in /tmp, which is often held in memory."""
+    with writing_cache():
+        cache_root().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_root()) as file:
+            yield file
+
+
+def _mapped(file: IO[bytes]) -> np.ndarray:
+    file.flush()
+    return np.asarray(np.memmap(file, mode="r")) if file.seek(0, 2) else np.zeros(0, np.uint8)
+
+
+def _load(source: Source, folder: Path) -> Survey | None:
+    try:
+        with np.load(folder / "survey.npz") as saved, (folder / "decoded").open("rb") as file:
+            kept = _mapped(file)
+            if len(kept) == saved["kept_bytes"]:
+                return Survey(source, folder, saved["facts"], json.loads(saved["remarks"].tobytes()), kept)
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        pass  # Absent or damaged: either way it is made again.
+    return None
+
+
+def _build(source: Source, folder: Path) -> Survey:
+    for leftover in folder.glob(".*"):
+        leftover.unlink()
+    with atomic_path(folder / "decoded") as scratch, writing_cache(), scratch.open("wb") as file:
+        facts, remarks = _decode_all(source, file, keep_all=False)
+    with (folder / "decoded").open("rb") as written:
+        kept = _mapped(written)
+    with atomic_path(folder / "survey.npz") as scratch, writing_cache(), scratch.open("wb") as file:
+        text = np.frombuffer(json.dumps(remarks).encode(), np.uint8)
+        np.savez(file, facts=facts, remarks=text, kept_bytes=len(kept))
+    return Survey(source, folder, facts, remarks, kept)
+
+
+def _decode_all(source: Source, kept: IO[bytes], keep_all: bool) -> tuple[np.ndarray, list[list[str]]]:
+    def examine(row: int) -> tuple[tuple[int, ...], tuple[str, ...], bytes]:
+        try:
+            picture: Picture = source.decode(row)
+        except Unreadable as reason:
+            return (0, 0, 0, 0, 0), (str(reason),), b""
+        keep = keep_all or picture.pixels.nbytes <= _LARGEST_KEPT_IMAGE
+        found = (*picture.pixels.shape, picture.depth, picture.digest())
+        return found, picture.notes, picture.pixels.tobytes() if keep else b""
+
+    facts = np.zeros(len(source), _FACTS)
+    remarks: dict[tuple[str, ...], int] = {(): 0}
+    end = 0
+    with quiet_decoders():
+        for row, (found, remark, content) in enumerate(map_rows("Reading", examine, range(len(source)))):
+            keep = bool(content) and (keep_all or end < _MOST_KEPT_BYTES)
+            facts[row] = (*found, end if keep else -1, remarks.setdefault(remark, len(remarks)))
+            if keep:
+                end += kept.write(content + bytes(-len(content) % 4))  # Floats that follow stay aligned.
+    return facts, [list(remark) for remark in remarks]
