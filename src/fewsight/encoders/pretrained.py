@@ -1,0 +1,102 @@
+"""Frozen encoders from transformers and timm, by name or from a folder."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fewsight.core.devices import seeded
+from fewsight.core.messages import progress
+from fewsight.data.bands import to_rgb8
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.pooling_suffix import split_pooling
+from fewsight.encoders.pretrained_parts import Hidden, Parts, pool
+from fewsight.encoders.pretrained_source import explained, find_source
+
+_BATCH = 16
+_PIXELS_AT_ONCE = 50_000_000
+
+
+class PretrainedEncoder:
+    def __init__(
+        self,
+        name: str,
+        parts: Parts,
+        scaling: PixelScaling,
+        bands: Sequence[int] | None,
+        device: torch.device,
+    ) -> None:
+        self.name, self.scaling, self.device = name, scaling, device
+        self.bands = None if bands is None else tuple(bands)
+        self.preprocessing, self.pooling = parts.preprocessing, parts.pooling
+        self.backbone = parts.backbone.eval().requires_grad_(False).to(device)
+        self.parameter_count = sum(weight.numel() for weight in self.backbone.parameters())
+
+    def fingerprint(self) -> str:
+        """Of the weights themselves, so it survives a move and notices an overwrite."""
+        preparation = self.preprocessing
+        described = [preparation.mean, preparation.std, preparation.settings, self.pooling, self.bands]
+        described += [self.scaling.low, self.scaling.high, self._weights_digest]
+        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        # Libraries rename and reorder tensors between versions, so only the values count.
+        tensors = self.backbone.state_dict().items()
+        values = (
+            tensor.cpu().contiguous().numpy() for key, tensor in tensors if not key.endswith("mask_token")
+        )
+        return hashlib.sha256(
+            b"".join(sorted(hashlib.sha256(array).digest() for array in values))
+        ).hexdigest()
+
+    def embed(self, images: ImageSet) -> np.ndarray:
+        return self._run(images, lambda hidden: pool(hidden, self.pooling))
+
+    def tokens(self, images: ImageSet) -> np.ndarray:
+        """[n, N, D] patch tokens."""
+        return self._run(images, lambda hidden: hidden.patches)
+
+    def _run(self, images: ImageSet, keep: Callable[[Hidden], Tensor]) -> np.ndarray:
+        size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH))
+        batches = []
+        with torch.inference_mode(), progress(f"Embedding with {self.name}", len(images)) as advance:
+            for start in range(0, len(images), size):
+                rows = range(start, min(start + size, len(images)))
+                pictures = [
+                    Image.fromarray(to_rgb8(images.read(row), self.scaling, self.bands)) for row in rows
+                ]
+                inputs = {
+                    key: value.to(self.device) for key, value in self.preprocessing.apply(pictures).items()
+                }
+                # A copy, or each class token would keep its whole batch of tokens alive.
+                batches.append(keep(self.backbone(**inputs)).cpu().numpy().copy())
+                advance(len(rows))
+        return np.concatenate(batches)
+
+
+def load_pretrained(
+    spec: str,
+    *,
+    scaling: PixelScaling,
+    bands: Sequence[int] | None = None,
+    device: torch.device | None = None,
+) -> PretrainedEncoder:
+    """``spec`` is a name or a folder, with ``@cls``, ``@mean`` or ``@head`` for another pooling."""
+    name, pooling = split_pooling(spec)
+    source = find_source(name)
+    # Building a model draws initial weights, which must not disturb the caller's random state.
+    with explained(name), seeded(0, "pretrained"):
+        if source.is_timm:
+            from fewsight.encoders.pretrained_timm import load_timm as load
+        else:
+            from fewsight.encoders.pretrained_transformers import load_transformers as load
+        parts = load(source)
+    parts = parts._replace(pooling=pooling or parts.pooling)
+    return PretrainedEncoder(spec, parts, scaling, bands, device or torch.device("cpu"))

@@ -1,0 +1,122 @@
+"""Finding a model by name or folder, and saying plainly why it cannot be had."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download
+
+from fewsight.core.errors import FewsightError
+
+_CONTROLS = ("random", "pixels", "gaussian", "classical")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """As the user wrote it."""
+    location: str
+    """What the model's library is asked for."""
+    config: dict[str, Any]
+
+    @property
+    def is_timm(self) -> bool:
+        return "architecture" in self.config
+
+
+def find_source(name: str) -> Source:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        config = _read_config(name, path / "config.json")
+        return Source(name, f"local-dir:{path}" if "architecture" in config else str(path), config)
+    if path.is_file():
+        raise FewsightError(f"The encoder '{name}' is a file. Name the folder with the model's config.json.")
+    if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+        raise FewsightError(f"The encoder folder '{name}' does not exist. Check the path.")
+    repository = (
+        name.removeprefix("hf-hub:").removeprefix("hf_hub:") if "/" in name else _timm_repository(name)
+    )
+    with explained(name):
+        config = _read_config(name, Path(hf_hub_download(repository, "config.json")))
+    if "architecture" not in config:
+        return Source(name, repository, config)
+    return Source(name, f"hf-hub:{repository}" if "/" in name else name, config)
+
+
+def _timm_repository(name: str) -> str:
+    import timm
+
+    released = timm.list_pretrained()
+    if name in released or (name and timm.is_model_pretrained(name)):
+        return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
+    nearest = get_close_matches(name, [*_CONTROLS, *released], n=1, cutoff=0.7)
+    raise FewsightError(
+        f"Unknown encoder '{name}'. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Name a folder, a "
+        f"Hugging Face model such as facebook/dinov2-small, a timm model with released weights, or one of "
+        f"{', '.join(_CONTROLS)}."
+    )
+
+
+def _read_config(name: str, path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        config = None
+    if not isinstance(config, dict) or not {"model_type", "architecture"} & set(config):
+        raise FewsightError(
+            f"The encoder '{name}' has no readable config.json of transformers or timm. Name a folder that "
+            "`save_pretrained`, timm's `save_for_hf` or fewsight wrote."
+        )
+    return config
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn whatever the hub, a file or a library raises while loading into a cause and a fix."""
+    try:
+        yield
+    except FewsightError:
+        raise
+    # Damaged weights and configs surface as a dozen unrelated types, some private to the libraries.
+    except Exception as error:
+        raise FewsightError(f"The encoder '{name}' {_reason(error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
+
+    def any_is(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    if any_is(errors.GatedRepoError) or 403 in statuses:
+        return (
+            "is gated, or access to it was refused. Accept its terms on huggingface.co and run "
+            "`hf auth login`, or name a local copy."
+        )
+    if any_is(errors.RepositoryNotFoundError, errors.HFValidationError) or statuses & {401, 404}:
+        return (
+            "is neither a folder nor a model that Hugging Face will serve. Check the spelling; for a private "
+            "model, run `hf auth login`."
+        )
+    if any_is(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError, TimeoutError):
+        return (
+            "is not downloaded yet, and Hugging Face cannot be reached (offline). Connect once, or name a "
+            "local copy."
+        )
+    detail = " ".join(str(error).split())[:300].rstrip(".")
+    return f"cannot be loaded: {detail}. Download or save the model again."
+
+
+def unfitting_weights(name: str, missing: list[str], total: int) -> FewsightError:
+    return FewsightError(
+        f"The weights of '{name}' do not fit its architecture: {total - len(missing)} tensors matched and "
+        f"{len(missing)} are missing or misshapen, such as {missing[0]}. They would be left at random, so "
+        "the model is not used. Download or save it again."
+    )

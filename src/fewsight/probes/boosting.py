@@ -1,0 +1,33 @@
+"""The XGBoost probe."""
+
+import numpy as np
+import xgboost
+
+from fewsight.core.seeds import derive_seed
+from fewsight.probes.probe_settings import ProbeSettings
+
+_FEWEST_FOR_HISTOGRAMS = 500
+
+
+def fit_booster(
+    features: np.ndarray, labels: np.ndarray, classes: int, settings: ProbeSettings, seed: int
+) -> xgboost.Booster:
+    """One thread: fits are small and many, and run side by side."""
+    parameters = {
+        "objective": "multi:softprob",
+        "num_class": classes,
+        "tree_method": "exact" if len(labels) < _FEWEST_FOR_HISTOGRAMS else "hist",
+        "colsample_bytree": min(1.0, settings.features_per_tree / features.shape[1]),
+        "seed": derive_seed(seed, "xgboost") % 2**31,
+        "nthread": 1,
+    }
+    return xgboost.train(parameters, xgboost.DMatrix(features, labels, nthread=1), settings.rounds)
+
+
+def booster_probabilities(booster: xgboost.Booster, features: np.ndarray) -> np.ndarray:
+    """[n, C]"""
+    return booster.predict(xgboost.DMatrix(features, nthread=1)).astype(np.float64)
+
+
+def booster_from_bytes(content: np.ndarray) -> xgboost.Booster:
+    return xgboost.Booster(model_file=bytearray(content.tobytes()))
