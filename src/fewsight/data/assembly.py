@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def assemble(name: str, listing: Listing) -> ImageSet:
     bands, usable = _common_bands(found.facts["bands"])
     skipped = [
         *listing.skipped,
-        *(_skip(listing.paths[row], found, row, bands) for row in np.flatnonzero(~usable)),
+        *(_skip(listing.paths[row], found, row, bands) for row in np.flatnonzero(~usable).tolist()),
     ]
     skipped.sort(key=lambda skip: (skip.reason == NOT_AN_IMAGE, skip.path))
     rows = np.flatnonzero(usable)
@@ -33,13 +34,13 @@ def assemble(name: str, listing: Listing) -> ImageSet:
         raise _no_images(name, skipped)
 
     def kept(column: Sequence[str | None] | None) -> list[str | None]:
-        return [None] * len(rows) if column is None else [column[row] for row in rows]
+        return [None] * len(rows) if column is None else list(compress(column, usable))
 
     facts = found.facts[rows]
     dtype = np.dtype(np.uint8 if (facts["depth"] == Depth.EIGHT).all() else np.float32)
     images = ImageSet(
         name=name,
-        paths=[listing.paths[row] for row in rows],
+        paths=list(compress(listing.paths, usable)),
         labels=unify_labels(kept(listing.labels)),
         groups=kept(listing.groups),
         splits=kept(listing.splits),
@@ -87,7 +88,7 @@ def _no_images(name: str, skipped: Sequence[Skipped]) -> FewsightError:
 
 def _notify_of_assumptions(images: ImageSet, codes: np.ndarray, remarks: Sequence[Sequence[str]]) -> None:
     affected: dict[str, list[str]] = {}
-    for index in np.flatnonzero(codes):
+    for index in np.flatnonzero(codes).tolist():
         for note in remarks[codes[index]]:
             affected.setdefault(note, []).append(images.paths[index])
     for note, paths in affected.items():

@@ -2,13 +2,35 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
+
+SECTIONS = ("images", "archives", "features")
+
+
+def bytes_used(section: str) -> int:
+    total = 0
+    for folder, _, names in os.walk(cache_root() / section):
+        for name in names:
+            with suppress(OSError):
+                status = Path(folder, name).lstat()
+                # A store takes disk space only for the slots that are filled.
+                total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    return total
+
+
+def clear_section(section: str) -> None:
+    """Delete what we wrote there, known by names that are hashes: FEWSIGHT_CACHE may hold other things."""
+    with writing_cache():
+        for entry in (cache_root() / section).glob("*"):
+            if re.match(r"\.?[0-9a-f]{16}", entry.name):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
 def version_folder(section: str, location: str, version: str) -> Path:

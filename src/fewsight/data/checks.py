@@ -8,18 +8,22 @@ from fewsight.core.results import Record
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.wording import counted, examples
 
+_LEAK = "in more than one split, which is a leak"
 
-class DataChecks(Record):
-    duplicates: list[list[str]] = []
+
+class DataFaults(Record):
+    duplicates: list[list[str]]
     """Sets of paths with identical content."""
-    conflicting_duplicates: list[list[str]] = []
+    conflicting_duplicates: list[list[str]]
     """Those sets whose members have different labels."""
-    leaks: list[list[str]] = []
+    leaks: list[list[str]]
     """Those sets whose members lie in different splits."""
-    leaking_groups: list[str] = []
+    leaking_groups: list[str]
     """Groups with members in different splits."""
-    classes_not_in_training: list[str] = []
+    classes_not_in_training: list[str]
 
+
+class DataChecks(DataFaults):
     def notices(self) -> list[str]:
         lines = [
             f"{counted(len(sets), 'set')} of identical images {what}: "
@@ -27,14 +31,12 @@ class DataChecks(Record):
             for sets, what in (
                 (self.duplicates, "found"),
                 (self.conflicting_duplicates, "with different labels"),
-                (self.leaks, "in more than one split, which is a leak"),
+                (self.leaks, _LEAK),
             )
             if sets
         ]
         if groups := self.leaking_groups:
-            lines.append(
-                f"{counted(len(groups), 'group')} in more than one split, which is a leak: {examples(groups)}."
-            )
+            lines.append(f"{counted(len(groups), 'group')} {_LEAK}: {examples(groups)}.")
         if classes := self.classes_not_in_training:
             lines.append(
                 f"{counted(len(classes), 'class', 'classes')} with no training image: {examples(classes)}."
@@ -54,7 +56,8 @@ def check(data: Catalogue) -> DataChecks:
     leaking = {
         group
         for group, split in zip(data.groups, splits, strict=True)
-        if group is not None and first_split.setdefault(group, split) != split
+        # The id_ splits of WILDS share their groups with training by design.
+        if group is not None and not split.startswith("id_") and first_split.setdefault(group, split) != split
     }
     trained = {label for label, split in zip(data.labels, splits, strict=True) if split == "train"} - {None}
     return DataChecks(

@@ -14,7 +14,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import atomic_path
 from fewsight.core.messages import notify
 from fewsight.data.catalogue import Catalogue
-from fewsight.data.names import as_text, split_named, unify_labels, unique_names
+from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
 from fewsight.data.wording import counted, examples
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
@@ -66,7 +66,7 @@ def read_features(path: Path) -> FeatureSet:
         name=path.stem,
         paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
         labels=unify_labels(columns["labels"]),
-        groups=columns["groups"],
+        groups=unify_groups(columns["groups"]),
         splits=[split and split_named(split, str(path)) for split in columns["splits"]],
         digests=digests,
         skipped=[],

@@ -5,7 +5,11 @@ VALUES_PER_IMAGE = 4 * PIXELS_PER_IMAGE
 """Pixels times bands."""
 ARCHIVE_BYTES = 200 * 2**30
 """Once unpacked."""
+ARCHIVE_RATIO = 200
+"""Unpacked over packed size."""
+ARCHIVE_BYTES_AT_ANY_RATIO = 2**30
 ARCHIVE_ENTRIES = 2_000_000
 TABLE_BYTES = 512 * 2**20
 """For a workbook, once unpacked."""
 TABLE_ROWS = 2_000_000
+WORKBOOK_CELLS = 10_000_000

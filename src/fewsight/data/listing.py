@@ -5,19 +5,21 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from fewsight.core.results import Skipped
 from fewsight.data.cache import file_stamp
-from fewsight.data.decoding.files import read_file
-from fewsight.data.decoding.picture import Picture
+from fewsight.data.decoding.files import as_unreadable, read_file
+from fewsight.data.decoding.picture import Picture, to_picture
 
 
 class Source(Protocol):
     def __len__(self) -> int: ...
 
     def decode(self, row: int) -> Picture:
-        """Raises ``Unreadable``. Called from several threads."""
+        """Raises ``Unreadable``. Called from several threads, if the source has an identity."""
 
     def identity(self) -> tuple[str, str] | None:
         """Where the images are, and a hash that changes when they do. ``None``: nothing can be cached."""
@@ -45,6 +47,29 @@ class Files:
         for row, name in enumerate(self.names):
             version.update(name.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(self.path(row)))
         return self.location or str(self.root), version.hexdigest()
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """Files that each hold many images, as [n, H, W, bands]."""
+
+    root: Path
+    names: Sequence[str]
+    arrays: Sequence[Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.arrays))
+
+    def decode(self, row: int) -> Picture:
+        for array in self.arrays:
+            if row < len(array):
+                break
+            row -= len(array)
+        with as_unreadable():
+            return to_picture(np.asarray(array[row]))
+
+    def identity(self) -> tuple[str, str]:
+        return Files(self.root, self.names).identity()
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.run_folder import MANIFEST
 from fewsight.data.assembly import assemble, notify_of_mixed_depths
 from fewsight.data.feature_set import FeatureSet, read_features
 from fewsight.data.image_set import ImageSet
-from fewsight.data.layouts.folder import list_folder
-from fewsight.data.listing import Listing
+from fewsight.data.in_memory import list_objects
+from fewsight.data.layouts.path import list_path
 from fewsight.data.names import split_in, unify_labels, unique_names
 from fewsight.data.wording import counted
 
@@ -34,11 +33,11 @@ def load_data(data: Data) -> ImageSet | FeatureSet:
     if isinstance(data, ImageSet | FeatureSet):
         return data
     if not isinstance(data, str | os.PathLike):
-        raise FewsightError("DATA must be a path.")
+        return assemble("images", list_objects(data))
     path = _existing(data)
     if path.suffix.lower() == ".npz" and path.is_file():
         return read_features(path)
-    return assemble(_short_name(path), _list_path(path))
+    return assemble(_short_name(path), list_path(path))
 
 
 def load_images(data: Data) -> ImageSet:
@@ -65,12 +64,6 @@ def _short_name(path: Path) -> str:
     name = path.name if path.is_dir() else path.stem.removesuffix(".tar")
     mention = split_in(name)
     return f"{path.parent.name}/{name}" if mention and not mention[1] else name
-
-
-def _list_path(path: Path) -> Listing:
-    if (path / MANIFEST).exists():
-        raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
-    return list_folder(path)
 
 
 def concatenate(sets: Sequence[ImageSet]) -> ImageSet:

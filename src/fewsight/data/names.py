@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
@@ -19,7 +19,9 @@ _SPLITS = {
 
 def words_of(name: str) -> list[str]:
     """``TrainSet_2`` gives ``train``, ``set``, ``2``."""
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return re.findall(
+        r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).casefold()
+    )
 
 
 def split_in(name: str) -> tuple[str, str] | None:
@@ -35,20 +37,34 @@ def split_in(name: str) -> tuple[str, str] | None:
 
 
 def unify_labels(labels: Sequence[str | None]) -> list[str | None]:
-    """One spelling for labels that differ only in spaces, Unicode form, or as ``cat``, ``Cat`` and ``CAT``.
+    """One spelling for ``cat``, ``Cat``, ``CAT`` and ``cat.``, for ``1`` and ``1.0``, and for Unicode forms.
 
     Case tells apart labels of one or two letters, and those like ``AaBb``: they are letters or genotypes.
     """
-    counts = Counter(label for label in labels if label is not None)
+
+    def key(label: str) -> str:
+        plain_case = label in (label.lower(), label.upper(), label.capitalize(), label.title())
+        return label.lower() if plain_case and len(label) > 2 else label
+
+    return _unify(labels, key, "class")
+
+
+def unify_groups(groups: Sequence[str | None]) -> list[str | None]:
+    """Case never tells groups apart: joining two is harmless, and parting one is a leak."""
+    return _unify(groups, str.casefold, "group")
+
+
+def _unify(names: Sequence[str | None], key: Callable[[str], str], kind: str) -> list[str | None]:
+    counts = Counter(names)
     families: dict[str, list[str]] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        tidy = _tidy(label)
-        plain_case = tidy in (tidy.lower(), tidy.upper(), tidy.capitalize(), tidy.title())
-        families.setdefault(tidy.lower() if plain_case and len(tidy) > 2 else tidy, []).append(label)
-    if merged := [" = ".join(map(repr, family)) for family in families.values() if len(family) > 1]:
-        notify(f"Labels that differ only in case or spacing are taken as one class: {examples(merged)}.")
-    spelling = {label: _tidy(family[0]) or None for family in families.values() for label in family}
-    return [None if label is None else spelling[label] for label in labels]
+    for name in sorted(filter(None, counts), key=lambda name: (-counts[name], name)):
+        bare = re.sub(r"(?<=\w)\.$|(?<=\d)\.0$", "", _tidy(unicodedata.normalize("NFKC", name)))
+        families.setdefault(key(bare), []).append(name)
+    variants = (dict.fromkeys(map(_tidy, family)) for family in families.values())
+    if merged := [" = ".join(map(repr, spellings)) for spellings in variants if len(spellings) > 1]:
+        notify(f"Spellings taken as one {kind}: {examples(merged)}.")
+    spelling = {name: _tidy(family[0]) or None for family in families.values() for name in family}
+    return [spelling[name] if name else None for name in names]
 
 
 def _tidy(label: str) -> str:

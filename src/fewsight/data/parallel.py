@@ -12,14 +12,16 @@ from fewsight.core.messages import progress
 
 T = TypeVar("T")
 
-_MOST_THREADS = 8
-_ROWS_PER_TASK = 16
+MOST_THREADS = 8
+_ROWS_PER_TASK = 32
 
 
-def map_rows(title: str, work: Callable[[int], T], rows: Sequence[int] | np.ndarray) -> Iterator[T]:
+def map_rows(
+    title: str, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, most_threads: int = MOST_THREADS
+) -> Iterator[T]:
     """``work(row)`` for each row, in order, with a progress bar and only a few results held at a time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS)
+    threads = min(cores, most_threads)
     step = max(1, min(_ROWS_PER_TASK, len(rows) // (4 * threads)))
 
     def task(start: int) -> list[T]:

@@ -22,7 +22,7 @@ _SMALLEST_STD = 1e-3
 
 
 class PixelScaling(Config):
-    """Per band: ``low`` and ``high``, in nominal units, map to 0 and 1; ``mean`` and ``std`` describe the result."""
+    """Per band, ``low`` and ``high`` (nominal units) map to 0 and 1; ``mean`` and ``std`` apply after."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -41,14 +41,11 @@ class PixelScaling(Config):
     def fit(cls, images: ImageSet) -> "PixelScaling":
         """From a fixed sample of ``images``, with no-data left out."""
         values = _sample(images)
-        bands = [band[~np.isnan(band)] for band in values.T]
-        if _are_pictures(images, values):
-            ranges = [(0.0, 1.0)] * images.bands
-        elif images.bands == 3 and (images.depths == Depth.SIXTEEN).all():
-            # One range for red, green and blue keeps their balance.
-            ranges = [_robust_range(np.concatenate(bands))] * 3
-        else:
-            ranges = [_robust_range(band) for band in bands]
+        depth = Depth(int(np.bincount(images.depths).argmax()))
+        # A few files of another depth must not set the range for the rest.
+        usual = np.flatnonzero(images.depths == depth)
+        ranges = _ranges(values if len(usual) == len(images) else _sample(images.subset(usual)), depth)
+        bands = [_known(band) for band in values.T]
         units = [
             ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
             for band, (low, high) in zip(bands, ranges, strict=True)
@@ -92,8 +89,7 @@ class PixelScaling(Config):
         """Say so when new images are on another scale, such as 8-bit exports of 12-bit originals."""
         if not len(images) or images.bands != self.bands or (self.is_identity and images.dtype == np.uint8):
             return
-        unit = (_sample(images, most=64) - self.low) / np.subtract(self.high, self.low)
-        unit = unit[~np.isnan(unit)]
+        unit = _known((_sample(images, most=64) - self.low) / np.subtract(self.high, self.low))
         if len(unit) and (np.mean((unit < -0.01) | (unit > 1.01)) > 0.25 or np.abs(unit).max() < 0.07):
             notify(
                 f"The values in {images.name} are on another scale than those the model was fitted on, so "
@@ -117,15 +113,19 @@ def _sample(images: ImageSet, most: int = _SAMPLED_IMAGES) -> np.ndarray:
     return np.concatenate(parts).astype(np.float64) / (255 if images.dtype == np.uint8 else 1)
 
 
-def _are_pictures(images: ImageSet, values: np.ndarray) -> bool:
-    """Whether 0 is black and 1 is white already."""
-    if (images.depths == Depth.EIGHT).all():
-        return True
-    known = values[~np.isnan(values)]
-    if (images.depths == Depth.SIXTEEN).all() or not len(known):
-        return False
-    # Resampling overshoots a little; floats that all lie near zero are measurements.
-    return bool(known.min() >= -0.05 and 0.1 <= known.max() <= 1.05)
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+def _ranges(values: np.ndarray, depth: Depth) -> list[tuple[float, float]]:
+    bands, known = values.shape[1], _known(values)
+    # Resampling overshoots 0-1 a little; floats that all lie near zero are measurements, not pictures.
+    spans_unit = known.min(initial=0) >= -0.05 and 0.1 <= known.max(initial=0) <= 1.05
+    if depth == Depth.EIGHT or (depth == Depth.FLOAT and spans_unit):
+        return [(0.0, 1.0)] * bands
+    if depth == Depth.SIXTEEN and bands == 3:
+        return [_robust_range(known)] * 3  # One range for red, green and blue keeps their balance.
+    return [_robust_range(_known(band)) for band in values.T]
 
 
 def _robust_range(values: np.ndarray) -> tuple[float, float]:

@@ -18,11 +18,11 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import atomic_path, cache_root
 from fewsight.data.cache import version_folder, writing_cache
 from fewsight.data.decoding.files import quiet_decoders, readable_formats
-from fewsight.data.decoding.picture import Depth, Picture, Unreadable
+from fewsight.data.decoding.picture import Depth, Unreadable
 from fewsight.data.listing import Source
-from fewsight.data.parallel import map_rows
+from fewsight.data.parallel import MOST_THREADS, map_rows
 
-_DECODER_VERSION = 1
+_DECODER_VERSION = 2
 """Raise it when the same file would give other pixels, reasons or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
@@ -67,8 +67,7 @@ def survey(source: Source) -> Survey:
     identity = source.identity()
     if identity is None:
         with scratch_file() as kept:
-            # All are kept: the caller may change its arrays, and a data set may augment at random.
-            facts, remarks = _decode_all(source, kept, keep_all=True)
+            facts, remarks = _decode_all(source, kept, in_memory=True)
             return Survey(source, None, facts, remarks, _mapped(kept))
 
     location, content = identity
@@ -107,7 +106,7 @@ def _build(source: Source, folder: Path) -> Survey:
     for leftover in folder.glob(".*"):
         leftover.unlink()
     with atomic_path(folder / "decoded") as scratch, writing_cache(), scratch.open("wb") as file:
-        facts, remarks = _decode_all(source, file, keep_all=False)
+        facts, remarks = _decode_all(source, file, in_memory=False)
     with (folder / "decoded").open("rb") as written:
         kept = _mapped(written)
     with atomic_path(folder / "survey.npz") as scratch, writing_cache(), scratch.open("wb") as file:
@@ -116,13 +115,15 @@ def _build(source: Source, folder: Path) -> Survey:
     return Survey(source, folder, facts, remarks, kept)
 
 
-def _decode_all(source: Source, kept: IO[bytes], keep_all: bool) -> tuple[np.ndarray, list[list[str]]]:
+def _decode_all(source: Source, kept: IO[bytes], in_memory: bool) -> tuple[np.ndarray, list[list[str]]]:
+    """Images in memory are all kept, and fetched in order: a data set may augment at random."""
+
     def examine(row: int) -> tuple[tuple[int, ...], tuple[str, ...], bytes]:
         try:
-            picture: Picture = source.decode(row)
+            picture = source.decode(row)
         except Unreadable as reason:
             return (0, 0, 0, 0, 0), (str(reason),), b""
-        keep = keep_all or picture.pixels.nbytes <= _LARGEST_KEPT_IMAGE
+        keep = in_memory or picture.pixels.nbytes <= _LARGEST_KEPT_IMAGE
         found = (*picture.pixels.shape, picture.depth, picture.digest())
         return found, picture.notes, picture.pixels.tobytes() if keep else b""
 
@@ -130,8 +131,9 @@ def _decode_all(source: Source, kept: IO[bytes], keep_all: bool) -> tuple[np.nda
     remarks: dict[tuple[str, ...], int] = {(): 0}
     end = 0
     with quiet_decoders():
-        for row, (found, remark, content) in enumerate(map_rows("Reading", examine, range(len(source)))):
-            keep = bool(content) and (keep_all or end < _MOST_KEPT_BYTES)
+        results = map_rows("Reading", examine, range(len(source)), 1 if in_memory else MOST_THREADS)
+        for row, (found, remark, content) in enumerate(results):
+            keep = bool(content) and (in_memory or end < _MOST_KEPT_BYTES)
             facts[row] = (*found, end if keep else -1, remarks.setdefault(remark, len(remarks)))
             if keep:
                 end += kept.write(content + bytes(-len(content) % 4))  # Floats that follow stay aligned.

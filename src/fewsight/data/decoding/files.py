@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import BinaryIO
 
+import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
@@ -21,16 +22,38 @@ from fewsight.data.decoding.picture import (
     upright,
 )
 from fewsight.data.decoding.pillow_images import from_pillow, orientation_of
+from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
 
-IMAGE_SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .tif .tiff .webp .bmp .gif .avif .jp2 .j2k .jpx .heic .heif "
-    ".pgm .ppm .pbm .pnm".split()
+_IMAGE_SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".bmp",
+        ".gif",
+        ".avif",
+        ".jp2",
+        ".j2k",
+        ".jpx",
+        ".heic",
+        ".heif",
+        ".pgm",
+        ".ppm",
+        ".pbm",
+        ".pnm",
+    ]
 )
 NOT_AN_IMAGE = "not an image in a format that fewsight reads"
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
-_OTHER_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+_JPEG_START = b"\xff\xd8\xff"
+_OTHER_STARTS = (_JPEG_START, b"\x89PNG", b"GIF8")
 _CAMERA_RAW_SUFFIXES = (".cr2", ".nef", ".arw", ".dng", ".pef", ".srw", ".nrw")
 _HEAD_BYTES = 32
 
@@ -47,9 +70,13 @@ def readable_formats() -> tuple[str, ...]:
     return tuple(name for name in wanted if name in Image.OPEN)
 
 
+def has_image_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES
+
+
 def looks_like_image(path: str) -> bool:
     """By its name or, failing that, by its first bytes."""
-    if path[path.rfind(".") :].lower() in IMAGE_SUFFIXES:
+    if has_image_suffix(path):
         return True
     try:
         with _opened(path) as file:
@@ -91,6 +118,8 @@ def read_file(path: str) -> Picture:
             from fewsight.data.decoding.tiff import read_tiff  # Slow to import, and most sets have no TIFF.
 
             return read_tiff(file)
+        if head.startswith(_JPEG_START) and (values := plain_jpeg_values(file.read())) is not None:
+            return to_picture(values)
         try:
             image = Image.open(file, formats=readable_formats())
         except UnidentifiedImageError:
@@ -129,8 +158,6 @@ def _deep_values(image: Image.Image, head: bytes, file: BinaryIO) -> np.ndarray 
     """The 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
     if not (image.format == "JPEG2000" or (image.format == "PNG" and head[24] == 16)):
         return None
-    import imagecodecs
-
     file.seek(0)
     decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
     values = decode(file.read())

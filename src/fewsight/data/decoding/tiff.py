@@ -65,7 +65,7 @@ def _main_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
     first, *others = tiff.series
     others = [other for other in others if not (other.keyframe.is_reduced or other.keyframe.is_mask)]
     if any(4 * other.size > first.size for other in others):
-        raise _stack(len(others) + 1, "pages")
+        raise _stack(len(tiff.pages), "pages")
     return first, ("smaller images in the same file are ignored",) if others else ()
 
 
@@ -104,22 +104,24 @@ def _interpret(values: np.ndarray, page: Any, missing: np.ndarray | None, notes:
         values = ~values if values.dtype == bool else (white - values).astype(values.dtype)
     if values.dtype == np.uint8 and white < 255:
         values = (values * (255 / white)).round().astype(np.uint8)
-    extra = page.extrasamples[0] if len(page.extrasamples) == 1 else EXTRASAMPLE.UNSPECIFIED
-    if extra == EXTRASAMPLE.UNSPECIFIED or values.shape[2] not in (2, 4):
-        return to_picture(values, notes, missing)
+    if page.extrasamples and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED:
+        return _with_alpha(values, page.extrasamples[-1] == EXTRASAMPLE.ASSOCALPHA, missing, notes)
+    return to_picture(values, notes, missing)
 
+
+def _with_alpha(
+    values: np.ndarray, premultiplied: bool, missing: np.ndarray | None, notes: tuple[str, ...]
+) -> Picture:
     colour, alpha = values[..., :-1], values[..., -1:]
-    premultiplied = extra == EXTRASAMPLE.ASSOCALPHA
+    missing_colour = np.zeros(alpha.shape, bool) if missing is None else missing[..., :-1]
     extreme = (alpha == 0) | (alpha == full_scale(alpha.dtype))
-    if not premultiplied and extreme.mean() <= 0.5:
-        # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
-        note = (
-            "the last band is tagged as transparency but holds mostly partial values, so it is kept as data"
-        )
-        return to_picture(values, (*notes, note), missing)
-    missing = np.zeros_like(extreme) if missing is None else missing[..., :-1]
-    if values.itemsize > 1 and extreme.all():
+    # GDAL writes 255 for opaque at any depth.
+    if values.itemsize > 1 and (extreme.all() or np.isin(alpha, (0, 255)).all()):
         # Deep data seldom come near white, so white borders would take over the fitted range.
-        return to_picture(colour, notes, missing | (alpha == 0))
+        return to_picture(colour, notes, missing_colour | (alpha == 0))
+    if not premultiplied and extreme.mean() <= 0.5 and alpha.min() < alpha.max():
+        # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
+        note = "the last band is tagged as transparency but looks like a measurement, so it is kept as one"
+        return to_picture(values, (*notes, note), missing)
     colour, laid = over_white(colour, alpha, premultiplied)
-    return to_picture(colour, notes + laid, missing)
+    return to_picture(colour, notes + laid, missing_colour)

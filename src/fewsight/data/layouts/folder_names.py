@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fewsight.core.messages import notify
 from fewsight.data.names import split_in
@@ -20,17 +20,26 @@ _BATCH_NAME = re.compile(
 )
 
 
-def labels_and_splits(paths: Sequence[str]) -> tuple[list[str | None], list[str | None]]:
+class FolderNames(NamedTuple):
+    labels: list[str | None]
+    splits: list[str | None]
+    label_notices: list[str]
+    """To be given unless the labels come from elsewhere."""
+
+
+def read_folder_names(paths: Sequence[str]) -> FolderNames:
     counts = Counter(path.rpartition("/")[0] for path in paths)
     folders = _without_wrappers({name: tuple(filter(None, name.split("/"))) for name in counts})
     splits, folders = _take_splits(folders)
     labels: dict[str, str | None] = {}
+    notices: list[str] = []
     for split in sorted(set(splits.values()), key=str):
         inside = _without_wrappers({name: folders[name] for name in counts if splits[name] == split})
-        labels |= _classes(inside, counts, f"Under the {split} folder, " if split else "")
-    return (
+        labels |= _classes(inside, counts, f"Under the {split} folder, " if split else "", notices)
+    return FolderNames(
         [labels[path.rpartition("/")[0]] for path in paths],
         [splits[path.rpartition("/")[0]] for path in paths],
+        notices,
     )
 
 
@@ -81,7 +90,9 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     return splits, rest
 
 
-def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], where: str) -> dict[str, str | None]:
+def _classes(
+    folders: Mapping[str, Folder], counts: Mapping[str, int], where: str, notices: list[str]
+) -> dict[str, str | None]:
     unlabelled: dict[str, str | None] = dict.fromkeys(folders)
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
     named = {name: parts for name, parts in paths.items() if parts and parts[0].lower() not in _UNLABELLED}
@@ -101,13 +112,15 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], where: st
         doubt = "there is only one, with images beside it"
     subject = f"{where}the" if where else "The"
     if doubt:
-        notify(
+        notices.append(
             f"{subject} folders ({examples(classes)}) are not taken as classes: {doubt}. For labels, use one "
             "level of class folders, or a table with path, label and group columns."
         )
         return unlabelled
     if loose:
-        notify(f"{subject} {counted(loose, 'image')} outside the class folders got no label.")
+        notices.append(f"{subject} {counted(loose, 'image')} outside the class folders got no label.")
     if deeper:
-        notify(f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class.")
+        notices.append(
+            f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class."
+        )
     return unlabelled | {name: parts[0] for name, parts in named.items()}

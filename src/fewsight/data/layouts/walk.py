@@ -1,6 +1,7 @@
 """The files under a folder, without hidden files, system litter and fewsight's own output."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
@@ -29,7 +30,7 @@ def walk(root: Path) -> tuple[list[str], list[Skipped]]:
     """Sorted relative paths with forward slashes, and the folders that could not be entered."""
     files: list[str] = []
     skipped: list[Skipped] = []
-    pending = [("", (os.path.realpath(root),))]
+    pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
     while pending:
         prefix, above = pending.pop()
         if prefix and os.path.lexists(root / prefix / MANIFEST):
@@ -53,6 +54,17 @@ def walk(root: Path) -> tuple[list[str], list[Skipped]]:
             skipped.append(Skipped(path=prefix, reason=f"a folder that cannot be opened ({error.strerror})"))
     files.sort()
     return files, skipped
+
+
+def children(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of the folders and of the files directly in ``folder``; none if it cannot be opened."""
+    folders: list[str] = []
+    files: list[str] = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not is_litter(entry.name):
+                (folders if _is_folder(entry) else files).append(entry.name)
+    return sorted(name for name in folders if not os.path.lexists(folder / name / MANIFEST)), sorted(files)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -1,0 +1,44 @@
+"""Whatever a path names, as a listing."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.run_folder import MANIFEST
+from fewsight.data.archives import is_archive, unpack
+from fewsight.data.decoding.files import looks_like_image
+from fewsight.data.layouts.folder import list_folder
+from fewsight.data.layouts.table import list_table
+from fewsight.data.listing import Files, Listing
+from fewsight.data.tables.label_table import is_table_name
+
+
+def list_path(path: Path) -> Listing:
+    try:
+        return _list_folder(path) if path.is_dir() else _list_file(path)
+    except OSError as error:
+        raise FewsightError(
+            f"Cannot open {error.filename or path}: {error.strerror}. Check its permissions."
+        ) from None
+
+
+def _list_folder(path: Path) -> Listing:
+    if (path / MANIFEST).exists():
+        raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
+    return list_folder(path)
+
+
+def _list_file(path: Path) -> Listing:
+    if path.is_file():
+        if is_table_name(path) or path.suffix.lower() in (".txt", ".tab"):
+            return list_table(path)
+        if looks_like_image(str(path)):
+            return Listing(Files(path.parent, [path.name], str(path)), [path.name])
+        if is_archive(path):
+            root, skipped = unpack(path)
+            listing = list_folder(root)
+            return replace(listing, skipped=[*skipped, *listing.skipped])
+    raise FewsightError(
+        f"{path} is not a kind of file that fewsight reads. Name a folder, an image, a zip or tar archive, "
+        "a label table (.csv, .tsv, .xlsx) or features (.npz)."
+    )

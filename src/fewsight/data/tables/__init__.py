@@ -1,0 +1,1 @@
+"""Label tables: CSV, TSV and xlsx, as people save them."""

@@ -1,0 +1,61 @@
+"""Finding a table's header, and what its columns mean."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from fewsight.data.decoding.files import has_image_suffix
+
+_ROWS_SEARCHED = 100
+_NAMES = {
+    # Best first: of two columns that could play a role, the earlier name here wins.
+    "path": "path filepath imagepath imgpath relativepath filename imagefilename imagefile file fname "
+    "imagename image img photo picture imageid imgid id name",
+    "label": "label labelname classname classlabel class category labelid classid target diagnosis dx "
+    "species y",
+    "group": "group groupid patient patientid subject subjectid specimen specimenid scene sceneid "
+    "slide slideid lesionid",
+    "split": "split subset partition set",
+}
+_ROLES = {
+    spelling: (role, rank)
+    for role, names in _NAMES.items()
+    for rank, name in enumerate(names.split())
+    for spelling in (name, f"{name}s", f"{name}es")
+}
+
+
+class Row(NamedTuple):
+    number: int
+    """From 1, as an editor or a spreadsheet shows it."""
+    cells: Sequence[str]
+
+
+def column_key(title: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", title).casefold()))
+
+
+def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
+    """For each of ``path``, ``label``, ``group`` and ``split``, the columns that could be it, best first."""
+    known = [(_ROLES[key], column) for column, key in enumerate(map(column_key, titles)) if key in _ROLES]
+    roles: dict[str, list[int]] = {}
+    for (role, _), column in sorted(known):
+        roles.setdefault(role, []).append(column)
+    return roles
+
+
+def header_rank(row: Row) -> tuple[int, int]:
+    """A title may hold a column's name, but the header holds more of them, or comes later."""
+    return len(columns_by_role(row.cells)), row.number
+
+
+def find_header(rows: Iterable[Row]) -> Row | None:
+    candidates: list[Row] = []
+    for row in islice(rows, _ROWS_SEARCHED):
+        if candidates and any(map(has_image_suffix, row.cells)):
+            break
+        # A header that comes again, as in files joined end to end, is not a better one.
+        if "path" in columns_by_role(row.cells) and all(row.cells != seen.cells for seen in candidates):
+            candidates.append(row)
+    return max(candidates, key=header_rank, default=None)

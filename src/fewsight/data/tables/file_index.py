@@ -1,0 +1,71 @@
+"""Which file a table's cell means."""
+
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from fewsight.data.decoding.files import has_image_suffix
+
+
+def with_slashes(written: str) -> str:
+    return posixpath.normpath(written.replace("\\", "/"))
+
+
+def is_absolute(path: str) -> bool:
+    return bool(re.match(r"/|~/|[A-Za-z]:/", path))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def _tails(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _spellings(path: str) -> list[str]:
+    """With its extension, without, and without the zeros that a spreadsheet drops from a number."""
+    folded = _folded(path)
+    stem = folded.rpartition(".")[0] if has_image_suffix(folded) else folded
+    return list(dict.fromkeys([folded, stem, re.sub(r"(^|/)0+(?=\d+$)", r"\1", stem)]))
+
+
+class FileIndex:
+    """Files by the ends of their paths, whatever the letter case, with or without the extension."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._by_tail: dict[str, list[str]] = {}
+        for file in files:
+            for spelling in _spellings(file):
+                for tail in _tails(spelling):
+                    self._by_tail.setdefault(tail, []).append(file)
+
+    def find(self, written: str, hints: Iterable[str | None], search: bool) -> list[str]:
+        """The files that ``written`` could mean; ``hints`` are folder names that may settle a tie.
+
+        Without ``search``, a relative path must be a file's whole path. With it, either may have more folders
+        in front than the other. Two folders that differ never match, except at the front of an absolute path.
+        """
+        tails = _tails(_folded(written))
+        for tail in tails if search or is_absolute(written) else tails[:1]:
+            ending = self._by_tail.get(tail, [])
+            found = [file for file in ending if file.count("/") == tail.count("/")]
+            if not found and search and (tail == tails[0] or is_absolute(written)):
+                found = ending
+            if found:
+                return _narrowed(found, written, hints)
+        return []
+
+
+def _narrowed(files: list[str], written: str, hints: Iterable[str | None]) -> list[str]:
+    for hint in filter(None, hints):
+        if len(files) > 1:
+            files = [file for file in files if _folded(hint) in _folded(file).split("/")[:-1]] or files
+    if len(files) > 1:
+        name = written.rpartition("/")[2]
+        files = [
+            file for file in files if name in (own := file.rpartition("/")[2], own.rpartition(".")[0])
+        ] or files
+    return files

@@ -1,0 +1,75 @@
+"""A table's entries matched to files, with one entry for each file."""
+
+from collections.abc import Callable, Sequence
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.core.results import Skipped
+from fewsight.data.names import unify_groups, unify_labels
+from fewsight.data.tables.label_table import Entry, LabelTable
+from fewsight.data.wording import counted, examples
+
+_WORDS_FOR_NOTHING = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
+
+
+def match_entries(
+    table: LabelTable, find: Callable[[Entry], Sequence[str]]
+) -> tuple[dict[str, Entry], list[Skipped]]:
+    """The entry of each file that the table names, and the rows that name none."""
+    for notice in table.notices:
+        notify(notice)
+    entries = list(table.entries())
+    labels = unify_labels([entry.label for entry in entries])
+    groups = unify_groups([entry.group for entry in entries])
+    matched: dict[str, Entry] = {}
+    skipped: list[Skipped] = []
+    conflicts: list[str] = []
+    for written, label, group in zip(entries, labels, groups, strict=True):
+        entry = written._replace(label=label, group=group)
+        where = f"row {entry.row} of {table.name}"
+        if not entry.path:
+            skipped.append(Skipped(path=where, reason="it names no file"))
+        elif not (files := find(entry)):
+            skipped.append(Skipped(path=entry.path, reason=f"no such file ({where})"))
+        elif len(files) > 1:
+            raise FewsightError(
+                f"'{entry.path}' in {where} could be any of {examples(files)}. Write its whole path."
+            )
+        elif files[0] in matched:
+            matched[files[0]] = _merged(files[0], matched[files[0]], entry, conflicts)
+        else:
+            matched[files[0]] = entry
+    if conflicts:
+        raise FewsightError(
+            f"Rows of {table.name} disagree: {examples(conflicts, 10, '; ')}. Keep one row for each image."
+        )
+    if repeats := len(entries) - len(skipped) - len(matched):
+        notify(f"{table.name} repeats a file in {counted(repeats, 'row')}; each file is used once.")
+    _notify_of_gaps(table, list(matched.values()))
+    return matched, skipped
+
+
+def _merged(file: str, first: Entry, second: Entry, conflicts: list[str]) -> Entry:
+    for role in ("label", "group", "split"):
+        old, new = getattr(first, role), getattr(second, role)
+        if old is None:
+            first = first._replace(**{role: new})
+        elif new not in (None, old):
+            conflicts.append(
+                f"{file} has the {role} '{old}' in row {first.row} and '{new}' in row {second.row}"
+            )
+    return first
+
+
+def _notify_of_gaps(table: LabelTable, entries: Sequence[Entry]) -> None:
+    meanings = {"label": "is unlabelled", "group": "stands alone", "split": "may be trained on"}
+    for role in (role for role in meanings if role in table.columns):
+        values = [getattr(entry, role) for entry in entries]
+        if empty := values.count(None):
+            notify(
+                f"{table.name} gives no {role} in {counted(empty, 'row')}; such an image {meanings[role]}."
+            )
+        for word in sorted(value for value in set(values) if value and value.lower() in _WORDS_FOR_NOTHING):
+            notify(
+                f"In {table.name}, '{word}' is taken as the name of a {role}. For none, leave the cell empty."
+            )
