@@ -156,9 +156,8 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
                 yield _Member(entry.name, partial(packed.extractfile, entry) if plain else None)
         # tarfile takes a cut or a damaged header for the end, which would drop files silently.
         assert packed.fileobj is not None
-        if packed.fileobj.tell() != packed.offset + tarfile.BLOCKSIZE or packed.fileobj.read(_BLOCK).strip(
-            b"\0"
-        ):
+        packed.fileobj.seek(packed.offset)
+        if packed.fileobj.read(_BLOCK)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no proper end")
 
 

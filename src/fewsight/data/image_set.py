@@ -60,6 +60,12 @@ class ImageSet(Catalogue):
         return replace(self, bands=bands)
 
     def content_fingerprint(self) -> str:
-        # The same pictures read as grey or as colour, as 8-bit or as floats, can give other features.
+        """Unlike the digests, it also tells how each image is turned, and how many bands it is read with."""
         described = f"{super().content_fingerprint()},{self.bands},{self.dtype}"
-        return hashlib.blake2b(described.encode(), digest_size=12).hexdigest()
+        content = hashlib.blake2b(described.encode(), digest_size=12)
+        orientations = np.zeros(len(self), np.uint8)
+        for number, shelf in enumerate(self.shelves):
+            here = self.places[:, 0] == number
+            orientations[here] = shelf.survey.facts["orientation"][self.places[here, 1]]
+        content.update(orientations.tobytes())
+        return content.hexdigest()

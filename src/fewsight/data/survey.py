@@ -22,7 +22,7 @@ from fewsight.data.decoding.picture import Depth, Unreadable
 from fewsight.data.listing import Source
 from fewsight.data.parallel import MOST_THREADS, map_rows
 
-_DECODER_VERSION = 2
+_DECODER_VERSION = 3
 """Raise it when the same file would give other pixels, reasons or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
@@ -33,6 +33,7 @@ _FACTS = np.dtype(
         ("width", "i4"),
         ("bands", "i4"),  # 0 for an unreadable image
         ("depth", "u1"),
+        ("orientation", "u1"),
         ("digest", "u8"),
         ("offset", "i8"),  # of its pixels among those kept, or -1
         ("remark", "i4"),
@@ -53,12 +54,13 @@ class Survey:
 
     def pixels(self, row: int) -> np.ndarray:
         """[H, W, bands] as decoded; may be read-only."""
-        height, width, bands, depth, digest, offset, _ = self.facts[row].item()
+        height, width, bands, depth, orientation, digest, offset, _ = self.facts[row].item()
         if offset >= 0:
             dtype = np.uint8 if depth == Depth.EIGHT else np.float32
             return np.frombuffer(self.kept, dtype, height * width * bands, offset).reshape(height, width, -1)
         with suppress(Unreadable):
-            if (picture := self.source.decode(row)).digest() == digest:
+            picture = self.source.decode(row)
+            if (picture.orientation, picture.digest()) == (orientation, digest):
                 return picture.pixels
         raise FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
 
@@ -122,9 +124,9 @@ def _decode_all(source: Source, kept: IO[bytes], in_memory: bool) -> tuple[np.nd
         try:
             picture = source.decode(row)
         except Unreadable as reason:
-            return (0, 0, 0, 0, 0), (str(reason),), b""
+            return (0, 0, 0, 0, 0, 0), (str(reason),), b""
         keep = in_memory or picture.pixels.nbytes <= _LARGEST_KEPT_IMAGE
-        found = (*picture.pixels.shape, picture.depth, picture.digest())
+        found = (*picture.pixels.shape, picture.depth, picture.orientation, picture.digest())
         return found, picture.notes, picture.pixels.tobytes() if keep else b""
 
     facts = np.zeros(len(source), _FACTS)

@@ -19,7 +19,6 @@ from fewsight.data.decoding.picture import (
     over_white,
     to_picture,
     too_large,
-    upright,
 )
 from fewsight.data.decoding.pillow_images import from_pillow, orientation_of
 from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
@@ -127,7 +126,9 @@ def read_file(path: str) -> Picture:
         with image:
             check_size(image.height, image.width, 1)
             deep = _deep_values(image, head, file)
-            return from_pillow(image) if deep is None else _from_deep_values(deep, orientation_of(image))
+            return (
+                from_pillow(image) if deep is None else _from_deep_values(deep).upright(orientation_of(image))
+            )
 
 
 def _opened(path: str) -> BinaryIO:
@@ -156,16 +157,22 @@ def _why_unidentified(head: bytes) -> str:
 
 def _deep_values(image: Image.Image, head: bytes, file: BinaryIO) -> np.ndarray | None:
     """The 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
-    if not (image.format == "JPEG2000" or (image.format == "PNG" and head[24] == 16)):
-        return None
-    file.seek(0)
-    decode = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
-    values = decode(file.read())
-    return values if values.itemsize > 1 else None
+    if image.format == "PNG" and head[24] == 16:
+        file.seek(0)
+        return imagecodecs.png_decode(file.read())
+    if image.format == "JPEG2000":
+        file.seek(0)
+        values = imagecodecs.jpeg2k_decode(file.read())
+        return values if values.itemsize > 1 else None
+    if head.startswith(b"P6") and isinstance(arguments := image.tile[0].args, tuple) and arguments[-1] > 255:
+        file.seek(image.tile[0].offset)
+        values = np.frombuffer(file.read(), ">u2", image.height * image.width * 3)
+        return (values * (65535 / arguments[-1])).round().astype(np.uint16).reshape(image.height, -1, 3)
+    return None
 
 
-def _from_deep_values(values: np.ndarray, orientation: object) -> Picture:
-    values = upright(np.atleast_3d(values), orientation)
+def _from_deep_values(values: np.ndarray) -> Picture:
+    values = np.atleast_3d(values)
     if values.shape[2] in (2, 4):
         return to_picture(*over_white(values[..., :-1], values[..., -1:]))
     return to_picture(values)

@@ -1,7 +1,7 @@
 """Decoded pixels in one form, whatever they came from."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -32,10 +32,17 @@ class Picture:
     depth: Depth
     notes: tuple[str, ...] = ()
     """What was assumed in reading it."""
+    orientation: int = 1
+    """The EXIF or TIFF tag that has been applied to ``pixels``."""
+
+    def upright(self, orientation: object) -> "Picture":
+        if not isinstance(orientation, int) or not 2 <= orientation <= 8:
+            return self
+        return replace(self, pixels=_turned(self.pixels, orientation), orientation=int(orientation))
 
     def digest(self) -> int:
-        """A 64-bit hash of the content; a grey picture has the same one when it is saved as colour."""
-        pixels = self.pixels
+        """A 64-bit hash that copies share, even if turned in a photo viewer, or grey saved as colour."""
+        pixels = _turned(self.pixels, {6: 8, 8: 6}.get(self.orientation, self.orientation))
         if pixels.shape[2] == 3 and _is_grey(pixels):
             pixels = pixels[..., :1]
         content = hashlib.sha256(b"%d,%d,%d,%d;" % (*pixels.shape, pixels.itemsize))
@@ -108,8 +115,7 @@ def over_white(
     return mixed.astype(colour.dtype), ("transparent pixels are laid on white",)
 
 
-def upright(values: np.ndarray, orientation: object) -> np.ndarray:
-    """[H, W, ...] turned as the EXIF or TIFF orientation tag asks."""
+def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

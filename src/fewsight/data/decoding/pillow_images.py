@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import ExifTags, Image
 
-from fewsight.data.decoding.picture import Picture, over_white, to_picture, upright
+from fewsight.data.decoding.picture import Picture, over_white, to_picture
 
 _AS_THEY_ARE = {"L", "RGB", "F", "I", "I;16", "I;16L", "I;16B", "I;16N"}
 _GREY = {"1", "L", "LA", "La"}
@@ -32,4 +32,4 @@ def from_pillow(image: Image.Image) -> Picture:
         notes += laid
     else:
         values = np.atleast_3d(np.asarray(image.convert("L" if image.mode in _GREY else "RGB")))
-    return to_picture(upright(values, orientation_of(image)), notes)
+    return to_picture(values, notes).upright(orientation_of(image))

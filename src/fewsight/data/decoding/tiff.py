@@ -16,7 +16,6 @@ from fewsight.data.decoding.picture import (
     full_scale,
     over_white,
     to_picture,
-    upright,
 )
 from fewsight.data.decoding.pillow_images import from_pillow
 
@@ -47,9 +46,9 @@ def read_tiff(file: BinaryIO) -> Picture:
                 return from_pillow(image)
         values = series.asarray(maxworkers=1)
         values = np.moveaxis(values.reshape(tuple(sizes.values())), [*map(list(sizes).index, "YX")], [0, 1])
-        tags = {code: page.tags.valueof(code) for code in (_ORIENTATION, _GDAL_NO_DATA)}
-        values = upright(values.reshape(height, width, bands), tags[_ORIENTATION])
-        return _interpret(values, page, _no_data(values, tags[_GDAL_NO_DATA]), notes)
+        values = values.reshape(height, width, bands)
+        missing = _no_data(values, page.tags.valueof(_GDAL_NO_DATA))
+        return _interpret(values, page, missing, notes).upright(page.tags.valueof(_ORIENTATION))
 
 
 def _stack(count: int, what: str) -> Unreadable:

@@ -44,11 +44,14 @@ def read_folder_names(paths: Sequence[str]) -> FolderNames:
 
 
 def _without_wrappers(folders: Mapping[str, Folder]) -> dict[str, Folder]:
-    """Drop the leading folders that hold everything, down to the first that may be a split or a class."""
+    """Drop the leading folders that hold everything, down to the first that is a split or has siblings."""
     result = dict(folders)
-    while len({parts[:1] for parts in result.values()}) == 1 and all(len(p) > 1 for p in result.values()):
-        if _split_folders(result, 0) or all(_meaningful(parts[1:]) == () for parts in result.values()):
-            break
+    while (
+        len(result) > 1
+        and len({parts[:1] for parts in result.values()}) == 1
+        and all(len(parts) > 1 for parts in result.values())
+        and not _split_folders(result, 0)
+    ):
         result = {name: parts[1:] for name, parts in result.items()}
     return result
 
@@ -75,19 +78,23 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     """The split of each folder, as in ``train/cat`` or ``cat/train``, and what is left of its path."""
     level = 0 if _split_folders(folders, 0) else 1
     named = _split_folders(folders, level)
-    splits: dict[str, str | None] = {}
-    rest: dict[str, Folder] = {}
-    for name, parts in folders.items():
-        splits[name] = named.get(parts[level]) if len(parts) > level else None
-        # Unpacking often repeats a name, as in seg_train/seg_train.
-        rest[name] = tuple(part for part in parts if part != parts[level]) if splits[name] else parts
+    if not named:
+        return dict.fromkeys(folders), dict(folders)
+    splits = {
+        name: named.get(parts[level]) if len(parts) > level else None for name, parts in folders.items()
+    }
     if unusual := [f"{name} as {split}" for name, split in named.items() if name.lower() != split]:
         notify(f"Folders are read as splits: {examples(unusual)}.")
-    if named and (outside := sorted({name.partition("/")[0] or "." for name in rest if not splits[name]})):
+    if outside := sorted(name or "." for name in folders if not splits[name]):
         notify(f"Images outside the split folders belong to no split: {examples(outside)}.")
-        # A lone folder beside the splits, such as extra or predict, is not a class.
-        rest |= {name: parts[1:] for name, parts in rest.items() if not splits[name] and level == 0}
-    return splits, rest
+    if level == 1:
+        return splits, {
+            name: parts[:1] + parts[2:] if splits[name] else parts for name, parts in folders.items()
+        }
+    # A folder beside the splits, such as extra or predict, is no class either. And unpacking often repeats
+    # a name, as in seg_train/seg_train.
+    branching = {parts[0] for parts in folders.values() if parts[1:2] != parts[:1]}
+    return splits, {name: parts[1 if branching & {*parts[:1]} else 2 :] for name, parts in folders.items()}
 
 
 def _classes(
@@ -95,6 +102,9 @@ def _classes(
 ) -> dict[str, str | None]:
     unlabelled: dict[str, str | None] = dict.fromkeys(folders)
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
+    if len({parts for parts in folders.values() if len(parts) == 1}) > 2:
+        # Beside "table" and "text", "image" is a class.
+        paths = {name: parts[:1] + _meaningful(parts[1:]) for name, parts in folders.items()}
     named = {name: parts for name, parts in paths.items() if parts and parts[0].lower() not in _UNLABELLED}
     if not named:
         return unlabelled

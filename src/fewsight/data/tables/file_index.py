@@ -17,7 +17,7 @@ def is_absolute(path: str) -> bool:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _tails(path: str) -> list[str]:
@@ -48,7 +48,7 @@ class FileIndex:
         Without ``search``, a relative path must be a file's whole path. With it, either may have more folders
         in front than the other. Two folders that differ never match, except at the front of an absolute path.
         """
-        tails = _tails(_folded(written))
+        tails = _tails(_folded(re.sub(r"^(\d+)\.0$", r"\1", written)))  # pandas saves the id 12 as 12.0.
         for tail in tails if search or is_absolute(written) else tails[:1]:
             ending = self._by_tail.get(tail, [])
             found = [file for file in ending if file.count("/") == tail.count("/")]

@@ -1,5 +1,6 @@
 """A table's entries matched to files, with one entry for each file."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from fewsight.core.errors import FewsightError
@@ -9,7 +10,7 @@ from fewsight.data.names import unify_groups, unify_labels
 from fewsight.data.tables.label_table import Entry, LabelTable
 from fewsight.data.wording import counted, examples
 
-_WORDS_FOR_NOTHING = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
+_WORD_FOR_NOTHING = re.compile(r"n/?a|nan|null|[-?]|#(n/a|div/0!|ref!|value!|name\?|num!)", re.IGNORECASE)
 
 
 def match_entries(
@@ -69,7 +70,7 @@ def _notify_of_gaps(table: LabelTable, entries: Sequence[Entry]) -> None:
             notify(
                 f"{table.name} gives no {role} in {counted(empty, 'row')}; such an image {meanings[role]}."
             )
-        for word in sorted(value for value in set(values) if value and value.lower() in _WORDS_FOR_NOTHING):
+        for word in sorted(value for value in set(values) if value and _WORD_FOR_NOTHING.fullmatch(value)):
             notify(
                 f"In {table.name}, '{word}' is taken as the name of a {role}. For none, leave the cell empty."
             )

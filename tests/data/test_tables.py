@@ -1,0 +1,278 @@
+import csv
+import io
+import unicodedata
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewsight.core.csv_text import write_csv
+from fewsight.core.errors import FewsightError
+from fewsight.data import limits
+from fewsight.data.loading import load_images
+from tests.data.samples import by_path, load, pixels_of, reasons, write_images
+
+CLEAN = "path,label,group,split\nimg/a.png,chêne,007,train\nimg/b.png,ash,7,test\nimg/c.png,,7,val\n"
+EXPECTED = {
+    "img/a.png": ("chêne", "007", "train"),
+    "img/b.png": ("ash", "7", "test"),
+    "img/c.png": (None, "7", "val"),
+}
+HEADER, BODY = CLEAN.split("\n", 1)
+SAVED = {
+    **{name: CLEAN.replace(",", separator) for name, separator in zip("cstp", ",;\t|", strict=True)},
+    **{
+        name: CLEAN.encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman")
+    },
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
+    "decomposed": unicodedata.normalize("NFD", CLEAN),
+    "title": "Images, labels\n\nExported,today\n" + CLEAN.replace(",", ";"),
+    "title that is a column's name": "Images\n" + CLEAN,
+    "title with a quote": '"Best" trees\n' + CLEAN,
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "empty rows": CLEAN.replace("\n", "\n,,,\n  \n"),
+    "spaces": CLEAN.replace(",", " ,\xa0 ").replace("\n", " \n"),
+    "quotes": CLEAN.replace("ash", ' "ash" '),
+    "capitals": CLEAN.replace(HEADER, HEADER.upper())
+    .replace("img/a.png", "IMG/A.PNG")
+    .replace("test", "Testing"),
+    "other names": "File Name,Class,patient_id,Set\n" + BODY,
+    "more names": "image,category,Specimen,subset\n" + BODY,
+    "index column": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
+    "backslashes": CLEAN.replace("img/", ".\\img\\"),
+    "another computer": CLEAN.replace("img/", "C:\\Users\\ann\\img\\"),
+    "no extension": CLEAN.replace(".png", ""),
+    "bare names": CLEAN.replace("img/", "").replace(".png", ""),
+    "joined with itself": CLEAN + CLEAN,
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("tables"), *EXPECTED)
+
+
+def table(root, content, name="labels.csv"):
+    (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return root / name
+
+
+def described(images):
+    return by_path(images, "labels", "groups", "splits")
+
+
+def workbook(path, *rows, merge=None):
+    book = openpyxl.Workbook()
+    book.active.append(["About this study"])
+    sheet = book.create_sheet("Labels")
+    for row in rows:
+        sheet.append(row)
+    if merge:
+        sheet.merge_cells(merge)
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_every_way_of_saving_gives_the_same_result(root, way):
+    images = load_images(table(root, SAVED[way]))
+    assert (described(images), images.skipped) == (EXPECTED, [])
+    assert np.array_equal(images.read(1), pixels_of("img/b.png"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp1251", "берёза"),
+        ("cp932", "さくらの木"),
+        ("gb18030", "松树"),
+        ("cp1250", "dřín"),
+        ("cp949", "소나무"),
+    ],
+)
+def test_file_names_settle_a_legacy_encoding(tmp_path, encoding, name):
+    write_images(tmp_path, f"{name}.png")
+    images, notices = load(table(tmp_path, f"path,label\n{name}.png,{name}\n".encode(encoding)))
+    assert images.labels == [name]
+    assert "not UTF-8" in notices
+
+
+def test_a_workbook_with_numbers_and_merged_cells(tmp_path):
+    write_images(tmp_path, "007.png", "010.png", "011.png")
+    rows = [
+        ["Trees"],
+        [],
+        [None, "Image", "Class", "Patient"],
+        [None, 7, 1, "p1"],
+        [None, 10, 2.0],
+        [None, 11, "1"],
+    ]
+    images = load_images(workbook(tmp_path / "labels.xlsx", *rows, merge="D4:D5"))
+    assert by_path(images, "labels", "groups") == {
+        "007.png": ("1", "p1"),
+        "010.png": ("2", "p1"),
+        "011.png": ("1", None),
+    }
+
+
+def test_a_formula_without_a_result_is_not_an_empty_label(root):
+    with pytest.raises(FewsightError, match=r"Row 2 .* formula"):
+        load_images(workbook(root / "formula.xlsx", ["path", "label"], ["img/a.png", "=LOWER(C2)"]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "path,label\nimg/a.png,ash\n\nimg/A,oak\n",
+            "img/a.png has the label 'ash' in row 2 and 'oak' in row 4",
+        ),
+        ("path,split\nimg/a.png,train\nimg/a.png,test\n", "split 'train' in row 2 and 'test' in row 3"),
+        ("path,split\nimg/a.png,tset\n", "Row 2 of labels.csv: the split 'tset'"),
+        ("path,label\nimg/a.png,ash, mountain\n", "Row 2 .* more cells"),
+        ('path,label\nimg/a.png,"ash\nimg/b.png,oak\n', "Row 2 .* quotation mark"),
+        ("path,label,Label\nimg/a.png,ash,oak\n", "two columns"),
+        ("img/a.png,ash\nimg/b.png,oak\n", "no column called path"),
+        ("path,label\n", "no rows"),
+        ("", "empty"),
+        ("path,label\nother/a.png,ash\n", "None of the files"),
+        (b"PK\3\4 cut off", "xlsx"),
+    ],
+)
+def test_what_is_ambiguous_is_named(root, content, message):
+    with pytest.raises(FewsightError, match=message):
+        load_images(table(root, content))
+
+
+@pytest.mark.parametrize("limit", ["TABLE_BYTES", "TABLE_ROWS"])
+def test_limits(root, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 3)
+    with pytest.raises(FewsightError, match=r"larger than|more than"):
+        load_images(table(root, CLEAN))
+
+
+def test_missing_files_and_unlisted_images_are_named(root):
+    images, notices = load(table(root, "path,label\nimg/gone.png,ash\nimg/b.png,oak\n,elm\n"))
+    assert by_path(images, "labels") == {"img/b.png": "oak"}
+    assert reasons(images) == {
+        "img/gone.png": "no such file (row 2 of labels.csv)",
+        "row 4 of labels.csv": "it names no file",
+    }
+    assert "leaves out 2 images" in notices
+
+
+def test_a_name_is_never_matched_to_another_folders_file(tmp_path):
+    write_images(tmp_path, "cat/1.png", "dog/1.png", "dog/2.png")
+    images = load_images(table(tmp_path, "path,label\ncat/1.png,x\ncat/2.png,x\n"))
+    assert (images.paths, list(reasons(images))) == (["cat/1.png"], ["cat/2.png"])
+    with pytest.raises(FewsightError, match=r"any of cat/1.png, dog/1.png"):
+        load_images(table(tmp_path, "path,label\n1.png,x\n"))
+    assert load_images(table(tmp_path, "path,label\n1.png,dog\n")).paths == ["dog/1.png"]
+
+
+def test_a_table_in_its_own_folder_and_absolute_paths(tmp_path):
+    write_images(tmp_path, "img/a.png", "img/b.png")
+    (tmp_path / "lists").mkdir()
+    for start in ("img", "../img", tmp_path / "img"):
+        images = load_images(table(tmp_path / "lists", f"path,label\n{start}/b.png,x\n"))
+        assert np.array_equal(images.read(0), pixels_of("img/b.png"))
+
+
+def test_spellings_of_a_label_or_group_are_joined_and_words_for_nothing_stay_text(root):
+    images, notices = load(
+        table(root, "path,label,scene\nimg/a.png,NA,P1\nimg/b.png,Oak,p1\nimg/c.png,oak.,p2\n")
+    )
+    assert (images.labels, images.units().tolist()) == (["NA", "Oak", "Oak"], [0, 0, 1])
+    assert "'Oak' = 'oak.'" in notices
+    assert "'NA' is taken as the name of a label" in notices
+
+
+def test_our_own_csv_reads_back(tmp_path):
+    write_images(tmp_path, "=1+1.png")
+    write_csv(tmp_path / "labels.csv", ["path", "label"], [["=1+1.png", "@home"]])
+    assert by_path(load_images(tmp_path / "labels.csv"), "labels") == {"=1+1.png": "@home"}
+
+
+def test_a_table_inside_a_folder_is_used(tmp_path):
+    table(write_images(tmp_path, *EXPECTED, "img/d.png"), CLEAN)
+    images, notices = load(tmp_path)
+    assert (described(images), images.skipped) == (EXPECTED | {"img/d.png": (None, None, None)}, [])
+    assert "labels.csv" in notices
+
+
+def test_groups_from_a_table_join_labels_from_folders(tmp_path):
+    table(write_images(tmp_path, "cat/a.png", "dog/b.png"), "file,patient\nb.png,p2\na.png,p1\n")
+    assert by_path(load_images(tmp_path), "labels", "groups") == {
+        "cat/a.png": ("cat", "p1"),
+        "dog/b.png": ("dog", "p2"),
+    }
+
+
+def test_a_table_for_each_split(tmp_path):
+    write_images(tmp_path, "images/1.png", "images/2.png")
+    table(tmp_path, "id,label\n1,ash\n", "train.csv")
+    table(tmp_path, "id,label\n2,oak\n", "test.csv")
+    images = load_images(tmp_path)
+    assert (images.labels, images.splits) == (["ash", "oak"], ["train", "test"])
+
+
+def test_predictions_and_rival_tables_in_a_folder_are_not_labels(tmp_path):
+    table(write_images(tmp_path, "a.png"), "path,label,probability\na.png,ash,0.9\n", "out.csv")
+    assert load_images(tmp_path).labels == [None]
+    table(tmp_path, "path,label\na.png,ash\n", "ann.csv")
+    table(tmp_path, "path,label\na.png,oak\n", "bob.csv")
+    images, notices = load(tmp_path)
+    assert images.labels == [None]
+    assert "Several tables" in notices
+
+
+@given(
+    label=st.text("abé字 ,;|\"'#/", min_size=1, max_size=8)
+    .map(lambda text: " ".join(text.split()))
+    .filter(bool),
+    order=st.permutations(range(3)),
+    separator=st.sampled_from(",;\t|"),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_whatever_a_csv_writer_writes_is_read_back(
+    root, label, order, separator, line_end, quoting, encoding
+):
+    rows = [["path", "label", "group"], ["img/a.png", label, "g"], ["img/b.png", "other", label]]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=line_end, quoting=quoting)
+    writer.writerows([row[column] for column in order] for row in rows)
+    images = load_images(table(root, text.getvalue().encode(encoding)))
+    assert (images.labels, images.groups) == ([label, "other"], ["g", label])
+
+
+PIECES = [
+    b"path",
+    b"label",
+    b"split",
+    b"img/a.png",
+    b"..",
+    b"~",
+    b"/",
+    b"\\",
+    b"\xff\xfe",
+    b"\x81",
+    *map(bytes, zip(b',;\t"\n\r\0 ')),
+]
+
+
+@given(
+    st.sampled_from([b"", b"path\n", CLEAN.encode()]),
+    st.lists(st.sampled_from(PIECES) | st.binary(max_size=3)),
+)
+def test_any_bytes_give_images_or_our_own_error(root, start, pieces):
+    try:
+        assert set(load_images(table(root, start + b"".join(pieces))).paths) <= set(EXPECTED)
+    except FewsightError as error:
+        assert "labels" in str(error)
