@@ -184,8 +184,10 @@ def test_what_lies_under_transparent_pixels_does_not_matter(tmp_path, kind):
     assert "white" in notices
 
 
-def test_infrared_that_is_tagged_as_alpha_stays_a_band(tmp_path):
+@pytest.mark.parametrize("last", [noise(4, (6, 8), 5000, np.uint16), 0, 7, 900 * np.eye(6, 8)])
+def test_a_measurement_that_is_tagged_as_alpha_stays_a_band(tmp_path, last):
     values = noise(5, (6, 8, 4), 5000, np.uint16)
+    values[..., 3] = last
     tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=["unassalpha"])
     images, notices = load(tmp_path)
     assert np.array_equal((images.read(0) * 65535).round(), values)

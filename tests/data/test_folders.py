@@ -51,6 +51,9 @@ LAYOUTS = {
     "a class called image": ("image image -, table table -, text text -", ""),
     "one deep folder": ("phone/DCIM/Camera - -", "several folders deep"),
     "repeated split names": ("train/train - train, test/test - test", ""),
+    "a logo beside a wrapper": (". - -, pets/train/cat cat train, pets/test/cat cat test", "top folder"),
+    "splits among many": ("train/a a train, test/a a test, x - -, y - -, z - -", "no split"),
+    "labelled and not": ("labelled/cat cat -, labelled/dog dog -, unlabelled - -", ""),
     "images and masks": ("images - -, masks - -", "only one"),
 }
 
@@ -68,7 +71,9 @@ def test_layouts(tmp_path, layout):
     assert all(np.array_equal(images.read(index), pixels_of(path)) for index, path in enumerate(images.paths))
 
 
-def test_litter_and_our_own_output_are_ignored(tmp_path):
+def test_litter_and_our_own_output_are_ignored(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path / "cache"))
+    write_images(tmp_path, "cache/archives/a.png")
     litter = [
         "cat/._a.png",
         "__MACOSX/cat/a.png",

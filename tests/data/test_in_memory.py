@@ -41,6 +41,16 @@ def test_a_pair_of_images_is_not_images_and_labels():
     assert len(load_images((PIXELS[0], PIXELS[1]))) == 2
 
 
+def test_two_labelled_paths_either_way_round(tmp_path):
+    paths, labels = (
+        (str(write_images(tmp_path, "a.png", "b.png") / name) for name in ("a.png", "b.png")),
+        ("x", "y"),
+    )
+    pairs = tuple(zip(paths, labels, strict=True))
+    for data in (pairs, tuple(zip(*pairs, strict=True))):
+        assert load_images(data).labels == ["x", "y"]
+
+
 def test_later_changes_to_an_array_do_not_reach_the_set():
     pixels = PIXELS.copy()
     images = load_images(pixels)

@@ -192,6 +192,17 @@ def test_spellings_of_a_label_or_group_are_joined_and_words_for_nothing_stay_tex
     assert "'NA' is taken as the name of a label" in notices
 
 
+def test_a_choice_between_columns_is_told(root):
+    images, notices = load(table(root, "file,patient,group,dx\nimg/a.png,p1,treated,nevus\n"))
+    assert described(images) == {"img/a.png": ("nevus", "treated", None)}
+    assert "from the column 'group', not from patient" in notices
+    assert "label is read from the column 'dx'" in notices
+
+
+def test_ids_that_pandas_saved_as_floats(tmp_path):
+    assert load_images(table(write_images(tmp_path, "12.png"), "id,label\n12.0,ash\n")).paths == ["12.png"]
+
+
 def test_our_own_csv_reads_back(tmp_path):
     write_images(tmp_path, "=1+1.png")
     write_csv(tmp_path / "labels.csv", ["path", "label"], [["=1+1.png", "@home"]])

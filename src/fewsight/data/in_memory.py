@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.decoding.files import as_unreadable, read_file
+from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_file
 from fewsight.data.decoding.picture import Picture, Unreadable, to_picture
 from fewsight.data.decoding.pillow_images import from_pillow
 from fewsight.data.listing import Files, Listing
@@ -43,11 +43,10 @@ def list_objects(data: Any) -> Listing:
 
 
 def _is_single(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike | Image.Image) or (isinstance(item, tuple) and _is_pair(item))
-
-
-def _is_pair(item: tuple[Any, ...]) -> bool:
-    return len(item) == 2 and isinstance(item[1], str | int) and not isinstance(item[0], str)
+    """Whether this is one image, or one ``(image, label)``, rather than several images."""
+    if isinstance(item, tuple) and len(item) == 2:
+        return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
+    return isinstance(item, str | os.PathLike | Image.Image)
 
 
 def _is_column(values: Any) -> bool:

@@ -1,6 +1,7 @@
 """Work spread over threads. Decoders release the GIL, and threads need no ``__main__`` guard or fork."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +13,40 @@ from fewsight.core.messages import progress
 
 T = TypeVar("T")
 
-MOST_THREADS = 8
-_ROWS_PER_TASK = 32
+_MOST_THREADS = 8
+_ROWS_PER_TASK = 8
+_ROWS_PER_REPORT = 32
+_SECONDS_TO_WARM_UP = 0.05
+_SECONDS_WORTH_A_THREAD = 0.001
 
 
 def map_rows(
-    title: str, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, most_threads: int = MOST_THREADS
+    title: str, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, threaded: bool = True
 ) -> Iterator[T]:
-    """``work(row)`` for each row, in order, with a progress bar and only a few results held at a time."""
+    """``work(row)`` for each row, in order, with a progress bar and only a few results held at a time.
+
+    Threads start once the rows prove slow. On tiny images they lose more to the GIL than they gain.
+    """
+    with progress(title, len(rows)) as advance:
+        started = time.perf_counter()
+        for done, row in enumerate(rows):
+            if (
+                threaded
+                and time.perf_counter() - started > _SECONDS_TO_WARM_UP + done * _SECONDS_WORTH_A_THREAD
+            ):
+                advance(done % _ROWS_PER_REPORT)
+                for results in _in_threads(work, rows[done:]):
+                    yield from results
+                    advance(len(results))
+                return
+            yield work(int(row))
+            if (done + 1) % _ROWS_PER_REPORT == 0:
+                advance(_ROWS_PER_REPORT)
+
+
+def _in_threads(work: Callable[[int], T], rows: Sequence[int] | np.ndarray) -> Iterator[list[T]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, most_threads)
+    threads = min(cores, _MOST_THREADS)
     step = max(1, min(_ROWS_PER_TASK, len(rows) // (4 * threads)))
 
     def task(start: int) -> list[T]:
@@ -29,14 +54,11 @@ def map_rows(
 
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[T]]] = deque()
-    starts = deque(range(0, len(rows), step))
     try:
-        with progress(title, len(rows)) as advance:
-            while starts or pending:
-                while starts and len(pending) < 2 * threads:
-                    pending.append(pool.submit(task, starts.popleft()))
-                done = pending.popleft().result()
-                advance(len(done))
-                yield from done
+        for start in range(0, len(rows), step):
+            pending.append(pool.submit(task, start))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
     finally:
         pool.shutdown(cancel_futures=True)

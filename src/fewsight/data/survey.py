@@ -20,9 +20,9 @@ from fewsight.data.cache import version_folder, writing_cache
 from fewsight.data.decoding.files import quiet_decoders, readable_formats
 from fewsight.data.decoding.picture import Depth, Unreadable
 from fewsight.data.listing import Source
-from fewsight.data.parallel import MOST_THREADS, map_rows
+from fewsight.data.parallel import map_rows
 
-_DECODER_VERSION = 3
+_DECODER_VERSION = 4
 """Raise it when the same file would give other pixels, reasons or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
@@ -133,7 +133,7 @@ def _decode_all(source: Source, kept: IO[bytes], in_memory: bool) -> tuple[np.nd
     remarks: dict[tuple[str, ...], int] = {(): 0}
     end = 0
     with quiet_decoders():
-        results = map_rows("Reading", examine, range(len(source)), 1 if in_memory else MOST_THREADS)
+        results = map_rows("Reading", examine, range(len(source)), threaded=not in_memory)
         for row, (found, remark, content) in enumerate(results):
             keep = bool(content) and (in_memory or end < _MOST_KEPT_BYTES)
             facts[row] = (*found, end if keep else -1, remarks.setdefault(remark, len(remarks)))

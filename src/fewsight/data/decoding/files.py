@@ -11,6 +11,7 @@ from typing import BinaryIO
 import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from fewsight.data.decoding.picture import (
     Picture,
@@ -155,7 +156,7 @@ def _why_unidentified(head: bytes) -> str:
     return NOT_AN_IMAGE
 
 
-def _deep_values(image: Image.Image, head: bytes, file: BinaryIO) -> np.ndarray | None:
+def _deep_values(image: ImageFile, head: bytes, file: BinaryIO) -> np.ndarray | None:
     """The 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
     if image.format == "PNG" and head[24] == 16:
         file.seek(0)

@@ -54,7 +54,7 @@ def read_tiff(file: BinaryIO) -> Picture:
 def _stack(count: int, what: str) -> Unreadable:
     return Unreadable(
         f"a stack of {count} {what}, which its tags do not call channels; save each as its own file, "
-        "or save them as the bands of one image"
+        "or save them as the bands of one image (with tifffile, set planarconfig)"
     )
 
 
@@ -113,14 +113,16 @@ def _with_alpha(
 ) -> Picture:
     colour, alpha = values[..., :-1], values[..., -1:]
     missing_colour = np.zeros(alpha.shape, bool) if missing is None else missing[..., :-1]
-    extreme = (alpha == 0) | (alpha == full_scale(alpha.dtype))
     # GDAL writes 255 for opaque at any depth.
-    if values.itemsize > 1 and (extreme.all() or np.isin(alpha, (0, 255)).all()):
-        # Deep data seldom come near white, so white borders would take over the fitted range.
-        return to_picture(colour, notes, missing_colour | (alpha == 0))
-    if not premultiplied and extreme.mean() <= 0.5 and alpha.min() < alpha.max():
+    opaque = (alpha == full_scale(alpha.dtype)) | (alpha == 255)
+    extreme = opaque | (alpha == 0)
+    evenly_faded = alpha.dtype == np.uint8 and 0 < alpha.min() == alpha.max()
+    if not (premultiplied or evenly_faded or (opaque.any() and extreme.mean() > 0.5)):
         # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
         note = "the last band is tagged as transparency but looks like a measurement, so it is kept as one"
         return to_picture(values, (*notes, note), missing)
+    if values.itemsize > 1 and extreme.all():
+        # Deep data seldom come near white, so white borders would take over the fitted range.
+        return to_picture(colour, notes, missing_colour | (alpha == 0))
     colour, laid = over_white(colour, alpha, premultiplied)
     return to_picture(colour, notes + laid, missing_colour)

@@ -11,11 +11,11 @@ from fewsight.data.wording import counted, examples
 
 Folder: TypeAlias = tuple[str, ...]
 
-_CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages"}
+_CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages", "labeled", "labelled"}
 _UNLABELLED = {"unlabeled", "unlabelled", "unsorted"}
 _BATCH_NAME = re.compile(
-    r"(19|20)\d\d[-_. ]?[01]\d[-_. ]?[0-3]\d.*|(19|20)\d\d[-_.][01]\d|\d{3}(?-i:[A-Z_][A-Z_\d]{4})|dcim"
-    r"|(batch|part|shard|chunk|folder|images|fold)[-_ ]?\d+",
+    r"(19|20)\d\d[-_. ]?[01]\d[-_. ]?[0-3]\d.*|(19|20)\d\d[-_.][01]\d|[1-9]\d\d(?-i:[A-Z_][A-Z_\d]{4})|dcim"
+    r"|(batch|shard|chunk|folder|images|fold)[-_ ]?\d+",
     re.IGNORECASE,
 )
 
@@ -67,11 +67,13 @@ def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
     rests = Counter(rest for _, rest in set(found.values()))
     splits = {name: split for name, (split, rest) in found.items() if not rest or rests[rest] > 1}
     others = {name for name in names - splits.keys() if name.lower() not in _UNLABELLED | _CONTAINERS}
-    several = len(set(splits.values())) > 1 and len(splits) >= len(others)
+    several = len(set(splits.values())) > 1
     holds_folders = any(
         parts[level] in splits for parts in folders.values() if _meaningful(parts[level + 1 :])
     )
-    return splits if not others or several or (holds_folders and len(others) <= 2) else {}
+    if holds_folders:
+        return splits if several or len(others) <= 2 else {}
+    return splits if not others or (several and len(splits) >= len(others)) else {}
 
 
 def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], dict[str, Folder]]:
@@ -85,11 +87,13 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     }
     if unusual := [f"{name} as {split}" for name, split in named.items() if name.lower() != split]:
         notify(f"Folders are read as splits: {examples(unusual)}.")
-    if outside := sorted(name or "." for name in folders if not splits[name]):
+    if outside := sorted(name or "the top folder" for name in folders if not splits[name]):
         notify(f"Images outside the split folders belong to no split: {examples(outside)}.")
     if level == 1:
+        # One folder above the splits is a wrapper; several are classes.
+        kept = int(len({parts[0] for parts in folders.values() if parts}) > 1)
         return splits, {
-            name: parts[:1] + parts[2:] if splits[name] else parts for name, parts in folders.items()
+            name: parts[:kept] + parts[2 if splits[name] else 1 :] for name, parts in folders.items()
         }
     # A folder beside the splits, such as extra or predict, is no class either. And unpacking often repeats
     # a name, as in seg_train/seg_train.

@@ -53,7 +53,10 @@ def apply_tables(root: Path, listing: Listing) -> Listing | None:
     entries: dict[str, Entry] = {}
     skipped = [skip for skip in listing.skipped if skip.path not in names]
     for candidate in candidates:
-        matched, missing = _match(candidate, by_name=len(candidates) > 1)
+        try:
+            matched, missing = _match(candidate, by_name=len(candidates) > 1)
+        except FewsightError as error:
+            raise FewsightError(f"{error} If it is not a label table, move it out of {root.name}.") from None
         entries |= matched
         skipped += missing
     if unlisted := [path for path in listing.paths if path not in entries]:

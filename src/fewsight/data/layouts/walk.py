@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import cache_root
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST
 
@@ -31,9 +32,10 @@ def walk(root: Path) -> tuple[list[str], list[Skipped]]:
     files: list[str] = []
     skipped: list[Skipped] = []
     pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
+    cache = os.path.realpath(cache_root())
     while pending:
         prefix, above = pending.pop()
-        if prefix and os.path.lexists(root / prefix / MANIFEST):
+        if prefix and (above[-1] == cache or os.path.lexists(root / prefix / MANIFEST)):
             continue
         try:
             with os.scandir(root / prefix) as entries:

@@ -13,7 +13,7 @@ _NAMES = {
     "path": "path filepath imagepath imgpath relativepath filename imagefilename imagefile file fname "
     "imagename image img photo picture imageid imgid id name",
     "label": "label labelname classname classlabel class category labelid classid target diagnosis dx "
-    "species y",
+    "species",
     "group": "group groupid patient patientid subject subjectid specimen specimenid scene sceneid "
     "slide slideid lesionid",
     "split": "split subset partition set",

@@ -133,11 +133,14 @@ def _choose_columns(header: Row, name: str, notices: list[str]) -> dict[str, int
         best, *others = (header.cells[column] for column in columns)
         if column_key(best) in map(column_key, others):
             raise FewsightError(f"{name} has two columns called '{best}'. Rename or remove one.")
-        if others and column_key(best) != role:
+        # A column called `path` leaves no doubt, but `group` beside `patient` may mean a treatment group.
+        if others and column_key(best) != "path":
             notices.append(
                 f"In {name}, the {role} is read from the column '{best}', not from {examples(others)}. "
-                f"Call a column '{role}' to choose it."
+                f"To choose another, call that one '{role}'."
             )
+        elif role != "path" and column_key(best) not in (role, "class"):
+            notices.append(f"In {name}, the {role} is read from the column '{best}'.")
     used = {columns[0] for columns in roles.values()}
     unused = [title for column, title in enumerate(header.cells) if title and column not in used]
     if unused and "label" not in roles:
