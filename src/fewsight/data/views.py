@@ -7,6 +7,7 @@ from typing import Annotated, Self
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, model_validator
+from torch.nn import functional
 
 from fewsight.core.config import Config
 from fewsight.data import views_colour as colour
@@ -23,6 +24,13 @@ class ViewsConfig(Config):
     global_area: tuple[_Share, _Share] = (0.4, 1.0)
     local_area: tuple[_Share, _Share] = (0.05, 0.4)
     aspect: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    global_size: int = Field(0, ge=0)
+    """For a convolutional backbone: train on crops of this side, smaller than the whole images that it
+    will embed but at a like magnification. 0 is the backbone's size."""
+    source_size: int = Field(0, ge=0)
+    """The side that images are stored at for cropping; 0 takes their own, up to twice a global view's."""
+    pad: float = Field(0.0, ge=0, le=1)
+    """A black border added before cropping, as a share of the side."""
     local_crops: int = Field(0, ge=0)
     local_size: int = Field(32, ge=4)
     upsample_local: bool = False
@@ -49,11 +57,16 @@ class ViewsConfig(Config):
         return self
 
     def global_views(self, size: int, count: int) -> list["View"]:
-        return [View(self, size, size, self.global_area, self.blur[i], self.solarise[i]) for i in range(count)]
+        size = self.global_size or size
+        return [
+            View(self, size, size, self.global_area, self.blur[i], self.solarise[i]) for i in range(count)
+        ]
 
     def local_views(self, size: int) -> list["View"]:
         view = View(self, self.local_size, self.local_size, self.local_area, self.blur[2], self.solarise[2])
-        return [replace(view, output_size=size) if self.upsample_local else view] * self.local_crops
+        return [
+            replace(view, output_size=self.global_size or size) if self.upsample_local else view
+        ] * self.local_crops
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,8 @@ class View:
         def chosen(probability: float) -> np.ndarray:
             return np.flatnonzero(rng.random(count) < probability)
 
+        if border := round(config.pad * images.shape[-1]):
+            images = functional.pad(images, (border,) * 4)
         boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
         views = geometry.resized_crop(images, boxes, self.crop_size, rng.random(count) < config.flip)
         if config.quarter_turns:
@@ -109,7 +124,7 @@ def draw_boxes(
 ) -> np.ndarray:
     """[count, 4] top, left, height, width: the first of ten draws that fits, or else the whole image."""
     areas = side**2 * rng.uniform(*area, (count, _CROP_ATTEMPTS))
-    ratios = np.exp(rng.uniform(*np.log(aspect), (count, _CROP_ATTEMPTS)))
+    ratios = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), (count, _CROP_ATTEMPTS)))
     shapes = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)).round().astype(np.int64)
     fits = ((shapes >= 1) & (shapes <= side)).all(axis=-1)
     shapes = np.where(fits.any(axis=1)[:, None], shapes[np.arange(count), fits.argmax(axis=1)], side)

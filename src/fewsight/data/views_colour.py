@@ -11,29 +11,29 @@ def grey(images: torch.Tensor) -> torch.Tensor:
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def brightness(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return (images * factors).clamp_(0, 1)
+def brightness(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    return (images * amounts).clamp_(0, 1)
 
 
-def _away_from(neutral: torch.Tensor, images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return (images * factors).add_(neutral * (1 - factors)).clamp_(0, 1)
+def _away_from(neutral: torch.Tensor, images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    return (images * amounts).add_(neutral * (1 - amounts)).clamp_(0, 1)
 
 
-def contrast(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return _away_from(grey(images).mean(dim=(2, 3), keepdim=True), images, factors)
+def contrast(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    return _away_from(grey(images).mean(dim=(2, 3), keepdim=True), images, amounts)
 
 
-def saturation(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return _away_from(grey(images), images, factors)
+def saturation(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+    return _away_from(grey(images), images, amounts)
 
 
-def hue(images: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+def hue(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
     """Rotate the HSV hue by a fraction of the circle."""
     red, green, blue = images.split(1, dim=1)
     value = images.amax(dim=1, keepdim=True)
     chroma = value - images.amin(dim=1, keepdim=True)
     elsewhere = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    sixths = torch.where(value == red, green - blue, elsewhere) / chroma.clamp(min=1e-12) + 6 * turns
+    sixths = torch.where(value == red, green - blue, elsewhere) / chroma.clamp(min=1e-12) + 6 * amounts
     # A band is full within one sixth of its own hue, and empty from two sixths away.
     offset = sixths - 2 * torch.arange(3, device=images.device).view(1, 3, 1, 1)
     distance = offset.sub_((offset / 6).round_(), alpha=6).abs_()

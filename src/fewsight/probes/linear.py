@@ -76,7 +76,11 @@ class _Problem:
 
 
 def choose_penalty(
-    features: np.ndarray, labels: np.ndarray, classes: int, validation: np.ndarray, validation_labels: np.ndarray
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    validation: np.ndarray,
+    validation_labels: np.ndarray,
 ) -> float:
     """The penalty with the lowest validation loss, going from strong to weak until the loss rises."""
     problem = _Problem(features, labels, classes)

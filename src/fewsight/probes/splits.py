@@ -5,27 +5,24 @@ import numpy as np
 from fewsight.core.seeds import numpy_generator
 
 
-def _members(units: np.ndarray) -> list[np.ndarray]:
-    order = np.argsort(units, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(units[order])) + 1)
-
-
 def hold_out(labels: np.ndarray, units: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """[n] bool: about ``fraction`` of each class. No class loses its last unit, so this may be empty."""
-    counts = np.bincount(labels)
-    wanted = np.maximum(1, np.round(fraction * counts))
-    taken = np.zeros_like(counts)
-    held = np.zeros(len(labels), dtype=bool)
-    members = _members(units)
-    for unit in numpy_generator(seed, "hold out").permutation(len(members)):
-        rows = members[unit]
-        classes, sizes = np.unique(labels[rows], return_counts=True)
-        before, after = taken[classes], taken[classes] + sizes
-        nearer = np.abs(after - wanted[classes]).sum() < np.abs(before - wanted[classes]).sum()
-        if (after < counts[classes]).all() and (nearer or not before.any()):
-            taken[classes] = after
-            held[rows] = True
-    return held
+    counts = np.bincount(labels).tolist()
+    wanted = [max(1, round(fraction * count)) for count in counts]
+    taken = [0] * len(counts)
+    names, ids = np.unique(units, return_inverse=True)
+    contents: list[dict[int, int]] = [{} for _ in names]
+    for unit, label in zip(ids.tolist(), labels.tolist(), strict=True):
+        contents[unit][label] = contents[unit].get(label, 0) + 1
+    held = np.zeros(len(names), dtype=bool)
+    for unit in numpy_generator(seed, "hold out").permutation(len(names)).tolist():
+        after = {label: taken[label] + size for label, size in contents[unit].items()}
+        nearer = sum(abs(after[c] - wanted[c]) - abs(taken[c] - wanted[c]) for c in after) < 0
+        if all(after[c] < counts[c] for c in after) and (nearer or not any(taken[c] for c in after)):
+            held[unit] = True
+            for label, total in after.items():
+                taken[label] = total
+    return held[ids]
 
 
 def label_subset(labels: np.ndarray, fraction: float, seed: int, draw: int = 0) -> np.ndarray:

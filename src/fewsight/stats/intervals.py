@@ -77,3 +77,13 @@ def _sign_flip_p(totals: np.ndarray) -> float:
     heads = np.random.default_rng(0).binomial(counts, 0.5, (_SIGN_FLIPS, len(counts)))
     null = (2 * heads - counts) @ magnitudes
     return float((1 + (np.abs(null) >= abs(totals.sum()) - 1e-9).sum()) / (1 + _SIGN_FLIPS))
+
+
+def widen_for_draws(interval: Interval, draws: np.ndarray, floor: float) -> Interval:
+    """Add, in quadrature, the uncertainty of the mean of ``draws``: one value for each label subset."""
+    if len(draws) < 2:
+        return interval
+    extra = special.stdtrit(len(draws) - 1, 0.975) * draws.std(ddof=1) / np.sqrt(len(draws))
+    value, low, high = interval
+    below, above = float(np.hypot(value - low, extra)), float(np.hypot(high - value, extra))
+    return Interval(value, max(floor, value - below), min(1.0, value + above))

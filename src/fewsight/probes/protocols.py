@@ -1,0 +1,105 @@
+"""The protocols that score features on a split. None of them is given a test label."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fewsight.core.messages import notify
+from fewsight.probes.attentive import attentive_logits
+from fewsight.probes.knn import knn_scores
+from fewsight.probes.linear import choose_penalty, fit_linear
+from fewsight.probes.sgd_linear import sgd_linear_logits
+from fewsight.probes.split_settings import ProbeConfig
+from fewsight.probes.splits import hold_out
+
+
+@dataclass(frozen=True)
+class Task:
+    features: np.ndarray
+    labels: np.ndarray
+    units: np.ndarray
+    queries: np.ndarray
+    classes: int
+    config: ProbeConfig
+    seed: int
+    device: torch.device
+    validation: tuple[np.ndarray, np.ndarray] | None = None
+    """The data's own validation features and labels. Without them, a fifth of the training rows serves."""
+    cropped: Callable[[int], np.ndarray] | None = None
+    """The training features of an epoch's fresh crops."""
+
+
+class Prediction(NamedTuple):
+    labels: np.ndarray
+    note: str
+
+
+def knn(task: Task) -> Prediction:
+    k = min(task.config.k, len(task.labels))
+    if k < task.config.k:
+        notify(f"kNN uses k = {k} in place of {task.config.k}, as only {k} labelled images can vote.")
+    scores = knn_scores(task.features, task.labels, task.queries, task.classes, k, task.config.temperature)
+    return Prediction(scores.argmax(axis=1), f"k = {k}")
+
+
+def linear(task: Task) -> Prediction:
+    penalty = task.validation and choose_penalty(task.features, task.labels, task.classes, *task.validation)
+    model = fit_linear(task.features, task.labels, task.classes, task.units, task.seed, penalty)
+    return Prediction(model.logits(task.queries).argmax(axis=1), f"penalty {model.penalty:.2g}")
+
+
+def linear_sgd(task: Task) -> Prediction:
+    return _at_best_rate(task, sgd_linear_logits, task.config.sgd_rates, task.config.sgd_epochs)
+
+
+def attentive(task: Task) -> Prediction:
+    probe = partial(attentive_logits, heads=task.config.attentive_heads)
+    return _at_best_rate(task, probe, task.config.attentive_rates, task.config.attentive_epochs)
+
+
+def _at_best_rate(
+    task: Task, probe: Callable[..., np.ndarray], rates: tuple[float, ...], epochs: int
+) -> Prediction:
+    """Choose the rate on validation rows, train on all training rows, and predict at the last epoch."""
+
+    def predict(rows: np.ndarray | slice, queries: np.ndarray, tried: tuple[float, ...]) -> np.ndarray:
+        plain, config = task.features[rows], task.config
+
+        def features_at(epoch: int) -> np.ndarray:
+            return plain if task.cropped is None else task.cropped(epoch)[rows]
+
+        settings = (task.classes, tried, epochs, config.batch_size, task.seed, task.device)
+        return probe(features_at, task.labels[rows], queries, *settings).argmax(axis=-1)
+
+    rate, note = rates[len(rates) // 2], ""
+    if len(rates) > 1:
+        held = hold_out(task.labels, task.units, 0.2, task.seed) & (task.validation is None)
+        queries, truth = task.validation or (task.features[held], task.labels[held])
+        if len(truth):
+            accuracies = (predict(np.flatnonzero(~held), queries, rates) == truth).mean(axis=1)
+            tied = np.flatnonzero(accuracies == accuracies.max())
+            rate = rates[tied[len(tied) // 2]]
+            note = ", at the edge of those tried" if rate in (min(rates), max(rates)) else ""
+        else:
+            note = ", untuned: too few images"
+    return Prediction(predict(slice(None), task.queries, (rate,))[0], f"rate {rate:g}{note}")
+
+
+class Protocol(NamedTuple):
+    predict: Callable[[Task], Prediction]
+    reads: str
+    """``pooled``, ``last4`` (the last four blocks' pooled features) or ``tokens``."""
+    takes_crops: bool = False
+
+
+PROTOCOLS = {
+    "knn": Protocol(knn, "pooled"),
+    "linear": Protocol(linear, "pooled"),
+    "linear-sgd": Protocol(linear_sgd, "pooled", takes_crops=True),
+    "linear-last4": Protocol(linear_sgd, "last4", takes_crops=True),
+    "attentive": Protocol(attentive, "tokens", takes_crops=True),
+}

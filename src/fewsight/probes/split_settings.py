@@ -1,0 +1,30 @@
+"""Settings of the probes that score on a held-out split."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from fewsight.core.config import Config
+
+_Rates = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+
+class ProbeConfig(Config):
+    test_fraction: float = Field(0.2, gt=0, lt=1)
+    """The share held out when the data have no test split."""
+    bank_limit: int = Field(0, ge=0)
+    """About the most labelled images that the probes learn from; 0 is all of them."""
+    k: PositiveInt = 20
+    temperature: PositiveFloat = 0.07
+    batch_size: PositiveInt = 256
+    sgd_epochs: PositiveInt = 100
+    sgd_rates: _Rates = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+    """At batch 256, and scaled in proportion to it."""
+    attentive_epochs: PositiveInt = 20
+    attentive_rates: _Rates = (0.003, 0.01, 0.03)
+    attentive_heads: PositiveInt = 16
+    crops: bool = False
+    """Train the SGD and attentive probes on fresh crops and flips in every epoch."""
+    crop_area: float = Field(0.3, gt=0, le=1)
+    draws: PositiveInt = 5
+    """How many label subsets each label fraction below 1 is averaged over."""
