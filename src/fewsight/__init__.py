@@ -27,6 +27,8 @@ _HOMES = {
     "predict": "workflows.predict",
     "export": "workflows.export",
     "report": "workflows.report",
+    "cost": "workflows.cost",
+    "cache": "workflows.cache",
 }
 
 __all__ = list(_HOMES)

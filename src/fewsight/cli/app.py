@@ -9,6 +9,7 @@ import typer
 
 import fewsight
 from fewsight.cli import commands
+from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import say
 
@@ -36,7 +37,9 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(args=arguments, prog_name="fewsight")
+        # A time budget counts from here, so it covers importing PyTorch too.
+        with command_clock():
+            app(args=arguments, prog_name="fewsight")
     except FewsightError as error:
         say(f"Error: {error}")
         sys.exit(2)

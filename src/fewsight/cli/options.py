@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 Data = Annotated[
-    str, typer.Argument(metavar="DATA", help="A folder, archive or label table of images.", show_default=False)
+    str,
+    typer.Argument(metavar="DATA", help="A folder, archive or label table of images.", show_default=False),
 ]
 OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where to write.", show_default=False)]
 Encoders = Annotated[
@@ -28,3 +29,44 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeat for several.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+Test = Annotated[
+    str | None,
+    typer.Option(
+        "--test", metavar="DATA", help="Labelled images to score on. Without it, some are held out."
+    ),
+]
+Labelled = Annotated[
+    str | None, typer.Option("--labelled", metavar="DATA", help="Labelled images, beside an unlabelled DATA.")
+]
+Budget = Annotated[
+    str | None,
+    typer.Option(
+        "--budget",
+        help="A time for the whole command (90s, 10m, 2h), or 200epochs, 5000steps, 10Mimages.",
+        show_default="the recipe's, or 10m",
+    ),
+]
+Method = Annotated[
+    str | None,
+    typer.Option(
+        "--method",
+        help="dino, ibot, simclr, byol or barlow, each also with +sgc; mae, beit, aim, xtra or supervised.",
+        show_default="the recipe's, or dino",
+    ),
+]
+Recipe = Annotated[str | None, typer.Option("--recipe", help="A built-in recipe's name, or a TOML file.")]
+BatchSize = Annotated[int | None, typer.Option("--batch-size", help="Images in each step.")]
+Protocols = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--protocol",
+        help="knn, linear, linear-sgd, linear-last4 or attentive. Repeat for several.",
+        show_default="knn and linear",
+    ),
+]
+RunFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="An output folder of fewsight.", show_default=False)
+]
+# Scripts may pass these to every command, also to those whose result cannot depend on them.
+UnusedSeed = Annotated[int, typer.Option("--seed", hidden=True)]
+UnusedDevice = Annotated[str, typer.Option("--device", hidden=True)]

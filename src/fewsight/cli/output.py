@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from fewsight.core.results import Result
+    from fewsight.core.training_result import TrainingResult
 
 ResultT = TypeVar("ResultT", bound="Result")
 
@@ -16,3 +17,10 @@ def emit(result: ResultT, as_json: bool, show: Callable[[ResultT], None]) -> Non
         print(json.dumps(result.model_dump(), default=str, allow_nan=False))
     else:
         show(result)
+
+
+def show_training(result: "TrainingResult") -> None:
+    from fewsight.reporting.terminal import show_scores, show_text
+
+    show_scores(result)
+    show_text(f"Report: {result.report}")

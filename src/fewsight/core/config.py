@@ -1,7 +1,7 @@
 """The base of all settings, and dotted overrides such as ``optim.lr=0.001``."""
 
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeAlias, TypeVar
 
@@ -58,14 +58,19 @@ def setting_names(kind: type[Config], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
+def check_names(kind: type[Config], keys: Iterable[str]) -> None:
+    known = list(setting_names(kind))
+    for key in keys:
+        if key not in known:
+            raise _unknown_setting(key, known)
+
+
 def build_config(kind: type[ConfigT], *layers: Overrides) -> ConfigT:
     """``kind`` from layers of settings; later layers win."""
-    known = list(setting_names(kind))
     tree: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in parse_overrides(layer).items():
-            if key not in known:
-                raise _unknown_setting(key, known)
+    for layer in map(parse_overrides, layers):
+        check_names(kind, layer)
+        for key, value in layer.items():
             *tables, leaf = key.split(".")
             branch = tree
             for table in tables:

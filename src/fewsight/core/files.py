@@ -28,14 +28,18 @@ def unwritable(path: Path, error: OSError) -> FewsightError:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """A scratch path that replaces ``path`` when the block ends without an error."""
+def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
+    """A scratch path that replaces ``path`` when the block ends without an error.
+
+    A ``durable`` file also survives a power cut, at the price of waiting for the disk.
+    """
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        if durable:
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
         scratch.replace(path)
     except OSError as error:
         raise unwritable(path, error) from error
@@ -44,8 +48,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_path(path) as scratch:
+def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
+    with atomic_path(path, durable) as scratch:
         scratch.write_bytes(content)
 
 

@@ -54,8 +54,8 @@ def collect_notices() -> Iterator[list[str]]:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """A bar with the time left, or a line now and then in a log. Yields ``advance(count)``."""
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """A bar with the time left, or a line now and then in a log. Yields ``advance(count, new_total)``."""
     console = _console()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -72,10 +72,10 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     started = last_line = time.monotonic()
     count = done
 
-    def advance(amount: int) -> None:
-        nonlocal last_line, count
-        count += amount
-        bar.advance(task, amount)
+    def advance(amount: int, new_total: int | None = None) -> None:
+        nonlocal last_line, count, total
+        count, total = count + amount, new_total or total
+        bar.update(task, advance=amount, total=total)
         now = time.monotonic()
         if not console.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES and count > done:
             last_line = now

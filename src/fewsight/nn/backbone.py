@@ -16,7 +16,7 @@ class BackboneConfig(Config):
     normalise: Literal["data", "imagenet"] = "data"
     """Whose per-band mean and deviation the input is standardised with."""
 
-    stages: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(((32, 1), (64, 2), (128, 2)), min_length=2)
+    stages: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(((32, 1), (64, 1), (128, 2)), min_length=2)
     """``conv``: the width and number of 3×3 layers of each stage. A stage halves the resolution."""
 
     patch: PositiveInt = 8
@@ -35,7 +35,11 @@ class BackboneConfig(Config):
 
     @property
     def grid(self) -> int:
-        return self.size // self.patch
+        return self.token_grid(self.size)
+
+    def token_grid(self, size: int) -> int:
+        """Tokens a side, for an input of this size."""
+        return size // self.patch if self.kind == "vit" else -(-size // 2 ** len(self.stages))
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

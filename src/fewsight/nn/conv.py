@@ -7,6 +7,8 @@ from timm.models.efficientnet import EfficientNet, decode_arch_def
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 
+_COARSEST_SHOWN = 6
+
 
 class ConvNet(Backbone):
     """3×3 convolutions with batch norm and ReLU.
@@ -39,10 +41,19 @@ class ConvNet(Backbone):
         return Encoded(tokens.mean(dim=1), tokens)
 
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
+        return torch.cat([stage.mean(dim=(2, 3)) for stage in self._stage_maps(images)[-blocks:]], dim=1)
+
+    def saliency(self, images: torch.Tensor) -> torch.Tensor:
+        """How strongly the last stage that is still fine enough to look at responds."""
+        maps = self._stage_maps(images)
+        fine = [stage for stage in maps if stage.shape[-1] >= _COARSEST_SHOWN] or maps[:1]
+        return fine[-1].norm(dim=1).flatten(1)
+
+    def _stage_maps(self, images: torch.Tensor) -> list[torch.Tensor]:
         maps = [self.net.bn1(self.net.conv_stem(images))]
         for stage in self.net.blocks:
             maps.append(stage(maps[-1]))
-        return torch.cat([stage.mean(dim=(2, 3)) for stage in maps[-blocks:]], dim=1)
+        return maps
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         return "EfficientNet", self._arguments(), self.net.state_dict()

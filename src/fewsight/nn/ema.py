@@ -25,3 +25,8 @@ def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
     """teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
     if targets := [parameter.float() for parameter in student.parameters()]:
         torch._foreach_lerp_(list(teacher.parameters()), targets, 1 - momentum)
+
+
+def quick_momentum(steps: int) -> float:
+    """A teacher that averages over about a hundredth of the run; a slower one never leaves its start."""
+    return round(min(0.996, max(0.5, 1 - 100 / steps)), 4)

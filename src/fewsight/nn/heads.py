@@ -18,7 +18,7 @@ def mlp(
     for before, after in pairwise(widths[:-1]):
         layers.append(nn.Linear(before, after, bias=not batch_norm))
         layers += [nn.BatchNorm1d(after), activation()] if batch_norm else [activation()]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 class Prototypes(nn.Module):

@@ -35,7 +35,9 @@ def position_resampler(grid: int, rows: int, columns: int, device: torch.device)
     with torch.inference_mode(False):
         impulses = torch.eye(grid**2).view(1, grid**2, grid, grid)
         factors = ((rows + 0.1) / grid, (columns + 0.1) / grid)
-        return functional.interpolate(impulses, scale_factor=factors, mode="bicubic")[0].flatten(1).T.to(device)
+        return (
+            functional.interpolate(impulses, scale_factor=factors, mode="bicubic")[0].flatten(1).T.to(device)
+        )
 
 
 def block_ids(rows: int, columns: int, block: int) -> torch.Tensor:

@@ -63,7 +63,9 @@ class Block(nn.Module):
         self.mlp = Mlp(width, 4 * width)
         self.ls2 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
 
-    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None, first_only: bool = False) -> torch.Tensor:
+    def forward(
+        self, x: torch.Tensor, mask: torch.Tensor | None = None, first_only: bool = False
+    ) -> torch.Tensor:
         """``mask`` is [N, N] or [B, 1, N, N], true where a query may see a key.
 
         With ``first_only``, and no mask, only the first token's output is computed: [B, 1, D].

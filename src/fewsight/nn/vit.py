@@ -34,13 +34,15 @@ class VisionTransformer(Backbone):
         self.prefix_length = config.cls_token + config.registers
         self.patch_embed = PatchEmbed(bands, config.patch, width)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if config.cls_token else None
-        self.reg_token = nn.Parameter(0.02 * torch.randn(1, config.registers, width)) if config.registers else None
+        self.reg_token = (
+            nn.Parameter(0.02 * torch.randn(1, config.registers, width)) if config.registers else None
+        )
         if config.positions == "learned":
             self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.prefix_length + config.grid**2, width))
         else:
             fixed = functional.pad(sincos_positions(config.grid, width), (0, 0, self.prefix_length, 0))
             self.pos_embed = nn.Parameter(fixed[None], requires_grad=False)
-        rates = torch.linspace(0, config.drop_path, config.depth).tolist()
+        rates = [config.drop_path * index / max(1, config.depth - 1) for index in range(config.depth)]
         self.blocks = nn.ModuleList(Block(width, config.heads, config.layer_scale, rate) for rate in rates)
         self.norm = nn.LayerNorm(width, eps=NORM_EPS)
         initialise_linears(self)

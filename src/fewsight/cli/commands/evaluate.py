@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit
+
+
+def command(
+    data: options.Data,
+    encoder: options.Encoders = None,
+    test: options.Test = None,
+    protocol: options.Protocols = None,
+    label_fraction: Annotated[
+        list[float] | None,
+        typer.Option(metavar="F", help="The share of training labels to use. Repeat for several."),
+    ] = None,
+    recipe: options.Recipe = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score frozen encoders, or an .npz of features, on a test split."""
+    arguments = dict(locals())
+    del arguments["as_json"]
+    from fewsight.reporting.terminal import show_scores
+
+    emit(fewsight.evaluate(**arguments), as_json, show_scores)

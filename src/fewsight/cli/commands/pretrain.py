@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit, show_training
+
+
+def command(
+    data: options.Data,
+    out: options.OutFolder,
+    method: options.Method = None,
+    recipe: options.Recipe = None,
+    budget: options.Budget = None,
+    batch_size: options.BatchSize = None,
+    init: Annotated[Path | None, typer.Option(metavar="DIR", help="An earlier run to start from.")] = None,
+    labelled: options.Labelled = None,
+    test: options.Test = None,
+    protocol: options.Protocols = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """One training run, scored beside its start and raw pixels. Repeat it to carry on."""
+    arguments = dict(locals())
+    del arguments["as_json"]
+    emit(fewsight.pretrain(**arguments), as_json, show_training)

@@ -1,0 +1,59 @@
+"""Reading recipes, built in or the user's own, and writing the one that a run resolved to."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fewsight.core.config import flatten
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.files import write_text
+
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def built_in_recipes() -> list[str]:
+    names = (entry.name for entry in resources.files("fewsight.recipes").iterdir())
+    return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
+
+
+def read_recipe(recipe: str | Path) -> dict[str, Any]:
+    """The dotted keys of a built-in recipe or a TOML file."""
+    path = Path(recipe).expanduser()
+    try:
+        if str(recipe) in built_in_recipes():
+            content = (resources.files("fewsight.recipes") / f"{recipe}.toml").read_bytes()
+        elif path.is_file() or path.suffix or len(path.parts) > 1:
+            content = path.read_bytes()
+        else:
+            raise unknown_name("recipe", str(recipe), built_in_recipes())
+        return flatten(tomllib.loads(_text(content)))
+    except OSError as error:
+        raise FewsightError(f"Cannot read the recipe {recipe}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise FewsightError(
+            f"The recipe {recipe} is not valid TOML: {error}. Write settings like lr = 0.001 or "
+            'name = "adamw", under tables like [optim].'
+        ) from None
+
+
+def _text(content: bytes) -> str:
+    """As any editor saves it. Keys and values are ASCII, so a stray byte is harmless in a comment."""
+    encoding = next(
+        (name for mark, name in _MARKED_ENCODINGS.items() if content.startswith(mark)), "utf-8-sig"
+    )
+    text = content.decode(encoding, errors="replace").replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_recipe(path: Path, settings: Mapping[str, Any]) -> None:
+    write_text(path, tomli_w.dumps(settings))

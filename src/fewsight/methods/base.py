@@ -1,0 +1,118 @@
+"""What the training loop needs from an objective."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from fewsight.core.config import Config, ConfigT
+from fewsight.core.timeline import Clock
+from fewsight.data.views import View, ViewsConfig
+from fewsight.nn.backbone import Backbone, BackboneConfig
+
+Losses = dict[str, torch.Tensor]
+"""Named scalars, each a mean over images. The loop minimises their sum."""
+Readings = dict[str, torch.Tensor]
+"""Named scalars for the metrics log and the health checks."""
+
+
+class Setup(NamedTuple):
+    backbone: Backbone
+    views: ViewsConfig
+    classes: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    views: list[torch.Tensor]
+    """One standardised [B, C, S, S] tensor for each of the method's views."""
+    labels: torch.Tensor
+    """[B] class codes; -1 unless the method needs labels."""
+    drawn: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the method's ``draw`` gave."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def part(self, rows: slice) -> "Batch":
+        drawn = {name: tensor[rows] for name, tensor in self.drawn.items()}
+        return Batch([view[rows] for view in self.views], self.labels[rows], drawn)
+
+
+class Method(nn.Module, Generic[ConfigT]):
+    """An objective. ``forward`` changes no weights, teacher or centre; ``after_step`` may."""
+
+    name: ClassVar[str]
+    """For ``--method``, and of the recipe table that holds its settings."""
+    config_type: ClassVar[type[Config]]
+    judged_by: ClassVar[str] = "knn"
+    """The protocol that the verdict rests on. It is fixed here so that it is never picked by its result."""
+    needs_labels: ClassVar[bool] = False
+    needs_vit: ClassVar[str] = ""
+    """Why the method cannot train a convolutional net, if it cannot."""
+
+    def __init__(self, config: ConfigT, setup: Setup) -> None:
+        super().__init__()
+        self.config = config
+        self.student = setup.backbone
+        self.views: list[View] = setup.views.global_views(setup.backbone.config.size, 1)
+
+    @classmethod
+    def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
+        """Recipe settings that learn quickly, for a run of this size. Published recipes do not use them."""
+        return {}
+
+    @classmethod
+    def backbone_settings(cls, config: ConfigT) -> dict[str, Any]:
+        """Backbone settings that the method cannot work without."""
+        return {}
+
+    @classmethod
+    def refusal(cls, config: ConfigT, backbone: BackboneConfig, views: ViewsConfig) -> str | None:
+        """Why these settings cannot work together, with the fix."""
+        if views.local_crops:
+            return "it has no use for local crops; set views.local_crops=0"
+        if cls.needs_vit and backbone.grid < 2:
+            return "it needs at least 2×2 patches; lower backbone.patch"
+        return None
+
+    def couples_batch(self) -> str | None:
+        """What, if anything, makes one image's loss depend on the others in its batch."""
+        has_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.modules())
+        return "batch norm" if has_norm else None
+
+    def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
+        """Fit anything that needs the training images, once, before the first step."""
+
+    def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Random choices for a batch, such as masks; the first axis of each is the image."""
+        return {}
+
+    def forward(self, batch: Batch, clock: Clock) -> Losses:
+        raise NotImplementedError
+
+    def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
+        """Parameters that this step must leave alone."""
+        return ()
+
+    def after_step(self, clock: Clock) -> Readings:
+        return {}
+
+    def symptoms(self, readings: Mapping[str, float]) -> list[str]:
+        """The kinds of collapse that these readings show, each with the setting to change."""
+        return []
+
+    def encoder(self) -> Backbone:
+        """The backbone to keep."""
+        return self.student
+
+    def illustrate(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Titled rows of standardised images [B, C, S, S] that show the method's task."""
+        return {}
+
+    def macs(self) -> float:
+        """Multiply-adds for each image of a step: all views, forward and backward."""
+        raise NotImplementedError

@@ -1,0 +1,38 @@
+"""The objectives by name. A new one is a file and a line here."""
+
+from typing import Any
+
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.methods.aim import Aim
+from fewsight.methods.barlow import Barlow
+from fewsight.methods.base import Method
+from fewsight.methods.beit import Beit
+from fewsight.methods.byol import Byol
+from fewsight.methods.dino import Dino
+from fewsight.methods.ibot import Ibot
+from fewsight.methods.joint import JointEmbedding
+from fewsight.methods.mae import Mae
+from fewsight.methods.simclr import Simclr
+from fewsight.methods.supervised import Supervised
+from fewsight.methods.xtra import Xtra
+
+_ALL: list[type[Method[Any]]] = [Dino, Ibot, Simclr, Byol, Barlow, Mae, Beit, Aim, Xtra, Supervised]
+METHODS = {method.name: method for method in _ALL}
+
+
+def method_names() -> list[str]:
+    """Everything that ``--method`` takes."""
+    return [*METHODS, *(f"{name}+sgc" for name, kind in METHODS.items() if issubclass(kind, JointEmbedding))]
+
+
+def parse_method(name: str) -> tuple[type[Method[Any]], bool]:
+    """The method that ``name`` stands for, and whether SGC is added to it."""
+    base, plus, regulariser = name.strip().lower().partition("+")
+    if base not in METHODS or (plus and regulariser != "sgc"):
+        raise unknown_name("method", name, method_names())
+    if plus and not issubclass(METHODS[base], JointEmbedding):
+        choices = ", ".join(choice for choice in method_names() if "+" in choice)
+        raise FewsightError(
+            f"SGC compares two full views of an image, and {base} trains on one. Choose from: {choices}."
+        )
+    return METHODS[base], bool(plus)

@@ -1,0 +1,1 @@
+"""Extra losses that compose with any method that has two full views."""

@@ -1,0 +1,57 @@
+"""SimCLR, from "A Simple Framework for Contrastive Learning of Visual Representations"."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import nn
+from torch.nn import functional
+
+from fewsight.core.config import Config
+from fewsight.core.timeline import Clock
+from fewsight.methods.joint import Criterion, JointEmbedding
+from fewsight.nn.flops import head_macs
+from fewsight.nn.heads import mlp
+
+
+class SimclrConfig(Config):
+    hidden: tuple[PositiveInt, ...] = (2048,)
+    outputs: PositiveInt = 128
+    temperature: PositiveFloat = 0.1
+
+
+def contrastive_loss(projections: torch.Tensor, temperature: float) -> torch.Tensor:
+    """``projections`` is [2, B, D]. Each view must pick its partner among the other 2B − 1, by cosine."""
+    with torch.autocast(projections.device.type, enabled=False):
+        unit = functional.normalize(projections.flatten(0, 1).float(), dim=1)
+        logits = (unit @ unit.T / temperature).fill_diagonal_(-torch.inf)
+        partners = torch.arange(len(unit), device=unit.device).roll(len(unit) // 2)
+        return functional.cross_entropy(logits, partners)
+
+
+class Contrast(Criterion):
+    def __init__(self, config: SimclrConfig, width: int, outputs: int) -> None:
+        super().__init__()
+        self.temperature = config.temperature
+        self.head = mlp((width, *config.hidden, outputs), batch_norm=True).append(nn.BatchNorm1d(outputs))
+
+    def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
+        return contrastive_loss(self.head(student.flatten(0, 1)).unflatten(0, (2, -1)), self.temperature)
+
+    def macs(self, views: int) -> float:
+        return 3 * views * head_macs(self.head)
+
+
+class Simclr(JointEmbedding[SimclrConfig]):
+    name = "simclr"
+    config_type = SimclrConfig
+
+    @classmethod
+    def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
+        return {"simclr": {"hidden": (512,), "temperature": 0.2}}
+
+    def make_criterion(self, width: int, outputs: int | None = None) -> Contrast:
+        return Contrast(self.config, width, outputs or self.config.outputs)
+
+    def couples_batch(self) -> str:
+        return "the contrastive loss"

@@ -1,0 +1,53 @@
+"""The papers' supervised baseline: cross-entropy on the labelled images, from scratch or from ``--init``."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import nn
+from torch.nn import functional
+
+from fewsight.core.config import Config
+from fewsight.core.timeline import Clock
+from fewsight.methods.base import Batch, Losses, Method, Setup
+from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.transformer import initialise_linears
+
+
+class SupervisedConfig(Config):
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    label_fraction: float = Field(1.0, gt=0, le=1)
+    """The share of each class's labels to use, in training and in the probes."""
+
+
+class Supervised(Method[SupervisedConfig]):
+    name = "supervised"
+    config_type = SupervisedConfig
+    needs_labels = True
+
+    def __init__(self, config: SupervisedConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.head = nn.Linear(self.student.width, setup.classes)
+        initialise_linears(self.head)
+
+    @classmethod
+    def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
+        return {"views": {"global_area": (0.5, 1.0), "grey": 0.0}}
+
+    def forward(self, batch: Batch, clock: Clock) -> Losses:
+        logits = self.head(self.student.pooled(batch.views[0])).float()
+        return {
+            "labels": functional.cross_entropy(
+                logits, batch.labels, label_smoothing=self.config.label_smoothing
+            )
+        }
+
+    @torch.no_grad()
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        """The trained head on the encoder's ``features`` [n, D]."""
+        return self.head(torch.tensor(features, device=self.head.weight.device)).cpu().numpy()
+
+    def macs(self) -> float:
+        size = self.views[0].output_size
+        return trained_backbone_macs(self.student, size, pooled_only=True) + 3 * head_macs(self.head)

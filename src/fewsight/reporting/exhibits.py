@@ -1,0 +1,52 @@
+"""The pictures behind a training report, stored so that it can be redrawn without the data."""
+
+import json
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path
+
+EXHIBITS = "exhibits.npz"
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A row of pictures."""
+
+    section: str
+    title: str
+    pictures: np.ndarray
+    """[n, H, W, 3] uint8"""
+    captions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Exhibits:
+    strips: list[Strip] = field(default_factory=list)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    """``map/<encoder>`` [m, 2], ``map/codes`` [m], and ``confusion`` [classes, classes]."""
+
+    def save(self, folder: Path) -> None:
+        described = [[strip.section, strip.title, strip.captions] for strip in self.strips]
+        arrays = self.arrays | {f"strip/{index}": strip.pictures for index, strip in enumerate(self.strips)}
+        with atomic_path(folder / EXHIBITS) as scratch, scratch.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, strips=json.dumps(described), **arrays)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Exhibits":
+        try:
+            with np.load(folder / EXHIBITS, allow_pickle=False) as stored:
+                arrays = dict(stored)
+            strips = [
+                Strip(section, title, arrays.pop(f"strip/{index}"), captions)
+                for index, (section, title, captions) in enumerate(json.loads(str(arrays.pop("strips"))))
+            ]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise FewsightError(
+                f"{folder / EXHIBITS} is missing or damaged. Delete result.json there and repeat the command."
+            ) from error
+        return cls(strips, arrays)

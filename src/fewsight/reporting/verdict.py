@@ -1,0 +1,58 @@
+"""Did training help, by how much, and how sure is that: in plain words."""
+
+from collections.abc import Mapping, Sequence
+
+from fewsight.core.results import Difference, ResultRow
+from fewsight.reporting.tables import interval, percent, points
+
+_PROTOCOL_NAMES = {"knn": "kNN", "attentive": "attentive-probe"}
+_FEW_TEST_IMAGES = 50
+
+
+def direction(difference: Difference) -> int:
+    """1 or -1 when both the interval and the test show a change, and otherwise 0."""
+    if difference.low is None or difference.high is None or (difference.p or 0) >= 0.05:
+        return 0
+    return (difference.low > 0) - (difference.high < 0)
+
+
+def training_verdict(rows: Sequence[ResultRow], differences: Sequence[Difference], protocol: str) -> str:
+    scores = {row.encoder: row for row in rows if row.protocol == protocol}
+    gains = {
+        row.reference: row for row in differences if (row.encoder, row.protocol) == ("trained", protocol)
+    }
+    trained, gain = scores["trained"], gains["start"]
+    opening = {
+        1: "Training helped",
+        0: "It is not clear that training helped",
+        -1: "Training made the encoder worse",
+    }
+    sentences = [
+        f"{opening[direction(gain)]}: {_PROTOCOL_NAMES.get(protocol, protocol)} accuracy on "
+        f"{trained.n} test images went from {percent(scores['start'].value)} to {percent(trained.value)}, "
+        f"{points(gain.value)} points (95% interval {interval(gain, points)})."
+    ]
+    if "pixels" in gains:
+        versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gains["pixels"])]
+        sentences.append(f"That {versus} raw pixels, which score {percent(scores['pixels'].value)}.")
+    if (trained.low or 0) <= (trained.baseline or 0):
+        sentences.append(
+            f"It is not shown to beat always naming the commonest class ({percent(trained.baseline)})."
+        )
+    for row in rows:
+        if row.encoder == "chosen":
+            sentences.append(f"The classifier scores {percent(row.value)} ({interval(row)}).")
+    if (trained.n or 0) < _FEW_TEST_IMAGES:
+        sentences.append(
+            "So few test images say little; fewsight compare tests on every labelled image in turn."
+        )
+    return " ".join(sentences)
+
+
+def label_free_verdict(ranks: Mapping[str, float], width: int) -> str:
+    return (
+        "There are no labels to score on, so whether training helped is not known. The features' "
+        f"effective rank went from {ranks['start']:.0f} to {ranks['trained']:.0f} of {width}; a rank near 1 "
+        "would mean collapse, but a high one proves nothing. Look at the report's neighbours, "
+        "or add a few labels with --labelled."
+    )

@@ -1,0 +1,119 @@
+"""The one loop, which knows no method."""
+
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from pydantic import Field
+
+from fewsight.core.config import Config
+from fewsight.core.files import unwritable
+from fewsight.core.messages import notify, progress, say
+from fewsight.core.timeline import Timeline
+from fewsight.train.checkpoint import CHECKPOINT, TrainingState, load_checkpoint, save_checkpoint
+from fewsight.train.health import diverged, record_bad_step, watch_for_collapse
+from fewsight.train.pacing import Pacer
+from fewsight.train.step import Trainer
+
+METRICS = "metrics.jsonl"
+
+
+class SpeedConfig(Config):
+    """Settings that never change a result, and so may differ when a run carries on."""
+
+    checkpoint_seconds: float = Field(20.0, ge=0)
+
+
+def train(
+    trainer: Trainer, timeline: Timeline, folder: Path, speed: SpeedConfig, seconds: float | None = None
+) -> TrainingState:
+    """Train to the end of ``timeline``, from the checkpoint in ``folder`` if there is one.
+
+    With ``seconds``, the timeline is stretched or cut so that training takes about that long.
+    """
+    if (folder / CHECKPOINT).exists():
+        state = load_checkpoint(folder, trainer)
+        timeline = replace(timeline, steps=state.steps, replanned=tuple((a, b) for a, b in state.replanned))
+        say(f"Carrying on from step {state.done} of {state.steps}.")
+    else:
+        state = TrainingState(timeline.steps, list(timeline.replanned))
+        trainer.prepare()
+    pacer = None if seconds is None else Pacer(seconds, state.done, state.seconds)
+    started, saved_at = time.monotonic() - state.seconds, time.monotonic()
+    with (
+        _metrics_log(folder / METRICS, state.log_bytes) as log,
+        _deferred_interrupt() as interrupted,
+        progress("Training", state.steps, state.done) as advance,
+    ):
+        while state.done < state.steps:
+            metrics = trainer.step(timeline.at(state.done))
+            state.done, state.seconds = state.done + 1, time.monotonic() - started
+            if metrics is None:
+                record_bad_step(state)
+            else:
+                watch_for_collapse(state, trainer.method.symptoms(metrics))
+                line = {"step": state.done, "seconds": round(state.seconds, 3)} | metrics
+                state.log_bytes += log.write(f"{json.dumps(line)}\n".encode())
+            if pacer is not None:
+                timeline = pacer.review(timeline, state.done, state.seconds)
+                state.steps, state.replanned = timeline.steps, list(timeline.replanned)
+            advance(1, state.steps)
+            is_due = metrics is not None and time.monotonic() - saved_at >= speed.checkpoint_seconds
+            if is_due or state.done == state.steps or interrupted.is_set():
+                _save(folder, trainer, state)
+                saved_at = time.monotonic()
+                if interrupted.is_set():
+                    say(f"Stopped after step {state.done} of {state.steps}. Repeat the command to carry on.")
+                    raise KeyboardInterrupt
+    for collapse in state.collapses:
+        notify(collapse)
+    if state.skipped:
+        notify(
+            f"{len(state.skipped)} of {state.steps} steps had a loss or gradient that was not finite, and "
+            f"changed nothing. The first was step {state.skipped[0] + 1}."
+        )
+    return state
+
+
+def _save(folder: Path, trainer: Trainer, state: TrainingState) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in trainer.method.state_dict().values()]).all():
+        raise diverged(f"the weights were not finite after step {state.done}")
+    save_checkpoint(folder, trainer, state)
+
+
+@contextmanager
+def _metrics_log(path: Path, keep_bytes: int) -> Iterator[BinaryIO]:
+    """Lines written after the last checkpoint are dropped, because those steps will be taken again."""
+    try:
+        with path.open("ab", buffering=0) as log:
+            log.truncate(min(keep_bytes, path.stat().st_size))
+            yield log
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """A first Ctrl-C only sets the event, so that the step can finish and be saved; a second stops now."""
+    interrupted = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupted
+        return
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,62 @@
+"""``demo``: ``run`` on tiles of photographs that scikit-image ships."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from skimage import data as photographs
+
+from fewsight.core.budget import command_clock
+from fewsight.core.config import Overrides
+from fewsight.core.csv_text import write_csv
+from fewsight.core.files import cache_root, write_bytes
+from fewsight.core.messages import say
+from fewsight.core.training_result import TrainingResult
+from fewsight.workflows.run import run
+
+# Only files inside scikit-image's wheel: its other samples are downloaded.
+_PHOTOGRAPHS = (
+    "brick",
+    "grass",
+    "gravel",
+    "immunohistochemistry",
+    "hubble_deep_field",
+    "chelsea",
+    "camera",
+    "coins",
+)
+_TILE, _STRIDE, _BLOCK, _LARGEST = 32, 16, 96, 512
+
+
+def demo(
+    out: str | Path = "fewsight-demo",
+    *,
+    budget: str = "60s",
+    seed: int = 0,
+    device: str = "auto",
+    settings: Overrides = None,
+) -> TrainingResult:
+    """Learn, offline, to tell which of eight photographs a small grey tile was cut from."""
+    with command_clock():
+        table = _write_tiles(cache_root() / "demo" / "photographs.csv")
+        say("The demo: which of eight photographs was this 32-pixel grey tile cut from?")
+        return run(table, out, budget=budget, seed=seed, device=device, settings=settings)
+
+
+def _write_tiles(table: Path) -> Path:
+    """Tiles overlap only inside a block, and each block is a group, so no test pixel is ever trained on."""
+    rows, inside = [], range(0, _BLOCK - _TILE + 1, _STRIDE)
+    for name in _PHOTOGRAPHS:
+        grey = np.asarray(Image.fromarray(getattr(photographs, name)()).convert("L"))[:_LARGEST, :_LARGEST]
+        for down, across in np.ndindex(grey.shape[0] // _BLOCK, grey.shape[1] // _BLOCK):
+            block = grey[down * _BLOCK :, across * _BLOCK :]
+            for top, left in ((top, left) for top in inside for left in inside):
+                path = f"{name}/{down}-{across}-{top}-{left}.png"
+                rows.append((path, name, f"{name} {down}-{across}"))
+                if not (table.parent / path).exists():
+                    buffer = io.BytesIO()
+                    Image.fromarray(block[top : top + _TILE, left : left + _TILE]).save(buffer, format="PNG")
+                    write_bytes(table.parent / path, buffer.getvalue(), durable=False)
+    write_csv(table, ("path", "label", "group"), rows)
+    return table

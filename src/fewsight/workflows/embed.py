@@ -1,0 +1,91 @@
+"""``embed``: features of every image, in one ``.npz``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from pydantic import ConfigDict, Field
+
+from fewsight.core.config import Overrides
+from fewsight.core.devices import resolve_device
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices, notify
+from fewsight.core.results import Result, Skipped
+from fewsight.data.bands import parse_bands
+from fewsight.data.feature_set import write_features
+from fewsight.data.loading import Data, load_images
+from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.cache import features
+from fewsight.encoders.resolve import load_encoder
+from fewsight.workflows.recipe import Request
+from fewsight.workflows.resolving import untrained_backbone
+
+
+class Embedding(Result):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    encoder: str
+    images: int
+    width: int
+    out: Path | None
+    skipped: list[Skipped]
+    features: np.ndarray = Field(exclude=True, repr=False)
+    """[images, width] float32."""
+    paths: list[str] = Field(exclude=True, repr=False)
+
+
+def embed(
+    data: Data,
+    encoder: str | Path,
+    out: str | Path | None = None,
+    *,
+    recipe: str | Path | None = None,
+    bands: str | Sequence[int] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    settings: Overrides = None,
+) -> Embedding:
+    """Features of ``data``, also written to the ``.npz`` file ``out`` if given.
+
+    ``recipe`` and ``settings`` give the backbone of ``random``.
+    """
+    path = None if out is None else _checked_output(Path(out).expanduser())
+    request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
+    with collect_notices() as notices:
+        images = load_images(data)
+        training = images.subset([row for row, split in enumerate(images.splits) if split in (None, "train")])
+        scaling = PixelScaling.fit(training if len(training) else images)
+        backbone = (
+            untrained_backbone(request, images, scaling, resolve_device(device))
+            if encoder == "random"
+            else None
+        )
+        loaded = load_encoder(
+            encoder, scaling=scaling, seed=seed, device=device, bands=chosen_bands, backbone=backbone
+        )
+        embedded = features(loaded, images)
+        if encoder == "random" or (getattr(loaded, "scaling", None) is scaling and not scaling.is_identity):
+            notify(
+                f"{encoder} takes its pixel statistics from {images.name}, so these features cannot be mixed "
+                "with those of other data. Embed everything in one command."
+            )
+        if path is not None:
+            write_features(path, images, embedded)
+    return Embedding(
+        encoder=loaded.name,
+        images=len(images),
+        width=embedded.shape[1],
+        out=path,
+        skipped=list(images.skipped),
+        features=embedded,
+        paths=list(images.paths),
+        notices=notices,
+    )
+
+
+def _checked_output(path: Path) -> Path:
+    if path.suffix.lower() != ".npz" or path.is_dir():
+        raise FewsightError(
+            f"Features are written as an .npz file, and {path} is not one. Try --out features.npz."
+        )
+    return path

@@ -1,0 +1,125 @@
+"""Collecting the pictures for a training report."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+from threadpoolctl import threadpool_limits
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.bands import preview
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+from fewsight.data.views_input import unstandardise
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.methods.regularisers.sgc import Sgc
+from fewsight.nn.graph import nearest_tokens
+from fewsight.probes.knn import nearest
+from fewsight.probes.label_free import effective_rank
+from fewsight.reporting.exhibits import Exhibits, Strip
+from fewsight.reporting.overlays import enlarged, with_graph, with_heat
+from fewsight.train.step import Trainer
+
+_SIDE = 96
+_GALLERY, _MAPPED, _QUERIES, _NEIGHBOURS, _SAMPLES, _EDGES_DRAWN = 2000, 400, 4, 4, 6, 2
+
+
+class ExhibitCollector:
+    """Shows the same randomly chosen images for every encoder, so that nothing is picked for its looks."""
+
+    def __init__(
+        self,
+        training: ImageSet,
+        test: ImageSet,
+        classes: list[str],
+        scaling: PixelScaling,
+        bands: tuple[int, ...] | None,
+        seed: int,
+    ) -> None:
+        rng = numpy_generator(seed, "exhibits")
+        self.gallery = training.subset(rng.permutation(len(training))[:_GALLERY])
+        self.shown = test.subset(rng.permutation(len(test))[:_MAPPED]) if len(test) else None
+        self.classes, self.scaling, self.bands = classes, scaling, bands
+        self.exhibits = Exhibits()
+        self.effective_ranks: dict[str, float] = {}
+
+    def add_encoder(self, encoder: NetworkEncoder) -> None:
+        gallery = encoder.embed(self.gallery)
+        self.effective_ranks[encoder.name] = effective_rank(gallery)
+        shown = self.shown or self.gallery.subset(np.arange(min(_MAPPED, len(self.gallery))))
+        features = gallery[: len(shown)] if self.shown is None else encoder.embed(shown)
+        # Without a test set the queries are in the gallery, and would find themselves.
+        for query, rows in enumerate(nearest(gallery, features[:_QUERIES], _NEIGHBOURS + 1)[1]):
+            found = self.gallery.subset([row for row in rows if self.shown or row != query][:_NEIGHBOURS])
+            pictures = np.concatenate([self._pictures(shown.subset([query])), self._pictures(found)])
+            captions = [label or "" for label in (shown.labels[query], *found.labels)]
+            self.exhibits.strips.append(Strip("neighbours", encoder.name, pictures, captions))
+        self.exhibits.arrays |= {
+            f"map/{encoder.name}": _layout(features),
+            "map/codes": shown.codes(self.classes),
+        }
+
+    def add_saliency(self, encoder: NetworkEncoder) -> None:
+        images = self.shown or self.gallery
+        images = images.subset(np.arange(min(_SAMPLES, len(images))))
+        pictures, maps = (
+            self._pictures(images),
+            encoder.read_out(images, lambda net, batch: net.saliency(batch)),
+        )
+        heated = np.stack(
+            [with_heat(picture, values) for picture, values in zip(pictures, maps, strict=True)]
+        )
+        self.exhibits.strips += [Strip("saliency", "", pictures), Strip("saliency", "", heated)]
+
+    @torch.no_grad()
+    def add_task(self, trainer: Trainer) -> None:
+        """The views of a real batch, and what the method makes of them."""
+        method, scaling = trainer.method.eval(), trainer.feed.scaling
+        batch = trainer.feed.batch(method, 0).part(slice(_SAMPLES))
+        sources = self._drawn(trainer.feed.store.take(trainer.feed.rows(0)[:_SAMPLES]), self.scaling)
+        # The views are already in 0..1.
+        plain = scaling.model_copy(update={"low": (0.0,) * scaling.bands, "high": (1.0,) * scaling.bands})
+
+        def pictures(views: torch.Tensor) -> np.ndarray:
+            return self._drawn(unstandardise(views, scaling).permute(0, 2, 3, 1).cpu().numpy(), plain)
+
+        strips = [Strip("views", "Training images", sources)]
+        for index, view in enumerate(batch.views[:3]):
+            strips.append(
+                Strip("views", f"View {index + 1}" if index < 2 else "A local view", pictures(view))
+            )
+        strips += [Strip("task", title, pictures(row)) for title, row in method.illustrate(batch).items()]
+        regulariser: Any = getattr(method, "regulariser", None)
+        if isinstance(regulariser, Sgc) and regulariser.config.depth:
+            tokens, config = method.encoder()(batch.views[0]).tokens, regulariser.config
+            edges = nearest_tokens(tokens, min(_EDGES_DRAWN, config.neighbours), config.metric).cpu().numpy()
+            drawn = [with_graph(*pair) for pair in zip(pictures(batch.views[0]), edges, strict=True)]
+            strips.append(
+                Strip("graph", f"Each patch joined to its {edges.shape[-1]} nearest", np.stack(drawn))
+            )
+        self.exhibits.strips += strips
+
+    def add_confusion(self, truth: np.ndarray, predicted: np.ndarray) -> None:
+        counts = np.zeros((len(self.classes),) * 2, dtype=np.int64)
+        np.add.at(counts, (truth[truth >= 0], predicted[truth >= 0]), 1)
+        self.exhibits.arrays["confusion"] = counts
+
+    def _pictures(self, images: ImageSet) -> np.ndarray:
+        return self._drawn(images.store(_SIDE).take(np.arange(len(images))), self.scaling)
+
+    def _drawn(self, pixels: np.ndarray, scaling: PixelScaling) -> np.ndarray:
+        return np.stack([enlarged(picture, _SIDE) for picture in preview(pixels, scaling, self.bands)])
+
+
+def _layout(features: np.ndarray) -> np.ndarray:
+    """[n, 2] by t-SNE on cosine distances."""
+    if len(features) < 5 or not np.ptp(features, axis=0).any():
+        return np.zeros((len(features), 2), dtype=np.float32)
+    perplexity = min(30.0, (len(features) - 1) / 3)
+    # So small a problem gains nothing from threads, and loses much when they have to wait for a core.
+    with threadpool_limits(1):
+        tsne = TSNE(
+            perplexity=perplexity, max_iter=400, metric="cosine", init="random", angle=0.8, random_state=0
+        )
+        return tsne.fit_transform(features)

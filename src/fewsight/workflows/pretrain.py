@@ -1,0 +1,35 @@
+"""``pretrain``: one training run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fewsight.core.config import Overrides
+from fewsight.core.training_result import TrainingResult
+from fewsight.data.loading import Data
+from fewsight.workflows.training_job import TrainingJob
+
+
+def pretrain(
+    data: Data,
+    out: str | Path,
+    *,
+    method: str | None = None,
+    recipe: str | Path | None = None,
+    budget: str | None = None,
+    batch_size: int | None = None,
+    init: str | Path | None = None,
+    labelled: Data | None = None,
+    test: Data | None = None,
+    protocol: str | Sequence[str] | None = None,
+    bands: str | Sequence[int] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    settings: Overrides = None,
+) -> TrainingResult:
+    """Train an encoder on ``data``, and score it beside its start and raw pixels.
+
+    ``method`` defaults to the recipe's, or ``dino``; ``budget`` to the recipe's, or ten minutes.
+    ``init`` is an earlier output folder to start from. Calling again with the same arguments carries
+    on from the last checkpoint in ``out``.
+    """
+    return TrainingJob("pretrain", **locals()).execute()

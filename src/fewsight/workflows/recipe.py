@@ -1,0 +1,120 @@
+"""A recipe: every setting of a training run, and what the user asked for before defaults filled it."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from fewsight.core.budget import Budget
+from fewsight.core.config import Config, Overrides, check_names, parse_overrides
+from fewsight.core.devices import seeded
+from fewsight.core.errors import FewsightError
+from fewsight.core.recipe_files import read_recipe
+from fewsight.core.timeline import Timeline
+from fewsight.data.views import ViewsConfig
+from fewsight.methods.base import Method, Setup
+from fewsight.methods.joint import JointEmbedding
+from fewsight.methods.registry import METHODS, parse_method
+from fewsight.methods.regularisers.sgc import Sgc, SgcConfig
+from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.probes.split_settings import ProbeConfig
+from fewsight.train.loop import SpeedConfig
+from fewsight.train.optimiser import OptimConfig
+
+DEFAULT_BUDGET = "10m"
+
+
+class Recipe(Config):
+    """:func:`recipe_type` adds a table for the method, and one for its regulariser."""
+
+    method: str = "dino"
+    budget: str = DEFAULT_BUDGET
+    auto: bool = True
+    """Whether unset settings follow the data, device and budget, or keep their published values."""
+    backbone: BackboneConfig = BackboneConfig()
+    views: ViewsConfig = ViewsConfig()
+    optim: OptimConfig = OptimConfig()
+    probe: ProbeConfig = ProbeConfig()
+    speed: SpeedConfig = SpeedConfig()
+
+    @property
+    def method_type(self) -> type[Method[Any]]:
+        return parse_method(self.method)[0]
+
+    @property
+    def method_config(self) -> Any:
+        return getattr(self, self.method_type.name)
+
+    def timeline(self, images: int) -> Timeline:
+        """For a recipe whose budget is a count."""
+        optim = self.optim
+        steps = Budget.parse(self.budget).steps(images, optim.batch_size)
+        return Timeline(steps, images, optim.batch_size, optim.schedule, optim.decay, optim.replanned)
+
+    def build_method(self, backbone: Backbone, classes: int, seed: int) -> Method[Any]:
+        with seeded(seed, "method"):
+            method = self.method_type(self.method_config, Setup(backbone, self.views, classes))
+        sgc: SgcConfig | None = getattr(self, "sgc", None)
+        # At β = 0 and α = 1 the regulariser would only cost time.
+        if sgc is not None and isinstance(method, JointEmbedding) and (sgc.beta, sgc.alpha) != (0, 1):
+            with seeded(seed, "regulariser"):
+                method.regulariser = Sgc(sgc, method)
+        return method
+
+
+@cache
+def recipe_type(method: str) -> type[Recipe]:
+    kind, with_sgc = parse_method(method)
+    tables: dict[str, Any] = {kind.name: (kind.config_type, kind.config_type())}
+    if with_sgc:
+        tables["sgc"] = (SgcConfig, SgcConfig())
+    return create_model("Recipe", __base__=Recipe, **tables)
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    budget: Budget
+    auto: bool
+    settings: dict[str, Any]
+    """Dotted keys from the recipe, then ``--set``, then flags."""
+
+    @classmethod
+    def read(
+        cls,
+        method: str | None = None,
+        recipe: str | Path | None = None,
+        budget: str | None = None,
+        batch_size: int | None = None,
+        overrides: Overrides = None,
+    ) -> "Request":
+        """Checks every name, so that a slip is caught before any image is read."""
+        from_recipe = {} if recipe is None else read_recipe(recipe)
+        flags = {"method": method, "budget": budget, "optim.batch_size": batch_size}
+        given = parse_overrides(overrides) | {key: value for key, value in flags.items() if value is not None}
+        if "budget" in given:
+            from_recipe.pop("optim.replanned", None)
+        settings = from_recipe | given
+        name = str(settings.pop("method", "dino")).strip().lower()
+        length = Budget.parse(str(settings.pop("budget", DEFAULT_BUDGET)))
+        auto = settings.pop("auto", True)
+        if not isinstance(auto, bool):
+            raise FewsightError(f"The setting auto cannot be {auto!r}. Write true or false, without quotes.")
+        kind = recipe_type(name)
+        for key in settings:
+            table = key.partition(".")[0]
+            if table in (*METHODS, "sgc") and table not in kind.model_fields:
+                fix = f"{name}+sgc" if table == "sgc" else table
+                raise FewsightError(
+                    f"The setting '{key}' belongs to {table}, and the method is {name}. "
+                    f"Remove it, or use --method {fix}."
+                )
+        check_names(kind, settings)
+        return cls(name, length, auto, settings)
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a run to carry on."""
+        settings = {key: value for key, value in self.settings.items() if not key.startswith("speed.")}
+        return {"method": self.method, "budget": str(self.budget), "auto": self.auto, **settings}

@@ -1,0 +1,27 @@
+"""``report``: draw an output folder's report again."""
+
+from importlib import import_module
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.results import Result
+from fewsight.core.run_folder import RunFolder
+
+_DRAWERS = {
+    "run": "training_report",
+    "pretrain": "training_report",
+    "compare": "compare_report",
+    "sensitivity": "sensitivity_report",
+}
+
+
+class Redrawn(Result):
+    report: Path
+
+
+def report(folder: str | Path) -> Redrawn:
+    """Redraw ``report.html`` from the results stored in ``folder``. It needs neither the data nor a model."""
+    stored = RunFolder.open(folder)
+    if stored.kind not in _DRAWERS:
+        raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
+    return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))

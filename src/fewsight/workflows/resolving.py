@@ -1,0 +1,135 @@
+"""From a request to a whole recipe that is known to work, or to the reason why it cannot."""
+
+from typing import Any
+
+import torch
+
+from fewsight.core.config import build_config, flatten
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+from fewsight.methods.registry import parse_method
+from fewsight.nn.backbone import BackboneConfig
+from fewsight.nn.build import build_backbone
+from fewsight.probes.split_settings import ProbeConfig
+from fewsight.workflows.recipe import Recipe, Request, recipe_type
+from fewsight.workflows.sizing import DataFacts, sized_settings
+
+_SHARED_BY_BACKBONES = {"kind", "size", "normalise"}
+_VIT_KEYS = {
+    f"backbone.{name}" for name in BackboneConfig.model_fields.keys() - _SHARED_BY_BACKBONES - {"stages"}
+}
+_STEPS_UNTIL_TIMED = 1000
+# Token values that one piece of a batch may hold: in a CPU's cache, or in an accelerator's memory.
+_VALUES_IN_A_PIECE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**25}
+
+
+def resolve(
+    request: Request, facts: DataFacts, device: torch.device, timed_steps: int | None = None
+) -> Recipe:
+    """``timed_steps`` is what a time budget was measured to buy."""
+    if facts.images < 2:
+        raise FewsightError(f"Training needs at least 2 images, and there are {facts.images}. Add more.")
+    steps = timed_steps or _STEPS_UNTIL_TIMED
+    batch_size = _layered(request, facts, device, steps, {}).optim.batch_size
+    if batch_size > facts.images:
+        notify(f"The batch size was cut from {batch_size} to {facts.images}, the number of training images.")
+        batch_size = facts.images
+    if not request.budget.is_time:
+        steps = request.budget.steps(facts.images, batch_size)
+    budget = str(request.budget) if timed_steps is None else f"{timed_steps}steps"
+    recipe = _layered(request, facts, device, steps, {"optim.batch_size": batch_size, "budget": budget})
+    kind, method = type(recipe), recipe.method_type
+    if reason := method.refusal(recipe.method_config, recipe.backbone, recipe.views):
+        raise FewsightError(f"{request.method} cannot train with these settings: {reason}.")
+    view_size = recipe.views.global_size or recipe.backbone.size
+    if recipe.backbone.kind == "vit" and view_size != recipe.backbone.size:
+        raise FewsightError(
+            "A ViT trains at backbone.size. Set views.global_size=0, or change backbone.size."
+        )
+    if "sgc" in kind.model_fields and recipe.backbone.token_grid(view_size) < 2:
+        raise FewsightError(
+            "SGC needs a token map of at least 2×2 to build a graph on. Raise backbone.size, or use a "
+            "smaller backbone.patch or fewer backbone.stages."
+        )
+    size = recipe.backbone.size
+    decided = {
+        "views.source_size": recipe.views.source_size or max(size, min(facts.side, 2 * view_size)),
+        "optim.precision": _precision(recipe, device),
+        "optim.accumulate": _pieces(recipe, facts, device),
+    }
+    return build_config(kind, recipe.model_dump(), decided)
+
+
+def _layered(
+    request: Request, facts: DataFacts, device: torch.device, steps: int, last: dict[str, Any]
+) -> Recipe:
+    """Later layers win: sized defaults, the method's own, the user's, and what the method requires."""
+    kind, method = recipe_type(request.method), parse_method(request.method)[0]
+    given = request.settings | {"backbone.kind": _backbone_kind(request)}
+    defaults = []
+    if request.auto:
+        defaults = [
+            sized_settings(facts, device, request.budget, given),
+            method.small_data_settings(facts.images, steps),
+        ]
+    recipe = build_config(kind, *defaults, given, {"method": request.method, "auto": False}, last)
+    required = flatten({"backbone": method.backbone_settings(recipe.method_config)})
+    for key, value in required.items():
+        if given.get(key, value) != value:
+            raise FewsightError(f"{method.name} needs {key} = {value}, not {given[key]}. Leave it unset.")
+    return build_config(kind, recipe.model_dump(), required)
+
+
+def _backbone_kind(request: Request) -> Any:
+    method, given = parse_method(request.method)[0], request.settings
+    vit_keys = sorted(_VIT_KEYS & given.keys())
+    prefers_vit = method.needs_vit or vit_keys or not request.auto
+    kind = given.get("backbone.kind", "vit" if prefers_vit and "backbone.stages" not in given else "conv")
+    if kind == "conv" and method.needs_vit:
+        raise FewsightError(
+            f"{method.name} cannot train a convolutional backbone: {method.needs_vit}. Set backbone.kind=vit."
+        )
+    unused = vit_keys if kind == "conv" else [key for key in given if key == "backbone.stages"]
+    # A stored recipe spells out every key, of both kinds.
+    if unused and len(vit_keys) < len(_VIT_KEYS):
+        notify(f"A {kind} backbone does not use {', '.join(unused)}.")
+    return kind
+
+
+def _precision(recipe: Recipe, device: torch.device) -> str:
+    has_fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if recipe.optim.precision == "auto":
+        return "bf16" if has_fast_bf16 else "fp32"
+    return recipe.optim.precision
+
+
+def _pieces(recipe: Recipe, facts: DataFacts, device: torch.device) -> int:
+    # On the meta device the method has its structure but costs no memory.
+    with torch.device("meta"):
+        method = recipe.build_method(build_backbone(recipe.backbone, facts.bands, 0), classes=2, seed=0)
+    coupling, asked = method.couples_batch(), recipe.optim.accumulate
+    if coupling and asked > 1:
+        raise FewsightError(
+            f"optim.accumulate={asked} would change the gradient, because {coupling} ties the images of a "
+            "batch together. Set optim.accumulate=1, and lower the batch size if memory is short."
+        )
+    if coupling or asked:
+        return max(1, asked)
+    tokens = sum(recipe.backbone.token_grid(view.output_size) ** 2 for view in method.views)
+    pieces = recipe.optim.batch_size * tokens * method.student.width // _VALUES_IN_A_PIECE[device.type]
+    return min(max(1, pieces), recipe.optim.batch_size)
+
+
+def probe_settings(request: Request) -> ProbeConfig:
+    """The part of a recipe that is needed before the data are split."""
+    probe = {key: value for key, value in request.settings.items() if key.startswith("probe.")}
+    return build_config(Recipe, probe).probe
+
+
+def untrained_backbone(
+    request: Request, images: ImageSet, scaling: PixelScaling, device: torch.device
+) -> BackboneConfig:
+    """The backbone that this request would train on these images."""
+    return _layered(request, DataFacts.of(images, scaling), device, _STEPS_UNTIL_TIMED, {}).backbone

@@ -1,0 +1,150 @@
+"""The default recipe: a backbone, views and an optimiser sized to the data, the device and the budget."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fewsight.core.budget import Budget
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+
+_IMAGES_TO_INSPECT = 512
+_FRAMED_EFFECT = 0.2
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    images: int
+    side: int
+    """The typical shorter side, in pixels."""
+    bands: int
+    is_framed: bool
+    """Photographs of a subject, as against tiles of a larger field, such as land or tissue."""
+
+    @classmethod
+    def of(cls, images: ImageSet, scaling: PixelScaling) -> "DataFacts":
+        sample = images.subset(np.argsort(images.digests, kind="stable")[:_IMAGES_TO_INSPECT])
+        thumbnails = scaling.to_unit(sample.store(16).take(np.arange(len(sample))))
+        return cls(
+            len(images), int(np.median(images.sizes.min(axis=1))), images.bands, _are_framed(thumbnails)
+        )
+
+
+def _are_framed(thumbnails: np.ndarray) -> bool:
+    """People centre what they photograph, so detail gathers in the middle. In tiles it lies anywhere."""
+    detail = np.abs(np.diff(thumbnails, axis=2)).mean(axis=3)
+    excess = detail[:, 4:12, 4:11].mean(axis=(1, 2)) / (detail.mean(axis=(1, 2)) + 1e-6) - 1
+    return bool(excess.mean() > _FRAMED_EFFECT * excess.std())
+
+
+class Tier(NamedTuple):
+    gflop: float
+    """Roughly, for each image of a two-view step."""
+    batch_size: int
+    view_size: int
+    stages: tuple[tuple[int, int], ...]
+    vit_grid: int
+    vit_width: int
+    vit_depth: int
+
+
+_TIERS = (
+    Tier(0.08, 64, 32, ((32, 1), (64, 1), (128, 2)), 4, 96, 3),
+    Tier(0.4, 128, 40, ((32, 1), (64, 2), (128, 2), (256, 2)), 5, 128, 6),
+    Tier(3.0, 256, 64, ((48, 1), (96, 2), (192, 3), (384, 2)), 8, 192, 8),
+    Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
+)
+# Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
+_GFLOPS = {"cpu": 40.0, "mps": 1000.0, "cuda": 10_000.0}
+_FEWEST_EXPOSURES = 500_000
+_EPOCHS_WANTED = 100
+# The probes run on the CPU. A bank of this many images for each second of budget takes under a third of it.
+_SCORED_PER_SECOND = 100
+_SMALLEST_BANK = 2000
+
+# A subject has to stay in view, and its lighting is chance. In a tile any part stands for the whole, and
+# colour is usually measured, so it is signal.
+_FRAMED_VIEWS = {
+    "global_area": (0.3, 1.0),
+    "brightness": 0.4,
+    "contrast": 0.4,
+    "saturation": 0.3,
+    "hue": 0.03,
+    "grey": 0.1,
+}
+_TILE_VIEWS = {
+    "global_area": (0.12, 0.5),
+    "local_area": (0.04, 0.12),
+    "brightness": 0.1,
+    "contrast": 0.1,
+    "saturation": 0.1,
+    "hue": 0.0,
+    "grey": 0.0,
+}
+
+
+def choose_tier(images: int, device: torch.device, budget: Budget) -> Tier:
+    """The largest network that the budget can train for long enough. A count is sized as ten minutes."""
+    cores = (torch.get_num_threads() if budget.is_time else 2) if device.type == "cpu" else 1
+    affordable = _GFLOPS[device.type] * cores * (budget.amount if budget.is_time else 600)
+    exposures = max(_FEWEST_EXPOSURES, _EPOCHS_WANTED * images)
+    return [tier for tier in _TIERS if tier is _TIERS[0] or tier.gflop * exposures <= affordable][-1]
+
+
+def sized_settings(
+    facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Defaults that fit around the kind of backbone, and any size, patch or width, that is ``given``."""
+
+    def chosen(key: str, default: int) -> int:
+        value = given.get(key)
+        return value if isinstance(value, int) and value > 0 else default
+
+    tier = choose_tier(facts.images, device, budget)
+    views: dict[str, Any] = dict(_FRAMED_VIEWS if facts.is_framed else _TILE_VIEWS)
+    # A convolutional net embeds whole images at the magnification of its crops, so it trains on smaller
+    # inputs than it later reads. A ViT's positions tie it to one size, so its crops have to be larger.
+    is_conv = given["backbone.kind"] == "conv"
+    whole_to_crop = (1.25 if facts.is_framed else 2.0) if is_conv else 1.0
+    if not is_conv:
+        views["global_area"] = (views["global_area"][0], 1.0)
+    patch = chosen("backbone.patch", 8)
+    size = chosen(
+        "backbone.size",
+        max(2, int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch) * patch,
+    )
+    view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
+    patch = chosen("backbone.patch", _nearest_divisor(size, size / tier.vit_grid))
+    width = chosen("backbone.width", tier.vit_width)
+    return {
+        "backbone": {
+            "size": size,
+            "stages": tier.stages,
+            "patch": patch,
+            "width": width,
+            "depth": tier.vit_depth,
+            "heads": _nearest_divisor(width, width / (32 if width < 192 else 64)),
+        },
+        "views": {
+            **views,
+            "global_size": view_size if is_conv else 0,
+            "local_size": max(8, view_size // 2) if is_conv else max(patch, size // 2 // patch * patch, 4),
+            "blur": (0.0, 0.0, 0.0),
+            "solarise": (0.0, 0.0, 0.0),
+        },
+        "optim": {
+            "batch_size": min(tier.batch_size, max(2, facts.images)),
+            "lr": (6e-3 if is_conv else 2e-3) / (1 if tier in _TIERS[:2] else 3),
+            "lr_scaling": "none",
+            "warmup": "5%",
+        },
+        "probe.bank_limit": max(_SMALLEST_BANK, int(budget.amount * _SCORED_PER_SECOND))
+        if budget.is_time
+        else 0,
+    }
+
+
+def _nearest_divisor(number: int, target: float) -> int:
+    return min((d for d in range(1, number + 1) if number % d == 0), key=lambda d: abs(d - target))

@@ -1,0 +1,150 @@
+"""Planning and running one training in an output folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewsight.core.allocator import keep_freed_memory
+from fewsight.core.config import build_config, flatten
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import read_json, write_json
+from fewsight.core.messages import say
+from fewsight.core.recipe_files import write_recipe
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.network import NetworkEncoder, input_scaling
+from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.build import build_backbone
+from fewsight.train.batches import BatchFeed
+from fewsight.train.checkpoint import TrainingState
+from fewsight.train.loop import train
+from fewsight.train.pacing import seconds_per_step
+from fewsight.train.step import Trainer
+from fewsight.workflows.recipe import Recipe, Request, recipe_type
+from fewsight.workflows.resolving import resolve
+from fewsight.workflows.sizing import DataFacts
+
+PLAN, RECIPE = "plan.json", "recipe.toml"
+_SHARE_FOR_TIMING, _MOST_SECONDS_FOR_TIMING = 0.01, 10.0
+_LEAST_SHARE_FOR_TRAINING = 0.1
+_FINE_TUNING_LR = 3e-4
+# These change how a ViT is trained or read out, but not its weights.
+_FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
+
+
+@dataclass(frozen=True)
+class Training:
+    request: Request
+    images: ImageSet
+    classes: list[str]
+    scaling: PixelScaling
+    seed: int
+    device: torch.device
+    init: NetworkEncoder | None = None
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        images: ImageSet,
+        classes: list[str],
+        seed: int,
+        device: torch.device,
+        init: NetworkEncoder | None = None,
+    ) -> "Training":
+        if init is None:
+            return cls(request, images, classes, PixelScaling.fit(images), seed, device)
+        continued = _continuing(request, init.backbone.config)
+        return cls(
+            continued, images.with_bands(init.backbone.bands), classes, init.scaling, seed, device, init
+        )
+
+    @cached_property
+    def facts(self) -> DataFacts:
+        return DataFacts.of(self.images, self.scaling)
+
+    def recipe(self, timed_steps: int | None = None) -> Recipe:
+        return resolve(self.request, self.facts, self.device, timed_steps)
+
+    def starting_backbone(self, recipe: Recipe) -> Backbone:
+        backbone = build_backbone(recipe.backbone, self.images.bands, self.seed)
+        if self.init is not None:
+            backbone.load_state_dict(self.init.backbone.state_dict())
+        return backbone
+
+    def encoder(self, name: str, backbone: Backbone, is_trained: bool) -> NetworkEncoder:
+        seen = [self.images.digests[: None if is_trained else 0], *([self.init.seen] if self.init else [])]
+        scaling = input_scaling(self.scaling, backbone.config)
+        return NetworkEncoder(name, backbone, scaling, self.device, np.unique(np.concatenate(seen)))
+
+    def trainer(self, recipe: Recipe) -> Trainer:
+        keep_freed_memory()
+        method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed)
+        labels = self.images.codes(self.classes if method.needs_labels else [])
+        store, scaling = (
+            self.images.store(recipe.views.source_size),
+            input_scaling(self.scaling, recipe.backbone),
+        )
+        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, self.seed, self.device)
+        return Trainer(method, feed, recipe.optim)
+
+    def run(self, folder: Path, seconds_left: Callable[[], float]) -> tuple[Trainer, Recipe, TrainingState]:
+        """Train, or carry on. ``seconds_left`` is what a time budget can still give to training."""
+        recipe, seconds = self._plan(folder, seconds_left)
+        say(describe(recipe, len(self.images), self.device))
+        trainer = self.trainer(recipe)
+        state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds)
+        if seconds is not None:
+            outcome = {"budget": f"{state.steps}steps", "optim.replanned": state.replanned}
+            recipe = build_config(type(recipe), recipe.model_dump(), outcome)
+        write_recipe(folder / RECIPE, recipe.model_dump(exclude_none=True))
+        return trainer, recipe, state
+
+    def _plan(self, folder: Path, seconds_left: Callable[[], float]) -> tuple[Recipe, float | None]:
+        """Made once and stored, so that a run carries on with the settings that it began with."""
+        recipe, budget, seconds = self.recipe(), self.request.budget, None
+        if (folder / PLAN).exists():
+            plan = read_json(folder / PLAN)
+            speed = {"speed": recipe.speed.model_dump()}
+            return build_config(recipe_type(recipe.method), plan["recipe"], speed), plan["seconds"]
+        if budget.is_time:
+            trial = min(_MOST_SECONDS_FOR_TIMING, _SHARE_FOR_TIMING * budget.amount)
+            per_step = seconds_per_step(self.trainer(recipe), trial)
+            seconds = max(seconds_left(), _LEAST_SHARE_FOR_TRAINING * budget.amount)
+            recipe = self.recipe(timed_steps=max(1, int(seconds / per_step)))
+        write_json(folder / PLAN, {"recipe": recipe.model_dump(), "seconds": seconds})
+        return recipe, seconds
+
+
+def _continuing(request: Request, backbone: BackboneConfig) -> Request:
+    """The request with the backbone of ``--init``, and a default rate low enough to keep what it knows."""
+    fixed = flatten({"backbone": backbone.model_dump()})
+    for key, value in request.settings.items():
+        asked = tuple(map(tuple, value)) if key == "backbone.stages" and isinstance(value, list) else value
+        if key in fixed and key not in _FREE_WITH_INIT and asked != fixed[key]:
+            raise FewsightError(
+                f"The backbone of --init has {key} = {fixed[key]}, not {value}. Leave it unset."
+            )
+    gentle = {"optim.lr": _FINE_TUNING_LR} if request.auto else {}
+    return replace(request, settings=gentle | fixed | request.settings)
+
+
+def describe(recipe: Recipe, images: int, device: torch.device) -> str:
+    """What was chosen, in a sentence."""
+    backbone, optim, steps = recipe.backbone, recipe.optim, recipe.timeline(images).steps
+    if backbone.kind == "vit":
+        network = f"a ViT (patch {backbone.patch}, width {backbone.width}, depth {backbone.depth})"
+    else:
+        network = f"a convolutional net (widths {'-'.join(str(width) for width, _ in backbone.stages)})"
+    crops = f", trained on {recipe.views.global_size}-px crops" if recipe.views.global_size else ""
+    own = recipe.method_config.model_dump()
+    chosen = "".join(f", {key} {own[key]}" for key in ("prototypes", "momentum") if key in own)
+    return (
+        f"{recipe.method} on {network} at {backbone.size} px{crops}: {steps} steps of {optim.batch_size} "
+        f"images ({steps * optim.batch_size / images:.1f} epochs of {images}), "
+        f"peak rate {optim.peak_lr:.2g}{chosen}; {device.type}, {optim.precision}."
+    )
