@@ -97,8 +97,8 @@ def _reason(error: BaseException) -> str:
 
     if any_is(errors.GatedRepoError) or 403 in statuses:
         return (
-            "is gated, or access to it was refused. Accept its terms on huggingface.co and run "
-            "`hf auth login`, or name a local copy."
+            "is gated, or Hugging Face refused it. Check the name, accept its terms on huggingface.co and "
+            "run `hf auth login`; or name a local copy."
         )
     if any_is(errors.RepositoryNotFoundError, errors.HFValidationError) or statuses & {401, 404}:
         return (

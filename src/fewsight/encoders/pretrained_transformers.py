@@ -127,13 +127,14 @@ def _family(source: Source) -> Family:
     kind = source.config["model_type"]
     if "auto_map" in source.config and kind not in FAMILIES:
         raise FewsightError(
-            f"The encoder '{source.name}' needs code from its own repository, and fewsight runs no remote code. "
-            "Compute its features yourself and give them as an .npz."
+            f"The encoder '{source.name}' needs code from its own repository, and fewsight runs no remote "
+            "code. Compute its features yourself and give them as an .npz."
         )
     if kind not in FAMILIES:
         raise FewsightError(
-            f"The encoder '{source.name}' is a '{kind}' model, which fewsight does not load. It loads any timm "
-            f"model, and from transformers: {', '.join(name for name in FAMILIES if '_vision_' not in name)}."
+            f"The encoder '{source.name}' is a '{kind}' model, which fewsight does not load. It loads any "
+            "timm model, and from transformers: "
+            f"{', '.join(name for name in FAMILIES if '_vision_' not in name)}."
         )
     return FAMILIES[kind]
 
@@ -144,8 +145,8 @@ def _processor(source: Source, family: Family, config: Any) -> Any:
         return transformers.AutoImageProcessor.from_pretrained(source.location, trust_remote_code=False)
     side, (mean, std) = getattr(config, "image_size", 224), family.usual_statistics
     notify(
-        f"The encoder '{source.name}' has no preprocessor_config.json, so images are stretched to {side} pixels "
-        f"and normalised with its family's usual mean {mean} and standard deviation {std}."
+        f"The encoder '{source.name}' has no preprocessor_config.json, so images are stretched to {side} "
+        f"pixels and normalised with its family's usual mean {mean} and standard deviation {std}."
     )
     return transformers.ViTImageProcessor(
         size={"height": side, "width": side}, image_mean=mean, image_std=std
@@ -154,7 +155,7 @@ def _processor(source: Source, family: Family, config: Any) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Without the library's table of unused weights: heads, decoders and text towers are left out on purpose."""
+    """Without the table of unused weights: heads, decoders and text towers are left out on purpose."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

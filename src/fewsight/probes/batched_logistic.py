@@ -12,7 +12,8 @@ from fewsight.probes.row_span import RowSpan, times
 ABSENT = -1e4
 """The score of a class that has no training row."""
 
-_LOGIT_TOLERANCE = 2e-3
+_LOGIT_TOLERANCE = 1e-2
+"""On the last Newton step, which is then taken: probabilities end within about 1e-4."""
 _NEWTON_STEPS = 200
 _HALVINGS = 30
 

@@ -69,8 +69,8 @@ class Classifier:
     def _check_width(self, features: np.ndarray) -> None:
         if features.shape[1] != (width := self.novelty.bank.shape[1]):
             raise FewsightError(
-                f"The classifier was fitted on {width} features an image, and these have {features.shape[1]}. "
-                "Embed the new images with the same encoder."
+                f"The classifier was fitted on {width} features an image, and these have "
+                f"{features.shape[1]}. Embed the new images with the same encoder."
             )
 
     def save(self, folder: Path) -> None:

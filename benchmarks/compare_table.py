@@ -1,0 +1,57 @@
+"""The paper's whole table on ``gems37``, then ``sensitivity`` and ``predict`` on the same images.
+
+Run as ``python -m benchmarks.compare_table``. The reports stay in ``benchmarks/results``.
+"""
+
+from pathlib import Path
+
+from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
+from fewsight.core.csv_text import write_csv
+from fewsight.probes.probe_settings import PROBES
+from fewsight.reporting.compare_record import CompareResult
+from fewsight.reporting.compare_tables import probe_caption, probe_table
+from fewsight.reporting.sensitivity_record import SensitivityResult
+from fewsight.reporting.sensitivity_tables import edit_table, edits_of
+from fewsight.reporting.terminal import show_table
+
+
+def main() -> None:
+    ledger, gems, folder = Ledger("compare_table"), data_root() / "gems37", RESULTS / "gems37-compare"
+    probes = [word for probe in PROBES for word in ("--probe", probe)]
+    output, seconds = ledger.measure(
+        "compare", lambda: timed_command("compare", gems, *probes, "--out", folder)
+    )
+    compared = CompareResult.model_validate(output)
+    for probe in PROBES:
+        print(probe_caption(compared, probe))
+        show_table(*probe_table(compared, probe, ["auc", "accuracy", "f1"]))
+    print(f"{compared.summary}\n{seconds:.0f} s")
+
+    command = ("sensitivity", gems, "--out", RESULTS / "gems37-sensitivity")
+    edited = SensitivityResult.model_validate(
+        ledger.measure("sensitivity", lambda: timed_command(*command))[0]
+    )
+    for edit in edits_of(edited.results):
+        print(edit)
+        show_table(*edit_table(edited, edit))
+    print(edited.summary)
+
+    for name in ("gems37", "eurosat-sample"):
+        data = gems if name == "gems37" else _satellite_sample()
+        output, _ = ledger.measure(
+            f"predict {name}", lambda data=data: timed_command("predict", folder, data)
+        )
+        flags = [row["unfamiliar"] for row in output["predictions"]]
+        print(f"predict on {name}: {sum(flags)} of {len(flags)} flagged as unlike anything seen")
+
+
+def _satellite_sample() -> Path:
+    table = RESULTS / "eurosat-sample.csv"
+    write_csv(
+        table, ["path"], ([str(path)] for path in sorted((data_root() / "eurosat/test").glob("*/*"))[::100])
+    )
+    return table
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""How a probe's score grows with the number of labelled images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.probes.cross_validation import CrossValidation
+from fewsight.probes.folds import Fold, Scheme, folds_of, unit_table
+from fewsight.stats.score_intervals import Estimate
+
+_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    images: float
+    """The mean size of the training sets."""
+    balanced_accuracy: Estimate
+
+
+def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
+    """Stratified folds whose training units are thinned to nested shares, at least one of each class."""
+    task = validation.task
+    scheme = Scheme.stratified(
+        task.labels, task.units, _FOLDS, 4 if len(task.labels) <= 300 else 1, task.seed
+    )
+    points: dict[int, CurvePoint] = {}
+    for share in _SHARES:
+        repeats = [
+            [
+                Fold(
+                    _thinned(
+                        train, task.labels, task.units, share, numpy_generator(task.seed, "curve", r, k)
+                    ),
+                    test,
+                )
+                for k, (train, test) in enumerate(folds_of(assignment))
+            ]
+            for r, assignment in enumerate(scheme.assignments)
+        ]
+        size = float(np.mean([len(fold.train) for folds in repeats for fold in folds]))
+        scores = np.stack([validation.scores(folds) for folds in repeats])
+        points[round(size)] = CurvePoint(size, task.label_metrics(scores)["balanced_accuracy"])
+    return list(points.values())
+
+
+def _thinned(
+    train: np.ndarray, labels: np.ndarray, units: np.ndarray, share: float, generator: np.random.Generator
+) -> np.ndarray:
+    names, commonest = np.unique(units[train]), unit_table(labels[train], units[train]).argmax(1)
+    by_class = (generator.permutation(names[commonest == label]) for label in np.unique(commonest))
+    kept = np.concatenate([members[: max(1, round(share * len(members)))] for members in by_class])
+    return train[np.isin(units[train], kept)]

@@ -1,0 +1,36 @@
+"""The report of ``compare``."""
+
+from pathlib import Path
+
+from fewsight.reporting import compare_figures, compare_tables
+from fewsight.reporting.compare_record import DETAIL_FILE, RESULT_FILE, CompareDetail, CompareResult
+from fewsight.reporting.page import figure_uri, picture_uri, write_page
+from fewsight.reporting.stored import read_picture, read_record
+
+
+def draw(folder: Path) -> Path:
+    """Write ``report.html`` from the results stored in ``folder``."""
+    result = read_record(folder / RESULT_FILE, CompareResult)
+    detail = read_record(folder / DETAIL_FILE, CompareDetail)
+    figures = {}
+    if chosen := result.chosen:
+        aucs = [row for row in result.results if (row.protocol, row.metric) == (chosen.probe, "auc")]
+        chance = next(row.baseline for row in chosen.results if row.metric == "balanced_accuracy")
+        figures["ranking"] = compare_figures.ranking(aucs, chosen.encoder)
+        figures["roc"] = compare_figures.roc_curves(detail.roc, chosen.encoder)
+        figures["learning"] = compare_figures.learning_curve(detail.learning, chance or 0)
+    nulls = {
+        probe: figure_uri(compare_figures.null_distributions([n for n in detail.nulls if n.probe == probe]))
+        for probe in dict.fromkeys(null.probe for null in detail.nulls)
+    }
+    return write_page(
+        folder / "report.html",
+        "compare.html",
+        result=result,
+        detail=detail,
+        figures={name: figure_uri(figure) for name, figure in figures.items()},
+        nulls=nulls,
+        tables=compare_tables,
+        most_classes=compare_figures.MOST_CLASSES_DRAWN,
+        picture=lambda name: picture_uri(read_picture(folder, name)),
+    )

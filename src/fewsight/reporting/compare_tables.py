@@ -1,0 +1,69 @@
+"""The tables of ``compare``, the same in the terminal and in the report."""
+
+from collections.abc import Sequence
+
+from fewsight.core.results import ResultRow
+from fewsight.reporting.compare_record import CompareResult
+from fewsight.reporting.tables import TextTable, p_value, percent
+
+TITLES = {
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "f1": "macro F1",
+    "kappa": "weighted kappa",
+    "auc_within_folds": "AUC within folds",
+}
+_PERCENTAGES = ("accuracy", "balanced_accuracy")
+
+
+def number(metric: str, value: float | None) -> str:
+    return percent(value) if metric in _PERCENTAGES or value is None else f"{value:.3f}"
+
+
+def with_interval(row: ResultRow) -> str:
+    if row.low is None or row.high is None:
+        return number(row.metric, row.value)
+    limits = "{:.0%} to {:.0%}" if row.metric in _PERCENTAGES else "{:.2f} to {:.2f}"
+    return f"{number(row.metric, row.value)} ({limits.format(row.low, row.high)})"
+
+
+def probe_table(result: CompareResult, probe: str, metrics: Sequence[str]) -> TextTable:
+    """One line an encoder, best first, above a line for guessing."""
+    cells = {(row.encoder, row.metric): row for row in result.results if row.protocol == probe}
+    names = sorted(
+        dict.fromkeys(name for name, _ in cells), key=lambda name: -(cells[name, "auc"].value or 0)
+    )
+    shown = [metric for metric in metrics if any((name, metric) in cells for name in names)]
+    header = ["encoder", *(TITLES[metric] for metric in shown)]
+    lines = [
+        [name, *(with_interval(cells[name, m]) if (name, m) in cells else "" for m in shown)]
+        for name in names
+    ]
+    guesses = (0.5 if metric.startswith("auc") else cells[names[0], metric].baseline for metric in shown)
+    lines.append(["best blind guess", *map(number, shown, guesses)])
+    if "auc" in shown and any(cells[name, "auc"].p for name in names):
+        header += ["p", "adjusted p"]
+        for line, name in zip(lines, names, strict=False):
+            line += [p_value(cells[name, "auc"].p), p_value(cells[name, "auc"].p_adjusted)]
+        lines[-1] += ["", ""]
+    return TextTable(header, lines)
+
+
+def probe_caption(result: CompareResult, probe: str) -> str:
+    if probe not in result.p_floor:
+        return f"{probe} probe, no permutation test"
+    floor = p_value(result.p_floor[probe])
+    return f"{probe} probe, {result.permutations[probe]:,} permutations (p cannot go below {floor})"
+
+
+def gaps_table(result: CompareResult, probe: str, only: str | None = None) -> TextTable:
+    """Paired differences in AUC and accuracy; with ``only``, those that involve this encoder."""
+    pairs: dict[tuple[str, str], list[str]] = {}
+    for row in result.differences:
+        if row.protocol == probe and only in (None, row.encoder, row.reference):
+            gap = "{:+.3f} ({:+.2f} to {:+.2f})" if row.metric == "auc" else "{:+.1%} ({:+.0%} to {:+.0%})"
+            cells = [gap.format(row.value, row.low, row.high), p_value(row.p_adjusted)]
+            pairs.setdefault((row.encoder, row.reference), []).extend(cells)
+    header = ["encoder", "minus", "AUC", "adjusted p", "accuracy", "adjusted p"]
+    return TextTable(header, [[*pair, *cells] for pair, cells in pairs.items()])

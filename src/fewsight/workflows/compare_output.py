@@ -1,0 +1,136 @@
+"""The folder that ``compare`` writes: results, held-out predictions, the classifier and the report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+from fewsight.core.csv_text import write_csv
+from fewsight.core.results import Difference, write_rows
+from fewsight.data.bands import preview
+from fewsight.data.image_set import ImageSet
+from fewsight.probes.calibration import fit_sharpness
+from fewsight.probes.classifier import Classifier
+from fewsight.probes.comparison import Trial
+from fewsight.probes.learning_curve import learning_curve
+from fewsight.probes.novelty import Novelty
+from fewsight.probes.reference_distances import reference_histograms
+from fewsight.probes.stored_probe import StoredProbe, scores_as_logits
+from fewsight.reporting import compare_record as record
+from fewsight.reporting.compare_report import draw
+from fewsight.reporting.stored import store_picture, write_record
+from fewsight.stats.metrics import roc_curve
+from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderLoader, EncoderRecipe
+
+_DOUBTS = 7
+
+
+@dataclass(frozen=True)
+class CompareOutput:
+    folder: Path
+    loader: EncoderLoader
+    trials: Sequence[Trial]
+
+    def write(self, result: record.CompareResult, winner: Trial | None, recipe: EncoderRecipe | None) -> None:
+        write_rows(self.folder / "results.csv", result.results)
+        write_rows(self.folder / "differences.csv", result.differences, Difference)
+        header = ["encoder", "probe", "repeat", "path", "label", "predicted"]
+        header += [f"score: {name}" for name in self.loader.data.classes]
+        write_csv(self.folder / "predictions.csv", header, self._predictions())
+        detail = record.CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
+        if winner is not None:
+            classifier = self._classifier(winner)
+            classifier.save(self.folder)
+            caution = (
+                None
+                if result.verdict == "signal"
+                else "`compare` did not show that this classifier beats luck."
+            )
+            write_record(self.folder / RECIPE_FILE, ChosenEncoder(recipe=recipe, caution=caution))
+            detail = self._detail(winner, classifier.sharpness)
+        write_record(self.folder / record.DETAIL_FILE, detail)
+        write_record(self.folder / record.RESULT_FILE, result)
+        draw(self.folder)
+
+    def _predictions(self) -> Iterator[list[object]]:
+        data, classes = self.loader.data, self.loader.data.classes
+        for trial in self.trials:
+            for repeat, scores in enumerate(trial.scores):
+                for path, label, row in zip(data.paths, data.labels, scores, strict=True):
+                    yield [
+                        trial.encoder,
+                        trial.probe,
+                        repeat,
+                        path,
+                        label,
+                        classes[row.argmax()],
+                        *row.tolist(),
+                    ]
+
+    def _classifier(self, winner: Trial) -> Classifier:
+        """The winning probe refitted on every image, and calibrated on its held-out scores."""
+        task, representation = winner.validation.task, winner.validation.representation
+        inputs = representation.finished(np.arange(len(task.labels)), task.labels, task.classes)
+        fair = task.scorable[task.labels]
+        references = None
+        if representation.needs_references:
+            references = reference_histograms(representation.features, task.labels, task.classes)
+        return Classifier(
+            self.loader.data.classes,
+            StoredProbe.fit(
+                winner.probe, inputs, task.labels, task.units, winner.validation.settings, task.seed
+            ),
+            fit_sharpness(scores_as_logits(winner.probe, winner.scores[0, fair]), task.labels[fair]),
+            Novelty.fit(representation.features, task.units, task.seed),
+            references,
+        )
+
+    def _detail(self, winner: Trial, sharpness: float) -> record.CompareDetail:
+        task, classes = winner.validation.task, self.loader.data.classes
+        nulls = [
+            record.NullDistribution(
+                encoder=t.encoder, probe=t.probe, observed=t.statistic, shuffled=t.null.round(5).tolist()
+            )
+            for t in self.trials
+            if len(t.null)
+        ]
+        curves = [
+            record.RocCurve(encoder=trial.encoder, label=classes[code], false_positives=x, true_positives=y)
+            for trial in self.trials
+            if trial.probe == winner.probe
+            for code in np.flatnonzero(task.scorable)
+            for x, y in [roc_curve(trial.scores[0, :, code], task.labels == code).round(4).tolist()]
+        ]
+        learning = [
+            record.LearningPoint(images=point.images, value=point.balanced_accuracy.value, low=low, high=high)
+            for point in learning_curve(winner.validation)
+            for low, high in [point.balanced_accuracy.limits()]
+        ]
+        return record.CompareDetail(
+            nulls=nulls, roc=curves, learning=learning, doubts=self._doubts(winner, sharpness)
+        )
+
+    def _doubts(self, winner: Trial, sharpness: float) -> list[record.Doubt]:
+        task, data, classes = winner.validation.task, self.loader.data, self.loader.data.classes
+        probabilities = special.softmax(
+            sharpness * scores_as_logits(winner.probe, winner.scores), axis=-1
+        ).mean(0)
+        own = probabilities[np.arange(len(data)), task.labels]
+        doubts = []
+        for rank, row in enumerate([r for r in np.argsort(own) if task.scorable[task.labels[r]]][:_DOUBTS]):
+            picture = None
+            if isinstance(data, ImageSet):
+                pixels = preview(data.read(row), self.loader.scaling, self.loader.bands)
+                picture = store_picture(self.folder, f"doubt-{rank}", pixels)
+            doubts.append(
+                record.Doubt(
+                    path=data.paths[row],
+                    label=classes[task.labels[row]],
+                    predicted=classes[probabilities[row].argmax()],
+                    label_probability=own[row],
+                    picture=picture,
+                )
+            )
+        return doubts

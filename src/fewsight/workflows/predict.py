@@ -1,0 +1,110 @@
+"""``predict``: label new images with what ``run`` or ``compare`` chose."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices, notify
+from fewsight.core.results import Record, Result, Skipped, write_rows
+from fewsight.core.run_folder import RunFolder
+from fewsight.data.feature_set import FeatureSet
+from fewsight.data.image_set import ImageSet
+from fewsight.data.loading import Data, load_data
+from fewsight.data.scaling import PixelScaling
+from fewsight.data.wording import counted, examples
+from fewsight.encoders import cache
+from fewsight.encoders.resolve import load_encoder
+from fewsight.probes.classifier import Classifier
+from fewsight.reporting.stored import read_record
+from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderRecipe
+
+
+class Prediction(Record):
+    path: str
+    label: str
+    probability: float
+    """Of ``label``, calibrated on held-out training images."""
+    unfamiliar: bool
+    """Unlike anything seen in training, so neither label nor probability can be trusted."""
+
+
+class PredictResult(Result):
+    predictions: list[Prediction]
+    classes: list[str]
+    skipped: list[Skipped]
+    out: Path | None
+
+
+def predict(
+    folder: str | Path, data: Data, *, out: str | Path | None = None, device: str = "auto"
+) -> PredictResult:
+    """A label, a calibrated probability and an "unlike anything seen" flag for each image.
+
+    Args:
+        folder: What :func:`run` or :func:`compare` wrote.
+        data: Images, or an ``.npz`` of their features from the same encoder.
+        out: A CSV file to write.
+    """
+    source, table = RunFolder.open(folder), None if out is None else Path(out).expanduser()
+    if table is not None and table.is_dir():
+        raise FewsightError(f"{table} is a folder. Give --out a file name, such as labels.csv.")
+    classifier = Classifier.load(source.path)
+    with collect_notices() as notices:
+        items = load_data(data)
+        chosen = read_record(source.path / RECIPE_FILE, ChosenEncoder) if source.kind == "compare" else None
+        if chosen and chosen.caution:
+            notify(chosen.caution)
+        if isinstance(items, FeatureSet):
+            features = items.features
+        elif chosen:
+            features = _embed_as_compared(source.path, chosen.recipe, items, device)
+        else:
+            # An encoder of ours keeps its own scaling, so this one is only a formality.
+            scaling = PixelScaling.fit(items.subset([0]))
+            features = cache.features(load_encoder(str(source.path), scaling=scaling, device=device), items)
+        predictions = _predictions(classifier, items.paths, features)
+        if strange := [each.path for each in predictions if each.unfamiliar]:
+            notify(
+                f"Unlike anything seen in training, so that their labels cannot be trusted: "
+                f"{counted(len(strange), 'image')} ({examples(strange)})."
+            )
+    if table is not None:
+        write_rows(table, predictions, Prediction)
+    return PredictResult(
+        predictions=predictions,
+        classes=classifier.classes,
+        skipped=list(items.skipped),
+        out=table,
+        notices=notices,
+    )
+
+
+def _embed_as_compared(
+    folder: Path, recipe: EncoderRecipe | None, images: ImageSet, device: str
+) -> np.ndarray:
+    if recipe is None:
+        raise FewsightError(
+            f"{folder} was made from a file of features, so it has no encoder for images. Embed the new "
+            "images in the same way, and give their .npz."
+        )
+    encoder = load_encoder(
+        recipe.spec, scaling=recipe.scaling, seed=recipe.seed, device=device, bands=recipe.bands
+    )
+    if encoder.fingerprint() != recipe.fingerprint:
+        raise FewsightError(
+            f"The encoder '{recipe.spec}' has changed since {folder} was made, so the classifier no longer "
+            "fits it. Restore its weights, or run `fewsight compare` again."
+        )
+    images = images.with_bands(recipe.scaling.bands)
+    recipe.scaling.notify_if_unsuited(images)
+    return cache.features(encoder, images)
+
+
+def _predictions(classifier: Classifier, paths: Sequence[str], features: np.ndarray) -> list[Prediction]:
+    probabilities, flags = classifier.probabilities(features), classifier.unfamiliar(features).tolist()
+    return [
+        Prediction(path=path, label=classifier.classes[row.argmax()], probability=row.max(), unfamiliar=flag)
+        for path, row, flag in zip(paths, probabilities, flags, strict=True)
+    ]

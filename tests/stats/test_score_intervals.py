@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from fewsight.stats.jackknife import jackknife_interval
+from fewsight.stats.score_intervals import Estimate, Gap, bootstrap_weights, independent_count
+from fewsight.stats.selection import corrected_for_selection
+
+
+def rate(correct, units=None):
+    units = np.arange(len(correct)) if units is None else units
+    weights = bootstrap_weights(units, 0)
+    return Estimate.of(weights @ correct / weights.sum(1), independent_count(units))
+
+
+@pytest.mark.parametrize("right", [0, 30, 45, 60])
+def test_an_accuracy_gets_wilsons_interval_for_two_thirds_of_the_images(right):
+    expected = stats.binomtest(right * 2 // 3, 40).proportion_ci(method="wilson")
+    np.testing.assert_allclose(rate(np.arange(60) < right).limits(), expected, atol=0.005)
+
+
+def test_copies_do_not_narrow_an_interval():
+    correct = np.arange(12) < 9
+    copied = rate(correct.repeat(20), np.arange(12).repeat(20))
+    np.testing.assert_allclose(copied.limits(), rate(correct).limits())
+
+
+def test_pairing_finds_a_gap_that_the_separate_intervals_hide():
+    better, worse = rate(np.arange(200) < 130), rate(np.arange(200) < 112)
+    assert better.limits()[0] < worse.limits()[1]
+    gap = Gap(better, worse)
+    assert gap.limits()[0] > 0
+    assert gap.p() < 0.05
+    assert gap.limits(stats.norm.isf(gap.p() / 2))[0] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("right", [15, 20])
+def test_equal_predictions_are_no_proof_of_equal_encoders(right):
+    same = Gap(rate(np.arange(20) < right), rate(np.arange(20) < right))
+    assert same.limits()[1] > 0.08
+    assert same.p() == 1
+
+
+def test_the_luckiest_of_equals_falls_back_and_a_clear_winner_does_not():
+    rng, raw, corrected = np.random.default_rng(0), [], []
+    for _ in range(60):
+        equals = [rate(correct) for correct in rng.random((8, 40)) < 0.6]
+        winner = int(np.argmax([each.value for each in equals]))
+        raw.append(equals[winner].value)
+        corrected.append(corrected_for_selection(equals, equals, winner).value)
+    assert np.mean(raw) > 0.68
+    assert np.mean(corrected) == pytest.approx(0.6, abs=0.03)
+    unequal = [rate(np.arange(200) < 180), rate(np.arange(200) < 80)]
+    assert corrected_for_selection(unequal, unequal, 0).value == pytest.approx(0.9)
+
+
+def test_the_jackknife_of_a_mean_is_students_test_over_units():
+    values = np.random.default_rng(0).normal(0.4, 1, 12)
+    interval, p = jackknife_interval(lambda kept: values.repeat(3)[kept].mean(), np.arange(12).repeat(3))
+    expected = stats.ttest_1samp(values, 0)
+    np.testing.assert_allclose(
+        [interval.low, interval.high, p], [*expected.confidence_interval(), expected.pvalue]
+    )
+    assert jackknife_interval(lambda kept: values[kept].mean(), np.zeros(12)) is None
