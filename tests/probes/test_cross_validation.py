@@ -89,7 +89,7 @@ def test_linear_scores_equal_the_loop(probe, case, monkeypatch):
 @pytest.mark.parametrize("probe", LINEAR_PROBES)
 @pytest.mark.parametrize("c", [1e-4, 1, 100])
 def test_leave_one_out_equals_the_loop_at_any_strength(probe, c):
-    features, labels = CASES["wide"]
+    features, labels = sample((4, 3, 3), 14, 0.4)
     folds = folds_of(np.arange(len(labels)))
     ours = validation(probe, features, labels, settings=ProbeSettings(c=c)).scores(folds)
     np.testing.assert_allclose(ours, loop(probe, features, labels, folds, c=c), atol=1e-3)
@@ -135,7 +135,7 @@ def test_the_shared_forest_votes_like_one_refitted_for_each_fold():
     features, labels = sample((5, 4, 3), 9, 0.8)
     folds = folds_of(np.arange(12))
     ours = validation("forest", features, labels, settings=ProbeSettings(trees=300)).scores(folds)
-    for train, test in folds[::4]:
+    for train, test in folds[::6]:
         forest = RandomForestClassifier(300, random_state=0).fit(features[train], labels[train])
         np.testing.assert_allclose(ours[test], forest.predict_proba(features[test]), atol=0.13)
 

@@ -54,6 +54,16 @@ def test_the_luckiest_of_equals_falls_back_and_a_clear_winner_does_not():
     assert corrected_for_selection(unequal, unequal, 0).value == pytest.approx(0.9)
 
 
+def test_images_that_share_a_source_count_as_dependent():
+    donors = np.arange(40) % 4
+    values = np.array([1.0, -1, 2, 0])[donors]
+    alone, shared = (
+        jackknife_interval(lambda kept: values[kept].mean(), units)[0]
+        for units in (np.arange(40), np.column_stack([np.arange(40), 40 + donors]))
+    )
+    assert shared.low < 0 < alone.low
+
+
 def test_the_jackknife_of_a_mean_is_students_test_over_units():
     values = np.random.default_rng(0).normal(0.4, 1, 12)
     interval, p = jackknife_interval(lambda kept: values.repeat(3)[kept].mean(), np.arange(12).repeat(3))

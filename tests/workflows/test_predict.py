@@ -76,3 +76,12 @@ def test_a_folder_made_from_features_takes_features(new_images, cli, tmp_path):
     assert [int(each.label) for each in predictions] == labels.tolist()
     outcome = cli("predict", tmp_path / "out", new_images)
     assert (outcome.code, "no encoder for images" in outcome.err) == (2, True)
+
+
+def test_the_folder_of_a_run_predicts_too(class_folders, new_images, cli, tmp_path):
+    assert cli("run", class_folders, "--out", tmp_path, "--budget", "2steps", "--from-scratch").code == 0
+    predictions = fewsight.predict(tmp_path, new_images).predictions
+    assert sum(each.path.startswith(each.label) for each in predictions) >= 8
+    assert [each.path for each in predictions if each.unfamiliar][:1] == ["ash/blank.png"]
+    compared = fewsight.compare(class_folders, tmp_path, probe="logistic", permutations=0)
+    assert any("was trained on" in notice for notice in compared.notices)

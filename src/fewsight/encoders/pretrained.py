@@ -41,7 +41,13 @@ class PretrainedEncoder:
     def fingerprint(self) -> str:
         """Of the weights themselves, so it survives a move and notices an overwrite."""
         preparation = self.preprocessing
-        described = [preparation.mean, preparation.std, preparation.settings, self.pooling, self.bands]
+        described: list[object] = [
+            preparation.mean,
+            preparation.std,
+            preparation.settings,
+            self.pooling,
+            self.bands,
+        ]
         described += [self.scaling.low, self.scaling.high, self._weights_digest]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:32]
 

@@ -15,14 +15,16 @@ def jackknife_interval(
 ) -> tuple[Interval, float] | None:
     """Student's 95% interval and two-sided p against 0, from leaving out one unit at a time.
 
-    ``statistic`` takes a mask [n] of the images to use. ``None`` with fewer than two units.
+    ``statistic`` takes a mask [n] of the images to use. ``units`` is [n], or [n, sources] where an image is
+    made from several, and it is left out with any of them. ``None`` where there are too few units.
     """
-    blocks = np.unique(units, return_inverse=True)[1] % _MOST_BLOCKS
+    blocks = np.unique(units, return_inverse=True)[1].reshape(len(units), -1) % _MOST_BLOCKS
     count = int(blocks.max()) + 1
-    if count < 2:
+    kept = [(blocks != block).all(1) for block in range(count)]
+    if not all(mask.any() for mask in kept):
         return None
     value = statistic(np.ones(len(units), dtype=bool))
-    left_out = np.array([statistic(blocks != block) for block in range(count)])
+    left_out = np.array([statistic(mask) for mask in kept])
     if not np.isfinite([value, *left_out]).all():
         return None
     error = float(np.sqrt((count - 1) * left_out.var()))

@@ -119,7 +119,7 @@ def compare(
             from fewsight.workflows.compare_output import CompareOutput
 
             CompareOutput(folder.path, loader, trials).write(
-                result, winner, winner and embedded[winner.encoder].recipe
+                result, winner, embedded[winner.encoder].recipe if winner else None
             )
             return result.model_copy(update={"out": folder.path, "report": folder.path / "report.html"})
 

@@ -85,7 +85,15 @@ class EncoderLoader:
         return PixelScaling.fit(self.data)
 
     def load(self, spec: str) -> Encoder:
-        return load_encoder(spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands)
+        encoder = load_encoder(
+            spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands
+        )
+        if seen := int(np.isin(self.data.digests, getattr(encoder, "seen", self.data.digests[:0])).sum()):
+            notify(
+                f"{spec} was trained on {seen:,} of these {len(self.data):,} images. If their labels guided "
+                "its training or its selection, its scores here are too good."
+            )
+        return encoder
 
     def each(self, specs: Sequence[str], work: Callable[[str], T], stand_ins: bool = False) -> dict[str, T]:
         """``work(spec)`` for the encoders that can be used; the others are reported."""

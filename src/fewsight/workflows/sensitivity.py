@@ -100,7 +100,7 @@ def sensitivity(
         for index, each in enumerate(copies):
             for name, margins in measured.items():
                 names = {"encoder": name, "dataset": originals.name, "protocol": each.name}
-                own, beyond = margin_rows(margins[index], task.units[each.rows], **names)
+                own, beyond = margin_rows(margins[index], task.units[each.sources], **names)
                 rows += own
                 differences.append(beyond)
                 pairs += _pairs(name, each, margins[index], originals)

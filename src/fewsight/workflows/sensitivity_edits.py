@@ -39,6 +39,13 @@ class EditedCopies:
     edited: ImageSet
     sham: ImageSet
     folds: list[Fold]
+    donors: np.ndarray | None = None
+    """[k, 2] the originals that lent their backdrops."""
+
+    @property
+    def sources(self) -> np.ndarray:
+        """[k, sources] every original that went into a copy, its own first."""
+        return self.rows[:, None] if self.donors is None else np.column_stack([self.rows, self.donors])
 
 
 @dataclass(frozen=True)
@@ -114,7 +121,7 @@ class Editor:
         # Images without a backdrop are dealt after the others, so that each fold gets its share of donors.
         assignment = stratified_assignment(labels + ~found * self.task.classes, units, folds, self.task.seed)
         donors = {}
-        for row in np.flatnonzero(self.wanted & found):
+        for row in np.flatnonzero(self.wanted & found).tolist():
             usable = found & (assignment == assignment[row]) & (units != units[row])
             pools = [
                 np.flatnonzero(usable & (labels != labels[row])),
@@ -128,7 +135,9 @@ class Editor:
                 f"class. An object was found in {found.sum()} of {counted(len(found), 'image')}. Give your "
                 "own edits with --edited."
             )
-        if left := [self.originals.paths[row] for row in np.flatnonzero(self.wanted) if row not in donors]:
+        if left := [
+            self.originals.paths[row] for row in np.flatnonzero(self.wanted).tolist() if row not in donors
+        ]:
             notify(
                 "Left out of the background swap, for want of a plain backdrop or of a partner to swap "
                 f"with: {counted(len(left), 'image')} ({examples(left)})."
@@ -139,7 +148,8 @@ class Editor:
             (clean, mask), *others = map(self._with_mask, [rows[index], *donors[rows[index]]])
             return clean, *(edits.swap_backdrop(clean, np.asarray(mask), d, np.asarray(m)) for d, m in others)
 
-        return self._copies("background", rows, versions, folds_of(assignment))
+        copies = self._copies("background", rows, versions, folds_of(assignment))
+        return replace(copies, donors=np.array([donors[row] for row in rows]))
 
     def _folds(self) -> list[Fold]:
         labels, units = self.task.labels, self.task.units

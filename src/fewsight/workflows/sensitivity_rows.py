@@ -15,7 +15,10 @@ _UNDEFINED = {"value": None, "low": None, "high": None}
 
 
 def margin_rows(margins: Margins, units: np.ndarray, **names: Any) -> tuple[list[ResultRow], Difference]:
-    """The edit's rows, each with the sham's value as its baseline, and the edit less the sham."""
+    """The edit's rows, each with the sham's value as its baseline, and the edit less the sham.
+
+    ``units`` [k, sources] are those that went into each copy, its own first.
+    """
     drop, sham_drop = margins.clean - margins.edited, margins.clean - margins.sham
     everything = np.ones(len(units), dtype=bool)
 
@@ -34,7 +37,7 @@ def margin_rows(margins: Margins, units: np.ndarray, **names: Any) -> tuple[list
     right = margins.clean > 0
     flips: dict[str, Any] = _UNDEFINED | {"note": "no original was classified rightly"}
     if right.any():
-        flips = accuracy_interval(margins.edited[right] <= 0, units[right])._asdict()
+        flips = accuracy_interval(margins.edited[right] <= 0, units[right, 0])._asdict()
         flips["baseline"] = float((margins.sham[right] <= 0).mean())
     plain = estimated(lambda kept: float(drop[kept].mean()))[0]
     plain["note"] = plain.get("note") or f"standard deviation {drop.std(ddof=1):.3g}"
