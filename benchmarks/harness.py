@@ -44,3 +44,13 @@ def timed_command(*arguments: object) -> tuple[dict[str, Any], float]:
             command, env=os.environ | {"FEWSIGHT_CACHE": cache}, stdout=subprocess.PIPE, check=True
         )
         return json.loads(done.stdout), time.perf_counter() - started
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def with_interval(row: dict[str, Any], sign: str = "") -> str:
+    """A result row in points."""
+    value, low, high = (f"{100 * row[key]:{sign}.1f}" for key in ("value", "low", "high"))
+    return f"{value} ({low} to {high})"

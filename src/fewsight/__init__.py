@@ -10,12 +10,35 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    pass
+    from fewsight.core.errors import FewsightError
+    from fewsight.core.results import Difference, ResultRow, ScoredResult
+    from fewsight.core.training_result import TrainingResult
+    from fewsight.reporting.compare_record import CompareResult
+    from fewsight.reporting.sensitivity_record import SensitivityResult
+    from fewsight.workflows.cache import cache
+    from fewsight.workflows.compare import compare
+    from fewsight.workflows.cost import cost
+    from fewsight.workflows.demo import demo
+    from fewsight.workflows.embed import embed
+    from fewsight.workflows.evaluate import evaluate
+    from fewsight.workflows.export import export
+    from fewsight.workflows.inspect import InspectResult, inspect
+    from fewsight.workflows.predict import PredictResult, predict
+    from fewsight.workflows.pretrain import pretrain
+    from fewsight.workflows.report import report
+    from fewsight.workflows.run import run
+    from fewsight.workflows.sensitivity import sensitivity
 
 _HOMES = {
     "FewsightError": "core.errors",
     "ResultRow": "core.results",
     "Difference": "core.results",
+    "ScoredResult": "core.results",
+    "TrainingResult": "core.training_result",
+    "CompareResult": "reporting.compare_record",
+    "SensitivityResult": "reporting.sensitivity_record",
+    "InspectResult": "workflows.inspect",
+    "PredictResult": "workflows.predict",
     "run": "workflows.run",
     "demo": "workflows.demo",
     "inspect": "workflows.inspect",
@@ -31,7 +54,30 @@ _HOMES = {
     "cache": "workflows.cache",
 }
 
-__all__ = list(_HOMES)
+__all__ = [
+    "CompareResult",
+    "Difference",
+    "FewsightError",
+    "InspectResult",
+    "PredictResult",
+    "ResultRow",
+    "ScoredResult",
+    "SensitivityResult",
+    "TrainingResult",
+    "cache",
+    "compare",
+    "cost",
+    "demo",
+    "embed",
+    "evaluate",
+    "export",
+    "inspect",
+    "predict",
+    "pretrain",
+    "report",
+    "run",
+    "sensitivity",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,10 @@
 """The base of all settings, and dotted overrides such as ``optim.lr=0.001``."""
 
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from fewsight.core.errors import FewsightError, unknown_name
 
@@ -17,6 +16,14 @@ class Config(BaseModel):
     """Frozen settings that reject unknown keys and non-finite numbers."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _truth_is_no_number(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
+        value = convert(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ValueError("Input should be a number")
+        return value
 
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -92,8 +99,7 @@ def _unknown_setting(key: str, known: list[str]) -> FewsightError:
     leaf = key.rpartition(".")[2]
     same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
     if same_leaf:
-        nearest = get_close_matches(key, same_leaf, n=1, cutoff=0)[0]
-        return FewsightError(f"Unknown setting '{key}'. Did you mean '{nearest}'?")
+        return FewsightError(f"Unknown setting '{key}'. Did you mean {' or '.join(map(repr, same_leaf))}?")
     return unknown_name("setting", key, known)
 
 

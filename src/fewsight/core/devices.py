@@ -22,6 +22,13 @@ def resolve_device(name: str = "auto") -> torch.device:
     return torch.device(name.lower())
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def synchronise(device: torch.device) -> None:
     """Wait for queued work, so that a clock reading means something."""
     if device.type != "cpu":

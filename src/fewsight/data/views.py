@@ -126,6 +126,6 @@ def draw_boxes(
     areas = side**2 * rng.uniform(*area, (count, _CROP_ATTEMPTS))
     ratios = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), (count, _CROP_ATTEMPTS)))
     shapes = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)).round().astype(np.int64)
-    fits = ((shapes >= 1) & (shapes <= side)).all(axis=-1)
+    fits = (shapes.min(axis=-1) >= 1) & (shapes.max(axis=-1) <= side)
     shapes = np.where(fits.any(axis=1)[:, None], shapes[np.arange(count), fits.argmax(axis=1)], side)
     return np.hstack([rng.integers(side - shapes + 1), shapes])

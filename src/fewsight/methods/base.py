@@ -22,7 +22,8 @@ Readings = dict[str, torch.Tensor]
 class Setup(NamedTuple):
     backbone: Backbone
     views: ViewsConfig
-    classes: int = 0
+    classes: int
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Method(nn.Module, Generic[ConfigT]):
 
     def __init__(self, config: ConfigT, setup: Setup) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.batch_size = config, setup.batch_size
         self.student = setup.backbone
         self.views: list[View] = setup.views.global_views(setup.backbone.config.size, 1)
 

@@ -30,16 +30,16 @@ def contrastive_loss(projections: torch.Tensor, temperature: float) -> torch.Ten
 
 
 class Contrast(Criterion):
-    def __init__(self, config: SimclrConfig, width: int, outputs: int) -> None:
+    def __init__(self, config: SimclrConfig, width: int, outputs: int, batch_size: int) -> None:
         super().__init__()
-        self.temperature = config.temperature
+        self.temperature, self.similarity_macs = config.temperature, 2 * batch_size * outputs
         self.head = mlp((width, *config.hidden, outputs), batch_norm=True).append(nn.BatchNorm1d(outputs))
 
     def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
         return contrastive_loss(self.head(student.flatten(0, 1)).unflatten(0, (2, -1)), self.temperature)
 
     def macs(self, views: int) -> float:
-        return 3 * views * head_macs(self.head)
+        return 3 * views * (head_macs(self.head) + self.similarity_macs)
 
 
 class Simclr(JointEmbedding[SimclrConfig]):
@@ -51,7 +51,7 @@ class Simclr(JointEmbedding[SimclrConfig]):
         return {"simclr": {"hidden": (512,), "temperature": 0.2}}
 
     def make_criterion(self, width: int, outputs: int | None = None) -> Contrast:
-        return Contrast(self.config, width, outputs or self.config.outputs)
+        return Contrast(self.config, width, outputs or self.config.outputs, self.batch_size)
 
     def couples_batch(self) -> str:
         return "the contrastive loss"

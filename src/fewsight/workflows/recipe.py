@@ -55,7 +55,9 @@ class Recipe(Config):
 
     def build_method(self, backbone: Backbone, classes: int, seed: int) -> Method[Any]:
         with seeded(seed, "method"):
-            method = self.method_type(self.method_config, Setup(backbone, self.views, classes))
+            method = self.method_type(
+                self.method_config, Setup(backbone, self.views, classes, self.optim.batch_size)
+            )
         sgc: SgcConfig | None = getattr(self, "sgc", None)
         # At β = 0 and α = 1 the regulariser would only cost time.
         if sgc is not None and isinstance(method, JointEmbedding) and (sgc.beta, sgc.alpha) != (0, 1):

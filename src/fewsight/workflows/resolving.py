@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fewsight.core.config import build_config, flatten
+from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.image_set import ImageSet
@@ -99,9 +100,8 @@ def _backbone_kind(request: Request) -> Any:
 
 
 def _precision(recipe: Recipe, device: torch.device) -> str:
-    has_fast_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if recipe.optim.precision == "auto":
-        return "bf16" if has_fast_bf16 else "fp32"
+        return "bf16" if has_fast_bf16(device) else "fp32"
     return recipe.optim.precision
 
 

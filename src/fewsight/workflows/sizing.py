@@ -52,7 +52,7 @@ class Tier(NamedTuple):
 
 _TIERS = (
     Tier(0.08, 64, 32, ((32, 1), (64, 1), (128, 2)), 4, 96, 3),
-    Tier(0.4, 128, 40, ((32, 1), (64, 2), (128, 2), (256, 2)), 5, 128, 6),
+    Tier(0.4, 128, 40, ((32, 1), (64, 2), (128, 2), (256, 2)), 6, 128, 6),
     Tier(3.0, 256, 64, ((48, 1), (96, 2), (192, 3), (384, 2)), 8, 192, 8),
     Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
 )
@@ -116,12 +116,14 @@ def sized_settings(
         max(2, int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch) * patch,
     )
     view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
-    patch = chosen("backbone.patch", _nearest_divisor(size, size / tier.vit_grid))
+    # An even grid can be cut into blocks, and a map of at least 2×2 can carry a graph.
+    patch = chosen("backbone.patch", _nearest_divisor(max(1, size // 2), size / tier.vit_grid))
+    stages = tier.stages[: max(2, view_size.bit_length() - 2)]
     width = chosen("backbone.width", tier.vit_width)
     return {
         "backbone": {
             "size": size,
-            "stages": tier.stages,
+            "stages": stages,
             "patch": patch,
             "width": width,
             "depth": tier.vit_depth,

@@ -1,0 +1,83 @@
+"""The smallest settings that still go through every part of training."""
+
+import numpy as np
+import torch
+
+from fewsight.data.loading import load_images
+from fewsight.methods.registry import parse_method
+from fewsight.workflows.recipe import Request
+from fewsight.workflows.training import Training
+from tests.pictures import striped
+
+VIT = {"backbone.size": 16, "backbone.patch": 4, "backbone.width": 16, "backbone.depth": 2}
+CONV = {"backbone.size": 16, "backbone.stages": [[8, 1], [16, 1]]}
+_DINO = {"prototypes": 32, "hidden": [32], "bottleneck": 16}
+_DECODER = {"decoder_width": 16, "decoder_heads": 2}
+HEADS = {
+    "dino": _DINO,
+    "ibot": _DINO,
+    "simclr": {"hidden": [32], "outputs": 16},
+    "byol": {"hidden": 32, "outputs": 16},
+    "barlow": {"hidden": [32], "outputs": 16},
+    "mae": _DECODER,
+    "beit": {"codes": 8},
+    "aim": {"head_width": 16},
+    "xtra": _DECODER | {"block": 2, "bridge_hidden": 16, "head_hidden": 16},
+    "supervised": {},
+}
+CLASSES = ["a", "b", "c"]
+
+
+def settings_for(method, backbone=None):
+    kind = parse_method(method)[0]
+    head = {f"{kind.name}.{key}": value for key, value in HEADS[kind.name].items()}
+    return (
+        (backbone or (VIT if kind.needs_vit else CONV))
+        | head
+        | {"optim.batch_size": 6, "optim.precision": "fp32"}
+    )
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}".lower())]
+
+
+def make_images(count=12, bands=3, identical=False):
+    rng = np.random.default_rng(0)
+    pixels = np.stack([striped(rng, index % 3, 16, bands) for index in range(count)])
+    if identical:
+        pixels[:] = 128
+    return load_images((pixels, [CLASSES[index % 3] for index in range(count)]))
+
+
+def make_training(method, settings=None, *, backbone=None, images=None, budget="6steps"):
+    request = Request.read(method, budget=budget, overrides=settings_for(method, backbone) | (settings or {}))
+    return Training.of(request, images or make_images(), CLASSES, 0, torch.device("cpu"))
+
+
+def make_trainer(method, settings=None, **options):
+    """A prepared trainer and its timeline."""
+    training = make_training(method, settings, **options)
+    recipe = training.recipe()
+    trainer = training.trainer(recipe)
+    trainer.prepare()
+    return trainer, recipe.timeline(len(training.images))
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+
+
+def assert_same_tensors(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def assert_same_value_and_gradients(ours, theirs, inputs, tolerance=1e-5):
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
+    inputs = [tensor for tensor in inputs if tensor.requires_grad]
+    gradients = [
+        torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True) for loss in (ours, theirs)
+    ]
+    assert any(gradient is not None and gradient.abs().max() > 10 * tolerance for gradient in gradients[0])
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)
