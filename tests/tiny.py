@@ -4,7 +4,10 @@ import numpy as np
 import torch
 
 from fewsight.data.loading import load_images
+from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import parse_method
+from fewsight.nn.backbone import BackboneConfig
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.training import Training
 from tests.pictures import striped
@@ -24,7 +27,9 @@ HEADS = {
     "aim": {"head_width": 16},
     "xtra": _DECODER | {"block": 2, "bridge_hidden": 16, "head_hidden": 16},
     "supervised": {},
+    "distil": {"teacher_width": [24, 24]},
 }
+TEACHER = BackboneConfig(size=24, patch=8, width=24, depth=1)
 CLASSES = ["a", "b", "c"]
 
 
@@ -52,7 +57,10 @@ def make_images(count=12, bands=3, identical=False):
 
 def make_training(method, settings=None, *, backbone=None, images=None, budget="6steps"):
     request = Request.read(method, budget=budget, overrides=settings_for(method, backbone) | (settings or {}))
-    return Training.of(request, images or make_images(), CLASSES, 0, torch.device("cpu"))
+    images, cpu, teacher = images or make_images(), torch.device("cpu"), None
+    if method == "distil":
+        teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, cpu)
+    return Training.of(request, images, CLASSES, 0, cpu, teacher=teacher)
 
 
 def make_trainer(method, settings=None, **options):

@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from fewsight.core.errors import FewsightError
     from fewsight.core.results import Difference, ResultRow, ScoredResult
+    from fewsight.core.run_result import RunResult
     from fewsight.core.training_result import TrainingResult
     from fewsight.reporting.compare_record import CompareResult
     from fewsight.reporting.sensitivity_record import SensitivityResult
@@ -35,6 +36,7 @@ _HOMES = {
     "Difference": "core.results",
     "ScoredResult": "core.results",
     "TrainingResult": "core.training_result",
+    "RunResult": "core.run_result",
     "CompareResult": "reporting.compare_record",
     "SensitivityResult": "reporting.sensitivity_record",
     "InspectResult": "workflows.inspect",
@@ -61,6 +63,7 @@ __all__ = [
     "InspectResult",
     "PredictResult",
     "ResultRow",
+    "RunResult",
     "ScoredResult",
     "SensitivityResult",
     "TrainingResult",

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,9 +36,9 @@ def test_trains_and_exports(name, bands, tmp_path):
     training = make_training(name, images=images, backbone=VIT if bands == 3 else None)
     trainer, recipe, state = training.run(tmp_path, lambda: 0)
     assert (state.done, state.skipped) == (6, [])
-    trained = training.encoder("trained", trainer.method.encoder(), is_trained=True)
+    trained = training.encoder("trained", trainer.method.encoder(), recipe)
     features = trained.embed(images)
-    start = training.encoder("start", training.starting_backbone(recipe), is_trained=False).embed(images)
+    start = training.start(recipe).embed(images)
     assert np.isfinite(features).all() and np.abs(features - start).max() > 1e-3
     export_timm(trained, tmp_path / "timm")
     exported = runpy.run_path(str(tmp_path / "timm" / "load.py"))["embed"](
@@ -156,7 +157,7 @@ def test_an_accelerator_gives_the_cpus_loss(name, device):
     training = make_training(name, {"optim.precision": "fp32"})
     losses = []
     for where in (CPU, torch.device(device)):
-        placed = type(training).of(training.request, training.images, training.classes, 0, where)
+        placed = replace(training, device=where)
         trainer = placed.trainer(recipe := placed.recipe())
         trainer.prepare()
         losses.append([trainer.step(recipe.timeline(12).at(step))["loss"] for step in range(2)])

@@ -50,7 +50,8 @@ Method = Annotated[
     str | None,
     typer.Option(
         "--method",
-        help="dino, ibot, simclr, byol or barlow, each also with +sgc; mae, beit, aim, xtra or supervised.",
+        help="dino, ibot, simclr, byol or barlow, each also with +sgc; mae, beit, aim, xtra, "
+        "supervised or distil.",
         show_default="the recipe's, or dino",
     ),
 ]

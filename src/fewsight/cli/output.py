@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from fewsight.core.results import Result
+    from fewsight.core.run_result import RunResult
     from fewsight.core.training_result import TrainingResult
 
 ResultT = TypeVar("ResultT", bound="Result")
@@ -24,3 +25,12 @@ def show_training(result: "TrainingResult") -> None:
 
     show_scores(result)
     show_text(f"Report: {result.report}")
+
+
+def show_run(result: "RunResult") -> None:
+    from fewsight.reporting.tables import candidate_table
+    from fewsight.reporting.terminal import show_table, show_text
+
+    show_table(*candidate_table(result.candidates))
+    show_text("\n".join(filter(None, (result.reason, result.cross_validation_summary, *result.outlook))))
+    show_training(result)

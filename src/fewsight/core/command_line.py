@@ -15,8 +15,9 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
     """Options that are ``None`` are left out, lists repeat their flag, and data in memory show as DATA."""
     words = ["fewsight", name, _word(data)]
     for option, value in options.items():
-        for item in value if isinstance(value, list) and option == "protocol" else [value]:
-            words += [] if item is None else [f"--{option.replace('_', '-')}", _word(item)]
+        flag = f"--{option.replace('_', '-')}"
+        for item in value if isinstance(value, list) and option in ("protocol", "encoder") else [value]:
+            words += [flag] * item if isinstance(item, bool) else [] if item is None else [flag, _word(item)]
     for key, value in parse_overrides(settings).items():
         if value is not None:
             literal = "".join(tomli_w.dumps({"_": value}).removeprefix("_ = ").split()).replace(",]", "]")

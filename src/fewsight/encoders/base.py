@@ -8,9 +8,12 @@ from fewsight.data.image_set import ImageSet
 
 
 class Encoder(Protocol):
-    name: str
-    """As shown in result rows."""
-    parameter_count: int
+    @property
+    def name(self) -> str:
+        """As shown in result rows."""
+
+    @property
+    def parameter_count(self) -> int: ...
 
     def fingerprint(self) -> str | None:
         """Changes with anything but the images that changes the features. ``None``: do not cache."""

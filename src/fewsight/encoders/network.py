@@ -1,13 +1,17 @@
 """A backbone of ours as a frozen encoder, and its stored form."""
 
+import copy
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from pydantic import ValidationError
+from torch import nn
 
+from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import progress
 from fewsight.core.run_folder import RunFolder
@@ -17,10 +21,13 @@ from fewsight.data.views_input import standardise, unit_images
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
+from fewsight.nn.whitening import blank_whitening, fit_whitening
 
 ENCODER = "encoder.safetensors"
 SEEN = "seen.safetensors"
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_WHITENING = "whitening"
+_IMAGES_TO_WHITEN_ON = 4000
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
 
@@ -31,37 +38,65 @@ Readout = Callable[[Backbone, torch.Tensor], torch.Tensor]
 def input_scaling(scaling: PixelScaling, config: BackboneConfig) -> PixelScaling:
     """The data's own scaling, or with ImageNet's mean and deviation where the recipe asks and bands allow."""
     use_imagenet = config.normalise == "imagenet" and scaling.bands == 3
-    return scaling.model_copy(update=_IMAGENET) if use_imagenet else scaling
+    return scaling.model_copy(update=IMAGENET) if use_imagenet else scaling
 
 
+@dataclass(frozen=True, eq=False)
 class NetworkEncoder:
-    def __init__(
-        self,
-        name: str,
-        backbone: Backbone,
-        scaling: PixelScaling,
-        device: torch.device,
-        seen: np.ndarray | None = None,
-    ) -> None:
-        self.name, self.backbone, self.scaling, self.device = (
-            name,
-            backbone.to(device).eval(),
-            scaling,
-            device,
+    name: str
+    backbone: Backbone
+    scaling: PixelScaling
+    device: torch.device
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.uint64))
+    """Digests of the images it was trained on, by which a later test set is checked for leaks."""
+    whitening: nn.Linear | None = None
+    outside: tuple[str, ...] = ()
+    """The released models that it started from or was taught by."""
+    whitening_power: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.network().to(self.device).eval()
+
+    def network(self) -> nn.ModuleDict:
+        return nn.ModuleDict(
+            {"backbone": self.backbone} | ({_WHITENING: self.whitening} if self.whitening else {})
         )
-        self.seen = np.zeros(0, dtype=np.uint64) if seen is None else seen
-        """Digests of the images it was trained on, by which a later test set is checked for leaks."""
-        self.parameter_count = sum(parameter.numel() for parameter in backbone.parameters())
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.network().parameters())
+
+    def pooled(self, batch: torch.Tensor) -> torch.Tensor:
+        """The features of standardised images [B, C, S, S]."""
+        features = self.backbone.pooled(batch)
+        return features if self.whitening is None else self.whitening(features)
+
+    def whitened(self, images: ImageSet, power: float) -> "NetworkEncoder":
+        """With whitening fitted on a sample of ``images``; with none if ``power`` is 0."""
+        plain = replace(self, whitening=None, whitening_power=0.0)
+        if not power:
+            return plain
+        sample = images.subset(np.argsort(images.digests, kind="stable")[:_IMAGES_TO_WHITEN_ON])
+        seen = np.union1d(self.seen, sample.digests)
+        return replace(
+            self, whitening=fit_whitening(plain.embed(sample), power), whitening_power=power, seen=seen
+        )
+
+    def quick(self) -> "NetworkEncoder":
+        """A bfloat16 copy where that is faster, for features to learn from: they are a few percent off."""
+        if self.whitening is not None or not has_fast_bf16(self.device):
+            return self
+        return replace(self, backbone=copy.deepcopy(self.backbone).bfloat16())
 
     def fingerprint(self) -> str:
         settings = self.backbone.config.model_dump_json() + self.scaling.model_dump_json()
-        digest = hashlib.blake2b(settings.encode(), digest_size=16)
-        for tensor in self.backbone.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()
+        digest = hashlib.sha256(settings.encode())
+        for tensor in self.network().state_dict().values():
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()[:32]
 
     def embed(self, images: ImageSet) -> np.ndarray:
-        return self.read_out(images, lambda backbone, batch: backbone.pooled(batch))
+        return self.read_out(images, lambda _, batch: self.pooled(batch))
 
     def tokens(self, images: ImageSet) -> np.ndarray:
         return self.read_out(images, lambda backbone, batch: backbone.probe_tokens(batch))
@@ -79,13 +114,14 @@ class NetworkEncoder:
         store = images.with_bands(self.backbone.bands).store(source_size or config.size)
         per_image = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
         batch_size = max(4, _VALUES_AT_ONCE[self.device.type] // per_image)
+        dtype = next(self.backbone.parameters()).dtype
         output = np.zeros((0, self.backbone.width), dtype=np.float32)
         with torch.inference_mode(), progress(f"Embedding with {self.name}", len(store)) as advance:
             for start in range(0, len(store), batch_size):
                 rows = np.arange(start, min(start + batch_size, len(store)))
                 batch = unit_images(store.take(rows), self.scaling, self.device)
                 batch = standardise(batch if view is None else view(batch), self.scaling)
-                values = readout(self.backbone, batch).cpu().numpy()
+                values = readout(self.backbone, batch.to(dtype)).float().cpu().numpy()
                 if start == 0:
                     output = np.empty((len(store), *values.shape[1:]), dtype=np.float32)
                 output[rows] = values
@@ -95,17 +131,25 @@ class NetworkEncoder:
     def save(self, folder: Path) -> None:
         write_tensors(folder / SEEN, {"digests": torch.from_numpy(self.seen.view(np.int64))}, {})
         description = {"backbone": self.backbone.config.model_dump(), "scaling": self.scaling.model_dump()}
-        write_tensors(folder / ENCODER, self.backbone.state_dict(), description)
+        tensors = self.backbone.state_dict()
+        if self.whitening is not None:
+            tensors |= self.whitening.state_dict(prefix=f"{_WHITENING}.")
+        write_tensors(
+            folder / ENCODER, tensors, description | {"outside": self.outside, "whiten": self.whitening_power}
+        )
 
     @classmethod
     def load(cls, path: str | Path, device: torch.device, name: str | None = None) -> "NetworkEncoder":
         folder = RunFolder.open(path)
-        file = folder.path / ENCODER
-        if not file.exists():
+        if not (folder.path / ENCODER).exists():
             is_training = folder.kind in ("run", "pretrain")
             fix = "Repeat its command to finish it." if is_training else "Name an output of run or pretrain."
             raise FewsightError(f"{folder.path} holds no trained encoder. {fix}")
-        fix = "Restore it, or train again."
+        return cls.read(folder.path, device, name or str(path))
+
+    @classmethod
+    def read(cls, folder: Path, device: torch.device, name: str) -> "NetworkEncoder":
+        file, fix = folder / ENCODER, "Restore it, or train again."
         tensors, description = read_tensors(file, fix)
         try:
             config = BackboneConfig.model_validate(description["backbone"])
@@ -113,9 +157,23 @@ class NetworkEncoder:
         except (KeyError, ValidationError) as error:
             raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
         backbone = build_backbone(config, scaling.bands, seed=0)
+        extra = {
+            key.partition(".")[2]: tensors.pop(key) for key in list(tensors) if key.startswith(_WHITENING)
+        }
         load_strictly(backbone, tensors, file)
-        seen = read_tensors(folder.path / SEEN, fix)[0]["digests"].numpy().view(np.uint64)
-        return cls(name or str(path), backbone, scaling, device, seen)
+        if (whitening := blank_whitening(backbone.width) if extra else None) is not None:
+            load_strictly(whitening, extra, file)
+        seen = read_tensors(folder / SEEN, fix)[0]["digests"].numpy().view(np.uint64)
+        return cls(
+            name,
+            backbone,
+            scaling,
+            device,
+            seen,
+            whitening,
+            tuple(description["outside"]),
+            description["whiten"],
+        )
 
 
 def untrained_encoder(

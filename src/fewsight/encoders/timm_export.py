@@ -1,118 +1,75 @@
-"""An encoder of ours as files that timm loads, with code that needs nothing of ours."""
+"""An encoder of ours as files that timm loads."""
 
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from safetensors.torch import save
 
-from fewsight.core.errors import FewsightError
-from fewsight.core.files import write_bytes, write_json, write_text
-from fewsight.data.resizing import resize
-from fewsight.data.views_input import standardise, unit_images
+from fewsight.core.files import write_bytes, write_json
+from fewsight.encoders.export_snippet import folded_statistics, write_checked_snippet
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.nn.patches import block_ids, causal_mask
+from fewsight.nn.transformer import NORM_EPS
 
-TOLERANCE = 1e-4
-
-_SNIPPET = '''\
-import json
-from pathlib import Path
-
-import numpy as np
-import timm
-import torch
-from PIL import Image, ImageOps
-from safetensors.torch import load_file
-
-folder = {folder}
+_IMPORTS = "import timm\nimport torch\nfrom safetensors.torch import load_file"
+_LOADING = """\
 config = json.loads((folder / "config.json").read_text())
-model = getattr(timm.models, config["class"])(**config["model_args"]).eval()
-model.load_state_dict(load_file(folder / "model.safetensors"))
-
-
-def preprocess(image):
-    """A PIL picture, or a uint8, uint16 or float array [height, width, bands], as the model's input."""
-    size, low, high, mean, std = (config["input"][key] for key in ("size", "low", "high", "mean", "std"))
-    if isinstance(image, Image.Image):
-        image = ImageOps.exif_transpose(image)
-        if image.mode not in ("I;16", "I;16B", "F"):
-            image = image.convert("RGB" if len(mean) == 3 else "L")
-    pixels = np.atleast_3d(image)
-    if pixels.dtype != np.uint8:
-        pixels = pixels.astype(np.float32) / (65535 if pixels.dtype.kind in "iu" else 1)
-    planes = [Image.fromarray(band).resize((size, size), Image.BICUBIC) for band in pixels.transpose(2, 0, 1)]
-    values = np.dstack(planes) / (255 if pixels.dtype == np.uint8 else 1)
-    unit = ((values - low) / np.subtract(high, low)).clip(0, 1)
-    return torch.from_numpy(np.nan_to_num((unit - mean) / std)).permute(2, 0, 1).float()
-
-
-@torch.no_grad()
-def embed(images):
-    """Features [images, width]."""
-    return model(torch.stack([preprocess(image) for image in images]){mask})
-'''
+model = {constructor}**config["model_args"]).eval()
+model.load_state_dict(load_file(folder / "model.safetensors"))"""
+_OTHER_EPS = """
+for module in model.modules():
+    if isinstance(module, torch.nn.LayerNorm):
+        module.eps = config["norm_eps"]"""
 _MASK = ', attn_mask=torch.tensor(config["attention_mask"], dtype=torch.float32).log()'
+_WHITENING = '\nwhitening = load_file(folder / "whitening.safetensors")'
 
 
 def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
     """Write the files, and return the loading snippet and how far its features are from ours."""
-    backbone, config = encoder.backbone, encoder.backbone.config
-    kind, arguments, weights = backbone.timm_model()
-    described: dict[str, Any] = {
-        "class": kind,
-        "model_args": arguments,
-        "input": {"size": config.size, **encoder.scaling.model_dump()},
-    }
+    config = encoder.backbone.config
+    kind, arguments, weights = encoder.backbone.timm_model()
+    described: dict[str, Any] = {"model_args": arguments}
+    if config.kind == "timm":
+        constructor = 'timm.create_model(config["architecture"], '
+        described |= _for_create_model(encoder, kind)
+    else:
+        constructor = f"timm.models.{kind}("
+    loading, mask = _LOADING.format(constructor=constructor), ""
+    if config.kind == "vit" and config.norm_eps != NORM_EPS:
+        described["norm_eps"], loading = config.norm_eps, loading + _OTHER_EPS
     if config.kind == "vit" and config.causal_block:
-        mask = causal_mask(block_ids(config.grid, config.grid, config.causal_block))
-        described["attention_mask"] = mask.int().tolist()
+        order = block_ids(config.grid, config.grid, config.causal_block)
+        described["attention_mask"], mask = causal_mask(order).int().tolist(), _MASK
     elif config.kind == "vit":
-        described |= _for_create_model(encoder)
+        described |= _for_create_model(encoder, "vit_tiny_patch16_224")
     write_bytes(
-        folder / "model.safetensors", save({name: tensor.contiguous() for name, tensor in weights.items()})
+        folder / "model.safetensors", save({key: value.contiguous() for key, value in weights.items()})
     )
     write_json(folder / "config.json", described)
-    mask_argument = _MASK if "attention_mask" in described else ""
-    snippet = _SNIPPET.format(folder=f"Path({str(folder.resolve())!a})", mask=mask_argument)
-    difference = _largest_difference(encoder, snippet)
-    if not difference <= TOLERANCE:
-        raise FewsightError(
-            f"The model in {folder} gives features up to {difference:.2g} from ours with this version "
-            "of timm, so do not use it. Upgrade timm and fewsight, and export again."
-        )
-    write_text(folder / "load.py", _SNIPPET.format(folder="Path(__file__).parent", mask=mask_argument))
-    return snippet, difference
+    whitening, running = torch_ending(encoder, folder, f"model(torch.from_numpy(batch){mask})")
+    return write_checked_snippet(encoder, folder, "timm", _IMPORTS, loading + whitening, running)
 
 
-def _for_create_model(encoder: NetworkEncoder) -> dict[str, Any]:
+def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[str, str]:
+    """The code that loads any whitening, whose file is written here, and that gives the features."""
+    running = f"    with torch.no_grad():\n        features = {features}\n"
+    if encoder.whitening is None:
+        return "", f"{running}    return features"
+    tensors = {key: value.contiguous() for key, value in encoder.whitening.state_dict().items()}
+    write_bytes(folder / "whitening.safetensors", save(tensors))
+    return _WHITENING, f'{running}    return features @ whitening["weight"].T + whitening["bias"]'
+
+
+def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
     """What ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides every size of the base."""
-    size, scaling = encoder.backbone.config.size, encoder.scaling
-    span = np.subtract(scaling.high, scaling.low)
+    size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
     preprocessing = {
-        "input_size": [scaling.bands, size, size],
-        "mean": (scaling.low + span * scaling.mean).tolist(),
-        "std": (span * scaling.std).tolist(),
+        "input_size": [encoder.scaling.bands, size, size],
+        "mean": mean,
+        "std": std,
         "interpolation": "bicubic",
         "crop_pct": 1.0,
         "crop_mode": "squash",
         "num_classes": 0,
     }
-    return {"architecture": "vit_tiny_patch16_224", "num_classes": 0, "pretrained_cfg": preprocessing}
-
-
-@torch.no_grad()
-def _largest_difference(encoder: NetworkEncoder, snippet: str) -> float:
-    """Runs the very code that the user is given, on made-up images in the encoder's range of values."""
-    scaling, size = encoder.scaling, encoder.backbone.config.size
-    images = np.random.default_rng(0).uniform(
-        scaling.low, scaling.high, (3, size + 5, size + 9, scaling.bands)
-    )
-    images = (images * 255).astype(np.uint8) if scaling.is_identity else images.astype(np.float32)
-    resized = np.stack([resize(image, size) for image in images])
-    ours = encoder.backbone.pooled(standardise(unit_images(resized, scaling, encoder.device), scaling))
-    namespace: dict[str, Any] = {}
-    with torch.random.fork_rng(devices=[]):
-        exec(snippet, namespace)
-    return float((namespace["embed"](images) - ours).abs().max())
+    return {"architecture": architecture, "num_classes": 0, "pretrained_cfg": preprocessing}

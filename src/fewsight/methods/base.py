@@ -31,16 +31,18 @@ class Batch:
     views: list[torch.Tensor]
     """One standardised [B, C, S, S] tensor for each of the method's views."""
     labels: torch.Tensor
-    """[B] class codes; -1 unless the method needs labels."""
+    """[B] class codes; -1 where there is none, and always for a method without a classifier."""
     drawn: dict[str, torch.Tensor] = field(default_factory=dict)
     """What the method's ``draw`` gave."""
+    rows: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
+    """[B] which training images these are."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def part(self, rows: slice) -> "Batch":
         drawn = {name: tensor[rows] for name, tensor in self.drawn.items()}
-        return Batch([view[rows] for view in self.views], self.labels[rows], drawn)
+        return Batch([view[rows] for view in self.views], self.labels[rows], drawn, self.rows[rows])
 
 
 class Method(nn.Module, Generic[ConfigT]):
@@ -52,6 +54,8 @@ class Method(nn.Module, Generic[ConfigT]):
     judged_by: ClassVar[str] = "knn"
     """The protocol that the verdict rests on. It is fixed here so that it is never picked by its result."""
     needs_labels: ClassVar[bool] = False
+    has_fixed_targets: ClassVar[bool] = False
+    """Whether an image's target is given from outside, so that views should keep most of the image."""
     needs_vit: ClassVar[str] = ""
     """Why the method cannot train a convolutional net, if it cannot."""
 
@@ -109,6 +113,10 @@ class Method(nn.Module, Generic[ConfigT]):
     def encoder(self) -> Backbone:
         """The backbone to keep."""
         return self.student
+
+    def classifier(self) -> nn.Linear | None:
+        """The layer from pooled features to classes, if the method learns from labels."""
+        return None
 
     def illustrate(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Titled rows of standardised images [B, C, S, S] that show the method's task."""

@@ -9,6 +9,7 @@ from fewsight.methods.base import Method
 from fewsight.methods.beit import Beit
 from fewsight.methods.byol import Byol
 from fewsight.methods.dino import Dino
+from fewsight.methods.distil import Distil
 from fewsight.methods.ibot import Ibot
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.mae import Mae
@@ -16,7 +17,7 @@ from fewsight.methods.simclr import Simclr
 from fewsight.methods.supervised import Supervised
 from fewsight.methods.xtra import Xtra
 
-_ALL: list[type[Method[Any]]] = [Dino, Ibot, Simclr, Byol, Barlow, Mae, Beit, Aim, Xtra, Supervised]
+_ALL: list[type[Method[Any]]] = [Dino, Ibot, Simclr, Byol, Barlow, Mae, Beit, Aim, Xtra, Supervised, Distil]
 METHODS = {method.name: method for method in _ALL}
 
 

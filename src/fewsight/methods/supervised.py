@@ -1,9 +1,5 @@
 """The papers' supervised baseline: cross-entropy on the labelled images, from scratch or from ``--init``."""
 
-from typing import Any
-
-import numpy as np
-import torch
 from pydantic import Field
 from torch import nn
 from torch.nn import functional
@@ -25,15 +21,12 @@ class Supervised(Method[SupervisedConfig]):
     name = "supervised"
     config_type = SupervisedConfig
     needs_labels = True
+    has_fixed_targets = True
 
     def __init__(self, config: SupervisedConfig, setup: Setup) -> None:
         super().__init__(config, setup)
         self.head = nn.Linear(self.student.width, setup.classes)
         initialise_linears(self.head)
-
-    @classmethod
-    def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
-        return {"views": {"global_area": (0.5, 1.0), "grey": 0.0}}
 
     def forward(self, batch: Batch, clock: Clock) -> Losses:
         logits = self.head(self.student.pooled(batch.views[0])).float()
@@ -43,10 +36,8 @@ class Supervised(Method[SupervisedConfig]):
             )
         }
 
-    @torch.no_grad()
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        """The trained head on the encoder's ``features`` [n, D]."""
-        return self.head(torch.tensor(features, device=self.head.weight.device)).cpu().numpy()
+    def classifier(self) -> nn.Linear:
+        return self.head
 
     def macs(self) -> float:
         size = self.views[0].output_size

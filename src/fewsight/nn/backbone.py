@@ -10,7 +10,7 @@ from fewsight.core.config import Config
 
 
 class BackboneConfig(Config):
-    kind: Literal["vit", "conv"] = "vit"
+    kind: Literal["vit", "conv", "timm"] = "vit"
     size: int = Field(64, ge=8)
     """The side of the input, in pixels."""
     normalise: Literal["data", "imagenet"] = "data"
@@ -18,6 +18,9 @@ class BackboneConfig(Config):
 
     stages: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(((32, 1), (64, 1), (128, 2)), min_length=2)
     """``conv``: the width and number of 3×3 layers of each stage. A stage halves the resolution."""
+
+    name: str = ""
+    """``timm``: the architecture, such as ``resnet18``."""
 
     patch: PositiveInt = 8
     width: PositiveInt = 192
@@ -32,6 +35,7 @@ class BackboneConfig(Config):
     causal_block: int = Field(0, ge=0)
     """Above 0, a patch sees only blocks of this many patches a side up to its own, in raster order."""
     drop_path: float = Field(0.0, ge=0, lt=1)
+    norm_eps: float = Field(1e-6, gt=0)
 
     @property
     def grid(self) -> int:
@@ -39,6 +43,10 @@ class BackboneConfig(Config):
 
     def token_grid(self, size: int) -> int:
         """Tokens a side, for an input of this size."""
+        if self.kind == "timm":
+            from fewsight.nn.timm_net import measure
+
+            return measure(self.name, self.size, size).grid
         return size // self.patch if self.kind == "vit" else -(-size // 2 ** len(self.stages))
 
     @model_validator(mode="after")
@@ -72,6 +80,10 @@ class Backbone(nn.Module):
     bands: int
     width: int
 
+    @property
+    def token_width(self) -> int:
+        return self.width
+
     def forward(self, images: torch.Tensor) -> Encoded:
         raise NotImplementedError
 
@@ -92,6 +104,10 @@ class Backbone(nn.Module):
         pooled, tokens = self(images)
         return (tokens @ pooled[..., None]).squeeze(-1)
 
+    def layers(self) -> list[list[nn.Parameter]]:
+        """Every parameter, by depth: the input layer's, then each block's."""
+        raise NotImplementedError
+
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
-        """The class in ``timm.models``, its arguments, and weights that give the same features."""
+        """timm's class or architecture, its arguments, and weights that give the same features."""
         raise NotImplementedError

@@ -1,5 +1,7 @@
 """From settings to an untrained backbone."""
 
+import torch
+
 from fewsight.core.devices import seeded
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.vit import VisionTransformer
@@ -12,5 +14,13 @@ def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
             return VisionTransformer(config, bands)
         # Importing timm takes seconds, which a ViT need not pay.
         from fewsight.nn.conv import ConvNet
+        from fewsight.nn.timm_net import TimmNet
 
-        return ConvNet(config, bands)
+        return (ConvNet if config.kind == "conv" else TimmNet)(config, bands)
+
+
+def parameter_count(config: BackboneConfig, bands: int, is_whitened: bool = False) -> int:
+    with torch.device("meta"):
+        backbone = build_backbone(config, bands, 0)
+    whitening = is_whitened * backbone.width * (backbone.width + 1)
+    return sum(parameter.numel() for parameter in backbone.parameters()) + whitening

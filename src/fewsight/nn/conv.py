@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from timm.models.efficientnet import EfficientNet, decode_arch_def
+from torch import nn
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 
@@ -54,6 +55,10 @@ class ConvNet(Backbone):
         for stage in self.net.blocks:
             maps.append(stage(maps[-1]))
         return maps
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        stem = [*self.net.conv_stem.parameters(), *self.net.bn1.parameters()]
+        return [stem, *(list(block.parameters()) for stage in self.net.blocks for block in stage)]
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         return "EfficientNet", self._arguments(), self.net.state_dict()

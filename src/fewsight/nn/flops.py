@@ -1,8 +1,12 @@
 """Multiply-adds of one forward pass on one image, from the sizes alone. Only matrix work counts."""
 
+from functools import cache
+
+import torch
 from torch import nn
 
-from fewsight.nn.backbone import Backbone
+from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.build import build_backbone
 from fewsight.nn.heads import Prototypes
 
 
@@ -18,6 +22,8 @@ def head_macs(head: nn.Module) -> float:
 
 def input_layer_macs(backbone: Backbone, size: int) -> float:
     config = backbone.config
+    if config.kind == "timm":
+        return 0.0
     if config.kind == "conv":
         return ((size + 1) // 2) ** 2 * 9 * backbone.bands * config.stages[0][0]
     return (size // config.patch) ** 2 * config.patch**2 * backbone.bands * config.width
@@ -28,6 +34,10 @@ def backbone_macs(
 ) -> float:
     """``kept`` is the number of patches that a ViT is given, if not all."""
     config = backbone.config
+    if config.kind == "timm":
+        from fewsight.nn.timm_net import measure
+
+        return measure(config.name, config.size, size, backbone.bands).macs
     if config.kind == "conv":
         macs, before = 0.0, backbone.bands
         for width, layers in config.stages:
@@ -42,6 +52,13 @@ def backbone_macs(
     # On average, drop path skips this share of each block.
     skipped = [getattr(block, "drop_path", 0.0) for block in backbone.get_submodule("blocks").children()]
     return input_layer_macs(backbone, size) + sum(m * (1 - s) for m, s in zip(blocks, skipped, strict=True))
+
+
+@cache
+def inference_flops(config: BackboneConfig, bands: int) -> float:
+    """For the features of one whole image."""
+    with torch.device("meta"):
+        return 2 * backbone_macs(build_backbone(config, bands, 0), config.size, pooled_only=True)
 
 
 def trained_backbone_macs(

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fewsight.nn.matmul import Linear, linear
+
 NORM_EPS = 1e-6
 
 
@@ -11,8 +13,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.proj = Linear(width, width)
 
     def _split_heads(self, x: torch.Tensor, parts: int) -> tuple[torch.Tensor, ...]:
         return tuple(part.transpose(1, 2) for part in x.unflatten(-1, (parts, self.heads, -1)).unbind(2))
@@ -20,8 +22,8 @@ class Attention(nn.Module):
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None, first_only: bool) -> torch.Tensor:
         if first_only:
             width, weight, bias = x.shape[-1], self.qkv.weight, self.qkv.bias
-            (query,) = self._split_heads(functional.linear(x[:, :1], weight[:width], bias[:width]), 1)
-            key, value = self._split_heads(functional.linear(x, weight[width:], bias[width:]), 2)
+            (query,) = self._split_heads(linear(x[:, :1], weight[:width], bias[:width]), 1)
+            key, value = self._split_heads(linear(x, weight[width:], bias[width:]), 2)
         else:
             query, key, value = self._split_heads(self.qkv(x), 3)
         mixed = functional.scaled_dot_product_attention(query, key, value, mask)
@@ -36,8 +38,8 @@ class Attention(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, out: int | None = None) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, out or width)
+        self.fc1 = Linear(width, hidden)
+        self.fc2 = Linear(hidden, out or width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.fc2(functional.gelu(self.fc1(x)))
@@ -53,13 +55,15 @@ class LayerScale(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, layer_scale: float = 0.0, drop_path: float = 0.0) -> None:
+    def __init__(
+        self, width: int, heads: int, layer_scale: float = 0.0, drop_path: float = 0.0, eps: float = NORM_EPS
+    ) -> None:
         super().__init__()
         self.drop_path = drop_path
-        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm1 = nn.LayerNorm(width, eps=eps)
         self.attn = Attention(width, heads)
         self.ls1 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
-        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.norm2 = nn.LayerNorm(width, eps=eps)
         self.mlp = Mlp(width, 4 * width)
         self.ls2 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
 

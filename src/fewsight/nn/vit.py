@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
+from fewsight.nn.matmul import linear
 from fewsight.nn.patches import block_ids, causal_mask, patchify, position_resampler, sincos_positions
-from fewsight.nn.transformer import NORM_EPS, Block, initialise_linears
+from fewsight.nn.transformer import Block, initialise_linears
 
 _ATTENTIVE_BLOCKS = 6
 
@@ -21,7 +22,7 @@ class PatchEmbed(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         patches = patchify(images, self.proj.stride[0])
-        return functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+        return linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 class VisionTransformer(Backbone):
@@ -43,8 +44,10 @@ class VisionTransformer(Backbone):
             fixed = functional.pad(sincos_positions(config.grid, width), (0, 0, self.prefix_length, 0))
             self.pos_embed = nn.Parameter(fixed[None], requires_grad=False)
         rates = [config.drop_path * index / max(1, config.depth - 1) for index in range(config.depth)]
-        self.blocks = nn.ModuleList(Block(width, config.heads, config.layer_scale, rate) for rate in rates)
-        self.norm = nn.LayerNorm(width, eps=NORM_EPS)
+        self.blocks = nn.ModuleList(
+            Block(width, config.heads, config.layer_scale, rate, config.norm_eps) for rate in rates
+        )
+        self.norm = nn.LayerNorm(width, eps=config.norm_eps)
         initialise_linears(self)
 
     def forward(
@@ -86,6 +89,12 @@ class VisionTransformer(Backbone):
         last: Any = self.blocks[-1]
         attention = last.attn.first_token_attention(last.norm1(self._before_last_block(images)))
         return attention[:, self.prefix_length :]
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        layers = [[*self.parameters(recurse=False), *self.patch_embed.parameters()]]
+        layers += [list(block.parameters()) for block in self.blocks]
+        layers[-1] += self.norm.parameters()
+        return layers
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         config = self.config

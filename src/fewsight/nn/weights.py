@@ -31,7 +31,12 @@ def read_tensors(path: Path, fix: str) -> tuple[dict[str, torch.Tensor], dict[st
         raise FewsightError(f"{path} is missing, cut off or damaged ({error}). {fix}") from error
 
 
-def load_strictly(module: nn.Module, tensors: Mapping[str, torch.Tensor], source: Path) -> None:
+def load_strictly(
+    module: nn.Module,
+    tensors: Mapping[str, torch.Tensor],
+    source: Path | str,
+    fix: str = "Use the file as fewsight wrote it.",
+) -> None:
     """No weight is left as it was, and none in the file goes unused."""
     expected = module.state_dict()
     matched = {name for name in expected if name in tensors and tensors[name].shape == expected[name].shape}
@@ -40,6 +45,6 @@ def load_strictly(module: nn.Module, tensors: Mapping[str, torch.Tensor], source
         raise FewsightError(
             f"The weights in {source} do not fit the model: {len(matched)} matched, "
             f"{len(missing)} missing and {len(unexpected)} unexpected, such as {(missing or unexpected)[0]}. "
-            "Use the file as fewsight wrote it."
+            f"{fix}"
         )
     module.load_state_dict(tensors)

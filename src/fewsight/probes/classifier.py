@@ -12,7 +12,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json, write_bytes, write_json
 from fewsight.probes.calibration import fit_sharpness
 from fewsight.probes.folds import folds_of, stratified_assignment
-from fewsight.probes.linear import fit_linear
+from fewsight.probes.linear import LinearModel, fit_linear
 from fewsight.probes.novelty import Novelty
 from fewsight.probes.reference_distances import distances_to
 from fewsight.probes.stored_probe import StoredProbe
@@ -48,12 +48,23 @@ class Classifier:
                 logits[test] = partial.logits(features[test])
                 # An image whose class the fold never saw says nothing about the finished classifier.
                 held_out[test] = np.isin(labels[test], labels[train])
-        return cls(
-            list(classes),
-            StoredProbe("linear", {"weight": model.weight, "bias": model.bias}),
-            fit_sharpness(logits[held_out], labels[held_out]),
-            Novelty.fit(features, units, seed),
+        return cls.of(
+            model, fit_sharpness(logits[held_out], labels[held_out]), classes, features, units, seed
         )
+
+    @classmethod
+    def of(
+        cls,
+        model: LinearModel,
+        sharpness: float,
+        classes: list[str],
+        seen: np.ndarray,
+        units: np.ndarray,
+        seed: int,
+    ) -> "Classifier":
+        """A fitted and calibrated model. ``seen`` [n, D] are the features that count as familiar."""
+        probe = StoredProbe("linear", {"weight": model.weight, "bias": model.bias})
+        return cls(list(classes), probe, sharpness, Novelty.fit(seen, units, seed))
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """[n, C], in the order of ``classes``."""

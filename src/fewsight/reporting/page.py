@@ -28,7 +28,11 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": tables.percent, "points": tables.points, "p_value": tables.p_value}
-    environment.globals |= {"score_table": tables.score_table, "difference_table": tables.difference_table}
+    environment.globals |= {
+        "score_table": tables.score_table,
+        "difference_table": tables.difference_table,
+        "candidate_table": tables.candidate_table,
+    }
     write_text(path, environment.get_template(template).render(version=fewsight.__version__, **context))
     return path
 

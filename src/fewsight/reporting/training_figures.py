@@ -30,7 +30,7 @@ def scores_figure(rows: Sequence[ResultRow]) -> Figure:
         axes.plot(np.array([row.low, row.high]), [place, place], color=colour, linewidth=2)
         axes.plot(np.array([row.value]), [place], "o", color=colour, markersize=5, clip_on=False)
     axes.axvline(rows[0].baseline or 0, color=MUTED, linestyle=":")
-    axes.set_yticks(range(len(rows)), [f"{row.encoder}, {row.protocol}" for row in ordered])
+    axes.set_yticks(range(len(rows)), [f"{plain(row.encoder, 34)}, {row.protocol}" for row in ordered])
     axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="test accuracy")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x", alpha=0.25)

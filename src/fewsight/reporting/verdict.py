@@ -35,18 +35,60 @@ def training_verdict(rows: Sequence[ResultRow], differences: Sequence[Difference
     if "pixels" in gains:
         versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gains["pixels"])]
         sentences.append(f"That {versus} raw pixels, which score {percent(scores['pixels'].value)}.")
-    if (trained.low or 0) <= (trained.baseline or 0):
-        sentences.append(
-            f"It is not shown to beat always naming the commonest class ({percent(trained.baseline)})."
+    return " ".join(sentences + _cautions(trained))
+
+
+def _cautions(row: ResultRow) -> list[str]:
+    cautions = []
+    if (row.low or 0) <= (row.baseline or 0):
+        cautions.append(
+            f"It is not shown to beat always naming the commonest class ({percent(row.baseline)})."
         )
-    for row in rows:
-        if row.encoder == "chosen":
-            sentences.append(f"The classifier scores {percent(row.value)} ({interval(row)}).")
-    if (trained.n or 0) < _FEW_TEST_IMAGES:
-        sentences.append(
+    if (row.n or 0) < _FEW_TEST_IMAGES:
+        cautions.append(
             "So few test images say little; fewsight compare tests on every labelled image in turn."
         )
-    return " ".join(sentences)
+    return cautions
+
+
+def run_verdict(
+    winner: str,
+    is_frozen: bool,
+    rows: Sequence[ResultRow],
+    differences: Sequence[Difference],
+    ranks: Mapping[str, float],
+    width: int,
+) -> str:
+    """The classifier is set against a linear probe on its strongest rival, which is the first."""
+    opening = f"Use the {winner} encoder." if " " not in winner else f"Use {winner}{', frozen' * is_frozen}."
+    if not rows:
+        return (
+            f"{opening} With no labels to score on, how good it is is not known. Its {width} features "
+            f"have an effective rank of {ranks['chosen']:.0f}, against {ranks['untrained']:.0f} for an "
+            f"untrained network; a rank near 1 would mean collapse, but a high one proves nothing. "
+            f"Look at the report's neighbours, or add a few labels with --labelled."
+        )
+    own, gain = rows[0], differences[0]
+    rival = "an untrained network" if gain.reference == "untrained" else f"frozen {gain.reference}"
+    finding = {1: "Training helped", 0: "It is not clear that training helped", -1: "Training did harm"}
+    if is_frozen:
+        finding = {
+            1: "Its pretraining helps",
+            0: "It is not clear that its pretraining helps",
+            -1: "It does worse",
+        }
+    sentences = [
+        opening,
+        f"Its classifier scores {percent(own.value)} on {own.n} test images (95% interval {interval(own)}; "
+        f"baseline {percent(own.baseline)}).",
+    ]
+    if not is_frozen and gain.reference == "untrained":
+        # The classifier may have had more to learn from than a probe, so like is compared with like.
+        gain = next(row for row in differences if (row.protocol, row.reference) == ("knn", "untrained"))
+        sentences.append(f"{finding[direction(gain)]}: by kNN it differs from {rival} by")
+    else:
+        sentences.append(f"{finding[direction(gain)]}: it differs from a linear probe on {rival} by")
+    return " ".join([*sentences, f"{points(gain.value)} points ({interval(gain, points)}).", *_cautions(own)])
 
 
 def label_free_verdict(ranks: Mapping[str, float], width: int) -> str:

@@ -42,7 +42,8 @@ class BatchFeed:
             for index, view in enumerate(method.views)
         ]
         drawn = method.draw(len(rows), numpy_generator(self.seed, "draw", step))
-        return Batch(views, self._moved(self.labels[rows]), {k: self._moved(v) for k, v in drawn.items()})
+        moved = {name: self._moved(values) for name, values in drawn.items()}
+        return Batch(views, self._moved(self.labels[rows]), moved, self._moved(rows))
 
     def _moved(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device)

@@ -8,6 +8,10 @@ _BAD_STEPS_IN_A_ROW = 5
 _STEPS_TO_CONFIRM = 20
 
 
+class DivergedError(FewsightError):
+    pass
+
+
 def record_bad_step(state: TrainingState) -> None:
     """Note that the step just taken was not finite. Too many in a row, or nothing else, end the run."""
     state.skipped.append(state.done - 1)
@@ -21,8 +25,8 @@ def record_bad_step(state: TrainingState) -> None:
         )
 
 
-def diverged(cause: str) -> FewsightError:
-    return FewsightError(
+def diverged(cause: str) -> DivergedError:
+    return DivergedError(
         f"Training stopped: {cause}. The last good checkpoint is kept. Start a new run with a lower "
         "optim.lr, or with optim.precision=fp32."
     )

@@ -1,7 +1,8 @@
 """The optimiser, with its learning-rate and weight-decay schedules and clipping."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -9,6 +10,7 @@ from torch import nn
 
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock, Span
+from fewsight.train.muon import Muon
 
 _REFERENCE_BATCH = 256
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -17,7 +19,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimConfig(Config):
     """The defaults are DINO's."""
 
-    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    name: Literal["adamw", "sgd", "lars", "muon"] = "adamw"
     batch_size: int = Field(256, ge=2)
     accumulate: int = Field(0, ge=0)
     """The pieces that a batch goes through the network in; 0 chooses, where the gradient stays exact."""
@@ -29,6 +31,18 @@ class OptimConfig(Config):
     lr_end: float = Field(1e-6, ge=0)
     bias_lr_scale: PositiveFloat = 1.0
     """A factor on the rate of biases and norms."""
+    muon_lr_scale: PositiveFloat = 3.3
+    """For ``muon``: a factor on the rate of the matrices that get its update."""
+    backbone_lr_scale: PositiveFloat = 1.0
+    """A factor on the rate of the backbone's last block; heads get the full rate."""
+    layer_decay: float = Field(1.0, gt=0, le=1)
+    """A further factor for each block nearer the input."""
+    input_lr_scale: PositiveFloat | None = None
+    """The factor for the first layer alone, which must learn quickly where it was widened to new bands."""
+    train_blocks: int = Field(0, ge=0)
+    """Train only this many of the backbone's last blocks; 0 trains all of it."""
+    freeze_backbone: Span = "0%"
+    """The opening stretch in which only the heads learn."""
     warmup: Span = "10epochs"
     schedule: Literal["cosine", "wsd"] = "cosine"
     decay: Span = "10%"
@@ -36,7 +50,7 @@ class OptimConfig(Config):
     weight_decay: float = Field(0.04, ge=0)
     weight_decay_end: float | None = Field(None, ge=0)
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """The first is also the momentum of SGD and LARS."""
+    """The first is also the momentum of SGD, LARS and Muon."""
     clip: float = Field(3.0, ge=0)
     """The largest gradient norm; 0 does not clip."""
     clip_kind: Literal["tensor", "global"] = "tensor"
@@ -59,10 +73,30 @@ class OptimConfig(Config):
         return clock.anneal(self.weight_decay, end)
 
 
-def build_optimiser(config: OptimConfig, model: nn.Module) -> torch.optim.Optimizer:
-    """Two groups: matrices, and the biases and norms that get no decay."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [{"params": [p for p in trained if p.ndim > 1]}, {"params": [p for p in trained if p.ndim <= 1]}]
+def build_optimiser(
+    config: OptimConfig, model: nn.Module, layers: Sequence[Sequence[nn.Parameter]] = ()
+) -> torch.optim.Optimizer:
+    """A group for each rate; biases and norms get no decay. ``layers`` are the backbone's."""
+    scales = {
+        parameter: config.backbone_lr_scale * config.layer_decay**height
+        for height, layer in enumerate(reversed(layers))
+        for parameter in layer
+    }
+    if config.input_lr_scale is not None:
+        scales |= {parameter: config.input_lr_scale for parameter in layers[0] if parameter.ndim == 4}
+    inner = {p for layer in layers[1:] for p in layer if config.name == "muon" and _is_wide_matrix(p)}
+    scales |= {parameter: scales[parameter] * config.muon_lr_scale for parameter in inner}
+    members: dict[tuple[float, bool, bool], list[nn.Parameter]] = {}
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+        is_matrix = parameter.ndim > 1
+        scale = scales.get(parameter, 1.0) * (1.0 if is_matrix else config.bias_lr_scale)
+        members.setdefault((scale, is_matrix, parameter in inner), []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": group, "scale": scale, "is_matrix": is_matrix, "is_inner": is_inner}
+        for (scale, is_matrix, is_inner), group in members.items()
+    ]
+    if config.name == "muon":
+        return Muon(groups, config.betas, torch.bfloat16 if config.precision == "bf16" else torch.float32)
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=config.betas, fused=True)
     if config.name == "sgd":
@@ -70,14 +104,19 @@ def build_optimiser(config: OptimConfig, model: nn.Module) -> torch.optim.Optimi
     from timm.optim import Lars
 
     # The trust ratio applies to matrices even at zero decay, and never to biases and norms.
-    return Lars([groups[0] | {"always_adapt": True}, groups[1]], momentum=config.betas[0], trust_coeff=0.001)
+    adapting = [group | {"always_adapt": group["is_matrix"]} for group in groups]
+    return Lars(adapting, momentum=config.betas[0], trust_coeff=0.001)
+
+
+def _is_wide_matrix(parameter: nn.Parameter) -> bool:
+    """Depthwise filters and lone tokens are not matrices in Muon's sense."""
+    return parameter.ndim in (2, 4) and min(parameter.shape[:2]) > 1
 
 
 def apply_schedules(optimiser: torch.optim.Optimizer, config: OptimConfig, clock: Clock) -> dict[str, float]:
     rates = {"lr": config.lr_at(clock), "weight_decay": config.weight_decay_at(clock)}
-    matrices, vectors = optimiser.param_groups
-    matrices.update(rates)
-    vectors.update(lr=rates["lr"] * config.bias_lr_scale, weight_decay=0.0)
+    for group in optimiser.param_groups:
+        group.update(lr=rates["lr"] * group["scale"], weight_decay=rates["weight_decay"] * group["is_matrix"])
     return rates
 
 

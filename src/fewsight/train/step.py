@@ -16,7 +16,13 @@ from fewsight.train.optimiser import OptimConfig, apply_schedules, build_optimis
 class Trainer:
     def __init__(self, method: Method[Any], feed: BatchFeed, config: OptimConfig) -> None:
         self.method, self.feed, self.config = method.to(feed.device).train(), feed, config
-        self.optimiser = build_optimiser(config, self.method)
+        layers = self.method.student.layers()
+        for layer in layers[: -config.train_blocks] if config.train_blocks else ():
+            for parameter in layer:
+                parameter.requires_grad_(False)
+        self._backbone = [parameter for layer in layers for parameter in layer if parameter.requires_grad]
+        self._is_backbone_frozen: bool | None = None
+        self.optimiser = build_optimiser(config, self.method, layers)
         self._parameters = [p for group in self.optimiser.param_groups for p in group["params"]]
         self._buffers = list(self.method.buffers())
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
@@ -27,6 +33,7 @@ class Trainer:
     def step(self, clock: Clock) -> dict[str, float] | None:
         """The step's metrics, or ``None`` if its loss or gradient was not finite and nothing was changed."""
         rates = apply_schedules(self.optimiser, self.config, clock)
+        self._freeze_backbone(clock.within(self.config.freeze_backbone))
         # Batch norm statistics and tallies move in the forward pass, so a bad step has to put them back.
         _copy(self._saved_buffers, self._buffers)
         losses = self.backward(self.feed.batch(self.method, clock.step), clock)
@@ -47,6 +54,17 @@ class Trainer:
         with torch.no_grad():
             readings = self.method.after_step(clock)
         return metrics | rates | {name: float(value) for name, value in readings.items()}
+
+    def _freeze_backbone(self, is_frozen: bool) -> None:
+        """A layer that does not learn keeps its batch statistics too, in the teacher as in the student."""
+        if is_frozen == self._is_backbone_frozen:
+            return
+        self._is_backbone_frozen = is_frozen
+        for parameter in self._backbone:
+            parameter.requires_grad_(not is_frozen)
+        for norm, kept in zip(self.method.student.modules(), self.method.encoder().modules(), strict=True):
+            if isinstance(norm, torch.nn.BatchNorm2d) and norm.affine:
+                norm.training = kept.training = norm.weight.requires_grad
 
     def backward(self, batch: Batch, clock: Clock) -> Losses:
         """Leave the batch's gradient on the parameters, going through it in ``accumulate`` pieces."""

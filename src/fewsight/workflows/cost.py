@@ -11,6 +11,7 @@ from fewsight.core.config import Overrides, build_config
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
+from fewsight.core.numbers import parse_count
 from fewsight.core.results import Record, Result
 from fewsight.data.loading import Data, load_images
 from fewsight.data.scaling import PixelScaling
@@ -27,7 +28,6 @@ _ASSUMED = DataFacts(images=10_000, side=64, bands=3, is_framed=True)
 _ASSUMED_CLASSES = 10
 _SECONDS_TO_TIME = 2.0
 _MOST_FLOPS_IN_A_CPU_TRIAL = 2e11
-_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
 
 
 class Measured(Record):
@@ -71,7 +71,7 @@ def cost(
 ) -> Cost:
     """The cost of training on ``data`` or on ``samples`` images; given all five inputs, the proxy alone."""
     given = {"parameters": parameters, "samples": samples, "epochs": epochs, "views": views, "tokens": tokens}
-    inputs = {name: _number(name, value) for name, value in given.items() if value is not None}
+    inputs = {name: parse_count(name, value) for name, value in given.items() if value is not None}
     if len(inputs) == len(given):
         return Cost(proxy=ProxyCost(name="as given", **inputs))
     if inputs.keys() - {"samples", "epochs"}:
@@ -79,6 +79,10 @@ def cost(
         raise FewsightError(f"The proxy of your own figures also needs {missing}.")
     budget = f"{inputs['epochs']:f}epochs" if "epochs" in inputs else budget
     request, where = Request.read(method, recipe, budget, batch_size, settings), resolve_device(device)
+    if request.method == "distil" and measure:
+        raise FewsightError(
+            "The time of distil depends on its teacher. Add --no-measure for the student's FLOPs."
+        )
     if request.budget.is_time and not measure:
         raise FewsightError("What a time buys has to be measured. Give --budget a count, such as 100epochs.")
     with collect_notices() as notices:
@@ -116,17 +120,6 @@ def cost(
         measured=measured,
         notices=notices,
     )
-
-
-def _number(name: str, value: float | str) -> float:
-    text = str(value).strip().lower()
-    try:
-        number = float(text[:-1] + _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < 1e15:
-        raise FewsightError(f"--{name} cannot be '{value}'. Write a positive number, like 800, 1.2M or 2B.")
-    return number
 
 
 def _measure(

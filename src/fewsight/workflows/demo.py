@@ -12,7 +12,7 @@ from fewsight.core.config import Overrides
 from fewsight.core.csv_text import write_csv
 from fewsight.core.files import cache_root, write_bytes
 from fewsight.core.messages import say
-from fewsight.core.training_result import TrainingResult
+from fewsight.core.run_result import RunResult
 from fewsight.workflows.run import run
 
 # Only files inside scikit-image's wheel: its other samples are downloaded.
@@ -36,12 +36,12 @@ def demo(
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
-) -> TrainingResult:
+) -> RunResult:
     """Learn, offline, to tell which of eight photographs a small grey tile was cut from."""
     with command_clock():
         table = _write_tiles(cache_root() / "demo" / "photographs.csv")
         say("The demo: which of eight photographs was this 32-pixel grey tile cut from?")
-        return run(table, out, budget=budget, seed=seed, device=device, settings=settings)
+        return run(table, out, budget=budget, from_scratch=True, seed=seed, device=device, settings=settings)
 
 
 def _write_tiles(table: Path) -> Path:

@@ -83,7 +83,7 @@ def evaluate(
             if isinstance(each, NetworkEncoder) and len(each.seen):
                 twin = untrained_encoder(
                     f"{each.name} (untrained)", each.backbone.config, each.scaling, seed, where
-                )
+                ).whitened(split.pool, each.whitening_power)
                 trials += (twin_trials := scorer.score(twin, protocols, fractions))
                 references += twin_trials
             differences += scorer.differences(group, references)

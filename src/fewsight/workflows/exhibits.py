@@ -12,8 +12,10 @@ from fewsight.data.bands import preview
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.views_input import unstandardise
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.methods.regularisers.sgc import Sgc
+from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.graph import nearest_tokens
 from fewsight.probes.knn import nearest
 from fewsight.probes.label_free import effective_rank
@@ -44,7 +46,7 @@ class ExhibitCollector:
         self.exhibits = Exhibits()
         self.effective_ranks: dict[str, float] = {}
 
-    def add_encoder(self, encoder: NetworkEncoder) -> None:
+    def add_encoder(self, encoder: Encoder) -> None:
         gallery = encoder.embed(self.gallery)
         self.effective_ranks[encoder.name] = effective_rank(gallery)
         shown = self.shown or self.gallery.subset(np.arange(min(_MAPPED, len(self.gallery))))
@@ -110,6 +112,10 @@ class ExhibitCollector:
 
     def _drawn(self, pixels: np.ndarray, scaling: PixelScaling) -> np.ndarray:
         return np.stack([enlarged(picture, _SIDE) for picture in preview(pixels, scaling, self.bands)])
+
+
+def saliency_kind(config: BackboneConfig) -> str:
+    return "attention" if (config.kind, config.pool) == ("vit", "cls") else "activation"
 
 
 def _layout(features: np.ndarray) -> np.ndarray:

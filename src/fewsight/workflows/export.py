@@ -4,13 +4,21 @@ from pathlib import Path
 
 import torch
 
-from fewsight.core.errors import unknown_name
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.files import write_text
 from fewsight.core.results import Result
 from fewsight.core.run_folder import claim
+from fewsight.core.run_result import load_result
+from fewsight.encoders import onnx_export, transformers_export
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.timm_export import export_timm
+from fewsight.reporting.model_card import model_card
 
-_FORMATS = {"timm": export_timm}
+_FORMATS = {
+    "timm": export_timm,
+    "transformers": transformers_export.export_transformers,
+    "onnx": onnx_export.export_onnx,
+}
 
 
 class Exported(Result):
@@ -23,10 +31,21 @@ class Exported(Result):
 
 
 def export(folder: str | Path, out: str | Path, *, format: str = "timm") -> Exported:
-    """Write the encoder in ``folder`` to the new folder ``out``, checked against our own features."""
+    """Write the encoder in ``folder`` to the new folder ``out``, checked against our own features.
+
+    ``format`` is ``timm``, ``transformers`` or ``onnx``. The folder also gets the preprocessing, a model
+    card and ``load.py``.
+    """
     if format not in _FORMATS:
         raise unknown_name("format", format, _FORMATS)
     encoder = NetworkEncoder.load(folder, torch.device("cpu"))
+    result, config = load_result(Path(folder).expanduser()), encoder.backbone.config
+    if format == "transformers" and (reason := transformers_export.refusal(config)):
+        raise FewsightError(f"This encoder has no form in transformers: {reason}. Use --format timm or onnx.")
+    if format == "onnx":
+        onnx_export.check_installed()
     with claim(out, "export", {"format": format, "encoder": encoder.fingerprint()}) as target:
         snippet, difference = _FORMATS[format](encoder, target.path)
+        card = model_card(result, format, config.size, encoder.backbone.bands, encoder.outside, difference)
+        write_text(target.path / "README.md", card)
     return Exported(out=target.path, format=format, snippet=snippet, largest_difference=difference)

@@ -17,7 +17,9 @@ def pretrain(
     recipe: str | Path | None = None,
     budget: str | None = None,
     batch_size: int | None = None,
+    backbone: str | None = None,
     init: str | Path | None = None,
+    teacher: str | Path | None = None,
     labelled: Data | None = None,
     test: Data | None = None,
     protocol: str | Sequence[str] | None = None,
@@ -29,7 +31,8 @@ def pretrain(
     """Train an encoder on ``data``, and score it beside its start and raw pixels.
 
     ``method`` defaults to the recipe's, or ``dino``; ``budget`` to the recipe's, or ten minutes.
-    ``init`` is an earlier output folder to start from. Calling again with the same arguments carries
-    on from the last checkpoint in ``out``.
+    ``backbone`` is a timm architecture. ``init`` is an output folder or a released model to start from, and
+    ``teacher`` any encoder to distil. Calling again with the same arguments carries on from the last
+    checkpoint in ``out``.
     """
-    return TrainingJob("pretrain", **locals()).execute()
+    return TrainingJob(**locals()).execute()

@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import create_model
+from pydantic import Field, create_model
 
 from fewsight.core.budget import Budget
-from fewsight.core.config import Config, Overrides, check_names, parse_overrides
+from fewsight.core.config import Config, Overrides, build_config, check_names, flatten, parse_overrides
 from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import read_recipe
@@ -33,6 +33,8 @@ class Recipe(Config):
     budget: str = DEFAULT_BUDGET
     auto: bool = True
     """Whether unset settings follow the data, device and budget, or keep their published values."""
+    whiten: float = Field(0.0, ge=0, le=1)
+    """After training, even out the features' variances: not at all at 0, and fully at 1."""
     backbone: BackboneConfig = BackboneConfig()
     views: ViewsConfig = ViewsConfig()
     optim: OptimConfig = OptimConfig()
@@ -114,9 +116,32 @@ class Request:
                     f"Remove it, or use --method {fix}."
                 )
         check_names(kind, settings)
-        return cls(name, length, auto, settings)
+        return cls(name, length, auto, _with_named_backbone(settings))
+
+    def method_config(self) -> Any:
+        """The method's own table, as far as it was asked for."""
+        table = f"{parse_method(self.method)[0].name}."
+        own = {key: value for key, value in self.settings.items() if key.startswith(table)}
+        return build_config(recipe_type(self.method), {"method": self.method}, own).method_config
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to carry on."""
         settings = {key: value for key, value in self.settings.items() if not key.startswith("speed.")}
         return {"method": self.method, "budget": str(self.budget), "auto": self.auto, **settings}
+
+
+def _with_named_backbone(settings: dict[str, Any]) -> dict[str, Any]:
+    """A timm name stands for that architecture; for a plain ViT, for ours with the same sizes."""
+    name = settings.get("backbone.name")
+    if not name or settings.get("backbone.kind") == "timm":
+        return settings
+    if "backbone.kind" in settings:
+        raise FewsightError("backbone.name sets the kind of backbone. Leave backbone.kind unset.")
+    from fewsight.nn.timm_net import plain_vit_settings
+
+    implied = plain_vit_settings(str(name))
+    return (
+        flatten({"backbone": {"kind": "timm"} if implied is None else implied})
+        | settings
+        | ({} if implied is None else {"backbone.name": ""})
+    )

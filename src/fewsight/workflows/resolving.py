@@ -19,7 +19,8 @@ from fewsight.workflows.sizing import DataFacts, sized_settings
 
 _SHARED_BY_BACKBONES = {"kind", "size", "normalise"}
 _VIT_KEYS = {
-    f"backbone.{name}" for name in BackboneConfig.model_fields.keys() - _SHARED_BY_BACKBONES - {"stages"}
+    f"backbone.{name}"
+    for name in BackboneConfig.model_fields.keys() - _SHARED_BY_BACKBONES - {"stages", "name"}
 }
 _STEPS_UNTIL_TIMED = 1000
 # Token values that one piece of a batch may hold: in a CPU's cache, or in an accelerator's memory.
@@ -72,7 +73,7 @@ def _layered(
     defaults = []
     if request.auto:
         defaults = [
-            sized_settings(facts, device, request.budget, given),
+            sized_settings(facts, device, request.budget, given, method.has_fixed_targets),
             method.small_data_settings(facts.images, steps),
         ]
     recipe = build_config(kind, *defaults, given, {"method": request.method, "auto": False}, last)
@@ -88,11 +89,11 @@ def _backbone_kind(request: Request) -> Any:
     vit_keys = sorted(_VIT_KEYS & given.keys())
     prefers_vit = method.needs_vit or vit_keys or not request.auto
     kind = given.get("backbone.kind", "vit" if prefers_vit and "backbone.stages" not in given else "conv")
-    if kind == "conv" and method.needs_vit:
-        raise FewsightError(
-            f"{method.name} cannot train a convolutional backbone: {method.needs_vit}. Set backbone.kind=vit."
-        )
-    unused = vit_keys if kind == "conv" else [key for key in given if key == "backbone.stages"]
+    if kind in ("conv", "timm") and method.needs_vit:
+        what = "a convolutional backbone" if kind == "conv" else f"timm's {given.get('backbone.name')}"
+        raise FewsightError(f"{method.name} cannot train {what}: {method.needs_vit}. Choose a plain ViT.")
+    unused = vit_keys if kind != "vit" else []
+    unused = unused + [key for key in given if key == "backbone.stages" and kind != "conv"]
     # A stored recipe spells out every key, of both kinds.
     if unused and len(vit_keys) < len(_VIT_KEYS):
         notify(f"A {kind} backbone does not use {', '.join(unused)}.")

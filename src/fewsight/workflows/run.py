@@ -1,12 +1,50 @@
 """``run``: the main job."""
 
+import hashlib
+import json
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from fewsight.core.config import Overrides
-from fewsight.core.training_result import TrainingResult
-from fewsight.data.loading import Data
-from fewsight.workflows.training_job import TrainingJob
+import numpy as np
+
+from fewsight.core.allocator import keep_freed_memory
+from fewsight.core.budget import command_clock
+from fewsight.core.command_line import command_line
+from fewsight.core.config import Overrides, parse_overrides
+from fewsight.core.devices import resolve_device
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices, notify, say
+from fewsight.core.numbers import parse_count
+from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_result import RunResult
+from fewsight.core.training_result import RESULT
+from fewsight.data.bands import parse_bands
+from fewsight.data.image_set import ImageSet
+from fewsight.data.loading import Data, concatenate, load_images
+from fewsight.data.scaling import PixelScaling
+from fewsight.methods.registry import parse_method
+from fewsight.probes.splits import hold_out
+from fewsight.reporting import training_report
+from fewsight.workflows.autopilot import policy
+from fewsight.workflows.autopilot.challengers import Stable, read_wishes
+from fewsight.workflows.autopilot.closing import Closing, drop_checkpoints
+from fewsight.workflows.autopilot.entries import Judge
+from fewsight.workflows.autopilot.journal import Journal, recorded_entries
+from fewsight.workflows.autopilot.machine import measured_flops
+from fewsight.workflows.autopilot.offers import Shelf
+from fewsight.workflows.autopilot.pilot import Pilot
+from fewsight.workflows.compare_encoders import encoder_specs
+from fewsight.workflows.resolving import probe_settings
+from fewsight.workflows.sizing import bank_limit, nominal_flops
+from fewsight.workflows.splitting import Split, apart_from, split_data
+from fewsight.workflows.training_job import another_folder, notify_of_overrun
+
+_FEWEST_TO_VALIDATE_ON = 100
+# A count is planned as the time that the smallest released model would take to train for it.
+_USUAL_BATCH, _NOMINAL_IMAGES_A_SECOND, _SHORTEST_NOMINAL_SECONDS = 64, 100, 120
 
 
 def run(
@@ -16,15 +54,159 @@ def run(
     labelled: Data | None = None,
     test: Data | None = None,
     budget: str | None = None,
+    from_scratch: bool = False,
+    max_params: float | str | None = None,
+    encoder: str | Path | Sequence[str | Path] | None = None,
     recipe: str | Path | None = None,
+    replay: str | Path | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
-) -> TrainingResult:
-    """Images in; a trained encoder, a classifier (given labels) and ``report.html`` in ``out``.
+) -> RunResult:
+    """Images in; the best encoder found, a classifier (given labels) and ``report.html`` in ``out``.
 
-    ``budget`` is a time for the whole call (ten minutes by default) or a count such as ``200epochs``.
-    Calling again with the same arguments carries on from the last checkpoint.
+    Calling again with the same arguments carries on from where it stopped.
+
+    Args:
+        labelled: Labelled images, beside an unlabelled ``data``.
+        test: Labelled images to score on, once, after every choice. Without it, some are held out.
+        budget: A time for the whole call (ten minutes by default), or a count such as ``200epochs``.
+        from_scratch: Use no outside weights, neither to start from nor as a teacher.
+        max_params: The largest encoder to choose, such as ``1M``. A teacher may be larger.
+        encoder: The released models to consider, in place of the usual four.
+        recipe: Train by this recipe, from scratch.
+        replay: An earlier output folder, whose speeds, times and step counts are used in place of new ones.
     """
-    return TrainingJob("run", **locals()).execute()
+    return _Run(**locals()).execute()
+
+
+@dataclass(frozen=True)
+class _Run:
+    data: Data
+    out: str | Path
+    labelled: Data | None
+    test: Data | None
+    budget: str | None
+    from_scratch: bool
+    max_params: float | str | None
+    encoder: str | Path | Sequence[str | Path] | None
+    recipe: str | Path | None
+    replay: str | Path | None
+    bands: str | Sequence[int] | None
+    seed: int
+    device: str
+    settings: Overrides
+
+    def execute(self) -> RunResult:
+        with command_clock() as elapsed, collect_notices() as notices:
+            wishes = read_wishes(self.recipe, self.budget, parse_overrides(self.settings))
+            limit = math.inf if self.max_params is None else parse_count("max-params", self.max_params)
+            names, bands, device = (
+                self._released(wishes.method),
+                parse_bands(self.bands),
+                resolve_device(self.device),
+            )
+            replayed = {} if self.replay is None else recorded_entries(self.replay)
+            check_available(self.out, "run")
+            given = {name: getattr(self, name) for name in ("data", "labelled", "test")}
+            sets = {name: load_images(each) for name, each in given.items() if each is not None}
+            probes = probe_settings(wishes)
+            split = split_data(
+                sets["data"], sets.get("labelled"), sets.get("test"), probes.test_fraction, self.seed
+            )
+            judge, pool = _judge_and_pool(split, self.seed)
+            shelf = Shelf(PixelScaling.fit(pool), bands, device)
+            stable = Stable(
+                wishes, pool, judge.labelled, split.classes, bool(len(judge.validation)),
+                shelf.scaling, limit, self.seed, device, shelf.load,
+            )  # fmt: skip
+            # What cannot work is refused before the folder is made.
+            for images in (split.bank, split.test):
+                images.with_bands(pool.bands)
+            stable.training(policy.Challenger("self-supervised"), wishes.budget)
+            for name in names if self.encoder else ():
+                shelf.open(name)
+            identity = wishes.identity() | {name: images.fingerprint() for name, images in sets.items()}
+            identity |= {"seed": self.seed, "released": names, "bands": bands, "max_params": str(limit)}
+            identity["replay"] = replayed and hashlib.sha256(json.dumps(replayed).encode()).hexdigest()[:16]
+            with claim(self.out, "run", identity) as folder:
+                if (folder.path / RESULT).exists():
+                    say(f"The run in {folder.path} has already finished.")
+                else:
+                    keep_freed_memory()
+                    journal = Journal(folder.path, elapsed, replayed)
+                    situation = _situation(stable, judge, len(split.test), journal)
+                    offers = shelf.offers(names, journal)
+                    pilot = Pilot(situation, wishes.budget, offers, judge, stable, journal, folder.path)
+                    if "probe.bank_limit" not in wishes.settings:
+                        probes = probes.model_copy(update={"bank_limit": bank_limit(wishes.budget)})
+                    result = Closing(pilot, pilot.fly(), split, probes, bands).result(
+                        **self._commands(folder.path)
+                    )
+                    notify_of_overrun(wishes.budget, journal.spent(), result.seconds)
+                    result.model_copy(update={"notices": notices}).save(folder.path)
+                drop_checkpoints(folder.path)
+                training_report.draw(folder.path)
+                return RunResult.load(folder.path)
+
+    def _released(self, method: str) -> list[str]:
+        """The names of the released models to consider."""
+        is_fixed = self.recipe is not None or "method" in parse_overrides(self.settings)
+        if is_fixed and (parse_method(method)[0].needs_labels or method == "distil"):
+            raise FewsightError(
+                f"run decides for itself when to use {method}. To insist, use fewsight pretrain."
+            )
+        if self.encoder and (self.from_scratch or is_fixed):
+            raise FewsightError(
+                "--encoder names outside weights, which a run from scratch cannot use. Drop one."
+            )
+        if is_fixed and not self.from_scratch:
+            notify("A recipe or method was given, so the run is from scratch.")
+        return [] if self.from_scratch or is_fixed else encoder_specs(self.encoder) or list(policy.RELEASED)
+
+    def _commands(self, folder: Path) -> dict[str, str]:
+        options: dict[str, Any] = {"out": another_folder(folder)}
+        for name in ("labelled", "test", "budget", "from_scratch", "max_params", "recipe", "seed"):
+            options[name] = getattr(self, name)
+        bands = parse_bands(self.bands)
+        options |= {"encoder": encoder_specs(self.encoder), "bands": bands and ",".join(map(str, bands))}
+        options["device"] = None if self.device == "auto" else self.device
+        return {
+            "command": command_line("run", self.data, options, self.settings),
+            "exact_command": command_line("run", self.data, options | {"replay": folder}, self.settings),
+        }
+
+
+def _judge_and_pool(split: Split[ImageSet], seed: int) -> tuple[Judge, ImageSet]:
+    """Labels are set aside for validation only if there are enough; the pool then loses those images."""
+    bank, validation, pool = split.bank, split.validation, split.pool
+    if 0 < len(validation) < _FEWEST_TO_VALIDATE_ON:
+        bank, validation = concatenate([bank, validation]), validation.subset([])
+    if not len(validation) and (size := policy.validation_size(len(bank))):
+        held = hold_out(bank.codes(split.classes), bank.units(), size / len(bank), seed)
+        bank, validation = bank.subset(np.flatnonzero(~held)), bank.subset(np.flatnonzero(held))
+        (pool,) = apart_from([pool], validation, is_leak=False)
+    return Judge(bank, validation, split.classes, seed), _with_labels_of(bank, pool)
+
+
+def _with_labels_of(bank: ImageSet, pool: ImageSet) -> ImageSet:
+    """The pool, joined by any labelled images that it lacks, and carrying no labels but the bank's."""
+    known = dict(zip(bank.digests.tolist(), bank.labels, strict=True))
+    pool = replace(pool, labels=[known.get(digest) for digest in pool.digests.tolist()])
+    lacking = bank.subset(np.flatnonzero(~np.isin(bank.digests, pool.digests)))
+    return concatenate([pool, lacking.with_bands(pool.bands)]) if len(lacking) else pool
+
+
+def _situation(stable: Stable, judge: Judge, test: int, journal: Journal) -> policy.Situation:
+    budget, device, exposures = stable.wishes.budget, stable.device, None
+    if budget.is_time:
+        seconds, (quick, exact) = budget.amount, journal.recall("flops", lambda: measured_flops(device))
+    else:
+        exposures = budget.steps(len(stable.pool), _USUAL_BATCH) * _USUAL_BATCH
+        seconds = max(_SHORTEST_NOMINAL_SECONDS, exposures / _NOMINAL_IMAGES_A_SECOND)
+        quick = exact = nominal_flops(device, budget) / 600
+    counts = (len(stable.pool), len(judge.labelled), len(judge.validation), test, len(judge.classes))
+    return policy.Situation(
+        seconds, *counts, stable.pool.bands, quick, exact, stable.max_parameters, exposures
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fewsight.core.budget import Budget
+from fewsight.core.devices import has_fast_bf16
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 
@@ -52,12 +53,14 @@ class Tier(NamedTuple):
 
 _TIERS = (
     Tier(0.08, 64, 32, ((32, 1), (64, 1), (128, 2)), 4, 96, 3),
-    Tier(0.4, 128, 40, ((32, 1), (64, 2), (128, 2), (256, 2)), 6, 128, 6),
+    Tier(0.25, 128, 40, ((32, 1), (64, 1), (128, 1), (256, 2)), 6, 128, 6),
     Tier(3.0, 256, 64, ((48, 1), (96, 2), (192, 3), (384, 2)), 8, 192, 8),
     Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
 )
 # Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
-_GFLOPS = {"cpu": 40.0, "mps": 1000.0, "cuda": 10_000.0}
+_GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
+_BF16_GAIN = 2.5
+_SIZE_STEPS = (1, 3 / 4, 1 / 2, 7 / 16, 3 / 8, 5 / 16, 1 / 4)
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
 # The probes run on the CPU. A bank of this many images for each second of budget takes under a third of it.
@@ -83,18 +86,38 @@ _TILE_VIEWS = {
     "hue": 0.0,
     "grey": 0.0,
 }
+_FIXED_TARGET_VIEWS = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.0, "grey": 0.0}
 
 
-def choose_tier(images: int, device: torch.device, budget: Budget) -> Tier:
-    """The largest network that the budget can train for long enough. A count is sized as ten minutes."""
-    cores = (torch.get_num_threads() if budget.is_time else 2) if device.type == "cpu" else 1
-    affordable = _GFLOPS[device.type] * cores * (budget.amount if budget.is_time else 600)
-    exposures = max(_FEWEST_EXPOSURES, _EPOCHS_WANTED * images)
+def nominal_flops(device: torch.device, budget: Budget) -> float:
+    """What the budget buys. A count is sized as ten minutes, on any CPU as on two plain cores."""
+    each_second = 1e9 * _GFLOPS[device.type]
+    if device.type == "cpu":
+        each_second *= (
+            torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1) if budget.is_time else 2
+        )
+    return each_second * (budget.amount if budget.is_time else 600)
+
+
+def smaller_sizes(usual: int) -> list[int]:
+    """The input sizes at which a released model is worth running, largest first."""
+    return [round(usual * step) for step in _SIZE_STEPS]
+
+
+def bank_limit(budget: Budget) -> int:
+    return max(_SMALLEST_BANK, int(budget.amount * _SCORED_PER_SECOND)) if budget.is_time else 0
+
+
+def choose_tier(images: int, device: torch.device, budget: Budget, has_fixed_targets: bool = False) -> Tier:
+    """The largest network that the budget can train for long enough."""
+    affordable = nominal_flops(device, budget) / 1e9
+    # Fixed targets take one view in place of two, and teach in a fraction of the exposures.
+    exposures = max(_FEWEST_EXPOSURES, _EPOCHS_WANTED * images) / (12 if has_fixed_targets else 1)
     return [tier for tier in _TIERS if tier is _TIERS[0] or tier.gflop * exposures <= affordable][-1]
 
 
 def sized_settings(
-    facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any]
+    facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any], has_fixed_targets: bool
 ) -> dict[str, Any]:
     """Defaults that fit around the kind of backbone, and any size, patch or width, that is ``given``."""
 
@@ -102,7 +125,7 @@ def sized_settings(
         value = given.get(key)
         return value if isinstance(value, int) and value > 0 else default
 
-    tier = choose_tier(facts.images, device, budget)
+    tier = choose_tier(facts.images, device, budget, has_fixed_targets)
     views: dict[str, Any] = dict(_FRAMED_VIEWS if facts.is_framed else _TILE_VIEWS)
     # A convolutional net embeds whole images at the magnification of its crops, so it trains on smaller
     # inputs than it later reads. A ViT's positions tie it to one size, so its crops have to be larger.
@@ -110,10 +133,19 @@ def sized_settings(
     whole_to_crop = (1.25 if facts.is_framed else 2.0) if is_conv else 1.0
     if not is_conv:
         views["global_area"] = (views["global_area"][0], 1.0)
+    if has_fixed_targets:
+        is_zoomed = is_conv and not facts.is_framed
+        whole_to_crop = 1.6 if is_zoomed else 1.0
+        views |= _FIXED_TARGET_VIEWS | {"quarter_turns": not facts.is_framed}
+        views["global_area"] = (0.25, 0.6) if is_zoomed else (0.6, 1.0)
     patch = chosen("backbone.patch", 8)
     size = chosen(
         "backbone.size",
-        max(2, int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch) * patch,
+        # timm's architectures mostly shrink their input 32 times.
+        max(
+            int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch * patch,
+            64 if given["backbone.kind"] == "timm" else 4 * patch,
+        ),
     )
     view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
     # An even grid can be cut into blocks, and a map of at least 2×2 can carry a graph.
@@ -137,14 +169,13 @@ def sized_settings(
             "solarise": (0.0, 0.0, 0.0),
         },
         "optim": {
+            "name": "muon" if is_conv and has_fixed_targets else "adamw",
             "batch_size": min(tier.batch_size, max(2, facts.images)),
             "lr": (6e-3 if is_conv else 2e-3) / (1 if tier in _TIERS[:2] else 3),
             "lr_scaling": "none",
             "warmup": "5%",
         },
-        "probe.bank_limit": max(_SMALLEST_BANK, int(budget.amount * _SCORED_PER_SECOND))
-        if budget.is_time
-        else 0,
+        "probe.bank_limit": bank_limit(budget),
     }
 
 

@@ -75,12 +75,12 @@ def split_data(
         units = training.units()[training.codes(bank.classes) >= 0]
         chosen = hold_out(bank.codes(bank.classes), units, fraction, seed)
         held = replace(bank.subset(np.flatnonzero(chosen)), name=f"{source.name} (held out)")
-        pool, bank = _apart_from([pool, bank], held, is_leak=False)
+        pool, bank = apart_from([pool, bank], held, is_leak=False)
         _notify_of_hold_out(held, bank)
     elif len(held):
-        pool, bank, validation = _apart_from([pool, bank, validation], held, is_leak=True)
+        pool, bank, validation = apart_from([pool, bank, validation], held, is_leak=True)
         if len(validation):
-            (bank,) = _apart_from([bank], validation, is_leak=True)
+            (bank,) = apart_from([bank], validation, is_leak=True)
         _check_classes(bank, held, is_required=test is not None)
     if len(bank.classes) < 2:
         if len(bank):
@@ -133,7 +133,7 @@ def _test_part(test: SetT) -> SetT:
     return labelled
 
 
-def _apart_from(sets: Sequence[SetT], held: SetT, is_leak: bool) -> list[SetT]:
+def apart_from(sets: Sequence[SetT], held: SetT, is_leak: bool) -> list[SetT]:
     """``sets`` without the images that are, even through a chain, duplicates or group mates of ``held``."""
     everything = [held, *sets]
     paths = [path for part in everything for path in part.paths]

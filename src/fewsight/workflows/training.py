@@ -9,31 +9,31 @@ import numpy as np
 import torch
 
 from fewsight.core.allocator import keep_freed_memory
-from fewsight.core.config import build_config, flatten
-from fewsight.core.errors import FewsightError
+from fewsight.core.config import build_config
 from fewsight.core.files import read_json, write_json
 from fewsight.core.messages import say
 from fewsight.core.recipe_files import write_recipe
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, input_scaling
-from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.methods.distil import Distil
+from fewsight.nn.backbone import Backbone
 from fewsight.nn.build import build_backbone
 from fewsight.train.batches import BatchFeed
 from fewsight.train.checkpoint import TrainingState
 from fewsight.train.loop import train
 from fewsight.train.pacing import seconds_per_step
 from fewsight.train.step import Trainer
+from fewsight.workflows.continuing import continuing
 from fewsight.workflows.recipe import Recipe, Request, recipe_type
 from fewsight.workflows.resolving import resolve
 from fewsight.workflows.sizing import DataFacts
+from fewsight.workflows.teaching import lend, outside_weights, taught_images
 
 PLAN, RECIPE = "plan.json", "recipe.toml"
 _SHARE_FOR_TIMING, _MOST_SECONDS_FOR_TIMING = 0.01, 10.0
-_LEAST_SHARE_FOR_TRAINING = 0.1
-_FINE_TUNING_LR = 3e-4
-# These change how a ViT is trained or read out, but not its weights.
-_FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
+_LEAST_SHARE_FOR_TRAINING = 0.08
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Training:
     seed: int
     device: torch.device
     init: NetworkEncoder | None = None
+    teacher: Encoder | None = None
 
     @classmethod
     def of(
@@ -55,13 +56,17 @@ class Training:
         seed: int,
         device: torch.device,
         init: NetworkEncoder | None = None,
+        teacher: Encoder | None = None,
     ) -> "Training":
-        if init is None:
-            return cls(request, images, classes, PixelScaling.fit(images), seed, device)
-        continued = _continuing(request, init.backbone.config)
-        return cls(
-            continued, images.with_bands(init.backbone.bands), classes, init.scaling, seed, device, init
-        )
+        if init is not None:
+            request, images = continuing(request, init), images.with_bands(init.backbone.bands)
+        scaling = PixelScaling.fit(images) if init is None else init.scaling
+        return cls(request, images, classes, scaling, seed, device, init, teacher).taught()
+
+    def taught(self) -> "Training":
+        """With only the images that a teacher has time for."""
+        count = self.request.settings.get("distil.images", 0)
+        return replace(self, images=taught_images(self.images, count)) if count else self
 
     @cached_property
     def facts(self) -> DataFacts:
@@ -76,19 +81,41 @@ class Training:
             backbone.load_state_dict(self.init.backbone.state_dict())
         return backbone
 
-    def encoder(self, name: str, backbone: Backbone, is_trained: bool) -> NetworkEncoder:
-        seen = [self.images.digests[: None if is_trained else 0], *([self.init.seen] if self.init else [])]
+    def start(self, recipe: Recipe) -> NetworkEncoder:
+        """Before any step, but whitened as the trained encoder will be, so that only training is compared."""
+        backbone = self.starting_backbone(recipe)
         scaling = input_scaling(self.scaling, backbone.config)
-        return NetworkEncoder(name, backbone, scaling, self.device, np.unique(np.concatenate(seen)))
+        start = NetworkEncoder("start", backbone, scaling, self.device)
+        if self.init is not None:
+            start = replace(self.init, name="start", backbone=backbone, scaling=scaling)
+        return start.whitened(self.images, recipe.whiten) if recipe.whiten else start
+
+    def encoder(self, name: str, backbone: Backbone, recipe: Recipe) -> NetworkEncoder:
+        """The trained encoder. What its start or teacher had seen or derived from counts for it too."""
+        sources = [source for source in (self.init, self.teacher) if source is not None]
+        seen = [
+            self.images.digests,
+            *(source.seen for source in sources if isinstance(source, NetworkEncoder)),
+        ]
+        outside = tuple(dict.fromkeys(model for source in sources for model in outside_weights(source)))
+        scaling = input_scaling(self.scaling, backbone.config)
+        encoder = NetworkEncoder(
+            name, backbone, scaling, self.device, np.unique(np.concatenate(seen)), outside=outside
+        )
+        return encoder.whitened(self.images, recipe.whiten)
 
     def trainer(self, recipe: Recipe) -> Trainer:
         keep_freed_memory()
         method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed)
-        labels = self.images.codes(self.classes if method.needs_labels else [])
+        labels = self.images.codes([] if method.classifier() is None else self.classes)
         store, scaling = (
             self.images.store(recipe.views.source_size),
             input_scaling(self.scaling, recipe.backbone),
         )
+        if isinstance(method, Distil):
+            assert self.teacher is not None
+            is_bf16 = recipe.optim.precision == "bf16"
+            method.teacher = lend(self.teacher, self.images, method.config, scaling, is_bf16, self.device)
         feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, self.seed, self.device)
         return Trainer(method, feed, recipe.optim)
 
@@ -120,24 +147,13 @@ class Training:
         return recipe, seconds
 
 
-def _continuing(request: Request, backbone: BackboneConfig) -> Request:
-    """The request with the backbone of ``--init``, and a default rate low enough to keep what it knows."""
-    fixed = flatten({"backbone": backbone.model_dump()})
-    for key, value in request.settings.items():
-        asked = tuple(map(tuple, value)) if key == "backbone.stages" and isinstance(value, list) else value
-        if key in fixed and key not in _FREE_WITH_INIT and asked != fixed[key]:
-            raise FewsightError(
-                f"The backbone of --init has {key} = {fixed[key]}, not {value}. Leave it unset."
-            )
-    gentle = {"optim.lr": _FINE_TUNING_LR} if request.auto else {}
-    return replace(request, settings=gentle | fixed | request.settings)
-
-
 def describe(recipe: Recipe, images: int, device: torch.device) -> str:
     """What was chosen, in a sentence."""
     backbone, optim, steps = recipe.backbone, recipe.optim, recipe.timeline(images).steps
     if backbone.kind == "vit":
         network = f"a ViT (patch {backbone.patch}, width {backbone.width}, depth {backbone.depth})"
+    elif backbone.kind == "timm":
+        network = f"timm's {backbone.name}"
     else:
         network = f"a convolutional net (widths {'-'.join(str(width) for width, _ in backbone.stages)})"
     crops = f", trained on {recipe.views.global_size}-px crops" if recipe.views.global_size else ""

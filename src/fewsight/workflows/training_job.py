@@ -1,4 +1,4 @@
-"""What ``run`` and ``pretrain`` share: split, score the start, train, score again, and report."""
+"""The work of ``pretrain``: split, score the start, train, score again, and report."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,35 +6,36 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
-from fewsight.core.budget import command_clock
+from fewsight.core.budget import Budget, command_clock
 from fewsight.core.command_line import command_line
-from fewsight.core.config import Overrides, build_config
+from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
-from fewsight.core.run_folder import MANIFEST, check_available, claim
+from fewsight.core.run_folder import check_available, claim
 from fewsight.core.training_result import RESULT, TrainingResult
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_images
+from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.pixels import PixelEncoder
 from fewsight.methods.registry import parse_method
-from fewsight.methods.supervised import Supervised
-from fewsight.probes.classifier import Classifier
 from fewsight.probes.splits import label_subset
 from fewsight.reporting import training_report
 from fewsight.reporting.verdict import label_free_verdict, training_verdict
 from fewsight.train.step import Trainer
-from fewsight.workflows.exhibits import ExhibitCollector
+from fewsight.workflows.continuing import better_of, load_init
+from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
 from fewsight.workflows.readouts import obstacle
-from fewsight.workflows.recipe import Request, recipe_type
+from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings
 from fewsight.workflows.scoring import Scorer, Trial, checked_protocols
 from fewsight.workflows.splitting import Split, split_data
+from fewsight.workflows.teaching import with_teacher
 from fewsight.workflows.training import RECIPE, Training, describe
 
 _SECONDS_TO_DRAW = 3.0
@@ -45,7 +46,6 @@ _OVERRUN_TO_MENTION = 1.15
 class TrainingJob:
     """The arguments of the command, as given."""
 
-    command: str
     data: Data
     out: str | Path
     labelled: Data | None = None
@@ -54,7 +54,9 @@ class TrainingJob:
     recipe: str | Path | None = None
     budget: str | None = None
     batch_size: int | None = None
+    backbone: str | None = None
     init: str | Path | None = None
+    teacher: str | Path | None = None
     protocol: str | Sequence[str] | None = None
     bands: str | Sequence[int] | None = None
     seed: int = 0
@@ -63,16 +65,22 @@ class TrainingJob:
 
     def execute(self) -> TrainingResult:
         with command_clock() as elapsed, collect_notices() as notices:
-            request = Request.read(self.method, self.recipe, self.budget, self.batch_size, self.settings)
+            named = {} if self.backbone is None else {"backbone.name": self.backbone}
+            method = self.method or (None if self.teacher is None or self.recipe else "distil")
+            request = Request.read(
+                method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
+            )
+            if (request.method == "distil") != (self.teacher is not None):
+                raise FewsightError("--method distil and --teacher go together. Give both, or neither.")
             protocols = checked_protocols(self.protocol)
             protocols = list(dict.fromkeys([parse_method(request.method)[0].judged_by, *protocols]))
             parse_bands(self.bands)
-            check_available(self.out, self.command)
+            check_available(self.out, "pretrain")
             training, split, fingerprints = self._load(request)
             # Resolving refuses what cannot work, before the folder is made.
             limit = training.recipe().probe.bank_limit
             identity = {**request.identity(), **fingerprints, "seed": self.seed, "protocols": protocols}
-            with claim(self.out, self.command, identity) as folder:
+            with claim(self.out, "pretrain", identity) as folder:
                 if (folder.path / RESULT).exists():
                     say(f"The run in {folder.path} has already finished.")
                 else:
@@ -84,11 +92,6 @@ class TrainingJob:
 
     def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
-        if self.init is not None and not (Path(self.init).expanduser() / MANIFEST).exists():
-            raise FewsightError(
-                f"--init takes an output folder of run or pretrain, and {self.init} is not one."
-            )
-        init = None if self.init is None else NetworkEncoder.load(self.init, device)
         data = load_images(self.data)
         labelled, test = (
             None if given is None else load_images(given) for given in (self.labelled, self.test)
@@ -96,10 +99,20 @@ class TrainingJob:
         split = split_data(data, labelled, test, fraction, self.seed)
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
-        training = Training.of(request, split.pool, split.classes, self.seed, device, init)
+        bands, pool, teacher = parse_bands(self.bands), split.pool, None
+        init = None if self.init is None else load_init(self.init, request, pool, bands, device)
+        if self.teacher is not None:
+            request, teacher = with_teacher(
+                request, self.teacher, pool, PixelScaling.fit(pool), bands, device
+            )
+            if request.method_config().label_weight and not (pool.codes(split.classes) >= 0).any():
+                raise FewsightError(
+                    "distil.label_weight needs labels in DATA itself. Add some, or leave it at 0."
+                )
+        training = Training.of(request, pool, split.classes, self.seed, device, init, teacher)
         for images in (split.bank, split.test):
             images.with_bands(training.images.bands)
-        given = {"data": data, "labelled": labelled, "test": test, "init": init}
+        given = {"data": data, "labelled": labelled, "test": test, "init": init, "teacher": teacher}
         return (
             training,
             split,
@@ -128,30 +141,25 @@ class TrainingJob:
         baselines = scorer.score(
             pixels, [name for name in protocols if not obstacle(pixels, name, recipe.probe.crops)]
         )
-        start, began = (
-            training.encoder("start", training.starting_backbone(recipe), is_trained=False),
-            time.monotonic(),
-        )
+        began, start = time.monotonic(), training.start(recipe)
         baselines = assess(start) + baselines
-        kept_back = (time.monotonic() - began) * (1.3 if self.command == "run" else 1) + _SECONDS_TO_DRAW
+        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
 
         trainer, recipe, state = training.run(folder, lambda: budget.amount - elapsed() - kept_back)
-        trained = training.encoder("trained", trainer.method.encoder(), is_trained=True)
+        trained = training.encoder("trained", trainer.method.encoder(), recipe)
         trials = assess(trained)
-        trained.save(folder)
+        used_labels = trainer.method.classifier() is not None
+        kept = trained if training.init is None else better_of(start, trained, split, used_labels, self.seed)
+        kept.save(folder)
         collector.add_saliency(trained)
         collector.add_task(trainer)
         differences = scorer.differences(trials, baselines)
         if is_scored:
-            trials = self._classifier_trials(trainer, trained, scorer, folder) + trials
+            trials = _head_trials(trainer, trained, split.test) + trials
             collector.add_confusion(scorer.truth, trials[0].predicted[0])
             scorer.write_predictions(folder / "predictions.csv", trials + baselines)
         collector.exhibits.save(folder)
-        if budget.is_time and elapsed() + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
-            notify(
-                f"The budget of {budget} was overrun: "
-                f"starting, reading and scoring alone took {elapsed() - state.seconds:.0f} s."
-            )
+        notify_of_overrun(budget, elapsed(), state.seconds)
 
         rows, ranks, backbone = (
             [scorer.row(trial) for trial in trials + baselines],
@@ -176,28 +184,11 @@ class TrainingJob:
             classes=split.classes,
             effective_rank=ranks,
             width=backbone.width,
-            saliency="attention"
-            if (backbone.config.kind, backbone.config.pool) == ("vit", "cls")
-            else "activation",
+            saliency=saliency_kind(backbone.config),
             confusion_of=f"{trials[0].encoder}, {trials[0].protocol}" if trials else "",
             command=command,
             exact_command=exact_command,
         )
-
-    def _classifier_trials(
-        self, trainer: Trainer, trained: NetworkEncoder, scorer: Scorer, folder: Path
-    ) -> list[Trial]:
-        """The classifier that ``run`` stores, and the head of a supervised method."""
-        split, predicted = scorer.split, {}
-        test = features(trained, split.test)
-        if self.command == "run":
-            bank = features(trained, split.bank)
-            classifier = Classifier.fit(bank, scorer.labels, split.classes, scorer.units, self.seed)
-            classifier.save(folder)
-            predicted["chosen", "classifier"] = classifier.probabilities(test)
-        if isinstance(trainer.method, Supervised):
-            predicted["trained", "head"] = trainer.method.logits(test)
-        return [Trial(*key, np.argmax(scores, axis=1)[None]) for key, scores in predicted.items()]
 
     def _commands(self, folder: Path) -> tuple[str, str]:
         bands = parse_bands(self.bands)
@@ -205,6 +196,7 @@ class TrainingJob:
             "labelled": self.labelled,
             "test": self.test,
             "init": self.init,
+            "teacher": self.teacher,
             "protocol": self.protocol and checked_protocols(self.protocol),
             "bands": bands and ",".join(map(str, bands)),
             "seed": self.seed,
@@ -215,12 +207,33 @@ class TrainingJob:
             "recipe": self.recipe,
             "budget": self.budget,
             "batch_size": self.batch_size,
+            "backbone": self.backbone,
         }
-        again = {"out": f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"}
+        again = {"out": another_folder(folder)}
         return (
-            command_line(self.command, self.data, again | asked | shared, self.settings),
-            command_line(self.command, self.data, again | {"recipe": folder / RECIPE} | shared),
+            command_line("pretrain", self.data, again | asked | shared, self.settings),
+            command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared),
         )
+
+
+def another_folder(folder: Path) -> str:
+    return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
+
+
+def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:
+    if budget.is_time and spent + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
+        notify(
+            f"The budget of {budget} was overrun: "
+            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s."
+        )
+
+
+def _head_trials(trainer: Trainer, trained: NetworkEncoder, test: ImageSet) -> list[Trial]:
+    """The score of the layer that a method trained on labels, which reads features before any whitening."""
+    if (head := trainer.method.classifier()) is None:
+        return []
+    plain = torch.tensor(features(trained.whitened(test, 0), test), device=head.weight.device)
+    return [Trial("trained", "head", head(plain).argmax(dim=1).cpu().numpy()[None])]
 
 
 def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split[ImageSet]:
@@ -230,10 +243,7 @@ def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split
             f"{request.method} needs labelled images of two or more classes. Use class folders, a label "
             "table or --labelled, or choose a method that needs none, such as dino."
         )
-    own = {key: value for key, value in request.settings.items() if key.startswith("supervised.")}
-    fraction = build_config(
-        recipe_type(request.method), {"method": request.method}, own
-    ).method_config.label_fraction
+    fraction = request.method_config().label_fraction
     bank = split.bank.subset(label_subset(split.bank.codes(split.classes), fraction, seed))
     if len(bank) < len(split.pool):
         notify(f"Training and the probes use {len(bank)} labelled images of {len(split.pool)}.")

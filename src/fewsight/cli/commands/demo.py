@@ -5,7 +5,7 @@ import typer
 
 import fewsight
 from fewsight.cli import options
-from fewsight.cli.output import emit, show_training
+from fewsight.cli.output import emit, show_run
 
 
 def command(
@@ -19,6 +19,4 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Try the main job, offline, on tiles of built-in photographs."""
-    emit(
-        fewsight.demo(out, budget=budget, seed=seed, device=device, settings=settings), as_json, show_training
-    )
+    emit(fewsight.demo(out, budget=budget, seed=seed, device=device, settings=settings), as_json, show_run)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def command(
     folder: options.RunFolder,
     out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder for the model.")],
-    format: Annotated[str, typer.Option(help="timm.")] = "timm",
+    format: Annotated[str, typer.Option(help="timm, transformers or onnx.")] = "timm",
     seed: options.UnusedSeed = 0,
     device: options.UnusedDevice = "auto",
     as_json: options.Json = False,

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +14,14 @@ def command(
     recipe: options.Recipe = None,
     budget: options.Budget = None,
     batch_size: options.BatchSize = None,
-    init: Annotated[Path | None, typer.Option(metavar="DIR", help="An earlier run to start from.")] = None,
+    backbone: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A timm architecture to train.")
+    ] = None,
+    init: Annotated[
+        str | None,
+        typer.Option(metavar="E", help="Weights to start from: an output folder or a released model."),
+    ] = None,
+    teacher: Annotated[str | None, typer.Option(metavar="E", help="The frozen encoder to distil.")] = None,
     labelled: options.Labelled = None,
     test: options.Test = None,
     protocol: options.Protocols = None,

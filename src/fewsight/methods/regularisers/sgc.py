@@ -77,9 +77,9 @@ class Sgc(Regulariser):
     def __init__(self, config: SgcConfig, method: JointEmbedding[Any]) -> None:
         super().__init__()
         self.config, self.method_weight = config, config.alpha
-        self.graph = GraphSummary(config, method.student.width)
+        self.graph = GraphSummary(config, method.student.token_width)
         self.teacher_graph = None if method.teacher is None else make_teacher(self.graph)
-        self.criterion = method.make_criterion(method.student.width, config.outputs or None)
+        self.criterion = method.make_criterion(method.student.token_width, config.outputs or None)
 
     def forward(
         self, student: list[torch.Tensor], teacher: torch.Tensor | None, clock: Clock

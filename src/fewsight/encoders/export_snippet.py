@@ -1,0 +1,93 @@
+"""The code that loads an exported model without fewsight, and the check that it gives our features."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import write_json, write_text
+from fewsight.data.resizing import resize
+from fewsight.data.views_input import standardise, unit_images
+from fewsight.encoders.network import NetworkEncoder
+
+TOLERANCE = 1e-4
+
+_SNIPPET = '''\
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+{imports}
+
+folder = {folder}
+settings = json.loads((folder / "preprocessing.json").read_text())
+{loading}
+
+
+def preprocess(image):
+    """A PIL picture, or a uint8, uint16 or float array [height, width, bands], as the model's input."""
+    size, low, high, mean, std = (settings[key] for key in ("size", "low", "high", "mean", "std"))
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        if image.mode not in ("I;16", "I;16B", "F"):
+            image = image.convert("RGB" if len(mean) == 3 else "L")
+    pixels = np.atleast_3d(image)
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float32) / (65535 if pixels.dtype.kind in "iu" else 1)
+    planes = [Image.fromarray(band).resize((size, size), Image.BICUBIC) for band in pixels.transpose(2, 0, 1)]
+    values = np.dstack(planes) / (255 if pixels.dtype == np.uint8 else 1)
+    unit = ((values - low) / np.subtract(high, low)).clip(0, 1)
+    return np.nan_to_num((unit - mean) / std).transpose(2, 0, 1).astype(np.float32)
+
+
+def embed(images):
+    """Features [images, width]."""
+    batch = np.stack([preprocess(image) for image in images])
+{running}
+'''
+
+
+def write_checked_snippet(
+    encoder: NetworkEncoder, folder: Path, library: str, imports: str, loading: str, running: str
+) -> tuple[str, float]:
+    """Write ``load.py``, and return the same code for use anywhere and how far its features are from ours."""
+    write_json(
+        folder / "preprocessing.json", {"size": encoder.backbone.config.size, **encoder.scaling.model_dump()}
+    )
+    parts = {"imports": imports, "loading": loading, "running": running}
+    snippet = _SNIPPET.format(folder=f"Path({str(folder.resolve())!a})", **parts)
+    difference, largest = _difference(encoder, snippet)
+    # Made-up images can drive features far beyond 1, where float32 itself cannot hold 1e-4.
+    if not difference <= TOLERANCE * max(1.0, largest / 10):
+        raise FewsightError(
+            f"The model in {folder} gives features up to {difference:.2g} from ours with this version "
+            f"of {library}, so do not use it. Upgrade {library} and fewsight, and export again."
+        )
+    write_text(folder / "load.py", _SNIPPET.format(folder="Path(__file__).parent", **parts))
+    return snippet, difference
+
+
+def folded_statistics(encoder: NetworkEncoder) -> tuple[list[float], list[float]]:
+    """The mean and deviation that do the whole scaling in one step, for tools that know no other."""
+    scaling = encoder.scaling
+    span = np.subtract(scaling.high, scaling.low)
+    return (scaling.low + span * scaling.mean).tolist(), (span * scaling.std).tolist()
+
+
+@torch.no_grad()
+def _difference(encoder: NetworkEncoder, snippet: str) -> tuple[float, float]:
+    """Runs the very code that the user is given, on made-up images in the encoder's range of values."""
+    scaling, size = encoder.scaling, encoder.backbone.config.size
+    coarse = np.random.default_rng(0).normal(scaling.mean, scaling.std, (3, 5, 5, scaling.bands)).clip(0, 1)
+    images = np.stack([resize(image.astype(np.float32), size + 7) for image in coarse]).clip(0, 1)
+    images = scaling.low + images * np.subtract(scaling.high, scaling.low)
+    images = (images * 255).astype(np.uint8) if scaling.is_identity else images.astype(np.float32)
+    resized = np.stack([resize(image, size) for image in images])
+    ours = encoder.pooled(standardise(unit_images(resized, scaling, encoder.device), scaling)).numpy()
+    namespace: dict[str, Any] = {}
+    with torch.random.fork_rng(devices=[]):
+        exec(snippet, namespace)
+    return float(np.abs(np.asarray(namespace["embed"](images)) - ours).max()), float(np.abs(ours).max())

@@ -1,0 +1,58 @@
+"""An encoder of ours as one ONNX graph, which runs without PyTorch."""
+
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path
+from fewsight.encoders.export_snippet import write_checked_snippet
+from fewsight.encoders.network import NetworkEncoder
+
+_LOADING = 'session = onnxruntime.InferenceSession(str(folder / "model.onnx"))'
+_RUNNING = '    return session.run(["features"], {"pixel_values": batch})[0]'
+
+
+class _Features(nn.Module):
+    def __init__(self, encoder: NetworkEncoder) -> None:
+        super().__init__()
+        self.parts, self.pooled = encoder.network(), encoder.pooled
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.pooled(pixel_values)
+
+
+def check_installed() -> None:
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise FewsightError("ONNX export needs more packages: pip install onnx onnxscript onnxruntime")
+
+
+def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
+    size, log = encoder.backbone.config.size, logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        # The exporter warns of its own internals, which users can do nothing about.
+        with warnings.catch_warnings(action="ignore"), atomic_path(folder / "model.onnx") as scratch:
+            program = torch.onnx.export(
+                _Features(encoder).eval(),
+                (torch.zeros(2, encoder.backbone.bands, size, size),),
+                input_names=["pixel_values"],
+                output_names=["features"],
+                dynamic_shapes=({0: "images"},),
+                verbose=False,
+            )
+            assert program is not None
+            scratch.write_bytes(program.model_proto.SerializeToString())
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise FewsightError(
+            f"PyTorch cannot write this backbone as ONNX ({cause}). Use --format timm."
+        ) from error
+    finally:
+        log.setLevel(level)
+    return write_checked_snippet(encoder, folder, "onnxruntime", "import onnxruntime", _LOADING, _RUNNING)

@@ -1,0 +1,154 @@
+"""Distillation: a student learns to give a frozen teacher's features.
+
+With cached targets the teacher has seen each whole image once, and the student must match it in cosine
+from any crop. That suits a CPU. With online targets both see the same mixed view at every step, and the
+student matches the teacher's similarities: of each image to a queue of earlier ones, and of each patch to
+the others in its image.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import nn
+from torch.nn import functional
+
+from fewsight.core.config import Config
+from fewsight.core.timeline import Clock
+from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
+from fewsight.nn.backbone import Encoded
+from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.transformer import initialise_linears
+
+_LABEL_SMOOTHING = 0.1
+
+
+class DistilConfig(Config):
+    targets: Literal["cached", "online"] = "cached"
+    teacher_size: int = Field(0, ge=0)
+    """The side of the teacher's input; 0 is its usual one."""
+    teacher_width: tuple[PositiveInt, PositiveInt] = (384, 384)
+    """Of its pooled feature and its tokens. It is filled in from the teacher."""
+    images: int = Field(0, ge=0)
+    """Use only this many of the images, when the teacher has no time for more; 0 is all."""
+    whiten_targets: float = Field(0.5, ge=0, le=1)
+    """``cached``: 0 only centres the teacher's features, and 1 gives all their directions equal weight."""
+    label_weight: float = Field(0.0, ge=0)
+    """Of a cross-entropy on those images that have labels."""
+    temperature: PositiveFloat = 0.07
+    queue: PositiveInt = 8192
+    patch_weight: float = Field(1.0, ge=0)
+    mixup: bool = True
+
+
+class Teacher(NamedTuple):
+    """What the workflow lends to the method; one of the two, as ``targets`` asks."""
+
+    features: torch.Tensor | None = None
+    """[images, D], in the order of the training images."""
+    encode: Callable[[torch.Tensor], Encoded] | None = None
+    """Takes the student's standardised views."""
+
+
+def similarity_loss(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+    """The mean over rows of KL(softmax(teacher / temperature) ‖ softmax(student / temperature))."""
+    ours, theirs = (
+        (cosines.flatten(0, -2) / temperature).log_softmax(dim=1) for cosines in (student, teacher)
+    )
+    return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+
+def _unit(x: torch.Tensor) -> torch.Tensor:
+    return functional.normalize(x.float(), dim=-1)
+
+
+def _on_grid_of(tokens: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    side, wanted = (round(each.shape[1] ** 0.5) for each in (tokens, others))
+    maps = tokens.mT.unflatten(2, (side, side))
+    return functional.interpolate(maps, size=wanted, mode="bilinear").flatten(2).mT
+
+
+class Distil(Method[DistilConfig]):
+    name = "distil"
+    config_type = DistilConfig
+    has_fixed_targets = True
+    queue: torch.Tensor
+
+    def __init__(self, config: DistilConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.teacher, self.is_online = Teacher(), config.targets == "online"
+        width, token_width = config.teacher_width
+        self.projection = nn.Linear(self.student.width, width)
+        self.patch_projection = nn.Linear(self.student.token_width, token_width) if self.is_online else None
+        self.head = nn.Linear(self.student.width, setup.classes) if config.label_weight else None
+        initialise_linears(nn.ModuleList(layer for layer in (self.patch_projection, self.head) if layer))
+        self.register_buffer("queue", torch.zeros(config.queue * self.is_online, width))
+        self._next_queue = self.queue
+
+    @classmethod
+    def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
+        return {"distil.queue": min(8192, max(16, 2 ** (images.bit_length() - 2)))}
+
+    def couples_batch(self) -> str | None:
+        return "the queue of online targets" if self.is_online else super().couples_batch()
+
+    def classifier(self) -> nn.Linear | None:
+        return self.head
+
+    def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        if not (self.is_online and self.config.mixup):
+            return {}
+        return {"partners": rng.permutation(count), "shares": np.full(count, rng.random(), np.float32)}
+
+    def forward(self, batch: Batch, clock: Clock) -> Losses:
+        view = batch.views[0]
+        labels: list[tuple[torch.Tensor | float, torch.Tensor]] = [(1.0, batch.labels)]
+        if "partners" in batch.drawn:
+            share, partners = batch.drawn["shares"][0], batch.drawn["partners"]
+            view = torch.lerp(view[partners], view, share)
+            labels = [(share, batch.labels), (1 - share, batch.labels[partners])]
+        if self.is_online:
+            pooled, losses = self._online(view)
+        else:
+            assert self.teacher.features is not None
+            pooled, targets = self.student.pooled(view), self.teacher.features[batch.rows]
+            losses = {"features": 1 - (_unit(self.projection(pooled)) * _unit(targets)).sum(dim=1).mean()}
+        if self.head is not None:
+            logits = self.head(pooled).float()
+            options: dict[str, Any] = {"ignore_index": -1, "label_smoothing": _LABEL_SMOOTHING}
+            total = sum(
+                weight * functional.cross_entropy(logits, codes, reduction="sum", **options)
+                for weight, codes in labels
+            )
+            losses["labels"] = self.config.label_weight * torch.as_tensor(total) / len(batch)
+        return losses
+
+    def _online(self, view: torch.Tensor) -> tuple[torch.Tensor, Losses]:
+        assert self.teacher.encode is not None and self.patch_projection is not None
+        config, (pooled, tokens), taught = self.config, self.student(view), self.teacher.encode(view)
+        ours, our_patches = self.projection(pooled), self.patch_projection(tokens)
+        with torch.autocast(view.device.type, enabled=False):
+            ours, theirs = _unit(ours), _unit(taught.pooled)
+            self._next_queue = queue = torch.cat([theirs, self.queue])[: config.queue]
+            our_patches = _unit(_on_grid_of(our_patches.float(), taught.tokens))
+            patches = _unit(taught.tokens)
+            among_patches = our_patches @ our_patches.mT, patches @ patches.mT
+            return pooled, {
+                "features": similarity_loss(ours @ queue.T, theirs @ queue.T, config.temperature),
+                "patches": config.patch_weight * similarity_loss(*among_patches, config.temperature),
+            }
+
+    def after_step(self, clock: Clock) -> Readings:
+        if self.is_online:
+            self.queue.copy_(self._next_queue)
+        return {}
+
+    def macs(self) -> float:
+        """Of the student alone: the teacher's work depends on the teacher."""
+        size = self.views[0].output_size
+        heads = head_macs(self.projection) + (head_macs(self.head) if self.head else 0)
+        if self.patch_projection is not None:
+            heads += self.student.config.token_grid(size) ** 2 * head_macs(self.patch_projection)
+        return trained_backbone_macs(self.student, size, pooled_only=not self.is_online) + 3 * heads

@@ -1,0 +1,49 @@
+"""The README that goes with an exported model."""
+
+import re
+from collections.abc import Sequence
+
+from fewsight.core.training_result import TrainingResult
+from fewsight.reporting.tables import TextTable, score_table
+
+
+def markdown_text(text: str) -> str:
+    """Users' text, with nothing left that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", " ".join(text.split()))
+
+
+def markdown_table(table: TextTable) -> str:
+    lines = [table.header, *table.rows]
+    header, *rows = (f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
+    return "\n".join([header, "|---" * len(table.header) + "|", *rows])
+
+
+def model_card(
+    result: TrainingResult, library: str, size: int, bands: int, outside: Sequence[str], difference: float
+) -> str:
+    origin = (
+        f"It derives from {markdown_text(', '.join(outside))}, whose licence and biases carry over."
+        if outside
+        else "No outside weights were used."
+    )
+    sections = [
+        f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags:\n- fewsight\n---",
+        "# Image encoder",
+        f"{markdown_text(result.chosen)} It has {result.parameters:,} parameters and gives {result.width} "
+        f"features an image. {origin}",
+        "## Use",
+        "`load.py` defines `embed(images)`, and needs nothing of fewsight. On export its features were "
+        f"within {difference:.0e} of fewsight's.",
+        "```python\nfrom PIL import Image\nfrom load import embed\n\n"
+        'features = embed([Image.open("picture.jpg")])\n```',
+        f"Each image, with {bands} bands, is stretched whole to {size} × {size} pixels (bicubic). Each "
+        f"band's `low` to `high` in `preprocessing.json` is mapped to 0 to 1, then standardised with "
+        f"its `mean` and `std`. Eight-bit values count in 255ths and 16-bit values in 65535ths.",
+        "## Scores",
+        markdown_text(result.summary),
+        *([markdown_table(score_table(result.results))] if result.results else []),
+        "## Limits",
+        "The scores hold for images like those tested. Other cameras, scenes or classes need a new test.",
+        *(f"- {markdown_text(notice)}" for notice in result.notices),
+    ]
+    return "\n\n".join(sections) + "\n"

@@ -1,0 +1,1 @@
+"""How ``run`` spends a budget: ``policy`` decides, and the rest carries it out."""

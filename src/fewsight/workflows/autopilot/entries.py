@@ -1,0 +1,120 @@
+"""The candidates of one run, and how they are judged. Nothing here is given the test split."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.run_result import Candidate
+from fewsight.data.image_set import ImageSet
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.encoders.remembering import RememberingEncoder
+from fewsight.nn.flops import inference_flops
+from fewsight.probes.linear import LinearModel, fit_linear
+from fewsight.probes.splits import label_subset
+from fewsight.probes.validation import Standing, cross_validated_probe
+from fewsight.train.checkpoint import TrainingState
+from fewsight.train.step import Trainer
+from fewsight.workflows.autopilot.policy import Situation
+
+_SLOW_FLOPS = 2e8
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    trainer: Trainer
+    state: TrainingState
+    method: str
+    described: str
+    images: int
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    kind: str
+    encoder: NetworkEncoder
+    trained: Trained | None = None
+    head: LinearModel | None = None
+    """Of a candidate that learnt from the labels."""
+    standing: Standing | None = None
+    scored_on: str = ""
+    learnt_from: int = 0
+    """How many labels its classifier had."""
+    seconds: float = 0.0
+    outcome: str = ""
+    trial: "Entry | None" = None
+    """The short training that it went on from."""
+    features: RememberingEncoder = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.flops = inference_flops(self.encoder.backbone.config, self.encoder.backbone.bands)
+        self.features = RememberingEncoder(self.name, self.encoder, is_quick=self.flops > _SLOW_FLOPS)
+
+    @property
+    def error(self) -> float:
+        return np.inf if self.standing is None else float(self.standing.errors.mean())
+
+    def record(self, situation: Situation) -> Candidate:
+        scores = {}
+        if self.standing is not None:
+            truth = self.standing.truth
+            scores = self.standing.accuracy._asdict() | {"baseline": np.bincount(truth).max() / len(truth)}
+        return Candidate(
+            name=self.name,
+            kind=self.kind,
+            outcome=self.outcome,
+            scored_on=self.scored_on,
+            parameters=self.encoder.parameter_count,
+            size=self.encoder.backbone.config.size,
+            images_per_second=1 / situation.embedding_seconds(self.flops, 1, is_exact=True),
+            seconds=self.seconds,
+            outside_weights=list(self.encoder.outside),
+            **scores,
+        )
+
+
+@dataclass(frozen=True)
+class Judge:
+    labelled: ImageSet
+    validation: ImageSet
+    """Empty when the labels are few, and cross-validation takes its place."""
+    classes: list[str]
+    seed: int
+
+    def sample(self, count: int) -> ImageSet:
+        """About ``count`` labelled images, stratified. A smaller sample lies within a larger one."""
+        if count >= len(self.labelled):
+            return self.labelled
+        codes = self.labelled.codes(self.classes)
+        return self.labelled.subset(label_subset(codes, count / len(codes), self.seed))
+
+    def screen(self, entry: Entry, count: int) -> None:
+        sample = self.sample(count)
+        entry.standing, entry.learnt_from = self.cross_validate(entry, sample), len(sample)
+        entry.scored_on = f"cross-validation on {len(sample)} labels"
+
+    def validate(self, entry: Entry, bank: int) -> None:
+        if not len(self.validation):
+            if len(self.labelled):
+                self.screen(entry, len(self.labelled))
+            return
+        sample = self.labelled if entry.head else self.sample(bank)
+        entry.standing, entry.learnt_from = self.on_validation(entry, sample, entry.head), len(sample)
+        entry.scored_on = f"{len(self.validation)} validation images"
+
+    def on_validation(self, entry: Entry, sample: ImageSet, head: LinearModel | None = None) -> Standing:
+        model = head or fit_linear(
+            entry.features.embed(sample),
+            sample.codes(self.classes),
+            len(self.classes),
+            sample.units(),
+            self.seed,
+        )
+        held = self.validation
+        return Standing(model.logits(entry.features.embed(held)), held.codes(self.classes), held.units())
+
+    def cross_validate(self, entry: Entry, sample: ImageSet, share: float = 1.0) -> Standing:
+        features, labels = entry.features.embed(sample), sample.codes(self.classes)
+        return cross_validated_probe(features, labels, sample.units(), len(self.classes), self.seed, share)

@@ -1,0 +1,123 @@
+"""Why the winner won, how sure that is on few labels, and what more labels or time might bring."""
+
+from fewsight.core.results import ResultRow
+from fewsight.probes.comparison import Comparison, Trial, adjusted_floors, pick_winner
+from fewsight.probes.cross_validation import Representation
+from fewsight.probes.folds import units_per_class
+from fewsight.probes.task import Task
+from fewsight.reporting.tables import p_value, percent, points
+from fewsight.stats.intervals import Interval
+from fewsight.workflows.autopilot.entries import Entry
+from fewsight.workflows.autopilot.pilot import Pilot
+from fewsight.workflows.compare_rows import RowMaker, judge
+from fewsight.workflows.compare_settings import CompareSettings
+
+_PERMUTATIONS = {"logistic": 199}
+_UNUSED_SHARE = 0.25
+
+
+def _gain(interval: Interval) -> str:
+    return f"{points(interval.value)} points (95% interval {points(interval.low)} to {points(interval.high)})"
+
+
+def reason(pilot: Pilot, winner: Entry) -> str:
+    frozen, contender = pilot.frozen, pilot.contender
+    if winner.standing is None:
+        if winner is frozen:
+            return (
+                "Without labels nothing can be shown to beat a frozen encoder, so none was trained. To train "
+                "anyway, use --from-scratch, --max-params, or fewsight pretrain --init."
+            )
+        return "Without labels candidates cannot be compared, so the likeliest one had all the time."
+    if frozen and contender and frozen.standing and contender.standing:
+        lead = contender.standing.lead_over(frozen.standing)
+        versus = (
+            f"By {contender.scored_on}, {contender.name} differs from {frozen.name} by "
+            f"{_gain(lead.accuracy)} in accuracy, with p = {p_value(lead.p)} for the difference in "
+            f"their probabilities' errors."
+        )
+        shown = "That shows it to be better." if lead.is_shown else "That does not show it to be better."
+        return f"{versus} {shown}" + ("" if lead.is_shown else " The frozen encoder is kept.")
+    if winner is frozen:
+        return (
+            f"Of the {len(pilot.entries)} frozen encoders screened, its probabilities had the least "
+            f"error. Nothing was trained: there were too few images or seconds for training to beat it."
+        )
+    why = "none fits --max-params and the budget" if pilot.offers else "none was to be used or could be had"
+    rivals = "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
+    return f"{rivals}. No frozen encoder competed: {why}."
+
+
+def outlook(pilot: Pilot, winner: Entry) -> list[str]:
+    lines = [_of_labels(pilot, winner)]
+    contender, frozen = pilot.contender, pilot.frozen
+    if contender and contender.standing and contender.trial and contender.trial.standing:
+        gain = contender.standing.lead_over(contender.trial.standing).accuracy
+        lines.append(
+            f"More time: {contender.name} gained {_gain(gain)} between its trial and its end, after "
+            f"{1 + contender.seconds / contender.trial.seconds:.0f} times as long. Expect less from "
+            f"doubling it again."
+        )
+    elif contender:
+        lines.append(f"More time: {contender.name} was scored only at its end, so the trend is not known.")
+    if frozen is not None:
+        usual = max(next(offer for offer in pilot.offers if offer.name in frozen.encoder.outside).flops)
+        if frozen.encoder.backbone.config.size < usual:
+            lines.append(f"More time could go to running {frozen.encoder.name} at its usual {usual} px.")
+    if pilot.budget.is_time and (left := pilot.left("at the end")) > _UNUSED_SHARE * pilot.situation.seconds:
+        lines.append(f"More time would not help much: about {left:.0f} s of the budget were not needed.")
+    return lines
+
+
+def _of_labels(pilot: Pilot, winner: Entry) -> str:
+    referee = pilot.judge
+    # Features that were trained on every label cannot show what half of the labels would give.
+    entry = winner if winner.head is None else pilot.frozen
+    if winner.standing is None:
+        return (
+            "More labels: ten images of each class would let candidates be compared, and give a classifier."
+        )
+    if entry is None or entry.standing is None:
+        return "More labels: not measured, because every candidate was trained on all of them."
+    if len(referee.validation):
+        halved = referee.on_validation(entry, referee.sample(entry.learnt_from // 2))
+    else:
+        halved = referee.cross_validate(entry, referee.labelled, 0.5)
+    return (
+        f"More labels: with {entry.name}, going from half of its {entry.learnt_from} labels to all gained "
+        f"{_gain(entry.standing.lead_over(halved).accuracy)}. Doubling them again usually brings a "
+        f"little less."
+    )
+
+
+def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], str]:
+    """Those of ``compare``, for every candidate: permutation tests, corrected over all of them."""
+    labelled, seed = pilot.judge.labelled, pilot.judge.seed
+    if pilot.situation.validation or not len(labelled):
+        return [], ""
+    task = Task(labelled.codes(pilot.judge.classes), labelled.units(), seed)
+    if (units_per_class(task.labels, task.units) > 1).sum() < 2:
+        return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
+    comparison = Comparison(task, CompareSettings(repeats=1).scheme(task))
+    encoders = {entry.name: Representation(entry.features.embed(labelled)) for entry in pilot.entries}
+    trials, maker = comparison.trials(encoders, _PERMUTATIONS), RowMaker(labelled.name, task)
+    own = next(trial for trial in trials if trial.encoder == winner.name)
+    verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(_PERMUTATIONS, len(trials)))
+    finding = "beats shuffled labels" if verdict == "signal" else "cannot be told from luck"
+    summary = (
+        f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {finding} "
+        f"(p = {p_value(p)}, adjusted for {len(trials)} candidates)."
+    )
+    if len(trials) > 1:
+        summary += f" {_corrected(trials)}"
+    rows = [row for trial in trials for row in maker.of_trial(trial, comparison.auc_within_folds(trial))]
+    return [row for row in rows if row.metric in ("auc", "accuracy")], summary
+
+
+def _corrected(trials: list[Trial]) -> str:
+    accuracy = pick_winner(trials)[1]["accuracy"]
+    low, high = map(percent, accuracy.limits())
+    return (
+        f"Corrected for picking, the best of them can be expected to score "
+        f"{percent(accuracy.value)} ({low} to {high})."
+    )

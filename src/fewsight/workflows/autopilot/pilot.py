@@ -1,0 +1,206 @@
+"""Carrying out the policy: screen, train and choose. The test split is not within its reach."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fewsight.core.budget import Budget
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify, say
+from fewsight.nn.flops import inference_flops
+from fewsight.probes.linear import LinearModel
+from fewsight.reporting.tables import percent
+from fewsight.train.health import DivergedError
+from fewsight.workflows.autopilot import policy
+from fewsight.workflows.autopilot.challengers import Stable
+from fewsight.workflows.autopilot.entries import Entry, Judge, Trained
+from fewsight.workflows.autopilot.journal import Journal
+from fewsight.workflows.autopilot.policy import Challenger, Frozen, Offer, Situation
+from fewsight.workflows.continuing import continuing
+from fewsight.workflows.recipe import Request
+from fewsight.workflows.training import Training, describe
+
+CANDIDATES = "candidates"
+# Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
+_CLOSING_SECONDS, _CLOSING_SECONDS_AN_IMAGE = 7.0, 0.0012
+_LEAST_SHARE = 0.1
+
+
+@dataclass
+class Pilot:
+    situation: Situation
+    budget: Budget
+    offers: Sequence[Offer]
+    judge: Judge
+    stable: Stable
+    journal: Journal
+    folder: Path
+    entries: list[Entry] = field(default_factory=list)
+    frozen: Entry | None = None
+    """The frozen encoder to beat."""
+    contender: Entry | None = None
+    """The best of the trained."""
+
+    def fly(self) -> Entry:
+        """The winner."""
+        leader = self._screen()
+        seconds = self.left("before training") - self._closing_seconds()
+        seconds = seconds if leader else max(seconds, _LEAST_SHARE * self.situation.seconds)
+        challengers = policy.challengers(self.situation, self.offers, leader, seconds)
+        if challengers:
+            self.contender = self._race(challengers, seconds)
+        winner = self.frozen or self.contender
+        assert winner is not None
+        if self.frozen and self.contender and self.contender.standing and self.frozen.standing:
+            is_shown = self.contender.standing.lead_over(self.frozen.standing).is_shown
+            winner = self.contender if is_shown else self.frozen
+            self.frozen.outcome, self.contender.outcome = "beaten", "not shown to be better"
+        winner.outcome = "chosen"
+        return winner
+
+    def left(self, moment: str) -> float:
+        """Of the budget. A count is planned as a nominal time, and never looks at the clock."""
+        seconds = self.situation.seconds
+        return self.journal.recall(
+            f"left {moment}", lambda: seconds - self.budget.is_time * self.journal.spent()
+        )
+
+    def _screen(self) -> Frozen | None:
+        situation, screened, at_first = self.situation, dict[Entry, Frozen](), self.left("before screening")
+        for option in policy.frozen_options(situation, self.offers):
+            name = f"{option.offer.name} at {option.size} px"
+            if screened and at_first - self.left(f"before {name}") > 1.3 * situation.screening_seconds:
+                notify(f"Screening ran out of time before {name}.")
+                continue
+            started = time.monotonic()
+            if failure := self.journal.recall(f"failure of {name}", lambda: self._failure(option)):  # noqa: B023
+                notify(f"{option.offer.name} is left out. {failure}")
+                self.offers = [offer for offer in self.offers if offer.name != option.offer.name]
+                continue
+            entry = Entry(name, "frozen", self.stable.load(option), outcome="dropped in screening")
+            if situation.labelled:
+                self.judge.screen(entry, situation.screened)
+            screened[self._enter(entry, started)] = option
+        if not screened:
+            return None
+        self.frozen, started = min(screened, key=lambda entry: entry.error), time.monotonic()
+        if situation.validation:
+            allowed = situation.frozen_share * situation.seconds
+            self.judge.validate(self.frozen, policy.bank_size(situation, self.frozen.flops, allowed))
+            self._announce(self.frozen, started)
+        return screened[self.frozen]
+
+    def _failure(self, option: Frozen) -> str:
+        try:
+            self.stable.load(option)
+        except FewsightError as error:
+            return str(error)
+        return ""
+
+    def _closing_seconds(self) -> float:
+        """What the end of the run takes, whichever trained candidate there may be."""
+        situation, frozen = self.situation, self.frozen
+        seconds = _CLOSING_SECONDS + _CLOSING_SECONDS_AN_IMAGE * (
+            min(situation.labelled, 100 * situation.seconds) + situation.test
+        )
+        if frozen is not None:
+            seconds += situation.embedding_seconds(frozen.flops, situation.test, is_exact=True)
+            seconds += situation.embedding_seconds(frozen.flops, policy.pool_sample(situation, frozen.flops))
+        return seconds
+
+    def _race(self, challengers: list[Challenger], seconds: float) -> Entry | None:
+        if len(challengers) == 1:
+            return self._train(challengers[0], seconds, None)
+        trials = {
+            entry: each for each in challengers if (entry := self._train(each, seconds, None, is_trial=True))
+        }
+        if not trials:
+            return None
+        best = min(trials, key=lambda entry: entry.error)
+        best.outcome = "went on"
+        return self._train(trials[best], seconds, best) or best
+
+    def _train(
+        self, challenger: Challenger, seconds: float, trial: Entry | None, is_trial: bool = False
+    ) -> Entry | None:
+        kind, source = challenger
+        name = kind if source is None else f"{source.offer.name}, {kind}"
+        name += " (trial)" * is_trial
+        started, situation = time.monotonic(), self.situation
+        if source and (failure := self.journal.recall(f"failure of {name}", lambda: self._failure(source))):
+            notify(f"{source.offer.name} is left out. {failure}")
+            if self.frozen or is_trial:
+                return None
+            return self._train(Challenger("self-supervised"), seconds, None)
+        say(f"Next: {name}.")
+        budget = Budget(round(seconds), "seconds") if self.budget.is_time else self.budget
+        taught = policy.taught_images(situation, source, seconds) if source and self.budget.is_time else 0
+        training = self.stable.training(challenger, budget, taught)
+        if trial is not None:
+            training = _going_on(training, trial)
+        flops = inference_flops(training.recipe().backbone, training.images.bands)
+        bank = self.frozen.learnt_from if self.frozen else policy.bank_size(situation, flops, 0.05 * seconds)
+        kept_back = self._closing_seconds() + situation.scoring_seconds(flops, bank)
+        kept_back += situation.embedding_seconds(
+            flops, policy.pool_sample(situation, flops) * 2, is_exact=True
+        )
+
+        def seconds_left() -> float:
+            return (
+                policy.TRIAL_SHARE * seconds
+                if is_trial
+                else situation.seconds - self.journal.spent() - kept_back
+            )
+
+        try:
+            entry = self._trained(name, kind, training, seconds_left)
+        except DivergedError as error:
+            if not (self.frozen or is_trial or trial):
+                raise
+            notify(f"{name} is left out. {error}")
+            return None
+        entry.trial, entry.outcome = trial, "dropped after its trial"
+        self.judge.validate(entry, bank)
+        return self._enter(entry, started)
+
+    def _trained(self, name: str, kind: str, training: Training, seconds_left: Callable[[], float]) -> Entry:
+        folder, key = self.folder / CANDIDATES / f"{len(self.entries)}-{kind}", f"recipe of {name}"
+        if key in self.journal.entries:
+            training = replace(training, request=Request.read(overrides=self.journal.entries[key]))
+        elif (log := folder / "metrics.jsonl").exists():
+            self.journal.catch_up(_seconds_in(log))
+        trainer, recipe, state = training.run(folder, seconds_left)
+        self.journal.recall(key, lambda: recipe.model_dump(exclude_none=True))
+        encoder = training.encoder(name, trainer.method.encoder(), recipe)
+        head, layer = None, trainer.method.classifier()
+        if layer is not None and encoder.whitening is None:
+            head = LinearModel(layer.weight.detach().cpu().numpy(), layer.bias.detach().cpu().numpy(), 0.0)
+        described = describe(recipe, len(training.images), training.device)
+        trained = Trained(folder, trainer, state, recipe.method, described, len(training.images))
+        return Entry(name, kind, encoder, trained, head)
+
+    def _enter(self, entry: Entry, started: float) -> Entry:
+        self.entries.append(entry)
+        self._announce(entry, started)
+        return entry
+
+    def _announce(self, entry: Entry, started: float) -> None:
+        key = f"seconds of {entry.name} on {entry.scored_on}"
+        entry.seconds += self.journal.recall(key, lambda: time.monotonic() - started)
+        if entry.standing is not None:
+            value, low, high = map(percent, entry.standing.accuracy)
+            say(f"{entry.name}: {value} ({low} to {high}) by {entry.scored_on}.")
+
+
+def _going_on(training: Training, trial: Entry) -> Training:
+    """The same training again, from where its trial ended."""
+    init = replace(trial.encoder, whitening=None)
+    return replace(training, request=continuing(training.request, init, is_gentle=False), init=init)
+
+
+def _seconds_in(log: Path) -> float:
+    """How long the training with this metrics log had run."""
+    lines = log.read_text("utf-8").split("\n")[:-1]
+    return float(json.loads(lines[-1])["seconds"]) if lines else 0.0

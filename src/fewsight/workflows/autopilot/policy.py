@@ -1,0 +1,188 @@
+"""What to try, and for how long: arithmetic on counts and speeds, with no image, label or clock in sight.
+
+Frozen encoders are screened on a sample of the labels, and the best becomes the one to beat. Trained
+challengers share what time is left: each has a short trial, and the best of them goes on.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Kind = Literal["fine-tuned", "adapted", "distilled", "supervised", "self-supervised"]
+
+RELEASED = (
+    "facebook/dinov2-small",
+    "timm/resnet18.a1_in1k",
+    "facebook/dinov2-base",
+    "google/vit-base-patch16-224",
+)
+"""In order of what they usually give for their cost."""
+
+FEW_LABELS = 400
+"""Up to here, every label is needed for cross-validation, so nothing may train on labels."""
+MANY_LABELS = 5000
+"""From here fine-tuning usually wins, so the frozen encoders get less of the time."""
+TRIAL_SHARE = 0.1
+_SMALLEST_BANK, _LARGEST_POOL_SAMPLE, _SHOWN_WITHOUT_LABELS = 2000, 10_000, 400
+_FEWEST_TO_ADAPT, _FEWEST_TO_DISTIL, _FEWEST_EXPOSURES = 200, 1000, 1500
+_SHORTEST_TRAINING = 10.0
+_TEACHERS_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Situation:
+    seconds: float
+    pool: int
+    """Images to train on, labelled or not."""
+    labelled: int
+    """Those that a classifier can learn from; the validation images come on top."""
+    validation: int
+    test: int
+    classes: int
+    bands: int
+    quick_flops: float
+    """Each second, at the precision of training."""
+    exact_flops: float
+    """Each second in float32, in which test images are embedded."""
+    max_parameters: float = math.inf
+    exposures: int | None = None
+    """What a budget of steps, epochs or images asks for."""
+
+    @property
+    def screened(self) -> int:
+        return min(self.labelled, max(FEW_LABELS, 5 * self.classes))
+
+    @property
+    def frozen_share(self) -> float:
+        return 0.25 if self.labelled >= MANY_LABELS else 0.7
+
+    @property
+    def screening_seconds(self) -> float:
+        return self.seconds * (0.1 if self.validation else 0.5 if self.pool < _FEWEST_TO_DISTIL else 0.15)
+
+    def embedding_seconds(self, flops: float, images: int, is_exact: bool = False) -> float:
+        # Resizing and copying cost about as much as 50 MFLOP and a twentieth of the network.
+        return images * (1.05 * flops + 5e7) / (self.exact_flops if is_exact else self.quick_flops)
+
+    def scoring_seconds(self, flops: float, bank: int) -> float:
+        """To validate an encoder, and at the end to test it."""
+        learning = self.embedding_seconds(flops, bank + self.validation)
+        return learning + self.embedding_seconds(flops, self.test or _SHOWN_WITHOUT_LABELS, is_exact=True)
+
+
+class Offer(NamedTuple):
+    """A released model."""
+
+    name: str
+    parameters: int
+    flops: Mapping[int, float]
+    """For one image at each size that it may be run at, largest first."""
+
+
+class Frozen(NamedTuple):
+    offer: Offer
+    size: int
+
+    @property
+    def flops(self) -> float:
+        return self.offer.flops[self.size]
+
+
+class Challenger(NamedTuple):
+    kind: Kind
+    source: Frozen | None = None
+    """What it starts from, or is taught by."""
+
+
+def validation_size(labelled: int) -> int:
+    return 0 if labelled <= FEW_LABELS else min(labelled // 4, max(1000, labelled // 20))
+
+
+def frozen_options(situation: Situation, offers: Sequence[Offer]) -> list[Frozen]:
+    """Each model at the largest size that could be scored in time; then, as time allows, at half of that."""
+    bank, allowed = min(situation.labelled, _SMALLEST_BANK), situation.frozen_share * situation.seconds
+    largest, halved = [], []
+    for offer in offers:
+        sizes = [
+            size for size, cost in offer.flops.items() if situation.scoring_seconds(cost, bank) <= allowed
+        ]
+        if sizes and offer.parameters <= situation.max_parameters:
+            largest.append(Frozen(offer, sizes[0]))
+            halved += [Frozen(offer, size) for size in sizes if 2 * size <= sizes[0]][:1]
+    if not situation.labelled:
+        # Nothing could tell them apart, and they would miss any band beyond three.
+        return largest[: situation.bands <= 3]
+    options, spent = list[Frozen](), 0.0
+    for option in largest[:2] + halved[:2] + largest[2:]:
+        cost = situation.embedding_seconds(option.flops, situation.screened)
+        if not options or spent + cost <= situation.screening_seconds:
+            options.append(option)
+            spent += cost
+    return options
+
+
+def bank_size(situation: Situation, flops: float, seconds: float) -> int:
+    """How many labelled images an encoder can learn from, if scoring it may take ``seconds``."""
+    spare = seconds - situation.scoring_seconds(flops, 0)
+    return min(situation.labelled, max(_SMALLEST_BANK, int(spare / situation.embedding_seconds(flops, 1))))
+
+
+def pool_sample(situation: Situation, flops: float) -> int:
+    """How many unlabelled images the classifier also learns from: none unless labels are far fewer."""
+    count = min(situation.pool, _LARGEST_POOL_SAMPLE)
+    count = min(count, int(0.12 * situation.seconds / situation.embedding_seconds(flops, 1)))
+    return count if situation.labelled and count >= max(500, 5 * situation.labelled) else 0
+
+
+def challengers(
+    situation: Situation, offers: Sequence[Offer], leader: Frozen | None, seconds: float
+) -> list[Challenger]:
+    """What is worth training in ``seconds``, the most promising first. ``leader`` won the screening."""
+    if leader is not None and (not situation.labelled or seconds < _SHORTEST_TRAINING):
+        return []
+    ranked = sorted(offers, key=lambda offer: leader is None or offer.name != leader.offer.name)
+    small_enough = [offer for offer in ranked if offer.parameters <= situation.max_parameters]
+    found: list[Challenger] = []
+    if situation.validation:
+        wanted = min(4 * situation.labelled, 22_000)
+        starts = [_trainable(situation, offer, seconds, 3, wanted) for offer in small_enough]
+        found += [Challenger("fine-tuned", start) for start in starts if start][:2]
+    has_few_labels = situation.pool > 2 * (situation.labelled + situation.validation) or not found
+    if ranked and has_few_labels and situation.pool >= (_FEWEST_TO_DISTIL if leader else _FEWEST_TO_ADAPT):
+        found.append(Challenger("distilled", _teacher(situation, ranked, seconds)))
+    if leader and has_few_labels and situation.pool >= _FEWEST_TO_ADAPT:
+        start = _trainable(situation, leader.offer, seconds, 6, min(10 * situation.pool, 10_000))
+        found += [Challenger("adapted", start)] if start else []
+    # Released weights know three bands, so with more there is a case for starting afresh.
+    if not (leader or found) or situation.bands > 3:
+        found += [Challenger("supervised")] if situation.validation else []
+        found += (
+            [Challenger("self-supervised")] if situation.labelled < 0.5 * situation.pool or not found else []
+        )
+    can_race = situation.labelled and situation.exposures is None
+    return found[: 3 if can_race and TRIAL_SHARE * seconds >= _SHORTEST_TRAINING else 1]
+
+
+def _trainable(situation: Situation, offer: Offer, seconds: float, passes: int, wanted: int) -> Frozen | None:
+    """The largest size at which it sees ``wanted`` images, each at the cost of ``passes`` forward passes."""
+    seen = {size: seconds / situation.embedding_seconds(cost, passes) for size, cost in offer.flops.items()}
+    enough = [size for size, count in seen.items() if count >= (situation.exposures or wanted)]
+    if enough:
+        return Frozen(offer, enough[0])
+    return Frozen(offer, min(seen)) if seen[min(seen)] >= (situation.exposures or _FEWEST_EXPOSURES) else None
+
+
+def _teacher(situation: Situation, offers: Sequence[Offer], seconds: float) -> Frozen:
+    """A teacher is of little use at the smallest sizes, so it may leave some images unseen in their place."""
+    offer, allowed = offers[0], _TEACHERS_SHARE * seconds
+    sizes = [size for size in offer.flops if 3 * size >= max(offer.flops)]
+    fitting = [
+        size for size in sizes if situation.embedding_seconds(offer.flops[size], situation.pool) <= allowed
+    ]
+    return Frozen(offer, fitting[0] if fitting else sizes[-1])
+
+
+def taught_images(situation: Situation, teacher: Frozen, seconds: float) -> int:
+    affordable = 1.5 * _TEACHERS_SHARE * seconds / situation.embedding_seconds(teacher.flops, 1)
+    return min(situation.pool, max(_FEWEST_TO_ADAPT, int(affordable)))
