@@ -1,5 +1,6 @@
 """Five minutes of DINO on EuroSAT, through ``pretrain`` and ``run``: whole commands with an empty cache."""
 
+import sys
 import tempfile
 from functools import partial
 from typing import Any
@@ -18,14 +19,13 @@ def measure(*command: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    ledger = Ledger("main_job")
-    for command in (("pretrain", "--method", "dino"), ("run",)):
-        result = ledger.measure(command[0], partial(measure, *command))
+    commands = {"pretrain": ("pretrain", "--method", "dino"), "run": ("run",)}
+    for command in map(commands.__getitem__, sys.argv[1:] or commands):
+        result = Ledger(f"main_job/{command[0]}").measure(command[0], partial(measure, *command))
         knn = {row["encoder"]: row["value"] for row in result["results"] if row["protocol"] == "knn"}
-        gain = knn["trained"] - max(knn["start"], knn["pixels"])
-        is_met = (
-            knn["trained"] >= TARGET_KNN and gain >= TARGET_GAIN and result["wall_seconds"] < MOST_SECONDS
-        )
+        ours, start = ("chosen", "untrained") if command[0] == "run" else ("trained", "start")
+        gain = knn[ours] - max(knn[start], knn["pixels"])
+        is_met = knn[ours] >= TARGET_KNN and gain >= TARGET_GAIN and result["wall_seconds"] < MOST_SECONDS
         print(f"{command[0]}: {result['wall_seconds']:.0f} s, {result['steps']} steps: {verdict(is_met)}")
         for row in result["results"]:
             print(f"  {row['encoder']}, {row['protocol']}: {with_interval(row)}")

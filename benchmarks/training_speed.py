@@ -27,7 +27,9 @@ BATCH, STEPS, TURNS, TARGET = 32, 3, 3, 1.2
 
 
 def our_epoch(folder: Path) -> None:
-    request = Request.read(recipe="dino-tiny-imagenet", budget="1epochs", batch_size=BATCH)
+    request = Request.read(
+        recipe="dino-tiny-imagenet", budget="1epochs", batch_size=BATCH, overrides={"optim.precision": "fp32"}
+    )
     with tempfile.TemporaryDirectory() as out:
         Training.of(request, load_images(folder), [], 0, torch.device("cpu")).run(Path(out), lambda: 0)
 

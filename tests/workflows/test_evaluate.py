@@ -92,7 +92,9 @@ def write_grouped(root, with_groups):
 def test_near_identical_groups_with_random_labels_score_at_chance(tmp_path):
     table, half = write_grouped(tmp_path / "grouped", True), {"probe.test_fraction": 0.5}
     evaluated = fewsight.evaluate(table, "pixels", settings=half)
-    ran = fewsight.run(table, tmp_path / "out", budget="10steps", settings=settings_for("dino") | half)
+    ran = fewsight.run(
+        table, tmp_path / "out", budget="10steps", from_scratch=True, settings=settings_for("dino") | half
+    )
     assert all(row.low < 0.5 < row.high and row.value < 0.7 for row in evaluated.results + ran.results)
     assert fewsight.evaluate(write_grouped(tmp_path / "loose", False), "pixels").results[0].value > 0.95
 

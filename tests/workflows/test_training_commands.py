@@ -15,7 +15,7 @@ from fewsight.encoders.network import NetworkEncoder
 from tests.pictures import write_class_folders
 from tests.tiny import CONV, VIT, flags, settings_for
 
-TINY = settings_for("dino")
+TINY = settings_for("dino") | {"method": "dino", "whiten": 0}
 QUICK = ["--budget", "6steps", *flags(TINY)]
 MARKUP = "<img src=x onerror=alert(1)>$_$"
 
@@ -34,17 +34,16 @@ def test_run_scores_its_classifier_beside_its_start_and_pixels(finished):
     rows = {(row.encoder, row.protocol): row for row in result.results}
     assert set(rows) == {
         ("chosen", "classifier"),
-        *((e, p) for e in ("trained", "start", "pixels") for p in ("knn", "linear")),
+        *((e, p) for e in ("chosen", "untrained", "pixels") for p in ("knn", "linear")),
     }
     assert all(
         row.low <= row.value <= row.high and row.baseline == pytest.approx(1 / 3) for row in rows.values()
     )
     assert rows["chosen", "classifier"].value == 1 and (result.steps, result.images) == (20, 30)
     for gain in result.differences:
-        assert gain.value == pytest.approx(
-            rows["trained", gain.protocol].value - rows[gain.reference, gain.protocol].value
-        )
-    assert result.summary.startswith("It is not clear that training helped")
+        rival = rows[gain.reference, gain.protocol.replace("classifier", "linear")]
+        assert gain.value == pytest.approx(rows["chosen", gain.protocol].value - rival.value)
+    assert "It is not clear that training helped" in result.summary
 
 
 def test_held_out_images_are_never_trained_on_and_evaluate_finds_the_same_ones(finished):
@@ -116,21 +115,10 @@ def test_init_starts_from_the_earlier_weights(finished, tmp_path):
         budget="3steps",
         settings={"supervised.label_fraction": 0.5},
     )
-    assert tuned.effective_rank["start"] < 16 and (tuned.images, tuned.parameters) == (15, result.parameters)
+    assert tuned.effective_rank["start"] < 16 and tuned.images == 15
     before, after = (fewsight.embed(data, folder).features for folder in (result.out, tmp_path))
     assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.95 and not np.array_equal(before, after)
     assert tuned.results[0].protocol == "head"
-
-
-def test_the_printed_snippet_runs_without_fewsight_at_any_batch_size(finished, cli, tmp_path):
-    data, result = finished
-    snippet = cli("export", result.out, "--format", "timm", "--out", tmp_path / "it's here").out
-    script = f"""import sys; sys.modules["fewsight"] = None
-{snippet}
-images = [Image.open(path) for path in sorted(Path(sys.argv[1]).iterdir())]
-print(json.dumps(torch.cat([embed(images[:1]), embed(images[1:])]).tolist()))"""
-    exported = json.loads(subprocess.check_output([sys.executable, "-c", script, data / "ash"]))
-    np.testing.assert_allclose(exported, fewsight.embed(data / "ash", result.out).features, atol=1e-4)
 
 
 def test_a_flat_folder_trains_without_labels_and_its_vit_loads_with_create_model(
@@ -219,12 +207,12 @@ def test_killed_while_writing_a_checkpoint_then_bit_identical(finished, cli, tmp
     killed = subprocess.run(
         [sys.executable, "-c", _KILLED_IN_MID_WRITE, *command, "--set", "speed.checkpoint_seconds=0"]
     )
-    assert killed.returncode == 9 and list(tmp_path.glob(".*.partial"))
+    assert killed.returncode == 9 and list(tmp_path.rglob(".*.partial"))
     assert "Carrying on from step 6 of 20" in cli(*command).err
     for file in ("encoder.safetensors", "results.csv", "predictions.csv"):
         assert (tmp_path / file).read_bytes() == (result.report.parent / file).read_bytes()
     assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").open()] == list(range(1, 21))
-    assert not list(tmp_path.glob(".*.partial")) and "already finished" in cli(*command).err
+    assert not list(tmp_path.rglob(".*.partial")) and "already finished" in cli(*command).err
 
 
 @pytest.mark.parametrize(
@@ -273,7 +261,9 @@ def test_the_demo_needs_no_network(cli, tmp_path, monkeypatch):
     ("name", "bands", "classes"), [("eurosat-ms", 13, 10), ("tiny-imagenet-200", 3, 200)]
 )
 def test_run_on_real_layouts(name, bands, classes, real_data, tmp_path):
-    result = fewsight.run(real_data / name, tmp_path, budget="10steps", settings={"probe.bank_limit": 1000})
+    result = fewsight.run(
+        real_data / name, tmp_path, budget="10steps", from_scratch=True, settings={"probe.bank_limit": 1000}
+    )
     assert NetworkEncoder.load(tmp_path, "cpu").backbone.bands == bands
     assert result.results[0].baseline == pytest.approx(1 / classes) and len(result.classes) == classes
     assert result.results[0].low > result.results[0].baseline

@@ -149,6 +149,8 @@ def challengers(
         starts = [_trainable(situation, offer, seconds, 3, wanted) for offer in small_enough]
         found += [Challenger("fine-tuned", start) for start in starts if start][:2]
     has_few_labels = situation.pool > 2 * (situation.labelled + situation.validation) or not found
+    if leader is None and not situation.labelled and situation.bands > 3:
+        return [Challenger("self-supervised")]
     if ranked and has_few_labels and situation.pool >= (_FEWEST_TO_DISTIL if leader else _FEWEST_TO_ADAPT):
         found.append(Challenger("distilled", _teacher(situation, ranked, seconds)))
     if leader and has_few_labels and situation.pool >= _FEWEST_TO_ADAPT:
