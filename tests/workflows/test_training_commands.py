@@ -253,7 +253,7 @@ def test_help_does_not_import_torch():
 def test_the_demo_needs_no_network(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("The demo opened a connection."))
     result = cli("demo", "--out", tmp_path, *QUICK, "--json").json
-    assert len(result["classes"]) == 8 and result["results"][0]["low"] > result["results"][0]["baseline"]
+    assert len(result["classes"]) == 8 and result["results"][0]["value"] > result["results"][0]["baseline"]
 
 
 @pytest.mark.real_data

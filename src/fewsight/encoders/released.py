@@ -29,6 +29,7 @@ from fewsight.nn.weights import load_strictly
 
 _FAMILIES = ("dinov2", "dinov2_with_registers", "vit", "vit_mae")
 _USUAL_SIZE = 224
+_USUAL_ARGUMENTS = {"in_chans": (3,), "global_pool": ("avg", "token")}
 
 
 class NotTrainableError(FewsightError):
@@ -128,7 +129,14 @@ def _timm_settings(source: Source) -> dict[str, Any]:
 
     described, name = source.config, source.config["architecture"]
     bands, size, _ = described.get("pretrained_cfg", {}).get("input_size", (3, _USUAL_SIZE, 0))
-    if described.get("model_args") or bands != 3:
+    changed = dict(described.get("model_args", {}))
+    # Saving records these even when they are the architecture's own.
+    for key in (
+        "num_classes",
+        *(key for key, usual in _USUAL_ARGUMENTS.items() if changed.get(key) in usual),
+    ):
+        changed.pop(key, None)
+    if changed or bands != 3:
         raise NotTrainableError(
             f"'{source.name}' is not timm's {name} as published, so it can only be used frozen. "
             "Name another model."

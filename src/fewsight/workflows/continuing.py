@@ -111,12 +111,12 @@ def better_of(
 def _gentle(config: BackboneConfig, init: NetworkEncoder, has_labels: bool) -> dict[str, Any]:
     """New heads learn first, and quickly. The backbone follows slowly, and most slowly near its input."""
     if config.kind == "vit":
-        scale, decay = (0.05, 0.85) if has_labels else (0.01, 0.8)
+        rate, scale, decay = (2e-3, 0.03, 0.9) if has_labels else (2e-3, 0.01, 0.8)
     else:
-        scale, decay = (0.5, 0.95) if has_labels else (0.1, 0.9)
+        rate, scale, decay = (6e-3, 0.3, 0.95) if has_labels else (2e-3, 0.1, 0.9)
     settings: dict[str, Any] = {
         "optim.name": "adamw",
-        "optim.lr": 2e-3,
+        "optim.lr": rate,
         "optim.backbone_lr_scale": scale,
         "optim.layer_decay": decay,
         "optim.freeze_backbone": "5%" if has_labels else "10%",

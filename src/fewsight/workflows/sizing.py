@@ -57,6 +57,7 @@ _TIERS = (
     Tier(3.0, 256, 64, ((48, 1), (96, 2), (192, 3), (384, 2)), 8, 192, 8),
     Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
 )
+_WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
 # Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
 _GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
 _BF16_GAIN = 2.5
@@ -148,6 +149,11 @@ def sized_settings(
         ),
     )
     view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
+    if is_conv and given.get("whiten") and tier is _TIERS[0] and not (facts.is_framed or has_fixed_targets):
+        # Whitening makes every feature count, so tiles gain more from many features than from deep ones,
+        # and from many steps than from large crops.
+        tier, view_size = tier._replace(stages=_WIDE_STAGES, batch_size=128), min(size, 16)
+        views["global_area"] = tuple(min(1.0, share * (view_size / size) ** 2) for share in (0.64, 2.4))
     # An even grid can be cut into blocks, and a map of at least 2×2 can carry a graph.
     patch = chosen("backbone.patch", _nearest_divisor(max(1, size // 2), size / tier.vit_grid))
     stages = tier.stages[: max(2, view_size.bit_length() - 2)]
@@ -169,7 +175,7 @@ def sized_settings(
             "solarise": (0.0, 0.0, 0.0),
         },
         "optim": {
-            "name": "muon" if is_conv and has_fixed_targets else "adamw",
+            "name": "muon" if is_conv else "adamw",
             "batch_size": min(tier.batch_size, max(2, facts.images)),
             "lr": (6e-3 if is_conv else 2e-3) / (1 if tier in _TIERS[:2] else 3),
             "lr_scaling": "none",

@@ -65,7 +65,7 @@ class Training:
 
     def taught(self) -> "Training":
         """With only the images that a teacher has time for."""
-        count = self.request.settings.get("distil.images", 0)
+        count = self.teacher and self.request.method_config().images
         return replace(self, images=taught_images(self.images, count)) if count else self
 
     @cached_property

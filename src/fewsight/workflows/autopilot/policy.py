@@ -55,11 +55,11 @@ class Situation:
 
     @property
     def frozen_share(self) -> float:
-        return 0.25 if self.labelled >= MANY_LABELS else 0.7
+        return 0.16 if self.labelled >= MANY_LABELS else 0.7
 
     @property
     def screening_seconds(self) -> float:
-        return self.seconds * (0.1 if self.validation else 0.5 if self.pool < _FEWEST_TO_DISTIL else 0.15)
+        return self.seconds * (0.5 if self.pool < _FEWEST_TO_DISTIL else self.frozen_share / 5)
 
     def embedding_seconds(self, flops: float, images: int, is_exact: bool = False) -> float:
         # Resizing and copying cost about as much as 50 MFLOP and a twentieth of the network.
