@@ -27,7 +27,7 @@ ENCODER = "encoder.safetensors"
 SEEN = "seen.safetensors"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _WHITENING = "whitening"
-_IMAGES_TO_WHITEN_ON = 4000
+IMAGES_TO_WHITEN_ON = 4000
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
 
@@ -76,7 +76,7 @@ class NetworkEncoder:
         plain = replace(self, whitening=None, whitening_power=0.0)
         if not power:
             return plain
-        sample = images.subset(np.argsort(images.digests, kind="stable")[:_IMAGES_TO_WHITEN_ON])
+        sample = images.subset(np.argsort(images.digests, kind="stable")[:IMAGES_TO_WHITEN_ON])
         seen = np.union1d(self.seen, sample.digests)
         return replace(
             self, whitening=fit_whitening(plain.embed(sample), power), whitening_power=power, seen=seen

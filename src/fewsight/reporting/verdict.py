@@ -60,7 +60,7 @@ def run_verdict(
     width: int,
 ) -> str:
     """The classifier is set against a linear probe on its strongest rival, which is the first."""
-    opening = f"Use the {winner} encoder." if " " not in winner else f"Use {winner}{', frozen' * is_frozen}."
+    opening = f"Use {winner}, frozen." if is_frozen else f"Use the {winner}."
     if not rows:
         return (
             f"{opening} With no labels to score on, how good it is is not known. Its {width} features "
@@ -69,26 +69,24 @@ def run_verdict(
             f"Look at the report's neighbours, or add a few labels with --labelled."
         )
     own, gain = rows[0], differences[0]
-    rival = "an untrained network" if gain.reference == "untrained" else f"frozen {gain.reference}"
-    finding = {1: "Training helped", 0: "It is not clear that training helped", -1: "Training did harm"}
-    if is_frozen:
-        finding = {
-            1: "Its pretraining helps",
-            0: "It is not clear that its pretraining helps",
-            -1: "It does worse",
-        }
-    sentences = [
-        opening,
+    score = (
         f"Its classifier scores {percent(own.value)} on {own.n} test images (95% interval {interval(own)}; "
-        f"baseline {percent(own.baseline)}).",
-    ]
-    if not is_frozen and gain.reference == "untrained":
-        # The classifier may have had more to learn from than a probe, so like is compared with like.
-        gain = next(row for row in differences if (row.protocol, row.reference) == ("knn", "untrained"))
-        sentences.append(f"{finding[direction(gain)]}: by kNN it differs from {rival} by")
+        f"baseline {percent(own.baseline)})."
+    )
+    if is_frozen:
+        versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gain)]
+        finding = f"That {versus} a linear probe on a small untrained network:"
     else:
-        sentences.append(f"{finding[direction(gain)]}: it differs from a linear probe on {rival} by")
-    return " ".join([*sentences, f"{points(gain.value)} points ({interval(gain, points)}).", *_cautions(own)])
+        against = f"against a linear probe on the frozen {gain.reference}"
+        if gain.reference == "untrained":
+            # The classifier may have had more to learn from than a probe, so like is compared with like.
+            gain = next(row for row in differences if (row.protocol, row.reference) == ("knn", "untrained"))
+            against = "by kNN against an untrained network"
+        helped = {1: "Training helped", 0: "It is not clear that training helped", -1: "Training did harm"}
+        finding = f"{helped[direction(gain)]}, {against}:"
+    return " ".join(
+        [opening, score, finding, f"{points(gain.value)} points ({interval(gain, points)}).", *_cautions(own)]
+    )
 
 
 def label_free_verdict(ranks: Mapping[str, float], width: int) -> str:

@@ -106,7 +106,7 @@ def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], 
     finding = "beats shuffled labels" if verdict == "signal" else "cannot be told from luck"
     summary = (
         f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {finding} "
-        f"(p = {p_value(p)}, adjusted for {len(trials)} candidates)."
+        f"(p = {p_value(p)}{f', adjusted for {len(trials)} candidates' * (len(trials) > 1)})."
     )
     if len(trials) > 1:
         summary += f" {_corrected(trials)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, say
+from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
 from fewsight.nn.flops import inference_flops
 from fewsight.probes.linear import LinearModel
 from fewsight.reporting.tables import percent
@@ -126,8 +127,7 @@ class Pilot:
         self, challenger: Challenger, seconds: float, trial: Entry | None, is_trial: bool = False
     ) -> Entry | None:
         kind, source = challenger
-        name = kind if source is None else f"{source.offer.name}, {kind}"
-        name += " (trial)" * is_trial
+        name = challenger.name + " (trial)" * is_trial
         started, situation = time.monotonic(), self.situation
         if source and (failure := self.journal.recall(f"failure of {name}", lambda: self._failure(source))):
             notify(f"{source.offer.name} is left out. {failure}")
@@ -140,12 +140,15 @@ class Pilot:
         training = self.stable.training(challenger, budget, taught)
         if trial is not None:
             training = _going_on(training, trial)
-        flops = inference_flops(training.recipe().backbone, training.images.bands)
+        recipe = training.recipe()
+        flops = inference_flops(recipe.backbone, training.images.bands)
         bank = self.frozen.learnt_from if self.frozen else policy.bank_size(situation, flops, 0.05 * seconds)
         kept_back = self._closing_seconds() + situation.scoring_seconds(flops, bank)
-        kept_back += situation.embedding_seconds(
-            flops, policy.pool_sample(situation, flops) * 2, is_exact=True
-        )
+        kept_back += situation.embedding_seconds(flops, policy.pool_sample(situation, flops))
+        if kind not in ("fine-tuned", "adapted"):
+            # Its untrained twin is scored too, and both may be whitened.
+            whitened = 2 * min(situation.pool, IMAGES_TO_WHITEN_ON) * bool(recipe.whiten)
+            kept_back += situation.scoring_seconds(flops, bank) + situation.embedding_seconds(flops, whitened)
 
         def seconds_left() -> float:
             return (

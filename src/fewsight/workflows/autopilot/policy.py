@@ -62,8 +62,8 @@ class Situation:
         return self.seconds * (0.5 if self.pool < _FEWEST_TO_DISTIL else self.frozen_share / 5)
 
     def embedding_seconds(self, flops: float, images: int, is_exact: bool = False) -> float:
-        # Resizing and copying cost about as much as 50 MFLOP and a twentieth of the network.
-        return images * (1.05 * flops + 5e7) / (self.exact_flops if is_exact else self.quick_flops)
+        # Resizing and copying cost about as much as 15 MFLOP and a twentieth of the network.
+        return images * (1.05 * flops + 1.5e7) / (self.exact_flops if is_exact else self.quick_flops)
 
     def scoring_seconds(self, flops: float, bank: int) -> float:
         """To validate an encoder, and at the end to test it."""
@@ -93,6 +93,12 @@ class Challenger(NamedTuple):
     kind: Kind
     source: Frozen | None = None
     """What it starts from, or is taught by."""
+
+    @property
+    def name(self) -> str:
+        if self.source is None:
+            return f"{self.kind} network"
+        return f"{'student of' if self.kind == 'distilled' else self.kind} {self.source.offer.name}"
 
 
 def validation_size(labelled: int) -> int:
