@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import fewsight
 from fewsight.data.scaling import PixelScaling
@@ -65,6 +66,13 @@ print(json.dumps(embed([Image.open(path) for path in sorted(Path(sys.argv[1]).it
     np.testing.assert_allclose(exported, fewsight.embed(data / "ash", result.out).features, atol=1e-4)
     card = (tmp_path / "it's here" / "README.md").read_text()
     assert "No outside weights" in card and "| trained | knn |" in card and "<i>" not in card
+
+
+def test_the_snippet_lays_transparent_pixels_on_white_too(trained, tmp_path):
+    picture = Image.fromarray(np.random.default_rng(0).integers(2, size=(16, 16, 4), dtype=np.uint8) * 255)
+    fewsight.export(trained[1].out, tmp_path)
+    exported = runpy.run_path(str(tmp_path / "load.py"))["embed"]([picture])
+    np.testing.assert_allclose(exported, fewsight.embed([picture], trained[1].out).features, atol=1e-4)
 
 
 def test_a_backbone_without_that_form_is_refused_before_anything_is_written(class_folders, cli, tmp_path):

@@ -49,7 +49,7 @@ def test_training_that_does_harm_says_so_and_the_start_is_kept(tmp_path):
     ruinous = heads("dino") | {"optim.lr": 30.0, "optim.backbone_lr_scale": 1.0, "optim.layer_decay": 1.0}
     result = fewsight.pretrain(data, tmp_path / "out", init=source, budget="8steps", settings=ruinous)
     assert any("keeps the weights of --init" in notice for notice in result.notices)
-    assert not result.summary.startswith("Training helped")
+    assert result.summary.startswith("The stored encoder is the start")
     np.testing.assert_allclose(
         *(fewsight.embed(data, each).features for each in (source, result.out)), atol=1e-4
     )

@@ -29,6 +29,14 @@ def parse_bands(bands: str | Sequence[int] | None) -> tuple[int, ...] | None:
     return parsed
 
 
+def check_bands(bands: Sequence[int] | None, count: int) -> None:
+    if bands is not None and max(bands) >= count:
+        raise FewsightError(
+            f"--bands names band {max(bands)}, but these images have {counted(count, 'band')}, "
+            "counted from 0."
+        )
+
+
 def to_rgb8(pixels: np.ndarray, scaling: PixelScaling, bands: Sequence[int] | None) -> np.ndarray:
     """[..., bands] as [..., 3] uint8, for encoders that take colour pictures."""
     count = pixels.shape[-1]
@@ -37,11 +45,7 @@ def to_rgb8(pixels: np.ndarray, scaling: PixelScaling, bands: Sequence[int] | No
             f"These images have {count} bands, and this encoder takes three. Name the red, green and blue "
             f"ones, counting from 0, like --bands {'2,1,0' if count > 2 else '0,1,0'}."
         )
-    if bands is not None and max(bands) >= count:
-        raise FewsightError(
-            f"--bands names band {max(bands)}, but these images have {counted(count, 'band')}, "
-            "counted from 0."
-        )
+    check_bands(bands, count)
     if not (pixels.dtype == np.uint8 and scaling.is_identity):
         pixels = (scaling.to_unit(pixels) * 255).round().astype(np.uint8)
     if bands is not None:

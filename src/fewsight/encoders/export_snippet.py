@@ -32,6 +32,8 @@ def preprocess(image):
     size, low, high, mean, std = (settings[key] for key in ("size", "low", "high", "mean", "std"))
     if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         if image.mode not in ("I;16", "I;16B", "F"):
             image = image.convert("RGB" if len(mean) == 3 else "L")
     pixels = np.atleast_3d(image)

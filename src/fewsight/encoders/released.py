@@ -17,7 +17,7 @@ from fewsight.core.config import build_config
 from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.bands import to_rgb8
+from fewsight.data.bands import check_bands
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.network import IMAGENET, NetworkEncoder
 from fewsight.encoders.pooling_suffix import split_pooling
@@ -93,8 +93,7 @@ class Released:
         self, scaling: PixelScaling, bands: Sequence[int] | None, statistics: dict[str, Any]
     ) -> tuple[torch.Tensor, PixelScaling]:
         """[3, bands] how much of each colour's filter each band gets, and the scaling to go with it."""
-        if bands is not None:
-            to_rgb8(np.zeros((1, scaling.bands), np.float32), scaling, bands)
+        check_bands(bands, scaling.bands)
         if scaling.bands == 1:
             return torch.eye(3), PixelScaling(low=scaling.low * 3, high=scaling.high * 3, **statistics)
         if bands is None and scaling.bands != 3:

@@ -59,7 +59,7 @@ def run_verdict(
     ranks: Mapping[str, float],
     width: int,
 ) -> str:
-    """The classifier is set against a linear probe on its strongest rival, which is the first."""
+    """The first of ``differences`` is the classifier's, from the strongest rival."""
     opening = f"Use {winner}, frozen." if is_frozen else f"Use the {winner}."
     if not rows:
         return (
@@ -77,11 +77,11 @@ def run_verdict(
         versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gain)]
         finding = f"That {versus} a linear probe on a small untrained network:"
     else:
-        against = f"against a linear probe on the frozen {gain.reference}"
+        # The classifier may have had more to learn from than a probe, so like is compared with like.
+        protocol, against = "linear", f"by a linear probe against the frozen {gain.reference}"
         if gain.reference == "untrained":
-            # The classifier may have had more to learn from than a probe, so like is compared with like.
-            gain = next(row for row in differences if (row.protocol, row.reference) == ("knn", "untrained"))
-            against = "by kNN against an untrained network"
+            protocol, against = "knn", "by kNN against an untrained network"
+        gain = next(row for row in differences if (row.protocol, row.reference) == (protocol, gain.reference))
         helped = {1: "Training helped", 0: "It is not clear that training helped", -1: "Training did harm"}
         finding = f"{helped[direction(gain)]}, {against}:"
     return " ".join(

@@ -23,7 +23,7 @@ from fewsight.nn.flops import inference_flops
 from fewsight.probes.linear import fit_linear
 from fewsight.probes.validation import Standing, cross_validated_probe
 from fewsight.workflows.recipe import Request
-from fewsight.workflows.sizing import nominal_flops, smaller_sizes
+from fewsight.workflows.sizing import bank_limit, nominal_flops, smaller_sizes
 from fewsight.workflows.splitting import Split
 
 # These change how a ViT is trained or read out, but not its weights.
@@ -31,10 +31,17 @@ _FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
 _PASSES_WANTED = 40
 """Forward passes for each image that a time budget should cover, counting scoring and backward work."""
 _MOST_IMAGES_COUNTED = 2000
+# An image is scored before and after training, in float32, which may take twice as long.
+_PASSES_TO_SCORE, _SHARE_TO_SCORE, _SMALLEST_BANK = 4, 0.2, 500
 
 
 def load_init(
-    spec: str | Path, request: Request, images: ImageSet, bands: Sequence[int] | None, device: torch.device
+    spec: str | Path,
+    request: Request,
+    images: ImageSet,
+    tested: int,
+    bands: Sequence[int] | None,
+    device: torch.device,
 ) -> NetworkEncoder:
     """Released weights get ``backbone.size``, or else the largest size that a time budget can train."""
     if str(spec) in CONTROLS:
@@ -44,12 +51,26 @@ def load_init(
     released = Released.open(str(spec))
     size = released.config.size
     if request.auto and request.budget.is_time:
-        passes = _PASSES_WANTED * min(len(images), _MOST_IMAGES_COUNTED)
+        passes = (
+            _PASSES_WANTED * min(len(images), _MOST_IMAGES_COUNTED)
+            + _PASSES_TO_SCORE * tested / _SHARE_TO_SCORE
+        )
         each = nominal_flops(device, request.budget) / passes
         ladder = [released.at(side) for side in smaller_sizes(size)]
         size = next((config for config in ladder if inference_flops(config, 3) <= each), ladder[-1]).size
     size = request.settings.get("backbone.size", size)
     return released.encoder(size, PixelScaling.fit(images), bands, device)
+
+
+def with_affordable_bank(request: Request, init: NetworkEncoder, device: torch.device) -> Request:
+    """The default limit on the probes' labels is meant for a small network."""
+    if not (request.auto and request.budget.is_time):
+        return request
+    each = _PASSES_TO_SCORE * inference_flops(init.backbone.config, init.backbone.bands)
+    affordable = max(_SMALLEST_BANK, int(_SHARE_TO_SCORE * nominal_flops(device, request.budget) / each))
+    return replace(
+        request, settings={"probe.bank_limit": min(affordable, bank_limit(request.budget))} | request.settings
+    )
 
 
 def continuing(request: Request, init: NetworkEncoder, is_gentle: bool = True) -> Request:

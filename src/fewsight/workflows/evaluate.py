@@ -80,7 +80,7 @@ def evaluate(
         trials, differences = [trial for group in scored for trial in group], []
         for index, (each, group) in enumerate(zip(encoders, scored, strict=True)):
             references = [trial for later in scored[index + 1 :] for trial in later]
-            if isinstance(each, NetworkEncoder) and len(each.seen):
+            if isinstance(each, NetworkEncoder) and len(each.seen) and isinstance(split.pool, ImageSet):
                 twin = untrained_encoder(
                     f"{each.name} (untrained)", each.backbone.config, each.scaling, seed, where
                 ).whitened(split.pool, each.whitening_power)

@@ -79,7 +79,7 @@ class ExhibitCollector:
         """The views of a real batch, and what the method makes of them."""
         method, scaling = trainer.method.eval(), trainer.feed.scaling
         batch = trainer.feed.batch(method, 0).part(slice(_SAMPLES))
-        sources = self._drawn(trainer.feed.store.take(trainer.feed.rows(0)[:_SAMPLES]), self.scaling)
+        sources = self._drawn(trainer.feed.store.take(trainer.feed.rows(0)[:_SAMPLES]), scaling)
         # The views are already in 0..1.
         plain = scaling.model_copy(update={"low": (0.0,) * scaling.bands, "high": (1.0,) * scaling.bands})
 
@@ -108,7 +108,8 @@ class ExhibitCollector:
         self.exhibits.arrays["confusion"] = counts
 
     def _pictures(self, images: ImageSet) -> np.ndarray:
-        return self._drawn(images.store(_SIDE).take(np.arange(len(images))), self.scaling)
+        store = images.with_bands(self.scaling.bands).store(_SIDE)
+        return self._drawn(store.take(np.arange(len(images))), self.scaling)
 
     def _drawn(self, pixels: np.ndarray, scaling: PixelScaling) -> np.ndarray:
         return np.stack([enlarged(picture, _SIDE) for picture in preview(pixels, scaling, self.bands)])

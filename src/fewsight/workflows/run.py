@@ -21,7 +21,7 @@ from fewsight.core.numbers import parse_count
 from fewsight.core.run_folder import check_available, claim
 from fewsight.core.run_result import RunResult
 from fewsight.core.training_result import RESULT
-from fewsight.data.bands import parse_bands
+from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, concatenate, load_images
 from fewsight.data.scaling import PixelScaling
@@ -107,7 +107,6 @@ class _Run:
                 parse_bands(self.bands),
                 resolve_device(self.device),
             )
-            replayed = {} if self.replay is None else recorded_entries(self.replay)
             check_available(self.out, "run")
             given = {name: getattr(self, name) for name in ("data", "labelled", "test")}
             sets = {name: load_images(each) for name, each in given.items() if each is not None}
@@ -124,11 +123,14 @@ class _Run:
             # What cannot work is refused before the folder is made.
             for images in (split.bank, split.test):
                 images.with_bands(pool.bands)
+            check_bands(bands, pool.bands)
             stable.training(policy.Challenger("self-supervised"), wishes.budget)
             for name in names if self.encoder else ():
                 shelf.open(name)
-            identity = wishes.identity() | {name: images.fingerprint() for name, images in sets.items()}
-            identity |= {"seed": self.seed, "released": names, "bands": bands, "max_params": str(limit)}
+            identity = wishes.identity() | {"seed": self.seed, "released": names, "bands": bands}
+            identity["max_params"] = str(limit)
+            replayed = {} if self.replay is None else recorded_entries(self.replay, identity)
+            identity |= {name: images.fingerprint() for name, images in sets.items()}
             identity["replay"] = replayed and hashlib.sha256(json.dumps(replayed).encode()).hexdigest()[:16]
             with claim(self.out, "run", identity) as folder:
                 if (folder.path / RESULT).exists():
@@ -137,6 +139,7 @@ class _Run:
                     keep_freed_memory()
                     journal = Journal(folder.path, elapsed, replayed)
                     situation = _situation(stable, judge, len(split.test), journal)
+                    situation = replace(situation, has_recipe=self._has_recipe)
                     offers = shelf.offers(names, journal)
                     pilot = Pilot(situation, wishes.budget, offers, judge, stable, journal, folder.path)
                     if "probe.bank_limit" not in wishes.settings:
@@ -150,9 +153,13 @@ class _Run:
                 training_report.draw(folder.path)
                 return RunResult.load(folder.path)
 
+    @property
+    def _has_recipe(self) -> bool:
+        return self.recipe is not None or "method" in parse_overrides(self.settings)
+
     def _released(self, method: str) -> list[str]:
         """The names of the released models to consider."""
-        is_fixed = self.recipe is not None or "method" in parse_overrides(self.settings)
+        is_fixed = self._has_recipe
         if is_fixed and (parse_method(method)[0].needs_labels or method == "distil"):
             raise FewsightError(
                 f"run decides for itself when to use {method}. To insist, use fewsight pretrain."

@@ -103,7 +103,8 @@ def taught_images(images: ImageSet, count: int) -> ImageSet:
     if not 0 < count < len(images):
         return images
     notify(f"The teacher has time for {count} of the {len(images)} images, so only those are trained on.")
-    return images.subset(np.sort(np.argsort(images.digests, kind="stable")[:count]))
+    is_unlabelled = images.codes(images.classes) < 0
+    return images.subset(np.sort(np.lexsort((images.digests, is_unlabelled))[:count]))
 
 
 def lend(

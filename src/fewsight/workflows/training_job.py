@@ -28,7 +28,7 @@ from fewsight.probes.splits import label_subset
 from fewsight.reporting import training_report
 from fewsight.reporting.verdict import label_free_verdict, training_verdict
 from fewsight.train.step import Trainer
-from fewsight.workflows.continuing import better_of, load_init
+from fewsight.workflows.continuing import better_of, load_init, with_affordable_bank
 from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
 from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
@@ -100,7 +100,11 @@ class TrainingJob:
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
         bands, pool, teacher = parse_bands(self.bands), split.pool, None
-        init = None if self.init is None else load_init(self.init, request, pool, bands, device)
+        init = (
+            None if self.init is None else load_init(self.init, request, pool, len(split.test), bands, device)
+        )
+        if init is not None:
+            request = with_affordable_bank(request, init, device)
         if self.teacher is not None:
             request, teacher = with_teacher(
                 request, self.teacher, pool, PixelScaling.fit(pool), bands, device
@@ -167,17 +171,24 @@ class TrainingJob:
             trained.backbone,
         )
         command, exact_command = self._commands(folder)
-        return TrainingResult(
-            summary=training_verdict(rows, differences, protocols[0])
+        verdict = (
+            training_verdict(rows, differences, protocols[0])
             if rows
-            else label_free_verdict(ranks, backbone.width),
+            else label_free_verdict(ranks, backbone.width)
+        )
+        caveat = "The stored encoder is the start, which did better on held-out training labels. " * (
+            kept is start
+        )
+        return TrainingResult(
+            summary=caveat + verdict,
             results=rows,
             differences=differences,
             skipped=split.skipped,
             out=str(folder),
             method=recipe.method,
-            chosen=describe(recipe, len(training.images), training.device),
-            parameters=trained.parameter_count,
+            chosen="The weights of --init, in place of " * (kept is start)
+            + describe(recipe, len(training.images), training.device),
+            parameters=kept.parameter_count,
             steps=state.steps,
             images=len(training.images),
             seconds=state.seconds,

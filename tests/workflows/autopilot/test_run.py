@@ -180,7 +180,9 @@ def test_many_bands_are_all_used(models, tmp_path):
         (["--max-params", "1k", "--set", "backbone.stages=[[32,1],[64,1]]"], "chosen backbone has"),
         (["--from-scratch", "--encoder", "x"], "Drop one"),
         (["--encoder", "./absent"], "does not exist"),
-        (["--replay", "absent"], "is not a folder"),
+        (["--bands", "3,2,1"], "names band 3"),
+        (["--set", "distil.label_weight=1"], "Leave distil.label_weight unset"),
+        (["--from-scratch", "--replay", "absent"], "is not a folder"),
         (["--set", "method=supervised"], "use fewsight pretrain"),
     ],
 )
@@ -189,3 +191,63 @@ def test_a_mistake_exits_2_and_writes_nothing(extra, message, cli, tmp_path):
         "run", write_class_folders(tmp_path / "data", per_class=3), "--out", tmp_path / "out", *extra
     )
     assert refused.code == 2 and message in refused.err and not (tmp_path / "out").exists()
+
+
+def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
+    result = fewsight.run(stripes(600), tmp_path / "a", budget="2steps", settings=CONV | {"method": "byol"})
+    assert (result.method, len(result.candidates)) == ("byol", 1)
+    with pytest.raises(fewsight.FewsightError, match=r"another command \(max_params"):
+        fewsight.run(
+            stripes(600),
+            tmp_path / "b",
+            budget="2steps",
+            settings=CONV | {"method": "byol"},
+            max_params="9M",
+            replay=result.out,
+        )
+
+
+def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.workflows.run.hold_out", lambda labels, *_: np.zeros(len(labels), bool))
+    result = fewsight.run(stripes(600), tmp_path, encoder=models[0], budget="2steps")
+    assert {each.scored_on for each in result.candidates} == {"cross-validation on 399 labels"}
+    assert result.candidates[-1].kind == "adapted"
+
+
+@pytest.mark.parametrize(
+    ("pool_bands", "labelled_bands", "is_released"), [(1, 1, True), (1, 3, False), (3, 1, False)]
+)
+def test_deep_grey_and_colour_images_mix(
+    pool_bands, labelled_bands, is_released, models, tmp_path, monkeypatch
+):
+    lead = Standing.lead_over
+    monkeypatch.setattr(Standing, "lead_over", lambda *pair: lead(*pair)._replace(is_shown=True))
+    (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
+    pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
+    source = {"encoder": models[0]} if is_released else {"from_scratch": True, "settings": CONV}
+    result = fewsight.run(pool, tmp_path, labelled=(pixels, names), budget="2steps", **source)
+    assert result.method == "supervised" and len(fewsight.predict(tmp_path, pixels[:2]).predictions) == 2
+
+
+def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer,
+        "step",
+        lambda self, clock: None if self.method.student.config.kind == "vit" else step(self, clock),
+    )
+    result = fewsight.run(
+        stripes(600), tmp_path / "one", encoder=models[:1], budget="1m", settings={"optim.batch_size": 8}
+    )
+    assert result.method == "frozen" and "name what failed" in result.reason
+    both = fewsight.run(
+        stripes(600), tmp_path / "both", encoder=models, budget="1m", settings={"optim.batch_size": 8}
+    )
+    assert [each.name for each in both.candidates if each.kind == "fine-tuned"] == [
+        f"fine-tuned {models[1]}{end}" for end in (" (trial)", "")
+    ]
+
+
+def test_a_budget_too_short_for_anything_still_trains_and_says_that_it_overran(class_folders, tmp_path):
+    result = fewsight.run(class_folders, tmp_path, budget="1s", from_scratch=True, settings=CONV)
+    assert result.steps > 0 and any("was overrun" in notice for notice in result.notices)

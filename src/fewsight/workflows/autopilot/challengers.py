@@ -41,6 +41,10 @@ _NARROWEST = 8
 
 def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping[str, Any]) -> Request:
     """The user's settings, as a request for the method that they name or whose table they use."""
+    if "distil.label_weight" in settings:
+        raise FewsightError(
+            "run decides for itself which labels may be trained on. Leave distil.label_weight unset."
+        )
     tables = [table for key in settings if (table := key.partition(".")[0]) in METHODS]
     is_named = recipe is not None or "method" in settings
     method = None if is_named else tables[0] if tables else _METHODS["self-supervised"]
@@ -67,7 +71,8 @@ class Stable:
     def training(self, challenger: Challenger, budget: Budget, taught: int = 0) -> Training:
         kind, source = challenger
         request = self._request(kind, budget)
-        images = self.labelled if parse_method(request.method)[0].needs_labels else self.pool
+        needs_labels = parse_method(request.method)[0].needs_labels
+        images = self.labelled.with_bands(self.pool.bands) if needs_labels else self.pool
         if source is not None and kind != "distilled":
             init = self.load(source)
             images = images.with_bands(init.backbone.bands)

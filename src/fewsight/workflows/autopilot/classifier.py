@@ -25,7 +25,7 @@ def fit_classifier(
         classifier = Classifier.of(
             winner.head, winner.standing.sharpness, classes, features, units, judge.seed
         )
-        return classifier, "the head it was trained with"
+        return classifier, "logistic" if winner.head.penalty else "the head it was trained with"
     labels = bank.codes(classes)
     if len(unlabelled) and (spread := _from_spread_labels(winner, judge, bank, unlabelled)):
         return spread, f"{len(bank)} labels spread to {len(unlabelled)} more images"

@@ -98,21 +98,23 @@ class Judge:
     def validate(self, entry: Entry, bank: int) -> None:
         if not len(self.validation):
             if len(self.labelled):
-                self.screen(entry, len(self.labelled))
+                self.screen(entry, bank)
             return
         sample = self.labelled if entry.head else self.sample(bank)
         entry.standing, entry.learnt_from = self.on_validation(entry, sample, entry.head), len(sample)
         entry.scored_on = f"{len(self.validation)} validation images"
+        if entry.head and entry.kind == "distilled":
+            # Where few of a batch's images have labels, the head learns less than a probe can.
+            probe = self.probe(entry, self.sample(bank))
+            if (standing := self.on_validation(entry, sample, probe)).errors.mean() < entry.error:
+                entry.head, entry.standing = probe, standing
+
+    def probe(self, entry: Entry, sample: ImageSet) -> LinearModel:
+        features, labels = entry.features.embed(sample), sample.codes(self.classes)
+        return fit_linear(features, labels, len(self.classes), sample.units(), self.seed)
 
     def on_validation(self, entry: Entry, sample: ImageSet, head: LinearModel | None = None) -> Standing:
-        model = head or fit_linear(
-            entry.features.embed(sample),
-            sample.codes(self.classes),
-            len(self.classes),
-            sample.units(),
-            self.seed,
-        )
-        held = self.validation
+        model, held = head or self.probe(entry, sample), self.validation
         return Standing(model.logits(entry.features.embed(held)), held.codes(self.classes), held.units())
 
     def cross_validate(self, entry: Entry, sample: ImageSet, share: float = 1.0) -> Standing:

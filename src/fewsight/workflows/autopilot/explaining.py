@@ -39,11 +39,14 @@ def reason(pilot: Pilot, winner: Entry) -> str:
         shown = "That shows it to be better." if lead.is_shown else "That does not show it to be better."
         return f"{versus} {shown}" + ("" if lead.is_shown else " The frozen encoder is kept.")
     if winner is frozen:
-        return (
-            f"Of the {len(pilot.entries)} frozen encoders screened, its probabilities had the least "
-            f"error. Nothing was trained: there were too few images or seconds for training to beat it."
-        )
-    why = "none fits --max-params and the budget" if pilot.offers else "none was to be used or could be had"
+        why = "the notes above name what failed" if pilot.failures else "there were too few images or seconds"
+        rivals = "the only frozen encoder that fitted the budget"
+        if len(pilot.entries) > 1:
+            rivals = f"the best of {len(pilot.entries)} frozen encoders, by the errors of its probabilities"
+        return f"It was {rivals}. No trained candidate competed: {why}."
+    why = "none fits --max-params and the budget"
+    if pilot.failures or not pilot.offers:
+        why = "none was to be used or could be had"
     rivals = "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
     return f"{rivals}. No frozen encoder competed: {why}."
 
@@ -60,12 +63,17 @@ def outlook(pilot: Pilot, winner: Entry) -> list[str]:
         )
     elif contender:
         lines.append(f"More time: {contender.name} was scored only at its end, so the trend is not known.")
-    if frozen is not None:
-        usual = max(next(offer for offer in pilot.offers if offer.name in frozen.encoder.outside).flops)
-        if frozen.encoder.backbone.config.size < usual:
-            lines.append(f"More time could go to running {frozen.encoder.name} at its usual {usual} px.")
+    for offer in pilot.offers if frozen else ():
+        tried = [
+            each.encoder.backbone.config.size for each in pilot.entries if each.encoder.name == offer.name
+        ]
+        if offer.parameters <= pilot.situation.max_parameters and max(offer.flops) not in tried:
+            lines.append(f"A larger budget could also try {offer.name} at its usual {max(offer.flops)} px.")
+            break
     if pilot.budget.is_time and (left := pilot.left("at the end")) > _UNUSED_SHARE * pilot.situation.seconds:
-        lines.append(f"More time would not help much: about {left:.0f} s of the budget were not needed.")
+        lines.append(
+            f"About {left:.0f} s of the budget were left, because nothing else worth trying fitted in them."
+        )
     return lines
 
 
@@ -82,7 +90,7 @@ def _of_labels(pilot: Pilot, winner: Entry) -> str:
     if len(referee.validation):
         halved = referee.on_validation(entry, referee.sample(entry.learnt_from // 2))
     else:
-        halved = referee.cross_validate(entry, referee.labelled, 0.5)
+        halved = referee.cross_validate(entry, referee.sample(pilot.situation.screened), 0.5)
     return (
         f"More labels: with {entry.name}, going from half of its {entry.learnt_from} labels to all gained "
         f"{_gain(entry.standing.lead_over(halved).accuracy)}. Doubling them again usually brings a "
@@ -92,7 +100,7 @@ def _of_labels(pilot: Pilot, winner: Entry) -> str:
 
 def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], str]:
     """Those of ``compare``, for every candidate: permutation tests, corrected over all of them."""
-    labelled, seed = pilot.judge.labelled, pilot.judge.seed
+    labelled, seed = pilot.judge.sample(pilot.situation.screened), pilot.judge.seed
     if pilot.situation.validation or not len(labelled):
         return [], ""
     task = Task(labelled.codes(pilot.judge.classes), labelled.units(), seed)

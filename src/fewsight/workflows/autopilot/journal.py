@@ -4,22 +4,32 @@ All else follows from the data and the seed. So a stopped run carries on as it b
 replay it.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fewsight.core.config import describe_changes
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json, write_json
 from fewsight.core.run_folder import RunFolder
 
 T = TypeVar("T")
 JOURNAL = "plan.json"
+_FREE_IN_A_REPLAY = ("data", "labelled", "test", "replay")
 
 
-def recorded_entries(folder: str | Path) -> dict[str, Any]:
+def recorded_entries(folder: str | Path, request: dict[str, Any]) -> dict[str, Any]:
+    """The plan of an earlier run. Its data may differ, but nothing else of its ``request``."""
     stored = RunFolder.open(folder)
     if stored.kind != "run" or not (stored.path / JOURNAL).exists():
         raise FewsightError(f"{stored.path} holds no plan to replay. Name an output folder of fewsight run.")
+    earlier = {key: value for key, value in stored.request.items() if key not in _FREE_IN_A_REPLAY}
+    if changes := describe_changes(earlier, json.loads(json.dumps(request))):
+        raise FewsightError(
+            f"The plan in {stored.path} was made for another command ({'; '.join(changes)}). Repeat that "
+            "command, or leave out --replay."
+        )
     return _read(stored.path / JOURNAL)[0]
 
 

@@ -1,7 +1,6 @@
 """Carrying out the policy: screen, train and choose. The test split is not within its reach."""
 
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -43,6 +42,9 @@ class Pilot:
     """The frozen encoder to beat."""
     contender: Entry | None = None
     """The best of the trained."""
+    failures: list[str] = field(default_factory=list)
+    """The candidates that could not be loaded or trained."""
+    _trainings: int = 0
 
     def fly(self) -> Entry:
         """The winner."""
@@ -50,10 +52,12 @@ class Pilot:
         seconds = self.left("before training") - self._closing_seconds()
         seconds = seconds if leader else max(seconds, _LEAST_SHARE * self.situation.seconds)
         challengers = policy.challengers(self.situation, self.offers, leader, seconds)
-        if challengers:
-            self.contender = self._race(challengers, seconds)
-        winner = self.frozen or self.contender
-        assert winner is not None
+        self.contender = self._race(challengers, seconds)
+        if not (self.frozen or self.contender) and any(challenger.source for challenger in challengers):
+            notify("No released model could be used, so the run goes on from scratch.")
+            self.contender = self._race(policy.challengers(self.situation, [], None, seconds)[:1], seconds)
+        if (winner := self.frozen or self.contender) is None:
+            raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
         if self.frozen and self.contender and self.contender.standing and self.frozen.standing:
             is_shown = self.contender.standing.lead_over(self.frozen.standing).is_shown
             winner = self.contender if is_shown else self.frozen
@@ -75,9 +79,9 @@ class Pilot:
             if screened and at_first - self.left(f"before {name}") > 1.3 * situation.screening_seconds:
                 notify(f"Screening ran out of time before {name}.")
                 continue
-            started = time.monotonic()
+            started = self.journal.spent()
             if failure := self.journal.recall(f"failure of {name}", lambda: self._failure(option)):  # noqa: B023
-                notify(f"{option.offer.name} is left out. {failure}")
+                self._leave_out(option.offer.name, failure)
                 self.offers = [offer for offer in self.offers if offer.name != option.offer.name]
                 continue
             entry = Entry(name, "frozen", self.stable.load(option), outcome="dropped in screening")
@@ -86,7 +90,7 @@ class Pilot:
             screened[self._enter(entry, started)] = option
         if not screened:
             return None
-        self.frozen, started = min(screened, key=lambda entry: entry.error), time.monotonic()
+        self.frozen, started = min(screened, key=lambda entry: entry.error), self.journal.spent()
         if situation.validation:
             allowed = situation.frozen_share * situation.seconds
             self.judge.validate(self.frozen, policy.bank_size(situation, self.frozen.flops, allowed))
@@ -99,6 +103,10 @@ class Pilot:
         except FewsightError as error:
             return str(error)
         return ""
+
+    def _leave_out(self, name: str, failure: str) -> None:
+        notify(f"{name} is left out. {failure}")
+        self.failures.append(name)
 
     def _closing_seconds(self) -> float:
         """What the end of the run takes, whichever trained candidate there may be."""
@@ -128,14 +136,13 @@ class Pilot:
     ) -> Entry | None:
         kind, source = challenger
         name = challenger.name + " (trial)" * is_trial
-        started, situation = time.monotonic(), self.situation
-        if source and (failure := self.journal.recall(f"failure of {name}", lambda: self._failure(source))):
-            notify(f"{source.offer.name} is left out. {failure}")
-            if self.frozen or is_trial:
-                return None
-            return self._train(Challenger("self-supervised"), seconds, None)
+        started, situation, key = self.journal.spent(), self.situation, f"failure of {name}"
+        self._trainings += 1
+        if failure := self.journal.recall(key, lambda: self._failure(source) if source else ""):
+            self._leave_out(name, failure)
+            return None
         say(f"Next: {name}.")
-        budget = Budget(round(seconds), "seconds") if self.budget.is_time else self.budget
+        budget = Budget(max(1, round(seconds)), "seconds") if self.budget.is_time else self.budget
         taught = policy.taught_images(situation, source, seconds) if source and self.budget.is_time else 0
         training = self.stable.training(challenger, budget, taught)
         if trial is not None:
@@ -160,16 +167,15 @@ class Pilot:
         try:
             entry = self._trained(name, kind, training, seconds_left)
         except DivergedError as error:
-            if not (self.frozen or is_trial or trial):
-                raise
-            notify(f"{name} is left out. {error}")
+            self.journal.entries[key] = str(error)
+            self._leave_out(name, str(error))
             return None
         entry.trial, entry.outcome = trial, "dropped after its trial"
-        self.judge.validate(entry, bank)
+        self.judge.validate(entry, bank if situation.validation else situation.screened)
         return self._enter(entry, started)
 
     def _trained(self, name: str, kind: str, training: Training, seconds_left: Callable[[], float]) -> Entry:
-        folder, key = self.folder / CANDIDATES / f"{len(self.entries)}-{kind}", f"recipe of {name}"
+        folder, key = self.folder / CANDIDATES / f"{self._trainings}-{kind}", f"recipe of {name}"
         if key in self.journal.entries:
             training = replace(training, request=Request.read(overrides=self.journal.entries[key]))
         elif (log := folder / "metrics.jsonl").exists():
@@ -191,7 +197,7 @@ class Pilot:
 
     def _announce(self, entry: Entry, started: float) -> None:
         key = f"seconds of {entry.name} on {entry.scored_on}"
-        entry.seconds += self.journal.recall(key, lambda: time.monotonic() - started)
+        entry.seconds += self.journal.recall(key, lambda: self.journal.spent() - started)
         if entry.standing is not None:
             value, low, high = map(percent, entry.standing.accuracy)
             say(f"{entry.name}: {value} ({low} to {high}) by {entry.scored_on}.")

@@ -48,6 +48,8 @@ class Situation:
     max_parameters: float = math.inf
     exposures: int | None = None
     """What a budget of steps, epochs or images asks for."""
+    has_recipe: bool = False
+    """The user named how to train."""
 
     @property
     def screened(self) -> int:
@@ -147,6 +149,8 @@ def challengers(
     """What is worth training in ``seconds``, the most promising first. ``leader`` won the screening."""
     if leader is not None and (not situation.labelled or seconds < _SHORTEST_TRAINING):
         return []
+    if situation.has_recipe:
+        return [Challenger("self-supervised")]
     ranked = sorted(offers, key=lambda offer: leader is None or offer.name != leader.offer.name)
     small_enough = [offer for offer in ranked if offer.parameters <= situation.max_parameters]
     found: list[Challenger] = []
@@ -178,7 +182,7 @@ def _trainable(situation: Situation, offer: Offer, seconds: float, passes: int, 
     enough = [size for size, count in seen.items() if count >= (situation.exposures or wanted)]
     if enough:
         return Frozen(offer, enough[0])
-    return Frozen(offer, min(seen)) if seen[min(seen)] >= (situation.exposures or _FEWEST_EXPOSURES) else None
+    return Frozen(offer, min(seen)) if situation.exposures or seen[min(seen)] >= _FEWEST_EXPOSURES else None
 
 
 def _teacher(situation: Situation, offers: Sequence[Offer], seconds: float) -> Frozen:
