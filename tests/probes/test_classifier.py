@@ -4,9 +4,15 @@ from scipy import special
 
 from fewsight import FewsightError
 from fewsight.probes.calibration import fit_sharpness
-from fewsight.probes.classifier import ARRAYS, Classifier
+from fewsight.probes.classifier import ARRAYS, Classifier, calibrated_linear
 
 NAMES = ["a", "b", "c"]
+
+
+def fit(features, labels, classes, units, seed):
+    return Classifier.of(
+        *calibrated_linear(features, labels, len(classes), units, seed), classes, features, units, seed
+    )
 
 
 def blobs(n, gap, seed, width=60):
@@ -16,7 +22,7 @@ def blobs(n, gap, seed, width=60):
 
 
 def fitted(n, gap, seed=0):
-    return Classifier.fit(*blobs(n, gap, seed), NAMES, np.arange(n), seed)
+    return fit(*blobs(n, gap, seed), NAMES, np.arange(n), seed)
 
 
 @pytest.mark.parametrize("gap", [0, 2, 4])
@@ -42,7 +48,7 @@ def test_a_few_right_answers_do_not_pass_for_certainty():
 @pytest.mark.parametrize("units", [np.arange(3), np.zeros(3, dtype=int)])
 def test_one_image_a_class_gives_labels_without_confidence(units):
     features, labels = blobs(3, 9, 0)
-    probabilities = Classifier.fit(features, labels, NAMES, units, 0).probabilities(features)
+    probabilities = fit(features, labels, NAMES, units, 0).probabilities(features)
     assert probabilities.argmax(1).tolist() == [0, 1, 2]
     assert probabilities.max() < 0.4
 

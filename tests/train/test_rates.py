@@ -3,6 +3,7 @@ import torch
 
 from fewsight.nn.matmul import linear
 from fewsight.train.muon import orthogonalised
+from fewsight.train.pacing import seconds_per_step
 from tests.tiny import CONV, VIT, assert_same_value_and_gradients, make_trainer, snapshot
 
 
@@ -61,3 +62,9 @@ def test_the_convolution_path_is_a_linear_map(monkeypatch):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((30, 10, 8), (5, 8), (5,))]
     ours, theirs = (each(*inputs).sin().mean() for each in (linear, torch.nn.functional.linear))
     assert_same_value_and_gradients(ours, theirs, inputs)
+
+
+def test_steps_are_timed_with_the_backbone_learning():
+    trainer, _ = make_trainer("supervised", {"optim.freeze_backbone": "10%"})
+    seconds_per_step(trainer, 1e-9)
+    assert all(parameter.grad is not None for parameter in trainer.method.student.layers()[0])

@@ -22,6 +22,22 @@ _FOLDS = 10
 _ENOUGH_TO_CALIBRATE = 500
 
 
+def calibrated_linear(
+    features: np.ndarray, labels: np.ndarray, classes: int, units: np.ndarray, seed: int
+) -> tuple[LinearModel, float]:
+    """A logistic probe on ``features`` [n, D], and its sharpness from out-of-fold predictions."""
+    model = fit_linear(features, labels, classes, units, seed)
+    logits = np.zeros((len(labels), classes))
+    held_out = np.zeros(len(labels), dtype=bool)
+    for train, test in folds_of(stratified_assignment(labels, units, _FOLDS, seed)):
+        if len(train) and held_out.sum() < _ENOUGH_TO_CALIBRATE:
+            partial = fit_linear(features[train], labels[train], classes, units[train], seed, model.penalty)
+            logits[test] = partial.logits(features[test])
+            # An image whose class the fold never saw says nothing about the finished classifier.
+            held_out[test] = np.isin(labels[test], labels[train])
+    return model, fit_sharpness(logits[held_out], labels[held_out])
+
+
 @dataclass(frozen=True)
 class Classifier:
     classes: list[str]
@@ -31,26 +47,6 @@ class Classifier:
     novelty: Novelty
     references: np.ndarray | None = None
     """The classes' reference histograms, for the classical encoder."""
-
-    @classmethod
-    def fit(
-        cls, features: np.ndarray, labels: np.ndarray, classes: list[str], units: np.ndarray, seed: int
-    ) -> "Classifier":
-        """A logistic probe on ``features`` [n, D], calibrated on out-of-fold predictions."""
-        model = fit_linear(features, labels, len(classes), units, seed)
-        logits = np.zeros((len(labels), len(classes)))
-        held_out = np.zeros(len(labels), dtype=bool)
-        for train, test in folds_of(stratified_assignment(labels, units, _FOLDS, seed)):
-            if len(train) and held_out.sum() < _ENOUGH_TO_CALIBRATE:
-                partial = fit_linear(
-                    features[train], labels[train], len(classes), units[train], seed, model.penalty
-                )
-                logits[test] = partial.logits(features[test])
-                # An image whose class the fold never saw says nothing about the finished classifier.
-                held_out[test] = np.isin(labels[test], labels[train])
-        return cls.of(
-            model, fit_sharpness(logits[held_out], labels[held_out]), classes, features, units, seed
-        )
 
     @classmethod
     def of(

@@ -21,7 +21,8 @@ def seconds_per_step(trainer: Trainer, seconds: float) -> float:
     durations: list[float] = []
     while sum(durations[1:]) < seconds and sum(durations[:1]) < 5 * seconds:
         started = time.monotonic()
-        trainer.step(timeline.at(len(durations)))
+        # From the middle of the run, past any cheap opening with a frozen backbone.
+        trainer.step(timeline.at(timeline.steps // 2 + len(durations)))
         synchronise(trainer.feed.device)
         durations.append(time.monotonic() - started)
     # The first steps pay for allocation and the choice of kernels.

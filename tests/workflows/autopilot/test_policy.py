@@ -36,7 +36,8 @@ def test_a_tiny_set_compares_frozen_encoders_at_full_size_and_trains_nothing():
 
 def test_many_labels_go_to_fine_tuning_and_few_to_the_pool():
     assert plan(LABELLED)[1] == ["fine-tuned", "fine-tuned"]
-    assert plan(POOL)[1] == ["distilled", "adapted"]
+    assert plan(POOL)[1] == ["distilled"]
+    assert plan(replace(POOL, seconds=3600))[1] == ["distilled", "adapted"]
 
 
 def test_a_size_limit_leaves_large_models_as_teachers():

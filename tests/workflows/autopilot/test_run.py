@@ -5,16 +5,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import errors
 
 import fewsight
-from fewsight.encoders.network import NetworkEncoder
+from fewsight.data.scaling import PixelScaling
+from fewsight.encoders.network import NetworkEncoder, untrained_encoder
+from fewsight.nn.backbone import BackboneConfig
+from fewsight.probes.linear import LinearModel
 from fewsight.probes.validation import Standing
 from fewsight.train.step import Trainer
 from fewsight.workflows.autopilot import policy
+from fewsight.workflows.autopilot.entries import Entry
 from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
-from tests.tiny import CONV
+from tests.tiny import CONV, make_images
 
 STORED = ("encoder.safetensors", "classifier.safetensors", "classifier.json")
 
@@ -103,7 +108,7 @@ def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_pat
     lead = Standing.lead_over
     monkeypatch.setattr(Standing, "lead_over", lambda *a: lead(*a)._replace(is_shown=True))
     beaten = fewsight.run(stripes(450), tmp_path / "beaten", **options)
-    assert beaten.method == "supervised" and beaten.results[0].note == "the head it was trained with"
+    assert beaten.method == "supervised"
     assert beaten.differences[0].reference == kept.winner
     assert len(NetworkEncoder.load(beaten.out, "cpu").seen) == 450 - policy.validation_size(450) + 1
 
@@ -251,3 +256,14 @@ def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path,
 def test_a_budget_too_short_for_anything_still_trains_and_says_that_it_overran(class_folders, tmp_path):
     result = fewsight.run(class_folders, tmp_path, budget="1s", from_scratch=True, settings=CONV)
     assert result.steps > 0 and any("was overrun" in notice for notice in result.notices)
+
+
+def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it():
+    images = make_images(30)
+    plain = untrained_encoder(
+        "e", BackboneConfig(kind="conv", size=16), PixelScaling.fit(images), 0, torch.device("cpu")
+    )
+    entry, model = Entry("e", "frozen", plain.whitened(images, 1)), LinearModel(np.eye(3, 128), np.ones(3), 0)
+    np.testing.assert_allclose(entry.plain(images), plain.embed(images), atol=1e-5)
+    logits = entry.on_features(model).logits(entry.features.embed(images))
+    np.testing.assert_allclose(logits, model.logits(plain.embed(images)), atol=1e-5)

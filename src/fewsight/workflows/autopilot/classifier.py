@@ -4,7 +4,7 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.data.image_set import ImageSet
-from fewsight.probes.classifier import Classifier
+from fewsight.probes.classifier import Classifier, calibrated_linear
 from fewsight.probes.linear import LinearModel, fit_linear
 from fewsight.probes.propagation import LabelGraph
 from fewsight.probes.validation import cross_validated
@@ -29,7 +29,9 @@ def fit_classifier(
     labels = bank.codes(classes)
     if len(unlabelled) and (spread := _from_spread_labels(winner, judge, bank, unlabelled)):
         return spread, f"{len(bank)} labels spread to {len(unlabelled)} more images"
-    return Classifier.fit(features, labels, classes, units, judge.seed), f"logistic, on {len(bank)} labels"
+    model, sharpness = calibrated_linear(winner.plain(bank), labels, len(classes), units, judge.seed)
+    classifier = Classifier.of(winner.on_features(model), sharpness, classes, features, units, judge.seed)
+    return classifier, f"logistic, on {len(bank)} labels"
 
 
 def _from_spread_labels(

@@ -52,6 +52,27 @@ class Entry:
         self.flops = inference_flops(self.encoder.backbone.config, self.encoder.backbone.bands)
         self.features = RememberingEncoder(self.name, self.encoder, is_quick=self.flops > _SLOW_FLOPS)
 
+    def plain(self, images: ImageSet) -> np.ndarray:
+        """Features with any whitening undone. It blows up weak directions, which few labels would overfit."""
+        features = self.features.embed(images)
+        if self.encoder.whitening is None:
+            return features
+        inverse, bias = self._unwhitening()
+        return ((features - bias) @ inverse.T).astype(np.float32)
+
+    def on_features(self, model: LinearModel) -> LinearModel:
+        """A model of :meth:`plain` features, as one of the encoder's own."""
+        if self.encoder.whitening is None:
+            return model
+        inverse, bias = self._unwhitening()
+        weight = model.weight @ inverse
+        return LinearModel(weight, model.bias - weight @ bias, model.penalty)
+
+    def _unwhitening(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.encoder.whitening is not None
+        weight, bias = (each.cpu().double().numpy() for each in self.encoder.whitening.parameters())
+        return np.linalg.inv(weight), bias
+
     @property
     def error(self) -> float:
         return np.inf if self.standing is None else float(self.standing.errors.mean())
@@ -103,20 +124,20 @@ class Judge:
         sample = self.labelled if entry.head else self.sample(bank)
         entry.standing, entry.learnt_from = self.on_validation(entry, sample, entry.head), len(sample)
         entry.scored_on = f"{len(self.validation)} validation images"
-        if entry.head and entry.kind == "distilled":
-            # Where few of a batch's images have labels, the head learns less than a probe can.
+        if entry.head:
+            # A head that had few steps, or few labels in each, may have learnt less than a probe can.
             probe = self.probe(entry, self.sample(bank))
             if (standing := self.on_validation(entry, sample, probe)).errors.mean() < entry.error:
                 entry.head, entry.standing = probe, standing
 
     def probe(self, entry: Entry, sample: ImageSet) -> LinearModel:
-        features, labels = entry.features.embed(sample), sample.codes(self.classes)
-        return fit_linear(features, labels, len(self.classes), sample.units(), self.seed)
+        features, labels = entry.plain(sample), sample.codes(self.classes)
+        return entry.on_features(fit_linear(features, labels, len(self.classes), sample.units(), self.seed))
 
     def on_validation(self, entry: Entry, sample: ImageSet, head: LinearModel | None = None) -> Standing:
         model, held = head or self.probe(entry, sample), self.validation
         return Standing(model.logits(entry.features.embed(held)), held.codes(self.classes), held.units())
 
     def cross_validate(self, entry: Entry, sample: ImageSet, share: float = 1.0) -> Standing:
-        features, labels = entry.features.embed(sample), sample.codes(self.classes)
+        features, labels = entry.plain(sample), sample.codes(self.classes)
         return cross_validated_probe(features, labels, sample.units(), len(self.classes), self.seed, share)

@@ -107,7 +107,7 @@ def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], 
     if (units_per_class(task.labels, task.units) > 1).sum() < 2:
         return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
     comparison = Comparison(task, CompareSettings(repeats=1).scheme(task))
-    encoders = {entry.name: Representation(entry.features.embed(labelled)) for entry in pilot.entries}
+    encoders = {entry.name: Representation(entry.plain(labelled)) for entry in pilot.entries}
     trials, maker = comparison.trials(encoders, _PERMUTATIONS), RowMaker(labelled.name, task)
     own = next(trial for trial in trials if trial.encoder == winner.name)
     verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(_PERMUTATIONS, len(trials)))

@@ -171,7 +171,8 @@ class Pilot:
             self._leave_out(name, str(error))
             return None
         entry.trial, entry.outcome = trial, "dropped after its trial"
-        self.judge.validate(entry, bank if situation.validation else situation.screened)
+        # A trial has only to rank the challengers, which a few labels can do.
+        self.judge.validate(entry, bank if situation.validation and not is_trial else situation.screened)
         return self._enter(entry, started)
 
     def _trained(self, name: str, kind: str, training: Training, seconds_left: Callable[[], float]) -> Entry:

@@ -63,7 +63,7 @@ class Situation:
     def screening_seconds(self) -> float:
         return self.seconds * (0.5 if self.pool < _FEWEST_TO_DISTIL else self.frozen_share / 5)
 
-    def embedding_seconds(self, flops: float, images: int, is_exact: bool = False) -> float:
+    def embedding_seconds(self, flops: float, images: float, is_exact: bool = False) -> float:
         # Resizing and copying cost about as much as 15 MFLOP and a twentieth of the network.
         return images * (1.05 * flops + 1.5e7) / (self.exact_flops if is_exact else self.quick_flops)
 
@@ -155,8 +155,8 @@ def challengers(
     small_enough = [offer for offer in ranked if offer.parameters <= situation.max_parameters]
     found: list[Challenger] = []
     if situation.validation:
-        wanted = min(4 * situation.labelled, 22_000)
-        starts = [_trainable(situation, offer, seconds, 3, wanted) for offer in small_enough]
+        wanted = min(4 * situation.labelled, 12_000)
+        starts = [_trainable(situation, offer, seconds, 4.5, wanted) for offer in small_enough]
         found += [Challenger("fine-tuned", start) for start in starts if start][:2]
     has_few_labels = situation.pool > 2 * (situation.labelled + situation.validation) or not found
     if leader is None and not situation.labelled and situation.bands > 3:
@@ -164,8 +164,9 @@ def challengers(
     if ranked and has_few_labels and situation.pool >= (_FEWEST_TO_DISTIL if leader else _FEWEST_TO_ADAPT):
         found.append(Challenger("distilled", _teacher(situation, ranked, seconds)))
     if leader and has_few_labels and situation.pool >= _FEWEST_TO_ADAPT:
-        start = _trainable(situation, leader.offer, seconds, 6, min(10 * situation.pool, 10_000))
-        found += [Challenger("adapted", start)] if start else []
+        start = _trainable(situation, leader.offer, seconds, 9, min(10 * situation.pool, 10_000))
+        # Adapting gains too little to make up for much smaller images.
+        found += [Challenger("adapted", start)] if start and 2 * start.size >= leader.size else []
     # Released weights know three bands, so with more there is a case for starting afresh.
     if not (leader or found) or situation.bands > 3:
         found += [Challenger("supervised")] if situation.validation else []
@@ -176,8 +177,10 @@ def challengers(
     return found[: 3 if can_race and TRIAL_SHARE * seconds >= _SHORTEST_TRAINING else 1]
 
 
-def _trainable(situation: Situation, offer: Offer, seconds: float, passes: int, wanted: int) -> Frozen | None:
-    """The largest size at which it sees ``wanted`` images, each at the cost of ``passes`` forward passes."""
+def _trainable(
+    situation: Situation, offer: Offer, seconds: float, passes: float, wanted: int
+) -> Frozen | None:
+    """The largest size at which it sees ``wanted`` images, each costing as much as ``passes`` embeddings."""
     seen = {size: seconds / situation.embedding_seconds(cost, passes) for size, cost in offer.flops.items()}
     enough = [size for size, count in seen.items() if count >= (situation.exposures or wanted)]
     if enough:
