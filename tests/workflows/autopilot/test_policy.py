@@ -57,6 +57,17 @@ def test_without_labels_one_candidate_takes_all():
     assert plan(replace(unlabelled, bands=13)) == ([], ["self-supervised"])
 
 
+def test_permutation_tests_shrink_to_fit_the_budget():
+    assert policy.permutation_test(TINY, 6)[:2] == (199, True)
+    many_classes = replace(POOL, labelled=400, classes=200)
+    assert (
+        policy.permutation_test(many_classes, 6).permutations
+        == 0
+        == policy.permutation_test(LABELLED, 6).seconds
+    )
+    assert 0 < policy.permutation_test(replace(POOL, seconds=60), 6).seconds <= 3
+
+
 def test_a_slower_machine_runs_smaller_images():
     slow = replace(POOL, quick_flops=3e10, exact_flops=3e10)
     assert plan(slow)[0][0][1] < plan(POOL)[0][0][1]

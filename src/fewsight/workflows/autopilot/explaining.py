@@ -7,12 +7,12 @@ from fewsight.probes.folds import units_per_class
 from fewsight.probes.task import Task
 from fewsight.reporting.tables import p_value, percent, points
 from fewsight.stats.intervals import Interval
+from fewsight.workflows.autopilot import policy
 from fewsight.workflows.autopilot.entries import Entry
 from fewsight.workflows.autopilot.pilot import Pilot
 from fewsight.workflows.compare_rows import RowMaker, judge
 from fewsight.workflows.compare_settings import CompareSettings
 
-_PERMUTATIONS = {"logistic": 199}
 _UNUSED_SHARE = 0.25
 
 
@@ -106,11 +106,20 @@ def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], 
     task = Task(labelled.codes(pilot.judge.classes), labelled.units(), seed)
     if (units_per_class(task.labels, task.units) > 1).sum() < 2:
         return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
-    comparison = Comparison(task, CompareSettings(repeats=1).scheme(task))
+    test = policy.permutation_test(pilot.situation, len(pilot.entries))
+    if not test.permutations:
+        return (
+            [],
+            "There was no time for permutation tests. Run fewsight compare, with this folder as an encoder.",
+        )
+    comparison = Comparison(
+        task, CompareSettings(folds="auto" if test.leaves_one_out else 5, repeats=1).scheme(task)
+    )
+    permutations = {"logistic": test.permutations}
     encoders = {entry.name: Representation(entry.plain(labelled)) for entry in pilot.entries}
-    trials, maker = comparison.trials(encoders, _PERMUTATIONS), RowMaker(labelled.name, task)
+    trials, maker = comparison.trials(encoders, permutations), RowMaker(labelled.name, task)
     own = next(trial for trial in trials if trial.encoder == winner.name)
-    verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(_PERMUTATIONS, len(trials)))
+    verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(permutations, len(trials)))
     finding = "beats shuffled labels" if verdict == "signal" else "cannot be told from luck"
     summary = (
         f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {finding} "

@@ -114,6 +114,7 @@ class Pilot:
         seconds = _CLOSING_SECONDS + _CLOSING_SECONDS_AN_IMAGE * (
             min(situation.labelled, 100 * situation.seconds) + situation.test
         )
+        seconds += policy.permutation_test(situation, len(self.entries) + 1).seconds
         if frozen is not None:
             seconds += situation.embedding_seconds(frozen.flops, situation.test, is_exact=True)
             seconds += situation.embedding_seconds(frozen.flops, policy.pool_sample(situation, frozen.flops))

@@ -28,6 +28,9 @@ _SMALLEST_BANK, _LARGEST_POOL_SAMPLE, _SHOWN_WITHOUT_LABELS = 2000, 10_000, 400
 _FEWEST_TO_ADAPT, _FEWEST_TO_DISTIL, _FEWEST_EXPOSURES = 200, 1000, 1500
 _SHORTEST_TRAINING = 10.0
 _TEACHERS_SHARE = 0.25
+_MOST_TO_LEAVE_ONE_OUT = 50
+_FLOPS_TO_FIT = 2000
+"""A logistic probe takes as long as this many, for each class and pair of images."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,12 @@ class Challenger(NamedTuple):
         return f"{'student of' if self.kind == 'distilled' else self.kind} {self.source.offer.name}"
 
 
+class PermutationTest(NamedTuple):
+    permutations: int
+    leaves_one_out: bool
+    seconds: float
+
+
 def validation_size(labelled: int) -> int:
     return 0 if labelled <= FEW_LABELS else min(labelled // 4, max(1000, labelled // 20))
 
@@ -141,6 +150,15 @@ def pool_sample(situation: Situation, flops: float) -> int:
     count = min(situation.pool, _LARGEST_POOL_SAMPLE)
     count = min(count, int(0.12 * situation.seconds / situation.embedding_seconds(flops, 1)))
     return count if situation.labelled and count >= max(500, 5 * situation.labelled) else 0
+
+
+def permutation_test(situation: Situation, candidates: int) -> PermutationTest:
+    """As many shuffles of a few labels as fit in a twentieth of the time; none if too few for a finding."""
+    images = 0 if situation.validation else situation.screened
+    folds = images if images <= _MOST_TO_LEAVE_ONE_OUT else 5
+    each = candidates * folds * _FLOPS_TO_FIT * images**2 * situation.classes / situation.exact_flops
+    count = next((count for count in (199, 99, 39) if count * each <= 0.05 * situation.seconds), 0)
+    return PermutationTest(count, folds == images, count * each)
 
 
 def challengers(
