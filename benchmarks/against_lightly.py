@@ -1,4 +1,4 @@
-"""From scratch on EuroSAT: lightly's kNN after ten minutes, and ours after a tenth of that.
+"""From scratch on EuroSAT: lightly's kNN after ten minutes, and ours after three.
 
 The peer trains our backbone by its SimCLR recipe for small images (32-pixel views, half-strength jitter, no
 blur, temperature 0.5, SGD with a cosine schedule), in mixed precision where that is faster. Its rate and
@@ -36,7 +36,7 @@ from fewsight.nn.build import build_backbone
 from fewsight.probes.knn import knn_scores
 from fewsight.stats.intervals import accuracy_interval
 
-RATES, SEARCH_SECONDS, PEER_SECONDS, OUR_SECONDS = (0.06, 0.3, 1.0), 25, 600, 60
+RATES, SEARCH_SECONDS, PEER_SECONDS, OUR_SECONDS = (0.06, 0.3, 1.0), 25, 600, 180
 CPU, BATCH = torch.device("cpu"), 128
 
 
