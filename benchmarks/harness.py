@@ -13,6 +13,15 @@ from typing import Any
 from fewsight.core.files import read_json, write_json
 
 RESULTS = Path(__file__).parent / "results"
+# The kernel's own high-water mark misses nothing, and unlike getrusage it does not count the parent's pages.
+_WITH_PEAK = """
+import atexit, pathlib, re
+from fewsight.cli.app import main
+status = pathlib.Path("/proc/self/status")
+peak = lambda: re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1] if status.exists() else 0
+atexit.register(lambda: print(peak()))
+main()
+"""
 
 
 def data_root() -> Path:
@@ -37,13 +46,19 @@ class Ledger:
 
 def timed_command(*arguments: object) -> tuple[dict[str, Any], float]:
     """The JSON output and wall seconds of a fewsight command, in a new process with an empty cache."""
+    return measured_command(*arguments)[:2]
+
+
+def measured_command(*arguments: object) -> tuple[dict[str, Any], float, int]:
+    """As :func:`timed_command`, and its peak of resident bytes, which needs Linux."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "fewsight", *map(str, arguments), "--json"]
+        command = [sys.executable, "-c", _WITH_PEAK, *map(str, arguments), "--json"]
         started = time.perf_counter()
         done = subprocess.run(
             command, env=os.environ | {"FEWSIGHT_CACHE": cache}, stdout=subprocess.PIPE, check=True
         )
-        return json.loads(done.stdout), time.perf_counter() - started
+        result, peak = done.stdout.splitlines()
+        return json.loads(result), time.perf_counter() - started, 1024 * int(peak)
 
 
 def verdict(is_met: bool) -> str:

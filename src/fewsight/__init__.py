@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from fewsight.core.run_result import RunResult
     from fewsight.core.training_result import TrainingResult
     from fewsight.reporting.compare_record import CompareResult
+    from fewsight.reporting.curation_record import CurateResult
+    from fewsight.reporting.scaling_record import ScalingResult
     from fewsight.reporting.sensitivity_record import SensitivityResult
     from fewsight.workflows.cache import cache
     from fewsight.workflows.compare import compare
     from fewsight.workflows.cost import cost
+    from fewsight.workflows.curate import curate
     from fewsight.workflows.demo import demo
+    from fewsight.workflows.diversity import Diversity, diversity
     from fewsight.workflows.embed import embed
     from fewsight.workflows.evaluate import evaluate
     from fewsight.workflows.export import export
@@ -28,7 +32,9 @@ if TYPE_CHECKING:
     from fewsight.workflows.pretrain import pretrain
     from fewsight.workflows.report import report
     from fewsight.workflows.run import run
+    from fewsight.workflows.scaling import scaling
     from fewsight.workflows.sensitivity import sensitivity
+    from fewsight.workflows.tile import TileResult, tile
 
 _HOMES = {
     "FewsightError": "core.errors",
@@ -53,24 +59,38 @@ _HOMES = {
     "export": "workflows.export",
     "report": "workflows.report",
     "cost": "workflows.cost",
+    "tile": "workflows.tile",
+    "curate": "workflows.curate",
+    "diversity": "workflows.diversity",
+    "scaling": "workflows.scaling",
+    "TileResult": "workflows.tile",
+    "CurateResult": "reporting.curation_record",
+    "Diversity": "workflows.diversity",
+    "ScalingResult": "reporting.scaling_record",
     "cache": "workflows.cache",
 }
 
 __all__ = [
     "CompareResult",
+    "CurateResult",
     "Difference",
+    "Diversity",
     "FewsightError",
     "InspectResult",
     "PredictResult",
     "ResultRow",
     "RunResult",
+    "ScalingResult",
     "ScoredResult",
     "SensitivityResult",
+    "TileResult",
     "TrainingResult",
     "cache",
     "compare",
     "cost",
+    "curate",
     "demo",
+    "diversity",
     "embed",
     "evaluate",
     "export",
@@ -79,7 +99,9 @@ __all__ = [
     "pretrain",
     "report",
     "run",
+    "scaling",
     "sensitivity",
+    "tile",
 ]
 
 

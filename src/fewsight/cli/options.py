@@ -19,6 +19,10 @@ Encoders = Annotated[
         "random, pixels, gaussian, classical. Repeat for several.",
     ),
 ]
+PoolEncoder = Annotated[
+    str | None,
+    typer.Option("--encoder", metavar="E", help="Whose features to go by.", show_default="DINOv2-small"),
+]
 Bands = Annotated[
     str | None,
     typer.Option("--bands", metavar="I,J,K", help="The bands (from 0) to use as red, green and blue."),

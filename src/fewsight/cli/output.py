@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from fewsight.core.results import Result
@@ -20,10 +20,18 @@ def emit(result: ResultT, as_json: bool, show: Callable[[ResultT], None]) -> Non
         show(result)
 
 
+def show_summary(result: Any) -> None:
+    from fewsight.reporting.terminal import show_text
+
+    show_text(result.summary)
+
+
 def show_training(result: "TrainingResult") -> None:
     from fewsight.reporting.terminal import show_scores, show_text
 
     show_scores(result)
+    for branch in result.branches:
+        show_text(f"Branch at {branch.budget}, in {branch.out}: {branch.summary}")
     show_text(f"Report: {result.report}")
 
 

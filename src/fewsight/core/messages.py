@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _SECONDS_BETWEEN_LINES = 20.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
+_hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
 
 
 def printable(text: str) -> str:
@@ -54,8 +55,21 @@ def collect_notices() -> Iterator[list[str]]:
 
 
 @contextmanager
+def without_progress() -> Iterator[None]:
+    """For work inside a bar of its own."""
+    token = _hides_progress.set(True)
+    try:
+        yield
+    finally:
+        _hides_progress.reset(token)
+
+
+@contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar with the time left, or a line now and then in a log. Yields ``advance(count, new_total)``."""
+    if _hides_progress.get():
+        yield lambda *_: None
+        return
     console = _console()
     bar = Progress(
         TextColumn("{task.description}", markup=False),

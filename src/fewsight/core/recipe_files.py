@@ -21,27 +21,32 @@ _MARKED_ENCODINGS = {
 }
 
 
-def built_in_recipes() -> list[str]:
-    names = (entry.name for entry in resources.files("fewsight.recipes").iterdir())
+def built_in_recipes(shelf: str = "") -> list[str]:
+    """``shelf`` is ``curation`` or ``studies``; by default, those for training."""
+    names = (entry.name for entry in (resources.files("fewsight.recipes") / shelf).iterdir())
     return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
 
 
-def read_recipe(recipe: str | Path) -> dict[str, Any]:
+def read_recipe(recipe: str | Path, shelf: str = "") -> dict[str, Any]:
     """The dotted keys of a built-in recipe or a TOML file."""
+    return flatten(read_toml(recipe, shelf))
+
+
+def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict[str, Any]:
     path = Path(recipe).expanduser()
     try:
-        if str(recipe) in built_in_recipes():
-            content = (resources.files("fewsight.recipes") / f"{recipe}.toml").read_bytes()
+        if str(recipe) in built_in_recipes(shelf):
+            content = (resources.files("fewsight.recipes") / shelf / f"{recipe}.toml").read_bytes()
         elif path.is_file() or path.suffix or len(path.parts) > 1:
             content = path.read_bytes()
         else:
-            raise unknown_name("recipe", str(recipe), built_in_recipes())
-        return flatten(tomllib.loads(_text(content)))
+            raise unknown_name(kind, str(recipe), built_in_recipes(shelf))
+        return tomllib.loads(_text(content))
     except OSError as error:
-        raise FewsightError(f"Cannot read the recipe {recipe}: {error.strerror}. Check the path.") from None
+        raise FewsightError(f"Cannot read the {kind} {recipe}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
         raise FewsightError(
-            f"The recipe {recipe} is not valid TOML: {error}. Write settings like lr = 0.001 or "
+            f"The {kind} {recipe} is not valid TOML: {error}. Write settings like lr = 0.001 or "
             'name = "adamw", under tables like [optim].'
         ) from None
 

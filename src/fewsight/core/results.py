@@ -32,6 +32,8 @@ class ResultRow(Record):
     """How many images were scored."""
     label_fraction: float = 1.0
     note: str = ""
+    deviation: float | None = None
+    """The standard deviation of ``value`` over bootstrap samples of the test set, if asked for."""
 
 
 class Difference(ResultRow):

@@ -40,6 +40,10 @@ class RunResult(TrainingResult):
     cross_validation: list[ResultRow]
     """For few labels: the statistics of ``compare``, on the training labels."""
     cross_validation_summary: str
+    near_duplicates: int = 0
+    """Training images that look like resized or re-saved copies of others."""
+    thinned: int = 0
+    """Unlabelled duplicates and near-duplicates that were left out of training."""
 
     def save(self, folder: Path) -> None:
         write_rows(folder / "candidates.csv", self.candidates, Candidate)

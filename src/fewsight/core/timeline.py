@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator
+from pydantic.fields import FieldInfo
 
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
@@ -25,6 +26,10 @@ def _check_span(text: str) -> str:
 
 Span = Annotated[str, AfterValidator(_check_span)]
 """A stretch of a run: ``10epochs``, ``500steps``, ``1Mimages`` or ``5%``."""
+
+
+def is_span(field: FieldInfo) -> bool:
+    return any(getattr(check, "func", None) is _check_span for check in field.metadata)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,11 @@ class Timeline:
     @property
     def planned_steps(self) -> int:
         return self.replanned[0][1] if self.replanned else self.steps
+
+    @property
+    def stable_steps(self) -> int:
+        """For ``wsd``: the steps before the first at which anything has begun to decay."""
+        return self.planned_steps - max(1, self.length(self.decay))
 
     def with_length(self, step: int, steps: int) -> "Timeline":
         """This timeline up to ``step``, then ending after ``steps`` in all."""
@@ -101,7 +111,7 @@ class Clock:
         """From ``start`` at step ``after`` to ``end`` at the last step, in the timeline's shape."""
         last = self.timeline.planned_steps - 1
         if self.timeline.shape == "wsd":
-            after = max(after, last - max(1, self.timeline.length(self.timeline.decay)))
+            after = max(after, self.timeline.stable_steps - 1)
         done = max(0.0, self.position - after) / max(1, last - after)
         if self.timeline.shape == "cosine":
             done = (1 - math.cos(math.pi * done)) / 2

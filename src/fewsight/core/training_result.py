@@ -3,16 +3,40 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json, write_json
-from fewsight.core.results import Difference, ScoredResult, write_rows
+from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, write_rows
 
 RESULT = "result.json"
 
 
-class TrainingResult(ScoredResult):
+class Exposure(Record):
+    """What a run saw, in the terms of "Beyond Data Size"."""
+
+    unique: int = 0
+    """U: its training images, with duplicates counted once."""
+    exposures: int = 0
+    """C: steps times batch size."""
+    repetitions: float = 0.0
+    """R = C / U"""
+    vendi: float | None = None
+    """V: the diversity of its training images, if ``probe.diversity`` asked for it."""
+
+    @classmethod
+    def of(cls, unique: int, exposures: int, vendi: float | None) -> "Exposure":
+        return Exposure(unique=unique, exposures=exposures, repetitions=exposures / unique, vendi=vendi)
+
+
+class BranchResult(Exposure):
+    budget: str
+    out: str
+    summary: str
+    results: list[ResultRow]
+
+
+class TrainingResult(ScoredResult, Exposure):
     out: str
     method: str
     chosen: str
@@ -20,7 +44,7 @@ class TrainingResult(ScoredResult):
     parameters: int
     steps: int
     images: int
-    """How many different images were trained on."""
+    """How many images were trained on."""
     seconds: float
     """Spent in training steps."""
     classes: list[str]
@@ -33,6 +57,7 @@ class TrainingResult(ScoredResult):
     command: str
     exact_command: str
     """Takes the stored recipe and its step count."""
+    branches: list[BranchResult] = Field(default_factory=list)
 
     @property
     def report(self) -> Path:

@@ -42,6 +42,14 @@ class Catalogue:
             digests=self.digests[rows],
         )
 
+    def sample(self, count: int) -> Self:
+        """Up to ``count`` items, as good as random, that depend on the content alone and not on the order."""
+        return self.subset(np.argsort(self.digests, kind="stable")[:count])
+
+    def distinct_rows(self) -> np.ndarray:
+        """The first row of each set of duplicates, in order."""
+        return np.sort(np.unique(self.digests, return_index=True)[1])
+
     def labelled(self) -> Self:
         return self.subset([row for row, label in enumerate(self.labels) if label is not None])
 

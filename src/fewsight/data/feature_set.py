@@ -1,6 +1,8 @@
 """Features in place of images: the ``.npz`` that ``embed`` writes and other commands accept as DATA."""
 
 import hashlib
+import os
+import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -14,16 +16,21 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import atomic_path
 from fewsight.core.messages import notify
 from fewsight.data.catalogue import Catalogue
+from fewsight.data.image_set import ImageSet
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
 from fewsight.data.wording import counted, examples
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
+_SMALLEST_MAPPED = 2**26
+_LENGTHS_IN_ZIP_HEADER = 26
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureSet(Catalogue):
     features: np.ndarray
-    """[n, D] float32, all finite."""
+    """[n, D] float32, all finite. A large matrix is mapped from its file."""
+    root: str | None = None
+    """The folder that the paths start from, if it is known."""
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
@@ -32,7 +39,7 @@ class FeatureSet(Catalogue):
     def content_fingerprint(self) -> str:
         # The digests may be those of the images, which every encoder's features share.
         content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
-        content.update(self.features.tobytes())
+        content.update(np.ascontiguousarray(self.features).data)
         return content.hexdigest()
 
 
@@ -44,12 +51,23 @@ def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray)
     for name in _COLUMNS:
         if any(column := getattr(catalogue, name)):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
+    if root := _root_of(catalogue):
+        arrays["root"] = np.array(root)
     with atomic_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 
+def _root_of(catalogue: Catalogue) -> str | None:
+    if isinstance(catalogue, FeatureSet):
+        return catalogue.root
+    if isinstance(catalogue, ImageSet) and (file := catalogue.file(0)) and file.endswith(catalogue.paths[0]):
+        return file.removesuffix(catalogue.paths[0]) or os.path.dirname(file)  # noqa: PTH120
+    return None
+
+
 def read_features(path: Path) -> FeatureSet:
     arrays = _arrays(path)
+    root = str(arrays.pop("root", "")) or None
     features = _checked_features(path, arrays.pop("features"))
     for name, array in arrays.items():
         if array.shape not in ((len(features),), (len(features), 1)):
@@ -71,15 +89,18 @@ def read_features(path: Path) -> FeatureSet:
         digests=digests,
         skipped=[],
         features=features,
+        root=root,
     )
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
-    known = ("features", "digests", *_COLUMNS)
+    known = ("features", "digests", "root", *_COLUMNS)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
             names = list(saved)
-            arrays = {name: np.asarray(saved[name]) for name in known if name in names}
+            mapped = _mapped_features(path, saved.zip) if "features" in names else {}
+            arrays = {name: np.asarray(saved[name]) for name in known if name in names and name not in mapped}
+            arrays |= mapped
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise FewsightError(
@@ -97,6 +118,25 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def _mapped_features(path: Path, archive: Any) -> dict[str, np.ndarray]:
+    """The matrix in place on disk, if it is large and not compressed."""
+    member = archive.getinfo("features.npy" if "features.npy" in archive.namelist() else "features")
+    if member.compress_type != zipfile.ZIP_STORED or member.file_size < _SMALLEST_MAPPED:
+        return {}
+    with archive.open(member) as stream, path.open("rb") as file:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            return {}
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        if is_fortran or dtype != np.float32:
+            return {}
+        header = stream.tell()
+        while stream.read(2**22):
+            pass  # Reading to the end checks the CRC.
+        file.seek(member.header_offset + _LENGTHS_IN_ZIP_HEADER)
+        start = sum(struct.unpack("<HH", file.read(4))) + file.tell() + header
+    return {"features": np.asarray(np.memmap(path, np.float32, "c", start, shape))}
+
+
 def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
     if features.ndim != 2 or not features.size or features.dtype.kind not in "buif":
         raise FewsightError(
@@ -105,7 +145,8 @@ def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
         )
     with np.errstate(over="ignore"):
         features = np.ascontiguousarray(features, np.float32)
-    if bad := np.flatnonzero(~np.isfinite(features).all(axis=1)).tolist():
+    pieces = np.array_split(features, features.size // 2**22 + 1)
+    if bad := np.flatnonzero(np.concatenate([~np.isfinite(piece).all(axis=1) for piece in pieces])).tolist():
         raise FewsightError(
             f"In {path}, 'features' has NaN or infinite values in {counted(len(bad), 'row')} "
             f"({examples(bad)}, counted from 0). Mend or remove them."

@@ -10,6 +10,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.catalogue import Catalogue
+from fewsight.data.listing import Files
 from fewsight.data.resizing import conform
 from fewsight.data.store import ImageStore, Shelf
 from fewsight.data.wording import counted
@@ -41,6 +42,12 @@ class ImageSet(Catalogue):
         """
         shelf, row = self.places[index]
         return np.array(conform(self.shelves[shelf].survey.pixels(row), self.bands, self.dtype), order="C")
+
+    def file(self, index: int) -> str | None:
+        """The whole path of an image that is a file of its own."""
+        shelf, row = self.places[index]
+        source = self.shelves[shelf].survey.source
+        return source.path(row) if isinstance(source, Files) else None
 
     def store(self, side: int) -> ImageStore:
         """These images, each stretched whole to ``side`` x ``side`` in one bicubic resize."""

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -21,13 +22,13 @@ _SECONDS_WORTH_A_THREAD = 0.001
 
 
 def map_rows(
-    title: str, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, threaded: bool = True
+    title: str | None, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, threaded: bool = True
 ) -> Iterator[T]:
-    """``work(row)`` for each row, in order, with a progress bar and only a few results held at a time.
+    """``work(row)`` for each row, in order, with few results held at a time. A title gives a progress bar.
 
     Threads start once the rows prove slow. On tiny images they lose more to the GIL than they gain.
     """
-    with progress(title, len(rows)) as advance:
+    with progress(title, len(rows)) if title else nullcontext(lambda _: None) as advance:
         started = time.perf_counter()
         for done, row in enumerate(rows):
             if (

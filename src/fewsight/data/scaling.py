@@ -101,13 +101,12 @@ def _sample(images: ImageSet, most: int = _SAMPLED_IMAGES) -> np.ndarray:
     """[pixels, bands] float64 in nominal units. It depends on the content, not on the order."""
     if not len(images):
         raise FewsightError(f"{images.name} has no images to train on. Add some, or name other data.")
-    order = np.argsort(images.digests, kind="stable")[:most]
-    affordable = np.searchsorted(images.sizes[order].prod(axis=1).cumsum(), _PIXELS_TO_READ)
-    order = order[: max(int(affordable), _FEWEST_SAMPLED_IMAGES)]
-    each = _SAMPLED_PIXELS * most // len(order)
+    affordable = np.searchsorted(images.sample(most).sizes.prod(axis=1).cumsum(), _PIXELS_TO_READ)
+    images = images.sample(min(most, max(int(affordable), _FEWEST_SAMPLED_IMAGES)))
+    each = _SAMPLED_PIXELS * most // len(images)
     generator = numpy_generator(0, "scaling")
     parts = []
-    for index in order:
+    for index in range(len(images)):
         pixels = images.read(index).reshape(-1, images.bands)
         parts.append(pixels if len(pixels) <= each else pixels[generator.integers(len(pixels), size=each)])
     return np.concatenate(parts).astype(np.float64) / (255 if images.dtype == np.uint8 else 1)

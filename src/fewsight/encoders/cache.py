@@ -7,9 +7,12 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import atomic_path, cache_root
-from fewsight.core.messages import notify
+from fewsight.core.messages import notify, progress, without_progress
 from fewsight.data.image_set import ImageSet
+from fewsight.data.survey import scratch_file
 from fewsight.encoders.base import Encoder
+
+_IMAGES_IN_A_PIECE = 2000
 
 
 def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
@@ -29,6 +32,25 @@ def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
     except FewsightError:
         notify(f"Features are not being cached, because {path.parent} cannot be written.")
     return embedded
+
+
+def features_in_pieces(encoder: Encoder, images: ImageSet) -> np.ndarray:
+    """As :func:`features`, but a stopped command loses little, and a large matrix stays on disk."""
+    pieces = np.array_split(np.arange(len(images)), -(-len(images) // _IMAGES_IN_A_PIECE))
+    first = features(encoder, images.subset(pieces[0]))
+    if len(pieces) == 1:
+        return first
+    with (
+        scratch_file() as file,
+        progress(f"Embedding with {encoder.name}", len(images), len(first)) as advance,
+    ):
+        file.write(first.tobytes())
+        for rows in pieces[1:]:
+            with without_progress():
+                file.write(features(encoder, images.subset(rows)).tobytes())
+            advance(len(rows))
+        file.flush()
+        return np.asarray(np.memmap(file, np.float32, "c", shape=(len(images), first.shape[1])))
 
 
 def _checked(encoder: Encoder, images: ImageSet) -> np.ndarray:

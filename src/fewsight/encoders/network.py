@@ -76,7 +76,7 @@ class NetworkEncoder:
         plain = replace(self, whitening=None, whitening_power=0.0)
         if not power:
             return plain
-        sample = images.subset(np.argsort(images.digests, kind="stable")[:IMAGES_TO_WHITEN_ON])
+        sample = images.sample(IMAGES_TO_WHITEN_ON)
         seen = np.union1d(self.seen, sample.digests)
         return replace(
             self, whitening=fit_whitening(plain.embed(sample), power), whitening_power=power, seen=seen

@@ -1,5 +1,7 @@
 """Weighted nearest neighbours, as in "Emerging Properties in Self-Supervised Vision Transformers"."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -31,8 +33,28 @@ def knn_scores(
     chunk: int | None = None,
 ) -> np.ndarray:
     """[q, classes] shares of the vote, where each of the k nearest casts exp(cosine / temperature)."""
-    cosines, rows = nearest(bank, queries, k, chunk)
+    return _votes(*nearest(bank, queries, k, chunk), labels, classes, temperature)
+
+
+def knn_labels(
+    bank: np.ndarray,
+    labels: np.ndarray,
+    queries: np.ndarray,
+    classes: int,
+    ks: Sequence[int],
+    temperature: float,
+) -> np.ndarray:
+    """[ks, q] the predicted class for each k, from one search."""
+    cosines, rows = nearest(bank, queries, max(ks))
+    return np.stack(
+        [_votes(cosines[:, :k], rows[:, :k], labels, classes, temperature).argmax(axis=1) for k in ks]
+    )
+
+
+def _votes(
+    cosines: np.ndarray, rows: np.ndarray, labels: np.ndarray, classes: int, temperature: float
+) -> np.ndarray:
     votes = np.exp((cosines - cosines[:, :1]).astype(np.float64) / temperature)
-    scores = np.zeros((len(queries), classes))
-    np.add.at(scores, (np.arange(len(queries))[:, None], labels[rows]), votes)
+    scores = np.zeros((len(rows), classes))
+    np.add.at(scores, (np.arange(len(rows))[:, None], labels[rows]), votes)
     return scores / scores.sum(axis=1, keepdims=True)

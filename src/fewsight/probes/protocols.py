@@ -1,7 +1,7 @@
 """The protocols that score features on a split. None of them is given a test label."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 
 from fewsight.core.messages import notify
 from fewsight.probes.attentive import attentive_logits
-from fewsight.probes.knn import knn_scores
+from fewsight.probes.knn import knn_labels, knn_scores
 from fewsight.probes.linear import choose_penalty, fit_linear
 from fewsight.probes.sgd_linear import sgd_linear_logits
 from fewsight.probes.split_settings import ProbeConfig
@@ -32,6 +32,15 @@ class Task:
     cropped: Callable[[int], np.ndarray] | None = None
     """The training features of an epoch's fresh crops."""
 
+    def for_validation(self) -> tuple["Task", np.ndarray]:
+        """This task with validation rows as its queries, and their labels. There may be none."""
+        if self.validation is not None:
+            return replace(self, queries=self.validation[0], validation=None), self.validation[1]
+        held, cropped = hold_out(self.labels, self.units, 0.2, self.seed), self.cropped
+        kept = {"features": self.features[~held], "labels": self.labels[~held], "units": self.units[~held]}
+        cropped_kept = cropped and (lambda epoch: cropped(epoch)[~held])
+        return replace(self, queries=self.features[held], cropped=cropped_kept, **kept), self.labels[held]
+
 
 class Prediction(NamedTuple):
     labels: np.ndarray
@@ -44,6 +53,20 @@ def knn(task: Task) -> Prediction:
         notify(f"kNN uses k = {k} in place of {task.config.k}, as only {k} labelled images can vote.")
     scores = knn_scores(task.features, task.labels, task.queries, task.classes, k, task.config.temperature)
     return Prediction(scores.argmax(axis=1), f"k = {k}")
+
+
+def knn_by_k(task: Task) -> np.ndarray:
+    """[choices, q] the predicted class for each of ``probe.k_choices``."""
+    config = task.config
+    return knn_labels(
+        task.features, task.labels, task.queries, task.classes, config.k_choices, config.temperature
+    )
+
+
+def validated_ks(task: Task) -> np.ndarray:
+    """[choices] the validation accuracy of each k; all 0 if nothing can be held out."""
+    part, truth = task.for_validation()
+    return (knn_by_k(part) == truth).mean(axis=1) if len(truth) else np.zeros(len(task.config.k_choices))
 
 
 def linear(task: Task) -> Prediction:
@@ -66,27 +89,23 @@ def _at_best_rate(
 ) -> Prediction:
     """Choose the rate on validation rows, train on all training rows, and predict at the last epoch."""
 
-    def predict(rows: np.ndarray | slice, queries: np.ndarray, tried: tuple[float, ...]) -> np.ndarray:
-        plain, config = task.features[rows], task.config
-
-        def features_at(epoch: int) -> np.ndarray:
-            return plain if task.cropped is None else task.cropped(epoch)[rows]
-
-        settings = (task.classes, tried, epochs, config.batch_size, task.seed, task.device)
-        return probe(features_at, task.labels[rows], queries, *settings).argmax(axis=-1)
+    def predict(part: Task, tried: tuple[float, ...]) -> np.ndarray:
+        settings = (task.classes, tried, epochs, task.config.batch_size, task.seed, task.device)
+        return probe(part.cropped or (lambda _: part.features), part.labels, part.queries, *settings).argmax(
+            axis=-1
+        )
 
     rate, note = rates[len(rates) // 2], ""
     if len(rates) > 1:
-        held = hold_out(task.labels, task.units, 0.2, task.seed) & (task.validation is None)
-        queries, truth = task.validation or (task.features[held], task.labels[held])
+        part, truth = task.for_validation()
         if len(truth):
-            accuracies = (predict(np.flatnonzero(~held), queries, rates) == truth).mean(axis=1)
+            accuracies = (predict(part, rates) == truth).mean(axis=1)
             tied = np.flatnonzero(accuracies == accuracies.max())
             rate = rates[tied[len(tied) // 2]]
             note = ", at the edge of those tried" if rate in (min(rates), max(rates)) else ""
         else:
             note = ", untuned: too few images"
-    return Prediction(predict(slice(None), task.queries, (rate,))[0], f"rate {rate:g}{note}")
+    return Prediction(predict(task, (rate,))[0], f"rate {rate:g}{note}")
 
 
 class Protocol(NamedTuple):

@@ -15,6 +15,12 @@ class ProbeConfig(Config):
     bank_limit: int = Field(0, ge=0)
     """About the most labelled images that the probes learn from; 0 is all of them."""
     k: PositiveInt = 20
+    k_choices: tuple[PositiveInt, ...] = ()
+    """Choose k among these on validation data, once for a data set, and keep it for every encoder."""
+    bootstrap: int = Field(0, ge=0)
+    """Resamplings of the test set, for each score's standard deviation."""
+    diversity: str = ""
+    """An encoder, or ``default``, by which to record the Vendi score of the training images."""
     temperature: PositiveFloat = 0.07
     batch_size: PositiveInt = 256
     sgd_epochs: PositiveInt = 100

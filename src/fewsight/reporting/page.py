@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import fewsight
-from fewsight.core.files import write_text
+from fewsight.core.files import write_bytes, write_text
 from fewsight.reporting import tables
 
 ACCENT, MUTED = "#0b6bcb", "#7a8591"
@@ -57,10 +58,23 @@ def _uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def figure_uri(figure: Figure) -> str:
+def _rendered(figure: Figure, kind: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
-    return _uri("png", buffer.getvalue())
+    with warnings.catch_warnings():
+        # A label in a script that the bundled font lacks is still right in the page's text.
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(buffer, format=kind, **options)
+    return buffer.getvalue()
+
+
+def figure_uri(figure: Figure) -> str:
+    return _uri("png", _rendered(figure, "png", dpi=130))
+
+
+def save_figure(figure: Figure, stem: Path) -> None:
+    """As SVG, PDF and PNG."""
+    for kind in ("svg", "pdf", "png"):
+        write_bytes(stem.with_name(f"{stem.name}.{kind}"), _rendered(figure, kind, dpi=160), durable=False)
 
 
 def picture_uri(pixels: np.ndarray) -> str:

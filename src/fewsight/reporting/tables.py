@@ -58,6 +58,7 @@ def score_table(rows: Sequence[ResultRow]) -> TextTable:
     scores: dict[str, Callable[[ResultRow], str]] = {
         "score": lambda row: percent(row.value),
         "95% interval": interval,
+        "σ": lambda row: "" if row.deviation is None else f"{100 * row.deviation:.2f}",
         "baseline": lambda row: "" if row.baseline is None else percent(row.baseline),
     }
     return _table(rows, {"encoder": lambda row: row.encoder, **_WHAT, **scores, **_TESTS})

@@ -1,7 +1,6 @@
 """``report.html`` of ``run`` and ``pretrain``, from stored results alone."""
 
 import json
-import warnings
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
@@ -34,10 +33,7 @@ def draw(folder: Path) -> Path:
         else None,
         "map": figures.map_figure(layouts, arrays["map/codes"], result.classes),
     }
-    with warnings.catch_warnings():
-        # A label in a script that the bundled font lacks is still right in the page's text.
-        warnings.filterwarnings("ignore", message="Glyph .* missing")
-        sources = {name: figure and figure_uri(figure) for name, figure in drawn.items()}
+    sources = {name: figure and figure_uri(figure) for name, figure in drawn.items()}
     context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
     template = "run.html" if isinstance(result, RunResult) else "training.html"
     return write_page(folder / "report.html", template, picture_uri=picture_uri, **context)

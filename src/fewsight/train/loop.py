@@ -4,11 +4,11 @@ import json
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 from pydantic import Field
@@ -31,8 +31,20 @@ class SpeedConfig(Config):
     checkpoint_seconds: float = Field(20.0, ge=0)
 
 
+class Milestone(NamedTuple):
+    """Work to do once ``step`` steps are done. After a stop it may be done again, on the same state."""
+
+    step: int
+    act: Callable[[Trainer, TrainingState], None]
+
+
 def train(
-    trainer: Trainer, timeline: Timeline, folder: Path, speed: SpeedConfig, seconds: float | None = None
+    trainer: Trainer,
+    timeline: Timeline,
+    folder: Path,
+    speed: SpeedConfig,
+    seconds: float | None = None,
+    milestones: Sequence[Milestone] = (),
 ) -> TrainingState:
     """Train to the end of ``timeline``, from the checkpoint in ``folder`` if there is one.
 
@@ -61,6 +73,9 @@ def train(
                 watch_for_collapse(state, trainer.method.symptoms(metrics))
                 line = {"step": state.done, "seconds": round(state.seconds, 3)} | metrics
                 state.log_bytes += log.write(f"{json.dumps(line)}\n".encode())
+            for milestone in milestones:
+                if milestone.step == state.done:
+                    milestone.act(trainer, state)
             if pacer is not None:
                 timeline = pacer.review(timeline, state.done, state.seconds)
                 state.steps, state.replanned = timeline.steps, list(timeline.replanned)

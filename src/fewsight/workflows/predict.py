@@ -18,6 +18,7 @@ from fewsight.encoders import cache
 from fewsight.encoders.resolve import load_encoder
 from fewsight.probes.classifier import Classifier
 from fewsight.reporting.stored import read_record
+from fewsight.workflows.class_maps import Mapper
 from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderRecipe
 
 
@@ -35,10 +36,17 @@ class PredictResult(Result):
     classes: list[str]
     skipped: list[Skipped]
     out: Path | None
+    maps: list[Path]
+    """In a map, 0 is no tile and 1 is the first of ``classes``."""
 
 
 def predict(
-    folder: str | Path, data: Data, *, out: str | Path | None = None, device: str = "auto"
+    folder: str | Path,
+    data: Data,
+    *,
+    out: str | Path | None = None,
+    map: str | Path | None = None,
+    device: str = "auto",
 ) -> PredictResult:
     """A label, a calibrated probability and an "unlike anything seen" flag for each image.
 
@@ -46,11 +54,12 @@ def predict(
         folder: What :func:`run` or :func:`compare` wrote.
         data: Images, or an ``.npz`` of their features from the same encoder.
         out: A CSV file to write.
+        map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
     """
     source, table = RunFolder.open(folder), None if out is None else Path(out).expanduser()
     if table is not None and table.is_dir():
         raise FewsightError(f"{table} is a folder. Give --out a file name, such as labels.csv.")
-    classifier = Classifier.load(source.path)
+    classifier, mapper = Classifier.load(source.path), None if map is None else Mapper.of(map, data)
     with collect_notices() as notices:
         items = load_data(data)
         chosen = read_record(source.path / RECIPE_FILE, ChosenEncoder) if source.kind == "compare" else None
@@ -65,6 +74,11 @@ def predict(
             scaling = PixelScaling.fit(items.subset([0]))
             features = cache.features(load_encoder(str(source.path), scaling=scaling, device=device), items)
         predictions = _predictions(classifier, items.paths, features)
+        maps = (
+            mapper.write(items.paths, classifier.probabilities(features), classifier.classes)
+            if mapper
+            else []
+        )
         if strange := [each.path for each in predictions if each.unfamiliar]:
             notify(
                 f"Unlike anything seen in training, so that their labels cannot be trusted: "
@@ -77,6 +91,7 @@ def predict(
         classes=classifier.classes,
         skipped=list(items.skipped),
         out=table,
+        maps=maps,
         notices=notices,
     )
 

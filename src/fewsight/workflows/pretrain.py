@@ -23,6 +23,7 @@ def pretrain(
     labelled: Data | None = None,
     test: Data | None = None,
     protocol: str | Sequence[str] | None = None,
+    branch: str | Sequence[str] | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -32,7 +33,8 @@ def pretrain(
 
     ``method`` defaults to the recipe's, or ``dino``; ``budget`` to the recipe's, or ten minutes.
     ``backbone`` is a timm architecture. ``init`` is an output folder or a released model to start from, and
-    ``teacher`` any encoder to distil. Calling again with the same arguments carries on from the last
+    ``teacher`` any encoder to distil. ``branch`` names shorter budgets that share this run's stable phase and
+    then decay by themselves. Calling again with the same arguments carries on from the last
     checkpoint in ``out``.
     """
     return TrainingJob(**locals()).execute()

@@ -12,6 +12,7 @@ _DRAWERS = {
     "pretrain": "training_report",
     "compare": "compare_report",
     "sensitivity": "sensitivity_report",
+    "scaling": "scaling_report",
 }
 
 

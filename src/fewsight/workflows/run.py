@@ -36,9 +36,10 @@ from fewsight.workflows.autopilot.journal import Journal, recorded_entries
 from fewsight.workflows.autopilot.machine import measured_flops
 from fewsight.workflows.autopilot.offers import Shelf
 from fewsight.workflows.autopilot.pilot import Pilot
+from fewsight.workflows.autopilot.thinning import thinned
 from fewsight.workflows.compare_encoders import encoder_specs
 from fewsight.workflows.resolving import probe_settings
-from fewsight.workflows.sizing import bank_limit, nominal_flops
+from fewsight.workflows.sizing import NOMINAL_SECONDS, bank_limit, nominal_flops
 from fewsight.workflows.splitting import Split, apart_from, split_data
 from fewsight.workflows.training_job import another_folder, notify_of_overrun
 
@@ -116,6 +117,7 @@ class _Run:
             )
             judge, pool = _judge_and_pool(split, self.seed)
             shelf = Shelf(PixelScaling.fit(pool), bands, device)
+            pool, near_duplicates, left_out = thinned(pool, shelf.scaling)
             stable = Stable(
                 wishes, pool, judge.labelled, split.classes, bool(len(judge.validation)),
                 shelf.scaling, limit, self.seed, device, shelf.load,
@@ -145,7 +147,7 @@ class _Run:
                     if "probe.bank_limit" not in wishes.settings:
                         probes = probes.model_copy(update={"bank_limit": bank_limit(wishes.budget)})
                     result = Closing(pilot, pilot.fly(), split, probes, bands).result(
-                        **self._commands(folder.path)
+                        near_duplicates=near_duplicates, thinned=left_out, **self._commands(folder.path)
                     )
                     notify_of_overrun(wishes.budget, journal.spent(), result.seconds)
                     result.model_copy(update={"notices": notices}).save(folder.path)
@@ -212,7 +214,7 @@ def _situation(stable: Stable, judge: Judge, test: int, journal: Journal) -> pol
     else:
         exposures = budget.steps(len(stable.pool), _USUAL_BATCH) * _USUAL_BATCH
         seconds = max(_SHORTEST_NOMINAL_SECONDS, exposures / _NOMINAL_IMAGES_A_SECOND)
-        quick = exact = nominal_flops(device, budget) / 600
+        quick = exact = nominal_flops(device, budget) / NOMINAL_SECONDS
     counts = (len(stable.pool), len(judge.labelled), len(judge.validation), test, len(judge.classes))
     return policy.Situation(
         seconds, *counts, stable.pool.bands, quick, exact, stable.max_parameters, exposures

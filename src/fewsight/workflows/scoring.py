@@ -15,11 +15,12 @@ from fewsight.core.results import Difference, ResultRow
 from fewsight.data.wording import counted
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.probes.protocols import PROTOCOLS, Prediction, Task
+from fewsight.probes.protocols import PROTOCOLS, Prediction, Task, validated_ks
 from fewsight.probes.reference_distances import with_reference_distances
 from fewsight.probes.split_settings import ProbeConfig
 from fewsight.probes.splits import label_subset
 from fewsight.stats.intervals import accuracy_interval, paired_difference, widen_for_draws
+from fewsight.stats.means import bootstrap_deviation
 from fewsight.workflows.readouts import read, read_cropped
 from fewsight.workflows.splitting import Split
 
@@ -68,6 +69,9 @@ class Scorer:
             reads = PROTOCOLS[protocol].reads
             if reads not in tasks:
                 tasks = {reads: self._task(encoder, reads)}
+            if protocol == "knn" and self.config.k_choices:
+                self._choose_k(name, tasks[reads])
+                tasks[reads] = replace(tasks[reads], config=self.config)
             for fraction in fractions:
                 draws = 1 if fraction == 1 else self.config.draws
                 found = [self._predict(name, protocol, tasks[reads], fraction, draw) for draw in range(draws)]
@@ -75,6 +79,13 @@ class Scorer:
                 predicted = np.stack([prediction.labels for prediction in found])
                 trials.append(Trial(name, protocol, predicted, note + leak, fraction))
         return trials
+
+    def _choose_k(self, name: str, task: Task) -> None:
+        k = self.config.k_choices[validated_ks(_fair_to_control(name, task)).argmax()]
+        self.config = self.config.model_copy(update={"k": k, "k_choices": ()})
+        notify(
+            f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, and is kept for all."
+        )
 
     def _task(self, encoder: Encoder | None, reads: str) -> Task:
         split, config = self.split, self.config
@@ -138,8 +149,16 @@ class Scorer:
             accuracy_interval(correct.mean(axis=0), self.test_units), correct.mean(axis=1), 0
         )
         majority = np.unique(np.array(self.split.test.labels), return_counts=True)[1].max() / len(self.truth)
+        draws = self.config.bootstrap
+        deviation = (
+            bootstrap_deviation(correct.mean(axis=0), self.test_units, draws, self.seed) if draws else None
+        )
         return ResultRow(
-            **self._shared_fields(trial), **interval._asdict(), baseline=majority, note=trial.note
+            **self._shared_fields(trial),
+            **interval._asdict(),
+            baseline=majority,
+            note=trial.note,
+            deviation=deviation,
         )
 
     def differences(self, trials: Sequence[Trial], references: Sequence[Trial]) -> list[Difference]:

@@ -26,7 +26,7 @@ class DataFacts:
 
     @classmethod
     def of(cls, images: ImageSet, scaling: PixelScaling) -> "DataFacts":
-        sample = images.subset(np.argsort(images.digests, kind="stable")[:_IMAGES_TO_INSPECT])
+        sample = images.sample(_IMAGES_TO_INSPECT)
         thumbnails = scaling.to_unit(sample.store(16).take(np.arange(len(sample))))
         return cls(
             len(images), int(np.median(images.sizes.min(axis=1))), images.bands, _are_framed(thumbnails)
@@ -61,6 +61,7 @@ _WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
 # Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
 _GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
 _BF16_GAIN = 2.5
+NOMINAL_SECONDS = 600
 _SIZE_STEPS = (1, 3 / 4, 1 / 2, 7 / 16, 3 / 8, 5 / 16, 1 / 4)
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
@@ -97,7 +98,7 @@ def nominal_flops(device: torch.device, budget: Budget) -> float:
         each_second *= (
             torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1) if budget.is_time else 2
         )
-    return each_second * (budget.amount if budget.is_time else 600)
+    return each_second * (budget.amount if budget.is_time else NOMINAL_SECONDS)
 
 
 def smaller_sizes(usual: int) -> list[int]:

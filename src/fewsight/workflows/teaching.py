@@ -16,7 +16,7 @@ from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.views_input import standardise, unstandardise
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.cache import features
+from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.pretrained import PretrainedEncoder
 from fewsight.encoders.pretrained_parts import pool
@@ -31,7 +31,6 @@ from fewsight.workflows.sizing import nominal_flops, smaller_sizes
 
 _TEACHERS_SHARE, _MOST_FOR_TEACHER = 0.3, 0.5
 _USUAL_TOKENS = 200
-_IMAGES_CACHED_AT_ONCE = 2000
 
 
 def with_teacher(
@@ -118,9 +117,7 @@ def lend(
     if config.targets == "online":
         return Teacher(encode=lambda views: _encode(teacher, unstandardise(views, student_scaling)))
     quick = teacher.quick() if is_bf16 and isinstance(teacher, NetworkEncoder) else teacher
-    # Cached piece by piece, so that a run which is stopped here does not start again from nothing.
-    pieces = np.array_split(np.arange(len(images)), -(-len(images) // _IMAGES_CACHED_AT_ONCE))
-    found = np.concatenate([features(quick, images.subset(rows)) for rows in pieces])
+    found = features_in_pieces(quick, images)
     return Teacher(features=fit_whitening(found, config.whiten_targets)(torch.from_numpy(found)).to(device))
 
 

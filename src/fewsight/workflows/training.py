@@ -1,6 +1,6 @@
 """Planning and running one training in an output folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from fewsight.nn.backbone import Backbone
 from fewsight.nn.build import build_backbone
 from fewsight.train.batches import BatchFeed
 from fewsight.train.checkpoint import TrainingState
-from fewsight.train.loop import train
+from fewsight.train.loop import Milestone, train
 from fewsight.train.pacing import seconds_per_step
 from fewsight.train.step import Trainer
 from fewsight.workflows.continuing import continuing
@@ -119,12 +119,14 @@ class Training:
         feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, self.seed, self.device)
         return Trainer(method, feed, recipe.optim)
 
-    def run(self, folder: Path, seconds_left: Callable[[], float]) -> tuple[Trainer, Recipe, TrainingState]:
+    def run(
+        self, folder: Path, seconds_left: Callable[[], float], milestones: Sequence[Milestone] = ()
+    ) -> tuple[Trainer, Recipe, TrainingState]:
         """Train, or carry on. ``seconds_left`` is what a time budget can still give to training."""
         recipe, seconds = self._plan(folder, seconds_left)
         say(describe(recipe, len(self.images), self.device))
         trainer = self.trainer(recipe)
-        state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds)
+        state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds, milestones)
         if seconds is not None:
             outcome = {"budget": f"{state.steps}steps", "optim.replanned": state.replanned}
             recipe = build_config(type(recipe), recipe.model_dump(), outcome)

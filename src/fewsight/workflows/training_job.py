@@ -1,8 +1,10 @@
 """The work of ``pretrain``: split, score the start, train, score again, and report."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.run_folder import check_available, claim
-from fewsight.core.training_result import RESULT, TrainingResult
+from fewsight.core.training_result import RESULT, BranchResult, Exposure, TrainingResult
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_images
@@ -27,9 +29,12 @@ from fewsight.methods.registry import parse_method
 from fewsight.probes.splits import label_subset
 from fewsight.reporting import training_report
 from fewsight.reporting.verdict import label_free_verdict, training_verdict
+from fewsight.train.loop import Milestone
 from fewsight.train.step import Trainer
+from fewsight.workflows.branching import BRANCHES, Branch, branches_of, start_from_fork
 from fewsight.workflows.continuing import better_of, load_init, with_affordable_bank
 from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
+from fewsight.workflows.pool_features import diversity_of
 from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings
@@ -62,11 +67,14 @@ class TrainingJob:
     seed: int = 0
     device: str = "auto"
     settings: Overrides = None
+    branch: str | Sequence[str] | None = None
+    fork: Path | None = None
+    """For a branch: where its trunk left the state to go on from."""
 
     def execute(self) -> TrainingResult:
         with command_clock() as elapsed, collect_notices() as notices:
             named = {} if self.backbone is None else {"backbone.name": self.backbone}
-            method = self.method or (None if self.teacher is None or self.recipe else "distil")
+            method = self.method or (None if self.teacher is None or self.recipe or self.fork else "distil")
             request = Request.read(
                 method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
             )
@@ -79,16 +87,33 @@ class TrainingJob:
             training, split, fingerprints = self._load(request)
             # Resolving refuses what cannot work, before the folder is made.
             limit = training.recipe().probe.bank_limit
+            budgets = [self.branch] if isinstance(self.branch, str) else self.branch or []
+            branches = branches_of(training.recipe(), len(training.images), budgets)
             identity = {**request.identity(), **fingerprints, "seed": self.seed, "protocols": protocols}
+            identity |= {"branches": [branch.budget for branch in branches]} if branches else {}
             with claim(self.out, "pretrain", identity) as folder:
                 if (folder.path / RESULT).exists():
                     say(f"The run in {folder.path} has already finished.")
                 else:
                     split = split.with_bank_limit(limit, self.seed)
-                    result = self._train_and_score(training, split, protocols, folder.path, elapsed)
-                    result.model_copy(update={"notices": notices}).save(folder.path)
+                    if self.fork is not None:
+                        start_from_fork(self.fork, folder.path)
+                    result = self._train_and_score(training, split, protocols, folder.path, elapsed, branches)
+                    finished = [self._finish(branch, folder.path) for branch in branches]
+                    result.model_copy(update={"notices": notices, "branches": finished}).save(folder.path)
                 training_report.draw(folder.path)
                 return TrainingResult.load(folder.path)
+
+    def _finish(self, branch: Branch, trunk: Path) -> BranchResult:
+        fork = branch.fork_folder(trunk)
+        say(f"Next: the branch at {branch.budget}.")
+        unasked: dict[str, Any] = dict.fromkeys(
+            ("method", "recipe", "budget", "batch_size", "backbone", "branch")
+        )
+        settings, out = branch.recipe.model_dump(exclude_none=True), trunk / BRANCHES / branch.budget
+        result = replace(self, out=out, settings=settings, fork=fork, **unasked).execute()
+        shutil.rmtree(fork, ignore_errors=True)
+        return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
 
     def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
@@ -130,6 +155,7 @@ class TrainingJob:
         protocols: list[str],
         folder: Path,
         elapsed: Callable[[], float],
+        branches: Sequence[Branch],
     ) -> TrainingResult:
         recipe, budget, is_scored = training.recipe(), training.request.budget, bool(len(split.test))
         scorer, protocols = Scorer(split, recipe.probe, self.seed, training.device), protocols * is_scored
@@ -141,15 +167,19 @@ class TrainingJob:
             return scorer.score(encoder, protocols)
 
         # The baselines go first: their time tells how much to keep back for the trained encoder.
-        pixels = PixelEncoder(training.scaling)
-        baselines = scorer.score(
+        vendi = diversity_of(training.images, recipe.probe.diversity, bands, self.device)
+        began, start = time.monotonic(), training.start(recipe)
+        baselines, pixels = assess(start), PixelEncoder(training.scaling)
+        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
+        baselines += scorer.score(
             pixels, [name for name in protocols if not obstacle(pixels, name, recipe.probe.crops)]
         )
-        began, start = time.monotonic(), training.start(recipe)
-        baselines = assess(start) + baselines
-        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
 
-        trainer, recipe, state = training.run(folder, lambda: budget.amount - elapsed() - kept_back)
+        forks = [Milestone(branch.fork_step, partial(branch.save_fork, folder)) for branch in branches]
+        trainer, recipe, state = training.run(folder, lambda: budget.amount - elapsed() - kept_back, forks)
+        exposure = Exposure.of(
+            len(training.images.distinct_rows()), state.steps * recipe.optim.batch_size, vendi
+        )
         trained = training.encoder("trained", trainer.method.encoder(), recipe)
         trials = assess(trained)
         used_labels = trainer.method.classifier() is not None
@@ -199,6 +229,7 @@ class TrainingJob:
             confusion_of=f"{trials[0].encoder}, {trials[0].protocol}" if trials else "",
             command=command,
             exact_command=exact_command,
+            **exposure.model_dump(),
         )
 
     def _commands(self, folder: Path) -> tuple[str, str]:
@@ -219,6 +250,7 @@ class TrainingJob:
             "budget": self.budget,
             "batch_size": self.batch_size,
             "backbone": self.backbone,
+            "branch": self.branch if isinstance(self.branch, str | None) else list(self.branch),
         }
         again = {"out": another_folder(folder)}
         return (

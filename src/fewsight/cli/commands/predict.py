@@ -17,6 +17,9 @@ def command(
     ],
     data: options.Data,
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here.")] = None,
+    map: Annotated[
+        Path | None, typer.Option(metavar="FILE.tif", help="For tiles: write a georeferenced class map.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Has no effect: predicting draws nothing at random.")] = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -24,14 +27,14 @@ def command(
     """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
     from fewsight.workflows.predict import predict
 
-    emit(predict(folder, data, out=out, device=device), as_json, _show)
+    emit(predict(folder, data, out=out, map=map, device=device), as_json, _show)
 
 
 def _show(result: "PredictResult") -> None:
     from fewsight.reporting.tables import percent
     from fewsight.reporting.terminal import show_table, show_text
 
-    if result.out is None:
+    if result.out is None and not result.maps:
         lines = (
             [
                 each.path,
@@ -45,4 +48,8 @@ def _show(result: "PredictResult") -> None:
     else:
         counts = Counter(each.label for each in result.predictions)
         show_table(["label", "images"], ([label, f"{count:,}"] for label, count in counts.most_common()))
+    if result.out is not None:
         show_text(f"Labels: {result.out}")
+    if result.maps:
+        legend = ", ".join(f"{code} {name}" for code, name in enumerate(result.classes, start=1))
+        show_text(f"Map: {', '.join(str(path) for path in result.maps)} (0 no tile, {legend})")

@@ -25,6 +25,12 @@ def command(
     labelled: options.Labelled = None,
     test: options.Test = None,
     protocol: options.Protocols = None,
+    branch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="B", help="With optim.schedule=wsd: also decay to an end at this shorter budget."
+        ),
+    ] = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

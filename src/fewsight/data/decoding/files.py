@@ -50,7 +50,7 @@ _IMAGE_SUFFIXES = frozenset(
 )
 NOT_AN_IMAGE = "not an image in a format that fewsight reads"
 
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 _JPEG_START = b"\xff\xd8\xff"
 _OTHER_STARTS = (_JPEG_START, b"\x89PNG", b"GIF8")
@@ -80,7 +80,7 @@ def looks_like_image(path: str) -> bool:
         return True
     try:
         with _opened(path) as file:
-            if not file.read(_HEAD_BYTES).startswith(_TIFF_STARTS + _OTHER_STARTS):
+            if not file.read(_HEAD_BYTES).startswith(TIFF_STARTS + _OTHER_STARTS):
                 Image.open(file, formats=readable_formats())
     except Exception:
         return False
@@ -112,7 +112,7 @@ def read_file(path: str) -> Picture:
     with _opened(path) as file, as_unreadable():
         head = file.read(_HEAD_BYTES)
         file.seek(0)
-        if head.startswith(_TIFF_STARTS):
+        if head.startswith(TIFF_STARTS):
             if path.lower().endswith(_CAMERA_RAW_SUFFIXES):
                 raise Unreadable("a camera's raw file; develop it to TIFF or JPEG")
             from fewsight.data.decoding.tiff import read_tiff  # Slow to import, and most sets have no TIFF.

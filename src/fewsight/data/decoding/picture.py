@@ -8,7 +8,7 @@ import numpy as np
 
 from fewsight.data import limits
 
-_USUAL_NO_DATA = (-9999, -32767, -32768, -99999)
+USUAL_NO_DATA = (-9999, -32767, -32768, -99999)
 _LARGEST_MEASUREMENT = 1e30
 
 
@@ -65,7 +65,7 @@ def check_size(height: int, width: int, bands: int) -> None:
 def too_large(size: str) -> Unreadable:
     return Unreadable(
         f"too large ({size}; the limit is {limits.PIXELS_PER_IMAGE:,} pixels and "
-        f"{limits.VALUES_PER_IMAGE:,} values); cut it into tiles first"
+        f"{limits.VALUES_PER_IMAGE:,} values); cut it into tiles with `fewsight tile`"
     )
 
 
@@ -85,7 +85,7 @@ def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndar
         pixels[np.broadcast_to(missing, pixels.shape)] = np.nan
     if kind != "u":
         pixels[~(np.abs(pixels) < _LARGEST_MEASUREMENT)] = np.nan
-        for marker in _USUAL_NO_DATA:
+        for marker in USUAL_NO_DATA:
             if (marked := pixels == marker).any():
                 pixels[marked] = np.nan
                 notes = (*notes, f"the value {marker} is taken to mean no data")
@@ -95,6 +95,16 @@ def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndar
         pixels /= 65535
         return Picture(pixels, Depth.SIXTEEN, notes)
     return Picture(pixels, Depth.FLOAT, notes)
+
+
+def saved_values(pixels: np.ndarray, depth: Depth) -> np.ndarray:
+    """The inverse of :func:`to_picture`: values that give these pixels again when saved and read."""
+    if pixels.dtype == np.uint8 or depth == Depth.FLOAT:
+        return pixels
+    if depth == Depth.EIGHT:
+        return (pixels * 255).round().astype(np.uint8)
+    is_unsigned = bool((pixels >= 0).all())
+    return (pixels * 65535).round().astype(np.uint16) if is_unsigned else pixels
 
 
 def full_scale(dtype: np.dtype) -> float:

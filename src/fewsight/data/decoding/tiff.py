@@ -29,16 +29,13 @@ _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTO
 
 def read_tiff(file: BinaryIO) -> Picture:
     with tifffile.TiffFile(file) as tiff:
-        series, notes = _main_series(tiff)
+        series, notes = checked_series(tiff)
         page = series.keyframe
         sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
         height, width = page.imagelength, page.imagewidth
         bands = math.prod(series.shape) // max(1, height * width)
         check_size(height, width, bands)
-        if stacked := [axis for axis, size in sizes.items() if size > 1 and axis not in "YXSC"]:
-            raise _stack(sizes[stacked[0]], _STACK_AXES.get(stacked[0], "pages"))
-        _check_complete(series, tiff.filehandle.size)
-        if not _is_plain(page):
+        if not is_plain(page):
             if page.bitspersample > 8:
                 raise Unreadable(f"{page.bitspersample}-bit {page.photometric.name} TIFF is not supported")
             file.seek(0)
@@ -47,8 +44,19 @@ def read_tiff(file: BinaryIO) -> Picture:
         values = series.asarray(maxworkers=1)
         values = np.moveaxis(values.reshape(tuple(sizes.values())), [*map(list(sizes).index, "YX")], [0, 1])
         values = values.reshape(height, width, bands)
-        missing = _no_data(values, page.tags.valueof(_GDAL_NO_DATA))
+        with np.errstate(over="ignore"):
+            missing = None if (marker := declared_no_data(page)) is None else values == marker
         return _interpret(values, page, missing, notes).upright(page.tags.valueof(_ORIENTATION))
+
+
+def checked_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
+    """The file's one image, which is known to be whole and no stack, and notes on it."""
+    series, notes = _main_series(tiff)
+    sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
+    if stacked := [axis for axis, size in sizes.items() if size > 1 and axis not in "YXSC"]:
+        raise _stack(sizes[stacked[0]], _STACK_AXES.get(stacked[0], "pages"))
+    _check_complete(series, tiff.filehandle.size)
+    return series, notes
 
 
 def _stack(count: int, what: str) -> Unreadable:
@@ -78,34 +86,48 @@ def _check_complete(series: Any, file_size: int) -> None:
             raise Unreadable("damaged or cut off (part of its pixel data is missing)")
 
 
-def _is_plain(page: Any) -> bool:
+def is_plain(page: Any) -> bool:
     """Whether tifffile's values are grey levels, RGB or palette indices. Pillow converts the rest."""
     decoded_to_rgb = page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
     return page.photometric in _PLAIN or (page.photometric == PHOTOMETRIC.YCBCR and decoded_to_rgb)
 
 
-def _no_data(values: np.ndarray, tag: str | None) -> np.ndarray | None:
+def declared_no_data(page: Any) -> float | None:
     try:
-        marker = float(str(tag).replace(",", "."))
+        return float(str(page.tags.valueof(_GDAL_NO_DATA)).replace(",", "."))
     except ValueError:
         return None
-    with np.errstate(over="ignore"):
-        return values == marker
 
 
-def _interpret(values: np.ndarray, page: Any, missing: np.ndarray | None, notes: tuple[str, ...]) -> Picture:
+def plain_values(values: np.ndarray, page: Any) -> np.ndarray:
+    """With any palette applied, black as the lowest value, and depths under 8 bits stretched to 8."""
     if page.photometric == PHOTOMETRIC.PALETTE and values.shape[2] == 1:
         # The standard asks for 16-bit palettes, but some programs write 8-bit ones.
         palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
-        return to_picture(palette.astype(np.uint8)[values[..., 0].astype(np.intp)], notes)
+        return palette.astype(np.uint8)[values[..., 0].astype(np.intp)]
     white = 2**page.bitspersample - 1 if isinstance(page.bitspersample, int) else full_scale(values.dtype)
     if page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind in "bu":
         values = ~values if values.dtype == bool else (white - values).astype(values.dtype)
     if values.dtype == np.uint8 and white < 255:
         values = (values * (255 / white)).round().astype(np.uint8)
+    return values * np.uint8(255) if values.dtype == bool else values
+
+
+def _interpret(values: np.ndarray, page: Any, missing: np.ndarray | None, notes: tuple[str, ...]) -> Picture:
+    values = plain_values(values, page)
     if page.extrasamples and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED:
         return _with_alpha(values, page.extrasamples[-1] == EXTRASAMPLE.ASSOCALPHA, missing, notes)
     return to_picture(values, notes, missing)
+
+
+def _is_opaque(alpha: np.ndarray) -> np.ndarray:
+    # GDAL writes 255 for opaque at any depth.
+    return (alpha == full_scale(alpha.dtype)) | (alpha == 255)
+
+
+def looks_like_mask(alpha: np.ndarray) -> bool:
+    opaque = _is_opaque(alpha)
+    return bool(opaque.any() and (opaque | (alpha == 0)).mean() > 0.5)
 
 
 def _with_alpha(
@@ -113,15 +135,12 @@ def _with_alpha(
 ) -> Picture:
     colour, alpha = values[..., :-1], values[..., -1:]
     missing_colour = np.zeros(alpha.shape, bool) if missing is None else missing[..., :-1]
-    # GDAL writes 255 for opaque at any depth.
-    opaque = (alpha == full_scale(alpha.dtype)) | (alpha == 255)
-    extreme = opaque | (alpha == 0)
     evenly_faded = alpha.dtype == np.uint8 and 0 < alpha.min() == alpha.max()
-    if not (premultiplied or evenly_faded or (opaque.any() and extreme.mean() > 0.5)):
+    if not (premultiplied or evenly_faded or looks_like_mask(alpha)):
         # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
         note = "the last band is tagged as transparency but looks like a measurement, so it is kept as one"
         return to_picture(values, (*notes, note), missing)
-    if values.itemsize > 1 and extreme.all():
+    if values.itemsize > 1 and (_is_opaque(alpha) | (alpha == 0)).all():
         # Deep data seldom come near white, so white borders would take over the fitted range.
         return to_picture(colour, notes, missing_colour | (alpha == 0))
     colour, laid = over_white(colour, alpha, premultiplied)

@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.run_folder import MANIFEST
+from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.archives import is_archive, unpack
 from fewsight.data.decoding.files import looks_like_image
 from fewsight.data.layouts.folder import list_folder
 from fewsight.data.layouts.table import list_table
 from fewsight.data.listing import Files, Listing
+from fewsight.data.rasters.scenes import TABLE
 from fewsight.data.tables.label_table import is_table_name
 
 
@@ -23,6 +24,10 @@ def list_path(path: Path) -> Listing:
 
 
 def _list_folder(path: Path) -> Listing:
+    if (path / MANIFEST).exists() and RunFolder.open(path).kind == "tile":
+        if not (path / TABLE).exists():
+            raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to carry on.")
+        return list_table(path / TABLE)
     if (path / MANIFEST).exists():
         raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
     return list_folder(path)

@@ -1,7 +1,7 @@
 """Finding a table's header, and what its columns mean."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -45,17 +45,21 @@ def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
     return roles
 
 
-def header_rank(row: Row) -> tuple[int, int]:
+def header_rank(row: Row, titles: Collection[str] = ()) -> tuple[int, int]:
     """A title may hold a column's name, but the header holds more of them, or comes later."""
-    return len(columns_by_role(row.cells)), row.number
+    return len(
+        {*map(column_key, row.cells)} & {*titles} if titles else columns_by_role(row.cells)
+    ), row.number
 
 
-def find_header(rows: Iterable[Row]) -> Row | None:
+def find_header(rows: Iterable[Row], titles: Collection[str] = ()) -> Row | None:
+    """Of a table of images, or else of one with some of these ``titles``."""
     candidates: list[Row] = []
     for row in islice(rows, _ROWS_SEARCHED):
         if candidates and any(map(has_image_suffix, row.cells)):
             break
         # A header that comes again, as in files joined end to end, is not a better one.
-        if "path" in columns_by_role(row.cells) and all(row.cells != seen.cells for seen in candidates):
+        is_header = header_rank(row, titles)[0] if titles else "path" in columns_by_role(row.cells)
+        if is_header and all(row.cells != seen.cells for seen in candidates):
             candidates.append(row)
-    return max(candidates, key=header_rank, default=None)
+    return max(candidates, key=lambda row: header_rank(row, titles), default=None)

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import count
 
@@ -13,9 +13,9 @@ from fewsight.data.tables.columns import Row, find_header, header_rank
 _SEPARATORS = ",\t;|"
 
 
-def delimited_rows(text: str, name: str) -> Iterator[Row]:
+def delimited_rows(text: str, name: str, titles: Collection[str] = ()) -> Iterator[Row]:
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", re.sub(r"\r\n?", "\n", text.replace("\0", "")))
-    separator, header_number = _separator_and_header(text)
+    separator, header_number = _separator_and_header(text, titles)
     if separator != " ":
         # The parser must be strict to notice an open quote, and would then refuse a space after a closed one.
         text = re.sub(rf'(?m)(?<=[^"\n{re.escape(separator)} ])" +(?={re.escape(separator)}|$)', '"', text)
@@ -36,14 +36,14 @@ def _reader(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _separator_and_header(text: str) -> tuple[str, int]:
+def _separator_and_header(text: str, titles: Collection[str]) -> tuple[str, int]:
     """The separator that gives the best header, and that header's row."""
     ranks: dict[str, tuple[int, int]] = {}
     for separator in (*_SEPARATORS, " "):
         rows = (Row(*row) for row in enumerate(_reader(text[:100_000], separator, strict=False), 1))
         with suppress(csv.Error):
             # Spaces are a last resort, because a title has them too.
-            if (separator != " " or not ranks) and (header := find_header(rows)):
-                ranks[separator] = header_rank(header)
+            if (separator != " " or not ranks) and (header := find_header(rows, titles)):
+                ranks[separator] = header_rank(header, titles)
     best = max(ranks, key=ranks.__getitem__, default=",")
     return best, ranks[best][1] if ranks else 0

@@ -1,7 +1,7 @@
 """A table file to entries: a path, and perhaps a label, a group and a split."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -72,7 +72,7 @@ def is_table_name(path: Path) -> bool:
 
 def read_table(path: Path) -> LabelTable:
     notices: list[str] = []
-    sheets = {title: _filled(rows, path.name) for title, rows in _sheets(path, notices).items()}
+    sheets = read_sheets(path, notices)
     headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
     if not headers:
         raise _no_header(path.name, [row for rows in sheets.values() for row in rows[:1]])
@@ -86,7 +86,12 @@ def read_table(path: Path) -> LabelTable:
     return LabelTable(path.name, header, rows, _choose_columns(header, path.name, notices), notices)
 
 
-def _sheets(path: Path, notices: list[str]) -> dict[str, Iterable[Row]]:
+def read_sheets(path: Path, notices: list[str], titles: Collection[str] = ()) -> dict[str, list[Row]]:
+    """The rows that hold anything. ``titles`` are columns to expect, if it is not a table of images."""
+    return {title: _filled(rows, path.name) for title, rows in _sheets(path, notices, titles).items()}
+
+
+def _sheets(path: Path, notices: list[str], titles: Collection[str]) -> dict[str, Iterable[Row]]:
     if path.suffix.lower() in _OTHER_SPREADSHEETS:
         raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
     try:
@@ -107,7 +112,7 @@ def _sheets(path: Path, notices: list[str]) -> dict[str, Iterable[Row]]:
             f"{path.name} is not UTF-8 and is read as {guessed}, giving words like {examples(words[:3])}. "
             "If they look wrong, save it as CSV UTF-8."
         )
-    return {"": delimited_rows(text, path.name)}
+    return {"": delimited_rows(text, path.name, titles)}
 
 
 def _filled(rows: Iterable[Row], name: str) -> list[Row]:

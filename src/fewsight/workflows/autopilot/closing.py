@@ -9,6 +9,7 @@ import numpy as np
 from fewsight.core.files import write_bytes
 from fewsight.core.messages import notify
 from fewsight.core.run_result import RunResult
+from fewsight.core.training_result import Exposure
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import concatenate
 from fewsight.encoders.network import untrained_encoder
@@ -22,13 +23,13 @@ from fewsight.workflows.autopilot import explaining, policy
 from fewsight.workflows.autopilot.classifier import fit_classifier
 from fewsight.workflows.autopilot.entries import Entry
 from fewsight.workflows.autopilot.pilot import CANDIDATES, Pilot
+from fewsight.workflows.autopilot.thinning import notify_of_lookalikes_in_test
 from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
+from fewsight.workflows.pool_features import diversity_of
 from fewsight.workflows.resolving import untrained_backbone
 from fewsight.workflows.scoring import DEFAULT_PROTOCOLS, Scorer, Trial
 from fewsight.workflows.splitting import Split
 from fewsight.workflows.training import RECIPE
-
-_SHOWN_WITHOUT_LABELS = 400
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Closing:
                 rivals += scorer.score(pilot.frozen.features, DEFAULT_PROTOCOLS)
             for control in (untrained, PixelEncoder(stable.scaling)):
                 rivals += scorer.score(control, DEFAULT_PROTOCOLS)
+            notify_of_lookalikes_in_test(bank, test, stable.scaling)
             scorer.write_predictions(folder / "predictions.csv", trials + rivals)
         rows, differences = (
             [scorer.row(trial) for trial in trials + rivals],
@@ -88,7 +90,7 @@ class Closing:
             chosen=trained.described if trained else f"{winner.name}, frozen.",
             parameters=winner.encoder.parameter_count,
             steps=trained.state.steps if trained else 0,
-            images=trained.images if trained else 0,
+            images=len(trained.images) if trained else 0,
             seconds=trained.state.seconds if trained else 0,
             classes=self.split.classes,
             effective_rank=ranks,
@@ -102,8 +104,18 @@ class Closing:
             outlook=explaining.outlook(pilot, winner),
             cross_validation=statistics,
             cross_validation_summary=finding,
+            **self._exposure().model_dump(),
             **described,
         )
+
+    def _exposure(self) -> Exposure:
+        if (trained := self.winner.trained) is None:
+            return Exposure()
+        # The winner may have gone on from a trial of its own.
+        stages = [entry.trained for entry in (self.winner, self.winner.trial) if entry and entry.trained]
+        exposures = sum(stage.state.steps * stage.trainer.feed.batch_size for stage in stages)
+        vendi = diversity_of(trained.images, self.probes.diversity, self.bands, str(self.pilot.stable.device))
+        return Exposure.of(len(trained.images.distinct_rows()), exposures, vendi)
 
     def _bank(self) -> ImageSet:
         """The labels that every scored encoder learns from: as many as the slowest of them has time for."""
@@ -127,8 +139,8 @@ class Closing:
 
     def _unlabelled(self, bank: ImageSet) -> ImageSet:
         pool, count = self.split.pool, policy.pool_sample(self.pilot.situation, self.winner.flops)
-        rows = np.argsort(pool.digests, kind="stable")
-        return pool.subset(rows[~np.isin(pool.digests[rows], bank.digests)][:count])
+        rows = np.setdiff1d(pool.distinct_rows(), np.flatnonzero(np.isin(pool.digests, bank.digests)))
+        return pool.subset(rows).sample(count)
 
     def _untrained(self) -> RememberingEncoder:
         """The winner before training, and whitened alike; beside released weights, the default small net."""
@@ -147,7 +159,7 @@ class Closing:
         stable, split, winner = self.pilot.stable, scorer.split, self.winner
         gallery = split.bank
         if not len(gallery):
-            gallery = split.pool.subset(np.argsort(split.pool.digests, kind="stable")[:_SHOWN_WITHOUT_LABELS])
+            gallery = split.pool.sample(policy.SHOWN_WITHOUT_LABELS)
         collector = ExhibitCollector(
             gallery, split.test, split.classes, stable.scaling, self.bands, stable.seed
         )

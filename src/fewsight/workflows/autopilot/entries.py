@@ -27,7 +27,7 @@ class Trained:
     state: TrainingState
     method: str
     described: str
-    images: int
+    images: ImageSet
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from fewsight.workflows.autopilot.journal import Journal
 from fewsight.workflows.autopilot.policy import Challenger, Frozen, Offer, Situation
 from fewsight.workflows.continuing import continuing
 from fewsight.workflows.recipe import Request
+from fewsight.workflows.sizing import bank_limit
 from fewsight.workflows.training import Training, describe
 
 CANDIDATES = "candidates"
@@ -112,7 +113,7 @@ class Pilot:
         """What the end of the run takes, whichever trained candidate there may be."""
         situation, frozen = self.situation, self.frozen
         seconds = _CLOSING_SECONDS + _CLOSING_SECONDS_AN_IMAGE * (
-            min(situation.labelled, 100 * situation.seconds) + situation.test
+            min(situation.labelled, bank_limit(Budget(situation.seconds, "seconds"))) + situation.test
         )
         seconds += policy.permutation_test(situation, len(self.entries) + 1).seconds
         if frozen is not None:
@@ -189,7 +190,7 @@ class Pilot:
         if layer is not None and encoder.whitening is None:
             head = LinearModel(layer.weight.detach().cpu().numpy(), layer.bias.detach().cpu().numpy(), 0.0)
         described = describe(recipe, len(training.images), training.device)
-        trained = Trained(folder, trainer, state, recipe.method, described, len(training.images))
+        trained = Trained(folder, trainer, state, recipe.method, described, training.images)
         return Entry(name, kind, encoder, trained, head)
 
     def _enter(self, entry: Entry, started: float) -> Entry:

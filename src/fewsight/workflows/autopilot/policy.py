@@ -24,7 +24,8 @@ FEW_LABELS = 400
 MANY_LABELS = 5000
 """From here fine-tuning usually wins, so the frozen encoders get less of the time."""
 TRIAL_SHARE = 0.1
-_SMALLEST_BANK, _LARGEST_POOL_SAMPLE, _SHOWN_WITHOUT_LABELS = 2000, 10_000, 400
+SHOWN_WITHOUT_LABELS = 400
+_SMALLEST_BANK, _LARGEST_POOL_SAMPLE = 2000, 10_000
 _FEWEST_TO_ADAPT, _FEWEST_TO_DISTIL, _FEWEST_EXPOSURES = 200, 1000, 1500
 _SHORTEST_TRAINING = 10.0
 _TEACHERS_SHARE = 0.25
@@ -73,7 +74,7 @@ class Situation:
     def scoring_seconds(self, flops: float, bank: int) -> float:
         """To validate an encoder, and at the end to test it."""
         learning = self.embedding_seconds(flops, bank + self.validation)
-        return learning + self.embedding_seconds(flops, self.test or _SHOWN_WITHOUT_LABELS, is_exact=True)
+        return learning + self.embedding_seconds(flops, self.test or SHOWN_WITHOUT_LABELS, is_exact=True)
 
 
 class Offer(NamedTuple):

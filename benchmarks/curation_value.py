@@ -1,0 +1,105 @@
+"""Does a curated subset train a better encoder than a random one, at equal exposures?
+
+The pool is made from ``eurosat/train``. In a fixed random order of the classes, each has two thirds as many
+originals as the one before, and each original is saved a Zipf-distributed number of times, with another JPEG
+quality and brightness. Encoders are scored by kNN on ``eurosat/test``, with every training label.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageEnhance
+
+import fewsight
+from benchmarks.harness import RESULTS, Ledger, data_root
+from fewsight.data.loading import load_images
+from fewsight.data.scaling import PixelScaling
+from fewsight.stats.means import mean_interval
+from fewsight.workflows.autopilot.thinning import thinned
+
+SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50
+
+
+def long_tailed_pool(folder: Path) -> Path:
+    if not (folder / ".done").exists():
+        rng = np.random.default_rng(0)
+        for rank, source in enumerate(rng.permutation(sorted((data_root() / "eurosat" / "train").iterdir()))):
+            (folder / source.name).mkdir(parents=True, exist_ok=True)
+            for file in sorted(source.iterdir())[: int(1000 * (2 / 3) ** rank)]:
+                for copy in range(min(rng.zipf(2.0), 100)):
+                    picture = ImageEnhance.Brightness(Image.open(file)).enhance(rng.uniform(0.95, 1.05))
+                    picture.save(
+                        folder / source.name / f"{file.stem}-{copy}.jpg", quality=int(rng.integers(88, 98))
+                    )
+        (folder / ".done").touch()
+    return folder
+
+
+def trained(images: Any, seed: int) -> dict[str, float]:
+    eurosat = data_root() / "eurosat"
+    with tempfile.TemporaryDirectory() as out:
+        fewsight.pretrain(
+            images, out, method="simclr", budget=BUDGET, seed=seed, test=eurosat / "test", protocol="knn"
+        )
+        rows = fewsight.evaluate(
+            eurosat / "train", out, test=eurosat / "test", protocol="knn", seed=seed
+        ).results
+    return {"knn": rows[0].value, "untrained": rows[1].value}
+
+
+def subset_arm(pool: Path, method: str, seed: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        table = Path(scratch, "subset.csv")
+        subset = fewsight.curate(pool, SIZE, table, method=method, encoder="default", seed=seed).subsets[0]
+        return trained(table, seed) | {
+            "vendi": subset.vendi.value,
+            "class entropy": subset.class_entropy.value,
+        }
+
+
+def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
+    """What ``run`` does to a pool without labels."""
+    images = load_images(pool)
+    bare = load_images([images.file(row) for row in range(len(images))])
+    kept = thinned(bare, PixelScaling.fit(bare)).pool.digests if is_thinned else images.digests
+    return trained(images.subset(np.flatnonzero(np.isin(images.digests, kept))), seed) | {"images": len(kept)}
+
+
+def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
+    """A linear probe on the default encoder's features of the images that were chosen for labelling."""
+    from fewsight.probes.linear import fit_linear
+    from fewsight.workflows.pool_features import pool_features
+
+    images, test = load_images(pool), load_images(data_root() / "eurosat" / "test")
+    bare = load_images([images.file(row) for row in range(len(images))])
+    chosen = fewsight.curate(
+        bare, LABELS, to_label=is_chosen, method="balanced" if is_chosen else "random", seed=seed
+    )
+    rows = np.flatnonzero(np.isin(bare.paths, chosen.paths))
+    known, asked = (pool_features(each, None).matrix for each in (images, test))
+    model = fit_linear(known[rows], images.codes(test.classes)[rows], len(test.classes), rows, seed)
+    return {"accuracy": float((model.logits(asked).argmax(axis=1) == test.codes(test.classes)).mean())}
+
+
+def main() -> None:
+    ledger, pool = Ledger("curation_value"), long_tailed_pool(RESULTS / "long-tailed")
+    for names, work, options in (
+        (("curated", "random"), subset_arm, ("balanced", "random")),
+        (("thinned", "whole pool"), whole_arm, (True, False)),
+        (("chosen labels", "random labels"), labelling_arm, (True, False)),
+    ):
+        ours, theirs = (
+            [ledger.measure(f"{name} {seed}", partial(work, pool, option, seed)) for seed in SEEDS]
+            for name, option in zip(names, options, strict=True)
+        )
+        for key in ours[0]:
+            first, second = (np.array([run[key] for run in runs]) for runs in (ours, theirs))
+            gap = "{:+.4g} ({:+.4g} to {:+.4g})".format(*mean_interval(first - second))
+            print(f"{key}: {names[0]} {first.mean():.4g}, {names[1]} {second.mean():.4g}; {gap}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit
+
+if TYPE_CHECKING:
+    from fewsight.reporting.scaling_record import ScalingResult
+
+
+def command(
+    runs: Annotated[
+        Path, typer.Argument(metavar="RUNS.csv", help="A row for each run, or a study's results.")
+    ],
+    law: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="L",
+            help="additive, effective, effective-original, compute, chinchilla or data-constrained. "
+            "Repeat for several.",
+        ),
+    ] = None,
+    predict: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RUN", help="A planned run, like unique=1M,exposures=50M,vendi=60."),
+    ] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Use only these rows.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a report and figures.")] = None,
+    seed: options.Seed = 0,
+    device: options.UnusedDevice = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fit scaling laws to a table of runs, test how they extrapolate, and say what the runs cannot tell."""
+    result = fewsight.scaling(runs, law, predict=predict, where=where, out=out, seed=seed, settings=settings)
+    emit(result, as_json, _show)
+
+
+def _show(result: "ScalingResult") -> None:
+    from fewsight.reporting.scaling_report import agreement_table, forecast_table, parameter_table
+    from fewsight.reporting.terminal import show_table, show_text
+
+    for table in (parameter_table(result), agreement_table(result), forecast_table(result)):
+        if table.rows:
+            show_table(*table)
+    show_text(result.summary if result.split in result.summary else f"{result.split} {result.summary}")
+    show_text(f"Report: {result.report}" if result.report else "Add --out DIR for a report and figures.")

@@ -1,0 +1,1 @@
+"""Features in, indices out: a k-means hierarchy, balanced sampling, near-duplicates and diversity."""

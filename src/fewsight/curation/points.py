@@ -1,0 +1,63 @@
+"""Rows of a feature matrix that may be far larger than memory, read a piece at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+_VALUES_IN_A_PIECE = 2**21
+_MOST_VALUES_HELD = 2**27
+
+
+@dataclass(frozen=True)
+class Points:
+    matrix: np.ndarray
+    """[N, D], often mapped from disk."""
+    rows: np.ndarray
+    origin: np.ndarray
+    """[D], subtracted from every row. Distances from products lose their digits far from the origin."""
+    device: torch.device
+    held: torch.Tensor | None = field(default=None, repr=False)
+
+    @classmethod
+    def centred(cls, matrix: np.ndarray, device: torch.device, rows: np.ndarray | None = None) -> "Points":
+        rows = np.arange(len(matrix)) if rows is None else rows
+        total = sum(matrix[piece].sum(axis=0, dtype=np.float64) for piece in pieces_of(rows, matrix.shape[1]))
+        return cls(matrix, rows, np.asarray(total / len(rows), dtype=np.float32), device)
+
+    @classmethod
+    def plain(cls, matrix: np.ndarray, device: torch.device) -> "Points":
+        return cls(matrix, np.arange(len(matrix)), np.zeros(matrix.shape[1], np.float32), device)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def subset(self, places: np.ndarray) -> "Points":
+        return replace(self, rows=self.rows[places], held=None if self.held is None else self.held[places])
+
+    def take(self, places: np.ndarray | slice) -> torch.Tensor:
+        if self.held is not None:
+            return self.held[places]
+        values = self.matrix[self.rows[places]].astype(np.float32, copy=False)
+        return torch.from_numpy(np.subtract(values, self.origin, out=values)).to(self.device)
+
+    def resident(self) -> "Points":
+        """On the device, if they are few enough, for work that passes over them many times."""
+        is_small = len(self) * self.width <= _MOST_VALUES_HELD
+        return replace(self, held=self.take(slice(None))) if is_small else self
+
+    def pieces(self, partners: int = 0) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Small enough to be compared with ``partners`` others at once."""
+        values = _VALUES_IN_A_PIECE * (1 if self.device.type == "cpu" else 32)
+        step = max(256, values // max(self.width, partners // 2))
+        for start in range(0, len(self), step):
+            yield slice(start, start + step), self.take(slice(start, start + step))
+
+
+def pieces_of(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    return np.array_split(rows, max(1, len(rows) * width // _VALUES_IN_A_PIECE))

@@ -1,0 +1,42 @@
+"""What a folder of tiles records of the rasters that they were cut from."""
+
+import re
+from pathlib import Path
+
+from fewsight.core.results import Record
+from fewsight.data.rasters.georeference import Georeference
+
+TABLE, SCENES = "tiles.csv", "scenes.json"
+_TILE = re.compile(r"tiles/(?P<scene>[^/]+)/(?P=scene)_(?P<top>\d+)_(?P<left>\d+)\.\w+")
+
+
+class Scene(Record):
+    name: str
+    """Unique, and safe in a file name."""
+    source: str
+    height: int
+    width: int
+    place: Georeference | None
+
+    def tile_path(self, top: int, left: int, suffix: str) -> str:
+        return f"tiles/{self.name}/{self.name}_{top:06}_{left:06}{suffix}"
+
+    def bounds(self) -> tuple[float, float, float, float] | None:
+        """Least x and y, then greatest."""
+        if self.place is None or self.place.transform is None:
+            return None
+        corners = [self.place.position(row, column) for row in (0, self.height) for column in (0, self.width)]
+        xs, ys = zip(*corners, strict=True)
+        return min(xs), min(ys), max(xs), max(ys)
+
+
+class Tiling(Record):
+    size: int
+    stride: int
+    scenes: list[Scene]
+
+
+def tile_at(path: str) -> tuple[str, int, int] | None:
+    """The scene, top and left that :meth:`Scene.tile_path` wrote."""
+    found = _TILE.fullmatch("/".join(Path(path).parts[-3:]))
+    return found and (found["scene"], int(found["top"]), int(found["left"]))

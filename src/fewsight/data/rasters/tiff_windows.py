@@ -1,0 +1,105 @@
+"""Windows of one TIFF page, from only the strips or tiles that they touch."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import product
+from typing import IO, Any
+
+import numpy as np
+import tifffile
+from tifffile import COMPRESSION
+
+from fewsight.data.survey import scratch_file
+
+_LARGEST_SEGMENT = 2**26
+_BYTES_AT_ONCE = 2**22
+
+
+class PageWindows:
+    def __init__(self, page: Any, cleanup: ExitStack) -> None:
+        self.page, self.key, self.cleanup = page, page.keyframe, cleanup
+        key = self.key
+        self.planes, _, self.height, self.width, self.samples = key.shaped
+        self.rows = key.tilelength if key.is_tiled else min(key.rowsperstrip or self.height, self.height)
+        self.columns = key.tilewidth if key.is_tiled else self.width
+        self._line = self.columns * self.samples * key.dtype.itemsize
+        # Some programs write a whole scene as one strip, which must not be decoded into memory.
+        self._is_giant = self.rows * self._line > _LARGEST_SEGMENT and (
+            key.bitspersample == 8 * key.dtype.itemsize
+            and key.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS
+        )
+        self._unpacked: dict[int, IO[bytes]] = {}
+
+    def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        """[height, width, bands]"""
+        window = np.empty((height, width, self.planes, self.samples), self.key.dtype)
+        down, across = -(-self.height // self.rows), -(-self.width // self.columns)
+        for plane, row, column in product(
+            range(self.planes),
+            range(top // self.rows, (top + height - 1) // self.rows + 1),
+            range(left // self.columns, (left + width - 1) // self.columns + 1),
+        ):
+            y, x = row * self.rows, column * self.columns
+            first, last = max(top, y), min(top + height, y + self.rows)
+            start, stop = max(left, x), min(left + width, x + self.columns)
+            index, at = (plane * down + row) * across + column, first - top
+            for lines in self._lines(index, first - y, last - y):
+                window[at : at + len(lines), start - left : stop - left, plane] = lines[
+                    :, start - x : stop - x
+                ]
+                at += len(lines)
+        return window.reshape(height, width, -1)
+
+    def _lines(self, index: int, first: int, last: int) -> Iterator[np.ndarray]:
+        """Rows ``first`` to ``last`` of a segment, each piece as [rows, columns, samples]."""
+        key, handle = self.key, self.page.parent.filehandle
+        offset, length = self.page.dataoffsets[index], self.page.databytecounts[index]
+        if not length:
+            yield np.full((last - first, self.columns, self.samples), key.nodata, key.dtype)
+        elif not self._is_giant:
+            handle.seek(offset)
+            yield key.decode(handle.read(length), index, jpegtables=key.jpegtables)[0][0, first:last]
+        else:
+            source, offset = (
+                (handle, offset) if key.compression == COMPRESSION.NONE else (self._unpack(index), 0)
+            )
+            stored, step = (
+                key.dtype.newbyteorder(self.page.parent.byteorder),
+                max(1, _BYTES_AT_ONCE // self._line),
+            )
+            for row in range(first, last, step):
+                source.seek(offset + row * self._line)
+                content = bytearray(source.read(min(step, last - row) * self._line))
+                lines = np.frombuffer(content, stored).reshape(
+                    min(step, last - row), self.columns, self.samples
+                )
+                yield lines if key.predictor == 1 else _without_predictor(lines, key.predictor)
+
+    def _unpack(self, index: int) -> IO[bytes]:
+        """The segment, decompressed into a scratch file."""
+        if index not in self._unpacked:
+            self._unpacked[index] = file = self.cleanup.enter_context(scratch_file())
+            handle, left = self.page.parent.filehandle, self.page.databytecounts[index]
+            handle.seek(self.page.dataoffsets[index])
+            if self.key.compression in (COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE):
+                stream = zlib.decompressobj()
+                while left and not stream.eof:
+                    packed = stream.unconsumed_tail or handle.read(min(left, _BYTES_AT_ONCE))
+                    file.write(stream.decompress(packed, _BYTES_AT_ONCE))
+                    left -= len(packed) - len(stream.unconsumed_tail)
+                file.write(stream.flush())
+            else:
+                # The other codecs cannot stream. Mapped pages at least give way when memory is short.
+                packed = np.memmap(handle.path, np.uint8, "r", handle.tell(), left)
+                target = np.memmap(file, np.uint8, "w+", shape=self.rows * self._line)
+                tifffile.TIFF.DECOMPRESSORS[self.key.compression](packed, out=target)
+                target.flush()
+        return self._unpacked[index]
+
+
+def _without_predictor(lines: np.ndarray, predictor: int) -> np.ndarray:
+    native = lines.dtype.newbyteorder("=")
+    # The floating-point predictor has a byte order of its own.
+    lines = lines.astype(native) if predictor == 2 else lines.view(native)
+    return tifffile.TIFF.UNPREDICTORS[predictor](lines, axis=-2, out=lines)

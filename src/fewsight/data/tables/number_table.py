@@ -1,0 +1,103 @@
+"""Columns of numbers from a table, however a spreadsheet or a person wrote them."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.csv_text import unguard
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.tables.columns import Row, column_key, find_header
+from fewsight.data.tables.label_table import read_sheets
+
+_NOTHING = re.compile(r"|n/?a|nan|null|none|[-?–—]", re.IGNORECASE)
+_FACTORS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "%": 0.01}
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+({other}\d*)?") for mark, other in (",.", ".,")
+}
+
+
+@dataclass(frozen=True)
+class NumberTable:
+    name: str
+    titles: list[str]
+    """As :func:`column_key` gives them."""
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, path: Path, titles: Collection[str]) -> "NumberTable":
+        """The header is the row that holds most of ``titles``."""
+        notices: list[str] = []
+        wanted = [column_key(title) for title in titles]
+        sheets = [rows for rows in read_sheets(path, notices, wanted).values() if rows]
+        if not sheets:
+            raise FewsightError(f"{path.name} is empty. Write a header, and a row for each run.")
+        header, rows = next(
+            ((found, rows) for rows in sheets if (found := find_header(rows, wanted))),
+            (sheets[0][0], sheets[0]),
+        )
+        for notice in notices:
+            notify(notice)
+        below = [row for row in rows if row.number > header.number and row.cells != header.cells]
+        for row in below:
+            if any(row.cells[len(header.cells) :]):
+                raise FewsightError(
+                    f"Row {row.number} of {path.name} has more cells than the header. Put quotation marks "
+                    "around any cell that holds the separator."
+                )
+        return cls(path.name, [column_key(cell) for cell in header.cells], below)
+
+    def has(self, title: str) -> bool:
+        return column_key(title) in self.titles
+
+    def texts(self, title: str) -> list[str]:
+        if self.titles.count(column_key(title)) > 1:
+            raise FewsightError(f"{self.name} has two columns called '{title}'. Rename or remove one.")
+        column = self.titles.index(column_key(title))
+        return [unguard(row.cells[column]) if column < len(row.cells) else "" for row in self.rows]
+
+    def where(self, title: str, value: str) -> "NumberTable":
+        rows = [
+            row
+            for row, text in zip(self.rows, self.texts(title), strict=True)
+            if text.lower() == value.lower()
+        ]
+        return NumberTable(self.name, self.titles, rows)
+
+    def numbers(self, title: str, is_count: bool) -> np.ndarray:
+        """NaN for an empty cell. In a count, 1,000 is a thousand; in any other column it is 1."""
+        cells = [re.sub(r"[\s'’_]", "", text).replace("−", "-").lower() for text in self.texts(title)]
+        grouping = _grouping_mark([cell.rstrip("".join(_FACTORS)) for cell in cells], is_count)
+        values = np.full(len(cells), np.nan)
+        for place, cell in enumerate(cells):
+            if not _NOTHING.fullmatch(cell):
+                values[place] = _number(cell, grouping)
+                if not math.isfinite(values[place]):
+                    raise FewsightError(
+                        f"In row {self.rows[place].number} of {self.name}, {title} is "
+                        f"'{self.texts(title)[place]}', which is not a number. Mend it, or leave it empty."
+                    )
+        return values
+
+
+def _grouping_mark(cells: Sequence[str], is_count: bool) -> str:
+    """The mark that parts thousands in this column, if any does."""
+    for mark, pattern in _GROUPED.items():
+        marked = [cell for cell in cells if mark in cell]
+        is_sure = any(len(re.findall("[.,]", cell)) > 1 for cell in marked)
+        if marked and all(map(pattern.fullmatch, marked)) and (is_sure or is_count):
+            return mark
+    return ""
+
+
+def _number(cell: str, grouping: str) -> float:
+    factor = _FACTORS.get(cell[-1], 1.0)
+    digits = cell[:-1] if cell[-1] in _FACTORS else cell.replace(grouping, "")
+    try:
+        return float(digits.replace(",", ".")) * factor
+    except ValueError:
+        return math.nan

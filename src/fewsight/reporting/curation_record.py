@@ -1,0 +1,41 @@
+"""What ``curate`` returns."""
+
+from pathlib import Path
+
+from fewsight.core.results import Record, Result, Skipped
+
+
+class Versus(Record):
+    """A measure of the subset, beside the same measure of random subsets of its size."""
+
+    value: float
+    random: float
+    random_low: float
+    random_high: float
+    """Where 95% of random subsets fall."""
+
+
+class Subset(Record):
+    size: int
+    out: Path | None
+    vendi: Versus | None
+    class_entropy: Versus | None
+    """In nats, where the pool has labels."""
+    classes: dict[str, int]
+
+
+class CurateResult(Result):
+    method: str
+    encoder: str | None
+    pool: int
+    duplicates: int
+    """Images that are identical to an earlier one."""
+    near_duplicates: int
+    levels: list[int]
+    classes: dict[str, int]
+    subsets: list[Subset]
+    paths: list[str]
+    """Of the largest subset, as the pool names them."""
+    summary: str
+    report: Path | None
+    skipped: list[Skipped]
