@@ -38,6 +38,8 @@ class Fit(Record):
     """Fitted on every run."""
     intervals: dict[str, tuple[float, float]]
     """95%, by the bootstrap. Parameters that were held fixed have none."""
+    rivals: list[dict[str, float]]
+    """Other optima that fit as well."""
     unidentified: list[str]
     warnings: list[str]
     agreement: Agreement

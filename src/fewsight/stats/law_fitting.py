@@ -1,9 +1,10 @@
 """Fitting a scaling law from many starts, and finding what the runs cannot tell about it."""
 
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.stats.scaling_laws import EXPONENTS, Law, Parameters, Runs
@@ -11,6 +12,7 @@ from fewsight.stats.scaling_laws import EXPONENTS, Law, Parameters, Runs
 _HUBER_DELTA = 1e-3
 _STARTS_DRAWN = 10
 """For each start that is followed to its end."""
+_MOST_OPTIMA, _APART = 4, np.log(1.5)
 _LOOSEST = np.log(10) / 2
 """The standard error, in logarithms, at which a 95% interval spans a factor of a hundred."""
 
@@ -86,13 +88,32 @@ class Problem:
             )
 
     def best(self, starts: int, seed: int) -> np.ndarray:
+        return self.optima(starts, seed)[0]
+
+    def optima(self, starts: int, seed: int) -> list[np.ndarray]:
+        """The distinct optima that fit equally well, with the least extreme exponents and limits first.
+
+        Two fit equally well if their objectives differ by less than one run's share of it.
+        """
         rng = numpy_generator(seed, "scaling starts", self.law.name)
         drawn = [self._start(rng) for _ in range(_STARTS_DRAWN * starts)]
         drawn.sort(key=lambda point: np.abs(self.residuals(point)).mean())
         # The best-looking starts tend to share a valley, so some of the others are followed too.
         followed = drawn[: starts // 2] + drawn[starts // 2 :: 2 * _STARTS_DRAWN]
-        roughly = min((self.solve(point, steps=40) for point in followed), key=lambda found: found.cost)
-        return self.solve(roughly.x, steps=1000).x
+        rough = self._distinct([self.solve(point, steps=40) for point in followed])[:_MOST_OPTIMA]
+        found = self._distinct([self.solve(each.x, steps=300) for each in rough])
+        tied = [each.x for each in found if each.cost <= found[0].cost * (1 + 1 / len(self.truth))]
+        return sorted(tied, key=lambda point: np.linalg.norm(self._shapes(point)))
+
+    def _shapes(self, point: np.ndarray) -> np.ndarray:
+        return point[np.isin(self.law.free, self.law.shapes)]
+
+    def _distinct(self, found: list[optimize.OptimizeResult]) -> list[optimize.OptimizeResult]:
+        kept: list[optimize.OptimizeResult] = []
+        for each in sorted(found, key=lambda each: each.cost):
+            if all(np.abs(self._shapes(each.x - other.x)).max() > _APART for other in kept):
+                kept.append(each)
+        return kept
 
     def _start(self, rng: np.random.Generator) -> np.ndarray:
         floor = rng.uniform(0, max(1e-6, self.errors.min()))
@@ -102,13 +123,20 @@ class Problem:
             drawn[name] = rng.uniform(*np.log((0.05, 1.5) if name in EXPONENTS else (0.5, 1e4)))
         return np.array([drawn[name] for name in self.law.free])
 
-    def resampled(self, point: np.ndarray, draws: int, seed: int) -> list[Parameters]:
+    def resampled(self, optima: list[np.ndarray], draws: int, seed: int) -> list[Parameters]:
         """Refits on resamplings of whole settings, because seeds of one setting share the law's own error."""
         rng, settings = numpy_generator(seed, "scaling bootstrap"), settings_of(self.law, self.runs)
         count = int(settings.max()) + 1
         times = rng.multinomial(count, np.full(count, 1 / count), draws)[:, settings]
-        fits = (self.solve(point, np.arange(len(settings)).repeat(each), steps=40) for each in times)
+        rows = np.arange(len(settings))
+        fits = (self.solve(start, rows.repeat(each), steps=40) for start, each in zip(cycle(optima), times))
         return [self.parameters(found.x) for found in fits]
+
+    def tail(self) -> float:
+        """The bootstrap quantile for a 95% interval. With few settings, 2.5% itself would be too narrow."""
+        count = int(settings_of(self.law, self.runs).max()) + 1
+        spare = max(1, count - len(self.law.free))
+        return float(special.ndtr(special.stdtrit(spare, 0.025) * (count / spare) ** 0.5))
 
     def undetermined(self, point: np.ndarray) -> dict[str, str]:
         """The parameters that these runs do not pin down, with the sign of it."""

@@ -28,21 +28,21 @@ class Fitter:
 
     def fit(self, law: Law) -> Fit:
         problem = Problem(law, self.runs)
-        point = problem.best(self.starts, self.seed)
-        parameters, resampled = problem.parameters(point), problem.resampled(point, self.draws, self.seed)
+        point, *rivals = optima = problem.optima(self.starts, self.seed)
+        parameters, resampled = problem.parameters(point), problem.resampled(optima, self.draws, self.seed)
         predicted, loose = law.predict(parameters, self.runs), problem.undetermined(point)
         agreement = self._agreement(law, predicted, np.ones_like(self.held), problem.truth.mean())
         forecasts = [
             self._forecast(law, parameters, resampled, problem.truth - predicted, run) for run in self.planned
         ]
-        train = test = None
+        train, test, tail = None, None, problem.tail()
         if self.held.any() and can_fit(law, kept := rows_of(self.runs, ~self.held)):
             part = Problem(law, kept)
             predicted = law.predict(part.parameters(part.best(self.starts, self.seed)), self.runs)
             train, test = (
                 self._agreement(law, predicted, rows, part.truth.mean()) for rows in (~self.held, self.held)
             )
-        ends = {name: np.quantile([each[name] for each in resampled], [0.025, 0.975]) for name in law.free}
+        ends = {name: np.quantile([each[name] for each in resampled], [tail, 1 - tail]) for name in law.free}
         return Fit(
             law=law.name,
             formula=law.formula,
@@ -52,6 +52,7 @@ class Fitter:
                 name: (min(low, parameters[name]), max(high, parameters[name]))
                 for name, (low, high) in ends.items()
             },
+            rivals=[problem.parameters(rival) for rival in rivals],
             unidentified=list(loose),
             warnings=_warnings(law, self.runs, loose, agreement),
             agreement=agreement,

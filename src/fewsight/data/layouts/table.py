@@ -72,5 +72,8 @@ def _notify_of_unlisted(root: Path, listed: Collection[str], name: str) -> None:
     for folder in sorted({file[: file.rfind("/") + 1] for file in listed}):
         names = filter(has_image_suffix, children(root / folder)[1])
         unlisted += [folder + own for own in names if folder + own not in listed]
-    if unlisted:
+    if unlisted := [
+        file.removeprefix(f"{Path(unlisted[0]).parent.parent}/") if is_absolute(file) else file
+        for file in unlisted
+    ]:
         notify(f"{name} leaves out {counted(len(unlisted), 'image')} in its folders: {examples(unlisted)}.")
