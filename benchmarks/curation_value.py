@@ -1,8 +1,7 @@
 """Does a curated subset train a better encoder than a random one, at equal exposures?
 
-The pool is made from ``eurosat/train``. In a fixed random order of the classes, each has two thirds as many
-originals as the one before, and each original is saved a Zipf-distributed number of times, with another JPEG
-quality and brightness. Encoders are scored by kNN on ``eurosat/test``, with every training label.
+The pool is ``eurosat-long-tailed`` of ``fewsight.data.suites.made``.
+Encoders are scored by kNN on ``eurosat/test``, with every training label.
 """
 
 import tempfile
@@ -11,31 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance
 
 import fewsight
-from benchmarks.harness import RESULTS, Ledger, data_root
+from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
 from fewsight.data.scaling import PixelScaling
+from fewsight.data.suites.made import made_folder
 from fewsight.stats.means import mean_interval
 from fewsight.workflows.autopilot.thinning import thinned
 
 SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50
-
-
-def long_tailed_pool(folder: Path) -> Path:
-    if not (folder / ".done").exists():
-        rng = np.random.default_rng(0)
-        for rank, source in enumerate(rng.permutation(sorted((data_root() / "eurosat" / "train").iterdir()))):
-            (folder / source.name).mkdir(parents=True, exist_ok=True)
-            for file in sorted(source.iterdir())[: int(1000 * (2 / 3) ** rank)]:
-                for copy in range(min(rng.zipf(2.0), 100)):
-                    picture = ImageEnhance.Brightness(Image.open(file)).enhance(rng.uniform(0.95, 1.05))
-                    picture.save(
-                        folder / source.name / f"{file.stem}-{copy}.jpg", quality=int(rng.integers(88, 98))
-                    )
-        (folder / ".done").touch()
-    return folder
 
 
 def trained(images: Any, seed: int) -> dict[str, float]:
@@ -85,7 +69,7 @@ def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    ledger, pool = Ledger("curation_value"), long_tailed_pool(RESULTS / "long-tailed")
+    ledger, pool = Ledger("curation_value"), made_folder("eurosat-long-tailed", data_root())
     for names, work, options in (
         (("curated", "random"), subset_arm, ("balanced", "random")),
         (("thinned", "whole pool"), whole_arm, (True, False)),

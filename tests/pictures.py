@@ -19,3 +19,17 @@ def write_class_folders(root, classes=("ash", "beech", "cedar"), per_class=12, s
         for index in range(per_class):
             Image.fromarray(striped(rng, kind, side)).save(root / name / f"{index:03}.png")
     return root
+
+
+def write_vtab_task(folder, category=None):
+    """Three classes, of which the training list lacks one."""
+    rng = np.random.default_rng(list(folder.name.encode()))
+    (folder / "images").mkdir(parents=True)
+    for part, kinds in (("train800", [0, 1] * 6), ("val200", [0, 1, 2, 2, 2, 2]), ("test", [0, 1, 2] * 3)):
+        for number, kind in enumerate(kinds):
+            Image.fromarray(striped(rng, kind, 16)).save(folder / f"images/{part}-{number}.png")
+        (folder / f"{part}.txt").write_text(
+            "".join(f"images/{part}-{n}.png {kind}\n" for n, kind in enumerate(kinds))
+        )
+    if category:
+        (folder / "category.txt").write_text(category)

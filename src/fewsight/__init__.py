@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fewsight.core.errors import FewsightError
     from fewsight.core.results import Difference, ResultRow, ScoredResult
     from fewsight.core.run_result import RunResult
+    from fewsight.core.study_record import StudyResult
     from fewsight.core.training_result import TrainingResult
     from fewsight.reporting.compare_record import CompareResult
     from fewsight.reporting.curation_record import CurateResult
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from fewsight.workflows.run import run
     from fewsight.workflows.scaling import scaling
     from fewsight.workflows.sensitivity import sensitivity
+    from fewsight.workflows.study import study
     from fewsight.workflows.tile import TileResult, tile
 
 _HOMES = {
@@ -59,6 +61,8 @@ _HOMES = {
     "export": "workflows.export",
     "report": "workflows.report",
     "cost": "workflows.cost",
+    "study": "workflows.study",
+    "StudyResult": "core.study_record",
     "tile": "workflows.tile",
     "curate": "workflows.curate",
     "diversity": "workflows.diversity",
@@ -83,6 +87,7 @@ __all__ = [
     "ScalingResult",
     "ScoredResult",
     "SensitivityResult",
+    "StudyResult",
     "TileResult",
     "TrainingResult",
     "cache",
@@ -101,6 +106,7 @@ __all__ = [
     "run",
     "scaling",
     "sensitivity",
+    "study",
     "tile",
 ]
 

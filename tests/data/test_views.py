@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torchvision.transforms import functional as oracle
 
 from fewsight.data import views_colour as colour
 from fewsight.data import views_geometry as geometry
-from fewsight.data.views import ViewsConfig, draw_boxes
+from fewsight.data.views import ViewsConfig, _recoloured, draw_boxes, draw_jitter
 
 PLAIN = ViewsConfig(
     global_area=(1, 1), aspect=(1, 1), flip=0, jitter=0, grey=0, blur=(0, 0, 0), solarise=(0, 0, 0)
@@ -28,11 +29,12 @@ def view_of(images, size=20, **changes):
     return view(images, np.random.default_rng(0))
 
 
-@given(st.integers(0, 1000), st.integers(4, 40))
-def test_crops_and_flips_equal_torchvision(seed, size):
+@given(st.integers(0, 1000), st.integers(4, 40), st.sampled_from([0, 2**23]))
+def test_crops_and_flips_equal_torchvision(seed, size, tabled):
     rng, images = np.random.default_rng(seed), noise()
     boxes, flips = draw_boxes(rng, 4, 20, (0.05, 1), (0.5, 2)), rng.random(4) < 0.5
-    crops = geometry.resized_crop(images, boxes, size, flips)
+    with mock.patch.object(geometry, "_MOST_TABLED_VALUES", tabled):
+        crops = geometry.resized_crop(images, boxes, size, flips)
     for image, box, flip, crop in zip(images, boxes.tolist(), flips, crops, strict=True):
         expected = oracle.resized_crop(image, *box, [size, size], InterpolationMode.BICUBIC, antialias=True)
         torch.testing.assert_close(
@@ -67,9 +69,9 @@ def test_quarter_turns_equal_pillow():
 @pytest.mark.parametrize(
     ("ours", "theirs", "amounts"),
     [
-        (colour.brightness, oracle.adjust_brightness, [0, 0.6, 1, 1.8]),
-        (colour.contrast, oracle.adjust_contrast, [0, 0.6, 1, 1.8]),
-        (colour.saturation, oracle.adjust_saturation, [0, 0.6, 1, 1.8]),
+        (lambda images, a: colour.blend(images, a, 0 * a, 0 * a), oracle.adjust_brightness, [0, 0.6, 1, 1.8]),
+        (lambda images, a: colour.blend(images, a, 0 * a, 1 - a), oracle.adjust_contrast, [0, 0.6, 1, 1.8]),
+        (lambda images, a: colour.blend(images, a, 1 - a, 0 * a), oracle.adjust_saturation, [0, 0.6, 1, 1.8]),
         (colour.hue, oracle.adjust_hue, [-0.5, -0.1, 0, 0.37]),
     ],
 )
@@ -108,6 +110,38 @@ def test_copies_of_one_image_each_get_their_own_draw(changes, kinds):
     copies = noise(1).repeat(8, 1, 1, 1)
     assert len(view_of(copies, **changes).unique(dim=0)) >= kinds
     assert torch.equal(copies, noise(1).repeat(8, 1, 1, 1))
+
+
+def test_jitter_is_torchvisions_four_changes_in_each_images_own_order():
+    config, images = PLAIN.model_copy(update={"jitter": 0.8}), noise(200, side=6)
+    blends, hues, turns = draw_jitter(np.random.default_rng(0), np.arange(200) < 160, config, is_colour=True)
+    orders = set()
+    for row, (image, ours) in enumerate(
+        zip(images, _recoloured(images.clone(), blends, hues, turns), strict=True)
+    ):
+        steps = [
+            (
+                oracle.adjust_saturation
+                if grey
+                else oracle.adjust_contrast
+                if mean
+                else oracle.adjust_brightness,
+                own,
+            )
+            for own, grey, mean in blends[..., row]
+        ]
+        steps.insert(turns[row], (oracle.adjust_hue, hues[row]))
+        for change, amount in steps if row < 160 else ():
+            image = change(image, amount)
+        orders |= {tuple(change for change, _ in steps)} if row < 160 else set()
+        torch.testing.assert_close(ours, image, atol=1e-4, rtol=0)
+    assert len(orders) == 24
+
+
+def test_part_of_a_batch_gets_the_draws_of_the_whole():
+    view, images = ViewsConfig(quarter_turns=True).global_views(12, 2)[1], noise(16)
+    part = view(images[6:12], np.random.default_rng(0), 16, slice(6, 12))
+    torch.testing.assert_close(part, view(images, np.random.default_rng(0))[6:12])
 
 
 def test_many_bands_get_no_hue_saturation_or_grey():

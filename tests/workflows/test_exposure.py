@@ -54,7 +54,8 @@ def test_impossible_branches_are_refused_at_once(branch, settings, words, tmp_pa
 
 def test_k_is_chosen_once_on_validation_data_and_kept(class_folders):
     settings = {"probe.k_choices": [30, 3], "probe.temperature": 100, "probe.bootstrap": 200}
-    rows = fewsight.evaluate(class_folders, ["pixels", "gaussian"], protocol="knn", settings=settings).results
+    lopsided = load_images(class_folders).subset(range(6, 30))
+    rows = fewsight.evaluate(lopsided, ["pixels", "gaussian"], protocol="knn", settings=settings).results
     assert [row.note for row in rows] == ["k = 3"] * 2 and rows[1].deviation > 0
 
 

@@ -146,4 +146,4 @@ def test_the_published_half_lives_and_a_warning_for_the_full_table(real_data):
         (15.39, 5.31), rel=0.02
     )
     assert not good.warnings and full.unidentified
-    assert good.rivals[0]["R_D_star"] > 50 and good.intervals["R_D_star"][1] > 50
+    assert good.rivals[-1]["R_D_star"] > 50 and good.intervals["R_D_star"][1] > 50

@@ -11,7 +11,9 @@ import fewsight
 from fewsight.cli import commands
 from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import say
+from fewsight.core.messages import say, team_size
+
+_FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -24,11 +26,17 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """The best image encoder your budget allows, and an honest answer to whether it is really better."""
+    if team_size() > 1 and context.invoked_subcommand not in _FOR_SEVERAL_PROCESSES:
+        raise FewsightError(
+            f"{context.invoked_subcommand} runs in one process. Start it without torchrun, which is for "
+            f"{', '.join(_FOR_SEVERAL_PROCESSES)}."
+        )
 
 
 for _module in pkgutil.iter_modules(commands.__path__):

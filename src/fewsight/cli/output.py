@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fewsight.core.messages import team_rank
+
 if TYPE_CHECKING:
     from fewsight.core.results import Result
     from fewsight.core.run_result import RunResult
@@ -14,6 +16,8 @@ ResultT = TypeVar("ResultT", bound="Result")
 
 def emit(result: ResultT, as_json: bool, show: Callable[[ResultT], None]) -> None:
     """Write the result to stdout: exactly one JSON object, or whatever ``show`` prints."""
+    if team_rank():
+        return
     if as_json:
         print(json.dumps(result.model_dump(), default=str, allow_nan=False))
     else:

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import team_size
 from fewsight.core.seeds import derive_seed
+from fewsight.core.team import local_rank
 
 
 def resolve_device(name: str = "auto") -> torch.device:
@@ -14,6 +16,8 @@ def resolve_device(name: str = "auto") -> torch.device:
     present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in present.items() if count)
+    if name == "cuda" and team_size() > 1:
+        name = f"cuda:{local_rank() if present['cuda'] > 1 else 0}"
     kind, colon, index = name.lower().partition(":")
     if kind not in present or (colon and not index.isdecimal()):
         raise FewsightError(f"Unknown device '{name}'. Choose auto, cpu, cuda, cuda:N or mps.")
@@ -25,7 +29,7 @@ def resolve_device(name: str = "auto") -> torch.device:
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 

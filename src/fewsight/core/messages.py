@@ -1,5 +1,6 @@
 """Notices and progress, on stderr. Notices are also kept, for results and reports."""
 
+import os
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -12,6 +13,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _SECONDS_BETWEEN_LINES = 20.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
 _hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
+
+
+def team_size() -> int:
+    """How many processes ``torchrun`` or Slurm started for this command."""
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def team_rank() -> int:
+    """Which of them this is. Only the first, 0, prints."""
+    return int(os.environ["RANK"]) if team_size() > 1 else 0
 
 
 def printable(text: str) -> str:
@@ -30,7 +41,8 @@ def _console() -> Console:
 
 def say(text: str) -> None:
     """Tell the user what is going on."""
-    _console().print(printable(text))
+    if not team_rank():
+        _console().print(printable(text))
 
 
 def notify(text: str) -> None:
@@ -44,10 +56,10 @@ def notify(text: str) -> None:
 
 
 @contextmanager
-def collect_notices() -> Iterator[list[str]]:
-    """The list of what :func:`notify` says inside the block."""
+def collect_notices(is_apart: bool = False) -> Iterator[list[str]]:
+    """The list of what :func:`notify` says inside the block. ``is_apart`` keeps it from any outer list."""
     notices: list[str] = []
-    token = _collectors.set((*_collectors.get(), notices))
+    token = _collectors.set((notices,) if is_apart else (*_collectors.get(), notices))
     try:
         yield notices
     finally:
@@ -67,7 +79,7 @@ def without_progress() -> Iterator[None]:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar with the time left, or a line now and then in a log. Yields ``advance(count, new_total)``."""
-    if _hides_progress.get():
+    if _hides_progress.get() or team_rank():
         yield lambda *_: None
         return
     console = _console()

@@ -1,6 +1,7 @@
 """An output folder: it belongs to one request, and to one process at a time."""
 
 import json
+import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -97,8 +98,12 @@ def _adopt(folder: RunFolder) -> None:
             + "\n  ".join(changes)
             + "\nRepeat the first command to carry on with it, or give --out another folder."
         )
-    for leftover in folder.path.rglob(f".*{PARTIAL_SUFFIX}"):
-        leftover.unlink()
+    for parent, folders, names in os.walk(folder.path):
+        # A folder with its own lock may be in use, as a study's cell is by a job that outlived its command.
+        folders[:] = [name for name in folders if not Path(parent, name, _LOCK).exists()]
+        for name in names:
+            if name.startswith(".") and name.endswith(PARTIAL_SUFFIX):
+                Path(parent, name).unlink()
 
 
 def _versions() -> dict[str, str]:

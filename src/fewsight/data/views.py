@@ -16,6 +16,7 @@ from fewsight.data import views_geometry as geometry
 Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(gt=0, le=1)]
 _CROP_ATTEMPTS = 10
+_UNCHANGED = [[1.0], [0.0], [0.0]]
 
 
 class ViewsConfig(Config):
@@ -80,43 +81,71 @@ class View:
     blur: float
     solarise: float
 
-    def __call__(self, images: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
-        """``images`` [B, C, S, S] in 0..1 to [B, C, output_size, output_size] in 0..1."""
-        config, count = self.config, len(images)
+    def __call__(
+        self, images: torch.Tensor, rng: np.random.Generator, count: int = 0, rows: slice = slice(None)
+    ) -> torch.Tensor:
+        """``images`` [B, C, S, S] in 0..1 to [B, C, output_size, output_size] in 0..1.
+
+        If they are ``rows`` of a batch of ``count``, they get the draws that they would get within it.
+        """
+        config, count, is_colour = self.config, count or len(images), images.shape[1] == 3
 
         def chosen(probability: float) -> np.ndarray:
-            return np.flatnonzero(rng.random(count) < probability)
+            return rng.random(count) < probability
 
         if border := round(config.pad * images.shape[-1]):
             images = functional.pad(images, (border,) * 4)
         boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
-        views = geometry.resized_crop(images, boxes, self.crop_size, rng.random(count) < config.flip)
+        views = geometry.resized_crop(images, boxes[rows], self.crop_size, chosen(config.flip)[rows])
         if config.quarter_turns:
-            views = geometry.quarter_turn(views, rng.integers(4, size=count))
-        self._jitter(views, chosen(config.jitter), rng)
-        if views.shape[1] == 3 and len(rows := chosen(config.grey)):
-            views[rows] = colour.grey(views[rows])
-        if len(rows := chosen(self.blur)):
-            sigmas = rng.uniform(*config.blur_sigma, len(rows))
-            views[rows] = geometry.blur(views[rows], sigmas, math.ceil(3 * config.blur_sigma[1]))
-        if len(rows := chosen(self.solarise)):
-            views[rows] = colour.solarise(views[rows])
+            views = geometry.quarter_turn(views, rng.integers(4, size=count)[rows])
+        blends, hues, hue_turns = draw_jitter(rng, chosen(config.jitter), config, is_colour)
+        if config.grey and is_colour:
+            greyscale = np.where(chosen(config.grey), [[0.0], [1.0], [0.0]], _UNCHANGED)
+            blends = np.concatenate([blends, greyscale[None]])
+        views = _recoloured(views, blends[..., rows], hues[rows], hue_turns[rows])
+        sigmas = (rng.uniform(*config.blur_sigma, count) * chosen(self.blur))[rows]
+        radius = math.ceil(3 * config.blur_sigma[1])
+        views = geometry.on_some(views, sigmas > 0, lambda some, at: geometry.blur(some, sigmas[at], radius))
+        views = geometry.on_some(views, chosen(self.solarise)[rows], lambda some, _: colour.solarise(some))
         return geometry.resize(views, self.output_size)
 
-    def _jitter(self, views: torch.Tensor, rows: np.ndarray, rng: np.random.Generator) -> None:
-        config = self.config
-        changes = [(colour.brightness, 1, config.brightness), (colour.contrast, 1, config.contrast)]
-        # Saturation and hue mean nothing unless the bands are red, green and blue.
-        if views.shape[1] == 3:
-            changes += [(colour.saturation, 1, config.saturation), (colour.hue, 0, config.hue)]
-        changes = [change for change in changes if change[2] > 0]
-        orders = rng.random((len(changes), len(rows))).argsort(axis=0)
-        for turn in orders:
-            for index, (change, neutral, strength) in enumerate(changes):
-                if len(due := rows[turn == index]):
-                    lowest = max(0.0, neutral - strength) if neutral else -strength
-                    amounts = rng.uniform(lowest, neutral + strength, (len(due), 1, 1, 1))
-                    views[due] = change(views[due], geometry.like(views, amounts))
+
+def draw_jitter(
+    rng: np.random.Generator, is_chosen: np.ndarray, config: ViewsConfig, is_colour: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Brightness, contrast, saturation and hue, in a random order for each chosen image.
+
+    Gives the weights of each blend [turns, 3, B]; the hue shifts [B]; and how many blends precede each.
+    """
+    count = len(is_chosen)
+    # Saturation and hue mean nothing unless the bands are red, green and blue.
+    changes = [
+        (config.brightness, (0, 0)),
+        (config.contrast, (0, 1)),
+        (config.saturation * is_colour, (1, 0)),
+    ]
+    changes = [change for change in changes if change[0] and config.jitter]
+    blends = np.empty((len(changes), 3, count))
+    for weights, (strength, towards) in zip(blends, changes, strict=True):
+        weights[0] = np.where(is_chosen, rng.uniform(max(0.0, 1 - strength), 1 + strength, count), 1)
+        weights[1:] = np.outer(towards, 1 - weights[0])
+    order = rng.random((len(changes), 1, count)).argsort(axis=0)
+    hues = rng.uniform(-config.hue, config.hue, count) * is_chosen * is_colour
+    return np.take_along_axis(blends, order, axis=0), hues, rng.integers(len(changes) + 1, size=count)
+
+
+def _recoloured(
+    views: torch.Tensor, blends: np.ndarray, hues: np.ndarray, hue_turns: np.ndarray
+) -> torch.Tensor:
+    def shifted(some: torch.Tensor, at: np.ndarray | slice) -> torch.Tensor:
+        return colour.hue(some, geometry.like(some, hues[at, None, None, None]))
+
+    weights = geometry.like(views, blends[..., None, None, None])
+    for turn in range(len(blends) + 1):
+        views = geometry.on_some(views, (hue_turns == turn) & (hues != 0), shifted)
+        views = colour.blend(views, *weights[turn]) if turn < len(blends) else views
+    return views
 
 
 def draw_boxes(

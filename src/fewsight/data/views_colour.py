@@ -11,27 +11,24 @@ def grey(images: torch.Tensor) -> torch.Tensor:
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def brightness(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    return (images * amounts).clamp_(0, 1)
+def blend(
+    images: torch.Tensor, own: torch.Tensor, of_grey: torch.Tensor, of_mean: torch.Tensor
+) -> torch.Tensor:
+    """In place: a weighted sum of each image, its grey copy and its mean grey.
 
-
-def _away_from(neutral: torch.Tensor, images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    return (images * amounts).add_(neutral * (1 - amounts)).clamp_(0, 1)
-
-
-def contrast(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    return _away_from(grey(images).mean(dim=(2, 3), keepdim=True), images, amounts)
-
-
-def saturation(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    return _away_from(grey(images), images, amounts)
+    Brightness a is (a, 0, 0), saturation (a, 1 − a, 0), contrast (a, 0, 1 − a) and greyscale (0, 1, 0).
+    So one pass can give every image another of them, and no image has to be picked out and put back.
+    """
+    luma = grey(images)
+    rest = torch.addcmul(luma.mean(dim=(2, 3), keepdim=True) * of_mean, luma, of_grey)
+    return torch.addcmul(rest, images, own, out=images).clamp_(0, 1)
 
 
 def hue(images: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
     """Rotate the HSV hue by a fraction of the circle."""
     red, green, blue = images.split(1, dim=1)
-    value = images.amax(dim=1, keepdim=True)
-    chroma = value - images.amin(dim=1, keepdim=True)
+    value = torch.maximum(torch.maximum(red, green), blue)
+    chroma = value - torch.minimum(torch.minimum(red, green), blue)
     elsewhere = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(value == red, green - blue, elsewhere) / chroma.clamp(min=1e-12) + 6 * amounts
     # A band is full within one sixth of its own hue, and empty from two sixths away.

@@ -4,14 +4,38 @@ Resizing and blurring are separable, so each is two batched matrix products. Tha
 antialiased bicubic filter exactly, which ``grid_sample`` cannot.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 import torch
+from torch.nn import functional
+
+_MOST_TABLED_VALUES = 2**23
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without making the host wait for work that is already queued."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def like(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(images.device, non_blocking=True)
+    return to_device(values.astype(np.float32), images.device)
+
+
+def on_some(
+    images: torch.Tensor,
+    is_chosen: np.ndarray,
+    change: Callable[[torch.Tensor, np.ndarray | slice], torch.Tensor],
+) -> torch.Tensor:
+    """``images`` with ``change(some, their rows)`` in place of the chosen ones."""
+    if is_chosen.all():
+        return change(images, slice(None))
+    if not len(rows := np.flatnonzero(is_chosen)):
+        return images
+    index = to_device(rows, images.device)
+    return images.index_copy_(0, index, change(images.index_select(0, index), rows))
 
 
 def _cubic_weights(start: torch.Tensor, length: torch.Tensor, side: int, size: int) -> torch.Tensor:
@@ -27,19 +51,39 @@ def _cubic_weights(start: torch.Tensor, length: torch.Tensor, side: int, size: i
     return weights.div_(weights.sum(dim=-1, keepdim=True))
 
 
+@lru_cache(maxsize=8)
+def _weight_table(side: int, size: int, device: torch.device) -> torch.Tensor:
+    """[2 · side · 2·side, size]: by direction, length and offset, a source pixel's weights."""
+    with torch.inference_mode(False):
+        weights = _cubic_weights(torch.zeros(side), torch.arange(1.0, side + 1), side, size).mT
+        padded = functional.pad(torch.stack([weights, weights.flip(2)]), (0, 0, side, 0))
+        return padded.flatten(0, 2).to(device)
+
+
+def _crop_weights(
+    start: np.ndarray, length: np.ndarray, flip: np.ndarray, side: int, size: int, device: torch.device
+) -> torch.Tensor:
+    """[B, side, size]. A crop's weights are those of its length, shifted, so small ones are looked up."""
+    if 4 * side**2 * size <= _MOST_TABLED_VALUES:
+        rows = ((flip * side + length - 1) * 2 * side + side - start)[:, None] + np.arange(side)
+        return functional.embedding(to_device(rows, device), _weight_table(side, size, device))
+    starts, lengths = to_device(np.stack([start, length]).astype(np.float32), device)
+    weights = _cubic_weights(starts, lengths, side, size)
+    return on_some(weights, flip, lambda some, _: some.flip(1)).mT
+
+
 def _separable(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
+    """``down`` and ``across`` are [B, before, after]."""
     count, bands, height, _ = images.shape
-    narrowed = torch.bmm(images.reshape(count, bands * height, -1), across.mT)
-    return down[:, None] @ narrowed.view(count, bands, height, -1)
+    narrowed = torch.bmm(images.reshape(count, bands * height, -1), across)
+    return down.mT[:, None] @ narrowed.view(count, bands, height, -1)
 
 
 def resized_crop(images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.ndarray) -> torch.Tensor:
     """``boxes`` is [B, 4] top, left, height, width; ``flip`` is [B] bool, for left to right."""
-    top, left, height, width = like(images, boxes).unbind(dim=1)
-    down = _cubic_weights(top, height, images.shape[-2], size)
-    across = _cubic_weights(left, width, images.shape[-1], size)
-    flipped = np.flatnonzero(flip)
-    across[flipped] = across[flipped].flip(1)
+    top, left, height, width = boxes.T
+    down = _crop_weights(top, height, np.zeros_like(flip), images.shape[-2], size, images.device)
+    across = _crop_weights(left, width, flip, images.shape[-1], size, images.device)
     return _separable(images, down, across).clamp_(0, 1)
 
 
@@ -52,10 +96,9 @@ def resize(images: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def quarter_turn(images: torch.Tensor, turns: np.ndarray) -> torch.Tensor:
-    """Turns each square image anticlockwise, in place."""
+    """Turns each square image anticlockwise."""
     for count in (1, 2, 3):
-        rows = np.flatnonzero(turns == count)
-        images[rows] = images[rows].rot90(count, dims=(2, 3))
+        images = on_some(images, turns == count, lambda some, _, k=count: some.rot90(k, dims=(2, 3)))  # type: ignore[misc]
     return images
 
 
@@ -74,4 +117,4 @@ def blur(images: torch.Tensor, sigmas: np.ndarray, radius: int) -> torch.Tensor:
     kernels[kernels < 1e-9] = 0
     kernels /= kernels.sum(axis=1, keepdims=True)
     weights = (like(images, kernels) @ _shifts(side, radius, images.device)).view(-1, side, side)
-    return _separable(images, weights, weights)
+    return _separable(images, weights.mT, weights.mT)

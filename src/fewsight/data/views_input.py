@@ -4,15 +4,23 @@ import numpy as np
 import torch
 
 from fewsight.data.scaling import PixelScaling
-from fewsight.data.views_geometry import like
+from fewsight.data.views_geometry import like, to_device
 
 
 def unit_images(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
     """[B, S, S, C] from the store to [B, C, S, S] in 0..1."""
-    if pixels.dtype == np.uint8 and scaling.is_identity:
-        # Bytes are a quarter of the size to send to the device.
-        return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).contiguous().float().div_(255)
-    return torch.from_numpy(scaling.to_unit(pixels)).to(device).permute(0, 3, 1, 2).contiguous()
+    return as_unit(sendable(pixels, scaling, device))
+
+
+def sendable(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
+    """[B, C, S, S]: as bytes where they need no scaling, because those are a quarter of the size."""
+    is_plain = pixels.dtype == np.uint8 and scaling.is_identity
+    # NumPy transposes bytes several times faster than PyTorch does.
+    return to_device((pixels if is_plain else scaling.to_unit(pixels)).transpose(0, 3, 1, 2), device)
+
+
+def as_unit(images: torch.Tensor) -> torch.Tensor:
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
 
 
 def _per_band(images: torch.Tensor, values: tuple[float, ...]) -> torch.Tensor:

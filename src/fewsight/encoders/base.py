@@ -6,6 +6,8 @@ import numpy as np
 
 from fewsight.data.image_set import ImageSet
 
+CONTROLS = ("random", "pixels", "gaussian", "classical")
+
 
 class Encoder(Protocol):
     @property

@@ -17,7 +17,7 @@ _IMAGES_IN_A_PIECE = 2000
 
 def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
     """[n, D] finite float32 features."""
-    fingerprint = encoder.fingerprint()
+    fingerprint = encoder.fingerprint() if getattr(encoder, "is_cached", True) else None
     if fingerprint is None:
         return _checked(encoder, images)
     identity = f"{fingerprint} {images.content_fingerprint()} {images.bands}"

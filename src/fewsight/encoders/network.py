@@ -53,6 +53,8 @@ class NetworkEncoder:
     outside: tuple[str, ...] = ()
     """The released models that it started from or was taught by."""
     whitening_power: float = 0.0
+    is_cached: bool = True
+    """False for one of the many encoders of a study, whose features would only fill the cache."""
 
     def __post_init__(self) -> None:
         self.network().to(self.device).eval()

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -24,11 +23,6 @@ class _Features(nn.Module):
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
         return self.pooled(pixel_values)
-
-
-def check_installed() -> None:
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise FewsightError("ONNX export needs more packages: pip install onnx onnxscript onnxruntime")
 
 
 def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:

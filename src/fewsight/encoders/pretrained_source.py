@@ -11,8 +11,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download
 
 from fewsight.core.errors import FewsightError
-
-_CONTROLS = ("random", "pixels", "gaussian", "classical")
+from fewsight.encoders.base import CONTROLS
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,11 @@ def _timm_repository(name: str) -> str:
     released = timm.list_pretrained()
     if name in released or (name and timm.is_model_pretrained(name)):
         return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
-    nearest = get_close_matches(name, [*_CONTROLS, *released], n=1, cutoff=0.7)
+    nearest = get_close_matches(name, [*CONTROLS, *released], n=1, cutoff=0.7)
     raise FewsightError(
         f"Unknown encoder '{name}'. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Name a folder, a "
         f"Hugging Face model such as facebook/dinov2-small, a timm model with released weights, or one of "
-        f"{', '.join(_CONTROLS)}."
+        f"{', '.join(CONTROLS)}."
     )
 
 

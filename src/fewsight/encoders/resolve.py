@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from fewsight.core.run_folder import MANIFEST
 from fewsight.data.scaling import PixelScaling
-from fewsight.encoders.base import Encoder
+from fewsight.encoders.base import CONTROLS, Encoder
 from fewsight.encoders.gaussian import GaussianEncoder
 from fewsight.encoders.pixels import PixelEncoder
+from fewsight.encoders.pooling_suffix import split_pooling
 
 if TYPE_CHECKING:
     from fewsight.nn.backbone import BackboneConfig
-
-CONTROLS = ("pixels", "random", "gaussian", "classical")
 
 
 def load_encoder(
@@ -49,3 +48,16 @@ def load_encoder(
     from fewsight.encoders.pretrained import load_pretrained
 
     return load_pretrained(spec, scaling=scaling, bands=bands, device=resolve_device(device))
+
+
+def encoder_version(spec: str) -> str:
+    """Changes with a local model's files. It fetches no weights, but refuses a model that cannot be had."""
+    if spec in CONTROLS:
+        return spec
+    name = split_pooling(spec)[0]
+    if not (Path(name).expanduser() / MANIFEST).exists():
+        from fewsight.encoders.pretrained_source import find_source
+
+        find_source(name)
+    files = sorted(Path(name).expanduser().glob("*.safetensors"))
+    return " ".join(f"{file.stat().st_size} {file.stat().st_mtime_ns}" for file in files) or spec

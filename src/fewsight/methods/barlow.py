@@ -9,6 +9,7 @@ from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.flops import head_macs
+from fewsight.nn.global_batch import gathered
 from fewsight.nn.heads import mlp
 
 
@@ -36,7 +37,9 @@ class Decorrelation(Criterion):
         self.head = mlp((width, *config.hidden, outputs), batch_norm=True)
 
     def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
-        return barlow_loss(self.head(student.flatten(0, 1)).unflatten(0, (2, -1)), self.off_diagonal)
+        return barlow_loss(
+            gathered(self.head(student.flatten(0, 1)).float().unflatten(0, (2, -1)), dim=1), self.off_diagonal
+        )
 
     def macs(self, views: int) -> float:
         return 3 * (views * head_macs(self.head) + self.outputs**2)

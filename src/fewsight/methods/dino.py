@@ -23,6 +23,7 @@ from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.ema import follow, make_teacher, quick_momentum
 from fewsight.nn.flops import head_macs
+from fewsight.nn.global_batch import is_spread, log_softmax_over_batch, summed
 from fewsight.nn.heads import DinoHead
 
 _UNIFORM_ENTROPY = 0.998
@@ -61,7 +62,7 @@ def sinkhorn(scores: torch.Tensor, iterations: int = 3) -> torch.Tensor:
     """exp(``scores``) [n, K], scaled so that rows sum to 1 and columns roughly to n/K."""
     # In logarithms, a prototype that no sample is near cannot give 0/0.
     for _ in range(iterations):
-        scores = scores.log_softmax(dim=0).log_softmax(dim=1)
+        scores = log_softmax_over_batch(scores).log_softmax(dim=1)
     return scores.exp()
 
 
@@ -94,6 +95,8 @@ class TeacherTargets(nn.Module):
         return targets.view_as(logits)
 
     def after_step(self) -> Readings:
+        for tally in (self.logit_sum, self.target_sum, self.entropy_sum) if is_spread() else ():
+            tally.copy_(summed(tally))
         count = self.target_sum.sum().round().clamp(min=1)
         if self.config.balance == "centring":
             self.centre.lerp_(self.logit_sum / count, 1 - self.config.centre_momentum)

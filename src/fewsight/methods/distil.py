@@ -20,6 +20,7 @@ from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
 from fewsight.nn.backbone import Encoded
 from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.global_batch import gathered
 from fewsight.nn.transformer import initialise_linears
 
 _LABEL_SMOOTHING = 0.1
@@ -107,8 +108,8 @@ class Distil(Method[DistilConfig]):
         labels: list[tuple[torch.Tensor | float, torch.Tensor]] = [(1.0, batch.labels)]
         if "partners" in batch.drawn:
             share, partners = batch.drawn["shares"][0], batch.drawn["partners"]
-            view = torch.lerp(view[partners], view, share)
-            labels = [(share, batch.labels), (1 - share, batch.labels[partners])]
+            view = torch.lerp(gathered(view)[partners], view, share)
+            labels = [(share, batch.labels), (1 - share, gathered(batch.labels)[partners])]
         if self.is_online:
             pooled, losses = self._online(view)
         else:
@@ -131,7 +132,7 @@ class Distil(Method[DistilConfig]):
         ours, our_patches = self.projection(pooled), self.patch_projection(tokens)
         with torch.autocast(view.device.type, enabled=False):
             ours, theirs = _unit(ours), _unit(taught.pooled)
-            self._next_queue = queue = torch.cat([theirs, self.queue])[: config.queue]
+            self._next_queue = queue = torch.cat([gathered(theirs), self.queue])[: config.queue]
             our_patches = _unit(_on_grid_of(our_patches.float(), taught.tokens))
             patches = _unit(taught.tokens)
             among_patches = our_patches @ our_patches.mT, patches @ patches.mT

@@ -21,6 +21,7 @@ from fewsight.methods.dino import Dino, DinoConfig, SelfDistillation, TeacherTar
 from fewsight.methods.joint import encode
 from fewsight.nn.backbone import BackboneConfig, Encoded
 from fewsight.nn.flops import head_macs
+from fewsight.nn.global_batch import gathered
 from fewsight.nn.masks import block_mask
 
 _DRAWS_FOR_MEAN = 400
@@ -118,7 +119,8 @@ class Ibot(Dino[IbotConfig]):
             "patches": config.patch_weight * patch_loss(logits, targets, masks, config.student_temperature)
         }
         if config.koleo:
-            losses["koleo"] = config.koleo * (koleo_loss(student.pooled[0]) + koleo_loss(student.pooled[1]))
+            first, second = gathered(student.pooled[:2].float(), dim=1)
+            losses["koleo"] = config.koleo * (koleo_loss(first) + koleo_loss(second))
         return losses
 
     def after_step(self, clock: Clock) -> Readings:

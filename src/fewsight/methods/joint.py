@@ -13,6 +13,7 @@ from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
 from fewsight.nn.backbone import Backbone, Encoded
 from fewsight.nn.ema import follow, make_teacher
 from fewsight.nn.flops import backbone_macs, trained_backbone_macs
+from fewsight.nn.global_batch import summed
 
 _NO_SPREAD = 1e-5
 
@@ -124,7 +125,9 @@ class JointEmbedding(Method[ConfigT]):
         return [*self.criterion.frozen(clock), *(self.regulariser.frozen(clock) if self.regulariser else ())]
 
     def after_step(self, clock: Clock) -> Readings:
-        readings = {"feature_spread": 1 - (self.feature_sum / self.feature_count).square().sum()}
+        readings = {
+            "feature_spread": 1 - (summed(self.feature_sum) / summed(self.feature_count)).square().sum()
+        }
         self.feature_sum.zero_()
         self.feature_count.zero_()
         momentum = clock.anneal(*(self.momentum_range() or (1.0, 1.0)))

@@ -11,6 +11,7 @@ from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.flops import head_macs
+from fewsight.nn.global_batch import gathered
 from fewsight.nn.heads import mlp
 
 
@@ -36,7 +37,9 @@ class Contrast(Criterion):
         self.head = mlp((width, *config.hidden, outputs), batch_norm=True).append(nn.BatchNorm1d(outputs))
 
     def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
-        return contrastive_loss(self.head(student.flatten(0, 1)).unflatten(0, (2, -1)), self.temperature)
+        return contrastive_loss(
+            gathered(self.head(student.flatten(0, 1)).float().unflatten(0, (2, -1)), dim=1), self.temperature
+        )
 
     def macs(self, views: int) -> float:
         return 3 * views * (head_macs(self.head) + self.similarity_macs)

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fewsight.nn.global_batch import uniform_rows
 from fewsight.nn.matmul import Linear, linear
 
 NORM_EPS = 1e-6
@@ -86,7 +87,7 @@ class Block(nn.Module):
         """Drop path. Dropped samples skip the branch, in place of being computed and zeroed."""
         if not self.training or not self.drop_path:
             return None
-        return (torch.rand(len(x)) >= self.drop_path).nonzero().squeeze(1).to(x.device, non_blocking=True)
+        return (uniform_rows(len(x)) >= self.drop_path).nonzero().squeeze(1).to(x.device, non_blocking=True)
 
     def _add(self, x: torch.Tensor, branch: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
         if rows is None:

@@ -32,14 +32,20 @@ class Task:
     cropped: Callable[[int], np.ndarray] | None = None
     """The training features of an epoch's fresh crops."""
 
+    tuned_on: np.ndarray | None = None
+    """[n] bool: the training rows that serve for validation, where a benchmark names them."""
+
     def for_validation(self) -> tuple["Task", np.ndarray]:
         """This task with validation rows as its queries, and their labels. There may be none."""
         if self.validation is not None:
             return replace(self, queries=self.validation[0], validation=None), self.validation[1]
-        held, cropped = hold_out(self.labels, self.units, 0.2, self.seed), self.cropped
+        held = hold_out(self.labels, self.units, 0.2, self.seed) if self.tuned_on is None else self.tuned_on
+        cropped = self.cropped
         kept = {"features": self.features[~held], "labels": self.labels[~held], "units": self.units[~held]}
         cropped_kept = cropped and (lambda epoch: cropped(epoch)[~held])
-        return replace(self, queries=self.features[held], cropped=cropped_kept, **kept), self.labels[held]
+        return replace(
+            self, queries=self.features[held], cropped=cropped_kept, tuned_on=None, **kept
+        ), self.labels[held]
 
 
 class Prediction(NamedTuple):
@@ -70,7 +76,10 @@ def validated_ks(task: Task) -> np.ndarray:
 
 
 def linear(task: Task) -> Prediction:
-    penalty = task.validation and choose_penalty(task.features, task.labels, task.classes, *task.validation)
+    penalty = None
+    if task.validation is not None or task.tuned_on is not None:
+        part, truth = task.for_validation()
+        penalty = choose_penalty(part.features, part.labels, task.classes, part.queries, truth)
     model = fit_linear(task.features, task.labels, task.classes, task.units, task.seed, penalty)
     return Prediction(model.logits(task.queries).argmax(axis=1), f"penalty {model.penalty:.2g}")
 

@@ -48,9 +48,9 @@ def accuracy_interval(correct: np.ndarray, units: np.ndarray | None = None) -> I
 
 
 def paired_difference(
-    correct: np.ndarray, reference: np.ndarray, units: np.ndarray | None = None
+    correct: np.ndarray, reference: np.ndarray, units: np.ndarray | None = None, is_tested: bool = True
 ) -> tuple[Interval, float]:
-    """Accuracy minus the reference's on the same images, and a two-sided p-value.
+    """Accuracy minus the reference's on the same images, and a two-sided p-value: 1 if not tested.
 
     The interval is Bonett and Price's, over units: one unit won and one lost are added, so it never
     has zero width. The test flips the signs of whole units, which for single images is McNemar's.
@@ -64,7 +64,7 @@ def paired_difference(
     half = error * (_Z if typical == 1 else special.stdtrit(len(sizes) + 1, 0.975))
     value = float(gains.mean())
     low, high = max(-1.0, float(centre - half)), min(1.0, float(centre + half))
-    return Interval(value, min(value, low), max(value, high)), _sign_flip_p(totals[totals != 0])
+    return Interval(value, min(value, low), max(value, high)), _sign_flip_p(totals[(totals != 0) & is_tested])
 
 
 def _sign_flip_p(totals: np.ndarray) -> float:

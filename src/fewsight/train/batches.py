@@ -8,8 +8,11 @@ import torch
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.store import ImageStore
-from fewsight.data.views_input import standardise, unit_images
+from fewsight.data.views_geometry import to_device
+from fewsight.data.views_input import as_unit, sendable, standardise, unit_images
 from fewsight.methods.base import Batch, Method
+
+_IMAGES_SENT_AT_ONCE = 1024
 
 
 class BatchFeed:
@@ -25,6 +28,7 @@ class BatchFeed:
         self.store, self.labels, self.scaling = store, labels, scaling
         self.batch_size, self.seed, self.device = batch_size, seed, device
         self._epoch, self._order = -1, np.arange(0)
+        self.resident: torch.Tensor | None = None
 
     def rows(self, step: int) -> np.ndarray:
         """Every epoch is a fresh shuffle, without its last partial batch."""
@@ -34,16 +38,31 @@ class BatchFeed:
             self._order = numpy_generator(self.seed, "order", epoch).permutation(len(self.store))
         return self._order[place * self.batch_size : (place + 1) * self.batch_size]
 
-    def batch(self, method: Method[Any], step: int) -> Batch:
-        rows = self.rows(step)
-        images = unit_images(self.store.take(rows), self.scaling, self.device)
-        views = [
-            standardise(view(images, numpy_generator(self.seed, "view", step, index)), self.scaling)
-            for index, view in enumerate(method.views)
-        ]
-        drawn = method.draw(len(rows), numpy_generator(self.seed, "draw", step))
-        moved = {name: self._moved(values) for name, values in drawn.items()}
-        return Batch(views, self._moved(self.labels[rows]), moved, self._moved(rows))
+    def batch(self, method: Method[Any], step: int, part: slice = slice(None)) -> Batch:
+        """``part`` of the step's batch is exactly what it is within the whole."""
+        rows, views = self.rows(step)[part], []
+        images = self._images(rows)
+        for index, view in enumerate(method.views):
+            rng = numpy_generator(self.seed, "view", step, index)
+            views.append(standardise(view(images, rng, self.batch_size, part), self.scaling))
+        drawn = method.draw(self.batch_size, numpy_generator(self.seed, "draw", step))
+        moved = {name: to_device(values[part], self.device) for name, values in drawn.items()}
+        return Batch(views, to_device(self.labels[rows], self.device), moved, to_device(rows, self.device))
 
-    def _moved(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(self.device)
+    def make_resident(self, most_bytes: float) -> None:
+        """Keep every image on the device, if they take no more than this."""
+
+        def piece(rows: np.ndarray) -> torch.Tensor:
+            return sendable(self.store.take(rows), self.scaling, self.device)
+
+        first, count = piece(np.arange(1)), len(self.store)
+        if first.nbytes * count <= most_bytes:
+            self.resident = first.new_empty(count, *first.shape[1:])
+            for start in range(0, count, _IMAGES_SENT_AT_ONCE):
+                stop = min(count, start + _IMAGES_SENT_AT_ONCE)
+                self.resident[start:stop] = piece(np.arange(start, stop))
+
+    def _images(self, rows: np.ndarray) -> torch.Tensor:
+        if self.resident is None:
+            return unit_images(self.store.take(rows), self.scaling, self.device)
+        return as_unit(self.resident.index_select(0, to_device(rows, self.device)))

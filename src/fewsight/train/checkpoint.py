@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from fewsight.core import team
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.train.step import Trainer
 
@@ -47,4 +48,5 @@ def load_checkpoint(folder: Path, trainer: Trainer) -> TrainingState:
         # Fused optimisers walk memory in order, so state must have its parameter's layout.
         laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
         trainer.optimiser.state[parameter][slot] = laid_out
+    team.tell("load", str(folder))
     return TrainingState(**description)

@@ -21,6 +21,7 @@ from fewsight.train.checkpoint import CHECKPOINT, TrainingState, load_checkpoint
 from fewsight.train.health import diverged, record_bad_step, watch_for_collapse
 from fewsight.train.pacing import Pacer
 from fewsight.train.step import Trainer
+from fewsight.train.tensorboard import tensorboard_log
 
 METRICS = "metrics.jsonl"
 
@@ -29,6 +30,7 @@ class SpeedConfig(Config):
     """Settings that never change a result, and so may differ when a run carries on."""
 
     checkpoint_seconds: float = Field(20.0, ge=0)
+    tensorboard: bool = False
 
 
 class Milestone(NamedTuple):
@@ -61,6 +63,7 @@ def train(
     started, saved_at = time.monotonic() - state.seconds, time.monotonic()
     with (
         _metrics_log(folder / METRICS, state.log_bytes) as log,
+        tensorboard_log(folder, speed.tensorboard, state.done) as show,
         _deferred_interrupt() as interrupted,
         progress("Training", state.steps, state.done) as advance,
     ):
@@ -73,6 +76,7 @@ def train(
                 watch_for_collapse(state, trainer.method.symptoms(metrics))
                 line = {"step": state.done, "seconds": round(state.seconds, 3)} | metrics
                 state.log_bytes += log.write(f"{json.dumps(line)}\n".encode())
+                show(line)
             for milestone in milestones:
                 if milestone.step == state.done:
                     milestone.act(trainer, state)

@@ -1,20 +1,25 @@
 """One training step, which either happens whole or not at all."""
 
 import math
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from fewsight.core import team
 from fewsight.core.devices import seeded
 from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method
+from fewsight.nn import global_batch
 from fewsight.train.batches import BatchFeed
 from fewsight.train.optimiser import OptimConfig, apply_schedules, build_optimiser, clip_gradients
 
 
 class Trainer:
-    def __init__(self, method: Method[Any], feed: BatchFeed, config: OptimConfig) -> None:
+    def __init__(self, method: Method[Any], feed: BatchFeed, config: OptimConfig, seed: int) -> None:
+        """``seed`` decides the network's own draws, such as drop path; the feed has one for the data."""
+        self.seed = seed
         self.method, self.feed, self.config = method.to(feed.device).train(), feed, config
         layers = self.method.student.layers()
         for layer in layers[: -config.train_blocks] if config.train_blocks else ():
@@ -28,16 +33,24 @@ class Trainer:
         self._saved_buffers = [buffer.clone() for buffer in self._buffers]
 
     def prepare(self) -> None:
-        self.method.prepare(lambda step: self.feed.batch(self.method, step), self.feed.seed)
+        team.tell("prepare")
+        self.method.prepare(lambda step: self.feed.batch(self.method, step), self.seed)
 
     def step(self, clock: Clock) -> dict[str, float] | None:
         """The step's metrics, or ``None`` if its loss or gradient was not finite and nothing was changed."""
+        team.tell("step", clock)
+        part = team.own_rows(self.feed.batch_size)
+        with global_batch.spread_over_processes(part.stop - part.start):
+            return self._step(clock, part)
+
+    def _step(self, clock: Clock, part: slice) -> dict[str, float] | None:
         rates = apply_schedules(self.optimiser, self.config, clock)
         self._freeze_backbone(clock.within(self.config.freeze_backbone))
         # Batch norm statistics and tallies move in the forward pass, so a bad step has to put them back.
         _copy(self._saved_buffers, self._buffers)
-        losses = self.backward(self.feed.batch(self.method, clock.step), clock)
+        losses = self.backward(self.feed.batch(self.method, clock.step, part), clock)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        global_batch.average_gradients([*gradients, *losses.values()])
         measured = {
             "loss": torch.stack(list(losses.values())).sum(),
             "gradient_norm": clip_gradients(gradients, self.config),
@@ -71,9 +84,12 @@ class Trainer:
         self.optimiser.zero_grad()
         pieces = min(max(1, self.config.accumulate), len(batch))
         totals: Losses = {}
-        with seeded(self.feed.seed, "step", clock.step):
+        with seeded(self.seed, "step", clock.step):
             for start, stop in pairwise(len(batch) * piece // pieces for piece in range(pieces + 1)):
-                with torch.autocast(self.feed.device.type, torch.bfloat16, self.config.precision == "bf16"):
+                with (
+                    torch.autocast(self.feed.device.type, torch.bfloat16, self.config.precision == "bf16"),
+                    global_batch.GlobalBatchNorm() if global_batch.is_spread() else nullcontext(),
+                ):
                     losses = self.method(batch.part(slice(start, stop)), clock)
                 share = (stop - start) / len(batch)
                 (share * torch.stack(list(losses.values())).sum()).backward()

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from fewsight.core.numbers import parse_count
 from fewsight.core.results import Record, Result
 from fewsight.data.loading import Data, load_images
 from fewsight.data.scaling import PixelScaling
+from fewsight.methods.base import Method
 from fewsight.nn.build import build_backbone
 from fewsight.stats.cost_proxy import TABLE_8, ProxyCost
 from fewsight.train.measuring import counted_flops, peak_memory
@@ -103,22 +105,25 @@ def cost(
             steps = max(1, int(request.budget.amount * measured.images_per_second / batch))
             resolved = resolve(request, facts, where, steps)
     steps = resolved.timeline(facts.images).steps
-    proxy = ProxyCost(
-        name=resolved.method,
-        parameters=sum(parameter.numel() for parameter in model.student.parameters()),
-        samples=facts.images,
-        epochs=steps / (facts.images // batch),
-        views=min(2, len(model.views)),
-        tokens=resolved.backbone.token_grid(model.views[0].output_size) ** 2,
-    )
     return Cost(
-        proxy=proxy,
+        proxy=proxy_cost(resolved, model, facts.images, steps / (facts.images // batch)),
         chosen=describe(resolved, facts.images, where),
         flops_per_image=per_image,
         flops=per_image * steps * batch,
         seconds=None if measured is None else steps * batch / measured.images_per_second,
         measured=measured,
         notices=notices,
+    )
+
+
+def proxy_cost(recipe: Recipe, method: Method[Any], samples: int, epochs: float) -> ProxyCost:
+    return ProxyCost(
+        name=recipe.method,
+        parameters=sum(parameter.numel() for parameter in method.student.parameters()),
+        samples=samples,
+        epochs=epochs,
+        views=min(2, len(method.views)),
+        tokens=recipe.backbone.token_grid(method.views[0].output_size) ** 2,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import ConfigDict, Field
 
+from fewsight.core import team
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
@@ -15,7 +16,7 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.feature_set import write_features
 from fewsight.data.loading import Data, load_images
 from fewsight.data.scaling import PixelScaling
-from fewsight.encoders.cache import features
+from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.resolve import load_encoder
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import untrained_backbone
@@ -51,7 +52,7 @@ def embed(
     """
     path = None if out is None else _checked_output(Path(out).expanduser())
     request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
-    with collect_notices() as notices:
+    with collect_notices() as notices, team.assembled(resolve_device(device)):
         images = load_images(data)
         training = images.subset([row for row, split in enumerate(images.splits) if split in (None, "train")])
         scaling = PixelScaling.fit(training if len(training) else images)
@@ -63,13 +64,17 @@ def embed(
         loaded = load_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=chosen_bands, backbone=backbone
         )
-        embedded = features(loaded, images)
+        shard = images.subset(np.arange(len(images))[team.own_rows(len(images))])
+        shards = team.collected(features_in_pieces(loaded, shard) if len(shard) else None)
+        embedded = (
+            shards[0] if len(shards) == 1 else np.concatenate([part for part in shards if part is not None])
+        )
         if encoder == "random" or (getattr(loaded, "scaling", None) is scaling and not scaling.is_identity):
             notify(
                 f"{encoder} takes its pixel statistics from {images.name}, so these features cannot be mixed "
                 "with those of other data. Embed everything in one command."
             )
-        if path is not None:
+        if path is not None and not team.rank():
             write_features(path, images, embedded)
     return Embedding(
         encoder=loaded.name,

@@ -1,6 +1,7 @@
 """``evaluate``: scores of frozen encoders on a split."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +9,24 @@ from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
-from fewsight.core.results import ScoredResult
+from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_data
 from fewsight.data.scaling import PixelScaling
+from fewsight.data.suites import finding
+from fewsight.data.suites.catalogue import Suite
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
 from fewsight.encoders.pixels import PixelEncoder
 from fewsight.encoders.resolve import load_encoder
+from fewsight.stats.suite_means import RowT, mean_row, task_groups
 from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings, untrained_backbone
 from fewsight.workflows.scoring import Scorer, checked_fractions, checked_protocols
-from fewsight.workflows.splitting import split_data
+from fewsight.workflows.splitting import Split, split_data
+from fewsight.workflows.suite_tasks import suite_at, task_split
 
 
 def evaluate(
@@ -29,6 +34,8 @@ def evaluate(
     encoder: str | Path | Sequence[str | Path] | None = None,
     *,
     test: Data | None = None,
+    suite: str | None = None,
+    download: bool = False,
     protocol: str | Sequence[str] | None = None,
     label_fraction: float | Sequence[float] | None = None,
     recipe: str | Path | None = None,
@@ -42,38 +49,108 @@ def evaluate(
     The test set is ``test``, else the data's own test or validation split, else a held-out fifth.
     ``protocol`` is any of ``knn``, ``linear``, ``linear-sgd``, ``linear-last4`` and ``attentive``.
     ``recipe`` and ``settings`` give the probes' settings and the backbone of ``random``.
+    ``suite`` is ``vtab-1k``, ``recognition-15``, ``remote-sensing`` or ``sgc``, with its sets under ``data``;
+    with ``download``, torchvision fetches those that it can. A folder in VTAB's layout needs no name.
     """
     specs = [str(spec) for spec in ([encoder] if isinstance(encoder, str | Path) else encoder or [])]
-    protocols, fractions = checked_protocols(protocol), checked_fractions(label_fraction)
-    request = Request.read(recipe=recipe, overrides=settings)
-    config, chosen_bands, where = probe_settings(request), parse_bands(bands), resolve_device(device)
+    root = Path(data).expanduser() if isinstance(data, str | Path) else None
     with collect_notices() as notices:
+        found = None if root is None else suite_at(root, suite)
+        if ((suite or download) and not found) or (found and test is not None):
+            raise FewsightError(
+                "A suite takes a folder of data sets as DATA, and has its own test splits. --download "
+                "needs --suite."
+            )
+        request = Request.read(recipe=recipe, overrides=settings)
+        if found:
+            request = replace(request, settings={**found.settings, **request.settings})
+        protocols = checked_protocols(protocol or (found and found.protocol) or None)
+        job = _Evaluation(
+            specs, protocols, checked_fractions(label_fraction), request, parse_bands(bands), seed, device
+        )
+        result = job.on_suite(found, root, download) if found and root else job.on_data(data, test)
+    return result.model_copy(update={"notices": notices})
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    specs: list[str]
+    protocols: list[str]
+    fractions: list[float]
+    request: Request
+    bands: tuple[int, ...] | None
+    seed: int
+    device: str
+
+    def on_data(self, data: Data, test: Data | None) -> ScoredResult:
+        fraction = probe_settings(self.request).test_fraction
+        resolve_device(self.device)
         loaded, loaded_test = load_data(data), None if test is None else load_data(test)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        split = split_data(loaded, None, loaded_test, config.test_fraction, seed)
+        split = split_data(loaded, None, loaded_test, fraction, self.seed)
         if not len(split.test):
             raise FewsightError(
                 f"{loaded.name} has too few labels to score: that takes two classes, one of them with two "
                 "images or groups. Put images in a folder per class, or give a table with a label column."
             )
-        scorer = Scorer(split.with_bank_limit(config.bank_limit, seed), config, seed, where)
+        return self._on_split(split)
+
+    def on_suite(self, suite: Suite, root: Path, may_download: bool) -> ScoredResult:
+        scored, skipped = {}, []
+        for task in suite.tasks:
+            try:
+                if may_download and finding.task_folder(task, root) is None:
+                    finding.download(task, root)
+                split = task_split(task, root)
+            except FewsightError as error:
+                notify(f"Not scored: {error}")
+                skipped.append(Skipped(path=task.name, reason=str(error)))
+                continue
+            scored[task.name] = self._on_split(split)
+        if not scored:
+            raise FewsightError(
+                f"No task of {suite.name} is under {root}. The notes above say where each is to be had."
+            )
+        groups = task_groups(suite.name, {task.name: task.category for task in suite.tasks}, list(scored))
+        rows, differences = (
+            [row for each in scored.values() for row in getattr(each, kind)]
+            for kind in ("results", "differences")
+        )
+        for group in (group for group in groups if group.part != "leave-one-out"):
+            rows += _means([scored[task].results for task in group.tasks], group.name)
+            differences += _means([scored[task].differences for task in group.tasks], group.name)
+        return ScoredResult(
+            summary=f"Scored {len(scored)} of the {len(suite.tasks)} tasks of {suite.name}. Means are "
+            f"unweighted, "
+            "over tasks. The baseline is always naming a task's commonest class.",
+            results=rows,
+            differences=differences,
+            skipped=[*skipped, *(skip for each in scored.values() for skip in each.skipped)],
+        )
+
+    def _on_split(self, split: Split[Any]) -> ScoredResult:
+        config, where, protocols, fractions = (
+            probe_settings(self.request),
+            resolve_device(self.device),
+            self.protocols,
+            self.fractions,
+        )
+        scorer = Scorer(split.with_bank_limit(config.bank_limit, self.seed), config, self.seed, where)
         encoders: list[Encoder | None] = [None]
         controls: list[Encoder] = []
         if isinstance(split.pool, ImageSet):
             scaling = PixelScaling.fit(split.pool)
-            backbone = untrained_backbone(request, split.pool, scaling, where) if "random" in specs else None
-            options = {
-                "scaling": scaling,
-                "seed": seed,
-                "device": device,
-                "bands": chosen_bands,
-                "backbone": backbone,
-            }
-            encoders = [*_load_all(specs, options)]
-            controls = [] if "pixels" in specs else [PixelEncoder(scaling)]
-        elif specs:
-            notify(f"{loaded.name} already holds features, so --encoder is not used.")
+            backbone = (
+                untrained_backbone(self.request, split.pool, scaling, where)
+                if "random" in self.specs
+                else None
+            )
+            options = {"scaling": scaling, "seed": self.seed, "device": self.device, "bands": self.bands}
+            encoders = [*_load_all(self.specs, options | {"backbone": backbone})]
+            controls = [] if "pixels" in self.specs else [PixelEncoder(scaling)]
+        elif self.specs:
+            notify(f"{split.pool.name} already holds features, so --encoder is not used.")
         _refuse_unfit(encoders, protocols, config.crops)
 
         scored = [scorer.score(each, protocols, fractions) for each in encoders]
@@ -82,7 +159,7 @@ def evaluate(
             references = [trial for later in scored[index + 1 :] for trial in later]
             if isinstance(each, NetworkEncoder) and len(each.seen) and isinstance(split.pool, ImageSet):
                 twin = untrained_encoder(
-                    f"{each.name} (untrained)", each.backbone.config, each.scaling, seed, where
+                    f"{each.name} (untrained)", each.backbone.config, each.scaling, self.seed, where
                 ).whitened(split.pool, each.whitening_power)
                 trials += (twin_trials := scorer.score(twin, protocols, fractions))
                 references += twin_trials
@@ -91,14 +168,23 @@ def evaluate(
             fitting = dict.fromkeys("linear" if obstacle(control, p, config.crops) else p for p in protocols)
             trials += (control_trials := scorer.score(control, list(fitting), fractions))
             differences += scorer.differences([trial for group in scored for trial in group], control_trials)
-    return ScoredResult(
-        summary=f"Scored on the {len(split.test)} images of {split.test.name}. "
-        "The baseline is always naming its commonest class.",
-        results=[scorer.row(trial) for trial in trials],
-        differences=differences,
-        skipped=split.skipped,
-        notices=notices,
-    )
+        return ScoredResult(
+            summary=f"Scored on the {len(split.test)} images of {split.test.name}. "
+            "The baseline is always naming its commonest class.",
+            results=[scorer.row(trial) for trial in trials],
+            differences=differences,
+            skipped=split.skipped,
+        )
+
+
+def _means(by_task: Sequence[Sequence[RowT]], name: str) -> list[RowT]:
+    """Of the scores that every one of these tasks has."""
+    alike: dict[tuple[object, ...], list[RowT]] = {}
+    for row in (row for rows in by_task for row in rows):
+        alike.setdefault(
+            (row.encoder, row.protocol, row.label_fraction, getattr(row, "reference", "")), []
+        ).append(row)
+    return [mean_row(rows, name) for rows in alike.values() if len(rows) == len(by_task)]
 
 
 def _load_all(specs: list[str], options: dict[str, Any]) -> list[Encoder]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.extras import require_extra
 from fewsight.core.files import write_text
 from fewsight.core.results import Result
 from fewsight.core.run_folder import claim
@@ -43,7 +44,7 @@ def export(folder: str | Path, out: str | Path, *, format: str = "timm") -> Expo
     if format == "transformers" and (reason := transformers_export.refusal(config)):
         raise FewsightError(f"This encoder has no form in transformers: {reason}. Use --format timm or onnx.")
     if format == "onnx":
-        onnx_export.check_installed()
+        require_extra("onnx", "ONNX export")
     with claim(out, "export", {"format": format, "encoder": encoder.fingerprint()}) as target:
         snippet, difference = _FORMATS[format](encoder, target.path)
         card = model_card(result, format, config.size, encoder.backbone.bands, encoder.outside, difference)

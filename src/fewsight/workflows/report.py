@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import Result
-from fewsight.core.run_folder import RunFolder
+from fewsight.core.run_folder import MANIFEST, RunFolder
+from fewsight.core.study_record import RESULTS
 
 _DRAWERS = {
     "run": "training_report",
@@ -13,6 +14,7 @@ _DRAWERS = {
     "compare": "compare_report",
     "sensitivity": "sensitivity_report",
     "scaling": "scaling_report",
+    "study": "study_report",
 }
 
 
@@ -21,8 +23,15 @@ class Redrawn(Result):
 
 
 def report(folder: str | Path) -> Redrawn:
-    """Redraw ``report.html`` from the results stored in ``folder``. It needs neither the data nor a model."""
-    stored = RunFolder.open(folder)
+    """Redraw ``report.html`` from the results stored in ``folder``. It needs neither the data nor a model.
+
+    For a study, its ``results.csv`` alone is enough.
+    """
+    path = Path(folder).expanduser()
+    if path.name == RESULTS or ((path / RESULTS).exists() and not (path / MANIFEST).exists()):
+        stored = RunFolder(path.parent if path.is_file() else path, "study", {})
+    else:
+        stored = RunFolder.open(folder)
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
     return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))

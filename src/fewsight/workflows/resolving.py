@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from fewsight.core import team
 from fewsight.core.config import build_config, flatten
 from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
+from fewsight.core.extras import require_extra
 from fewsight.core.messages import notify
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
@@ -38,11 +40,20 @@ def resolve(
     if batch_size > facts.images:
         notify(f"The batch size was cut from {batch_size} to {facts.images}, the number of training images.")
         batch_size = facts.images
+    if spare := batch_size % team.size():
+        if batch_size == spare:
+            raise FewsightError(
+                f"A batch of {batch_size} cannot be shared by {team.size()} processes. Start fewer."
+            )
+        notify(f"The batch size was cut from {batch_size} to {batch_size - spare}, to share it evenly.")
+        batch_size -= spare
     if not request.budget.is_time:
         steps = request.budget.steps(facts.images, batch_size)
     budget = str(request.budget) if timed_steps is None else f"{timed_steps}steps"
     recipe = _layered(request, facts, device, steps, {"optim.batch_size": batch_size, "budget": budget})
     kind, method = type(recipe), recipe.method_type
+    if recipe.speed.tensorboard:
+        require_extra("tensorboard", "speed.tensorboard")
     if reason := method.refusal(recipe.method_config, recipe.backbone, recipe.views):
         raise FewsightError(f"{request.method} cannot train with these settings: {reason}.")
     view_size = recipe.views.global_size or recipe.backbone.size
@@ -119,7 +130,13 @@ def _pieces(recipe: Recipe, facts: DataFacts, device: torch.device) -> int:
     if coupling or asked:
         return max(1, asked)
     tokens = sum(recipe.backbone.token_grid(view.output_size) ** 2 for view in method.views)
-    pieces = recipe.optim.batch_size * tokens * method.student.width // _VALUES_IN_A_PIECE[device.type]
+    pieces = (
+        recipe.optim.batch_size
+        // team.size()
+        * tokens
+        * method.student.width
+        // _VALUES_IN_A_PIECE[device.type]
+    )
     return min(max(1, pieces), recipe.optim.batch_size)
 
 

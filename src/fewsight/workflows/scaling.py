@@ -89,9 +89,11 @@ def scaling(
         for fit in fits:
             for warning in fit.warnings:
                 notify(f"Warning: {warning}")
-            for rival in () if fit.unidentified else fit.rivals:
-                values = ", ".join(f"{name} {rival[name]:.3g}" for name in fit.intervals)
-                notify(f"The {fit.law} law fits as well with {values}. The less extreme optimum is shown.")
+            if fit.rivals and not fit.unidentified:
+                values = "; or ".join(
+                    ", ".join(f"{name} {rival[name]:.3g}" for name in fit.intervals) for rival in fit.rivals
+                )
+                notify(f"The {fit.law} law fits as well with {values}. The least extreme optimum is shown.")
             for forecast in (each for each in fit.predictions if each.outside):
                 notify(
                     f"A planned run lies outside the fitted range of {', '.join(forecast.outside)}: it "

@@ -63,22 +63,32 @@ class Scorer:
         self, encoder: Encoder | None, protocols: Sequence[str], fractions: Sequence[float] = (1.0,)
     ) -> list[Trial]:
         """``None`` scores the features that the split already holds."""
-        name, leak = "features" if encoder is None else encoder.name, self._leak(encoder)
         trials, tasks = [], {}
         for protocol in protocols:
             reads = PROTOCOLS[protocol].reads
             if reads not in tasks:
-                tasks = {reads: self._task(encoder, reads)}
+                tasks = {reads: self.task(encoder, reads)}
             if protocol == "knn" and self.config.k_choices:
-                self._choose_k(name, tasks[reads])
+                self._choose_k(_name_of(encoder), tasks[reads])
                 tasks[reads] = replace(tasks[reads], config=self.config)
-            for fraction in fractions:
-                draws = 1 if fraction == 1 else self.config.draws
-                found = [self._predict(name, protocol, tasks[reads], fraction, draw) for draw in range(draws)]
-                note = found[0].note if draws == 1 else f"mean of {draws} label draws"
-                predicted = np.stack([prediction.labels for prediction in found])
-                trials.append(Trial(name, protocol, predicted, note + leak, fraction))
+            trials += [self.trial(encoder, protocol, tasks[reads], fraction) for fraction in fractions]
         return trials
+
+    def trial(self, encoder: Encoder | None, protocol: str, task: Task, fraction: float = 1.0) -> Trial:
+        name, draws = _name_of(encoder), 1 if fraction == 1 else self.config.draws
+        found = [self._predict(name, protocol, task, fraction, draw) for draw in range(draws)]
+        note = found[0].note if draws == 1 else f"mean of {draws} label draws"
+        predicted = np.stack([prediction.labels for prediction in found])
+        return Trial(name, protocol, predicted, note + self._leak(encoder), fraction)
+
+    def validation_accuracy(self, encoder: Encoder | None, protocol: str, task: Task) -> float | None:
+        """Of a probe that is fitted without the validation rows. It reads nothing of the test split."""
+        part, truth = task.for_validation()
+        return (
+            float((self._predict(_name_of(encoder), protocol, part, 1, 0).labels == truth).mean())
+            if len(truth)
+            else None
+        )
 
     def _choose_k(self, name: str, task: Task) -> None:
         k = self.config.k_choices[validated_ks(_fair_to_control(name, task)).argmax()]
@@ -87,7 +97,7 @@ class Scorer:
             f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, and is kept for all."
         )
 
-    def _task(self, encoder: Encoder | None, reads: str) -> Task:
+    def task(self, encoder: Encoder | None, reads: str) -> Task:
         split, config = self.split, self.config
         bank, queries = read(encoder, split.bank, reads), read(encoder, split.test, reads)
         if bank.shape[1:] != queries.shape[1:]:
@@ -98,6 +108,11 @@ class Scorer:
         task = Task(
             bank, self.labels, self.units, queries, len(split.classes), config, self.seed, self.device
         )
+        if (
+            split.tuning_paths
+            and (marked := np.array([path in split.tuning_paths for path in split.bank.paths])).any()
+        ):
+            task = replace(task, tuned_on=marked)
         if len(split.validation):
             validation = read(encoder, split.validation, reads), split.validation.codes(split.classes)
             task = replace(task, validation=validation)
@@ -118,6 +133,7 @@ class Scorer:
                 labels=task.labels[rows],
                 units=task.units[rows],
                 validation=None,
+                tuned_on=None,
                 cropped=cropped and (lambda epoch: cropped(epoch)[rows]),
             )
         return PROTOCOLS[protocol].predict(_fair_to_control(name, task))
@@ -188,6 +204,10 @@ class Scorer:
             for file, label, code in zip(test.paths, test.labels, trial.predicted[0], strict=True)
         )
         write_csv(path, ("encoder", "protocol", "path", "label", "predicted"), rows)
+
+
+def _name_of(encoder: Encoder | None) -> str:
+    return "features" if encoder is None else encoder.name
 
 
 def _fair_to_control(name: str, task: Task) -> Task:

@@ -29,6 +29,8 @@ class Split(Generic[SetT]):
     test: SetT
     """Labelled; empty when there is nothing to score on."""
     skipped: list[Skipped]
+    tuning_paths: frozenset[str] = frozenset()
+    """Images of the bank that serve for validation first, and are then learnt from too."""
 
     @property
     def classes(self) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fewsight.core import team
 from fewsight.core.allocator import keep_freed_memory
 from fewsight.core.config import build_config
 from fewsight.core.files import read_json, write_json
@@ -46,6 +47,8 @@ class Training:
     device: torch.device
     init: NetworkEncoder | None = None
     teacher: Encoder | None = None
+    data_seed: int | None = None
+    """For the order of the images and their views, if it is not ``seed``."""
 
     @classmethod
     def of(
@@ -116,8 +119,11 @@ class Training:
             assert self.teacher is not None
             is_bf16 = recipe.optim.precision == "bf16"
             method.teacher = lend(self.teacher, self.images, method.config, scaling, is_bf16, self.device)
-        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, self.seed, self.device)
-        return Trainer(method, feed, recipe.optim)
+        data_seed = self.seed if self.data_seed is None else self.data_seed
+        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, data_seed, self.device)
+        # Only now, so that whatever can be refused has been, and the caches are filled for the others.
+        team.tell("trainer", recipe.model_dump())
+        return Trainer(method, feed, recipe.optim, self.seed)
 
     def run(
         self, folder: Path, seconds_left: Callable[[], float], milestones: Sequence[Milestone] = ()

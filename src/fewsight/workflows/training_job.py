@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fewsight.core import team
 from fewsight.core.budget import Budget, command_clock
 from fewsight.core.command_line import command_line
 from fewsight.core.config import Overrides, parse_overrides
@@ -34,6 +35,7 @@ from fewsight.train.step import Trainer
 from fewsight.workflows.branching import BRANCHES, Branch, branches_of, start_from_fork
 from fewsight.workflows.continuing import better_of, load_init, with_affordable_bank
 from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
+from fewsight.workflows.following import as_a_team
 from fewsight.workflows.pool_features import diversity_of
 from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
@@ -72,12 +74,19 @@ class TrainingJob:
     """For a branch: where its trunk left the state to go on from."""
 
     def execute(self) -> TrainingResult:
+        with command_clock():
+            return as_a_team(resolve_device(self.device), self._lead, lambda: self._load(self._request())[0])
+
+    def _request(self) -> Request:
+        named = {} if self.backbone is None else {"backbone.name": self.backbone}
+        method = self.method or (None if self.teacher is None or self.recipe or self.fork else "distil")
+        return Request.read(
+            method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
+        )
+
+    def _lead(self) -> TrainingResult:
         with command_clock() as elapsed, collect_notices() as notices:
-            named = {} if self.backbone is None else {"backbone.name": self.backbone}
-            method = self.method or (None if self.teacher is None or self.recipe or self.fork else "distil")
-            request = Request.read(
-                method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
-            )
+            request = self._request()
             if (request.method == "distil") != (self.teacher is not None):
                 raise FewsightError("--method distil and --teacher go together. Give both, or neither.")
             protocols = checked_protocols(self.protocol)
@@ -85,6 +94,8 @@ class TrainingJob:
             parse_bands(self.bands)
             check_available(self.out, "pretrain")
             training, split, fingerprints = self._load(request)
+            if self.fork is None:
+                team.tell("training")
             # Resolving refuses what cannot work, before the folder is made.
             limit = training.recipe().probe.bank_limit
             budgets = [self.branch] if isinstance(self.branch, str) else self.branch or []

@@ -11,6 +11,13 @@ def command(
     data: options.Data,
     encoder: options.Encoders = None,
     test: options.Test = None,
+    suite: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="vtab-1k, recognition-15, remote-sensing or sgc, under DATA."),
+    ] = None,
+    download: Annotated[
+        bool, typer.Option("--download", help="Fetch the suite's sets that torchvision can.")
+    ] = False,
     protocol: options.Protocols = None,
     label_fraction: Annotated[
         list[float] | None,
@@ -23,7 +30,7 @@ def command(
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score frozen encoders, or an .npz of features, on a test split."""
+    """Score frozen encoders, or an .npz of features, on a test split or a suite."""
     arguments = dict(locals())
     del arguments["as_json"]
     from fewsight.reporting.terminal import show_scores

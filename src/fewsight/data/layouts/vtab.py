@@ -11,12 +11,12 @@ from fewsight.data.names import unique_names
 from fewsight.data.wording import examples
 
 
-def _is_task(folder: Path) -> bool:
+def is_task(folder: Path) -> bool:
     return any(folder.glob("train800*.txt"))
 
 
 def list_vtab(root: Path) -> Listing | None:
-    if not _is_task(root):
+    if not is_task(root):
         return None
     # train800val200 holds the same images as the two others together.
     if (root / "train800.txt").exists() and (root / "val200.txt").exists():
@@ -42,7 +42,8 @@ def list_vtab(root: Path) -> Listing | None:
 
 def refuse_vtab_suite(root: Path, folders: Sequence[str]) -> None:
     """Read as one folder, the suite would have its tasks for classes."""
-    if tasks := [name for name in folders if _is_task(root / name)]:
+    if tasks := [name for name in folders if is_task(root / name)]:
         raise FewsightError(
-            f"{root} holds VTAB tasks ({examples(tasks)}). Name one of them: {root / tasks[0]}"
+            f"{root} holds VTAB tasks ({examples(tasks)}). Only evaluate takes them all. Name one: "
+            f"{root / tasks[0]}"
         )

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
+from fewsight.core.extras import has_extra, install_command
 from fewsight.core.messages import notify
 from fewsight.data.decoding.files import (
     TIFF_STARTS,
@@ -31,7 +31,7 @@ from fewsight.data.decoding.tiff import (
 from fewsight.data.rasters.georeference import Georeference
 from fewsight.data.rasters.tiff_windows import PageWindows
 
-_EXTRA = "pip install 'fewsight[geo]'"
+_EXTRA = install_command("geo")
 _MAY_HOLD_A_PLACE = (".jp2", ".j2k")
 _SAMPLED_SIDE = 256
 
@@ -81,7 +81,7 @@ def _opened(path: Path, cleanup: ExitStack) -> Raster:
         raise Unreadable("not a regular file")
     with path.open("rb") as file:
         raster = _tiff(path, cleanup) if file.read(4) in TIFF_STARTS else None
-    has_gdal = find_spec("rasterio") is not None
+    has_gdal = has_extra("geo")
     may_have_place = path.suffix.lower() in _MAY_HOLD_A_PLACE or any(map(Path.exists, _sidecars(path)))
     if may_have_place and not (raster and raster.place):
         if has_gdal:

@@ -59,7 +59,9 @@ class PageWindows:
             yield np.full((last - first, self.columns, self.samples), key.nodata, key.dtype)
         elif not self._is_giant:
             handle.seek(offset)
-            yield key.decode(handle.read(length), index, jpegtables=key.jpegtables)[0][0, first:last]
+            content = handle.read(length)
+            tables = {"jpegtables": key.jpegtables, "jpegheader": key.jpegheader}
+            yield key.decode(content, index, **tables)[0][0, first:last]
         else:
             source, offset = (
                 (handle, offset) if key.compression == COMPRESSION.NONE else (self._unpack(index), 0)

@@ -1,0 +1,143 @@
+"""What ``study`` returns and stores: its tidy table, and how that is to be drawn."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from fewsight.core.config import Config
+from fewsight.core.csv_text import unguard, write_csv
+from fewsight.core.errors import FewsightError
+from fewsight.core.results import Record, ScoredResult
+
+RESULTS, LAYOUT = "results.csv", "study.json"
+
+Row: TypeAlias = dict[str, Any]
+"""One score of one cell. A study's axes stand between ``cell`` and ``data_seed``."""
+LEADING = ("experiment", "cell")
+SCORED = ("encoder", "point", "dataset", "part", "category", "protocol", "metric", "label_fraction")
+COSTS = (
+    "step",
+    "epoch",
+    "unique",
+    "exposures",
+    "repetitions",
+    "vendi",
+    "parameters",
+    "flops",
+    "proxy_cost",
+    "seconds",
+)
+_FIGURES = (
+    "value",
+    "low",
+    "high",
+    "deviation",
+    "baseline",
+    "n",
+    "p",
+    "p_adjusted",
+    "gain",
+    "gain_low",
+    "gain_high",
+)
+TRAILING = (
+    "data_seed",
+    "model_seed",
+    *SCORED,
+    *_FIGURES,
+    "versus",
+    *COSTS,
+    "tuned",
+    "note",
+    "headline",
+    "status",
+    "source",
+)
+
+
+class FigureSpec(Config):
+    """A figure, and the table of the same numbers."""
+
+    name: str = Field(pattern=r"^[\w-]+$")
+    title: str = ""
+    experiments: tuple[str, ...] = ()
+    where: dict[str, Any] = Field(default_factory=dict)
+    """Columns, with the value or values to keep."""
+    x: str
+    y: Literal["value", "gain"] = "value"
+    series: tuple[str, ...] = ()
+    panels: tuple[str, ...] = ()
+    kind: Literal["line", "bar"] = "line"
+    log_x: bool = False
+    published: dict[str, list[Any]] = Field(default_factory=dict)
+    """``x``, and for each published series its figures there, in percent; ``nan`` for none."""
+
+
+class StudyLayout(Record):
+    title: str
+    about: str
+    figures: list[FigureSpec]
+    notices: list[str]
+    scaling: str = ""
+    """What the scaling laws found, if they were fitted."""
+
+
+Status: TypeAlias = Literal["done", "new", "started", "stale", "failed", "waiting", "missing data"]
+
+
+class CellReport(Record):
+    name: str
+    experiment: str
+    axes: dict[str, str]
+    data_seed: int
+    model_seed: int
+    status: Status
+    reason: str
+    """Why it failed or is stale."""
+    method: str
+    images: int | None
+    steps: int | None
+    flops: float | None
+    seconds: float | None
+    """A rough estimate of its training on this machine."""
+    folder: str | None
+
+
+class StudyResult(ScoredResult):
+    """``results`` holds the means over seeds, with each arm as the ``encoder``."""
+
+    cells: list[CellReport]
+    missing: list[str]
+    ran: int = 0
+    """The cells that this call worked on."""
+    out: Path | None = None
+    report: Path | None = None
+
+
+def write_study_rows(path: Path, axes: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = [*LEADING, *(axis for axis in axes if axis not in TRAILING), *TRAILING]
+    write_csv(path, columns, ([row.get(column) for column in columns] for row in rows))
+
+
+def read_study_rows(path: Path) -> tuple[list[str], list[Row]]:
+    """The axes, and the rows. An empty number is ``None``."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            header, *lines = csv.reader(file)
+        rows: list[Row] = [dict(zip(map(unguard, header), map(unguard, line), strict=True)) for line in lines]
+        for row in rows:
+            row |= {
+                name: float(row[name]) if row[name] else None
+                for name in (*_FIGURES, *COSTS, "label_fraction")
+            }
+        if lacking := {*LEADING, *TRAILING} - {*header}:
+            raise KeyError(min(lacking))
+        return list(map(unguard, header[len(LEADING) : header.index(TRAILING[0])])), rows
+    except (OSError, ValueError, KeyError, csv.Error) as error:
+        raise FewsightError(
+            f"{path} is missing, or is not a study's table as it was written ({error}). Repeat the "
+            f"study's command, which runs no finished cell again."
+        ) from error

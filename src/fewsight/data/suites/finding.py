@@ -1,0 +1,143 @@
+"""Finding a suite's tasks under a folder, and loading each with its split."""
+
+import sys
+from collections import Counter
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.messages import notify, say
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.assembly import assemble
+from fewsight.data.image_set import ImageSet
+from fewsight.data.layouts.vtab import is_task
+from fewsight.data.layouts.walk import children
+from fewsight.data.listing import Files, Listing
+from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
+from fewsight.data.wording import examples
+
+CATEGORY_FILE = "category.txt"
+_ROUNDING = 0.005
+
+
+def named_suite(name: str) -> Suite:
+    if name not in SUITES:
+        raise unknown_name("suite", name, SUITES)
+    return SUITES[name]
+
+
+def suite_in_vtab_layout(root: Path) -> Suite | None:
+    """VTAB-1k, if most folders here are its tasks; else a suite of whatever tasks there are."""
+    vtab, folders = SUITES["vtab-1k"], [name for name in children(root)[0] if is_task(root / name)]
+    known = {folder for task in vtab.tasks for folder in task.folders}
+    strangers = [name for name in folders if name not in known or (root / name / CATEGORY_FILE).exists()]
+    if 2 * len(strangers) < len(folders):
+        if strangers:
+            notify(
+                f"In {root.name}, these are no tasks of VTAB-1k, and are not scored: {examples(strangers)}."
+            )
+        return vtab
+
+    def category(name: str) -> str:
+        file = root / name / CATEGORY_FILE
+        return file.read_text("utf-8-sig", "replace").strip() if file.is_file() else ""
+
+    tasks = tuple(SuiteTask(name, (name,), "", category=category(name)) for name in folders)
+    return replace(vtab, name=root.name, tasks=tasks) if tasks else None
+
+
+def task_folder(task: SuiteTask, root: Path) -> Path | None:
+    places = [base / folder for base in (root, root / "vtab-1k") for folder in task.folders]
+    is_vtab = task in SUITES["vtab-1k"].tasks
+    return next(
+        (place for place in places if place.is_dir() and is_task(place) == (is_vtab or not task.source)), None
+    )
+
+
+def how_to_get(task: SuiteTask, root: Path) -> str:
+    fetched = "; evaluate --download fetches it" if task.downloads else ""
+    return f"{task.name} is not at {root / task.folders[0]}. It is to be had from {task.source}{fetched}."
+
+
+def download(task: SuiteTask, root: Path) -> None:
+    from torchvision import datasets
+
+    for name, arguments in task.downloads:
+        say(f"Downloading {task.name} into {root}.")
+        try:
+            with redirect_stdout(sys.stderr):
+                getattr(datasets, name)(str(root), download=True, **arguments)
+        # Its downloaders raise whatever the network, an archive or a missing helper package does.
+        except Exception as error:
+            raise FewsightError(
+                f"{task.name} could not be downloaded ({error}). Repeat the command to try again."
+            ) from error
+
+
+def load_task(task: SuiteTask, folder: Path) -> ImageSet:
+    """Split into ``train``, ``test`` and perhaps ``val``. Any draw has a fixed seed, the same for all."""
+    listing = task.read(folder)
+    if task.draws_classes:
+        listing = _with_drawn_classes(task, listing)
+    images = assemble(task.name, listing)
+    if len({*images.splits}) == 1:
+        images = _with_drawn_split(task, images)
+    images = images.subset(
+        [row for row, split in enumerate(images.splits) if split in (None, "train", "val", "test")]
+    )
+    sizes = Counter(images.splits)
+    found = {
+        "training images": len(images) - sizes["test"],
+        "test images": sizes["test"],
+        "classes": len(images.classes),
+    }
+    expected = zip(found.items(), (task.train, task.test, task.classes), strict=True)
+    wrong = [
+        f"{count:,} {what}, not {due:,}"
+        for (what, count), due in expected
+        if due and abs(count - due) > _ROUNDING * due
+    ]
+    if wrong:
+        notify(
+            f"{task.name} has {' and '.join(wrong)} as published, so its score cannot be compared with "
+            f"published ones."
+        )
+    return images
+
+
+def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
+    labels, source = listing.labels or [], listing.source
+    classes = sorted({label for label in labels if label})
+    drawn = set(numpy_generator(0, "suite classes").permutation(classes)[: task.classes].tolist())
+    if not isinstance(source, Files) or not drawn:
+        raise FewsightError(f"{task.name} is drawn from ImageNet in class folders, and those were not found.")
+    notify(
+        f"The classes of {task.name} are not published, so a seeded draw stands in: "
+        f"{examples(sorted(drawn))}."
+    )
+    rows = [row for row, label in enumerate(labels) if label in drawn]
+    names = [source.names[row] for row in rows]
+    splits = listing.splits and [listing.splits[row] for row in rows]
+    return Listing(
+        Files(source.root, names, f"{source.root}#{task.name}"),
+        names,
+        [labels[row] for row in rows],
+        None,
+        splits,
+    )
+
+
+def _with_drawn_split(task: SuiteTask, images: ImageSet) -> ImageSet:
+    notify(
+        f"{task.name} comes without a split, so a seeded {task.test_share:.0%} of each class is the test set."
+    )
+    codes, splits = images.codes(images.classes), np.full(len(images), "train", object)
+    order = numpy_generator(0, "suite split").permutation(len(images))
+    for code in range(len(images.classes)):
+        rows = order[codes[order] == code]
+        tested, unused = (round(len(rows) * share) for share in (task.test_share, task.validation_share))
+        splits[rows[:tested]], splits[rows[tested : tested + unused]] = "test", "unused"
+    return replace(images, splits=splits.tolist())

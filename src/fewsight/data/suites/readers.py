@@ -1,0 +1,91 @@
+"""The layouts in which benchmark sets are distributed, as listings with their splits."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from fewsight.data.layouts.folder import list_folder
+from fewsight.data.layouts.list_files import lines_of, reading_index
+from fewsight.data.listing import Files, Listing
+from fewsight.data.names import unique_names
+
+Reader = Callable[[Path], Listing]
+_Items = Iterable[tuple[str, str]]
+
+
+def _indexed(root: Path, indexes: dict[str, str], items: Callable[[Path], _Items]) -> Listing:
+    """``indexes`` gives each index file's split. A set that was sorted into class folders is read as that."""
+    if not (root / next(iter(indexes))).is_file():
+        return list_folder(root)
+    rows = []
+    for index, split in indexes.items():
+        with reading_index(root / index):
+            rows += [(path, label, split) for path, label in items(root / index)]
+    names, labels, splits = map(list, zip(*rows, strict=True)) if rows else ([], [], [])
+    return Listing(Files(root, names), unique_names(names), labels, None, splits)
+
+
+def food101(root: Path) -> Listing:
+    def items(index: Path) -> _Items:
+        return ((f"images/{line}.jpg", line.partition("/")[0]) for line in lines_of(index))
+
+    return _indexed(root, {"meta/train.txt": "train", "meta/test.txt": "test"}, items)
+
+
+def dtd(root: Path) -> Listing:
+    """The first of its ten partitions."""
+
+    def items(index: Path) -> _Items:
+        return ((f"images/{line}", line.partition("/")[0]) for line in lines_of(index))
+
+    return _indexed(root, {f"labels/{split}1.txt": split for split in ("train", "val", "test")}, items)
+
+
+def pets(root: Path) -> Listing:
+    def items(index: Path) -> _Items:
+        names = (line.split()[0] for line in lines_of(index))
+        return ((f"images/{name}.jpg", name.rpartition("_")[0]) for name in names)
+
+    return _indexed(root, {"annotations/trainval.txt": "train", "annotations/test.txt": "test"}, items)
+
+
+def cars(root: Path) -> Listing:
+    from scipy.io import loadmat
+
+    def items(index: Path) -> _Items:
+        folder = "cars_test" if "test" in index.name else "cars_train"
+        return (
+            (f"{folder}/{row['fname']}", str(row["class"]))
+            for row in loadmat(index, squeeze_me=True)["annotations"]
+        )
+
+    return _indexed(
+        root, {"devkit/cars_train_annos.mat": "train", "cars_test_annos_withlabels.mat": "test"}, items
+    )
+
+
+def inaturalist(root: Path) -> Listing:
+    def items(index: Path) -> _Items:
+        content = json.loads(index.read_bytes())
+        species = {row["image_id"]: row["category_id"] for row in content["annotations"]}
+        return ((image["file_name"], str(species[image["id"]])) for image in content["images"])
+
+    return _indexed(root, {"train2018.json": "train", "val2018.json": "test"}, items)
+
+
+def infograph(root: Path) -> Listing:
+    def items(index: Path) -> _Items:
+        paths = (line.rsplit(maxsplit=1)[0] for line in lines_of(index))
+        return ((path, path.split("/")[1]) for path in paths)
+
+    return _indexed(root, {"infograph_train.txt": "train", "infograph_test.txt": "test"}, items)
+
+
+def scored_on_validation(root: Path) -> Listing:
+    """For sets whose published figures are of their validation split. Any other split is set aside."""
+    listing = list_folder(root)
+    if "val" not in (splits := listing.splits or []):
+        return listing
+    renamed = {None: None, "train": "train", "val": "test"}
+    return replace(listing, splits=[renamed.get(split, "unused") for split in splits])

@@ -1,0 +1,115 @@
+"""Sums and statistics over the whole batch of a step, when each process holds a part of it.
+
+Outside :func:`spread_over_processes`, each of these is the plain operation. Losses follow one rule: the
+mean of the processes' losses is the loss of the whole batch, so their gradients are averaged.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fewsight.core import team
+
+_own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
+
+
+@contextmanager
+def spread_over_processes(own_images: int) -> Iterator[None]:
+    token = _own_images.set(own_images if team.size() > 1 else 0)
+    try:
+        yield
+    finally:
+        _own_images.reset(token)
+
+
+def is_spread() -> bool:
+    return bool(_own_images.get())
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return _Summed.forward(context, gradients[0])
+
+
+def summed(x: torch.Tensor) -> torch.Tensor:
+    """Over the processes, with its gradient."""
+    return _Summed.apply(x) if is_spread() else x
+
+
+def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    """Every process's rows, in order, with their gradient."""
+    if not is_spread():
+        return x
+    parts = [x if rank == team.rank() else torch.zeros_like(x) for rank in range(team.size())]
+    return summed(torch.cat(parts, dim))
+
+
+def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
+    """Down the rows of [n, K], without a gradient. A process may have no rows."""
+    if not is_spread():
+        return x.log_softmax(dim=0)
+    return x - gathered(x.logsumexp(dim=0, keepdim=True).clamp(min=-1e30)).logsumexp(dim=0)
+
+
+def uniform_rows(count: int) -> torch.Tensor:
+    """A draw for each of V·B rows, the same as one process with the whole batch would give them."""
+    if not (own := _own_images.get()):
+        return torch.rand(count)
+    return torch.rand(count // own, team.size(), own)[:, team.rank()].flatten()
+
+
+def average_gradients(gradients: Sequence[torch.Tensor]) -> None:
+    if is_spread():
+        flat = summed(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(team.size())
+        for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(mean.view(gradient.shape))
+
+
+def _batch_norm(
+    x: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    momentum: float,
+    eps: float,
+    **_: Any,
+) -> torch.Tensor:
+    axes, shape, values = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)], x.float()
+    totals = summed(functional.pad(values.sum(axes), (0, 1), value=x.numel() / x.shape[1]))
+    mean, count = totals[:-1] / totals[-1].detach(), totals[-1].detach()
+    centred = values - mean.view(shape)
+    variance = summed(centred.square().sum(axes)) / count
+    if running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.detach(), momentum)
+        running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    return (centred * scale.view(shape) + (0 if bias is None else bias.view(shape))).to(x.dtype)
+
+
+class GlobalBatchNorm(TorchFunctionMode):
+    """Makes every batch norm, timm's own kinds included, use the whole batch. SyncBatchNorm needs a GPU."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is functional.batch_norm and kwargs and kwargs["training"]:
+            return _batch_norm(*args, **kwargs)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,57 @@
+"""A table as Markdown and as LaTeX, in which users' text stays text."""
+
+import re
+
+from fewsight.reporting.tables import TextTable
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+}
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+
+def markdown_table(table: TextTable) -> str:
+    lines = [
+        map(markdown_text, table.header),
+        ["---"] * len(table.header),
+        *(map(markdown_text, row) for row in table.rows),
+    ]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def latex_table(table: TextTable) -> str:
+    """For the package booktabs."""
+
+    def line(cells: list[str]) -> str:
+        escaped = (
+            re.sub(
+                r"[\\~^<>|\[&%$#_{}]",
+                lambda mark: _LATEX.get(mark[0], f"\\{mark[0]}"),
+                " ".join(cell.split()),
+            )
+            for cell in cells
+        )
+        return " & ".join(escaped) + r" \\"
+
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
+    return "\n".join(
+        [
+            opening,
+            r"\toprule",
+            line(table.header),
+            r"\midrule",
+            *map(line, table.rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""How ``study`` plans its cells, runs one, and collects what they found."""

@@ -1,0 +1,245 @@
+"""A cell's images, and its training: to checkpoints, along branches and to its end."""
+
+import copy
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from fewsight.core import team
+from fewsight.core.budget import Budget
+from fewsight.core.config import build_config
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import cache_root, write_json
+from fewsight.core.recipe_files import read_recipe
+from fewsight.core.run_folder import claim
+from fewsight.core.training_result import Exposure
+from fewsight.curation.hierarchy import CurationConfig
+from fewsight.curation.sampling import random_sample, stratified_sample
+from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.data.bands import parse_bands
+from fewsight.data.image_set import ImageSet
+from fewsight.data.scaling import PixelScaling
+from fewsight.methods.registry import parse_method
+from fewsight.nn.weights import write_tensors
+from fewsight.probes.splits import hold_out, label_subset
+from fewsight.studies.cells import END, CellFolder, Job
+from fewsight.studies.spec import CellOptions
+from fewsight.train.checkpoint import CHECKPOINT, TrainingState
+from fewsight.train.loop import Milestone
+from fewsight.train.step import Trainer
+from fewsight.workflows.branching import BRANCHES, branches_of, start_from_fork
+from fewsight.workflows.continuing import load_init
+from fewsight.workflows.cost import proxy_cost
+from fewsight.workflows.curating import Curator
+from fewsight.workflows.pool_features import pool_features
+from fewsight.workflows.recipe import Recipe, Request
+from fewsight.workflows.splitting import Split
+from fewsight.workflows.studying.sources import Sources
+from fewsight.workflows.teaching import with_teacher
+from fewsight.workflows.training import Training
+
+FACTS, HEAD = "facts.json", "head.safetensors"
+
+
+def request_of(settings: dict[str, Any]) -> Request:
+    return Request.read(
+        overrides={key: value for key, value in settings.items() if not key.startswith("curation.")}
+    )
+
+
+def curation_of(options: CellOptions, settings: dict[str, Any], sources: Sources) -> CurationConfig:
+    recipe = (
+        read_recipe(sources.file_or_name(options.curation_recipe), "curation")
+        if options.curation_recipe
+        else None
+    )
+    own = {
+        key.removeprefix("curation."): value for key, value in settings.items() if key.startswith("curation.")
+    }
+    return build_config(CurationConfig, recipe, own)
+
+
+def usable_pool(split: Split[ImageSet], request: Request, holds_out: bool) -> ImageSet:
+    """For a method that learns from labels: the labelled images, less any that a choice is to be made on."""
+    if not parse_method(request.method)[0].needs_labels:
+        return split.pool
+    bank = split.bank
+    if len(split.classes) < 2:
+        raise FewsightError(
+            f"{request.method} needs labels of two or more classes, and {split.pool.name} lacks them."
+        )
+    return (
+        bank.subset(np.flatnonzero(~np.isin(bank.digests, validation_images(split).digests)))
+        if holds_out
+        else bank
+    )
+
+
+def validation_images(split: Split[ImageSet]) -> ImageSet:
+    """Those that a study's probes are validated on."""
+    if len(split.validation):
+        return split.validation
+    bank = split.bank
+    held = np.array([path in split.tuning_paths for path in bank.paths])
+    return bank.subset(
+        np.flatnonzero(held if held.any() else hold_out(bank.codes(split.classes), bank.units(), 0.2, 0))
+    )
+
+
+def baseline_rows(pool: ImageSet, options: CellOptions, request: Request, seed: int) -> np.ndarray:
+    """The subset, by any selection that needs no features."""
+    if options.subset > len(pool):
+        raise FewsightError(
+            f"subset is {options.subset:,}, and {pool.name} has only {len(pool):,} training images."
+        )
+    size, codes = options.subset or len(pool), pool.codes(pool.classes)
+    rows = (
+        stratified_sample(codes, size, seed)
+        if options.selection == "stratified"
+        else random_sample(len(pool), size, seed)
+    )
+    fraction = getattr(request.method_config(), "label_fraction", 1)
+    return rows if fraction == 1 else rows[label_subset(codes[rows], fraction, seed)]
+
+
+def shared_features(
+    pool: ImageSet, encoder: str, options: CellOptions, sources: Sources, device: torch.device
+) -> np.ndarray:
+    """Of the whole pool. The first cell to need them computes them, and the others wait."""
+    cache_root().mkdir(parents=True, exist_ok=True)
+    with FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
+        return pool_features(
+            pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
+        ).matrix
+
+
+def training_on(
+    images: ImageSet,
+    classes: list[str],
+    options: CellOptions,
+    request: Request,
+    seed: int,
+    sources: Sources,
+    device: torch.device,
+) -> Training:
+    bands, init, teacher = parse_bands(options.bands or None), None, None
+    if options.init:
+        init = load_init(sources.file_or_name(options.init), request, images, 0, bands, device)
+    if options.teacher:
+        spec, scaling = sources.file_or_name(options.teacher), PixelScaling.fit(images)
+        request, teacher = with_teacher(request, spec, images, scaling, bands, device)
+    return Training.of(request, images, classes, seed, device, init, teacher)
+
+
+def training_for(job: Job, sources: Sources, device: torch.device) -> tuple[Training, float | None]:
+    """Also the Vendi score of its images, if that was asked for."""
+    options, request, score = job.options, request_of(job.settings), None
+    split = sources.split(options.data, options.test)
+    if split.pool.fingerprint() != job.identity["data"]["images"]:
+        raise FewsightError(
+            f"{options.data} has changed since this cell was planned. Repeat the study's command."
+        )
+    pool = usable_pool(split, request, job.holds_out)
+    rows = baseline_rows(pool, options, request, job.data_seed)
+    if options.selection == "balanced" and len(rows) < len(pool):
+        matrix = shared_features(pool, options.curate_by, options, sources, device)
+        rows = Curator.of(
+            pool, matrix, curation_of(options, job.settings, sources), job.data_seed, device
+        ).balanced(len(rows))
+    if encoder := job.settings.get("probe.diversity"):
+        matrix = shared_features(pool, encoder, options, sources, device)
+        score = vendi(matrix, counted) if len(counted := np.intersect1d(rows, nonzero_rows(matrix))) else None
+    training = training_on(
+        pool.subset(rows), split.classes, options, request, job.model_seed, sources, device
+    )
+    return replace(training, data_seed=job.data_seed), score
+
+
+def checkpoint_steps(options: CellOptions, recipe: Recipe, images: int) -> dict[str, int]:
+    """By name, in order. One at the very end is that end."""
+    total, steps = recipe.timeline(images).steps, {}
+    for text in options.checkpoints:
+        if text.endswith("%"):
+            steps[text.replace("%", "percent")] = step = max(1, round(total * _share(text)))
+        elif (budget := Budget.parse(text)).is_time:
+            raise FewsightError(f"The checkpoint {text} is a time. Write it like 100epochs, 500steps or 25%.")
+        else:
+            steps[str(budget)] = step = budget.steps(images, recipe.optim.batch_size)
+        if step > total:
+            raise FewsightError(f"The checkpoint {text} is step {step:,}, and the run has only {total:,}.")
+    return {name: step for name, step in sorted(steps.items(), key=lambda pair: pair[1]) if step < total}
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text[:-1]) / 100
+    except ValueError:
+        raise FewsightError(f"The checkpoint {text} is not a share. Write it like 25%.") from None
+
+
+def branch_point(budget: str) -> str:
+    return f"branch-{budget}"
+
+
+def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+    if all((cell.point(point) / FACTS).exists() for point in job.points):
+        return
+    training, score = training_for(job, sources, device)
+    team.tell("training", cell.path)
+    recipe, folder = training.recipe(), cell.path / "training"
+    keep = partial(_keep, training, recipe, score)
+    branches = branches_of(recipe, len(training.images), job.options.branches)
+    steps = checkpoint_steps(job.options, recipe, len(training.images))
+    milestones = [Milestone(step, partial(keep, cell.point(name))) for name, step in steps.items()]
+    milestones += [Milestone(branch.fork_step, partial(branch.save_fork, folder)) for branch in branches]
+    if not all((cell.point(point) / FACTS).exists() for point in (END, *steps)):
+        if (folder / CHECKPOINT).exists() and (cell.point(END) / FACTS).exists():
+            (folder / CHECKPOINT).unlink()
+        trainer, _, state = training.run(folder, lambda: 0, milestones)
+        keep(cell.point(END), trainer, state)
+    for branch in branches:
+        if not ((point := cell.point(branch_point(branch.budget))) / FACTS).exists():
+            start_from_fork(branch.fork_folder(folder), own := folder / BRANCHES / branch.budget)
+            request = Request.read(overrides=branch.recipe.model_dump(exclude_none=True))
+            trainer, _, state = replace(training, request=request).run(own, lambda: 0)
+            keep(point, trainer, state)
+        shutil.rmtree(branch.fork_folder(folder), ignore_errors=True)
+    for checkpoint in folder.rglob(CHECKPOINT):
+        checkpoint.unlink()
+
+
+def _keep(
+    training: Training,
+    recipe: Recipe,
+    vendi_score: float | None,
+    folder: Path,
+    trainer: Trainer,
+    state: TrainingState,
+) -> None:
+    """Each is an output folder of its own, which ``--encoder`` and ``--init`` take."""
+    method, batch = trainer.method, recipe.optim.batch_size
+    encoder = training.encoder("trained", copy.deepcopy(method.encoder()), recipe)
+    epochs, exposures = state.done / (len(training.images) // batch), state.done * batch
+    facts = Exposure.of(len(training.images.distinct_rows()), exposures, vendi_score).model_dump() | {
+        "step": state.done,
+        "epoch": epochs,
+        "parameters": encoder.parameter_count,
+        "flops": 2 * method.macs() * exposures,
+        "proxy_cost": proxy_cost(recipe, method, len(training.images), epochs).cost,
+        "seconds": state.seconds,
+        "warnings": [
+            *state.collapses,
+            *[f"{len(state.skipped)} steps were not finite."] * bool(state.skipped),
+        ],
+    }
+    with claim(folder, "encoder", {}):
+        encoder.save(folder)
+        if (head := method.classifier()) is not None:
+            write_tensors(folder / HEAD, head.state_dict(), {"classes": training.classes})
+        write_json(folder / FACTS, facts)

@@ -1,0 +1,117 @@
+"""The data that a study names: found, loaded once, and split in the same way for every cell."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.data.image_set import ImageSet
+from fewsight.data.loading import load_images
+from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
+from fewsight.data.suites.finding import how_to_get, task_folder
+from fewsight.data.suites.made import MADE, made_folder
+from fewsight.studies.spec import CellOptions, Evaluation
+from fewsight.workflows.splitting import Split, split_data
+from fewsight.workflows.suite_tasks import suite_at, task_split
+
+_TEST_SHARE = 0.2
+
+
+class MissingData(FewsightError):
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines
+
+
+@dataclass
+class Sources:
+    home: Path | None
+    data_root: Path | None
+    _splits: dict[tuple[object, ...], Split[ImageSet]] = field(default_factory=dict)
+    _made: dict[str, Path] = field(default_factory=dict)
+
+    def path(self, name: str) -> Path:
+        """Beside the study file, or else under FEWSIGHT_DATA, or else here."""
+        if name.startswith("made:"):
+            return self._made_folder(name.removeprefix("made:"))
+        if (found := self.existing(name)) is None:
+            root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
+            raise MissingData(f"{name} is not {'beside the study or ' * bool(self.home)}under {root}.")
+        return found
+
+    def existing(self, name: str) -> Path | None:
+        places = (base / Path(name).expanduser() for base in (self.home, self.data_root, Path.cwd()) if base)
+        return next(filter(Path.exists, places), None)
+
+    def file_or_name(self, name: str) -> str:
+        """Of a recipe or a model, which may lie beside the study."""
+        return str(self.home / name) if name and self.home and (self.home / name).exists() else name
+
+    def _made_folder(self, name: str) -> Path:
+        if name not in MADE:
+            raise unknown_name("made data set", name, MADE)
+        if name not in self._made:
+            for source in MADE[name][1]:
+                if not (self._root() / source).is_dir():
+                    raise MissingData(f"{source} is not under FEWSIGHT_DATA ({self.data_root or 'not set'}).")
+            self._made[name] = made_folder(name, self._root())
+        return self._made[name]
+
+    def _root(self) -> Path:
+        return self.data_root or self.home or Path.cwd()
+
+    def split(self, data: str, test: str = "") -> Split[ImageSet]:
+        """``data`` is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves what is held out."""
+        if (task := named_task(data)) is not None:
+            return self._task_split(task, self._root())
+        if (data, test) not in self._splits:
+            images, held = (load_images(self.path(name)) if name else None for name in (data, test))
+            assert images is not None
+            split = split_data(images, None, held, _TEST_SHARE, seed=0)
+            self._splits[data, test] = replace(
+                split, test=replace(split.test, name=images.name.removesuffix("/train"))
+            )
+        return self._splits[data, test]
+
+    def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageSet]:
+        if task_folder(task, root) is None:
+            raise MissingData(how_to_get(task, root))
+        if (key := (task.name, task.folders, root)) not in self._splits:
+            self._splits[key] = task_split(task, root)
+        return self._splits[key]
+
+    def suite(self, evaluation: Evaluation) -> tuple[Suite, Path] | None:
+        if not evaluation.suite:
+            return None
+        if evaluation.suite in SUITES:
+            return SUITES[evaluation.suite], self._root()
+        if (found := suite_at(root := self.path(evaluation.suite), None)) is None:
+            raise FewsightError(
+                f"{root} holds no tasks in VTAB's layout. Name such a folder, or one of {', '.join(SUITES)}."
+            )
+        return found, root
+
+    def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageSet]]:
+        if (found := self.suite(evaluation)) is None:
+            return [
+                self.split(
+                    evaluation.data or options.data, evaluation.test or options.test * (not evaluation.data)
+                )
+            ]
+        suite, root = found
+        for name in evaluation.tasks:
+            if name not in (known := [task.name for task in suite.tasks]):
+                raise unknown_name(f"task of {suite.name}", name, known)
+        tasks = [task for task in suite.tasks if task.name in evaluation.tasks or not evaluation.tasks]
+        if absent := [how_to_get(task, root) for task in tasks if task_folder(task, root) is None]:
+            raise MissingData(*absent)
+        return [self._task_split(task, root) for task in tasks]
+
+
+def named_task(name: str) -> SuiteTask | None:
+    suite, colon, task = name.partition(":")
+    if not colon or suite not in SUITES:
+        return None
+    tasks = {each.name: each for each in SUITES[suite].tasks}
+    if task not in tasks:
+        raise unknown_name(f"task of {suite}", task, tasks)
+    return tasks[task]

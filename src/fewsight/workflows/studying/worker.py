@@ -1,0 +1,78 @@
+"""Running one stored cell: in this process, in a worker of the local executor, or in a Slurm job."""
+
+import sys
+import traceback
+from contextlib import ExitStack, redirect_stderr
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from fewsight.core.devices import resolve_device
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import unwritable
+from fewsight.core.messages import collect_notices
+from fewsight.studies.cells import CellFolder, Job
+from fewsight.studies.local import serve
+from fewsight.workflows.following import as_a_team
+from fewsight.workflows.studying.cell_scoring import run_comparison, score_point
+from fewsight.workflows.studying.cell_training import train_cell, training_for
+from fewsight.workflows.studying.sources import Sources
+from fewsight.workflows.training import Training
+
+
+@cache
+def _kept_sources(home: str | None, data_root: str | None) -> Sources:
+    """A worker reads each data set once, however many cells it runs."""
+    return Sources(Path(home) if home else None, Path(data_root) if data_root else None)
+
+
+def run_cell(study: Path, device: str, key: str, sources: Sources | None = None) -> None:
+    """A failure is written to the cell's folder, and stops nothing else."""
+    cell, where = CellFolder.of(study, key), resolve_device(device)
+    as_a_team(where, partial(_lead, cell, where, sources), partial(followed_training, where))
+
+
+def followed_training(device: torch.device, folder: Path) -> Training:
+    job = CellFolder(folder).read_job()
+    return training_for(job, _kept_sources(job.home, job.data_root), device)[0]
+
+
+def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> None:
+    with cell.held(), ExitStack() as stack:
+        job = cell.read_job()
+        try:
+            log = stack.enter_context(
+                cell.log.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+            )
+        except OSError as error:
+            raise unwritable(cell.log, error) from error
+        stack.enter_context(redirect_stderr(log))
+        stack.enter_context(collect_notices(is_apart=True))
+        cell.record_failure("")
+        try:
+            _work(cell, job, sources or _kept_sources(job.home, job.data_root), device)
+        except FewsightError as error:
+            cell.record_failure(str(error))
+        # A user's own method can raise anything.
+        except Exception as error:
+            traceback.print_exc()
+            cell.record_failure(f"{type(error).__name__}: {error}. The traceback is in {cell.log}.")
+
+
+def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+    if cell.is_done(job):
+        return
+    if job.options.task != "pretrain":
+        run_comparison(cell, job, sources, device)
+        return
+    if not job.options.encoder:
+        train_cell(cell, job, sources, device)
+    for point in job.points:
+        for scoring in job.scorings:
+            if not cell.scores(point, scoring).exists():
+                score_point(cell, job, point, scoring, sources, device)
+
+
+if __name__ == "__main__":
+    serve(partial(run_cell, Path(sys.argv[1]), sys.argv[2]))

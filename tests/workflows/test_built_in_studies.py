@@ -1,0 +1,100 @@
+from collections import Counter
+from itertools import product
+
+import pytest
+
+import fewsight
+from fewsight.core.recipe_files import built_in_recipes
+from fewsight.studies.spec import read_study
+
+FULL = ["beyond-data-size", "dino-multi-crop", "graph-consistency", "method-cost", "objective-matters"]
+
+
+@pytest.fixture
+def cells_of(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWSIGHT_DATA", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def dry_run(name, missing):
+        result = cli("study", name, "--dry-run", "--json").json
+        assert all(any(word in line for line in result["missing"]) for word in missing), result["missing"]
+        assert {cell["status"] for cell in result["cells"]} == {"missing data"}
+        return result["cells"]
+
+    return dry_run
+
+
+def grid(cells, experiment, *axes):
+    return Counter(
+        tuple(cell["axes"].get(axis) for axis in axes) for cell in cells if cell["experiment"] == experiment
+    )
+
+
+def test_every_study_has_a_small_twin_with_its_published_figures():
+    assert built_in_recipes("studies") == sorted([*FULL, *(f"{name}-small" for name in FULL)])
+    for name in FULL:
+        full, small = (
+            {figure.name: figure.published for figure in read_study(each).figures}
+            for each in (name, f"{name}-small")
+        )
+        assert {key: str(small.get(key)) for key in full} == {key: str(value) for key, value in full.items()}
+
+
+def test_dino_multi_crop(cells_of):
+    cells = cells_of("dino-multi-crop", ["tiny-imagenet-200", "cifar10", "smallnorb_ele"])
+    sizes = [str(1000 * size) for size in (1, 2, 4, 8, 16, 32, 64, 100)]
+    expected = {(crops, size): 3 if crops == "6" else 1 for crops, size in product("046", sizes)}
+    assert grid(cells, "data", "views.local_crops", "subset") == expected | {(None, None): 3}
+    assert grid(cells, "duration", "views.local_crops") == {("0",): 3, ("6",): 2, ("8",): 1}
+    steps = {cell["images"]: cell["steps"] for cell in cells if cell["experiment"] == "data"}
+    assert (steps[1000], steps[100_000]) == (600, 78_000) and cells[-1]["method"] == "supervised"
+    assert {(cell["data_seed"], cell["model_seed"]) for cell in cells} == {(42, 0), (43, 1), (44, 2)}
+
+
+def test_graph_consistency(cells_of):
+    cells = cells_of("graph-consistency", ["imagenet-25", "resisc45", "caltech256", "food101"])
+    counts = {
+        "methods": 30,
+        "labels": 6,
+        "from-scratch": 20,
+        "patch-mean": 12,
+        "neighbours": 9,
+        "layer": 4,
+        "head": 6,
+        "weights": 6,
+    }
+    assert Counter(cell["experiment"] for cell in cells) == counts
+    assert {cell["method"] for cell in cells[:30]} == {"byol", "simclr", "barlow", "dino", "dino+sgc"}
+    assert {int(k) for (k,) in grid(cells, "head", "sgc.outputs")} == {512, 1024, 4096, 16384, 65536, 262144}
+    assert {int(k) for (k,) in grid(cells, "neighbours", "sgc.neighbours")} == {3, 5, 10, 20, 30}
+    assert cells[-1]["steps"] == 300 * (32_285 // 128)
+
+
+def test_objective_matters(cells_of):
+    assert [cell["method"] for cell in cells_of("objective-matters", ["emeralds-edited"])] == [
+        "compare",
+        "sensitivity",
+    ]
+    probes = read_study("objective-matters").experiments[0].settings
+    assert (len(probes["encoders"]), len(probes["probes"]), probes["permutations"]) == (6, 4, 1000)
+
+
+def test_beyond_data_size(cells_of):
+    cells = cells_of("beyond-data-size", ["maxar-tiles", "uc-merced", "brick-kiln"])
+    # The trunk, and the last tenth of each branch, at a batch of 1,600.
+    assert [(cell["images"], cell["steps"]) for cell in cells[:2]] == [
+        (n, (400 + 75) * 625) for n in (51_197_237, 750_000)
+    ]
+    assert {cell["steps"] for cell in cells[2:]} == {(50 + 10) * 625} and len(cells) == 10
+
+
+def test_method_cost(cells_of):
+    cells = cells_of("method-cost", ["imagenet-21k", "dfn-2b", "infograph"])
+    assert [cell["method"] for cell in cells] == ["dino", "ibot", "beit", "mae", "aim", "xtra"]
+    assert [round(cell["images"] / 1e6) for cell in cells] == [1, 1, 14, 1, 2000, 14]
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("name", FULL)
+def test_the_small_twins_find_their_data(name, real_data):
+    assert {cell.status for cell in fewsight.study(f"{name}-small", dry_run=True).cells} <= {"new", "waiting"}
