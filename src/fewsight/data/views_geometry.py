@@ -73,10 +73,16 @@ def _crop_weights(
 
 
 def _separable(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
-    """``down`` and ``across`` are [B, before, after]."""
+    """``down`` and ``across`` are [B, before, after]. Images that lie row by row in memory are quickest."""
     count, bands, height, _ = images.shape
-    narrowed = torch.bmm(images.reshape(count, bands * height, -1), across)
-    return down.mT[:, None] @ narrowed.view(count, bands, height, -1)
+    narrowed = torch.bmm(images.transpose(1, 2).reshape(count, height * bands, -1), across.to(images.dtype))
+    result = torch.bmm(down.mT.to(images.dtype), narrowed.view(count, height, -1))
+    return (
+        result.unflatten(2, (bands, -1))
+        .transpose(1, 2)
+        .to(torch.float32, memory_format=torch.contiguous_format)
+        .contiguous()
+    )
 
 
 def resized_crop(images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.ndarray) -> torch.Tensor:

@@ -13,14 +13,15 @@ def unit_images(pixels: np.ndarray, scaling: PixelScaling, device: torch.device)
 
 
 def sendable(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
-    """[B, C, S, S]: as bytes where they need no scaling, because those are a quarter of the size."""
+    """[B, S, C, S]: as bytes where they need no scaling, because those are a quarter of the size."""
     is_plain = pixels.dtype == np.uint8 and scaling.is_identity
-    # NumPy transposes bytes several times faster than PyTorch does.
-    return to_device((pixels if is_plain else scaling.to_unit(pixels)).transpose(0, 3, 1, 2), device)
+    # NumPy transposes bytes several times faster than PyTorch does. Cropping wants each row's bands together.
+    return to_device((pixels if is_plain else scaling.to_unit(pixels)).transpose(0, 1, 3, 2), device)
 
 
-def as_unit(images: torch.Tensor) -> torch.Tensor:
-    return images.float().div_(255) if images.dtype == torch.uint8 else images
+def as_unit(images: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """From :func:`sendable` to [B, C, S, S] in 0..1. Only bytes take ``dtype``; deeper values need more."""
+    return (images.to(dtype).mul_(1 / 255) if images.dtype == torch.uint8 else images).transpose(1, 2)
 
 
 def _per_band(images: torch.Tensor, values: tuple[float, ...]) -> torch.Tensor:

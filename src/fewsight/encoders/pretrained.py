@@ -1,5 +1,6 @@
 """Frozen encoders from transformers and timm, by name or from a folder."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -10,16 +11,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fewsight.core.devices import seeded
+from fewsight.core.allocator import keep_freed_memory
+from fewsight.core.devices import has_fast_bf16, seeded
 from fewsight.core.messages import progress
 from fewsight.data.bands import to_rgb8
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pooling_suffix import split_pooling
-from fewsight.encoders.pretrained_parts import Hidden, Parts, pool
+from fewsight.encoders.pretrained_parts import Parts, pool
 from fewsight.encoders.pretrained_source import explained, find_source
+from fewsight.nn.vit import VisionTransformer
 
-_BATCH = 16
+# Small batches stay in a CPU's cache; large ones keep an accelerator busy.
+_BATCH = {"cpu": 8, "mps": 32, "cuda": 128}
 _PIXELS_AT_ONCE = 50_000_000
 
 
@@ -63,14 +67,29 @@ class PretrainedEncoder:
         ).hexdigest()
 
     def embed(self, images: ImageSet) -> np.ndarray:
-        return self._run(images, lambda hidden: pool(hidden, self.pooling))
+        if self.pooling == "cls" and isinstance(self.backbone.model, VisionTransformer):
+            return self._run(images, lambda pixel_values: self.backbone.model.pooled(pixel_values))
+        return self._run(images, lambda **inputs: pool(self.backbone(**inputs), self.pooling))
+
+    def quick(self) -> "PretrainedEncoder":
+        """A bfloat16 copy where that is faster. Its features are a few percent off."""
+        if not has_fast_bf16(self.device):
+            return self
+        twin = copy.copy(self)
+        twin._weights_digest, twin.backbone = (
+            f"{self._weights_digest} bf16",
+            copy.deepcopy(self.backbone).bfloat16(),
+        )
+        return twin
 
     def tokens(self, images: ImageSet) -> np.ndarray:
         """[n, N, D] patch tokens."""
-        return self._run(images, lambda hidden: hidden.patches)
+        return self._run(images, lambda **inputs: self.backbone(**inputs).patches)
 
-    def _run(self, images: ImageSet, keep: Callable[[Hidden], Tensor]) -> np.ndarray:
-        size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH))
+    def _run(self, images: ImageSet, network: Callable[..., Tensor]) -> np.ndarray:
+        size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH[self.device.type]))
+        dtype = next(self.backbone.parameters()).dtype
+        keep_freed_memory()
         batches = []
         with torch.inference_mode(), progress(f"Embedding with {self.name}", len(images)) as advance:
             for start in range(0, len(images), size):
@@ -79,10 +98,11 @@ class PretrainedEncoder:
                     Image.fromarray(to_rgb8(images.read(row), self.scaling, self.bands)) for row in rows
                 ]
                 inputs = {
-                    key: value.to(self.device) for key, value in self.preprocessing.apply(pictures).items()
+                    key: value.to(self.device, dtype if value.is_floating_point() else None)
+                    for key, value in self.preprocessing.apply(pictures).items()
                 }
                 # A copy, or each class token would keep its whole batch of tokens alive.
-                batches.append(keep(self.backbone(**inputs)).cpu().numpy().copy())
+                batches.append(network(**inputs).float().cpu().numpy().copy())
                 advance(len(rows))
         return np.concatenate(batches)
 
@@ -100,9 +120,13 @@ def load_pretrained(
     # Building a model draws initial weights, which must not disturb the caller's random state.
     with explained(name), seeded(0, "pretrained"):
         if source.is_timm:
-            from fewsight.encoders.pretrained_timm import load_timm as load
+            from fewsight.encoders.pretrained_timm import load_timm
+
+            parts = load_timm(source)
         else:
-            from fewsight.encoders.pretrained_transformers import load_transformers as load
-        parts = load(source)
+            from fewsight.encoders.pretrained_own_vit import load_own_vit
+            from fewsight.encoders.pretrained_transformers import load_transformers
+
+            parts = (pooling != "head" and load_own_vit(source)) or load_transformers(source)
     parts = parts._replace(pooling=pooling or parts.pooling)
     return PretrainedEncoder(spec, parts, scaling, bands, device or torch.device("cpu"))

@@ -113,14 +113,18 @@ def load_transformers(source: Source) -> Parts:
             raise FewsightError(
                 f"The encoder '{source.name}' takes {bands} bands. Name one for colour images."
             )
-        processor = _processor(source, family, model.config)
-    preprocessing = Preprocessing(
+    return Parts(preprocessing_of(source, model.config), TransformersBackbone(model, family), family.pooling)
+
+
+def preprocessing_of(source: Source, config: Any) -> Preprocessing:
+    with _quiet():
+        processor = _processor(source, _family(source), config)
+    return Preprocessing(
         lambda pictures: processor(images=list(pictures), return_tensors="pt"),
         tuple(processor.image_mean),
         tuple(processor.image_std),
         {key: value for key, value in processor.to_dict().items() if key in _PROCESSOR_SETTINGS},
     )
-    return Parts(preprocessing, TransformersBackbone(model, family), family.pooling)
 
 
 def _family(source: Source) -> Family:

@@ -28,6 +28,8 @@ from fewsight.nn.heads import DinoHead
 
 _UNIFORM_ENTROPY = 0.998
 _ONE_PROTOTYPE = 1.2
+# Smaller shares change nothing, but as denormal numbers they would slow everything after them.
+_LEAST_LOG_SHARE = -50.0
 
 
 class DinoConfig(Config):
@@ -53,17 +55,39 @@ def dino_loss(student: torch.Tensor, targets: torch.Tensor, temperature: float) 
     Equal to the mean, over images and pairs (i, j) with j ≠ i, of
     ``-(targets[i] * log_softmax(student[j] / temperature)).sum(-1)``.
     """
-    log_p = (student / temperature).log_softmax(dim=-1)
-    other_views = log_p.sum(dim=0) - log_p[: len(targets)]
-    return -(targets * other_views).sum(dim=-1).mean() / (len(student) - 1)
+    return _ViewsLoss.apply(student, targets, temperature)
+
+
+class _ViewsLoss(torch.autograd.Function):
+    """With its gradient written out, which takes a third of autograd's passes over the logits."""
+
+    @staticmethod
+    def forward(
+        context: Any, student: torch.Tensor, targets: torch.Tensor, temperature: float
+    ) -> torch.Tensor:
+        log_p, both = (student / temperature).log_softmax(dim=-1), targets.sum(dim=0)
+        context.pairs = len(targets) * (len(student) - 1) * student.shape[1]
+        context.temperature = temperature
+        context.save_for_backward(log_p, targets, both)
+        return ((targets * log_p[: len(targets)]).sum() - (both * log_p.sum(dim=0)).sum()) / context.pairs
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        log_p, targets, both = context.saved_tensors
+        count, errors = len(targets), log_p.clamp(min=_LEAST_LOG_SHARE).exp_()
+        errors[:count].mul_(count - 1).add_(targets)
+        errors[count:].mul_(count)
+        return errors.sub_(both).mul_(gradients[0] / (context.pairs * context.temperature)), None, None
 
 
 def sinkhorn(scores: torch.Tensor, iterations: int = 3) -> torch.Tensor:
     """exp(``scores``) [n, K], scaled so that rows sum to 1 and columns roughly to n/K."""
-    # In logarithms, a prototype that no sample is near cannot give 0/0.
-    for _ in range(iterations):
-        scores = log_softmax_over_batch(scores).log_softmax(dim=1)
-    return scores.exp()
+    # In logarithms, a prototype that no sample is near cannot give 0/0. After one round none is that far.
+    plan = log_softmax_over_batch(scores).log_softmax(dim=1).clamp_(min=_LEAST_LOG_SHARE).exp_()
+    for _ in range(iterations - 1):
+        plan /= summed(plan.sum(dim=0))
+        plan /= plan.sum(dim=1, keepdim=True)
+    return plan
 
 
 class TeacherTargets(nn.Module):

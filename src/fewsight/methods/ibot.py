@@ -6,7 +6,7 @@ Sinkhorn and KoLeo it is the loss of "DINOv2: Learning Robust Visual Features wi
 Departure: CLS and patches always share the whole head.
 """
 
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -34,7 +34,13 @@ class IbotConfig(DinoConfig):
     mask_ratio: tuple[Probability, Probability] = (0.1, 0.5)
     patch_temperature: PositiveFloat = 0.07
     patch_weight: float = Field(1.0, ge=0)
+    centre_on: Literal["all", "masked"] = "all"
+    """What the patch centre averages: all patches in iBOT; the masked, at far less cost, in DINOv2."""
     koleo: float = Field(0.0, ge=0)
+
+    @property
+    def shows_teacher_all(self) -> bool:
+        return (self.balance, self.centre_on) == ("centring", "all")
 
 
 def patch_loss(
@@ -109,8 +115,7 @@ class Ibot(Dino[IbotConfig]):
         temperature = clock.ramp(
             config.teacher_temperature_start, config.patch_temperature, config.teacher_temperature_warmup
         )
-        if config.balance == "centring":
-            # The patch centre averages every patch, masked or not.
+        if config.shows_teacher_all:
             targets = self.patch_targets(heads.teacher_head(teacher.tokens), temperature)[masks]
         else:
             targets = self.patch_targets(heads.teacher_head(teacher.tokens[masks]), temperature)
@@ -130,6 +135,6 @@ class Ibot(Dino[IbotConfig]):
     def macs(self) -> float:
         masks = self.draw(_DRAWS_FOR_MEAN, np.random.default_rng(0))["masks"]
         masked = masks.sum() / _DRAWS_FOR_MEAN
-        shown_to_teacher = masks[0].size if self.config.balance == "centring" else masked
+        shown_to_teacher = masks[0].size if self.config.shows_teacher_all else masked
         head = head_macs(cast(SelfDistillation, self.criterion).head)
         return super().macs() + (3 * masked + shown_to_teacher) * head

@@ -4,6 +4,7 @@ import torch
 
 from fewsight.core.devices import seeded
 from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.conv import ConvNet
 from fewsight.nn.vit import VisionTransformer
 
 
@@ -12,11 +13,12 @@ def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
     with seeded(seed, "backbone"):
         if config.kind == "vit":
             return VisionTransformer(config, bands)
-        # Importing timm takes seconds, which a ViT need not pay.
-        from fewsight.nn.conv import ConvNet
+        if config.kind == "conv":
+            return ConvNet(config, bands)
+        # Importing timm takes seconds, which our own networks need not pay.
         from fewsight.nn.timm_net import TimmNet
 
-        return (ConvNet if config.kind == "conv" else TimmNet)(config, bands)
+        return TimmNet(config, bands)
 
 
 def parameter_count(config: BackboneConfig, bands: int, is_whitened: bool = False) -> int:

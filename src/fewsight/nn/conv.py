@@ -1,64 +1,89 @@
 """A small plain convolutional net, which learns more than a ViT in minutes."""
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
-from timm.models.efficientnet import EfficientNet, decode_arch_def
 from torch import nn
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
+from fewsight.nn.compiling import compilable
 
 _COARSEST_SHOWN = 6
+
+
+def _conv(before: int, after: int, stride: int) -> nn.Conv2d:
+    layer = nn.Conv2d(before, after, 3, stride, 1, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return layer
+
+
+def _layer(before: int, after: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        OrderedDict(conv=_conv(before, after, stride), bn1=nn.BatchNorm2d(after), act=nn.ReLU(True))
+    )
+
+
+class _Stack(nn.Module):
+    def __init__(self, stages: tuple[tuple[int, int], ...], bands: int) -> None:
+        super().__init__()
+        (before, layers), *others = stages
+        self.conv_stem, self.bn1, self.blocks = (
+            _conv(bands, before, 2),
+            nn.BatchNorm2d(before),
+            nn.ModuleList(),
+        )
+        if layers > 1:
+            self.blocks.append(nn.Sequential(*(_layer(before, before, 1) for _ in range(layers - 1))))
+        for width, layers in others:
+            self.blocks.append(
+                nn.Sequential(_layer(before, width, 2), *(_layer(width, width, 1) for _ in range(layers - 1)))
+            )
+            before = width
+
+    @compilable
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        maps = [self.bn1(self.conv_stem(images.contiguous(memory_format=torch.channels_last))).relu_()]
+        for stage in self.blocks:
+            maps.append(stage(maps[-1]))
+        return maps
 
 
 class ConvNet(Backbone):
     """3×3 convolutions with batch norm and ReLU.
 
-    timm's EfficientNet builder assembles it, because that is the timm class that takes a plain stack
-    of layers as data, so an export needs no code of ours.
+    Its keys are those of timm's EfficientNet, which is the timm class that takes a plain stack of layers as
+    data, so an export needs no code of ours.
     """
 
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
         self.config, self.bands, self.width = config, bands, config.stages[-1][0]
-        self.net = EfficientNet(**self._arguments())
+        self.net: Any = _Stack(config.stages, bands)
         self.net.to(memory_format=torch.channels_last)
 
-    def _arguments(self) -> dict[str, Any]:
-        (stem_width, stem_layers), *stages = self.config.stages
-        layout = [[f"cn_r{stem_layers - 1}_k3_s1_c{stem_width}"]] if stem_layers > 1 else []
-        layout += [[f"cn_r{layers}_k3_s2_c{width}"] for width, layers in stages]
-        return {
-            "block_args": decode_arch_def(layout),
-            "stem_size": stem_width,
-            "in_chans": self.bands,
-            "num_features": 0,
-            "num_classes": 0,
-        }
-
     def forward(self, images: torch.Tensor) -> Encoded:
-        maps = self.net.forward_features(images.contiguous(memory_format=torch.channels_last))
-        tokens = maps.flatten(2).mT
+        tokens = self.net(images)[-1].flatten(2).mT
         return Encoded(tokens.mean(dim=1), tokens)
 
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
-        return torch.cat([stage.mean(dim=(2, 3)) for stage in self._stage_maps(images)[-blocks:]], dim=1)
+        return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
 
     def saliency(self, images: torch.Tensor) -> torch.Tensor:
         """How strongly the last stage that is still fine enough to look at responds."""
-        maps = self._stage_maps(images)
+        maps = self.net(images)
         fine = [stage for stage in maps if stage.shape[-1] >= _COARSEST_SHOWN] or maps[:1]
         return fine[-1].norm(dim=1).flatten(1)
-
-    def _stage_maps(self, images: torch.Tensor) -> list[torch.Tensor]:
-        maps = [self.net.bn1(self.net.conv_stem(images))]
-        for stage in self.net.blocks:
-            maps.append(stage(maps[-1]))
-        return maps
 
     def layers(self) -> list[list[nn.Parameter]]:
         stem = [*self.net.conv_stem.parameters(), *self.net.bn1.parameters()]
         return [stem, *(list(block.parameters()) for stage in self.net.blocks for block in stage)]
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
-        return "EfficientNet", self._arguments(), self.net.state_dict()
+        from timm.models.efficientnet import decode_arch_def
+
+        (stem_width, stem_layers), *stages = self.config.stages
+        layout = [[f"cn_r{stem_layers - 1}_k3_s1_c{stem_width}"]] if stem_layers > 1 else []
+        layout += [[f"cn_r{layers}_k3_s2_c{width}"] for width, layers in stages]
+        sizes = {"stem_size": stem_width, "in_chans": self.bands, "num_features": 0, "num_classes": 0}
+        return "EfficientNet", {"block_args": decode_arch_def(layout), **sizes}, self.net.state_dict()

@@ -1,6 +1,7 @@
 """A teacher: the moving average of a student."""
 
 import copy
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,9 @@ from torch import nn
 from fewsight.nn.transformer import Block
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+step_is_good: ContextVar[torch.Tensor | None] = ContextVar("step_is_good", default=None)
+"""Set where the host does not wait to learn whether a step was finite. Teachers move only if it is 1."""
 
 
 def make_teacher(student: ModuleT) -> ModuleT:
@@ -23,8 +27,13 @@ def make_teacher(student: ModuleT) -> ModuleT:
 @torch.no_grad()
 def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
     """teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
-    if targets := [parameter.float() for parameter in student.parameters()]:
-        torch._foreach_lerp_(list(teacher.parameters()), targets, 1 - momentum)
+    targets, weights = [parameter.float() for parameter in student.parameters()], list(teacher.parameters())
+    if targets and (is_good := step_is_good.get()) is not None:
+        moves = torch._foreach_sub(targets, weights)
+        torch._foreach_mul_(moves, is_good * (1 - momentum))
+        torch._foreach_add_(weights, moves)
+    elif targets:
+        torch._foreach_lerp_(weights, targets, 1 - momentum)
 
 
 def quick_momentum(steps: int) -> float:

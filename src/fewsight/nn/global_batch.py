@@ -60,7 +60,8 @@ def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
 def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
     """Down the rows of [n, K], without a gradient. A process may have no rows."""
     if not is_spread():
-        return x.log_softmax(dim=0)
+        shifted = x - x.amax(dim=0)
+        return shifted.sub_(shifted.clamp(min=-50).exp_().sum(dim=0).log_())
     return x - gathered(x.logsumexp(dim=0, keepdim=True).clamp(min=-1e30)).logsumexp(dim=0)
 
 

@@ -30,7 +30,7 @@ class Prototypes(nn.Module):
         self.gain = nn.Parameter(torch.ones(count, 1), requires_grad=train_gain)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.directions * (self.gain / self.directions.norm(dim=1, keepdim=True))
+        weight = torch._weight_norm(self.directions, self.gain, 0)
         return functional.linear(functional.normalize(x, dim=-1), weight)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fewsight.nn.compiling import compilable, is_compiled
 from fewsight.nn.global_batch import uniform_rows
 from fewsight.nn.matmul import Linear, linear
 
@@ -18,7 +19,9 @@ class Attention(nn.Module):
         self.proj = Linear(width, width)
 
     def _split_heads(self, x: torch.Tensor, parts: int) -> tuple[torch.Tensor, ...]:
-        return tuple(part.transpose(1, 2) for part in x.unflatten(-1, (parts, self.heads, -1)).unbind(2))
+        """Each [B, heads, N, D / heads]."""
+        split = x.unflatten(-1, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return (split.contiguous() if _is_cpu_bfloat16(x) else split).unbind(0)
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None, first_only: bool) -> torch.Tensor:
         if first_only:
@@ -27,13 +30,29 @@ class Attention(nn.Module):
             key, value = self._split_heads(linear(x, weight[width:], bias[width:]), 2)
         else:
             query, key, value = self._split_heads(self.qkv(x), 3)
-        mixed = functional.scaled_dot_product_attention(query, key, value, mask)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        return self.proj(_attend(query, key, value, mask).transpose(1, 2).flatten(2))
 
     def first_token_attention(self, x: torch.Tensor) -> torch.Tensor:
         """[B, tokens]: the first token's attention, averaged over heads."""
         query, key, _ = self._split_heads(self.qkv(x), 3)
         return (query[:, :, :1] @ key.mT * key.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=(1, 2))
+
+
+def _is_cpu_bfloat16(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.bfloat16
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """PyTorch's fused kernel, except in bfloat16 on a CPU, where plain products are 3 to 9 times faster."""
+    if not _is_cpu_bfloat16(query):
+        return functional.scaled_dot_product_attention(query, key, value, mask)
+    scores = torch.baddbmm(
+        query.new_empty(()), query.flatten(0, 1), key.flatten(0, 1).mT, beta=0, alpha=key.shape[-1] ** -0.5
+    )
+    scores = scores.unflatten(0, query.shape[:2])
+    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(dim=-1) @ value
 
 
 class Mlp(nn.Module):
@@ -75,28 +94,54 @@ class Block(nn.Module):
 
         With ``first_only``, and no mask, only the first token's output is computed: [B, 1, D].
         """
-        rows = self._survivors(x)
-        if rows is not None and mask is not None and mask.ndim == 4:
-            mask = mask[rows]
-        attended = self.ls1(self.attn(self.norm1(_take(x, rows)), mask, first_only))
-        x = self._add(x[:, :1] if first_only else x, attended, rows)
-        rows = self._survivors(x)
-        return self._add(x, self.ls2(self.mlp(self.norm2(_take(x, rows)))), rows)
-
-    def _survivors(self, x: torch.Tensor) -> torch.Tensor | None:
-        """Drop path. Dropped samples skip the branch, in place of being computed and zeroed."""
         if not self.training or not self.drop_path:
-            return None
-        return (uniform_rows(len(x)) >= self.drop_path).nonzero().squeeze(1).to(x.device, non_blocking=True)
+            return self._whole(x, mask, first_only, None)
+        survives = torch.stack([uniform_rows(len(x)) for _ in range(2)]) >= self.drop_path
+        if x.is_cpu and not is_compiled():
+            return self._of_survivors(x, mask, first_only, *(each.nonzero()[:, 0] for each in survives))
+        gains = (survives / (1 - self.drop_path))[..., None, None]
+        return self._whole(
+            x,
+            mask,
+            first_only,
+            (gains.pin_memory() if x.is_cuda else gains).to(x.device, non_blocking=x.is_cuda),
+        )
 
-    def _add(self, x: torch.Tensor, branch: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
-        if rows is None:
-            return x + branch
-        return x.index_add(0, rows, branch.to(x.dtype), alpha=1 / (1 - self.drop_path))
+    @compilable
+    def _whole(
+        self, x: torch.Tensor, mask: torch.Tensor | None, first_only: bool, gains: torch.Tensor | None
+    ) -> torch.Tensor:
+        """``gains`` [2, B, 1, 1] scale each branch. Shapes stay fixed, which an accelerator needs."""
+        attended = self.ls1(self.attn(self.norm1(x), mask, first_only))
+        x = (x[:, :1] if first_only else x) + (attended if gains is None else attended * gains[0])
+        mixed = self.ls2(self.mlp(self.norm2(x)))
+        return x + (mixed if gains is None else mixed * gains[1])
+
+    def _of_survivors(
+        self,
+        x: torch.Tensor,
+        mask: torch.Tensor | None,
+        first_only: bool,
+        attending: torch.Tensor,
+        mixing: torch.Tensor,
+    ) -> torch.Tensor:
+        """Dropped samples skip the branch, in place of being computed and zeroed."""
+        mask = mask[attending] if mask is not None and mask.ndim == 4 else mask
+        attended = self.ls1(self.attn(self.norm1(_take(x, attending)), mask, first_only))
+        x = self._add(x[:, :1] if first_only else x, attended, attending)
+        return self._add(x, self.ls2(self.mlp(self.norm2(_take(x, mixing)))), mixing)
+
+    def _add(self, x: torch.Tensor, branch: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        gain = 1 / (1 - self.drop_path)
+        return (
+            x.add(branch, alpha=gain)
+            if len(rows) == len(x)
+            else x.index_add(0, rows, branch.to(x.dtype), alpha=gain)
+        )
 
 
-def _take(x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
-    return x if rows is None or len(rows) == len(x) else x.index_select(0, rows)
+def _take(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
 def initialise_linears(module: nn.Module) -> None:

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-_SIMILARITIES_AT_ONCE = 2**23
+from fewsight.nn.matmul import linear
+
+_QUERIES_AT_ONCE, _KEYS_AT_ONCE, _GROUP = 256, 25_600, 32
 
 
 def _unit_rows(features: np.ndarray) -> torch.Tensor:
@@ -17,10 +19,33 @@ def nearest(
     bank: np.ndarray, queries: np.ndarray, k: int, chunk: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The cosines and bank rows, both [q, k], of each query's nearest, nearest first."""
-    keys = _unit_rows(bank).T
-    chunks = _unit_rows(queries).split(chunk or max(128, _SIMILARITIES_AT_ONCE // len(bank)))
-    found = [(part @ keys).topk(min(k, len(bank))) for part in chunks]
-    return torch.cat([top.values for top in found]).numpy(), torch.cat([top.indices for top in found]).numpy()
+    keys, k = _unit_rows(bank), min(k, len(bank))
+    found = [_nearest_keys(part, keys, k) for part in _unit_rows(queries).split(chunk or _QUERIES_AT_ONCE)]
+    return torch.cat([cosines for cosines, _ in found]).numpy(), torch.cat(
+        [rows for _, rows in found]
+    ).numpy()
+
+
+def _nearest_keys(queries: torch.Tensor, keys: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A block of the bank at a time, so that its cosines stay in the cache.
+
+    A full ``topk`` costs more than the product. The k best lie in the k groups with the best maxima, so only
+    those groups are searched.
+    """
+    best, rows = queries[:, :0], torch.zeros(len(queries), 0, dtype=torch.int64)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        cosines = linear(queries, keys[start : start + _KEYS_AT_ONCE])
+        groups = cosines.shape[1] // _GROUP
+        places = torch.arange(cosines.shape[1]).expand_as(cosines)
+        if groups > 2 * k:
+            maxima = cosines[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(dim=1)
+            members = maxima.topk(k, sorted=False).indices[..., None] + groups * torch.arange(_GROUP)
+            places = torch.cat([members.flatten(1), places[:, groups * _GROUP :]], dim=1)
+            cosines = cosines.gather(1, places)
+        best, rows = torch.cat([best, cosines], dim=1), torch.cat([rows, places + start], dim=1)
+        best, kept = best.topk(min(k, best.shape[1]))
+        rows = rows.gather(1, kept)
+    return best, rows
 
 
 def knn_scores(

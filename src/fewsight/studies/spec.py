@@ -59,8 +59,9 @@ class CellOptions(Config):
     probes: Names = ()
     permutations: int | None = None
     edited: str = ""
+    edits: Names = ()
     labels: Names = ()
-    """These five are options of ``compare`` and ``sensitivity``."""
+    """These six are options of ``compare`` and ``sensitivity``."""
 
 
 class Experiment(Config):

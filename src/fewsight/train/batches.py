@@ -9,7 +9,7 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.store import ImageStore
 from fewsight.data.views_geometry import to_device
-from fewsight.data.views_input import as_unit, sendable, standardise, unit_images
+from fewsight.data.views_input import as_unit, sendable, standardise
 from fewsight.methods.base import Batch, Method
 
 _IMAGES_SENT_AT_ONCE = 1024
@@ -24,7 +24,10 @@ class BatchFeed:
         batch_size: int,
         seed: int,
         device: torch.device,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """``dtype`` is what 8-bit images are cropped in."""
+        self.dtype = dtype
         self.store, self.labels, self.scaling = store, labels, scaling
         self.batch_size, self.seed, self.device = batch_size, seed, device
         self._epoch, self._order = -1, np.arange(0)
@@ -64,5 +67,5 @@ class BatchFeed:
 
     def _images(self, rows: np.ndarray) -> torch.Tensor:
         if self.resident is None:
-            return unit_images(self.store.take(rows), self.scaling, self.device)
-        return as_unit(self.resident.index_select(0, to_device(rows, self.device)))
+            return as_unit(sendable(self.store.take(rows), self.scaling, self.device), self.dtype)
+        return as_unit(self.resident.index_select(0, to_device(rows, self.device)), self.dtype)

@@ -17,6 +17,7 @@ from fewsight.core.config import Config
 from fewsight.core.files import unwritable
 from fewsight.core.messages import notify, progress, say
 from fewsight.core.timeline import Timeline
+from fewsight.nn.compiling import Compilation
 from fewsight.train.checkpoint import CHECKPOINT, TrainingState, load_checkpoint, save_checkpoint
 from fewsight.train.health import diverged, record_bad_step, watch_for_collapse
 from fewsight.train.pacing import Pacer
@@ -27,9 +28,11 @@ METRICS = "metrics.jsonl"
 
 
 class SpeedConfig(Config):
-    """Settings that never change a result, and so may differ when a run carries on."""
+    """Settings that change nothing but rounding, and so may differ when a run carries on."""
 
     checkpoint_seconds: float = Field(20.0, ge=0)
+    compile: Compilation = "off"
+    """``on`` uses ``torch.compile``, and ``graphs`` adds CUDA graphs, which suit small networks."""
     tensorboard: bool = False
 
 
@@ -59,6 +62,7 @@ def train(
     else:
         state = TrainingState(timeline.steps, list(timeline.replanned))
         trainer.prepare()
+    ahead = None
     pacer = None if seconds is None else Pacer(seconds, state.done, state.seconds)
     started, saved_at = time.monotonic() - state.seconds, time.monotonic()
     with (
@@ -68,7 +72,15 @@ def train(
         progress("Training", state.steps, state.done) as advance,
     ):
         while state.done < state.steps:
-            metrics = trainer.step(timeline.at(state.done))
+            is_due = time.monotonic() - saved_at >= speed.checkpoint_seconds or interrupted.is_set()
+            if trainer.runs_ahead:
+                # The device is kept one step ahead of what is read, except where its weights are needed.
+                read = ahead or trainer.launch(timeline.at(state.done))
+                must_settle = is_due or state.done + 1 in (state.steps, *(each.step for each in milestones))
+                ahead = None if must_settle else trainer.launch(timeline.at(state.done + 1))
+                metrics = read()
+            else:
+                metrics = trainer.step(timeline.at(state.done))
             state.done, state.seconds = state.done + 1, time.monotonic() - started
             if metrics is None:
                 record_bad_step(state)
@@ -84,8 +96,7 @@ def train(
                 timeline = pacer.review(timeline, state.done, state.seconds)
                 state.steps, state.replanned = timeline.steps, list(timeline.replanned)
             advance(1, state.steps)
-            is_due = metrics is not None and time.monotonic() - saved_at >= speed.checkpoint_seconds
-            if is_due or state.done == state.steps or interrupted.is_set():
+            if ahead is None and ((is_due and metrics) or state.done == state.steps or interrupted.is_set()):
                 _save(folder, trainer, state)
                 saved_at = time.monotonic()
                 if interrupted.is_set():

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from fewsight.core import team
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.data.bands import parse_bands
@@ -40,6 +40,7 @@ def embed(
     encoder: str | Path,
     out: str | Path | None = None,
     *,
+    precision: str = "fp32",
     recipe: str | Path | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
@@ -48,8 +49,11 @@ def embed(
 ) -> Embedding:
     """Features of ``data``, also written to the ``.npz`` file ``out`` if given.
 
+    ``precision`` ``bf16`` is about twice as fast where the hardware has it, and a few percent off.
     ``recipe`` and ``settings`` give the backbone of ``random``.
     """
+    if precision not in ("fp32", "bf16"):
+        raise unknown_name("precision", precision, ("fp32", "bf16"))
     path = None if out is None else _checked_output(Path(out).expanduser())
     request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
     with collect_notices() as notices, team.assembled(resolve_device(device)):
@@ -64,6 +68,10 @@ def embed(
         loaded = load_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=chosen_bands, backbone=backbone
         )
+        if precision == "bf16":
+            exact, loaded = loaded, getattr(loaded, "quick", lambda: loaded)()
+            if loaded is exact:
+                notify(f"{loaded.name} gains nothing from bf16 on this device, so it runs in fp32.")
         shard = images.subset(np.arange(len(images))[team.own_rows(len(images))])
         shards = team.collected(features_in_pieces(loaded, shard) if len(shard) else None)
         embedded = (

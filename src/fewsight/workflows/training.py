@@ -35,6 +35,8 @@ from fewsight.workflows.teaching import lend, outside_weights, taught_images
 PLAN, RECIPE = "plan.json", "recipe.toml"
 _SHARE_FOR_TIMING, _MOST_SECONDS_FOR_TIMING = 0.01, 10.0
 _LEAST_SHARE_FOR_TRAINING = 0.08
+_SHARE_FOR_IMAGES = 0.2
+"""Of a GPU's free memory."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +122,15 @@ class Training:
             is_bf16 = recipe.optim.precision == "bf16"
             method.teacher = lend(self.teacher, self.images, method.config, scaling, is_bf16, self.device)
         data_seed = self.seed if self.data_seed is None else self.data_seed
-        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, data_seed, self.device)
+        dtype = torch.bfloat16 if recipe.optim.precision == "bf16" else torch.float32
+        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, data_seed, self.device, dtype)
         # Only now, so that whatever can be refused has been, and the caches are filled for the others.
         team.tell("trainer", recipe.model_dump())
-        return Trainer(method, feed, recipe.optim, self.seed)
+        if self.device.type == "cuda":
+            feed.make_resident(_SHARE_FOR_IMAGES * torch.cuda.mem_get_info(self.device)[0])
+        trainer = Trainer(method, feed, recipe.optim, self.seed)
+        trainer.compilation = recipe.speed.compile
+        return trainer
 
     def run(
         self, folder: Path, seconds_left: Callable[[], float], milestones: Sequence[Milestone] = ()

@@ -18,6 +18,7 @@ def command(
         typer.Option(metavar="E", help="An output folder of fewsight, a model name or folder, or a control."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Where to write.")],
+    precision: Annotated[str, typer.Option(help="fp32, or bf16: quicker, and a few percent off.")] = "fp32",
     recipe: options.Recipe = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,

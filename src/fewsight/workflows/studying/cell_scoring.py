@@ -151,7 +151,7 @@ def run_comparison(cell: CellFolder, job: Job, sources: Sources, device: torch.d
         rows = result.results
     else:
         edited = sources.path(options.edited) if options.edited else None
-        result = sensitivity(data, edited, encoders, label=options.labels, **shared)
+        result = sensitivity(data, edited, encoders, edit=options.edits, label=options.labels, **shared)
         beyond = [
             row.model_dump(exclude={"reference"}) | {"metric": "beyond_sham"} for row in result.differences
         ]

@@ -1,0 +1,56 @@
+"""``torch.compile`` for the parts of a network that repeat, switched on for the length of a training step.
+
+Modules hold nothing compiled, so they copy, save and export as usual.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Literal, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Compilation = Literal["off", "on", "graphs"]
+
+_compilation: ContextVar[Compilation] = ContextVar("compilation", default="off")
+
+
+@contextmanager
+def compiled_as(compilation: Compilation) -> Iterator[None]:
+    token = _compilation.set(compilation)
+    try:
+        if compilation == "graphs":
+            torch.compiler.cudagraph_mark_step_begin()
+        yield
+    finally:
+        _compilation.reset(token)
+
+
+def is_compiled() -> bool:
+    return _compilation.get() != "off"
+
+
+def compilable(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function of tensors of fixed shapes, that draws nothing at random."""
+
+    @cache
+    def compiled(compilation: Compilation) -> Callable[P, T]:
+        return torch.compile(
+            function, dynamic=False, mode="reduce-overhead" if compilation == "graphs" else None
+        )
+
+    @wraps(function)
+    def chosen(*arguments: P.args, **options: P.kwargs) -> T:
+        is_plain = torch.compiler.is_compiling() or not is_compiled()
+        return (function if is_plain else compiled(_compilation.get()))(*arguments, **options)
+
+    return chosen
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException) or "cudagraph" in str(error).lower()
