@@ -40,8 +40,8 @@ def read_everything(folder: str) -> None:
     print(json.dumps({"images": len(images), "seconds": time.perf_counter() - started}))
 
 
-def watch(folder: Path, cache: Path) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.data_scale", str(folder)]
+def watch(benchmark: str, folder: Path, cache: Path) -> dict[str, float]:
+    command = [sys.executable, "-m", f"benchmarks.{benchmark}", str(folder)]
     child = psutil.Popen(command, env=os.environ | {"FEWSIGHT_CACHE": str(cache)}, stdout=subprocess.PIPE)
     peak = 0
     while child.poll() is None:
@@ -51,16 +51,20 @@ def watch(folder: Path, cache: Path) -> dict[str, float]:
     return json.load(child.stdout) | {"megabytes": peak / 1e6}
 
 
-def measure(count: int) -> dict[str, dict[str, float]]:
+def link_images(count: int, folder: Path) -> Path:
     originals = sorted((data_root() / "cifar10").resolve().glob("*/*/*.jpg"), key=lambda path: path.name)
+    for name in {original.parent.name for original in originals}:
+        (folder / name).mkdir(parents=True)
+    for index in range(count):
+        original = originals[index % len(originals)]
+        (folder / original.parent.name / f"{index:06}.jpg").symlink_to(original)
+    return folder
+
+
+def measure(count: int) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, cache = Path(scratch, "images"), Path(scratch, "cache")
-        for name in {original.parent.name for original in originals}:
-            (folder / name).mkdir(parents=True)
-        for index in range(count):
-            original = originals[index % len(originals)]
-            (folder / original.parent.name / f"{index:06}.jpg").symlink_to(original)
-        return {"first": watch(folder, cache), "again": watch(folder, cache)}
+        folder, cache = link_images(count, Path(scratch, "images")), Path(scratch, "cache")
+        return {run: watch("data_scale", folder, cache) for run in ("first", "again")}
 
 
 def main() -> None:

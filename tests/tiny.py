@@ -8,6 +8,7 @@ from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import BackboneConfig
+from fewsight.train.batches import BatchFeed
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.training import Training
 from tests.pictures import striped
@@ -55,12 +56,12 @@ def make_images(count=12, bands=3, identical=False):
     return load_images((pixels, [CLASSES[index % 3] for index in range(count)]))
 
 
-def make_training(method, settings=None, *, backbone=None, images=None, budget="6steps"):
+def make_training(method, settings=None, *, backbone=None, images=None, budget="6steps", device="cpu"):
     request = Request.read(method, budget=budget, overrides=settings_for(method, backbone) | (settings or {}))
-    images, cpu, teacher = images or make_images(), torch.device("cpu"), None
+    images, device, teacher = images or make_images(), torch.device(device), None
     if method == "distil":
-        teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, cpu)
-    return Training.of(request, images, CLASSES, 0, cpu, teacher=teacher)
+        teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, device)
+    return Training.of(request, images, CLASSES, 0, device, teacher=teacher)
 
 
 def make_trainer(method, settings=None, **options):
@@ -70,6 +71,17 @@ def make_trainer(method, settings=None, **options):
     trainer = training.trainer(recipe)
     trainer.prepare()
     return trainer, recipe.timeline(len(training.images))
+
+
+def poison(monkeypatch, steps):
+    real = BatchFeed.batch
+
+    def batch(self, method, step, *part):
+        made = real(self, method, step, *part)
+        made.views[0] *= torch.nan if step in steps else 1
+        return made
+
+    monkeypatch.setattr(BatchFeed, "batch", batch)
 
 
 def snapshot(module):

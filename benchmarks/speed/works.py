@@ -1,0 +1,216 @@
+"""What is compared. Each side makes a job for a stage (warm-up, trial or turn); its ``run`` is timed."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+import fewsight
+from benchmarks.harness import data_root
+from fewsight.core.devices import has_fast_bf16
+from fewsight.data.loading import load_images
+from fewsight.nn.backbone import BackboneConfig
+from fewsight.nn.build import build_backbone
+from fewsight.nn.flops import inference_flops
+from fewsight.probes.knn import knn_scores
+from fewsight.probes.sgd_linear import sgd_linear_logits
+from fewsight.workflows.recipe import Recipe, Request
+from fewsight.workflows.training import Training
+
+CPU = torch.device("cpu")
+QUICKEST = "bf16" if has_fast_bf16(CPU) else "fp32"
+_PRECISIONS = list(dict.fromkeys([QUICKEST, "fp32"]))
+_CORES = torch.get_num_threads()
+_LOADERS = [[_CORES, _CORES], [0, _CORES], [_CORES, max(1, _CORES // 2)]]
+"""Loader processes, and threads for the network."""
+
+
+class Job(NamedTuple):
+    run: Callable[[], object]
+    items: int
+    flops: float = 0.0
+    """Matrix work for each item."""
+    precision: str = "fp32"
+
+
+def copied(source: str, count: int, scratch: Path, turn: int = 0) -> Path:
+    """A new folder of ``count`` images; other ones for each turn."""
+    files = sorted((data_root() / source).rglob("*.*"))
+    (folder := scratch / "images").mkdir(parents=True)
+    for row in np.random.default_rng(0).permutation(len(files))[turn * count : (turn + 1) * count]:
+        shutil.copy(files[row], folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class Train:
+    """From files to a saved checkpoint. Both sides read and decode, build their model, and train."""
+
+    target: float
+    method: str
+    source: str
+    batches: dict[str, int]
+    """In an epoch, at each stage."""
+    epochs: int
+    recipe: str | None
+    settings: dict[str, Any]
+    peer_options: dict[str, list[Any]] = field(default_factory=dict)
+
+    def _plan(self, scratch: Path, stage: str) -> tuple[Path, Request, Recipe, int]:
+        epochs = self.epochs if stage == "turn" else 1
+        folder = copied(self.source, self.batches[stage] * self.settings["optim.batch_size"], scratch)
+        # Schedules in epochs would outlast so short a run.
+        settings = self.settings | {"optim.warmup": "10%"}
+        request = Request.read(self.method, self.recipe, f"{epochs}epochs", overrides=settings)
+        # From other files, so that those to be timed are not yet in our cache.
+        sample = load_images(copied(self.source, 256, scratch / "sample"))
+        recipe = Training.of(request, sample, [], 0, CPU).recipe()
+        return folder, request, recipe, epochs
+
+    def ours(self, scratch: Path, stage: str, turn: int) -> Job:
+        folder, request, recipe, epochs = self._plan(scratch, stage)
+        flops = 2 * recipe.build_method(build_backbone(recipe.backbone, 3, 0), 0, 0).macs()
+
+        def run() -> None:
+            done = Training.of(request, load_images(folder), [], 0, CPU).run(scratch / "out", lambda: 0)[1]
+            assert (done.backbone, done.views) == (recipe.backbone, recipe.views), (
+                "The peer has other settings."
+            )
+
+        return Job(run, epochs * self.batches[stage] * recipe.optim.batch_size, flops, recipe.optim.precision)
+
+    def peer(self, scratch: Path, stage: str, turn: int, **options: Any) -> Job:
+        from benchmarks.speed.with_lightly import train
+
+        folder, _, recipe, epochs = self._plan(scratch, stage)
+        items = epochs * self.batches[stage] * recipe.optim.batch_size
+        return Job(partial(train, recipe, folder, epochs, scratch / "out.pt", **options), items)
+
+
+@dataclass(frozen=True)
+class Embed:
+    """From files to features, loading the model included."""
+
+    target: float
+    precision: str
+    images_a_turn: int
+    peer_options: dict[str, list[Any]]
+    MODEL: ClassVar = "facebook/dinov2-small"
+
+    def _images(self, scratch: Path, stage: str, turn: int) -> tuple[Path, int]:
+        count = {"warm-up": 8, "trial": 64, "turn": self.images_a_turn}[stage]
+        return copied("eurosat/test", count, scratch, turn), count
+
+    def ours(self, scratch: Path, stage: str, turn: int) -> Job:
+        folder, count = self._images(scratch, stage, turn)
+        flops = inference_flops(
+            BackboneConfig(kind="vit", size=224, patch=14, width=384, depth=12, heads=6), 3
+        )
+        run = partial(
+            fewsight.embed, folder, self.MODEL, scratch / "out.npz", precision=self.precision, device="cpu"
+        )
+        return Job(run, count, flops, self.precision)
+
+    def peer(self, scratch: Path, stage: str, turn: int, **options: Any) -> Job:
+        from benchmarks.speed.plain_loops import embed
+
+        folder, count = self._images(scratch, stage, turn)
+        return Job(partial(embed, self.MODEL, folder, scratch / "out.npz", self.precision, **options), count)
+
+
+def _features(count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ten overlapping classes. The time of neither probe depends on the values."""
+    rng = np.random.default_rng(count)
+    labels, centres = rng.integers(10, size=count), np.random.default_rng(0).normal(0, 0.1, (10, width))
+    return (rng.normal(size=(count, width)) + centres[labels]).astype(np.float32), labels
+
+
+class LinearProbe:
+    """100 epochs at one rate, on features shaped as ViT-Tiny's of CIFAR-10. An item is an epoch."""
+
+    target = 1.0
+    peer_options: ClassVar = {"threads": sorted({1, _CORES})}
+    EPOCHS: ClassVar = {"warm-up": 1, "trial": 10, "turn": 100}
+
+    def ours(self, scratch: Path, stage: str, turn: int) -> Job:
+        (features, labels), queries, epochs = (
+            _features(50_000, 192),
+            _features(10_000, 192)[0],
+            self.EPOCHS[stage],
+        )
+        run = partial(sgd_linear_logits, lambda _: features, labels, queries, 10, [0.1], epochs, 256, 0, CPU)
+        return Job(run, epochs, 4 * features.size * 10)
+
+    def peer(self, scratch: Path, stage: str, turn: int, threads: int) -> Job:
+        from benchmarks.speed.plain_loops import linear_probe
+
+        training, queries, epochs = _features(50_000, 192), _features(10_000, 192)[0], self.EPOCHS[stage]
+        return Job(partial(linear_probe, *training, queries, epochs, threads), epochs)
+
+
+class Knn:
+    """The 20 nearest of 100,000 × 384, exactly. An item is a query."""
+
+    target = 1.0
+    peer_options: ClassVar = {}
+    QUERIES: ClassVar = {"warm-up": 500, "turn": 10_000}
+
+    def ours(self, scratch: Path, stage: str, turn: int) -> Job:
+        (bank, labels), queries = _features(100_000, 384), _features(self.QUERIES[stage], 384)[0]
+        return Job(partial(knn_scores, bank, labels, queries, 10), len(queries), 2 * bank.size)
+
+    def peer(self, scratch: Path, stage: str, turn: int) -> Job:
+        from benchmarks.speed.plain_loops import faiss_neighbours
+
+        bank, queries = _features(100_000, 384)[0], _features(self.QUERIES[stage], 384)[0]
+        return Job(partial(faiss_neighbours, bank, queries, 20), len(queries))
+
+
+def _vit_tiny(target: float, method: str, recipe: str, batches: int, settings: dict[str, Any]) -> Train:
+    """At batch 32: at the paper's 256 the peer needs over 20 GB."""
+    sizes = {"size": 64, "patch": 8, "width": 192, "depth": 12, "heads": 3}
+    settings = (
+        {f"backbone.{key}": value for key, value in sizes.items()} | {"optim.batch_size": 32} | settings
+    )
+    options = {"precision": _PRECISIONS, "fused_attention": [False, True], "loader": _LOADERS[:2]}
+    stages = {"warm-up": 1, "trial": batches // 4, "turn": batches}
+    return Train(target, method, "tiny-imagenet-200/val/images", stages, 1, recipe, settings, options)
+
+
+def _small(method: str, settings: dict[str, Any]) -> Train:
+    """The default backbone, views and batch; and AdamW, which the peer has too."""
+    settings = {"optim.name": "adamw", "optim.lr": 2e-3, "optim.batch_size": 64} | settings
+    stages = {"warm-up": 4, "trial": 40, "turn": 40}
+    return Train(
+        3, method, "eurosat/train", stages, 8, None, settings, {"precision": _PRECISIONS, "loader": _LOADERS}
+    )
+
+
+_DINO = {"dino.teacher_temperature_warmup": "10%"}
+_IBOT = {
+    "views.local_crops": 6,
+    "views.local_size": 32,
+    "ibot.centre_on": "masked",
+    "ibot.teacher_temperature_warmup": "10%",
+}
+_MAE = {"optim.batch_size": 128, "mae.decoder_width": 128, "mae.decoder_depth": 4, "mae.decoder_heads": 4}
+_LIGHTLYS_HEAD = {"dino.hidden": [512, 512], "dino.balance": "centring", "dino.prototypes": 2048}
+_EMBED = {"batch_size": [8, 32], "attention": ["sdpa", "eager"], "workers": [0, _CORES]}
+
+WORKS: dict[str, Any] = {
+    "dino-upsampled": _vit_tiny(1.4, "dino", "dino-tiny-imagenet", 8, _DINO),
+    "dino-native": _vit_tiny(1.4, "dino", "dino-tiny-imagenet", 12, _DINO | {"views.upsample_local": False}),
+    "simclr-small": _small("simclr", {}),
+    "dino-small": _small("dino", _LIGHTLYS_HEAD),
+    "mae": _vit_tiny(1.3, "mae", "mae-imagenet", 15, _MAE),
+    "ibot": _vit_tiny(1.3, "ibot", "ibot-imagenet", 8, _IBOT),
+    "embed": Embed(1.2, QUICKEST, 1000, _EMBED),
+    "embed-fp32": Embed(1.2, "fp32", 200, _EMBED),
+    "linear-probe": LinearProbe(),
+    "knn": Knn(),
+}
