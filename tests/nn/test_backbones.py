@@ -6,6 +6,7 @@ from torch.nn import functional
 from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
+from fewsight.nn.conv import ConvNet
 from fewsight.nn.ema import follow, make_teacher
 from fewsight.nn.patches import block_ids, patchify, position_resampler, unpatchify
 from fewsight.nn.transformer import Block
@@ -123,3 +124,17 @@ def test_renamed_keys_are_counted(tmp_path):
     renamed = {name.replace("norm.", "final."): tensor for name, tensor in net.state_dict().items()}
     with pytest.raises(FewsightError, match=f"{len(renamed) - 2} matched, 2 missing and 2 unexpected"):
         load_strictly(net, renamed, tmp_path)
+
+
+def test_odd_widths_are_rounded_as_timm_rounds_them():
+    ours = ConvNet(BackboneConfig(kind="conv", stages=((20, 2), (50, 1), (9, 1))), 3)
+    _, arguments, weights = ours.timm_model()
+    theirs = timm.models.EfficientNet(**arguments)
+    theirs.load_state_dict(weights)
+    assert ours.width == theirs.num_features == 16
+
+
+def test_a_seed_keeps_its_untrained_weights():
+    """Stored folders name the control ``random`` by its seed."""
+    net = ConvNet(BackboneConfig(kind="conv", stages=((32, 1), (64, 1), (128, 2))), 3).net
+    assert net.conv_stem.weight.flatten()[:3].tolist() == pytest.approx([0.0817, -0.0424, 0.0597], abs=1e-4)

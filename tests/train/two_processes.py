@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 CASES = {name: (name, {}) for name in method_names()} | {
     "centring": ("dino", {"dino.balance": "centring", "views.local_crops": 2}),
     "drop path and koleo": ("ibot", {"backbone.drop_path": 0.4, "ibot.koleo": 0.1}),
+    # Pieces draw in another order, so nothing may really be dropped.
+    "drop path in pieces": ("mae", {"backbone.drop_path": 1e-6, "optim.accumulate": 3}),
     "a process without masks": ("ibot", {"ibot.mask_probability": 0.01}),
     "online": ("distil", {"distil.targets": "online", "distil.label_weight": 1}),
     "timm": ("simclr", {"backbone.name": "test_resnet"}),

@@ -7,6 +7,7 @@ import pytest
 import fewsight
 from fewsight.core.csv_text import write_csv
 from fewsight.stats.scaling_laws import C4_CONSTANTS, LAWS
+from fewsight.workflows.scaling_runs import open_table
 
 QUICK = {"starts": 8, "bootstrap": 30}
 ADDITIVE = {"E": 0.1, "A": 20.0, "B": 0.3, "alpha": 0.35, "gamma": 0.4}
@@ -97,7 +98,7 @@ def test_chinchilla_is_recovered_despite_an_outlier(tmp_path):
             "unique,exposures,vendi,score\n" + "".join(f"{n},{n * n},{n},.5\n" for n in range(1, 12)),
             "unidentifiable",
         ),
-        ("unique,exposures,score\n1,2,.1", "no column 'vendi'"),
+        ("unique,vendi,score\n1,2,.1", "no column 'exposures'"),
         ("unique,exposures,vendi,score\n1,2,3,good", "row 2 of a.csv, score is 'good'"),
         ("unique,exposures,vendi,score\n0,2,3,.4", "unique is 0"),
         ("unique,exposures,vendi,score", "0 runs"),
@@ -134,6 +135,33 @@ def test_the_report_is_redrawn_from_its_folder(tmp_path, cli):
     runs.unlink()
     assert "held-out" in fewsight.report(tmp_path / "fit").report.read_text("utf-8")
     assert len(list((tmp_path / "fit/figures").iterdir())) == 9
+
+
+def test_seeds_neither_fake_a_hold_out_nor_shrink_an_interval_to_nothing(tmp_path):
+    grid = [(1e5, 1, 5), (1e6, 1, 20), (1e5, 3, 60), (1e7, 1, 5)] + [(u, 40, 20) for u in (1e4, 1e5, 1e6)]
+    result = fewsight.scaling(table(tmp_path / "a.csv", additive, grid * 3), settings=QUICK)
+    assert not any(result.held_out) or all(fit.test for fit in result.fits)
+    alone = fewsight.scaling(table(tmp_path / "a.csv", additive, grid[:5] * 3), "compute", settings=QUICK)
+    assert alone.fits[0].test.mse_low < alone.fits[0].test.mse_high
+
+
+def test_a_filter_on_a_studys_table_keeps_only_finished_runs_once(tmp_path):
+    titles = "experiment cell encoder point dataset protocol metric label_fraction headline "
+    titles += "exposures unique vendi value"
+    rows = [
+        (experiment, n, encoder, point, "a", protocol, "accuracy", 1, is_lead, 10**n, 100, "", 1 - 0.8**n)
+        for n in range(3, 9)
+        for experiment in "xy"
+        for encoder in ("trained", "supervised")
+        for point in ("end", "50%")
+        for protocol in ("knn", "linear")
+        for is_lead in [(experiment, encoder, point, protocol) == ("x", "trained", "end", "knn")]
+    ]
+    write_csv(tmp_path / "a.csv", titles.split(), rows)
+    for where in ({}, {"experiment": "x"}, {"protocol": "linear"}, {"experiment": "y", "protocol": "knn"}):
+        assert len(open_table(tmp_path / "a.csv", where).rows) == 6
+    laws = [fit.law for fit in fewsight.scaling(tmp_path / "a.csv", settings=QUICK).fits]
+    assert laws == ["effective-original", "compute"]
 
 
 @pytest.mark.real_data

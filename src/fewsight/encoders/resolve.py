@@ -1,6 +1,8 @@
 """From what follows ``--encoder`` to an encoder. Each kind is imported only when it is asked for."""
 
+import hashlib
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -60,4 +62,10 @@ def encoder_version(spec: str) -> str:
 
         find_source(name)
     files = sorted(Path(name).expanduser().glob("*.safetensors"))
-    return " ".join(f"{file.stat().st_size} {file.stat().st_mtime_ns}" for file in files) or spec
+    return " ".join(_digest(file, file.stat().st_mtime_ns) for file in files) or spec
+
+
+@cache
+def _digest(file: Path, modified: int) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:16]

@@ -10,12 +10,19 @@ from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.compiling import compilable
 
 _COARSEST_SHOWN = 6
+# A stored folder names the control ``random`` by its seed, so a seed must keep giving the weights that timm's
+# builder gives, which spends this many draws on a layer that it throws away.
+_SKIPPED_DRAWS = 144
 
 
 def _conv(before: int, after: int, stride: int) -> nn.Conv2d:
-    layer = nn.Conv2d(before, after, 3, stride, 1, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-    return layer
+    return nn.Conv2d(before, after, 3, stride, 1, bias=False)
+
+
+def _in_eights(width: int) -> int:
+    """As timm rounds it, so that an export fits: to the nearest multiple of 8 that loses under a tenth."""
+    nearest = max(8, (width + 4) // 8 * 8)
+    return nearest + 8 * (nearest < 0.9 * width)
 
 
 def _layer(before: int, after: int, stride: int) -> nn.Sequential:
@@ -27,12 +34,13 @@ def _layer(before: int, after: int, stride: int) -> nn.Sequential:
 class _Stack(nn.Module):
     def __init__(self, stages: tuple[tuple[int, int], ...], bands: int) -> None:
         super().__init__()
-        (before, layers), *others = stages
+        (before, layers), *others = [(_in_eights(width), layers) for width, layers in stages]
         self.conv_stem, self.bn1, self.blocks = (
             _conv(bands, before, 2),
             nn.BatchNorm2d(before),
             nn.ModuleList(),
         )
+        torch.rand(_SKIPPED_DRAWS)
         if layers > 1:
             self.blocks.append(nn.Sequential(*(_layer(before, before, 1) for _ in range(layers - 1))))
         for width, layers in others:
@@ -40,6 +48,9 @@ class _Stack(nn.Module):
                 nn.Sequential(_layer(before, width, 2), *(_layer(width, width, 1) for _ in range(layers - 1)))
             )
             before = width
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.normal_(layer.weight, std=(2 / (9 * layer.out_channels)) ** 0.5)
 
     @compilable
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
@@ -58,7 +69,7 @@ class ConvNet(Backbone):
 
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
-        self.config, self.bands, self.width = config, bands, config.stages[-1][0]
+        self.config, self.bands, self.width = config, bands, _in_eights(config.stages[-1][0])
         self.net: Any = _Stack(config.stages, bands)
         self.net.to(memory_format=torch.channels_last)
 

@@ -49,3 +49,10 @@ def block_ids(rows: int, columns: int, block: int) -> torch.Tensor:
 def causal_mask(order: torch.Tensor) -> torch.Tensor:
     """[N, N], true where the key (column) comes no later in ``order`` [N] than the query (row)."""
     return order[None, :] <= order[:, None]
+
+
+@lru_cache(maxsize=16)
+def block_causal_mask(rows: int, columns: int, block: int, device: torch.device) -> torch.Tensor:
+    """Kept on the device, because sending it for each step would make the host wait."""
+    with torch.inference_mode(False):
+        return causal_mask(block_ids(rows, columns, block)).to(device)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.matmul import linear
-from fewsight.nn.patches import block_ids, causal_mask, patchify, position_resampler, sincos_positions
+from fewsight.nn.patches import block_causal_mask, patchify, position_resampler, sincos_positions
 from fewsight.nn.transformer import Block, initialise_linears
 
 _ATTENTIVE_BLOCKS = 6
@@ -141,7 +141,7 @@ class VisionTransformer(Backbone):
     def _own_mask(self, images: torch.Tensor) -> torch.Tensor | None:
         if not self.config.causal_block:
             return None
-        return causal_mask(block_ids(*self._grid(images), self.config.causal_block)).to(images.device)
+        return block_causal_mask(*self._grid(images), self.config.causal_block, images.device)
 
     def _pool(self, x: torch.Tensor) -> torch.Tensor:
         return x[:, 0] if self.config.pool == "cls" else x[:, self.prefix_length :].mean(dim=1)

@@ -69,10 +69,10 @@ def knn_by_k(task: Task) -> np.ndarray:
     )
 
 
-def validated_ks(task: Task) -> np.ndarray:
-    """[choices] the validation accuracy of each k; all 0 if nothing can be held out."""
+def validated_ks(task: Task) -> np.ndarray | None:
+    """[choices] the validation accuracy of each k, if anything can be held out."""
     part, truth = task.for_validation()
-    return (knn_by_k(part) == truth).mean(axis=1) if len(truth) else np.zeros(len(task.config.k_choices))
+    return (knn_by_k(part) == truth).mean(axis=1) if len(truth) else None
 
 
 def linear(task: Task) -> Prediction:

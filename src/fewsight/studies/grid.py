@@ -40,7 +40,8 @@ class Arm:
 
     def candidates(self) -> list[dict[str, Any]]:
         """The values to choose among on validation data. An arm that trains nothing has none to choose."""
-        tune = {} if self.settings.get("encoder") else self.experiment.tune
+        trains = not self.settings.get("encoder") and self.settings.get("task", "pretrain") == "pretrain"
+        tune = self.experiment.tune if trains else {}
         return [dict(zip(tune, values, strict=True)) for values in product(*tune.values())]
 
 
@@ -103,6 +104,9 @@ def _check_rules(experiment: Experiment) -> None:
     for axis, values in known.items():
         if len(set(values)) < len(values):
             raise FewsightError(f"The axis '{axis}' has a value twice. Give each once.")
+    for axis, wanted in experiment.versus.items():
+        if axis in known and isinstance(wanted, list) and shown(wanted) not in known[axis]:
+            raise FewsightError(f"versus names several values of '{axis}'. Name the one to compare with.")
     known["seed"] = [str(model) for _, model in experiment.seed_pairs]
     for axis, wanted in (pair for rule in (*experiment.exclude, experiment.versus) for pair in rule.items()):
         if axis not in known:
@@ -112,19 +116,16 @@ def _check_rules(experiment: Experiment) -> None:
 
 
 def _baselines(arm: Arm) -> Iterator[Arm]:
-    """They keep only the axes that change the data or the backbone."""
+    """They keep only the axes that change the data or the backbone, or the budget of one that trains."""
     experiment = arm.experiment
-    own = {
-        key: value
-        for key, value in arm.own.items()
-        if key in ("data", "test", "recipe") or key.startswith("backbone.")
-    }
-    axes = {
-        axis: label
-        for axis, label in arm.axes.items()
-        if any(_sets(axis, value).keys() & own.keys() for value in experiment.axes[axis])
-    }
     for name in experiment.baselines:
+        kept = ("data", "test", "recipe", *["budget"] * (name == "supervised"))
+        own = {key: value for key, value in arm.own.items() if key in kept or key.startswith("backbone.")}
+        axes = {
+            axis: label
+            for axis, label in arm.axes.items()
+            if any(_sets(axis, value).keys() & own.keys() for value in experiment.axes[axis])
+        }
         base = replace(arm, axes=axes, seeds=experiment.seed_pairs, baseline=name)
         if name == "untrained":
             yield replace(base, own=own | {"encoder": "random", "baseline": name})
@@ -136,10 +137,6 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
                 "be a suite."
             )
         supervised = {"method": "supervised", "views.local_crops": 0, "baseline": name}
-        supervised |= (
-            {"budget": arm.settings["budget"]}
-            if "budget" in arm.settings and "budget" not in experiment.settings
-            else {}
-        )
-        supervised |= {"data": first.data, "test": first.test} if first.data else {}
+        supervised |= {"data": first.data} if first.data else {}
+        supervised |= {"test": first.test} if first.data or first.test else {}
         yield replace(base, own=own | supervised, evaluations=(Evaluation(protocol=("head",)),))

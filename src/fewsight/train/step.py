@@ -154,6 +154,7 @@ class Trainer:
                 with (
                     torch.autocast(self.feed.device.type, torch.bfloat16, self.config.precision == "bf16"),
                     global_batch.GlobalBatchNorm() if global_batch.is_spread() else nullcontext(),
+                    global_batch.spread_over_processes((stop - start) * global_batch.is_spread()),
                 ):
                     losses = self.method(batch.part(slice(start, stop)), clock)
                 share = (stop - start) / len(batch)

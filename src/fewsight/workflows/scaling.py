@@ -71,6 +71,11 @@ def scaling(
         table = open_table(path / "results.csv" if path.is_dir() else path, chosen)
         if not names and (title_of(table, "loss") or table.has("tokens")) and not table.has("exposures"):
             names = ["chinchilla", *["data-constrained"] * table.has("unique_tokens")]
+        if not names and table.has("exposures") and not (table.has("vendi") and any(table.texts("vendi"))):
+            names = ["effective-original"] * table.has("unique") + ["compute"]
+            notify(
+                "No run has a vendi, so the laws that need it are left out. In a study, set probe.diversity."
+            )
         known = LAWS | (WITH_SEPARATE_EXPONENTS if config.separate_exponents else {})
         laws = [known[name] for name in names or ("additive", "effective", "compute")]
         if len({each.target for each in laws}) > 1:

@@ -8,13 +8,14 @@ from scipy import stats
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.reporting.scaling_record import Agreement, Fit, Forecast
-from fewsight.stats.law_fitting import Problem, rows_of, settings_of
+from fewsight.stats.law_fitting import Problem, rows_of
 from fewsight.stats.scaling_laws import Law, Parameters, Runs
 from fewsight.workflows.scaling_runs import can_fit
 
 _POOR_FIT = 0.5
 _NARROW = 1.1
 _COLLINEAR = 0.995
+_FEWEST_RESAMPLED = 3
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,14 @@ class Fitter:
 
     def _agreement(self, law: Law, predicted: np.ndarray, rows: np.ndarray, mean: float) -> Agreement:
         truth, predicted = self.runs[law.target][rows], predicted[rows]
-        squared, settings = (predicted - truth) ** 2, settings_of(law, rows_of(self.runs, rows))
+        inputs = np.column_stack([column[rows] for name, column in self.runs.items() if name != law.target])
+        squared, settings = (
+            (predicted - truth) ** 2,
+            np.unique(inputs, axis=0, return_inverse=True)[1].ravel(),
+        )
+        # Seeds of one setting are resampled together, unless that would leave next to nothing to resample.
+        if settings.max() + 1 < _FEWEST_RESAMPLED:
+            settings = np.arange(len(truth))
         count = int(settings.max()) + 1
         times = numpy_generator(self.seed, "agreement").multinomial(count, np.full(count, 1 / count), 1000)[
             :, settings

@@ -1,6 +1,7 @@
 """The table of runs that ``scaling`` fits, and which of them are held out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,9 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
             f"{path} is not a file. Name a table with a row for each run, such as a study's results.csv."
         )
     table = NumberTable.read(path, [*_COUNTS, "vendi", *_TITLES["score"], *_TITLES["loss"]])
-    # A study's table has many scores for each run, and marks the one that stands for it.
-    for title, value in (where or ({"headline": "true"} if table.has("headline") else {})).items():
+    if table.has("headline"):
+        table = _finished_runs(table, where)
+    for title, value in where.items():
         if not table.has(title):
             raise FewsightError(f"{table.name} has no column '{title}' to choose rows by.")
         values, table = sorted(set(table.texts(title))), table.where(title, value)
@@ -40,6 +42,24 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
                 f"{title}=..."
             )
     return table
+
+
+def _finished_runs(table: NumberTable, where: Mapping[str, str]) -> NumberTable:
+    """A study's table has many scores for each run. Its headline stands for it, unless another is named."""
+    asked = {title.casefold() for title in where}
+    if not asked & {"dataset", "protocol", "part", "label_fraction", "point", "headline"}:
+        return table.where("headline", "true")
+    table = table if "encoder" in asked else table.where("encoder", "trained")
+    scores = zip(
+        *map(table.texts, ("cell", "point", "dataset", "protocol", "metric", "label_fraction")), strict=True
+    )
+    # A checkpoint has not had its decay, and a cell that two experiments share is one run.
+    rows = {
+        (*score, experiment * ("experiment" in asked)): row
+        for score, experiment, row in zip(scores, table.texts("experiment"), table.rows, strict=True)
+        if "point" in asked or score[1] == "end" or score[1].startswith("branch-")
+    }
+    return replace(table, rows=list(rows.values()))
 
 
 def title_of(table: NumberTable, column: str) -> str | None:
@@ -128,7 +148,9 @@ def extrapolation_split(
     """[n] bool, and how it was chosen: the paper's rule where it can be used, or else the costliest runs."""
 
     def is_usable(held: np.ndarray) -> bool:
-        return held.sum() >= _FEWEST_HELD_OUT and (~held).sum() >= max(map(settings_needed, laws)) + 1
+        kept = rows_of(runs, ~held)
+        is_enough = (can_fit(law, kept) and (~held).sum() > settings_needed(law) for law in laws)
+        return held.sum() >= _FEWEST_HELD_OUT and all(is_enough)
 
     opening = ""
     if "unique" in runs:

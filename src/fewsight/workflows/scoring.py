@@ -91,11 +91,16 @@ class Scorer:
         )
 
     def _choose_k(self, name: str, task: Task) -> None:
-        k = self.config.k_choices[validated_ks(_fair_to_control(name, task)).argmax()]
+        accuracies, k = validated_ks(_fair_to_control(name, task)), self.config.k
+        if accuracies is None:
+            notify(f"{self.split.bank.name} has too few labels to choose k by, so it stays {k}.")
+        else:
+            k = self.config.k_choices[accuracies.argmax()]
+            notify(
+                f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, "
+                "and is kept for all."
+            )
         self.config = self.config.model_copy(update={"k": k, "k_choices": ()})
-        notify(
-            f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, and is kept for all."
-        )
 
     def task(self, encoder: Encoder | None, reads: str) -> Task:
         split, config = self.split, self.config

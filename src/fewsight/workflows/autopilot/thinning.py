@@ -13,7 +13,7 @@ from fewsight.data.wording import counted, examples
 
 _SIDE = 16
 _MOST_SEARCHED = 100_000
-_SHARE_WORTH_THINNING = 0.1
+_SHARE_WORTH_THINNING, _MOST_LOOKALIKES = 0.1, 0.8
 
 
 class Thinned(NamedTuple):
@@ -43,7 +43,9 @@ def thinned(pool: ImageSet, scaling: PixelScaling) -> Thinned:
         notify(
             f"{counted(len(found), 'near-duplicate')} among the training images: {examples(pairs, 2, '; ')}."
         )
-    kept = np.union1d(np.delete(rows, found), np.flatnonzero(is_labelled))
+    # Where nearly all look alike, as from a fixed camera, their small differences are what is to be learnt.
+    spare = found[:0] if len(found) > _MOST_LOOKALIKES * len(twins) else found
+    kept = np.union1d(np.delete(rows, spare), np.flatnonzero(is_labelled))
     if len(pool) - len(kept) < _SHARE_WORTH_THINNING * len(pool) or len(kept) < 2:
         return Thinned(pool, len(found), 0)
     notify(

@@ -105,7 +105,12 @@ class Roster:
         best: dict[str, float] = {}
         for score in read_record(self.cell_folder(job).scores(END, job.scorings[0]), Scores).scores:
             if score.row.protocol == job.scorings[0].evaluation.protocol[0]:
-                best[score.row.dataset] = max(best.get(score.row.dataset, 0.0), score.validation or 0.0)
+                if score.validation is None:
+                    raise FewsightError(
+                        f"{score.row.dataset} has too few labels to hold any out, so nothing can be tuned on "
+                        "it. Remove [tune], or put a larger set first in [[evaluate]]."
+                    )
+                best[score.row.dataset] = max(best.get(score.row.dataset, 0.0), score.validation)
         return mean(best.values())
 
     def cell_folder(self, job: Job) -> CellFolder:

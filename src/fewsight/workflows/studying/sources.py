@@ -62,14 +62,16 @@ class Sources:
     def split(self, data: str, test: str = "") -> Split[ImageSet]:
         """``data`` is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves what is held out."""
         if (task := named_task(data)) is not None:
+            if test:
+                raise FewsightError(f'{data} has a test split of its own. Leave out test = "{test}".')
             return self._task_split(task, self._root())
         if (data, test) not in self._splits:
             images, held = (load_images(self.path(name)) if name else None for name in (data, test))
             assert images is not None
             split = split_data(images, None, held, _TEST_SHARE, seed=0)
-            self._splits[data, test] = replace(
-                split, test=replace(split.test, name=images.name.removesuffix("/train"))
-            )
+            is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))
+            name = images.name.removesuffix("/train") if is_own else Path(test).as_posix()
+            self._splits[data, test] = replace(split, test=replace(split.test, name=name))
         return self._splits[data, test]
 
     def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageSet]:
@@ -97,6 +99,8 @@ class Sources:
                     evaluation.data or options.data, evaluation.test or options.test * (not evaluation.data)
                 )
             ]
+        if evaluation.data or evaluation.test:
+            raise FewsightError("An [[evaluate]] names a suite, and data or a test too. Give each its own.")
         suite, root = found
         for name in evaluation.tasks:
             if name not in (known := [task.name for task in suite.tasks]):
