@@ -1,9 +1,11 @@
 """The ``fewsight`` command."""
 
+import io
 import pkgutil
 import sys
+from contextlib import suppress
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -11,9 +13,11 @@ import fewsight
 from fewsight.cli import commands
 from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import disk_faults_explained
 from fewsight.core.messages import say, team_size
 
 _FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
+_INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -44,10 +48,24 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has a legacy encoding, which cannot hold every class or file name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # A time budget counts from here, so it covers importing PyTorch too.
-        with command_clock():
+        with command_clock(), disk_faults_explained("the output"):
             app(args=arguments, prog_name="fewsight")
     except FewsightError as error:
-        say(f"Error: {error}")
-        sys.exit(2)
+        _leave(2, f"Error: {error}")
+    except SystemExit as stop:
+        # Typer turns Ctrl-C into this status, without a word.
+        if stop.code == _INTERRUPTED:
+            _leave(_INTERRUPTED, "Stopped. Repeat the command to carry on.")
+        raise
+
+
+def _leave(status: int, message: str) -> NoReturn:
+    # The log may be on the very disk that is full.
+    with suppress(OSError):
+        say(message)
+    sys.exit(status)

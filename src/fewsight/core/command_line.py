@@ -1,8 +1,8 @@
 """The shell command that a Python call stands for."""
 
 import os
+import re
 import shlex
-import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +24,16 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
         if value is not None:
             literal = "".join(tomli_w.dumps({"_": value}).removeprefix("_ = ").split()).replace(",]", "]")
             words += ["--set", f"{key}={literal}"]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return " ".join(map(quoted_for_windows if os.name == "nt" else shlex.quote, words))
+
+
+def quoted_for_windows(word: str) -> str:
+    """``subprocess.list2cmdline`` would leave ``&``, ``|`` and brackets bare, for the shell to act on."""
+    if re.fullmatch(r"[\w.:/\\=+-]+", word):
+        return word
+    # Backslashes are doubled only before a quote. A doubled quote, unlike \", keeps cmd inside the string.
+    escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""')
+    return f'"{escaped}"'
 
 
 def _word(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class FewsightError(Exception):
     """Something the user can mend. The message names the cause and the fix; commands exit with 2."""
+
+
+class MachineFault(FewsightError):
+    """The disk or the network failed, and the same command can carry on once that is mended.
+
+    Code that leaves out a failing encoder or task must let this through, or a passing fault would change
+    the result.
+    """
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> FewsightError:

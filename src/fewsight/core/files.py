@@ -1,7 +1,10 @@
 """Writes that either finish or leave the old file alone, and the place for caches."""
 
+import errno
+import glob
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,9 +13,11 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 
 PARTIAL_SUFFIX = ".partial"
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_PAUSES_FOR_A_BUSY_FILE = (0.05, 0.25, 1.0)
 
 
 def cache_root() -> Path:
@@ -20,11 +25,53 @@ def cache_root() -> Path:
     return Path(os.environ.get("FEWSIGHT_CACHE") or user_cache_path("fewsight")).expanduser()
 
 
-def unwritable(path: Path, error: OSError) -> FewsightError:
-    return FewsightError(
-        f"Cannot write {path}: {error.strerror or error}. Free some space or choose a writable place, "
-        "then repeat the command."
+def unwritable(path: Path | str, error: OSError) -> MachineFault:
+    fix = (
+        "Allow writing there, close any program that has it open, or choose another place"
+        if isinstance(error, PermissionError)
+        else "Free some space or choose a writable place"
     )
+    return MachineFault(f"Cannot write {path}: {error.strerror or error}. {fix}, then repeat the command.")
+
+
+def is_disk_fault(error: BaseException) -> bool:
+    """Whether the disk is full or read-only."""
+    return isinstance(error, OSError) and error.errno in _CANNOT_WRITE
+
+
+@contextmanager
+def disk_faults_explained(place: Path | str) -> Iterator[None]:
+    """A net under writes that are not ours, such as a library's. ``place`` stands in for an unnamed file."""
+    try:
+        yield
+    except PermissionError as error:
+        raise MachineFault(
+            f"Cannot use {error.filename or place}: {error.strerror or error}. Allow it, or choose another "
+            "place, then repeat the command."
+        ) from error
+    except OSError as error:
+        if not is_disk_fault(error):
+            raise
+        raise unwritable(error.filename or place, error) from error
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse, before any slow work and without making it, a folder that could not be written to."""
+    try:
+        nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        (probe := _scratch_for(nearest / "probe")).mkdir()
+        probe.rmdir()
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def _scratch_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
+def leftovers_of(path: Path) -> list[Path]:
+    """The scratch files of writes to ``path`` that were killed, or that are still under way."""
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"))
 
 
 @contextmanager
@@ -33,19 +80,30 @@ def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
 
     A ``durable`` file also survives a power cut, at the price of waiting for the disk.
     """
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    scratch = _scratch_for(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         if durable:
             with scratch.open("rb+") as written:
                 os.fsync(written.fileno())
-        scratch.replace(path)
+        _replace(scratch, path)
     except OSError as error:
         raise unwritable(path, error) from error
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def _replace(scratch: Path, path: Path) -> None:
+    # Windows refuses while anything has either file open, as a virus scanner has for a moment.
+    for pause in _PAUSES_FOR_A_BUSY_FILE:
+        try:
+            scratch.replace(path)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    scratch.replace(path)
 
 
 def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:

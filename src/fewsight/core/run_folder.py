@@ -4,7 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +14,15 @@ from filelock import FileLock, Timeout
 
 from fewsight.core.config import describe_changes
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable, write_json
+from fewsight.core.files import (
+    PARTIAL_SUFFIX,
+    check_writable,
+    disk_faults_explained,
+    leftovers_of,
+    read_json,
+    unwritable,
+    write_json,
+)
 
 FORMAT_VERSION = 1
 MANIFEST = "fewsight.json"
@@ -53,6 +61,11 @@ class RunFolder:
 def check_available(out: str | Path, kind: str) -> None:
     """Refuse, before any slow work, a folder that holds something other than a run of this kind."""
     path = Path(out).expanduser()
+    with disk_faults_explained(path):
+        _check_contents(path, kind)
+
+
+def _check_contents(path: Path, kind: str) -> None:
     if path.exists() and not path.is_dir():
         raise FewsightError(f"{path} is a file. Give --out a new or empty folder.")
     if (path / MANIFEST).exists():
@@ -66,24 +79,59 @@ def check_available(out: str | Path, kind: str) -> None:
             )
 
 
+def check_claimable(out: str | Path, kind: str) -> None:
+    """For a command that can only claim its folder after slow work: refuse now what would be refused then."""
+    path = Path(out).expanduser()
+    check_available(path, kind)
+    check_writable(path)
+    if (path / _LOCK).exists():
+        with _locked(path / _LOCK, path):
+            pass
+
+
 @contextmanager
 def claim(out: str | Path, kind: str, request: Mapping[str, Any]) -> Iterator[RunFolder]:
     """Hold ``out`` for this request. The same request may come back to carry on; another is refused."""
     check_available(out, kind)
     folder = RunFolder(Path(out).expanduser(), kind, json.loads(json.dumps(request)))
-    lock = FileLock(folder.path / _LOCK)
+    with _locked(folder.path / _LOCK, folder.path):
+        _adopt(folder)
+        yield folder
+
+
+@contextmanager
+def claim_files(*paths: Path | None) -> Iterator[None]:
+    """As :func:`claim`, for a command whose output is files. A later command may replace them."""
+    with ExitStack() as held:
+        for path in filter(None, paths):
+            held.enter_context(_locked(lock := path.with_name(f".{path.name}{_LOCK}"), path))
+            held.callback(_tidy, lock)
+            for leftover in leftovers_of(path):
+                leftover.unlink()
+        yield
+
+
+def _tidy(lock: Path) -> None:
+    # Windows keeps a file that is open, and the lock then deletes it on release.
+    with suppress(OSError):
+        lock.unlink()
+
+
+@contextmanager
+def _locked(file: Path, place: Path) -> Iterator[None]:
+    lock = FileLock(file)
     try:
-        folder.path.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
         raise FewsightError(
-            f"Another fewsight is writing to {folder.path}. Wait for it, or give --out another folder."
+            f"Another fewsight is writing to {place}. Wait for it, or give --out another name."
         ) from None
     except OSError as error:
-        raise unwritable(folder.path, error) from error
+        raise unwritable(place, error) from error
     try:
-        _adopt(folder)
-        yield folder
+        with disk_faults_explained(place):
+            yield
     finally:
         lock.release()
 

@@ -40,9 +40,8 @@ def assembled(device: torch.device) -> Iterator[bool]:
         raise FewsightError("Several processes cannot share an Apple GPU. Use one process, or --device cpu.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
-    )
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if team_rank() else None
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import MachineFault
 from fewsight.core.files import cache_root
 
 SECTIONS = ("images", "archives", "features")
@@ -49,7 +49,7 @@ def writing_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FewsightError(
+        raise MachineFault(
             f"Cannot write to the cache at {cache_root()}: {error.strerror or error}. Free some space "
             "(`fewsight cache --clear` helps) or point FEWSIGHT_CACHE elsewhere, then repeat the command."
         ) from error

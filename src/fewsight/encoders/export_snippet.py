@@ -23,7 +23,7 @@ from PIL import Image, ImageOps
 {imports}
 
 folder = {folder}
-settings = json.loads((folder / "preprocessing.json").read_text())
+settings = json.loads((folder / "preprocessing.json").read_text("utf-8"))
 {loading}
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from PIL import Image
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pretrained_parts import Backbone, Hidden, Parts
 from fewsight.encoders.pretrained_source import Source
@@ -37,5 +37,7 @@ def load_own_vit(source: Source) -> Parts | None:
             OwnVit(released.encoder(shape[0], _ANY_COLOURS, None, torch.device("cpu")).backbone),
             "cls",
         )
+    except MachineFault:
+        raise
     except FewsightError:
         return None

@@ -10,8 +10,19 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.files import is_disk_fault
 from fewsight.encoders.base import CONTROLS
+
+# By name, because the hub's HTTP library differs between its versions.
+_UNREACHABLE = {
+    "LocalEntryNotFoundError",
+    "OfflineModeIsEnabled",
+    "ConnectError",
+    "ConnectTimeout",
+    "ProxyError",
+}
+_BROKEN_OFF = {"TransportError", "ConnectionError", "TimeoutError"}
 
 
 @dataclass(frozen=True)
@@ -82,13 +93,31 @@ def explained(name: str) -> Iterator[None]:
         raise
     # Damaged weights and configs surface as a dozen unrelated types, some private to the libraries.
     except Exception as error:
-        raise FewsightError(f"The encoder '{name}' {_reason(error)}") from error
+        chain: list[BaseException] = [error]
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+            chain.append(cause)
+        raise _machine_fault(name, chain) or FewsightError(
+            f"The encoder '{name}' {_reason(chain)}"
+        ) from error
 
 
-def _reason(error: BaseException) -> str:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
+def _machine_fault(name: str, chain: list[BaseException]) -> MachineFault | None:
+    """A download that began and broke off. A hub that cannot be reached at all is no such fault."""
+    if full := next(filter(is_disk_fault, chain), None):
+        return MachineFault(
+            f"Cannot write the download of '{name}': {getattr(full, 'strerror', full)}. Free some space or "
+            "point HF_HOME elsewhere, then repeat the command."
+        )
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    is_short = any(str(link).startswith("Consistency check failed") for link in chain)
+    if (is_short or kinds & _BROKEN_OFF) and not kinds & _UNREACHABLE:
+        return MachineFault(
+            f"The download of '{name}' broke off. Repeat the command to carry on, or name a local copy."
+        )
+    return None
+
+
+def _reason(chain: list[BaseException]) -> str:
     statuses = {getattr(getattr(link, "response", None), "status_code", None) for link in chain}
 
     def any_is(*kinds: type[BaseException]) -> bool:
@@ -104,12 +133,12 @@ def _reason(error: BaseException) -> str:
             "is neither a folder nor a model that Hugging Face will serve. Check the spelling; for a private "
             "model, run `hf auth login`."
         )
-    if any_is(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError, TimeoutError):
+    if any(kind.__name__ in _UNREACHABLE for link in chain for kind in type(link).__mro__):
         return (
             "is not downloaded yet, and Hugging Face cannot be reached (offline). Connect once, or name a "
             "local copy."
         )
-    detail = " ".join(str(error).split())[:300].rstrip(".")
+    detail = " ".join(str(chain[0]).split())[:300].rstrip(".")
     return f"cannot be loaded: {detail}. Download or save the model again."
 
 

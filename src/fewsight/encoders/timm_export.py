@@ -13,7 +13,7 @@ from fewsight.nn.transformer import NORM_EPS
 
 _IMPORTS = "import timm\nimport torch\nfrom safetensors.torch import load_file"
 _LOADING = """\
-config = json.loads((folder / "config.json").read_text())
+config = json.loads((folder / "config.json").read_text("utf-8"))
 model = {constructor}**config["model_args"]).eval()
 model.load_state_dict(load_file(folder / "model.safetensors"))"""
 _OTHER_EPS = """

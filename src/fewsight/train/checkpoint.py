@@ -1,15 +1,22 @@
 """Everything needed to carry on, in one file that is replaced atomically."""
 
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from fewsight.core import team
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import PARTIAL_SUFFIX
+from fewsight.core.messages import say
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.train.step import Trainer
 
 CHECKPOINT = "checkpoint.safetensors"
+_PREVIOUS, _DAMAGED = "checkpoint.previous", "checkpoint.damaged"
 _OPTIMISER = "optimiser/"
 
 
@@ -33,7 +40,40 @@ def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> Non
     for name, parameter in trainer.method.named_parameters():
         for slot, value in trainer.optimiser.state.get(parameter, {}).items():
             tensors[f"{_OPTIMISER}{name}/{slot}"] = value
-    write_tensors(folder / CHECKPOINT, tensors, asdict(state))
+    path, replaced = folder / CHECKPOINT, folder / f".{_PREVIOUS}{PARTIAL_SUFFIX}"
+    # A second name keeps the last one without a copy. A disk that has no hard links goes without.
+    with suppress(OSError):
+        replaced.unlink(missing_ok=True)
+        os.link(path, replaced)
+    try:
+        write_tensors(path, tensors, asdict(state))
+        with suppress(OSError):
+            replaced.replace(folder / _PREVIOUS)
+    finally:
+        with suppress(OSError):
+            replaced.unlink()
+
+
+def drop_previous(folder: Path) -> None:
+    (folder / _PREVIOUS).unlink(missing_ok=True)
+
+
+def resume(folder: Path, trainer: Trainer) -> TrainingState | None:
+    """From the newest checkpoint that is whole, if there is one. A damaged one is set aside."""
+    path = folder / CHECKPOINT
+    while path.exists():
+        try:
+            return load_checkpoint(folder, trainer)
+        except FewsightError as error:
+            if not isinstance(error.__cause__, SafetensorError):
+                raise
+        path.replace(folder / _DAMAGED)
+        with suppress(FileNotFoundError):
+            (folder / _PREVIOUS).replace(path)
+        next_best = "the checkpoint before it" if path.exists() else "its first step"
+        say(f"{path} is cut off or damaged. It is kept as {_DAMAGED}, and training goes back to {next_best}.")
+    drop_previous(folder)
+    return None
 
 
 def load_checkpoint(folder: Path, trainer: Trainer) -> TrainingState:

@@ -18,7 +18,7 @@ from fewsight.core.files import unwritable
 from fewsight.core.messages import notify, progress, say
 from fewsight.core.timeline import Timeline
 from fewsight.nn.compiling import Compilation
-from fewsight.train.checkpoint import CHECKPOINT, TrainingState, load_checkpoint, save_checkpoint
+from fewsight.train.checkpoint import TrainingState, drop_previous, resume, save_checkpoint
 from fewsight.train.health import diverged, record_bad_step, watch_for_collapse
 from fewsight.train.pacing import Pacer
 from fewsight.train.step import Trainer
@@ -55,8 +55,7 @@ def train(
 
     With ``seconds``, the timeline is stretched or cut so that training takes about that long.
     """
-    if (folder / CHECKPOINT).exists():
-        state = load_checkpoint(folder, trainer)
+    if (state := resume(folder, trainer)) is not None:
         timeline = replace(timeline, steps=state.steps, replanned=tuple((a, b) for a, b in state.replanned))
         say(f"Carrying on from step {state.done} of {state.steps}.")
     else:
@@ -66,7 +65,7 @@ def train(
     pacer = None if seconds is None else Pacer(seconds, state.done, state.seconds)
     started, saved_at = time.monotonic() - state.seconds, time.monotonic()
     with (
-        _metrics_log(folder / METRICS, state.log_bytes) as log,
+        _metrics_log(folder / METRICS, state) as log,
         tensorboard_log(folder, speed.tensorboard, state.done) as show,
         _deferred_interrupt() as interrupted,
         progress("Training", state.steps, state.done) as advance,
@@ -88,6 +87,7 @@ def train(
                 watch_for_collapse(state, trainer.method.symptoms(metrics))
                 line = {"step": state.done, "seconds": round(state.seconds, 3)} | metrics
                 state.log_bytes += log.write(f"{json.dumps(line)}\n".encode())
+                log.flush()
                 show(line)
             for milestone in milestones:
                 if milestone.step == state.done:
@@ -100,8 +100,9 @@ def train(
                 _save(folder, trainer, state)
                 saved_at = time.monotonic()
                 if interrupted.is_set():
-                    say(f"Stopped after step {state.done} of {state.steps}. Repeat the command to carry on.")
+                    say(f"Saved step {state.done} of {state.steps}.")
                     raise KeyboardInterrupt
+    drop_previous(folder)
     for collapse in state.collapses:
         notify(collapse)
     if state.skipped:
@@ -119,11 +120,14 @@ def _save(folder: Path, trainer: Trainer, state: TrainingState) -> None:
 
 
 @contextmanager
-def _metrics_log(path: Path, keep_bytes: int) -> Iterator[BinaryIO]:
+def _metrics_log(path: Path, state: TrainingState) -> Iterator[BinaryIO]:
     """Lines written after the last checkpoint are dropped, because those steps will be taken again."""
     try:
-        with path.open("ab", buffering=0) as log:
-            log.truncate(min(keep_bytes, path.stat().st_size))
+        with path.open("a+b") as log:
+            log.seek(0)
+            # After a power cut the log may be shorter than the checkpoint says, and end in mid-line.
+            state.log_bytes = log.read(state.log_bytes).rfind(b"\n") + 1
+            log.seek(log.truncate(state.log_bytes))
             yield log
     except OSError as error:
         raise unwritable(path, error) from error

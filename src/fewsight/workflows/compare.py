@@ -14,7 +14,7 @@ import numpy as np
 from fewsight.core.config import Overrides, build_config
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.results import ResultRow
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import check_claimable, claim
 from fewsight.data.bands import parse_bands
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.feature_set import FeatureSet
@@ -65,7 +65,7 @@ def compare(
         encoder_specs(encoder),
     )
     if out is not None:
-        check_available(out, "compare")
+        check_claimable(out, "compare")
     with collect_notices() as notices:
         items = labelled_training_part(load_data(data))
         task = task_for(items, seed, order)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.core.results import Record, Skipped
 from fewsight.data.feature_set import FeatureSet, read_features
@@ -102,6 +102,8 @@ class EncoderLoader:
             spec = waiting.pop(0)
             try:
                 done[spec] = work(spec)
+            except MachineFault:
+                raise
             except FewsightError as error:
                 if len(specs) == 1:
                     raise

@@ -13,6 +13,7 @@ from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_whole
 from fewsight.core.recipe_files import read_recipe
+from fewsight.core.run_folder import claim_files
 from fewsight.core.seeds import derive_seed
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import random_sample, stratified_sample
@@ -67,7 +68,8 @@ def curate(
         CurationConfig, None if recipe is None else read_recipe(recipe, "curation"), settings
     )
     outs, chosen_bands = _outputs(out, sizes, data), parse_bands(bands)
-    with collect_notices() as notices:
+    report = None if out is None else Path(out).expanduser().with_suffix(".html")
+    with collect_notices() as notices, claim_files(*outs, report):
         pool = _training_pool(load_data(data), sizes[-1])
         name, matrix, curator = None, None, None
         if method == "stratified" and not pool.classes:
@@ -83,26 +85,26 @@ def curate(
         for rows, path in zip(draws, outs, strict=True):
             if path is not None:
                 write_subset(path, pool, rows, matrix, with_empty_labels=to_label)
-    result = CurateResult(
-        method="to-label" if to_label else method,
-        encoder=name,
-        pool=len(pool),
-        duplicates=len(pool) - len(pool.distinct_rows()),
-        near_duplicates=0 if curator is None else int((curator.twins >= 0).sum()),
-        levels=[] if curator is None else curator.hierarchy.levels,
-        classes=_class_counts(pool, range(len(pool))),
-        subsets=subsets,
-        paths=[pool.paths[row] for row in draws[-1]],
-        summary="",
-        report=None if out is None else Path(out).expanduser().with_suffix(".html"),
-        skipped=list(pool.skipped),
-        notices=notices,
-    )
-    result = result.model_copy(update={"summary": _summary(result)})
-    if result.report is not None:
-        from fewsight.workflows.curation_exhibits import draw_report
+        result = CurateResult(
+            method="to-label" if to_label else method,
+            encoder=name,
+            pool=len(pool),
+            duplicates=len(pool) - len(pool.distinct_rows()),
+            near_duplicates=0 if curator is None else int((curator.twins >= 0).sum()),
+            levels=[] if curator is None else curator.hierarchy.levels,
+            classes=_class_counts(pool, range(len(pool))),
+            subsets=subsets,
+            paths=[pool.paths[row] for row in draws[-1]],
+            summary="",
+            report=report,
+            skipped=list(pool.skipped),
+            notices=notices,
+        )
+        result = result.model_copy(update={"summary": _summary(result)})
+        if result.report is not None:
+            from fewsight.workflows.curation_exhibits import draw_report
 
-        draw_report(result, pool, curator, draws[-1], chosen_bands, seed)
+            draw_report(result, pool, curator, draws[-1], chosen_bands, seed)
     return result
 
 

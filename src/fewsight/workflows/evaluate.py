@@ -7,7 +7,7 @@ from typing import Any
 
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
@@ -103,6 +103,8 @@ class _Evaluation:
                 if may_download and finding.task_folder(task, root) is None:
                     finding.download(task, root)
                 split = task_split(task, root)
+            except MachineFault:
+                raise
             except FewsightError as error:
                 notify(f"Not scored: {error}")
                 skipped.append(Skipped(path=task.name, reason=str(error)))
@@ -195,6 +197,8 @@ def _load_all(specs: list[str], options: dict[str, Any]) -> list[Encoder]:
     for spec in dict.fromkeys(specs):
         try:
             encoders.append(load_encoder(spec, **options))
+        except MachineFault:
+            raise
         except FewsightError as error:
             failures.append((spec, error))
     if not encoders:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.core.devices import resolve_device
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.feature_set import FeatureSet
@@ -54,6 +54,8 @@ def _default_encoder(
     where = resolve_device(device)
     try:
         released = Released.open(DEFAULT)
+    except MachineFault:
+        raise
     except FewsightError as error:
         notify(f"{error} An untrained network stands in, which sees little but colour and texture.")
         return "random", load_encoder("random", scaling=scaling, seed=seed, device=device)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import check_writable
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Record, Result, Skipped, write_rows
 from fewsight.core.run_folder import RunFolder
@@ -59,6 +60,8 @@ def predict(
     source, table = RunFolder.open(folder), None if out is None else Path(out).expanduser()
     if table is not None and table.is_dir():
         raise FewsightError(f"{table} is a folder. Give --out a file name, such as labels.csv.")
+    for file in filter(None, (table, map)):
+        check_writable(Path(file).expanduser().parent)
     classifier, mapper = Classifier.load(source.path), None if map is None else Mapper.of(map, data)
     with collect_notices() as notices:
         items = load_data(data)

@@ -14,7 +14,7 @@ from fewsight.core.config import Config, Overrides, build_config
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import write_rows
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import check_claimable, claim
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_images
@@ -67,7 +67,7 @@ def sensitivity(
     config, specs = build_config(SensitivitySettings, settings), encoder_specs(encoder)
     built_in = _known("edit", edit, BUILT_IN) or (list(BUILT_IN) if edited is None else [])
     if out is not None:
-        check_available(out, "sensitivity")
+        check_claimable(out, "sensitivity")
     with collect_notices() as notices:
         originals = labelled_training_part(load_images(data))
         supplied = None if edited is None else load_images(edited)

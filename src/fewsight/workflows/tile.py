@@ -1,5 +1,6 @@
 """``tile``: huge rasters to tiles, with a table that keeps neighbours together."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -180,6 +181,8 @@ def _survey(files: Sequence[Path], size: int) -> tuple[list[Scene], list[Skipped
             skipped.append(Skipped(path=str(file), reason=str(reason)))
             continue
         name = stem = re.sub(r"[^\w-]+", "_", file.stem).strip("_-")[:60] or "scene"
+        if os.name == "nt" and re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", stem, re.IGNORECASE):
+            name = stem = f"{stem}-scene"  # These name devices there.
         for copy in range(2, len(names) + 2):
             name = f"{stem}-{copy}" if name.casefold() in names else name
         names.add(name.casefold())

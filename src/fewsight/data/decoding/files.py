@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
+from fewsight.core.errors import MachineFault
 from fewsight.data.decoding.picture import (
     Picture,
     Unreadable,
@@ -92,7 +93,7 @@ def as_unreadable() -> Iterator[None]:
     """Decoders raise almost any exception on a damaged file; each becomes a reason to skip it."""
     try:
         yield
-    except (Unreadable, MemoryError):
+    except (Unreadable, MemoryError, MachineFault):
         raise
     except Image.DecompressionBombError:
         raise too_large(f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None

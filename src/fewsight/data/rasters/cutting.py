@@ -39,7 +39,10 @@ class Cutter:
         most_columns = _BYTES_IN_A_WINDOW // (self.size * raster.read(0, 0, 1, 1).nbytes)
         try:
             journal.parent.mkdir(exist_ok=True)
-            with journal.open("a") as log, progress(f"Cutting {scene.name}", len(rows)) as advance:
+            with (
+                journal.open("a", encoding="ascii") as log,
+                progress(f"Cutting {scene.name}", len(rows)) as advance,
+            ):
                 for top, _ in rows:
                     lefts = [left for left, _ in columns if (top, left) not in done]
                     while lefts:

@@ -10,6 +10,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
+from fewsight.data.cache import writing_cache
 from fewsight.data.survey import scratch_file
 
 _LARGEST_SEGMENT = 2**26
@@ -78,6 +79,7 @@ class PageWindows:
                 )
                 yield lines if key.predictor == 1 else _without_predictor(lines, key.predictor)
 
+    @writing_cache()
     def _unpack(self, index: int) -> IO[bytes]:
         """The segment, decompressed into a scratch file."""
         if index not in self._unpacked:
@@ -91,10 +93,16 @@ class PageWindows:
                     file.write(stream.decompress(packed, _BYTES_AT_ONCE))
                     left -= len(packed) - len(stream.unconsumed_tail)
                 file.write(stream.flush())
+                file.flush()
             else:
                 # The other codecs cannot stream. Mapped pages at least give way when memory is short.
                 packed = np.memmap(handle.path, np.uint8, "r", handle.tell(), left)
-                target = np.memmap(file, np.uint8, "w+", shape=self.rows * self._line)
+                # The space is taken first: a full disk under a map kills the process without a word.
+                size = self.rows * self._line
+                for start in range(0, size, _BYTES_AT_ONCE):
+                    file.write(bytes(min(_BYTES_AT_ONCE, size - start)))
+                file.flush()
+                target = np.memmap(file, np.uint8, "r+", shape=size)
                 tifffile.TIFF.DECOMPRESSORS[self.key.compression](packed, out=target)
                 target.flush()
         return self._unpacked[index]

@@ -1,5 +1,6 @@
 """Finding a suite's tasks under a folder, and loading each with its split."""
 
+import shutil
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
@@ -7,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.files import disk_faults_explained, is_disk_fault
 from fewsight.core.messages import notify, say
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.assembly import assemble
@@ -63,18 +66,47 @@ def how_to_get(task: SuiteTask, root: Path) -> str:
 
 
 def download(task: SuiteTask, root: Path) -> None:
+    """Into a hidden folder first, so that half a download is never taken for the data set."""
+    if not task.downloads:
+        return
+    staging = root / f".{task.name}.download"
+    with disk_faults_explained(root), FileLock(root / f"{staging.name}.lock"):
+        if task_folder(task, root) is not None:
+            return
+        say(f"Downloading {task.name} into {root}.")
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            staging.mkdir()
+            _fetch(task, staging)
+            _move_contents(staging, root)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _fetch(task: SuiteTask, folder: Path) -> None:
     from torchvision import datasets
 
     for name, arguments in task.downloads:
-        say(f"Downloading {task.name} into {root}.")
         try:
             with redirect_stdout(sys.stderr):
-                getattr(datasets, name)(str(root), download=True, **arguments)
+                getattr(datasets, name)(str(folder), download=True, **arguments)
         # Its downloaders raise whatever the network, an archive or a missing helper package does.
         except Exception as error:
+            if is_disk_fault(error):
+                raise
+            # Not a MachineFault: one site that is down should not keep the other tasks from being scored.
             raise FewsightError(
                 f"{task.name} could not be downloaded ({error}). Repeat the command to try again."
             ) from error
+
+
+def _move_contents(source: Path, target: Path) -> None:
+    """Folders go last, because a task is known by its folder. Nothing in ``target`` is replaced."""
+    for entry in sorted(source.iterdir(), key=Path.is_dir):
+        if not (place := target / entry.name).exists():
+            entry.rename(place)
+        elif entry.is_dir() and place.is_dir():
+            _move_contents(entry, place)
 
 
 def load_task(task: SuiteTask, folder: Path) -> ImageSet:

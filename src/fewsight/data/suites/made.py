@@ -67,7 +67,7 @@ def _small_vtab(root: Path, out: Path) -> None:
             files = _labelled_files(root / source)
             stock[source] = [files[row] for row in rng.permutation(len(files))]
         (out / name / "images").mkdir(parents=True)
-        (out / name / CATEGORY_FILE).write_text(category)
+        (out / name / CATEGORY_FILE).write_text(category, "utf-8")
         for part, count in _PARTS.items():
             lines = []
             for number, (file, label) in enumerate(stock[source][:count]):
@@ -75,7 +75,7 @@ def _small_vtab(root: Path, out: Path) -> None:
                     picture, label = make(original.convert("RGB"), label, rng)
                 picture.save(out / name / f"images/{part}-{number}.png", compress_level=1)
                 lines.append(f"images/{part}-{number}.png {label}\n")
-            (out / name / f"{part}.txt").write_text("".join(lines))
+            (out / name / f"{part}.txt").write_text("".join(lines), "utf-8")
             del stock[source][:count]
 
 

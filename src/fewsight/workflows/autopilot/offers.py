@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.network import NetworkEncoder
@@ -50,6 +50,8 @@ class Shelf:
         for name in names:
             try:
                 self.open(name)
+            except MachineFault:
+                raise
             except FewsightError as error:
                 failures[name] = str(error)
         return failures

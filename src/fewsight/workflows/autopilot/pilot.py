@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fewsight.core.budget import Budget
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify, say
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
 from fewsight.nn.flops import inference_flops
@@ -101,6 +101,8 @@ class Pilot:
     def _failure(self, option: Frozen) -> str:
         try:
             self.stable.load(option)
+        except MachineFault:
+            raise
         except FewsightError as error:
             return str(error)
         return ""

@@ -23,6 +23,7 @@ from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import random_sample, stratified_sample
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.bands import parse_bands
+from fewsight.data.cache import writing_cache
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.methods.registry import parse_method
@@ -112,8 +113,7 @@ def shared_features(
     pool: ImageSet, encoder: str, options: CellOptions, sources: Sources, device: torch.device
 ) -> np.ndarray:
     """Of the whole pool. The first cell to need them computes them, and the others wait."""
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
+    with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
         return pool_features(
             pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
         ).matrix

@@ -1,0 +1,80 @@
+import signal
+from typing import Any, NamedTuple
+
+import pytest
+from matplotlib.figure import Figure
+
+from tests.faults.commands import Trial, write_inputs
+from tests.faults.disk import disk
+
+
+class Whole(NamedTuple):
+    outcome: Any
+    changes: int
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    """Rendering and waiting for the disk are most of a tiny command's time, and no fault lies in them."""
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"figure"))
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    monkeypatch.setattr("fewsight.core.files._PAUSES_FOR_A_BUSY_FILE", (0, 0))
+    # A suite that was started in the background has Ctrl-C switched off.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    write_inputs(folder := tmp_path_factory.mktemp("faults"))
+    return folder
+
+
+@pytest.fixture
+def attempt(cli, monkeypatch):
+    def call(trial):
+        monkeypatch.setenv("FEWSIGHT_CACHE", str(trial.place / "cache"))
+        return cli(*trial.words)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def wholes():
+    return {}
+
+
+@pytest.fixture
+def whole(home, wholes, attempt):
+    """What a command gives when nothing goes wrong. Each is run once."""
+
+    def of(name):
+        if name in ("predict", "export"):
+            of("run")
+        if name not in wholes:
+            (place := home / "whole" / name).mkdir(parents=True, exist_ok=True)
+            with disk(place) as tally:
+                printed = attempt(trial := Trial(name, home, place)).json
+            wholes[name] = Whole(trial.outcome(printed), tally.changes)
+        return wholes[name]
+
+    return of
+
+
+@pytest.fixture
+def trial(name, home, whole, tmp_path):
+    whole(name)
+    return Trial(name, home, tmp_path)
+
+
+@pytest.fixture
+def assert_carries_on(attempt, whole):
+    """The same command ends as if nothing had happened, with no file more or less. Gives what it said."""
+
+    def check(trial):
+        again = attempt(trial)
+        assert trial.outcome(again.json) == whole(trial.name).outcome
+        return again.err
+
+    return check
