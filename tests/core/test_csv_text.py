@@ -1,11 +1,12 @@
 import csv
 import io
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewsight.core.csv_text import csv_text, guard, unguard
+from fewsight.core.csv_text import csv_text, guard, unguard, write_csv
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "\r=1"])
@@ -20,6 +21,12 @@ def test_other_text_is_left_alone(text):
 
 def test_numbers_stay_numbers():
     assert csv_text(["value", "low"], [[-1e-9, None]]) == "value,low\r\n-1e-09,\r\n"
+
+
+def test_an_xlsx_name_gets_a_workbook_whose_text_stays_text(tmp_path):
+    write_csv(tmp_path / "a.XLSX", ["path", "label", "p"], [["=1+1\a", "007", 0.5]])
+    _, row = openpyxl.load_workbook(tmp_path / "a.XLSX").active
+    assert [(cell.value, cell.data_type) for cell in row] == [("=1+1\\x07", "s"), ("007", "s"), (0.5, "n")]
 
 
 @given(st.lists(st.text("='+-@\t\r\n\",1.a é", max_size=6), min_size=2, max_size=4))

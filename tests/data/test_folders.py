@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.run_folder import claim
 from fewsight.data.layouts.folder_names import read_folder_names
 from fewsight.data.loading import load_images
 from tests.data.samples import by_path, load, pixels_of, reasons, write_images
@@ -81,7 +82,8 @@ def test_litter_and_our_own_output_are_ignored(tmp_path, monkeypatch):
         "cat/Thumbs.db",
         "cat/.ipynb_checkpoints/a.png",
     ]
-    write_images(tmp_path, "cat/a.png", "dog/a.png", "out/figure.png", "out/fewsight.json", *litter)
+    with claim(tmp_path / "out", "inspect", {}):
+        write_images(tmp_path, "cat/a.png", "dog/a.png", "out/figure.png", *litter)
     images, notices = load(tmp_path)
     assert (images.paths, images.skipped, notices) == (["cat/a.png", "dog/a.png"], [], "")
     with pytest.raises(FewsightError, match="output folder"):

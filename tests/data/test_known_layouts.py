@@ -107,7 +107,7 @@ def test_a_vtab_task_whose_training_list_lacks_a_class(tmp_path):
     assert (images.labels, images.splits) == (["10", "2", "2"], ["train", "val", "test"])
     assert check(images).classes_not_in_training == ["2"]
     (tmp_path / "svhn").mkdir()
-    with pytest.raises(FewsightError, match="Name one of them"):
+    with pytest.raises(FewsightError, match="Name one: "):
         load_images(tmp_path)
 
 

@@ -43,6 +43,7 @@ SAVED = {
     .replace("test", "Testing"),
     "other names": "File Name,Class,patient_id,Set\n" + BODY,
     "more names": "image,category,Specimen,subset\n" + BODY,
+    "titles of two words": "Photo File,Label,Specimen No.,Split\n" + BODY,
     "index column": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
     "backslashes": CLEAN.replace("img/", ".\\img\\"),
     "another computer": CLEAN.replace("img/", "C:\\Users\\ann\\img\\"),
@@ -214,6 +215,36 @@ def test_a_table_inside_a_folder_is_used(tmp_path):
     images, notices = load(tmp_path)
     assert (described(images), images.skipped) == (EXPECTED | {"img/d.png": (None, None, None)}, [])
     assert "labels.csv" in notices
+
+
+@pytest.mark.parametrize(
+    ("header", "advice"),
+    [
+        ("Foto,label", "If 'Foto' in row 2 is the one, call it 'path'"),
+        ("file,Gem type", "call it 'label': Gem type"),
+    ],
+)
+def test_a_table_in_a_folder_with_an_unknown_title_says_what_to_rename(tmp_path, header, advice):
+    table(write_images(tmp_path, "a.png"), f"Stones\n{header}\na.png,ruby\n")
+    images, notices = load(tmp_path)
+    assert images.labels == [None] and advice in notices
+
+
+def test_the_one_folder_of_all_images_does_not_contradict_the_table(tmp_path):
+    table(write_images(tmp_path, "photos/a.png", "photos/b.png"), "path,label\na.png,ash\n")
+    images, notices = load(tmp_path)
+    assert images.labels == ["ash", None] and "folder names" not in notices
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "is_doubted"),
+    [("Emerald", "emerlad", True), ("grade 1", "grade 2", False), ("cat", "rat", False)],
+)
+def test_a_rare_label_that_is_nearly_a_common_one_is_named_and_kept(root, common, rare, is_doubted):
+    rows = f"path,label\nimg/a.png,{common}\nimg/b.png,{rare}\nimg/c.png,{common}\n"
+    images, notices = load(table(root, rows))
+    assert images.labels == [common, rare, common]
+    assert (f"'{rare}' in row 3 for '{common}'" in notices) == is_doubted
 
 
 def test_groups_from_a_table_join_labels_from_folders(tmp_path):

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.files import write_text
+from fewsight.core.files import write_bytes, write_text
+from fewsight.core.messages import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -36,4 +37,23 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    write_text(path, csv_text(header, rows))
+    """A name that ends in .xlsx gets a workbook, because a spreadsheet refuses CSV under that name."""
+    if path.suffix.lower() == ".xlsx":
+        write_bytes(path, _workbook([header, *rows]))
+    else:
+        write_text(path, csv_text(header, rows))
+
+
+def _workbook(rows: Iterable[Sequence[Any]]) -> bytes:
+    from openpyxl import Workbook
+
+    book, buffer = Workbook(), io.BytesIO()
+    for number, row in enumerate(rows, start=1):
+        for column, value in enumerate(row, start=1):
+            if value is None or isinstance(value, int | float):
+                book.active.cell(number, column, value)
+            else:
+                # Left to itself, openpyxl takes =1+1 as a formula.
+                book.active.cell(number, column, printable(str(value))).data_type = "s"
+    book.save(buffer)
+    return buffer.getvalue()

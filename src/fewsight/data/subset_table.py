@@ -15,8 +15,7 @@ from fewsight.data.decoding.picture import Depth, saved_values
 from fewsight.data.feature_set import FeatureSet, write_features
 from fewsight.data.image_set import ImageSet
 from fewsight.data.rasters.writing import image_suffix, write_image
-
-_TO_LABEL = ["path", "label", "group", "note"]
+from fewsight.data.tables.columns import TO_LABEL
 
 
 def check_subset_path(path: Path, source: str | Path | None) -> None:
@@ -33,7 +32,7 @@ def check_subset_path(path: Path, source: str | Path | None) -> None:
     ):
         # A spreadsheet may have saved it with any separator.
         header, *lines = [line.replace(";", ",").replace("\t", ",") for line in file] or [""]
-        if next(csv.reader([header]))[:4] == _TO_LABEL and any(
+        if tuple(next(csv.reader([header]))[:4]) == TO_LABEL and any(
             row[1:2] not in ([], [""]) for row in csv.reader(lines)
         ):
             raise FewsightError(f"{path} holds labels that were filled in. Give --out another file.")

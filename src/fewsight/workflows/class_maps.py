@@ -29,7 +29,8 @@ class Mapper:
         folder = given and (given if given.is_dir() else given.parent)
         if folder is None or not (folder / SCENES).exists():
             raise FewsightError(
-                f"--map needs tiles. As DATA, name a folder that `fewsight tile` wrote, or its {TABLE}."
+                "--map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained on, "
+                f"and name its --out or its {TABLE} as DATA."
             )
         tiling = read_record(folder / SCENES, Tiling)
         if any(path.resolve() == Path(scene.source).resolve() for scene in tiling.scenes):

@@ -39,14 +39,14 @@ def task_for(data: Catalogue, seed: int, order: str | Sequence[str] | None = Non
     if len(classes) < 2:
         raise FewsightError(
             f"{data.name} has only one class, '{classes[0]}', so there is nothing to tell apart. Add images "
-            "of at least one other class."
+            "of at least one other class. If the classes are in a table, call their column 'label'."
         )
     task = Task(data.codes(classes), data.units(), seed, _grades(order, classes))
     if lone := [f"'{classes[code]}'" for code in np.flatnonzero(np.bincount(task.labels) == 1)]:
         raise FewsightError(
             f"In {data.name}, there is only one image of class {examples(lone)}: once it is held out, "
-            "nothing is left to learn its class from. Give each class at least 2 images, merge it with "
-            "another, or remove it."
+            "nothing is left to learn its class from. Mend the label if it is misspelt. Otherwise give the "
+            "class at least 2 images, merge it with another, or remove it."
         )
     confined = examples([f"'{classes[code]}'" for code in np.flatnonzero(~task.scorable)])
     if task.scorable.sum() < 2:

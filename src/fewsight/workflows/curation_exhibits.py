@@ -9,12 +9,13 @@ from fewsight.data.bands import preview
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
-from fewsight.reporting import curation_report
+from fewsight.reporting import curation_report, to_label_page
 from fewsight.reporting.curation_record import CurateResult
 from fewsight.reporting.exhibits import Strip
 from fewsight.workflows.curating import Curator
 
 _SIDE, _MEMBERS, _PAIRS = 96, 6, 6
+_SIDE_TO_LABEL = 160
 
 
 def draw_report(
@@ -26,6 +27,11 @@ def draw_report(
     seed: int,
 ) -> None:
     assert result.report is not None
+    if result.method == "to-label" and isinstance(pool, ImageSet):
+        shown = pool.subset(kept[: to_label_page.MOST_SHOWN])
+        pixels = shown.store(_SIDE_TO_LABEL).take(np.arange(len(shown)))
+        to_label_page.draw(result.report, result, list(preview(pixels, PixelScaling.fit(pool), bands)))
+        return
     sizes, strips = None, []
     if curator is not None:
         top = curator.top_clusters()

@@ -163,7 +163,11 @@ def apart_from(sets: Sequence[SetT], held: SetT, is_leak: bool) -> list[SetT]:
 
 def _notify_of_hold_out(held: Catalogue, bank: Catalogue) -> None:
     if not len(held):
-        notify("Nothing can be held out to score on: every class is a single image or group. Add more.")
+        units = counted(len(set(bank.units())), "separate image or group", "separate images or groups")
+        notify(
+            "Nothing can be held out to score on, as training would lose a whole class: the "
+            f"{counted(len(bank), 'label')} are on {units}. Label each class in more places."
+        )
         return
     notify(
         f"There is no test split, so {len(held)} labelled images were held out and kept from all training."

@@ -23,6 +23,7 @@ def command(
     ] = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
+    device: options.UnusedDevice = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""

@@ -16,9 +16,14 @@ def command(
         Path, typer.Argument(metavar="DIR", help="What `run` or `compare` wrote.", show_default=False)
     ],
     data: options.Data,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here, as CSV or .xlsx.")
+    ] = None,
     map: Annotated[
-        Path | None, typer.Option(metavar="FILE.tif", help="For tiles: write a georeferenced class map.")
+        Path | None,
+        typer.Option(
+            metavar="FILE.tif", help="For the output of `tile`: a GeoTIFF of classes for each scene."
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(help="Has no effect: predicting draws nothing at random.")] = 0,
     device: options.Device = "auto",

@@ -21,7 +21,12 @@ def command(
     ] = 0.5,
     keep_blank: Annotated[bool, typer.Option("--keep-blank", help="Keep tiles of one flat colour.")] = False,
     block: Annotated[
-        int | None, typer.Option(metavar="N", help="A group is N tiles a side; 0 is a whole scene.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Squares of N tiles a side stay on one side of every split; 0 is a whole scene.",
+            show_default="about 25 squares; from ten scenes, whole scenes",
+        ),
     ] = None,
     seed: options.UnusedSeed = 0,
     device: options.UnusedDevice = "auto",

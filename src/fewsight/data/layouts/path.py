@@ -8,6 +8,7 @@ from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.archives import is_archive, unpack
 from fewsight.data.decoding.files import looks_like_image
 from fewsight.data.layouts.folder import list_folder
+from fewsight.data.layouts.labelling_rounds import apply_rounds, rounds_beside
 from fewsight.data.layouts.table import list_table
 from fewsight.data.listing import Files, Listing
 from fewsight.data.rasters.scenes import TABLE
@@ -27,7 +28,7 @@ def _list_folder(path: Path) -> Listing:
     if (path / MANIFEST).exists() and RunFolder.open(path).kind == "tile":
         if not (path / TABLE).exists():
             raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to carry on.")
-        return list_table(path / TABLE)
+        return apply_rounds(list_table(path / TABLE), rounds_beside(path / TABLE))
     if (path / MANIFEST).exists():
         raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
     return list_folder(path)

@@ -46,7 +46,8 @@ def list_table(path: Path) -> Listing:
         notify(f"The paths in {path.name} are taken as relative to {root}.")
     if moved:
         notify(f"{counted(len(moved), 'path')} in {path.name} matched by name, such as {moved[0]}.")
-    _notify_of_unlisted(root, matched.keys(), path.name)
+    if not table.is_to_label:
+        _notify_of_unlisted(root, matched.keys(), path.name)
     _, _, labels, groups, splits = zip(*matched.values(), strict=True)
     names = list(matched)
     return Listing(Files(root, names, str(path)), names, labels, groups, splits, skipped)

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
+from fewsight.data.layouts.labelling_rounds import apply_rounds
 from fewsight.data.listing import Listing
 from fewsight.data.names import split_in, unify_labels, words_of
 from fewsight.data.tables.columns import column_key
@@ -37,6 +38,14 @@ class _Candidate:
 def apply_tables(root: Path, listing: Listing) -> Listing | None:
     """``listing`` with what its tables say, or ``None`` if there is none to use."""
     candidates = _candidates(root, listing)
+    rounds = {str(each.name): each.table for each in candidates if each.table.is_to_label}
+    if len(candidates) == 1 or not rounds:
+        return _apply(root, listing, candidates)
+    others = [each for each in candidates if not each.table.is_to_label]
+    return apply_rounds(_apply(root, listing, others) or listing, rounds)
+
+
+def _apply(root: Path, listing: Listing, candidates: list[_Candidate]) -> Listing | None:
     covered = [candidate.files() for candidate in candidates]
     candidates = [candidate for candidate, files in zip(candidates, covered, strict=True) if files]
     names = [str(candidate.name) for candidate in candidates]
@@ -51,7 +60,8 @@ def apply_tables(root: Path, listing: Listing) -> Listing | None:
     notify(f"The {' and '.join(roles)} of each image comes from {examples(names)}.")
 
     entries: dict[str, Entry] = {}
-    skipped = [skip for skip in listing.skipped if skip.path not in names]
+    pages = [str(each.name.with_suffix(".html")) for each in candidates if each.table.is_to_label]
+    skipped = [skip for skip in listing.skipped if skip.path not in (*names, *pages)]
     for candidate in candidates:
         try:
             matched, missing = _match(candidate, by_name=len(candidates) > 1)
@@ -59,7 +69,7 @@ def apply_tables(root: Path, listing: Listing) -> Listing | None:
             raise FewsightError(f"{error} If it is not a label table, move it out of {root.name}.") from None
         entries |= matched
         skipped += missing
-    if unlisted := [path for path in listing.paths if path not in entries]:
+    if not pages and (unlisted := [path for path in listing.paths if path not in entries]):
         notify(f"{counted(len(unlisted), 'image')} not in {examples(names)}: {examples(unlisted)}.")
     rows = [entries.get(path, Entry(0, path, None, None, None)) for path in listing.paths]
     return replace(
@@ -90,8 +100,15 @@ def _candidates(root: Path, listing: Listing) -> list[_Candidate]:
             continue
         # What `predict` wrote, or a competition's sample answer, must never pass for the truth.
         guessed = "probability" in map(column_key, table.header.cells) or _GUESSES & {*words_of(name.stem)}
-        if len(table.columns) > 1 and not guessed:
-            candidates.append(_Candidate(name, table, index()))
+        if guessed:
+            continue
+        candidate = _Candidate(name, table, index())
+        if len(table.columns) > 1:
+            candidates.append(candidate)
+        elif table.notices and candidate.files():
+            # Its labels may be there under a title that we do not know, and the notices say so.
+            for notice in table.notices:
+                notify(notice)
     return candidates
 
 
@@ -112,9 +129,11 @@ def _labels(rows: Sequence[Entry], by_folder: Sequence[str | None]) -> Sequence[
         return by_folder
     pairs = list(zip(rows, by_table, by_folder, strict=True))
     if clashes := [row.path for row, ours, theirs in pairs if ours and theirs and ours != theirs]:
-        notify(
-            f"The table and the folder names give other labels to {counted(len(clashes), 'image')} "
-            f"({examples(clashes)}). Only the table's are used."
-        )
+        # One folder that holds every image, such as photos, was never meant as a class.
+        if len(set(by_folder)) > 1:
+            notify(
+                f"The table and the folder names give other labels to {counted(len(clashes), 'image')} "
+                f"({examples(clashes)}). Only the table's are used."
+            )
         return by_table
     return [ours if row.row else theirs for row, ours, theirs in pairs]

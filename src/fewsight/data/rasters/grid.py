@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 _SCENES_ENOUGH, _BLOCKS_WANTED = 10, 25
-_SMALLEST_SCENE_IN_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 3, 32
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 3, 32
 
 
 class Stop(NamedTuple):
@@ -33,7 +33,7 @@ def stops_along(length: int, size: int, stride: int, block: int, covers_edge: bo
 def default_block(height: int, width: int, size: int, stride: int, scenes: int) -> int:
     """Whole scenes where there are enough of them to split by, or else about 25 blocks in all."""
     tiles = height // size * (width // size)
-    if tiles < _SMALLEST_SCENE_IN_BLOCKS or (scenes >= _SCENES_ENOUGH and tiles <= _LARGEST_BLOCK**2):
+    if scenes >= _SCENES_ENOUGH and tiles <= _LARGEST_BLOCK**2:
         return 0
     side = min(_LARGEST_BLOCK, max(_SMALLEST_BLOCK, math.isqrt(tiles * scenes // _BLOCKS_WANTED)))
     return (side - 1) * size // stride + 1

@@ -8,20 +8,31 @@ from typing import NamedTuple
 from fewsight.data.decoding.files import has_image_suffix
 
 _ROWS_SEARCHED = 100
+TO_LABEL = ("path", "label", "group", "note")
+"""The header of the table that ``curate --to-label`` writes."""
+
+
+def _compounds(firsts: str, seconds: str) -> str:
+    return " ".join(first + second for second in seconds.split() for first in firsts.split())
+
+
+_FILE_TITLES = _compounds("image img photo photograph picture pic scan", "path filepath filename file name")
+_GROUP_TITLES = _compounds("patient subject specimen scene slide lesion", "no nr number num code ref name")
 _NAMES = {
     # Best first: of two columns that could play a role, the earlier name here wins.
     "path": "path filepath imagepath imgpath relativepath filename imagefilename imagefile file fname "
-    "imagename image img photo picture imageid imgid id name",
+    "imagename image img photo picture imageid imgid "
+    f"{_FILE_TITLES} photoid pictureid photograph id name",
     "label": "label labelname classname classlabel class category labelid classid target diagnosis dx "
     "species",
     "group": "group groupid patient patientid subject subjectid specimen specimenid scene sceneid "
-    "slide slideid lesionid",
+    f"slide slideid lesionid {_GROUP_TITLES}",
     "split": "split subset partition set",
 }
 _ROLES = {
     spelling: (role, rank)
     for role, names in _NAMES.items()
-    for rank, name in enumerate(names.split())
+    for rank, name in enumerate(dict.fromkeys(names.split()))
     for spelling in (name, f"{name}s", f"{name}es")
 }
 

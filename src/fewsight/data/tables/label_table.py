@@ -3,16 +3,17 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.data import limits
+from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.layouts.walk import walk
 from fewsight.data.names import split_named
-from fewsight.data.tables.columns import Row, column_key, columns_by_role, find_header
+from fewsight.data.tables.columns import TO_LABEL, Row, column_key, columns_by_role, find_header
 from fewsight.data.tables.delimited import delimited_rows
 from fewsight.data.tables.encodings import decode_text
 from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets
@@ -20,11 +21,16 @@ from fewsight.data.wording import examples
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
 _OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers")
+_ROWS_SEARCHED = 100
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
 
 
 class NoHeader(FewsightError):
     """A table, but not of images."""
+
+
+class NoPathColumn(FewsightError):
+    """A table that names images, under a title that is not known."""
 
 
 class Entry(NamedTuple):
@@ -45,6 +51,10 @@ class LabelTable:
     """By role."""
     notices: list[str]
     """To be given if the table is used."""
+
+    @property
+    def is_to_label(self) -> bool:
+        return tuple(filter(None, self.header.cells)) == TO_LABEL
 
     def entries(self) -> Iterator[Entry]:
         for row in self.rows:
@@ -75,7 +85,7 @@ def read_table(path: Path) -> LabelTable:
     sheets = read_sheets(path, notices)
     headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
     if not headers:
-        raise _no_header(path.name, [row for rows in sheets.values() for row in rows[:1]])
+        raise _no_header(path.name, list(sheets.values()))
     title = max(headers, key=lambda title: len(columns_by_role(headers[title].cells)))
     if others := [other for other in headers if other != title]:
         notices.append(f"Of {path.name}, only the sheet '{title}' is read; not {examples(others)}.")
@@ -123,12 +133,20 @@ def _filled(rows: Iterable[Row], name: str) -> list[Row]:
     return filled
 
 
-def _no_header(name: str, first_rows: list[Row]) -> NoHeader:
+def _no_header(name: str, sheets: list[list[Row]]) -> FewsightError:
+    for above, row in (pair for rows in sheets for pair in pairwise(rows[:_ROWS_SEARCHED])):
+        for title, cell in zip(above.cells, row.cells, strict=False):
+            if title and has_image_suffix(cell) and not has_image_suffix(title):
+                return NoPathColumn(
+                    f"{name} has no column called path, file or image. If '{title[:80]}' in row "
+                    f"{above.number} is the one, call it 'path'."
+                )
+    first_rows = [row for rows in sheets for row in rows[:1]]
     if not first_rows:
         return NoHeader(f"{name} is empty. Write a header such as path,label and a row for each image.")
     return NoHeader(
         f"{name} has no column called path, file or image; it starts with "
-        f"'{', '.join(first_rows[0].cells)[:80]}'. Give it a header such as path,label."
+        f"'{', '.join(filter(None, first_rows[0].cells))[:80]}'. Give it a header such as path,label."
     )
 
 

@@ -1,7 +1,9 @@
 """A table's entries matched to files, with one entry for each file."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
@@ -11,6 +13,7 @@ from fewsight.data.tables.label_table import Entry, LabelTable
 from fewsight.data.wording import counted, examples
 
 _WORD_FOR_NOTHING = re.compile(r"n/?a|nan|null|[-?]|#(n/a|div/0!|ref!|value!|name\?|num!)", re.IGNORECASE)
+_RARE, _MOST_CLASSES_COMPARED, _LIKENESS = 2, 200, 0.8
 
 
 def match_entries(
@@ -47,6 +50,7 @@ def match_entries(
     if repeats := len(entries) - len(skipped) - len(matched):
         notify(f"{table.name} repeats a file in {counted(repeats, 'row')}; each file is used once.")
     _notify_of_gaps(table, list(matched.values()))
+    _notify_of_misspellings(table, list(matched.values()))
     return matched, skipped
 
 
@@ -66,7 +70,8 @@ def _notify_of_gaps(table: LabelTable, entries: Sequence[Entry]) -> None:
     meanings = {"label": "is unlabelled", "group": "stands alone", "split": "may be trained on"}
     for role in (role for role in meanings if role in table.columns):
         values = [getattr(entry, role) for entry in entries]
-        if empty := values.count(None):
+        # The tables that we write for labelling start with empty columns.
+        if 0 < (empty := values.count(None)) < len(values):
             notify(
                 f"{table.name} gives no {role} in {counted(empty, 'row')}; such an image {meanings[role]}."
             )
@@ -74,3 +79,22 @@ def _notify_of_gaps(table: LabelTable, entries: Sequence[Entry]) -> None:
             notify(
                 f"In {table.name}, '{word}' is taken as the name of a {role}. For none, leave the cell empty."
             )
+
+
+def _notify_of_misspellings(table: LabelTable, entries: Sequence[Entry]) -> None:
+    """A rare label that is nearly a commoner one. Labels that differ in a number, as grades do, are meant."""
+    counts = Counter(entry.label for entry in entries if entry.label)
+    if len(counts) > _MOST_CLASSES_COMPARED:
+        return
+    doubts = []
+    for entry in entries:
+        if entry.label and counts[entry.label] <= _RARE:
+            commoner = {
+                label.casefold(): label
+                for label, count in counts.items()
+                if count > counts[entry.label] and re.findall(r"\d", label) == re.findall(r"\d", entry.label)
+            }
+            if close := get_close_matches(entry.label.casefold(), commoner, 1, _LIKENESS):
+                doubts.append(f"'{entry.label}' in row {entry.row} for '{commoner[close[0]]}'")
+    if doubts:
+        notify(f"Perhaps misspelt in {table.name}, and taken as written: {examples(doubts, 5, '; ')}.")
