@@ -1,0 +1,119 @@
+"""The guides' own commands, run on made-up data with tiny encoders and budgets."""
+
+import csv
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import rasterio
+from PIL import Image
+
+from tests.pictures import striped
+from tests.released_models import save_released
+
+GUIDES = Path(__file__).parent.parent / "docs" / "guides"
+CLASSES = ("Emerald", "Tsavorite", "Diopside")
+SIDE, TILES = 16, 12
+PLACE = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
+
+
+def commands_of(guide):
+    blocks = re.findall(r"```sh\n(.*?)```", (GUIDES / guide).read_text("utf-8"), re.DOTALL)
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+
+
+@pytest.fixture
+def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
+    """Runs a guide's command in an empty folder, with a tiny model wherever it would download one."""
+    model = save_released(tmp_path_factory.mktemp("model"), "dinov2")
+    monkeypatch.chdir(tmp_path)
+
+    def call(words):
+        assert words[0] == "fewsight"
+        cheaper = {"facebook/dinov2-small": model, "10m": "2steps", "64": str(SIDE)}
+        words = [cheaper.get(word, word) for word in words[1:]]
+        if words[0] in ("compare", "curate", "run") and "--encoder" not in words:
+            words += ["--encoder", model]
+        if words[0] == "compare":
+            words += ["--permutations", "99", "--probe", "logistic"]
+        outcome = cli(*words)
+        assert outcome.code == 0, outcome.err
+        return outcome
+
+    return call
+
+
+def stone(rng, kind):
+    pixels = np.full((32, 32, 3), 235, np.uint8)
+    pixels[8:24, 8:24] = striped(rng, kind, 16)
+    return Image.fromarray(pixels)
+
+
+def test_the_guide_to_a_small_labelled_set(follow):
+    rng, book = np.random.default_rng(0), openpyxl.Workbook()
+    header = re.search(r"^\| (Specimen.*) \|$", (GUIDES / "small-labelled-set.md").read_text("utf-8"), re.M)
+    for row in (["Green stones"], [], header[1].split(" | ")):
+        book.active.append(row)
+    Path("stones/photos").mkdir(parents=True)
+    Path("new-stones").mkdir()
+    for number in range(24):
+        stone(rng, number // 8).save(f"stones/photos/IMG_{number}.png")
+        book.active.append([f"S-{number // 2}", f"IMG_{number}.png", CLASSES[number // 8], 0.5])
+    book.save("stones/Stone list.xlsx")
+    for kind, name in enumerate(CLASSES):
+        stone(rng, kind).save(f"new-stones/{name}.png")
+
+    inspected, compared, *_ = map(follow, commands_of("small-labelled-set.md"))
+
+    assert "3 classes of 8. 12 groups" in " ".join(inspected.out.split())
+    assert "beats shuffled labels" in " ".join(compared.out.split())
+    _, *rows = openpyxl.load_workbook("labels.xlsx").active.values
+    assert [row[:2] for row in rows] == [(f"{name}.png", name) for name in sorted(CLASSES)]
+
+
+def kind_at(top, left):
+    return (top + 2 * left) // SIDE % 3
+
+
+def write_scene(path, rng, tiles):
+    corners = range(0, tiles * SIDE, SIDE)
+    lines = [np.hstack([striped(rng, kind_at(top, left), SIDE, 13) for left in corners]) for top in corners]
+    values = np.moveaxis(np.vstack(lines), 2, 0).astype(np.uint16) * 20
+    with rasterio.open(path, "w", "GTiff", *values.shape[:0:-1], 13, "EPSG:32633", PLACE, "uint16") as file:
+        file.write(values)
+
+
+def fill_in(table):
+    """As the user would, from the page beside it. Returns the tiles that were asked for."""
+    header, *rows = csv.reader(table.read_text("utf-8").splitlines())
+    page = table.with_suffix(".html").read_text("utf-8")
+    for number, row in enumerate(rows, start=2):
+        assert f"Row {number}: {Path(row[0]).name}" in page
+        row[1] = CLASSES[kind_at(*map(int, Path(row[0]).stem.split("_")[-2:]))]
+    with table.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=";").writerows([header, *rows])
+    return {row[0] for row in rows}
+
+
+def test_the_guide_to_large_scenes(follow):
+    rng, asked = np.random.default_rng(0), []
+    Path("scenes").mkdir()
+    write_scene("scenes/north.tif", rng, TILES)
+    write_scene("east.tif", rng, 3)
+
+    for words in commands_of("large-scenes.md"):
+        outcome = follow(words)
+        if "--to-label" in words:
+            assert "Fill in the label column" in outcome.out
+            asked.append(fill_in(Path(words[words.index("--out") + 1])))
+
+    assert not asked[0] & asked[1]
+    assert "Read 90 labels" in outcome.err and "left out" not in outcome.err
+    with rasterio.open("east-classes.tif") as found, rasterio.open("east.tif") as scene:
+        assert (found.crs, found.bounds) == (scene.crs, scene.bounds)
+        names = [sorted(CLASSES)[code - 1] for code in found.read(1).ravel()]
+    corners = range(0, 3 * SIDE, SIDE)
+    assert names == [CLASSES[kind_at(top, left)] for top in corners for left in corners]
