@@ -4,22 +4,25 @@ from importlib.util import find_spec
 
 from fewsight.core.errors import FewsightError
 
-_MODULES = {
-    "geo": ("rasterio",),
-    "onnx": ("onnx", "onnxscript", "onnxruntime"),
-    "slurm": ("submitit",),
-    "tensorboard": ("tensorboard",),
+EXTRAS = {
+    "geo": {"rasterio": "rasterio>=1.4"},
+    "heic": {"pillow_heif": "pillow-heif>=0.22"},
+    "onnx": {"onnx": "onnx>=1.18", "onnxruntime": "onnxruntime>=1.22", "onnxscript": "onnxscript>=0.5"},
+    "slurm": {"submitit": "submitit>=1.5"},
+    "tensorboard": {"tensorboard": "tensorboard>=2.18"},
 }
+"""Each extra's modules, with their requirements as in pyproject.toml."""
 
 
 def has_extra(extra: str) -> bool:
-    return all(map(find_spec, _MODULES[extra]))
+    return all(map(find_spec, EXTRAS[extra]))
 
 
 def install_command(extra: str) -> str:
-    return f"pip install 'fewsight[{extra}]'"
+    """It names the packages, as fewsight is on no index. Double quotes suit every shell, Windows' too."""
+    return "pip install " + " ".join(f'"{requirement}"' for requirement in EXTRAS[extra].values())
 
 
 def require_extra(extra: str, purpose: str) -> None:
     if not has_extra(extra):
-        raise FewsightError(f"{purpose} needs {' and '.join(_MODULES[extra])}: {install_command(extra)}")
+        raise FewsightError(f"{purpose} needs the extra '{extra}': {install_command(extra)}")

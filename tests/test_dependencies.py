@@ -1,0 +1,52 @@
+import ast
+import re
+import shlex
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+from fewsight.core import extras
+from fewsight.core.errors import FewsightError
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name != "dev"}
+SOURCES = sorted((ROOT / "src").rglob("*.py"))
+# onnx and onnxscript are for PyTorch's exporter, and tensorboard for its SummaryWriter.
+USED_THROUGH_OTHERS = {"onnx", "onnxruntime", "onnxscript", "tensorboard"}
+
+
+def names(requirements):
+    """xgboost-cpu is another build of xgboost."""
+    found = (re.match(r"[\w-]+", requirement)[0] for requirement in requirements)
+    return {name.lower().replace("_", "-").removesuffix("-cpu") for name in found}
+
+
+def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
+    modules = set()
+    for node in (node for file in SOURCES for node in ast.walk(ast.parse(file.read_text("utf-8")))):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module.partition(".")[0])
+    homes = packages_distributions()
+    outside = modules - sys.stdlib_module_names - {"fewsight"}
+    imported = names(homes.get(module, [module])[0] for module in outside)
+    declared = names(PROJECT["dependencies"]).union(*map(names, EXTRAS.values()))
+    assert imported | USED_THROUGH_OTHERS == declared
+
+
+def test_every_dependency_has_a_lower_bound_to_test():
+    needs = [*PROJECT["dependencies"], *(need for each in EXTRAS.values() for need in each)]
+    assert [need for need in needs if not re.match(r"[\w-]+>=[\d.]+(;|$)", need)] == []
+
+
+@pytest.mark.parametrize("extra", sorted({*EXTRAS, *extras.EXTRAS}))
+def test_a_missing_extra_names_a_command_that_installs_it(extra, monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda module: None)
+    with pytest.raises(FewsightError) as caught:
+        extras.require_extra(extra, "This")
+    assert shlex.split(str(caught.value).partition(": ")[2]) == ["pip", "install", *EXTRAS[extra]]
