@@ -12,17 +12,16 @@ def draw(folder: Path) -> Path:
     """Write ``report.html`` from the results stored in ``folder``."""
     result = read_record(folder / RESULT_FILE, CompareResult)
     detail = read_record(folder / DETAIL_FILE, CompareDetail)
-    figures = {}
+    figures, roc = {}, []
     if chosen := result.chosen:
         aucs = [row for row in result.results if (row.protocol, row.metric) == (chosen.probe, "auc")]
         chance = next(row.baseline for row in chosen.results if row.metric == "balanced_accuracy")
         figures["ranking"] = compare_figures.ranking(aucs, chosen.encoder)
-        figures["roc"] = compare_figures.roc_curves(detail.roc, chosen.encoder)
+        roc = compare_figures.roc_curves(detail.roc, chosen.encoder)
         figures["learning"] = compare_figures.learning_curve(detail.learning, chance or 0)
-    nulls = {
-        probe: figure_uri(compare_figures.null_distributions([n for n in detail.nulls if n.probe == probe]))
-        for probe in dict.fromkeys(null.probe for null in detail.nulls)
-    }
+    nulls: dict[str, list[str]] = {}
+    for null in detail.nulls:
+        nulls.setdefault(null.probe, []).append(figure_uri(compare_figures.null_distribution(null)))
     return write_page(
         folder / "report.html",
         "compare.html",
@@ -30,6 +29,7 @@ def draw(folder: Path) -> Path:
         detail=detail,
         figures={name: figure_uri(figure) for name, figure in figures.items()},
         nulls=nulls,
+        roc=list(map(figure_uri, roc)),
         tables=compare_tables,
         most_classes=compare_figures.MOST_CLASSES_DRAWN,
         picture=lambda name: picture_uri(read_picture(folder, name)),

@@ -4,16 +4,8 @@ from collections.abc import Sequence
 
 from fewsight.core.results import ResultRow
 from fewsight.reporting.compare_record import CompareResult
-from fewsight.reporting.tables import TextTable, p_value, percent
+from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
 
-TITLES = {
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "f1": "macro F1",
-    "kappa": "weighted kappa",
-    "auc_within_folds": "AUC within folds",
-}
 _PERCENTAGES = ("accuracy", "balanced_accuracy")
 
 
@@ -35,7 +27,7 @@ def probe_table(result: CompareResult, probe: str, metrics: Sequence[str]) -> Te
         dict.fromkeys(name for name, _ in cells), key=lambda name: -(cells[name, "auc"].value or 0)
     )
     shown = [metric for metric in metrics if any((name, metric) in cells for name in names)]
-    header = ["encoder", *(TITLES[metric] for metric in shown)]
+    header = ["encoder", *map(metric_name, shown)]
     lines = [
         [name, *(with_interval(cells[name, m]) if (name, m) in cells else "" for m in shown)]
         for name in names
@@ -62,7 +54,7 @@ def gaps_table(result: CompareResult, probe: str, only: str | None = None) -> Te
     pairs: dict[tuple[str, str], list[str]] = {}
     for row in result.differences:
         if row.protocol == probe and only in (None, row.encoder, row.reference):
-            gap = "{:+.3f} ({:+.2f} to {:+.2f})" if row.metric == "auc" else "{:+.1%} ({:+.0%} to {:+.0%})"
+            gap = "{:+.3f} ({:+.3f} to {:+.3f})" if row.metric == "auc" else "{:+.1%} ({:+.1%} to {:+.1%})"
             cells = [gap.format(row.value, row.low, row.high), p_value(row.p_adjusted)]
             pairs.setdefault((row.encoder, row.reference), []).extend(cells)
     header = ["encoder", "minus", "AUC", "adjusted p", "accuracy", "adjusted p"]

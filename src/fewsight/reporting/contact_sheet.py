@@ -4,7 +4,6 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib import font_manager
@@ -16,7 +15,8 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.data.bands import preview, to_rgb8
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
-from fewsight.reporting.page import picture_uri, write_page
+from fewsight.reporting.exhibits import Strip
+from fewsight.reporting.page import write_page
 from fewsight.reporting.tables import TextTable
 
 _SIDE, _GAP, _TITLE_HEIGHT = 112, 6, 26
@@ -24,16 +24,6 @@ _COLUMNS = 8
 _MOST_CLASSES = 50
 _MOST_DUPLICATE_SETS = 20
 _LINES_OF_ONE_CLASS = 6
-
-
-class Tile(NamedTuple):
-    caption: str
-    pixels: np.ndarray
-
-
-class Strip(NamedTuple):
-    title: str
-    tiles: list[Tile]
 
 
 @dataclass(frozen=True)
@@ -65,7 +55,10 @@ def choose_pictures(
     pictures = dict(zip(shown, (to_rgb8 if bands else preview)(batch, scaling, bands), strict=True))
 
     def strip(title: str, indices: Sequence[int]) -> Strip:
-        return Strip(title, [Tile(images.paths[index], pictures[index]) for index in sorted(indices)])
+        rows = sorted(indices)
+        return Strip(
+            "", title, np.stack([pictures[row] for row in rows]), [images.paths[row] for row in rows]
+        )
 
     return Sheet(
         images.name,
@@ -82,13 +75,7 @@ def write_html(
     path: Path, sheet: Sheet, summary: str, notices: Sequence[str], tables: Sequence[TextTable]
 ) -> Path:
     return write_page(
-        path,
-        "contact_sheet.html",
-        sheet=sheet,
-        summary=summary,
-        notices=notices,
-        tables=tables,
-        uri=picture_uri,
+        path, "contact_sheet.html", sheet=sheet, summary=summary, notices=notices, tables=tables
     )
 
 
@@ -96,17 +83,15 @@ def write_picture(path: Path, sheet: Sheet) -> Path:
     step = _SIDE + _GAP
     strips = sheet.classes
     if sheet.classes_not_shown:
-        strips = [*strips, Strip(f"{sheet.classes_not_shown:,} more classes are not shown", [])]
-    heights = [_TITLE_HEIGHT + step * -(-len(strip.tiles) // _COLUMNS) for strip in strips]
+        strips = [*strips, Strip("", f"{sheet.classes_not_shown:,} more classes are not shown", np.empty(0))]
+    heights = [_TITLE_HEIGHT + step * -(-len(strip.pictures) // _COLUMNS) for strip in strips]
     canvas = Image.new("RGB", (_GAP + step * _COLUMNS, sum(heights)), "white")
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)
     for strip, top in zip(strips, np.cumsum([0, *heights]).tolist(), strict=False):
         ImageDraw.Draw(canvas).text((_GAP, top + _GAP), printable(strip.title)[:200], "black", font)
-        for number, tile in enumerate(strip.tiles):
+        for number, picture in enumerate(strip.pictures):
             line, column = divmod(number, _COLUMNS)
-            canvas.paste(
-                Image.fromarray(tile.pixels), (_GAP + column * step, top + _TITLE_HEIGHT + line * step)
-            )
+            canvas.paste(Image.fromarray(picture), (_GAP + column * step, top + _TITLE_HEIGHT + line * step))
     buffer = io.BytesIO()
     canvas.save(buffer, format="PNG" if path.suffix.lower() == ".png" else "JPEG")
     write_bytes(path, buffer.getvalue())

@@ -1,21 +1,10 @@
 """The README that goes with an exported model."""
 
-import re
 from collections.abc import Sequence
 
 from fewsight.core.training_result import TrainingResult
-from fewsight.reporting.tables import TextTable, score_table
-
-
-def markdown_text(text: str) -> str:
-    """Users' text, with nothing left that Markdown or HTML would act on."""
-    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", " ".join(text.split()))
-
-
-def markdown_table(table: TextTable) -> str:
-    lines = [table.header, *table.rows]
-    header, *rows = (f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
-    return "\n".join([header, "|---" * len(table.header) + "|", *rows])
+from fewsight.reporting.table_files import markdown_table, markdown_text
+from fewsight.reporting.tables import score_table
 
 
 def model_card(
@@ -41,7 +30,7 @@ def model_card(
         f"its `mean` and `std`. Eight-bit values count in 255ths and 16-bit values in 65535ths.",
         "## Scores",
         markdown_text(result.summary),
-        *([markdown_table(score_table(result.results))] if result.results else []),
+        *([markdown_table(score_table(result.results)).rstrip()] if result.results else []),
         "## Limits",
         "The scores hold for images like those tested. Other cameras, scenes or classes need a new test.",
         *(f"- {markdown_text(notice)}" for notice in result.notices),

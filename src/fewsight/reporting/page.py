@@ -2,6 +2,7 @@
 
 import base64
 import io
+import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import Locator, LogLocator, MaxNLocator
 from PIL import Image
 
 import fewsight
@@ -17,6 +19,9 @@ from fewsight.core.files import write_bytes, write_text
 from fewsight.reporting import tables
 
 ACCENT, MUTED = "#0b6bcb", "#7a8591"
+PANEL_WIDTH = 4.6
+"""In inches. The text of a figure much wider is too small to read on a phone."""
+WIDEST, SMALL_PANEL = 5.2, 2.4
 
 
 def write_page(path: Path, template: str, **context: Any) -> Path:
@@ -28,8 +33,9 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": tables.percent, "points": tables.points, "p_value": tables.p_value}
+    environment.filters["percent"] = tables.percent
     environment.globals |= {
+        "picture_uri": picture_uri,
         "score_table": tables.score_table,
         "difference_table": tables.difference_table,
         "candidate_table": tables.candidate_table,
@@ -38,17 +44,38 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
     return path
 
 
-def new_figure(width: float = 6.4, height: float = 3.4) -> tuple[Figure, Axes]:
-    """A figure in the reports' style, without pyplot's global state."""
-    figure = Figure(figsize=(width, height), layout="constrained")
-    axes = figure.add_subplot()
-    axes.spines[["top", "right"]].set_visible(False)
+def new_panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    """Panels of ``width`` × ``height`` inches in the reports' style, without pyplot's global state."""
+    across = 2 if count == 4 else max(1, min(3, count))
+    down = max(1, -(-count // across))
+    figure = Figure(figsize=(width * across, height * down), layout="constrained")
+    panels = [figure.add_subplot(down, across, place + 1) for place in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=8.5)
+        axes.xaxis.label.set_fontsize(9)
+        axes.yaxis.label.set_fontsize(9)
+    return figure, panels
+
+
+def new_figure(width: float = PANEL_WIDTH, height: float = 3.0) -> tuple[Figure, Axes]:
+    figure, (axes,) = new_panels(1, width, height)
     return figure, axes
+
+
+def log_ticks(decades: float) -> Locator:
+    """By itself a log axis names only powers of ten, and there may be none within it."""
+    if decades <= 0.7:
+        return MaxNLocator(4, steps=[1, 2, 5, 10])
+    return LogLocator(subs=(1, 2, 5) if decades < 1.8 else (1,), numticks=7)
 
 
 def plain(text: str, limit: int = 28) -> str:
     """Users' text for a figure: shortened, and never read as mathtext."""
     shown = "".join(char if char.isprintable() else "?" for char in text)
+    # The limit counts ordinary letters; as many wide ones would push the axes out of the figure.
+    wide = sum(char in "MW@" or unicodedata.east_asian_width(char) in "WF" for char in shown)
+    limit = round(limit / (1 + 0.8 * wide / max(1, len(shown))))
     if len(shown) > limit:
         shown = f"{shown[: limit // 2]}…{shown[-(limit // 2 - 1) :]}"
     return shown.replace("$", r"\$")

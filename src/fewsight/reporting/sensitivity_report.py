@@ -8,7 +8,16 @@ from matplotlib.figure import Figure
 
 from fewsight.reporting import sensitivity_record as record
 from fewsight.reporting import sensitivity_tables as tables
-from fewsight.reporting.page import ACCENT, MUTED, figure_uri, new_figure, picture_uri, plain, write_page
+from fewsight.reporting.page import (
+    ACCENT,
+    MUTED,
+    WIDEST,
+    figure_uri,
+    new_figure,
+    picture_uri,
+    plain,
+    write_page,
+)
 from fewsight.reporting.stored import read_picture, read_record
 
 
@@ -32,7 +41,7 @@ def draw(folder: Path) -> Path:
 
 def _drops(pairs: Sequence[record.PairMargins]) -> Figure:
     encoders = list(dict.fromkeys(pair.encoder for pair in pairs))
-    figure, axes = new_figure(7.6, 1.1 + 0.45 * len(encoders))
+    figure, axes = new_figure(WIDEST, 0.8 + 0.45 * len(encoders))
     for height, encoder in enumerate(encoders):
         original, edited, sham = np.array(
             [(p.original, p.edited, p.sham) for p in pairs if p.encoder == encoder]

@@ -17,7 +17,7 @@ def edits_of(rows: Sequence[ResultRow]) -> list[str]:
 
 
 def _cell(row: ResultRow) -> str:
-    show = "{:.0%}".format if row.metric == "reclassification_rate" else "{:.2f}".format
+    show = "{:.0%}".format if row.metric == "reclassification_rate" else "{:z.2f}".format
     if row.value is None or row.low is None:
         return "undefined" if row.value is None else f"{show(row.value)} (no interval)"
     return f"{show(row.value)} ({show(row.low)} to {show(row.high)})"

@@ -1,62 +1,125 @@
-"""A study's figures: ours with intervals, and the published ones in a panel of their own."""
+"""A study's figures: ours with intervals and baselines, and the published ones in a panel of their own."""
+
+import textwrap
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation, offset_copy
 
-from fewsight.reporting.page import MUTED, plain
-from fewsight.reporting.study_views import Point, View, number
+from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, log_ticks, new_panels, plain
+from fewsight.reporting.study_tables import floor_range
+from fewsight.reporting.study_views import SHAM, Panel, Point, View
+from fewsight.reporting.study_words import as_number, column_name, value_name
 
-_ACROSS = 3
-_MARKERS = "osD^vP*X"
-_MOST_TICKS = 9
+# Grey is kept for baselines.
+_COLOURS = [ACCENT, *(f"C{place}" for place in (1, 2, 3, 4, 5, 6, 8, 9)), "#393b79", "#637939", "#843c39"]
+_MARKERS = "osD^vPX"
+_INK = "#39424e"
+# As a share of the axis; closer labels would touch.
+_LEAST_TICK_GAP = 0.11
+_LEGEND_CHARACTERS = 58
+_MOST_BANDS = 3
+
+Style = dict[str, Any]
 
 
-def _compact(value: float, _: object = None) -> str:
-    for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if size <= value < 1e12:
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:.3g}"
-
-
-def study_figure(view: View) -> Figure:
-    panels = list(view.panels.items()) + [("Published", view.published)] * bool(view.published)
-    bars = max(
-        (len({point.x for points in panel.values() for point in points}) * len(panel) for _, panel in panels),
+def study_figure(view: View, panels: Sequence[Panel]) -> Figure:
+    """``panels`` are those of ``view`` to draw; each looks the same alone as beside the others."""
+    styles = _styles(view)
+    legends = [_legend_entries(view, panel, styles) for panel in panels]
+    height = max(
+        (
+            _height(view, panel) + 0.18 * -(-len(legend) // _legend_columns(legend))
+            for panel, legend in zip(panels, legends, strict=True)
+        ),
         default=1,
     )
-    across, height = min(_ACROSS, max(1, len(panels))) if len(panels) != 4 else 2, 3.4
-    height = max(2.6, min(12, 1.3 + 0.16 * bars)) if view.spec.kind == "bar" else height
-    down = max(1, -(-len(panels) // across))
-    figure = Figure(figsize=(4.4 * across + 0.8 * (across == 1), height * down + 0.3), layout="constrained")
-    colours = {
-        name: f"C{place}"
-        for place, name in enumerate(
-            dict.fromkeys(name for _, panel in panels for name, points in panel.items() if points[0].x)
-        )
-    }
-    for place, (title, panel) in enumerate(panels, start=1):
-        axes = figure.add_subplot(down, across, place)
-        is_line = view.spec.kind == "line" and all(
-            number(point.x) is not None for points in panel.values() for point in points if point.x
-        )
-        (_lines if is_line else _bars)(axes, panel, colours, view)
-        axes.set_title(plain(title, 48), fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-        if panel is view.published:
+    figure, grid = new_panels(len(panels), PANEL_WIDTH, height)
+    for axes, panel, legend in zip(grid, panels, legends, strict=True):
+        is_line = _is_line(view, panel)
+        (_lines if is_line else _dots)(axes, view, panel, styles)
+        _baselines(axes, view, panel, styles, is_line)
+        (axes.set_ylim if is_line else axes.set_xlim)(*_limits(view, panel))
+        (axes.set_ylabel if is_line else axes.set_xlabel)(textwrap.fill(plain(panel.unit, 72), 38))
+        axes.grid(axis="y" if is_line else "x", alpha=0.2)
+        axes.set_title(plain(panel.title or "This study" * bool(view.published), 44), fontsize=10)
+        if panel.is_published:
             axes.set_facecolor("#f4f6f8")
-        if any(panel) and (
-            len(view.panels) == 1
-            or panel is view.published
-            or place == 1
-            or list(panel) != list(panels[0][1])
-        ):
+        if legend:
             # Under the panel, where it can hide no point.
             axes.legend(
-                frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.55 / height), ncols=2
+                handles=legend,
+                labels=[str(entry.get_label()) for entry in legend],
+                loc="upper center" if is_line else "upper right",
+                bbox_to_anchor=(0.5 if is_line else 1, 0),
+                bbox_transform=offset_copy(axes.transAxes, figure, y=-34, units="points"),
+                ncols=_legend_columns(legend),
+                frameon=False,
+                fontsize=8,
+                columnspacing=1.2,
             )
     return figure
+
+
+def _styles(view: View) -> dict[str, Style]:
+    """A series keeps its look and its name in every panel, however the published figures spell it."""
+    looks = cycle({"color": colour, "marker": mark} for colour, mark in zip(_COLOURS, cycle(_MARKERS)))
+    by_key: dict[str, Style] = {}
+    styles = {}
+    for name in (name for panel in view.every_panel for name in panel.series):
+        if (key := name.replace("_", " ").lower()) not in by_key:
+            by_key[key] = next(looks) | {"text": name}
+        styles[name] = by_key[key]
+    return styles
+
+
+def _is_line(view: View, panel: Panel) -> bool:
+    return view.spec.kind == "line" and all(as_number(point.x) is not None for point in panel.points)
+
+
+def _height(view: View, panel: Panel) -> float:
+    if _is_line(view, panel):
+        return 3.1
+    return min(14, 1.1 + len({point.x for point in panel.points}) * (0.2 + 0.08 * len(panel.series)))
+
+
+def _sharing(view: View, panel: Panel) -> list[Panel]:
+    return view.panels if view.is_one_scale and not panel.is_published else [panel]
+
+
+def _extent(view: View, panel: Panel) -> list[float]:
+    """Every score and end of an interval on the panel's axis."""
+    panels = _sharing(view, panel)
+    points = [point for each in panels for point in (*each.points, *(level.point for level in each.levels))]
+    ends = [end for point in points for end in (point.value, point.low, point.high) if end is not None]
+    return ends + [0] * _has_zero_line(view, panel)
+
+
+def _has_zero_line(view: View, panel: Panel) -> bool:
+    return view.spec.y == "gain" or panel.floor_name == SHAM
+
+
+def _floor_marks(view: View, panel: Panel) -> Literal["line", "crosses", "none"]:
+    """How to draw the blind guess. Far below every score it would squash their differences."""
+    floors, extent = panel.floors, _extent(view, panel)
+    if not floors or (panel.floor_name != SHAM and max(floors) < min(extent) - 0.5 * np.ptp(extent)):
+        return "none"
+    if panel.floor_name != SHAM and np.ptp(floors) < 0.05:
+        return "line"
+    return "none" if _is_line(view, panel) else "crosses"
+
+
+def _limits(view: View, panel: Panel) -> tuple[float, float]:
+    drawn = [each for each in _sharing(view, panel) if _floor_marks(view, each) != "none"]
+    ends = _extent(view, panel) + [floor for each in drawn for floor in each.floors]
+    margin = 0.06 * (max(ends) - min(ends)) or 1
+    return min(ends) - margin, max(ends) + margin
 
 
 def _errors(points: list[Point]) -> np.ndarray:
@@ -65,77 +128,107 @@ def _errors(points: list[Point]) -> np.ndarray:
     ).T.clip(min=0)
 
 
-def _levels(axes: Axes, panel: dict[str, list[Point]], colours: dict[str, str], is_upright: bool) -> None:
-    draw = axes.axvline if is_upright else axes.axhline
-    for name, (point, *_) in panel.items():
-        if not point.x:
-            colour = next(
-                (colour for series, colour in colours.items() if series and name.endswith(f", {series}")),
-                MUTED,
-            )
-            style = "--" if name.startswith("untrained") else ":"
-            draw(
-                point.value,
-                color=colour,
-                linestyle=style,
-                linewidth=1,
-                label=plain(name, 36) if colour == MUTED else None,
-            )
+def _marks(axes: Axes, xs: Any, ys: Any, points: list[Point], style: Style, **options: Any) -> None:
+    faces = ["white" if point.has_fewer_seeds else style["color"] for point in points]
+    axes.scatter(xs, ys, 24, faces, marker=style["marker"], edgecolors=style["color"], zorder=3, **options)
 
 
-def _lines(axes: Axes, panel: dict[str, list[Point]], colours: dict[str, str], view: View) -> None:
-    ticks: set[float] = set()
-    for place, (name, points) in enumerate((name, points) for name, points in panel.items() if points[0].x):
-        points = sorted(points, key=lambda point: float(point.x))
-        xs, values, marker = (
-            [float(point.x) for point in points],
-            [point.value for point in points],
-            _MARKERS[place % len(_MARKERS)],
-        )
-        axes.errorbar(
-            xs,
-            values,
-            _errors(points),
-            marker=marker,
-            markersize=4,
-            elinewidth=0.7,
-            capsize=2,
-            color=colours[name],
-            label=plain(name, 36),
-        )
-        ticks |= set(xs)
-    _levels(axes, panel, colours, is_upright=False)
-    if view.spec.y == "gain":
-        axes.axhline(0, color=MUTED, linewidth=0.8)
-    if view.spec.log_x and min(ticks, default=0) > 0:
-        axes.set_xscale("log")
-    if len(ticks) <= _MOST_TICKS and all(len(points) > 1 for points in panel.values() if points[0].x):
-        axes.set_xticks(sorted(ticks))
-        axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(_compact))
-    axes.tick_params(labelsize=8)
-    axes.set(xlabel=plain(view.spec.x.replace("_", " ")), ylabel=plain(view.unit, 48))
+def _lines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+    places = sorted({float(point.x) for point in panel.points})
+    is_log = view.spec.log_x and places[0] > 0
+    # Series that share an x are drawn a little apart, or their intervals would hide one another.
+    step = min(3, 14 / len(panel.series)) * (len(places) < len(panel.points) and not panel.is_published)
+    for place, (name, points) in enumerate(panel.series.items()):
+        points, style = sorted(points, key=lambda point: float(point.x)), styles[name]
+        xs, values = [float(point.x) for point in points], [point.value for point in points]
+        shift = step * (place - (len(panel.series) - 1) / 2)
+        moved = axes.transData + ScaledTranslation(shift / 72, 0, axes.figure.dpi_scale_trans)
+        axes.errorbar(xs, values, _errors(points), color=style["color"], elinewidth=0.9, transform=moved)
+        _marks(axes, xs, values, points, style, transform=moved)
+    scaled = np.log10(places) if is_log else np.array(places)
+    ends = scaled[[0, -1]] + np.array([-1, 1]) * (0.08 * np.ptp(scaled) or 0.5)
+    axes.set_xscale("log" if is_log else "linear")
+    axes.set_xlim(*(10**ends if is_log else ends))
+    axes.xaxis.set_major_locator(_ticks(places, scaled, is_log))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: value_name(view.spec.x, f"{value:.10g}")))
+    axes.set_xlabel(plain(column_name(view.spec.x), 40) + " (log scale)" * is_log)
 
 
-def _bars(axes: Axes, panel: dict[str, list[Point]], colours: dict[str, str], view: View) -> None:
-    series = {name: points for name, points in panel.items() if points[0].x}
-    names, thickness = (
-        list(dict.fromkeys(point.x for points in series.values() for point in points)),
-        0.8 / max(1, len(series)),
-    )
-    for place, (name, points) in enumerate(series.items()):
-        at = [names.index(point.x) - 0.4 + (place + 0.5) * thickness for point in points]
+def _ticks(places: list[float], scaled: np.ndarray, is_log: bool) -> Locator:
+    if len(places) == 1 or np.diff(scaled).min() >= _LEAST_TICK_GAP * np.ptp(scaled):
+        return FixedLocator(places)
+    return log_ticks(np.ptp(scaled)) if is_log else MaxNLocator(5, steps=[1, 2, 5, 10])
+
+
+def _dots(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+    """Dots, since bars would have to start at zero and so hide small differences."""
+    names, step = list(dict.fromkeys(point.x for point in panel.points)), 0.75 / len(panel.series)
+    for place, (name, points) in enumerate(panel.series.items()):
+        at = [names.index(point.x) + step * (place - (len(panel.series) - 1) / 2) for point in points]
         values = [point.value for point in points]
-        axes.barh(
-            at,
-            values,
-            thickness,
-            xerr=_errors(points),
-            color=colours[name],
-            alpha=0.8,
-            error_kw={"linewidth": 0.8},
-            label=plain(name, 36),
+        axes.errorbar(
+            values, at, xerr=_errors(points), fmt="none", ecolor=styles[name]["color"], linewidth=1.2
         )
-    _levels(axes, panel, colours, is_upright=True)
-    axes.set_yticks(range(len(names)), [plain(name, 34) for name in names], fontsize=8)
-    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel=plain(view.unit, 48))
+        _marks(axes, values, at, points, styles[name])
+        if _floor_marks(view, panel) == "crosses":
+            floors = np.array([point.floor for point in points], dtype=float)
+            axes.plot(floors, at, "x", color=_INK, markersize=5, zorder=4)
+    for row in range(1, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color=MUTED, alpha=0.07, linewidth=0)
+    axes.set_yticks(range(len(names)), [plain(value_name(view.spec.x, name), 34) for name in names])
+    axes.tick_params(axis="y", length=0)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def _level_style(encoder: str, series: str, panel: Panel, styles: dict[str, Style]) -> Style:
+    colour = styles[series]["color"] if series in panel.series and len(panel.series) > 1 else _INK
+    return {"color": colour, "linestyle": "--" if encoder == "untrained" else "-.", "linewidth": 1}
+
+
+def _baselines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style], is_line: bool) -> None:
+    line, band = (axes.axhline, axes.axhspan) if is_line else (axes.axvline, axes.axvspan)
+    for encoder, series, point in panel.levels:
+        style = _level_style(encoder, series, panel, styles)
+        line(point.value, **style)
+        if point.low is not None and point.high is not None and len(panel.levels) <= _MOST_BANDS:
+            band(point.low, point.high, color=style["color"], alpha=0.07, linewidth=0)
+    if _floor_marks(view, panel) == "line":
+        line(panel.floors[0], color=_INK, linestyle=":", linewidth=1.2)
+    if _has_zero_line(view, panel):
+        line(0, color=_INK, linewidth=0.8)
+
+
+def _legend_entries(view: View, panel: Panel, styles: dict[str, Style]) -> list[Line2D]:
+    def entry(text: str, **style: Any) -> Line2D:
+        line = Line2D([], [], label=plain(text, _LEGEND_CHARACTERS), linestyle="", markersize=5, color=_INK)
+        line.set(**style)
+        return line
+
+    entries = [entry(**styles[name]) for name in panel.series if name and name != panel.title]
+    levels: dict[str, Style] = {}
+    for encoder, series, point in panel.levels:
+        style = _level_style(encoder, series, panel, styles)
+        if style["color"] == _INK:
+            name = f"{encoder}, {series}" if series not in ("", panel.title) else encoder
+            levels[f"{name}: {point.value:.{panel.digits}f}"] = style
+        else:
+            levels[f"{encoder}, by colour"] = style | {"color": _INK}
+    entries += [entry(text, **style) for text, style in levels.items()]
+    if any(point.has_fewer_seeds for point in panel.points):
+        entries.append(entry("one seed only", marker="o", markerfacecolor="white"))
+    if panel.floors:
+        text = f"{panel.floor_name}: {floor_range(panel)}"
+        ways = {
+            "line": entry(text, linestyle=":"),
+            "crosses": entry(panel.floor_name, marker="x"),
+            "none": entry(f"{text}, not drawn"),
+        }
+        entries.append(ways[_floor_marks(view, panel)])
+    return entries
+
+
+def _legend_columns(entries: list[Line2D]) -> int:
+    lengths = [len(str(entry.get_label())) for entry in entries]
+    half = -(-len(lengths) // 2)
+    return 2 if max(lengths[:half], default=0) + max(lengths[half:], default=0) < _LEGEND_CHARACTERS else 1

@@ -6,14 +6,16 @@ from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.files import write_text
-from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, Row, StudyLayout, read_study_rows
+from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, StudyLayout, read_study_rows
 from fewsight.reporting.page import figure_uri, save_figure, write_page
 from fewsight.reporting.stored import read_record
 from fewsight.reporting.study_figures import study_figure
-from fewsight.reporting.study_summary import arm_name, summarise, summary_columns
+from fewsight.reporting.study_findings import findings
+from fewsight.reporting.study_summary import summarise, summary_columns
+from fewsight.reporting.study_tables import published_table, score_tables, sets_table, tuning_table
 from fewsight.reporting.study_views import View, default_figures
 from fewsight.reporting.table_files import latex_table, markdown_table, markdown_text
-from fewsight.reporting.tables import TextTable, percent
+from fewsight.reporting.tables import TextTable
 
 
 def views_of(folder: Path) -> tuple[StudyLayout, list[View]]:
@@ -32,15 +34,16 @@ def draw(folder: Path) -> Path:
     summary, columns = summarise(axes, rows), summary_columns(axes)
     write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
     for view in views:
-        figure, name = study_figure(view), view.spec.name
-        save_figure(figure, folder / "figures" / name)
-        tables = [view.table(), *[view.published_table()] * bool(view.published)]
-        heading = markdown_text(f"{view.spec.title or name}: {view.unit}. {view.caption}")
+        name, tables = view.spec.name, score_tables(view)
+        tables += [published_table(view.published, view.spec.x)] if view.published else []
+        heading = markdown_text(f"{view.title}: {view.unit}. {view.caption}")
         write_text(
             folder / "tables" / f"{name}.md", "\n".join([f"{heading}\n", *map(markdown_table, tables)])
         )
         write_text(folder / "tables" / f"{name}.tex", "\n".join(map(latex_table, tables)))
-        sections.append((view, figure_uri(figure), tables))
+        save_figure(study_figure(view, view.every_panel), folder / "figures" / name)
+        # The page takes each panel alone, so that on a phone they stack and stay legible.
+        sections.append((view, [figure_uri(study_figure(view, [each])) for each in view.every_panel], tables))
     cells = {
         (row["experiment"], row["cell"], *(row[axis] for axis in axes)): row
         for row in rows
@@ -50,33 +53,11 @@ def draw(folder: Path) -> Path:
         folder / "report.html",
         "study.html",
         layout=layout,
+        findings=findings(axes, summary),
         sections=sections,
         counts=Counter(row["status"] for row in cells.values()),
-        tuning=_tuning_table(axes, rows),
-        majorities=_majority_table(summary),
-    )
-
-
-def _tuning_table(axes: Sequence[str], rows: Sequence[Row]) -> TextTable:
-    chosen = {row["cell"] for row in rows if row["part"] == "task"}
-    firsts: dict[str, str] = {}
-    lines = []
-    for row in (row for row in rows if row["part"] == "tuning"):
-        name = arm_name(axes, row | {"point": "end"})
-        if firsts.setdefault(name, row["model_seed"]) == row["model_seed"]:
-            lines.append([name, row["tuned"], percent(row["value"]), "chosen" * (row["cell"] in chosen)])
-    return TextTable(["arm", "candidate", "validation accuracy", ""], lines)
-
-
-def _majority_table(summary: Sequence[Row]) -> TextTable:
-    rates = {
-        row["dataset"]: row
-        for row in summary
-        if row["metric"] == "accuracy" and row["part"] != "leave-one-out"
-    }
-    return TextTable(
-        ["data", "test images", "always naming the commonest class"],
-        [[name, f"{row['n'] or 0:,.0f}", percent(row["baseline"])] for name, row in rates.items()],
+        tuning=tuning_table(axes, rows),
+        sets=sets_table(summary),
     )
 
 

@@ -1,150 +1,193 @@
-"""The numbers of one figure, arranged in panels and series, and as a table."""
+"""The numbers of one figure, arranged in panels and series."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fewsight.core.study_record import COSTS, SCORED, FigureSpec, Row
-from fewsight.reporting.tables import TextTable, p_value
+from fewsight.reporting.study_words import (
+    as_number,
+    as_text,
+    column_name,
+    is_percent,
+    label,
+    protocol_name,
+)
+from fewsight.reporting.tables import metric_name, p_value
 
-_NOT_PERCENT = ("margin_drop", "scaled_margin_drop", "beyond_sham")
-_MOST_COLUMNS = 8
+GUESS, SHAM = "blind guess", "sham edit"
+_EDIT_METRICS = ("margin_drop", "scaled_margin_drop", "reclassification_rate", "beyond_sham")
+_MOST_SETS_NAMED = 4
 
 
 class Point(NamedTuple):
     x: str
-    """Empty for a baseline, which holds at every x."""
     value: float
-    low: float | None
-    high: float | None
+    low: float | None = None
+    high: float | None = None
+    floor: float | None = None
+    """What a blind guess scores; for an edit, what its sham does."""
+    has_fewer_seeds: bool = False
+    """It has one seed where others have several, so its interval is narrower than it should be."""
     remark: str = ""
 
 
-def is_percent(metric: object) -> bool:
-    return metric not in _NOT_PERCENT
+class Level(NamedTuple):
+    """A baseline, which holds at every x."""
+
+    encoder: str
+    series: str
+    point: Point
 
 
-def _text(value: Any) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    unit: str
+    digits: int
+    floor_name: str = GUESS
+    is_published: bool = False
+    series: dict[str, list[Point]] = field(default_factory=dict)
+    levels: list[Level] = field(default_factory=list)
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for points in self.series.values() for point in points]
+
+    @property
+    def floors(self) -> list[float]:
+        return sorted(point.floor for point in self.points if point.floor is not None)
 
 
 @dataclass(frozen=True)
 class View:
     spec: FigureSpec
-    panels: dict[str, dict[str, list[Point]]]
-    published: dict[str, list[Point]]
-    unit: str
+    panels: list[Panel]
+    published: Panel | None
     caption: str
+    is_one_scale: bool
+    """Whether every panel scores the same thing, so that they can share an axis."""
+
+    @property
+    def title(self) -> str:
+        return self.spec.title or self.spec.name
+
+    @property
+    def unit(self) -> str:
+        return "; ".join(dict.fromkeys(panel.unit for panel in self.panels)) or "no scores"
+
+    @property
+    def every_panel(self) -> list[Panel]:
+        return [*self.panels, *filter(None, [self.published])]
 
     @classmethod
     def of(
         cls, spec: FigureSpec, axes: Sequence[str], summary: Sequence[Row], published: Sequence[Row]
     ) -> "View":
-        rows = [row for row in summary if _is_shown(spec, axes, row)]
-        scale = 100 if is_percent(rows[0]["metric"] if rows else spec.where.get("metric")) else 1
+        shown = [row for row in summary if _is_shown(spec, axes, row)]
+        levels = [row for row in shown if _is_level(spec, axes, row)]
+        rows = [row for row in shown if not _is_level(spec, axes, row)]
         series = [*spec.series, *_what_else_differs(spec, axes, rows)]
-        panels: dict[str, dict[str, list[Point]]] = {}
-        levelled = [row for row in rows if _is_level(spec, axes, row)]
-        for row in (row for row in rows if row not in levelled):
-            panels.setdefault(_label(row, spec.panels, axes), {}).setdefault(
-                _label(row, series, axes), []
-            ).append(_point(spec, row, scale, _text(row[spec.x])))
-        for row in levelled:
-            for title, panel in panels.items():
-                if any(
-                    _label(other, spec.panels, axes) == title
-                    and _stands_beside(row, other, [*spec.panels, "dataset"])
-                    for other in rows
-                    if other not in levelled
-                ):
-                    name = ", ".join(
-                        filter(
-                            None,
-                            [
-                                row["encoder"],
-                                _label(
-                                    row,
-                                    [
-                                        c
-                                        for c in series
-                                        if c != "encoder" and not (c == "protocol" and row[c] == "head")
-                                    ],
-                                    axes,
-                                ),
-                            ],
-                        )
-                    )
-                    panel[name] = [_point(spec, row, scale, "")]
-        theirs: dict[str, list[Point]] = {}
-        for row in (row for row in published if row["experiment"] == spec.name):
-            theirs.setdefault(row["encoder"], []).append(
-                Point(row["point"], scale * row["value"], None, None)
-            )
-        metric = rows[0]["metric"].replace("_", " ") if rows else "score"
-        unit = (
-            f"gain over {rows[0]['versus']}, points"
-            if spec.y == "gain" and rows
-            else f"{metric}{', %' * (scale == 100)}"
-        )
-        seeds = sorted({row["seeds"] for row in rows})
-        counts = f"{' or '.join(map(str, seeds))} seed{'s' * (seeds != [1])}"
-        caption = f"Means over {counts}, with 95% intervals for the seeds and the test images together."
-        return cls(spec, panels, theirs, unit, caption if rows else "No finished cell has these scores.")
-
-    def table(self) -> TextTable:
-        def cell(point: Point) -> str:
-            sign, digits = (
-                "+" * (self.spec.y == "gain"),
-                1 if "%" in self.unit or "points" in self.unit else 2,
-            )
-            value, low, high = ("" if each is None else f"{each:{sign}.{digits}f}" for each in point[1:4])
-            return value + f" ({low} to {high})" * bool(low) + f", {point.remark}" * bool(point.remark)
-
-        lines = {
-            "; ".join(filter(None, (title, name))) or self.unit: {point.x: cell(point) for point in points}
-            for title, panel in self.panels.items()
-            for name, points in panel.items()
-        }
-        return _grid(lines, self.spec.x)
-
-    def published_table(self) -> TextTable:
-        return _grid(
-            {
-                name: {point.x: f"{point.value:.4g}" for point in points}
-                for name, points in self.published.items()
-            },
-            "published",
+        has_seeds = any(row["seeds"] > 1 for row in rows)
+        groups: dict[str, list[Row]] = {}
+        for row in rows:
+            groups.setdefault(label(row, spec.panels), []).append(row)
+        return cls(
+            spec,
+            [_panel(spec, title, group, levels, series, has_seeds) for title, group in groups.items()],
+            _published_panel(spec, [row for row in published if row["experiment"] == spec.name], rows),
+            _caption(rows),
+            is_one_scale=len({(row["dataset"], row["metric"]) for row in rows}) == 1,
         )
 
 
-def _grid(lines: dict[str, dict[str, str]], corner: str) -> TextTable:
-    xs = sorted(dict.fromkeys(x for line in lines.values() for x in line if x), key=lambda x: number(x) or 0)
-    if xs and all(len(line) == 1 for line in lines.values()) and len(lines) > 1 and len(xs) > 2:
-        return TextTable(
-            ["", corner, "value"],
-            [[name, x, text] for name, line in lines.items() for x, text in line.items()],
+def _panel(
+    spec: FigureSpec, title: str, rows: list[Row], levels: list[Row], series: list[str], has_seeds: bool
+) -> Panel:
+    sets, metric = {row["dataset"] for row in rows}, rows[0]["metric"]
+    panel = Panel(
+        title or (min(sets) if len(sets) == 1 else ""),
+        _unit(spec, rows),
+        digits=1 if all(is_percent(row["metric"]) for row in rows) else 2,
+        floor_name=SHAM if metric in _EDIT_METRICS else GUESS,
+    )
+    for row in rows:
+        point = score_point(row, spec.y, as_text(row[spec.x]))
+        panel.series.setdefault(label(row, series), []).append(
+            point._replace(has_fewer_seeds=has_seeds and row["seeds"] == 1)
         )
-    rows = [
-        [name, *(line.get(x, line.get("", "") * (not place)) for place, x in enumerate(xs))]
-        for name, line in lines.items()
-    ]
-    table = [[corner, *xs], *rows]
-    header, *body = map(list, zip(*table, strict=True)) if len(xs) > max(_MOST_COLUMNS, len(rows)) else table
-    return TextTable(header, body)
+    # Baselines of several experiments are the same cells.
+    distinct = {}
+    for row in levels:
+        if any(_stands_beside(row, other, [*spec.panels, "dataset"]) for other in rows):
+            own = [name for name in series if name != "encoder" and (name, row[name]) != ("protocol", "head")]
+            distinct[row["encoder"], label(row, own)] = score_point(row, spec.y)
+    panel.levels.extend(Level(*names, point) for names, point in distinct.items())
+    return panel
 
 
-def number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
+def _published_panel(spec: FigureSpec, published: list[Row], ours: list[Row]) -> Panel | None:
+    if not published:
         return None
+    metric = str(ours[0]["metric"] if ours else spec.where.get("metric", "accuracy"))
+    unit, scale = (f"{metric_name(metric)}, %", 100) if is_percent(metric) else (metric_name(metric), 1)
+    panel = Panel("As published", unit, digits=2, is_published=True)
+    for row in published:
+        panel.series.setdefault(row["encoder"], []).append(Point(row["point"], scale * row["value"]))
+    return panel
+
+
+def _unit(spec: FigureSpec, rows: Sequence[Row]) -> str:
+    if spec.y == "gain":
+        return f"gain over {' or '.join(dict.fromkeys(rival_name(row) for row in rows))}, points"
+    metrics = dict.fromkeys(row["metric"] for row in rows)
+    return " or ".join(metric_name(metric) + ", %" * is_percent(metric) for metric in metrics)
+
+
+def rival_name(row: Row) -> str:
+    """The arm that a paired difference is taken from, which is stored like ``views.local_crops=0``."""
+    axis, _, value = row["versus"].partition("=")
+    return row["versus"] if "=" in value else label({axis: value}, [axis])
+
+
+def _caption(rows: Sequence[Row]) -> str:
+    if not rows:
+        return "No finished cell has these scores."
+    seeds, sentences = sorted({row["seeds"] for row in rows}), []
+    scorings = dict.fromkeys(f"{row['dataset']} by {protocol_name(row['protocol'])}" for row in rows)
+    if len(scorings) <= _MOST_SETS_NAMED:
+        sentences.append(f"Scored on {', '.join(scorings)}.")
+    if several := " or ".join(str(count) for count in seeds if count > 1):
+        sentences.append(f"Means over {several} seeds; the 95% intervals cover seeds and test images.")
+    if seeds[0] == 1:
+        subject = "Hollow points have one seed, so their" if several else "There is one seed, so the 95%"
+        sentences.append(f"{subject} intervals cover the test images only, not the luck of the seed.")
+    return " ".join(sentences)
+
+
+def score_point(row: Row, y: str, x: str = "") -> Point:
+    """The ``value`` or ``gain`` of a row of the summary, in percent where it is a share."""
+    columns = ("gain", "gain_low", "gain_high") if y == "gain" else ("value", "low", "high")
+    # The stored baseline of a tested AUC is the mean of its own shuffles, which is no common yardstick.
+    floor = 0.5 if row["metric"].startswith("auc") else row["baseline"]
+    floor = None if y == "gain" or row["metric"] == "beyond_sham" else floor
+    scale = 100 if is_percent(row["metric"]) else 1
+    value, low, high, floor = (
+        None if each is None else scale * each for each in (*(row[name] for name in columns), floor)
+    )
+    remarks = [
+        row["note"],
+        "stale" * (row["status"] == "stale"),
+        f"adjusted p {p_value(row['p_adjusted'])}" * (row["p_adjusted"] is not None),
+    ]
+    return Point(x, value or 0.0, low, high, floor, remark=", ".join(filter(None, remarks)))
 
 
 def _is_level(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
     return (
         spec.x != "encoder"
         and row["encoder"] != "trained"
-        and (not _text(row[spec.x]) or (spec.x in COSTS and not any(row[a] for a in axes)))
+        and (not as_text(row[spec.x]) or (spec.x in COSTS and not any(row[axis] for axis in axes)))
     )
 
 
@@ -162,9 +205,8 @@ def _is_shown(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
         return False
     for name, wanted in spec.where.items():
         is_free = (name in axes and not row[name]) or (name, row[name]) == ("protocol", "head")
-        if not is_free and _text(row[name]) not in map(
-            _text, wanted if isinstance(wanted, list) else [wanted]
-        ):
+        allowed = map(as_text, wanted if isinstance(wanted, list) else [wanted])
+        if not is_free and as_text(row[name]) not in allowed:
             return False
     return True
 
@@ -172,33 +214,12 @@ def _is_shown(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
 def _what_else_differs(spec: FigureSpec, axes: Sequence[str], rows: Sequence[Row]) -> list[str]:
     """Further columns to part the series by, so that unlike scores never share a line."""
     used = [spec.x, *spec.series, *spec.panels]
-    rows = [row for row in rows if not _is_level(spec, axes, row)]
     for name in (*axes, *SCORED, "experiment"):
         values: dict[tuple[str, ...], set[str]] = {}
         for row in rows:
-            values.setdefault(tuple(_text(row[column]) for column in used), set()).add(_text(row[name]))
+            values.setdefault(tuple(as_text(row[column]) for column in used), set()).add(as_text(row[name]))
         used += [name] * any(len(found) > 1 for found in values.values())
     return used[1 + len(spec.series) + len(spec.panels) :]
-
-
-def _label(row: Row, columns: Sequence[str], axes: Sequence[str]) -> str:
-    texts = {name: _text(row[name]) for name in columns}
-    return ", ".join(
-        f"{name.rpartition('.')[2]} {text}" if number(text) is not None else text
-        for name, text in texts.items()
-        if text
-    )
-
-
-def _point(spec: FigureSpec, row: Row, scale: int, x: str) -> Point:
-    ends = ("gain_low", "gain_high") if spec.y == "gain" else ("low", "high")
-    value, low, high = (None if row[name] is None else scale * row[name] for name in (spec.y, *ends))
-    remarks = [
-        row["note"],
-        "stale" * (row["status"] == "stale"),
-        f"adjusted p {p_value(row['p_adjusted'])}" * (row["p_adjusted"] is not None),
-    ]
-    return Point(x, value or 0.0, low, high, ", ".join(filter(None, remarks)))
 
 
 def default_figures(axes: Sequence[str], summary: Sequence[Row]) -> list[FigureSpec]:
@@ -207,30 +228,21 @@ def default_figures(axes: Sequence[str], summary: Sequence[Row]) -> list[FigureS
     for place, name in enumerate(dict.fromkeys(row["experiment"] for row in summary), start=1):
         rows = [row for row in summary if row["experiment"] == name]
         x = next((axis for axis in axes if any(row[axis] for row in rows)), "encoder")
-        numbers = [number(row[x]) for row in rows if row[x]]
-        is_line = None not in numbers
-        parts = (
-            ["suite", "category"]
-            if any(row["part"] == "suite" for row in rows) and all(row["category"] for row in rows)
-            else ["task", "suite"]
-        )
+        parsed = [as_number(row[x]) for row in rows if row[x]]
+        numbers = [] if None in parsed else [each for each in parsed if each is not None]
+        has_categories = any(row["part"] == "suite" for row in rows) and all(row["category"] for row in rows)
         spec = FigureSpec(
             name=f"scores-{place}",
-            title=name,
+            title=f"{name}: scores by {column_name(x)}",
             experiments=(name,),
             x=x,
             panels=("dataset", "protocol", "metric"),
-            kind="line" if is_line else "bar",
-            where={"part": parts},
-            log_x=is_line
-            and 0 < 10 * min(filter(None, numbers), default=0) <= max(filter(None, numbers), default=0)
-            and 0 not in numbers,
+            kind="line" if numbers else "bar",
+            where={"part": ["suite", "category"] if has_categories else ["task", "suite"]},
+            log_x=bool(numbers) and 0 < 10 * min(numbers) <= max(numbers),
         )
         figures.append(spec)
         if any(row["gain"] is not None for row in rows):
-            figures.append(
-                spec.model_copy(
-                    update={"name": f"gains-{place}", "title": f"{name}: paired differences", "y": "gain"}
-                )
-            )
+            gains = {"name": f"gains-{place}", "title": f"{name}: paired differences", "y": "gain"}
+            figures.append(spec.model_copy(update=gains))
     return figures

@@ -16,7 +16,8 @@ _LATEX = {
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+    """Users' text, with nothing left that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
 def markdown_table(table: TextTable) -> str:

@@ -6,10 +6,23 @@ from typing import Any, NamedTuple
 from fewsight.core.results import Difference, ResultRow
 from fewsight.core.run_result import Candidate
 
+_METRICS = {
+    "auc": "AUC",
+    "auc_within_folds": "AUC within folds",
+    "f1": "macro F1",
+    "kappa": "weighted kappa",
+    "beyond_sham": "scaled drop beyond the sham's",
+    "reclassification_rate": "share reclassified",
+}
+
 
 class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
+
+
+def metric_name(metric: str) -> str:
+    return _METRICS.get(metric, metric.replace("_", " "))
 
 
 def percent(value: float | None) -> str:
@@ -17,13 +30,22 @@ def percent(value: float | None) -> str:
 
 
 def points(value: float | None) -> str:
-    return "undefined" if value is None else f"{100 * value:+.1f}"
+    return "undefined" if value is None else f"{100 * value:+z.1f}"
 
 
 def p_value(value: float | None) -> str:
     if value is None:
         return ""
     return "<0.0001" if value < 1e-4 else f"{value:.4f}" if value < 0.01 else f"{value:.3f}"
+
+
+def compact(value: float) -> str:
+    """To three digits: 0.002, 24k, 1.5M, 2e13."""
+    value = float(f"{value:.3g}")
+    for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if size <= value < 1e12:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}".replace("e+", "e")
 
 
 def interval(row: ResultRow, show: Callable[[float | None], str] = percent) -> str:
@@ -37,7 +59,11 @@ def _table(rows: Sequence[Any], columns: dict[str, Callable[[Any], str]]) -> Tex
         del cells["labels"]
     if len(set(cells["data"])) == 1:
         del cells["data"]
-    kept = {title: column for title, column in cells.items() if any(column)}
+    titles = {}
+    if len(set(cells["metric"])) == 1:
+        metric = cells.pop("metric")[0]
+        titles = {"score": metric, "points": f"{metric}, points"}
+    kept = {titles.get(title, title): column for title, column in cells.items() if any(column)}
     return TextTable(list(kept), [list(line) for line in zip(*kept.values(), strict=True)])
 
 
@@ -45,7 +71,7 @@ _WHAT: dict[str, Callable[[ResultRow], str]] = {
     "data": lambda row: row.dataset,
     "protocol": lambda row: row.protocol,
     "labels": lambda row: f"{100 * row.label_fraction:g}%",
-    "metric": lambda row: row.metric,
+    "metric": lambda row: metric_name(row.metric),
 }
 _TESTS: dict[str, Callable[[ResultRow], str]] = {
     "p": lambda row: p_value(row.p),

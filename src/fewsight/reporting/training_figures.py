@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fewsight.core.results import ResultRow
-from fewsight.reporting.page import ACCENT, MUTED, new_figure, plain
+from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, SMALL_PANEL, WIDEST, new_figure, plain
 
 _MOST_NAMED_CLASSES = 20
 _CURVE_POINTS = 300
@@ -24,44 +26,42 @@ _CURVES = {
 
 def scores_figure(rows: Sequence[ResultRow]) -> Figure:
     ordered = sorted(rows, key=lambda row: [other.protocol for other in rows].index(row.protocol))
-    figure, axes = new_figure(6.4, 0.9 + 0.3 * len(rows))
+    figure, axes = new_figure(WIDEST, 0.7 + 0.26 * len(rows))
     for place, row in enumerate(ordered):
         colour = ACCENT if row.encoder in ("trained", "chosen") else MUTED
         axes.plot(np.array([row.low, row.high]), [place, place], color=colour, linewidth=2)
         axes.plot(np.array([row.value]), [place], "o", color=colour, markersize=5, clip_on=False)
     axes.axvline(rows[0].baseline or 0, color=MUTED, linestyle=":")
-    axes.set_yticks(range(len(rows)), [f"{plain(row.encoder, 34)}, {row.protocol}" for row in ordered])
+    axes.set_yticks(range(len(rows)), [f"{plain(row.encoder, 30)}, {row.protocol}" for row in ordered])
     axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="test accuracy")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x", alpha=0.25)
     return figure
 
 
-def curves_figure(metrics: Sequence[Mapping[str, float]]) -> Figure:
-    names = [name for name in _CURVES if name in metrics[0]]
-    rows = -(-len(names) // 3)
-    figure = Figure(figsize=(9, 2.2 * rows), layout="constrained")
+def curve_figures(metrics: Sequence[Mapping[str, float]]) -> list[Figure]:
     stretches = np.array_split(np.arange(len(metrics)), min(len(metrics), _CURVE_POINTS))
 
     def curve(name: str) -> list[float]:
         return [float(np.mean([metrics[step][name] for step in stretch])) for stretch in stretches]
 
-    steps = curve("step")
-    for place, name in enumerate(names, start=1):
-        axes = figure.add_subplot(rows, 3, place)
+    steps, figures = curve("step"), []
+    for name in (name for name in _CURVES if name in metrics[0]):
+        figure, axes = new_figure(SMALL_PANEL, 2.0)
         axes.plot(steps, curve(name), color=ACCENT, marker="." if len(steps) < 30 else None, linewidth=1.2)
         if parts := [part for part in metrics[0] if part.startswith(f"{name}_")]:
             for index, part in enumerate(parts, start=1):
                 axes.plot(steps, curve(part), color=f"C{index}", linewidth=0.8, label=part.partition("_")[2])
             axes.legend(frameon=False, fontsize=8)
-        axes.set_title(_CURVES[name], fontsize=10)
+        figure.suptitle(_CURVES[name], fontsize=9)
         axes.set_xlabel("step")
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+        figures.append(figure)
+    return figures
 
 
 def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
-    figure, axes = new_figure(6.4, 5.6)
+    figure, axes = new_figure(WIDEST, 4.9)
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1 if len(classes) <= _MOST_NAMED_CLASSES else None)
     axes.set(xlabel="predicted", ylabel="true")
@@ -77,25 +77,19 @@ def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
     return figure
 
 
-def map_figure(layouts: Mapping[str, np.ndarray], codes: np.ndarray, classes: Sequence[str]) -> Figure:
-    figure = Figure(figsize=(9, 3.9), layout="constrained")
+def map_figure(title: str, points: np.ndarray, codes: np.ndarray, classes: Sequence[str]) -> Figure:
+    present = np.unique(codes)
+    is_named = 1 < len(present) <= _MOST_NAMED_CLASSES
+    figure, axes = new_figure(PANEL_WIDTH, 3.6 + 0.18 * -(-len(present) // 3) * is_named)
     palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
-    for place, (name, points) in enumerate(layouts.items(), start=1):
-        axes = figure.add_subplot(1, len(layouts), place, title=name, xticks=[], yticks=[])
-        present = np.unique(codes)
-        if len(present) > _MOST_NAMED_CLASSES:
-            axes.scatter(points[:, 0], points[:, 1], s=12, c=palette(codes % palette.N))
-            continue
-        dots = [
-            axes.scatter(
-                points[codes == c, 0],
-                points[codes == c, 1],
-                s=12,
-                color=palette(c % palette.N) if c >= 0 else MUTED,
-            )
-            for c in present
-        ]
-        if place == 1 and len(present) > 1:
-            names = [plain(classes[code], 22) if code >= 0 else "other" for code in present]
-            figure.legend(dots, names, loc="outside right center", frameon=False, fontsize=8)
+    colours = np.where((codes >= 0)[:, None], palette(codes % palette.N), to_rgba(MUTED))
+    axes.scatter(points[:, 0], points[:, 1], s=12, c=colours)
+    axes.set_title(title, fontsize=10)
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color=MUTED)
+    if is_named:
+        dots = [Line2D([], [], marker="o", linestyle="", color=colours[codes == code][0]) for code in present]
+        names = [plain(classes[code], 20) if code >= 0 else "other" for code in present]
+        layout = {"ncols": 3, "handletextpad": 0, "columnspacing": 0.4}
+        figure.legend(dots, names, loc="outside lower center", frameon=False, fontsize=8, **layout)
     return figure

@@ -7,7 +7,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.run_result import RunResult, load_result
 from fewsight.reporting import training_figures as figures
 from fewsight.reporting.exhibits import Exhibits
-from fewsight.reporting.page import figure_uri, picture_uri, write_page
+from fewsight.reporting.page import figure_uri, write_page
 
 
 def draw(folder: Path) -> Path:
@@ -24,16 +24,18 @@ def draw(folder: Path) -> Path:
             f"A file of the run in {folder} is missing or damaged ({error}). Restore it."
         ) from error
     arrays = exhibits.arrays
-    layouts = {name: arrays[f"map/{name}"] for name in result.effective_rank}
     drawn = {
-        "scores": figures.scores_figure(result.results) if result.results else None,
-        "curves": figures.curves_figure(metrics) if metrics else None,
-        "confusion": figures.confusion_figure(arrays["confusion"], result.classes)
+        "scores": [figures.scores_figure(result.results)] if result.results else [],
+        "curves": figures.curve_figures(metrics) if metrics else [],
+        "confusion": [figures.confusion_figure(arrays["confusion"], result.classes)]
         if "confusion" in arrays
-        else None,
-        "map": figures.map_figure(layouts, arrays["map/codes"], result.classes),
+        else [],
+        "maps": [
+            figures.map_figure(name, arrays[f"map/{name}"], arrays["map/codes"], result.classes)
+            for name in result.effective_rank
+        ],
     }
-    sources = {name: figure and figure_uri(figure) for name, figure in drawn.items()}
+    sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
     context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
     template = "run.html" if isinstance(result, RunResult) else "training.html"
-    return write_page(folder / "report.html", template, picture_uri=picture_uri, **context)
+    return write_page(folder / "report.html", template, **context)

@@ -6,6 +6,8 @@ from fewsight.core.results import Difference, ResultRow
 from fewsight.reporting.tables import interval, percent, points
 
 _PROTOCOL_NAMES = {"knn": "kNN", "attentive": "attentive-probe"}
+_VERSUS = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}
+_HELPED = {1: "Training helped", 0: "It is not clear that training helped"}
 _FEW_TEST_IMAGES = 50
 
 
@@ -22,18 +24,14 @@ def training_verdict(rows: Sequence[ResultRow], differences: Sequence[Difference
         row.reference: row for row in differences if (row.encoder, row.protocol) == ("trained", protocol)
     }
     trained, gain = scores["trained"], gains["start"]
-    opening = {
-        1: "Training helped",
-        0: "It is not clear that training helped",
-        -1: "Training made the encoder worse",
-    }
+    opening = _HELPED.get(direction(gain), "Training made the encoder worse")
     sentences = [
-        f"{opening[direction(gain)]}: {_PROTOCOL_NAMES.get(protocol, protocol)} accuracy on "
+        f"{opening}: {_PROTOCOL_NAMES.get(protocol, protocol)} accuracy on "
         f"{trained.n} test images went from {percent(scores['start'].value)} to {percent(trained.value)}, "
         f"{points(gain.value)} points (95% interval {interval(gain, points)})."
     ]
     if "pixels" in gains:
-        versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gains["pixels"])]
+        versus = _VERSUS[direction(gains["pixels"])]
         sentences.append(f"That {versus} raw pixels, which score {percent(scores['pixels'].value)}.")
     return " ".join(sentences + _cautions(trained))
 
@@ -74,16 +72,14 @@ def run_verdict(
         f"baseline {percent(own.baseline)})."
     )
     if is_frozen:
-        versus = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}[direction(gain)]
-        finding = f"That {versus} a linear probe on a small untrained network:"
+        finding = f"That {_VERSUS[direction(gain)]} a linear probe on a small untrained network:"
     else:
         # The classifier may have had more to learn from than a probe, so like is compared with like.
         protocol, against = "linear", f"by a linear probe against the frozen {gain.reference}"
         if gain.reference == "untrained":
             protocol, against = "knn", "by kNN against an untrained network"
         gain = next(row for row in differences if (row.protocol, row.reference) == (protocol, gain.reference))
-        helped = {1: "Training helped", 0: "It is not clear that training helped", -1: "Training did harm"}
-        finding = f"{helped[direction(gain)]}, {against}:"
+        finding = f"{_HELPED.get(direction(gain), 'Training did harm')}, {against}:"
     return " ".join(
         [opening, score, finding, f"{points(gain.value)} points ({interval(gain, points)}).", *_cautions(own)]
     )

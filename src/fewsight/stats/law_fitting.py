@@ -126,6 +126,9 @@ class Problem:
     def resampled(self, optima: list[np.ndarray], draws: int, seed: int) -> list[Parameters]:
         """Refits on resamplings of whole settings, because seeds of one setting share the law's own error."""
         rng, settings = numpy_generator(seed, "scaling bootstrap"), settings_of(self.law, self.runs)
+        if settings.max() < len(self.law.free):
+            # The law passes through so few settings exactly, however they are resampled.
+            settings = np.arange(len(settings))
         count = int(settings.max()) + 1
         times = rng.multinomial(count, np.full(count, 1 / count), draws)[:, settings]
         rows = np.arange(len(settings))

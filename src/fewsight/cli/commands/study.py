@@ -37,6 +37,7 @@ def command(
 
 def _show(result: "StudyResult") -> None:
     from fewsight.reporting.study_report import cell_table, views_of
+    from fewsight.reporting.study_tables import score_tables
     from fewsight.reporting.terminal import show_table, show_text
 
     if result.out is None:
@@ -44,6 +45,7 @@ def _show(result: "StudyResult") -> None:
         show_text("\n".join([*(f"Missing: {line}" for line in result.missing), result.summary]))
         return
     for view in views_of(result.out)[1]:
-        show_text(f"{view.spec.title or view.spec.name}: {view.unit}")
-        show_table(*view.table())
+        show_text(f"{view.title}: {view.unit}")
+        for table in score_tables(view):
+            show_table(*table)
     show_text(f"{result.summary}\nReport: {result.report}")

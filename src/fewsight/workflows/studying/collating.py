@@ -12,7 +12,7 @@ from fewsight.core.messages import notify
 from fewsight.core.results import ResultRow
 from fewsight.core.study_record import COSTS, FigureSpec, Row
 from fewsight.reporting.stored import read_record
-from fewsight.reporting.study_views import is_percent
+from fewsight.reporting.study_words import is_percent
 from fewsight.stats.intervals import Interval, paired_difference
 from fewsight.stats.means import mean_over_sets
 from fewsight.stats.suite_means import mean_row, task_groups
