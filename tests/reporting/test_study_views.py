@@ -76,6 +76,20 @@ def test_a_baseline_is_under_no_value_of_x_and_a_lone_seed_is_marked():
     assert "cover seeds" not in view_of(rows(0.6, "0", "250", seeds=1), x="subset").caption
 
 
+def test_an_arm_without_the_axis_is_a_level_and_a_baseline_of_another_protocol_is_not():
+    others = [*rows(0.8, experiment="everything"), *rows(0.3, encoder="untrained", protocol="linear")]
+    (panel,) = view_of([*GRID, *others], x="subset").panels
+    assert [(level.encoder, round(level.point.value)) for level in panel.levels] == [
+        ("untrained", 55),
+        ("everything", 80),
+    ]
+
+
+def test_a_figure_without_finished_cells_says_so():
+    view = view_of(GRID, x="subset", where={"protocol": "attentive"})
+    assert (drawn(view), score_tables(view), view.caption) == ([], [], "No finished cell has these scores.")
+
+
 def test_each_metric_keeps_its_own_unit():
     table = [
         *rows(3.0, encoder="mae", metric="margin_drop"),

@@ -85,7 +85,11 @@ class View:
         cls, spec: FigureSpec, axes: Sequence[str], summary: Sequence[Row], published: Sequence[Row]
     ) -> "View":
         shown = [row for row in summary if _is_shown(spec, axes, row)]
-        levels = [row for row in shown if _is_level(spec, axes, row)]
+        levels = [
+            row | {"encoder": _level_name(axes, row)}
+            for row in shown
+            if _is_level(spec, axes, row) and row["point"] == "end"
+        ]
         rows = [row for row in shown if not _is_level(spec, axes, row)]
         series = [*spec.series, *_what_else_differs(spec, axes, rows)]
         has_seeds = any(row["seeds"] > 1 for row in rows)
@@ -119,7 +123,7 @@ def _panel(
     # Baselines of several experiments are the same cells.
     distinct = {}
     for row in levels:
-        if any(_stands_beside(row, other, [*spec.panels, "dataset"]) for other in rows):
+        if any(_stands_beside(row, other, [*spec.panels, "dataset", "protocol", "metric"]) for other in rows):
             own = [name for name in series if name != "encoder" and (name, row[name]) != ("protocol", "head")]
             distinct[row["encoder"], label(row, own)] = score_point(row, spec.y)
     panel.levels.extend(Level(*names, point) for names, point in distinct.items())
@@ -184,11 +188,13 @@ def score_point(row: Row, y: str, x: str = "") -> Point:
 
 
 def _is_level(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
-    return (
-        spec.x != "encoder"
-        and row["encoder"] != "trained"
-        and (not as_text(row[spec.x]) or (spec.x in COSTS and not any(row[axis] for axis in axes)))
-    )
+    """Whether the row has no place along x, or is a baseline whose own cost is beside the point."""
+    is_plain_baseline = row["encoder"] != "trained" and not any(row[axis] for axis in axes)
+    return not as_text(row[spec.x]) or (spec.x in COSTS and is_plain_baseline)
+
+
+def _level_name(axes: Sequence[str], row: Row) -> str:
+    return row["encoder"] if row["encoder"] != "trained" else label(row, axes) or row["experiment"]
 
 
 def _stands_beside(level: Row, other: Row, columns: Sequence[str]) -> bool:
