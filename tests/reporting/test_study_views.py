@@ -112,7 +112,7 @@ def test_close_values_of_an_axis_stay_apart():
 
 def test_a_finding_claims_only_the_differences_whose_intervals_leave_out_zero():
     assert findings(AXES, summarise(AXES, GRID)) == {
-        "main": "The highest accuracy by kNN on tiles is 70.0% (68.0 to 72.0), for “local crops 6, "
+        "main": "The highest accuracy on tiles by kNN is 70.0% (68.0 to 72.0), for “local crops 6, "
         "4k pretraining images”. Baselines: untrained 55.0% (53.0 to 57.0), blind guess 10.0%. "
         "Against “local crops 0”, all else equal, 1 of 2 arms differs. Ahead: “local crops 6, "
         "4k pretraining images” by +5.0 points (+4.0 to +6.0). "

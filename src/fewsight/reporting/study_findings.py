@@ -6,8 +6,8 @@ from fewsight.core.study_record import Row
 from fewsight.data.wording import counted, examples
 from fewsight.reporting.study_tables import with_interval
 from fewsight.reporting.study_views import rival_name, score_point
-from fewsight.reporting.study_words import is_percent, label, protocol_name
-from fewsight.reporting.tables import metric_name
+from fewsight.reporting.study_words import is_percent, label, scoring
+from fewsight.reporting.tables import metric_name, p_value
 
 _MOST_NAMED = 3
 
@@ -36,12 +36,14 @@ def _finding(axes: Sequence[str], rows: list[Row]) -> str:
     arms = [row for row in rows if row["encoder"] == "trained"] or rows
     columns = [name for name in ("encoder", *axes) if len({row[name] for row in arms}) > 1]
     best = max(arms, key=lambda row: row["value"])
-    what = f"{metric_name(best['metric'])} by {protocol_name(best['protocol'])} on {best['dataset']}"
+    what = f"{metric_name(best['metric'])} {scoring(best)}"
     sentences = [
         f"The highest {what} is {_score(best)}, for “{label(best, columns)}”."
         if columns
         else f"The {what} is {_score(best)}."
     ]
+    if best["p_adjusted"] is not None:
+        sentences.append(f"Its adjusted p is {p_value(best['p_adjusted'])}.")
     baselines = [f"{row['encoder']} {_score(row)}" for row in rows if row not in arms]
     if (floor := score_point(best, "value").floor) is not None and is_percent(best["metric"]):
         baselines.append(f"blind guess {floor:.1f}%")

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from fewsight.core.study_record import COSTS, SCORED, FigureSpec, Row
 from fewsight.reporting.study_words import (
+    EDIT_METRICS,
     as_number,
     as_text,
     column_name,
     is_percent,
     label,
-    protocol_name,
+    scoring,
 )
 from fewsight.reporting.tables import metric_name, p_value
 
 GUESS, SHAM = "blind guess", "sham edit"
-_EDIT_METRICS = ("margin_drop", "scaled_margin_drop", "reclassification_rate", "beyond_sham")
+_COMPARE_PROBES = ("logistic", "svm", "forest", "xgboost")
 _MOST_SETS_NAMED = 4
 
 
@@ -113,7 +114,7 @@ def _panel(
         title or (min(sets) if len(sets) == 1 else ""),
         _unit(spec, rows),
         digits=1 if all(is_percent(row["metric"]) for row in rows) else 2,
-        floor_name=SHAM if metric in _EDIT_METRICS else GUESS,
+        floor_name=SHAM if metric in EDIT_METRICS else GUESS,
     )
     for row in rows:
         point = score_point(row, spec.y, as_text(row[spec.x]))
@@ -158,14 +159,16 @@ def _caption(rows: Sequence[Row]) -> str:
     if not rows:
         return "No finished cell has these scores."
     seeds, sentences = sorted({row["seeds"] for row in rows}), []
-    scorings = dict.fromkeys(f"{row['dataset']} by {protocol_name(row['protocol'])}" for row in rows)
+    scorings = dict.fromkeys(map(scoring, rows))
     if len(scorings) <= _MOST_SETS_NAMED:
-        sentences.append(f"Scored on {', '.join(scorings)}.")
+        sentences.append(f"Scored {'; '.join(scorings)}.")
     if several := " or ".join(str(count) for count in seeds if count > 1):
         sentences.append(f"Means over {several} seeds; the 95% intervals cover seeds and test images.")
     if seeds[0] == 1:
         subject = "Hollow points have one seed, so their" if several else "There is one seed, so the 95%"
         sentences.append(f"{subject} intervals cover the test images only, not the luck of the seed.")
+    if any(row["encoder"] == "gaussian" and row["protocol"] in _COMPARE_PROBES for row in rows):
+        sentences.append("gaussian is pure noise, and its range is where 95% of draws fall.")
     return " ".join(sentences)
 
 

@@ -23,6 +23,7 @@ _COLUMNS = {
 }
 _PROTOCOLS = {"knn": "kNN", "head": "own head", "linear-sgd": "SGD linear", "svm": "SVM"}
 _NOT_PERCENT = ("margin_drop", "scaled_margin_drop", "beyond_sham")
+EDIT_METRICS = (*_NOT_PERCENT, "reclassification_rate")
 
 
 def is_percent(metric: object) -> bool:
@@ -46,6 +47,15 @@ def column_name(column: str) -> str:
 
 def protocol_name(protocol: str) -> str:
     return _PROTOCOLS.get(protocol, protocol)
+
+
+def scoring(row: Row) -> str:
+    """How and on what the row was scored. For an edit, its ``protocol`` is the edit."""
+    name = protocol_name(row["protocol"])
+    if row["metric"] in EDIT_METRICS:
+        return f"on {row['dataset']} with the edit “{name}”"
+    manner = {"kNN": "kNN", "own head": "the network's own head"}.get(name, f"the {name} probe")
+    return f"on {row['dataset']} by {manner}"
 
 
 def value_name(column: str, text: str) -> str:

@@ -45,7 +45,7 @@ def _show(result: "StudyResult") -> None:
         show_text("\n".join([*(f"Missing: {line}" for line in result.missing), result.summary]))
         return
     for view in views_of(result.out)[1]:
-        show_text(f"{view.title}: {view.unit}")
+        show_text(f"{view.title}: {view.unit}. {view.caption}")
         for table in score_tables(view):
             show_table(*table)
     show_text(f"{result.summary}\nReport: {result.report}")
