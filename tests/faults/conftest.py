@@ -74,7 +74,9 @@ def assert_carries_on(attempt, whole):
 
     def check(trial):
         again = attempt(trial)
-        assert trial.outcome(again.json) == whole(trial.name).outcome
+        (scores, files), (due_scores, due_files) = trial.outcome(again.json), whole(trial.name).outcome
+        assert scores == due_scores and files.keys() ^ due_files.keys() == set()
+        assert [name for name in files if files[name] != due_files[name]] == []
         return again.err
 
     return check

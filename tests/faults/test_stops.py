@@ -87,7 +87,7 @@ def test_a_read_only_folder_is_refused_before_any_features_are_made(trial, code,
     assert trial.name == "embed" or not (trial.place / "cache" / "features").exists()
 
 
-@pytest.mark.parametrize("name", [each for each in WITH_OUTPUT if each not in ("embed", "predict")])
+@pytest.mark.parametrize("name", [each for each in WITH_OUTPUT if each != "embed"])
 def test_a_folder_that_turns_read_only(trial, attempt, assert_carries_on):
     with disk(trial.out, refusing(errno.EROFS), 2):
         stopped = attempt(trial)

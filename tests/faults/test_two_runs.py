@@ -5,9 +5,6 @@ import pytest
 from tests.faults.commands import WITH_OUTPUT
 from tests.faults.disk import disk
 
-# These only replace one file, whole.
-_UNLOCKED = ("predict", "embed")
-
 
 @pytest.mark.parametrize("name", WITH_OUTPUT)
 def test_a_second_run_in_mid_write_harms_neither(trial, attempt, whole):
@@ -23,7 +20,7 @@ def test_a_second_run_in_mid_write_harms_neither(trial, attempt, whole):
     with disk(trial.out, start_another):
         first = attempt(trial)
     (second,) = seconds
-    if trial.name in _UNLOCKED:
+    if trial.name == "embed":
         assert second.code == 0
     else:
         assert second.code == 2 and "Another fewsight is writing" in second.err

@@ -73,7 +73,7 @@ def test_a_step_that_is_not_finite_changes_nothing(name, monkeypatch):
     poisoned = trainer.feed.batch(trainer.method, 1)
     poisoned.views[0][0] = torch.nan
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.feed, "batch", lambda method, step: poisoned)
+        patch.setattr(trainer.feed, "batch", lambda *_: poisoned)
         assert trainer.step(timeline.at(1)) is None
     assert_same_tensors(snapshot(trainer.method), before)
     assert all(

@@ -9,7 +9,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import check_writable
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Record, Result, Skipped, write_rows
-from fewsight.core.run_folder import RunFolder
+from fewsight.core.run_folder import RunFolder, claim_files
 from fewsight.data.feature_set import FeatureSet
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_data
@@ -88,7 +88,8 @@ def predict(
                 f"{counted(len(strange), 'image')} ({examples(strange)})."
             )
     if table is not None:
-        write_rows(table, predictions, Prediction)
+        with claim_files(table):
+            write_rows(table, predictions, Prediction)
     return PredictResult(
         predictions=predictions,
         classes=classifier.classes,

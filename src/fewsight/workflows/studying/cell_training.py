@@ -188,8 +188,13 @@ def branch_point(budget: str) -> str:
 
 
 def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
-    if all((cell.point(point) / FACTS).exists() for point in job.points):
-        return
+    if not all((cell.point(point) / FACTS).exists() for point in job.points):
+        _train(cell, job, sources, device)
+    for checkpoint in (cell.path / "training").rglob(CHECKPOINT):
+        checkpoint.unlink()
+
+
+def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
     training, score = training_for(job, sources, device)
     team.tell("training", cell.path)
     recipe, folder = training.recipe(), cell.path / "training"
@@ -210,8 +215,6 @@ def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.devic
             trainer, _, state = replace(training, request=request).run(own, lambda: 0)
             keep(point, trainer, state)
         shutil.rmtree(branch.fork_folder(folder), ignore_errors=True)
-    for checkpoint in folder.rglob(CHECKPOINT):
-        checkpoint.unlink()
 
 
 def _keep(
