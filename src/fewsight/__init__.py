@@ -1,7 +1,7 @@
 """The best image encoder your budget allows, and an honest answer to whether it is really better.
 
-The names in ``__all__`` are public; every submodule is internal. They load on first use, so that
-importing fewsight is quick.
+The names in ``__all__`` are public, as are those of ``fewsight.extend``; every other submodule is internal.
+They load on first use, so that importing fewsight is quick.
 """
 
 from importlib import import_module
@@ -35,8 +35,10 @@ if TYPE_CHECKING:
     from fewsight.workflows.run import run
     from fewsight.workflows.scaling import scaling
     from fewsight.workflows.sensitivity import sensitivity
+    from fewsight.workflows.sklearn_encoder import SklearnEncoder
     from fewsight.workflows.study import study
     from fewsight.workflows.tile import TileResult, tile
+    from fewsight.workflows.torch_encoder import TorchEncoder
 
 _HOMES = {
     "FewsightError": "core.errors",
@@ -72,6 +74,8 @@ _HOMES = {
     "Diversity": "workflows.diversity",
     "ScalingResult": "reporting.scaling_record",
     "cache": "workflows.cache",
+    "SklearnEncoder": "workflows.sklearn_encoder",
+    "TorchEncoder": "workflows.torch_encoder",
 }
 
 __all__ = [
@@ -87,8 +91,10 @@ __all__ = [
     "ScalingResult",
     "ScoredResult",
     "SensitivityResult",
+    "SklearnEncoder",
     "StudyResult",
     "TileResult",
+    "TorchEncoder",
     "TrainingResult",
     "cache",
     "compare",

@@ -29,6 +29,35 @@ class Config(BaseModel):
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
+class ExtensibleConfig(Config):
+    """Settings that also take a table for each plugin. One that is not used leaves no trace in them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def table_types(cls) -> Mapping[str, type[Config]]:
+        raise NotImplementedError
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @classmethod
+    def with_checked_tables(cls, given: Any) -> Any:
+        """``given`` with each plugin's table as its own settings, in the order of their names."""
+        if not isinstance(given, Mapping) or not (names := sorted(given.keys() - cls.model_fields.keys())):
+            return given
+        known, own = cls.table_types(), {key: value for key, value in given.items() if key not in names}
+        for name in names:
+            if name not in known:
+                raise ValueError(f"nothing is registered as '{name}'")
+            try:
+                own[name] = known[name].model_validate(given[name])
+            except ValidationError as error:
+                raise _explained(error, name) from None
+        return own
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as one table with dotted keys."""
     flat: dict[str, Any] = {}
@@ -63,6 +92,8 @@ def setting_names(kind: type[Config], prefix: str = "") -> Iterator[str]:
             yield from setting_names(field.annotation, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}"
+    for name, table in kind.table_types().items() if issubclass(kind, ExtensibleConfig) else ():
+        yield from setting_names(table, f"{prefix}{name}.")
 
 
 def check_names(kind: type[Config], keys: Iterable[str]) -> None:
@@ -86,12 +117,16 @@ def build_config(kind: type[ConfigT], *layers: Overrides) -> ConfigT:
     try:
         return kind.model_validate(tree)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(str(part) for part in problem["loc"])
-        reason = problem["msg"].removeprefix("Value error, ")
-        if isinstance(problem["input"], Mapping):
-            raise FewsightError(f"The settings{f' under {key}' if key else ''} clash: {reason}.") from None
-        raise FewsightError(f"The setting {key} cannot be {problem['input']!r}. {reason}.") from None
+        raise _explained(error) from None
+
+
+def _explained(error: ValidationError, *tables: str) -> FewsightError:
+    problem = error.errors()[0]
+    key = ".".join(str(part) for part in (*tables, *problem["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ")
+    if isinstance(problem["input"], Mapping):
+        return FewsightError(f"The settings{f' under {key}' if key else ''} clash: {reason}.")
+    return FewsightError(f"The setting {key} cannot be {problem['input']!r}. {reason}.")
 
 
 def _unknown_setting(key: str, known: list[str]) -> FewsightError:

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from fewsight.core.csv_text import write_csv
+from fewsight.core.display import as_html, one_line
 
 
 class Record(BaseModel):
@@ -53,6 +54,14 @@ class Result(Record):
     """What a public function returns; ``--json`` prints it."""
 
     notices: list[str] = []
+
+    def __repr__(self) -> str:
+        return one_line(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 class ScoredResult(Result):

@@ -21,6 +21,8 @@ from fewsight.data.names import as_text, split_named, unify_groups, unify_labels
 from fewsight.data.wording import counted, examples
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
+# A file without this entry, which is any that this version writes, has format 1.
+_FORMAT, _NEWEST = "fewsight_format", 1
 _SMALLEST_MAPPED = 2**26
 _LENGTHS_IN_ZIP_HEADER = 26
 
@@ -97,7 +99,11 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     known = ("features", "digests", "root", *_COLUMNS)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-            names = list(saved)
+            if _FORMAT in saved and (version := int(saved[_FORMAT].item())) > _NEWEST:
+                raise FewsightError(
+                    f"{path} has format {version}, and this fewsight reads up to {_NEWEST}. Upgrade fewsight."
+                )
+            names = [name for name in saved if name != _FORMAT]
             mapped = _mapped_features(path, saved.zip) if "features" in names else {}
             arrays = {name: np.asarray(saved[name]) for name in known if name in names and name not in mapped}
             arrays |= mapped

@@ -1,17 +1,19 @@
 """Random views of a batch, made on its device, with separate draws for every image."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch.nn import functional
 
-from fewsight.core.config import Config
+from fewsight.core.config import Config, ExtensibleConfig
 from fewsight.data import views_colour as colour
 from fewsight.data import views_geometry as geometry
+from fewsight.data.views_plugins import VIEW_CHANGES, changed
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(gt=0, le=1)]
@@ -19,7 +21,7 @@ _CROP_ATTEMPTS = 10
 _UNCHANGED = [[1.0], [0.0], [0.0]]
 
 
-class ViewsConfig(Config):
+class ViewsConfig(ExtensibleConfig):
     """The defaults are DINO's."""
 
     global_area: tuple[_Share, _Share] = (0.4, 1.0)
@@ -49,6 +51,15 @@ class ViewsConfig(Config):
     blur_sigma: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
     solarise: tuple[Probability, Probability, Probability] = (0.0, 0.2, 0.0)
 
+    @classmethod
+    def table_types(cls) -> Mapping[str, type[Config]]:
+        return VIEW_CHANGES
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plugins(cls, given: Any) -> Any:
+        return cls.with_checked_tables(given)
+
     @model_validator(mode="after")
     def _ranges_rise(self) -> Self:
         for name in ("global_area", "local_area", "aspect", "blur_sigma"):
@@ -72,7 +83,7 @@ class ViewsConfig(Config):
 
 @dataclass(frozen=True)
 class View:
-    """Crop, flip, turn, jitter, greyscale, blur and solarise, in that order."""
+    """Crop, flip, turn, jitter, greyscale, blur, solarise and any plugins' changes, in that order."""
 
     config: ViewsConfig
     crop_size: int
@@ -108,6 +119,9 @@ class View:
         radius = math.ceil(3 * config.blur_sigma[1])
         views = geometry.on_some(views, sigmas > 0, lambda some, at: geometry.blur(some, sigmas[at], radius))
         views = geometry.on_some(views, chosen(self.solarise)[rows], lambda some, _: colour.solarise(some))
+        # Last, so that switching a plugin on leaves every other draw as it was.
+        for change in config.tables.values():
+            views = changed(change, views, rng, count, rows)
         return geometry.resize(views, self.output_size)
 
 

@@ -13,12 +13,13 @@ from torch import nn
 
 from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import progress
+from fewsight.core.messages import notify, progress
+from fewsight.core.plugins import HOW_TO_LOAD
 from fewsight.core.run_folder import RunFolder
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.views_input import standardise, unit_images
-from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.nn.whitening import blank_whitening, fit_whitening
@@ -92,7 +93,7 @@ class NetworkEncoder:
 
     def fingerprint(self) -> str:
         settings = self.backbone.config.model_dump_json() + self.scaling.model_dump_json()
-        digest = hashlib.sha256(settings.encode())
+        digest = hashlib.sha256("".join([settings, *self.backbone.code.values()]).encode())
         for tensor in self.network().state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
         return digest.hexdigest()[:32]
@@ -133,6 +134,7 @@ class NetworkEncoder:
     def save(self, folder: Path) -> None:
         write_tensors(folder / SEEN, {"digests": torch.from_numpy(self.seen.view(np.int64))}, {})
         description = {"backbone": self.backbone.config.model_dump(), "scaling": self.scaling.model_dump()}
+        description |= {"code": dict(self.backbone.code)} if self.backbone.code else {}
         tensors = self.backbone.state_dict()
         if self.whitening is not None:
             tensors |= self.whitening.state_dict(prefix=f"{_WHITENING}.")
@@ -154,11 +156,18 @@ class NetworkEncoder:
         file, fix = folder / ENCODER, "Restore it, or train again."
         tensors, description = read_tensors(file, fix)
         try:
+            if (kind := description["backbone"]["kind"]) not in BUILT_IN_KINDS and kind not in NETWORKS:
+                raise FewsightError(
+                    f"The encoder in {folder} has the backbone '{kind}', which is not registered. An output "
+                    f"folder holds no code: {HOW_TO_LOAD}."
+                )
             config = BackboneConfig.model_validate(description["backbone"])
             scaling = PixelScaling.model_validate(description["scaling"])
-        except (KeyError, ValidationError) as error:
+        except (KeyError, TypeError, ValidationError) as error:
             raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
         backbone = build_backbone(config, scaling.bands, seed=0)
+        if description.get("code", {}) != backbone.code:
+            notify(f"The code of {kind} has changed since {name} was trained, so its features may have too.")
         extra = {
             key.partition(".")[2]: tensors.pop(key) for key in list(tensors) if key.startswith(_WHITENING)
         }

@@ -1,7 +1,8 @@
 """timm models, with the preprocessing in their pretrained config."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import timm
 import torch
@@ -43,6 +44,12 @@ def _missing_keys() -> Iterator[set[str]]:
         yield missing
 
 
+def _transformed(
+    transform: Callable[[Image.Image], Tensor], mode: str, pictures: Sequence[Image.Image]
+) -> dict[str, Tensor]:
+    return {"pixel_values": torch.stack([transform(picture.convert(mode)) for picture in pictures])}
+
+
 def load_timm(source: Source) -> Parts:
     with _missing_keys() as missing:
         model = timm.create_model(source.location, pretrained=True, num_classes=0)
@@ -52,10 +59,6 @@ def load_timm(source: Source) -> Parts:
     if (bands := settings["input_size"][0]) not in (1, 3):
         raise FewsightError(f"The encoder '{source.name}' takes {bands} bands. Name one for grey or colour.")
     transform = timm.data.create_transform(**settings, is_training=False)
-
-    def apply(pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
-        mode = "RGB" if bands == 3 else "L"
-        return {"pixel_values": torch.stack([transform(picture.convert(mode)) for picture in pictures])}
-
+    apply = partial(_transformed, transform, "RGB" if bands == 3 else "L")
     preprocessing = Preprocessing(apply, tuple(settings["mean"]), tuple(settings["std"]), settings)
     return Parts(preprocessing, TimmBackbone(model), "head")

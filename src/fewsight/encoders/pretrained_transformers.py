@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ def preprocessing_of(source: Source, config: Any) -> Preprocessing:
     with _quiet():
         processor = _processor(source, _family(source), config)
     return Preprocessing(
-        lambda pictures: processor(images=list(pictures), return_tensors="pt"),
+        partial(processor, return_tensors="pt"),
         tuple(processor.image_mean),
         tuple(processor.image_std),
         {key: value for key, value in processor.to_dict().items() if key in _PROCESSOR_SETTINGS},

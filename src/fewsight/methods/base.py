@@ -12,6 +12,7 @@ from fewsight.core.config import Config, ConfigT
 from fewsight.core.timeline import Clock
 from fewsight.data.views import View, ViewsConfig
 from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.flops import head_macs, trained_backbone_macs
 
 Losses = dict[str, torch.Tensor]
 """Named scalars, each a mean over images. The loop minimises their sum."""
@@ -50,7 +51,7 @@ class Method(nn.Module, Generic[ConfigT]):
 
     name: ClassVar[str]
     """For ``--method``, and of the recipe table that holds its settings."""
-    config_type: ClassVar[type[Config]]
+    config_type: ClassVar[type[Config]] = Config
     judged_by: ClassVar[str] = "knn"
     """The protocol that the verdict rests on. It is fixed here so that it is never picked by its result."""
     needs_labels: ClassVar[bool] = False
@@ -87,7 +88,10 @@ class Method(nn.Module, Generic[ConfigT]):
     def couples_batch(self) -> str | None:
         """What, if anything, makes one image's loss depend on the others in its batch."""
         has_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.modules())
-        return "batch norm" if has_norm else None
+        # Splitting a batch would quietly change a loss that needs all of it, so a plugin has to allow that.
+        is_plugin = not type(self).__module__.startswith("fewsight.")
+        doubt = f"the loss of {self.name}, unless its couples_batch() says otherwise," if is_plugin else None
+        return "batch norm" if has_norm else doubt
 
     def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
         """Fit anything that needs the training images, once, before the first step."""
@@ -123,5 +127,9 @@ class Method(nn.Module, Generic[ConfigT]):
         return {}
 
     def macs(self) -> float:
-        """Multiply-adds for each image of a step: all views, forward and backward."""
-        raise NotImplementedError
+        """Multiply-adds for each image of a step: all views, forward and backward.
+
+        By default, each view goes through the backbone, and its pooled feature through every other layer.
+        """
+        heads = head_macs(self) - head_macs(self.student)
+        return sum(trained_backbone_macs(self.student, view.output_size) + 3 * heads for view in self.views)

@@ -12,7 +12,7 @@ from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
 from fewsight.nn.backbone import Backbone, Encoded
 from fewsight.nn.ema import follow, make_teacher
-from fewsight.nn.flops import backbone_macs, trained_backbone_macs
+from fewsight.nn.flops import backbone_macs, head_macs, trained_backbone_macs
 from fewsight.nn.global_batch import summed
 
 _NO_SPREAD = 1e-5
@@ -32,7 +32,8 @@ class Criterion(nn.Module):
         return {}
 
     def macs(self, views: int) -> float:
-        raise NotImplementedError
+        """By default, each view goes through every layer once, forward and backward."""
+        return 3 * views * head_macs(self)
 
 
 class Regulariser(nn.Module):

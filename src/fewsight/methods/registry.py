@@ -1,8 +1,9 @@
-"""The objectives by name. A new one is a file and a line here."""
+"""The objectives by name. A new built-in one is a file and a line here."""
 
 from typing import Any
 
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError
+from fewsight.core.plugins import Registry
 from fewsight.methods.aim import Aim
 from fewsight.methods.barlow import Barlow
 from fewsight.methods.base import Method
@@ -18,7 +19,7 @@ from fewsight.methods.supervised import Supervised
 from fewsight.methods.xtra import Xtra
 
 _ALL: list[type[Method[Any]]] = [Dino, Ibot, Simclr, Byol, Barlow, Mae, Beit, Aim, Xtra, Supervised, Distil]
-METHODS = {method.name: method for method in _ALL}
+METHODS = Registry("method", {method.name: method for method in _ALL})
 
 
 def method_names() -> list[str]:
@@ -30,7 +31,7 @@ def parse_method(name: str) -> tuple[type[Method[Any]], bool]:
     """The method that ``name`` stands for, and whether SGC is added to it."""
     base, plus, regulariser = name.strip().lower().partition("+")
     if base not in METHODS or (plus and regulariser != "sgc"):
-        raise unknown_name("method", name, method_names())
+        raise METHODS.unknown(name, method_names())
     if plus and not issubclass(METHODS[base], JointEmbedding):
         choices = ", ".join(choice for choice in method_names() if "+" in choice)
         raise FewsightError(

@@ -1,16 +1,40 @@
 """What every trainable backbone offers, and its settings."""
 
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
-from fewsight.core.config import Config
+from fewsight.core.config import Config, ExtensibleConfig
+from fewsight.core.plugins import Registry
+
+BUILT_IN_KINDS = ("vit", "conv", "timm")
 
 
-class BackboneConfig(Config):
-    kind: Literal["vit", "conv", "timm"] = "vit"
+class Network(nn.Module):
+    """A user's backbone, built as ``Network(config, bands)``. Its pooled feature is the mean of its map."""
+
+    name: ClassVar[str]
+    """For ``backbone.kind``, and of the table ``backbone.NAME`` that holds its settings."""
+    config_type: ClassVar[type[Config]] = Config
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Standardised [B, C, S, S] to a map [B, D, H, W], for any S that the views have."""
+        raise NotImplementedError
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        """Every parameter, by depth, for ``optim.layer_decay`` and ``optim.train_blocks``."""
+        return [list(self.parameters())]
+
+
+NETWORKS: Registry[type[Network]] = Registry("backbone")
+
+
+class BackboneConfig(ExtensibleConfig):
+    kind: str = "vit"
+    """``vit``, ``conv``, ``timm`` or a plugin's name."""
     size: int = Field(64, ge=8)
     """The side of the input, in pixels."""
     normalise: Literal["data", "imagenet"] = "data"
@@ -38,16 +62,41 @@ class BackboneConfig(Config):
     norm_eps: float = Field(1e-6, gt=0)
 
     @property
+    def is_plugin(self) -> bool:
+        return self.kind not in BUILT_IN_KINDS
+
+    @property
     def grid(self) -> int:
         return self.token_grid(self.size)
 
     def token_grid(self, size: int) -> int:
         """Tokens a side, for an input of this size."""
+        if self.is_plugin:
+            from fewsight.nn import plugin_net
+
+            return plugin_net.measure(self, size).grid
         if self.kind == "timm":
             from fewsight.nn.timm_net import measure
 
             return measure(self.name, self.size, size).grid
         return size // self.patch if self.kind == "vit" else -(-size // 2 ** len(self.stages))
+
+    @classmethod
+    def table_types(cls) -> Mapping[str, type[Config]]:
+        return {name: network.config_type for name, network in NETWORKS.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plugins(cls, given: Any) -> Any:
+        """Of the plugins' tables, exactly that of its own kind is kept."""
+        if not isinstance(given, Mapping) or not isinstance(kind := given.get("kind", "vit"), str):
+            return given
+        if kind not in BUILT_IN_KINDS:
+            if kind not in NETWORKS:
+                raise NETWORKS.unknown(kind, [*BUILT_IN_KINDS, *NETWORKS])
+            given = {kind: {}, **given}
+        checked = cls.with_checked_tables(given)
+        return {key: value for key, value in checked.items() if key in cls.model_fields or key == kind}
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -79,6 +128,8 @@ class Backbone(nn.Module):
     config: BackboneConfig
     bands: int
     width: int
+    code: Mapping[str, str] = {}
+    """For a plugin, the version of its code, on which features depend as they do on weights."""
 
     @property
     def token_width(self) -> int:

@@ -5,6 +5,7 @@ import torch
 from fewsight.core.devices import seeded
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.conv import ConvNet
+from fewsight.nn.plugin_net import PluginNet
 from fewsight.nn.vit import VisionTransformer
 
 
@@ -15,6 +16,8 @@ def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
             return VisionTransformer(config, bands)
         if config.kind == "conv":
             return ConvNet(config, bands)
+        if config.is_plugin:
+            return PluginNet(config, bands)
         # Importing timm takes seconds, which our own networks need not pay.
         from fewsight.nn.timm_net import TimmNet
 

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from fewsight.nn import plugin_net
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.heads import Prototypes
@@ -22,7 +23,7 @@ def head_macs(head: nn.Module) -> float:
 
 def input_layer_macs(backbone: Backbone, size: int) -> float:
     config = backbone.config
-    if config.kind == "timm":
+    if config.kind == "timm" or config.is_plugin:
         return 0.0
     if config.kind == "conv":
         return ((size + 1) // 2) ** 2 * 9 * backbone.bands * config.stages[0][0]
@@ -34,6 +35,8 @@ def backbone_macs(
 ) -> float:
     """``kept`` is the number of patches that a ViT is given, if not all."""
     config = backbone.config
+    if config.is_plugin:
+        return plugin_net.measure(config, size, backbone.bands).macs
     if config.kind == "timm":
         from fewsight.nn.timm_net import measure
 

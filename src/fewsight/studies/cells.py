@@ -33,7 +33,7 @@ class Scoring(Record):
 
 class Job(Record):
     identity: dict[str, Any]
-    """Its ``settings``, ``data`` and ``code``."""
+    """Its ``settings``, ``data`` and ``code``, and the versions of any ``plugins``."""
     options: CellOptions
     settings: dict[str, Any]
     home: str | None
@@ -111,5 +111,6 @@ class CellFolder:
 
 def what_changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     names = {"settings": "its settings", "data": "its data", "code": "its method's code"}
+    names["plugins"] = "a plugin's code"
     changed = [name for key, name in names.items() if digest(before.get(key)) != digest(after.get(key))]
     return f"{' and '.join(changed) or 'its evaluation'} changed"

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
 from fewsight.core.config import Config, Overrides, flatten, parse_overrides
 from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import built_in_recipes, read_toml
 from fewsight.core.study_record import LEADING, TRAILING, FigureSpec
 
@@ -113,9 +114,12 @@ class Study(Config):
 
 
 def read_study(study: str | Path, overrides: Overrides = None) -> Study:
-    """``overrides`` win over the file, but not over an axis."""
+    """``overrides`` win over the file, but not over an axis. The plugins that either names are loaded."""
     content, given = read_toml(study, "studies", "study"), parse_overrides(overrides)
     is_built_in = str(study) in built_in_recipes("studies")
+    home = None if is_built_in else Path(study).expanduser().resolve().parent
+    load_plugins(content.pop(KEY, []), home)
+    load_plugins(given.pop(KEY, []))
     whole = {
         key: given.pop(key, content.get(key))
         for key in ("title", "about", "scaling")
@@ -131,10 +135,7 @@ def read_study(study: str | Path, overrides: Overrides = None) -> Study:
     experiments = [_experiment(shared, _table(part, "experiment"), given) for part in parts]
     if len({each.name for each in experiments}) < len(experiments):
         raise FewsightError("Two experiments have the same name. Give each [[experiment]] its own.")
-    described: dict[str, Any] = {
-        "title": Path(study).stem,
-        "home": None if is_built_in else Path(study).expanduser().resolve().parent,
-    }
+    described: dict[str, Any] = {"title": Path(study).stem, "home": home}
     described |= {
         "experiments": experiments,
         "figures": [checked(FigureSpec, each, "A figure") for each in figures],

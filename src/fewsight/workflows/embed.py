@@ -15,11 +15,9 @@ from fewsight.core.results import Result, Skipped
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_set import write_features
 from fewsight.data.loading import Data, load_images
-from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.cache import features_in_pieces
-from fewsight.encoders.resolve import load_encoder
+from fewsight.workflows.fitted_encoder import fitted_encoder
 from fewsight.workflows.recipe import Request
-from fewsight.workflows.resolving import untrained_backbone
 
 
 class Embedding(Result):
@@ -58,16 +56,7 @@ def embed(
     request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
     with collect_notices() as notices, team.assembled(resolve_device(device)):
         images = load_images(data)
-        training = images.subset([row for row, split in enumerate(images.splits) if split in (None, "train")])
-        scaling = PixelScaling.fit(training if len(training) else images)
-        backbone = (
-            untrained_backbone(request, images, scaling, resolve_device(device))
-            if encoder == "random"
-            else None
-        )
-        loaded = load_encoder(
-            encoder, scaling=scaling, seed=seed, device=device, bands=chosen_bands, backbone=backbone
-        )
+        loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
         if precision == "bf16":
             exact, loaded = loaded, getattr(loaded, "quick", lambda: loaded)()
             if loaded is exact:

@@ -41,6 +41,8 @@ def export(folder: str | Path, out: str | Path, *, format: str = "timm") -> Expo
         raise unknown_name("format", format, _FORMATS)
     encoder = NetworkEncoder.load(folder, torch.device("cpu"))
     result, config = load_result(Path(folder).expanduser()), encoder.backbone.config
+    if config.is_plugin and format != "onnx":
+        raise FewsightError(f"{format} does not know the backbone {config.kind}. Use --format onnx.")
     if format == "transformers" and (reason := transformers_export.refusal(config)):
         raise FewsightError(f"This encoder has no form in transformers: {reason}. Use --format timm or onnx.")
     if format == "onnx":

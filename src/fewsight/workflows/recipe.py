@@ -1,5 +1,6 @@
 """A recipe: every setting of a training run, and what the user asked for before defaults filled it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,14 +12,16 @@ from fewsight.core.budget import Budget
 from fewsight.core.config import Config, Overrides, build_config, check_names, flatten, parse_overrides
 from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
+from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.timeline import Timeline
 from fewsight.data.views import ViewsConfig
+from fewsight.data.views_plugins import VIEW_CHANGES
 from fewsight.methods.base import Method, Setup
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.registry import METHODS, parse_method
 from fewsight.methods.regularisers.sgc import Sgc, SgcConfig
-from fewsight.nn.backbone import Backbone, BackboneConfig
+from fewsight.nn.backbone import NETWORKS, Backbone, BackboneConfig
 from fewsight.probes.split_settings import ProbeConfig
 from fewsight.train.loop import SpeedConfig
 from fewsight.train.optimiser import OptimConfig
@@ -68,13 +71,33 @@ class Recipe(Config):
         return method
 
 
-@cache
 def recipe_type(method: str) -> type[Recipe]:
-    kind, with_sgc = parse_method(method)
+    return _recipe_type(*parse_method(method))
+
+
+@cache
+def _recipe_type(kind: type[Method[Any]], with_sgc: bool) -> type[Recipe]:
     tables: dict[str, Any] = {kind.name: (kind.config_type, kind.config_type())}
     if with_sgc:
         tables["sgc"] = (SgcConfig, SgcConfig())
     return create_model("Recipe", __base__=Recipe, **tables)
+
+
+def recipe_with_plugins(recipe: str | Path) -> dict[str, Any]:
+    """The dotted keys of a recipe, once the plugins that it names are loaded."""
+    settings = read_recipe(recipe)
+    load_plugins(settings.pop(KEY, []), Path(recipe).expanduser().parent)
+    return settings
+
+
+def plugin_versions(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Of the code of each plugin that these dotted keys use."""
+    views = sorted({key.split(".")[1] for key in settings if key.startswith("views.")})
+    return (
+        METHODS.versions([str(settings.get("method")).partition("+")[0]])
+        | VIEW_CHANGES.versions(views)
+        | NETWORKS.versions([str(settings.get("backbone.kind"))])
+    )
 
 
 @dataclass(frozen=True)
@@ -95,9 +118,10 @@ class Request:
         overrides: Overrides = None,
     ) -> "Request":
         """Checks every name, so that a slip is caught before any image is read."""
-        from_recipe = {} if recipe is None else read_recipe(recipe)
+        from_recipe = {} if recipe is None else recipe_with_plugins(recipe)
         flags = {"method": method, "budget": budget, "optim.batch_size": batch_size}
         given = parse_overrides(overrides) | {key: value for key, value in flags.items() if value is not None}
+        load_plugins(given.pop(KEY, []))
         if "budget" in given:
             from_recipe.pop("optim.replanned", None)
         settings = from_recipe | given
@@ -127,7 +151,11 @@ class Request:
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to carry on."""
         settings = {key: value for key, value in self.settings.items() if not key.startswith("speed.")}
-        return {"method": self.method, "budget": str(self.budget), "auto": self.auto, **settings}
+        code = {f"the code of the {plugin}": version for plugin, version in self.plugins().items()}
+        return {"method": self.method, "budget": str(self.budget), "auto": self.auto, **settings, **code}
+
+    def plugins(self) -> dict[str, str]:
+        return plugin_versions(self.settings | {"method": self.method})
 
 
 def _with_named_backbone(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from fewsight.core.messages import notify
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.methods.registry import parse_method
-from fewsight.nn.backbone import BackboneConfig
+from fewsight.nn.backbone import NETWORKS, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.probes.split_settings import ProbeConfig
 from fewsight.workflows.recipe import Recipe, Request, recipe_type
@@ -100,11 +100,15 @@ def _backbone_kind(request: Request) -> Any:
     vit_keys = sorted(_VIT_KEYS & given.keys())
     prefers_vit = method.needs_vit or vit_keys or not request.auto
     kind = given.get("backbone.kind", "vit" if prefers_vit and "backbone.stages" not in given else "conv")
-    if kind in ("conv", "timm") and method.needs_vit:
-        what = "a convolutional backbone" if kind == "conv" else f"timm's {given.get('backbone.name')}"
+    if kind in ("conv", "timm", *NETWORKS) and method.needs_vit:
+        known = {"conv": "a convolutional backbone", "timm": f"timm's {given.get('backbone.name')}"}
+        what = known.get(kind, f"the backbone {kind}")
         raise FewsightError(f"{method.name} cannot train {what}: {method.needs_vit}. Choose a plain ViT.")
     unused = vit_keys if kind != "vit" else []
     unused = unused + [key for key in given if key == "backbone.stages" and kind != "conv"]
+    unused += [
+        key for key in given for name in NETWORKS if key.startswith(f"backbone.{name}.") and name != kind
+    ]
     # A stored recipe spells out every key, of both kinds.
     if unused and len(vit_keys) < len(_VIT_KEYS):
         notify(f"A {kind} backbone does not use {', '.join(unused)}.")

@@ -14,6 +14,7 @@ from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify, say
+from fewsight.core.plugins import plugin_files
 from fewsight.core.run_folder import check_available, claim
 from fewsight.core.study_record import (
     COSTS,
@@ -43,7 +44,7 @@ from fewsight.workflows.studying.collating import Collator, published_rows
 from fewsight.workflows.studying.planning import Planner
 from fewsight.workflows.studying.roster import Cell, Roster
 from fewsight.workflows.studying.sources import Sources
-from fewsight.workflows.studying.worker import followed_training, run_cell
+from fewsight.workflows.studying.worker import followed_training, run_cell, run_cell_elsewhere
 
 _EXECUTORS = ("local", "slurm")
 # A training step reaches about this share of an embedding's speed, and a small network much less.
@@ -164,16 +165,28 @@ class _Runner:
 
     def _execute(self, jobs: dict[str, Job], due: Sequence[Cell], ended: Callable[[str, str], None]) -> None:
         assert self.folder is not None
+        files = plugin_files()
+        plugins = [*dict.fromkeys(str(file) for file in files.values() if file)]
+        only_here = [
+            name for job in jobs.values() for name in job.identity.get("plugins", ()) if not files[name]
+        ]
+        if only_here and (self.executor == "slurm" or (self.workers or 1) > 1):
+            raise FewsightError(
+                f"The {only_here[0]} is defined in this session, where other processes cannot find it. "
+                'Move it to a file, and name that in the study: plugins = ["FILE.py"].'
+            )
         if self.executor == "slurm":
             run_on_slurm(
                 list(jobs),
-                partial(run_cell, self.folder, self.device),
+                partial(run_cell_elsewhere, self.folder, self.device, plugins),
                 self.spec.slurm,
                 self.folder / "slurm",
                 ended,
             )
             return
-        devices = self._worker_devices(len(jobs), sum(cell.plan.flops or 0 for cell in due))
+        devices = self._worker_devices(
+            1 if only_here else len(jobs), sum(cell.plan.flops or 0 for cell in due)
+        )
         say(
             f"Running {counted(len(jobs), 'cell')}, {len(devices)} at a time. Each has its log under "
             f"{self.folder / 'cells'}."
@@ -191,7 +204,7 @@ class _Runner:
         threads = str(max(1, torch.get_num_threads() // len(devices)))
         environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
         command = [sys.executable, "-m", run_cell.__module__, str(self.folder)]
-        run_in_workers(list(jobs), [[*command, device] for device in devices], environment, ended)
+        run_in_workers(list(jobs), [[*command, device, *plugins] for device in devices], environment, ended)
 
     def _worker_devices(self, cells: int, flops: float) -> list[str]:
         places = [self.device]

@@ -24,7 +24,7 @@ from fewsight.nn.build import build_backbone
 from fewsight.train.batches import BatchFeed
 from fewsight.train.checkpoint import TrainingState
 from fewsight.train.loop import Milestone, train
-from fewsight.train.pacing import seconds_per_step
+from fewsight.train.pacing import seconds_per_step, trial_timeline
 from fewsight.train.step import Trainer
 from fewsight.workflows.continuing import continuing
 from fewsight.workflows.recipe import Recipe, Request, recipe_type
@@ -132,6 +132,12 @@ class Training:
         trainer.compilation = recipe.speed.compile
         return trainer
 
+    def rehearse(self) -> None:
+        """A step to throw away, so that a slip in a plugin shows before a folder is tied to its code."""
+        trainer = self.trainer(self.recipe())
+        trainer.prepare()
+        trainer.step(trial_timeline(trainer).at(0))
+
     def run(
         self, folder: Path, seconds_left: Callable[[], float], milestones: Sequence[Milestone] = ()
     ) -> tuple[Trainer, Recipe, TrainingState]:
@@ -167,6 +173,8 @@ def describe(recipe: Recipe, images: int, device: torch.device) -> str:
     backbone, optim, steps = recipe.backbone, recipe.optim, recipe.timeline(images).steps
     if backbone.kind == "vit":
         network = f"a ViT (patch {backbone.patch}, width {backbone.width}, depth {backbone.depth})"
+    elif backbone.is_plugin:
+        network = f"the backbone {backbone.kind}"
     elif backbone.kind == "timm":
         network = f"timm's {backbone.name}"
     else:

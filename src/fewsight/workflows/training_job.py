@@ -17,7 +17,8 @@ from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.plugins import KEY, plugin_files
+from fewsight.core.run_folder import MANIFEST, check_available, claim
 from fewsight.core.training_result import RESULT, BranchResult, Exposure, TrainingResult
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
@@ -102,6 +103,8 @@ class TrainingJob:
             branches = branches_of(training.recipe(), len(training.images), budgets)
             identity = {**request.identity(), **fingerprints, "seed": self.seed, "protocols": protocols}
             identity |= {"branches": [branch.budget for branch in branches]} if branches else {}
+            if training.request.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
+                training.rehearse()
             with claim(self.out, "pretrain", identity) as folder:
                 if (folder.path / RESULT).exists():
                     say(f"The run in {folder.path} has already finished.")
@@ -264,9 +267,12 @@ class TrainingJob:
             "branch": self.branch if isinstance(self.branch, str | None) else list(self.branch),
         }
         again = {"out": another_folder(folder)}
+        # A stored recipe names no code, so that nothing in a folder can make it run.
+        files = [plugin_files()[plugin] for plugin in self._request().plugins()]
+        plugins = {KEY: [*dict.fromkeys(str(file) for file in files if file)] or None}
         return (
             command_line("pretrain", self.data, again | asked | shared, self.settings),
-            command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared),
+            command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared, plugins),
         )
 
 

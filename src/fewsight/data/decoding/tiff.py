@@ -19,15 +19,19 @@ from fewsight.data.decoding.picture import (
 )
 from fewsight.data.decoding.pillow_images import from_pillow
 
-# Its warnings about odd tags would print for every file; real faults raise, and become reasons.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
-
+_SILENCE = logging.NullHandler()
 _ORIENTATION, _GDAL_NO_DATA = 274, 42113
 _STACK_AXES = {"Z": "depth slices", "T": "time points"}
 _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
 
 
+def _silence_tifffile() -> None:
+    """Its warnings about odd tags would print for every file; real faults raise, and become reasons."""
+    logging.getLogger("tifffile").addHandler(_SILENCE)
+
+
 def read_tiff(file: BinaryIO) -> Picture:
+    _silence_tifffile()
     with tifffile.TiffFile(file) as tiff:
         series, notes = checked_series(tiff)
         page = series.keyframe
@@ -51,6 +55,7 @@ def read_tiff(file: BinaryIO) -> Picture:
 
 def checked_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
     """The file's one image, which is known to be whole and no stack, and notes on it."""
+    _silence_tifffile()
     series, notes = _main_series(tiff)
     sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
     if stacked := [axis for axis, size in sizes.items() if size > 1 and axis not in "YXSC"]:

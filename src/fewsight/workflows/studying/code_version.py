@@ -1,12 +1,11 @@
-"""A fingerprint of a method's code, by which a study knows that its cells are stale."""
+"""A fingerprint of a built-in method's code, by which a study knows that its cells are stale."""
 
-import ast
-import hashlib
-import inspect
 import sys
-from contextlib import suppress
 from functools import cache
+from pathlib import Path
+from typing import Any
 
+from fewsight.core.code_digest import files_digest
 from fewsight.methods.base import Method
 from fewsight.methods.registry import parse_method
 from fewsight.methods.regularisers.sgc import Sgc
@@ -14,31 +13,18 @@ from fewsight.methods.regularisers.sgc import Sgc
 _PARTS = ("fewsight.methods.", "fewsight.nn.")
 
 
-@cache
 def code_version(method: str) -> str:
-    """Of the files of the method, of its bases and of the parts that they import, less their comments."""
-    kind, with_sgc = parse_method(method)
+    """Of our files that the method, its bases and their imports lie in. A plugin has a version of its own."""
+    return _version(*parse_method(method))
+
+
+@cache
+def _version(kind: type[Method[Any]], with_sgc: bool) -> str:
     classes = [base for base in kind.__mro__ if issubclass(base, Method)] + [Sgc] * with_sgc
-    modules = {base.__module__ for base in classes}
+    modules = {base.__module__ for base in classes if base.__module__.startswith(_PARTS)}
     imported = (
         getattr(value, "__module__", None) for name in modules for value in vars(sys.modules[name]).values()
     )
     modules |= {name for name in imported if isinstance(name, str) and name.startswith(_PARTS)}
     modules -= {"fewsight.methods.registry"}
-    return hashlib.sha256("".join(sorted(map(_bare_source, modules))).encode()).hexdigest()[:16]
-
-
-def _bare_source(module: str) -> str:
-    # A notebook has no file to read.
-    with suppress(OSError, TypeError):
-        tree = ast.parse(inspect.getsource(sys.modules[module]))
-        for node in ast.walk(tree):
-            if isinstance(body := getattr(node, "body", None), list):
-                body[:] = [
-                    line
-                    for line in body
-                    if not isinstance(getattr(line, "value", None), ast.Constant)
-                    or not isinstance(line, ast.Expr)
-                ]
-        return "".join(ast.unparse(tree).split())
-    return module
+    return files_digest(Path(str(sys.modules[name].__file__)) for name in modules)

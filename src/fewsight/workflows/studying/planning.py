@@ -11,7 +11,7 @@ import torch
 from fewsight.core.budget import Budget
 from fewsight.core.config import build_config, flatten, setting_names
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.recipe_files import read_recipe
+from fewsight.core.plugins import KEY
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import load_images
 from fewsight.data.scaling import PixelScaling
@@ -24,7 +24,7 @@ from fewsight.studies.grid import Arm
 from fewsight.studies.spec import CellOptions, Evaluation, Experiment, checked
 from fewsight.workflows.branching import branches_of
 from fewsight.workflows.compare_settings import CompareSettings, chosen_probes
-from fewsight.workflows.recipe import Recipe, Request, recipe_type
+from fewsight.workflows.recipe import Recipe, Request, plugin_versions, recipe_type, recipe_with_plugins
 from fewsight.workflows.resolving import resolve
 from fewsight.workflows.scoring import checked_fractions, checked_protocols
 from fewsight.workflows.sensitivity import SensitivitySettings
@@ -144,6 +144,7 @@ class Planner:
             "data": {"images": split and split.pool.fingerprint(), **versions},
             "code": "" if options.encoder else code_version(recipe.method),
         }
+        identity |= {"plugins": plugins} if (plugins := plugin_versions(decisive)) else {}
         job = self._job(identity, options, resolved, points, scorings, holds_out)
         if options.encoder:
             return Plan(job, f"frozen {options.encoder}", 0, 0, 0.0, tuple(missing))
@@ -169,15 +170,14 @@ class Planner:
             "The cell",
         )
         settings = {key: value for key, value in given.items() if key not in CellOptions.model_fields}
+        recipe = recipe_with_plugins(self.sources.file_or_name(options.recipe)) if options.recipe else {}
         if options.task == "pretrain":
             _check_names(settings)
         if not options.data:
             raise FewsightError('It has no data. Name some, like data = "images".')
         if options.task != "pretrain":
             return options, settings
-        settings = (
-            read_recipe(self.sources.file_or_name(options.recipe)) if options.recipe else {}
-        ) | settings
+        settings = recipe | settings
         # The study's shared settings may hold a table for each of its methods.
         foreign = {*METHODS, "sgc"} - set(str(settings.get("method", "dino")).split("+"))
         is_mixed = arm.baseline or any(
@@ -238,9 +238,7 @@ class Planner:
         needs_vit = any(name in method_names() and parse_method(name)[0].needs_vit for name in methods)
         given = {"backbone.kind": "vit"} | given if needs_vit and "backbone.stages" not in given else given
         backbone = resolve(Request("dino", request.budget, True, given), facts, self.device).backbone
-        used = {"vit": set(_SIZES) - {"stages"}, "conv": set(_SIZES[:3]), "timm": set(_SIZES[:2])}[
-            backbone.kind
-        ]
+        used = {"vit": set(_SIZES) - {"stages"}, "conv": set(_SIZES[:3])}.get(backbone.kind, set(_SIZES[:2]))
         return flatten({"backbone": backbone.model_dump(include=used)})
 
     def _with_budget(self, sized: Request, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
@@ -378,6 +376,9 @@ def _decides(key: str, options: CellOptions) -> bool:
 
 
 def _check_names(settings: dict[str, Any]) -> None:
+    if KEY in settings:
+        raise FewsightError(f"{KEY} are loaded for the whole study. Move the key to the top of the file.")
+    parse_method(str(settings.get("method", "dino")))
     known = {key for method in method_names() for key in setting_names(recipe_type(method))}
     for key in settings:
         if key not in known and not key.startswith("curation."):

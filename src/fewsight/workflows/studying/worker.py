@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr
 from functools import cache, partial
 from pathlib import Path
@@ -12,13 +13,18 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
 from fewsight.core.messages import collect_notices
+from fewsight.core.plugins import load_plugins, plugin_files
 from fewsight.studies.cells import CellFolder, Job
 from fewsight.studies.local import serve
 from fewsight.workflows.following import as_a_team
+from fewsight.workflows.recipe import plugin_versions
 from fewsight.workflows.studying.cell_scoring import run_comparison, score_point
-from fewsight.workflows.studying.cell_training import train_cell, training_for
+from fewsight.workflows.studying.cell_training import request_of, train_cell, training_for
 from fewsight.workflows.studying.sources import Sources
 from fewsight.workflows.training import Training
+
+# A worker keeps the code that it began with, so that an edit does not fail the cells that are still to come.
+_loaded: set[str] = set()
 
 
 @cache
@@ -31,6 +37,17 @@ def run_cell(study: Path, device: str, key: str, sources: Sources | None = None)
     """A failure is written to the cell's folder, and stops nothing else."""
     cell, where = CellFolder.of(study, key), resolve_device(device)
     as_a_team(where, partial(_lead, cell, where, sources), partial(followed_training, where))
+
+
+def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: str) -> None:
+    """In another process, which has first to load the files of the study's plugins."""
+    try:
+        load_plugins([file for file in plugins if file not in _loaded])
+        _loaded.update(plugins)
+    except FewsightError as error:
+        CellFolder.of(study, key).record_failure(str(error))
+    else:
+        run_cell(study, device, key)
 
 
 def followed_training(device: torch.device, folder: Path) -> Training:
@@ -66,6 +83,13 @@ def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) ->
     if job.options.task != "pretrain":
         run_comparison(cell, job, sources, device)
         return
+    # Reading the settings finds installed plugins too.
+    request_of(job.settings)
+    versions, planned = plugin_versions(job.settings), job.identity.get("plugins", {})
+    if any(plugin_files()[name] and versions[name] != planned[name] for name in planned):
+        raise FewsightError(
+            "A plugin's code has changed since this cell was planned. Repeat the study's command."
+        )
     if not job.options.encoder:
         train_cell(cell, job, sources, device)
     for point in job.points:
@@ -75,4 +99,4 @@ def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) ->
 
 
 if __name__ == "__main__":
-    serve(partial(run_cell, Path(sys.argv[1]), sys.argv[2]))
+    serve(partial(run_cell_elsewhere, Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))

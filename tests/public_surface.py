@@ -1,0 +1,125 @@
+"""All that users' scripts can depend on, as lines. `python -m tests.public_surface` pins what is new."""
+
+import dataclasses
+import inspect
+import typing
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+import fewsight
+from fewsight import extend
+from fewsight.cli.app import app
+from fewsight.core.config import setting_names
+from fewsight.core.recipe_files import built_in_recipes
+from fewsight.core.study_record import LEADING, TRAILING, FigureSpec
+from fewsight.curation.hierarchy import CurationConfig
+from fewsight.methods.registry import METHODS, method_names
+from fewsight.studies.spec import CellOptions, Evaluation, Experiment, SlurmConfig
+from fewsight.workflows.compare_settings import CompareSettings
+from fewsight.workflows.recipe import recipe_type
+from fewsight.workflows.sensitivity import SensitivitySettings
+
+PINNED = Path(__file__).with_suffix(".txt")
+REQUIRED = " is required"
+"""Ends the only kind of line whose addition breaks a script, and whose removal does not."""
+_HOOKS = {
+    "Method": "forward draw after_step small_data_settings judged_by couples_batch macs config_type",
+    "JointEmbedding": "make_criterion momentum_range",
+    "Criterion": "forward after_step",
+    "ViewChange": "draw apply",
+    "Network": "forward layers config_type",
+    "Clock": "anneal",
+}
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        places = [each for each in command.params if each.param_type_name == "argument"]
+        for each in command.params:
+            for word in (
+                [f"argument {places.index(each)}"] if each in places else each.opts + each.secondary_opts
+            ):
+                yield f"command {name} {word}"
+                yield from [f"command {name} {word}{REQUIRED}"] * each.required
+
+
+def _signature(name, function):
+    yield f"python {name}"
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        yield f"python {name}({each.name})" + f" at {place}" * (each.kind is not each.KEYWORD_ONLY)
+        if each.default is each.empty and each.name != "self":
+            yield f"python {name}({each.name}){REQUIRED}"
+
+
+def _fields(name, annotation):
+    """Of a result: they are attributes in Python, and keys in JSON."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for key, field in annotation.model_fields.items():
+            yield f"{'attribute' if field.exclude else 'json'} {name}.{key}"
+            yield from _fields(f"{name}.{key}", field.annotation)
+    for inner in typing.get_args(annotation):
+        yield from _fields(name, inner)
+
+
+def _python():
+    named = {name: getattr(fewsight, name) for name in fewsight.__all__}
+    for name, value in (named | {f"extend.{name}": getattr(extend, name) for name in extend.__all__}).items():
+        yield f"python {name}"
+        if inspect.isfunction(value) or name.endswith("Encoder"):
+            yield from _signature(name, value)
+            yield from _fields(name, inspect.signature(value).return_annotation)
+        elif name in ("extend.Batch", "extend.Setup"):
+            keys = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
+            yield from (f"attribute {name}.{key}" for key in keys)
+    for owner, hooks in _HOOKS.items():
+        for hook in hooks.split():
+            name, member = f"extend.{owner}.{hook}", getattr(getattr(extend, owner), hook)
+            yield from _signature(name, member) if inspect.isroutine(member) else [f"attribute {name}"]
+
+
+def _settings():
+    for method in (name for name in method_names() if name.partition("+")[0] in METHODS.built_in):
+        yield f"method {method}"
+        yield from (f"recipe {key}" for key in setting_names(recipe_type(method)))
+    tables = {
+        "compare ": CompareSettings,
+        "sensitivity ": SensitivitySettings,
+        "curate ": CurationConfig,
+        "study ": Experiment,
+        "study cell ": CellOptions,
+        "study evaluate.": Evaluation,
+        "study slurm.": SlurmConfig,
+        "study figure.": FigureSpec,
+    }
+    yield from (f"{prefix}{key}" for prefix, kind in tables.items() for key in setting_names(kind))
+    yield from (f"study column {column}" for column in (*LEADING, *TRAILING))
+    yield from (
+        f"built in {name}" for shelf in ("", "curation", "studies") for name in built_in_recipes(shelf)
+    )
+
+
+def surface():
+    return {*_commands(), *_python(), *_settings()}
+
+
+def pinned():
+    return set(PINNED.read_text("utf-8").splitlines())
+
+
+def breaks(before, now):
+    """What is gone, and what a call that worked before would now have to give."""
+    owners = {line.partition("(")[0] for line in before} | {" ".join(line.split()[:2]) for line in before}
+    demanded = {
+        line
+        for line in now - before
+        if line.endswith(REQUIRED) and " ".join(line.partition("(")[0].split()[:2]) in owners
+    }
+    return sorted({line for line in before - now if not line.endswith(REQUIRED)} | demanded)
+
+
+if __name__ == "__main__":
+    if broken := breaks(pinned(), surface()):
+        raise SystemExit("\n".join(["These would break users' scripts:", *broken]))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(surface())), "utf-8")
