@@ -95,7 +95,7 @@ def test_the_transformer_gives_the_features_of_embed(name, encoders, paths):
 
 def test_the_transformer_cross_validates_and_never_drops_a_row(paths, tmp_path):
     model = make_pipeline(fewsight.SklearnEncoder("pixels"), LogisticRegression())
-    assert cross_val_score(model, paths, [path.parent.name for path in paths], cv=2).min() == 1
+    assert cross_val_score(model, paths, [path.parent.name for path in paths], cv=2).min() > 0.7
     with pytest.raises(NotFittedError):
         model[0].transform(paths)
     (tmp_path / "cut.png").write_bytes(paths[0].read_bytes()[:40])

@@ -14,8 +14,8 @@ _LEFT = ' style="text-align:left"'
 
 
 def one_line(result: BaseModel) -> str:
-    fields = {"summary": ""} | dict(_filled(result))
-    parts = (f"{name}={_brief(value, name == 'summary')}" for name, value in fields.items() if value != "")
+    fields = sorted(_filled(result), key=lambda field: field[0] != "summary")
+    parts = (f"{name}={_brief(value, name == 'summary')}" for name, value in fields)
     return f"{type(result).__name__}({', '.join(parts)})"
 
 
