@@ -28,10 +28,9 @@ def report(folder: str | Path) -> Redrawn:
     For a study, its ``results.csv`` alone is enough.
     """
     path = Path(folder).expanduser()
-    if path.name == RESULTS or ((path / RESULTS).exists() and not (path / MANIFEST).exists()):
-        stored = RunFolder(path.parent if path.is_file() else path, "study", {})
-    else:
-        stored = RunFolder.open(folder)
+    path = path.parent if path.name == RESULTS and path.is_file() else path
+    is_bare_table = (path / RESULTS).exists() and not (path / MANIFEST).exists()
+    stored = RunFolder(path, "study", {}) if is_bare_table else RunFolder.open(path)
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
     return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))

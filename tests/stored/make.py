@@ -1,0 +1,111 @@
+"""Makes a tiny sample of every stored format: `python -m tests.stored.make`.
+
+Run it once for each release, and keep the earlier archives: every one of them has to go on opening.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from contextlib import chdir, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+import fewsight
+from fewsight.train.step import Trainer
+from tests.pictures import striped, write_class_folders
+
+HOME = "@HOME@"
+"""Stands for the folder that a sample lies in."""
+TEXT = (".json", ".jsonl", ".csv", ".toml", ".txt")
+_NET = {"backbone.size": 16, "backbone.stages": [[4, 1], [8, 1]], "optim.batch_size": 6}
+_NET |= {"optim.precision": "fp32", "optim.name": "adamw"}
+_DINO = _NET | {"dino.prototypes": 8, "dino.hidden": [8], "dino.bottleneck": 4}
+_PRETRAIN = {"method": "dino", "budget": "4steps", "device": "cpu"}
+_PRETRAIN["settings"] = _DINO | {"speed.checkpoint_seconds": 1e-9}
+_STUDY = """
+data = "images"
+method = "simclr"
+budget = "2steps"
+seeds = [0]
+backbone = { size = 16, stages = [[4, 1], [8, 1]] }
+simclr = { hidden = [8], outputs = 8 }
+optim = { batch_size = 6, precision = "fp32" }
+axes."simclr.temperature" = [0.1, 0.5]
+"""
+_DRAWN_AGAIN = ("*.html", "*.svg", "*.pdf", "figures/*", "tables/*", ".lock", "log.txt", "*.previous")
+
+
+def _stopped_halfway():
+    backward = Trainer.backward
+
+    def stopping(self, batch, clock):
+        if clock.step == 2:
+            raise KeyboardInterrupt
+        return backward(self, batch, clock)
+
+    with patch.object(Trainer, "backward", stopping), suppress(KeyboardInterrupt):
+        fewsight.pretrain("images", "stopped", **_PRETRAIN)
+
+
+def _encoders_and_classifiers():
+    write_class_folders(Path("images"), per_class=8, side=16)
+    _stopped_halfway()
+    fewsight.pretrain("images", "pretrain", **_PRETRAIN)
+    settings = _NET | {"simclr.hidden": [8], "simclr.outputs": 8}
+    fewsight.run("images", "run", budget="4steps", from_scratch=True, device="cpu", settings=settings)
+    for file in Path().glob("*/exhibits.npz"):
+        # The report's pictures are enlarged for showing, and would be most of the archive.
+        arrays = {
+            name: each[:, ::16, ::16] if each.ndim == 4 else each for name, each in np.load(file).items()
+        }
+        np.savez_compressed(file, **arrays)
+    fewsight.compare("images", ["pretrain", "gaussian"], probe="logistic", permutations=19, out="compare")
+    fewsight.sensitivity("images", encoder="pretrain", edit="spots", label="ash", out="sensitivity")
+    fewsight.embed("images", "pretrain", "features.npz")
+    np.savez("features.npz", **dict(np.load("features.npz")) | {"root": np.array("images/")})
+    predicted = {folder: fewsight.predict(folder, "images").predictions for folder in ("run", "compare")}
+    return {
+        "pretrain": _PRETRAIN,
+        "predictions": {
+            name: [[each.label, each.probability] for each in rows] for name, rows in predicted.items()
+        },
+    }
+
+
+def _subsets_and_studies():
+    fewsight.curate("images", 9, "subset.csv", encoder="pretrain")
+    Image.fromarray(striped(np.random.default_rng(0), 0, 32)).save("scene.png")
+    fewsight.tile("scene.png", 16, "tiles")
+    runs = [(unique, exposures) for unique in (1e2, 1e3, 1e4, 1e5) for exposures in (1e5, 1e6, 1e7)]
+    rows = "".join(f"{u:.0f},{c:.0f},{0.95 - u**-0.3 - 3 * c**-0.3:.5f}\n" for u, c in runs)
+    Path("runs.csv").write_text(f"unique,exposures,score\n{rows}")
+    fewsight.scaling("runs.csv", "effective-original", out="scaling")
+    Path("study.toml").write_text(_STUDY)
+    return {"study": [row.value for row in fewsight.study("study.toml", "study", device="cpu").results]}
+
+
+def make(archive, parts=(_encoders_and_classifiers, _subsets_and_studies)):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        home, expected = Path.cwd(), {}
+        os.environ["FEWSIGHT_CACHE"] = str(home / "cache")
+        os.environ.pop("FEWSIGHT_DATA", None)
+        for part in parts:
+            expected |= part()
+        Path("expected.json").write_text(json.dumps(expected))
+        shutil.rmtree("cache")
+        with zipfile.ZipFile(archive, "w") as stored:
+            for file in sorted(filter(Path.is_file, Path().rglob("*"))):
+                if not any(map(file.match, _DRAWN_AGAIN)):
+                    content = file.read_bytes()
+                    if file.suffix in TEXT:
+                        content = content.replace(bytes(home), HOME.encode())
+                    stored.writestr(zipfile.ZipInfo(file.as_posix()), content, zipfile.ZIP_DEFLATED, 9)
+
+
+if __name__ == "__main__":
+    make(Path(__file__).resolve().with_name(f"{fewsight.__version__}.zip"))

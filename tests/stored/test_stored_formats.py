@@ -1,0 +1,116 @@
+"""What each release stored still opens, and gives the numbers that it gave then."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fewsight
+from tests.stored.make import HOME, TEXT
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
+REPORTED = ["pretrain", "run", "compare", "sensitivity", "scaling", "study"]
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
+def expected(request, tmp_path, monkeypatch):
+    """Unpacks a sample into the working folder."""
+    with zipfile.ZipFile(request.param) as stored:
+        stored.extractall(tmp_path)
+    for file in (file for file in tmp_path.rglob("*") if file.suffix in TEXT):
+        file.write_bytes(file.read_bytes().replace(HOME.encode(), tmp_path.as_posix().encode()))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FEWSIGHT_DATA", raising=False)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_this_release_has_a_sample_and_none_names_a_machine():
+    assert fewsight.__version__ in [archive.stem for archive in ARCHIVES]
+    for archive in ARCHIVES:
+        with zipfile.ZipFile(archive) as stored:
+            content = b"".join(map(stored.read, stored.namelist())).replace(b"\0", b"")
+        assert not re.search(rb"/(tmp|home|work|root|Users)/", content) and archive.stat().st_size < 400_000
+
+
+@pytest.mark.parametrize("folder", REPORTED)
+def test_a_report_is_drawn(expected, folder):
+    assert "<table" in fewsight.report(folder).report.read_text("utf-8")
+
+
+def test_an_encoder_gives_the_stored_features(expected):
+    stored = np.load("features.npz")["features"]
+    np.testing.assert_allclose(fewsight.embed("images", "pretrain").features, stored, atol=1e-4)
+    assert fewsight.inspect("features.npz").classes == {"ash": 8, "beech": 8, "cedar": 8}
+
+
+def test_a_stopped_run_carries_on_to_the_stored_end(expected, capsys):
+    assert fewsight.pretrain("images", "stopped", **expected["pretrain"]).steps == 4
+    assert "Carrying on from step 2" in capsys.readouterr().err
+    stored = np.load("features.npz")["features"]
+    np.testing.assert_allclose(fewsight.embed("images", "stopped").features, stored, atol=2e-3)
+
+
+def test_a_finished_run_is_known_and_its_recipe_is_read(expected, capsys):
+    stored = json.loads(Path("pretrain/result.json").read_text())
+    assert fewsight.pretrain("images", "pretrain", **expected["pretrain"]).summary == stored["summary"]
+    assert "already finished" in capsys.readouterr().err
+    assert fewsight.cost("images", recipe="pretrain/recipe.toml", measure=False).flops > 0
+
+
+@pytest.mark.parametrize("folder", ["run", "compare"])
+def test_a_classifier_predicts_as_it_did(expected, folder):
+    labels, probabilities = zip(*expected["predictions"][folder], strict=True)
+    predictions = fewsight.predict(folder, "images").predictions
+    assert tuple(each.label for each in predictions) == labels
+    assert [each.probability for each in predictions] == pytest.approx(probabilities, abs=5e-3)
+
+
+def test_a_subset_and_tiles_are_data(expected):
+    assert (fewsight.inspect("subset.csv").images, fewsight.inspect("tiles").images) == (9, 4)
+    assert len(fewsight.predict("run", "tiles", map="map.tif").maps) == 1
+
+
+def test_a_study_keeps_its_cells(expected):
+    result = fewsight.study("study.toml", "study", device="cpu", keep_stale=True)
+    assert result.ran == 0 and [row.value for row in result.results] == pytest.approx(expected["study"])
+    encoder = next(Path("study/cells").glob("*/encoders/end"))
+    assert fewsight.embed("images", encoder).width == 8
+
+
+@pytest.mark.parametrize(
+    ("folder", "command"),
+    [
+        *((folder, f"report {folder}") for folder in REPORTED),
+        ("pretrain", "embed images --encoder pretrain --out new.npz"),
+        ("pretrain", "export pretrain --out new"),
+        ("pretrain", "pretrain images --init pretrain --out new"),
+        ("stopped", "pretrain images --out stopped"),
+        ("run", "predict run images"),
+        ("run", "run images --from-scratch --out run"),
+        ("compare", "predict compare images"),
+        ("tiles", "inspect tiles"),
+        ("tiles", "tile scene.png --size 16 --out tiles"),
+        ("study", "study study.toml --out study"),
+        ("study", "report study/results.csv"),
+        ("scaling", "scaling runs.csv --law compute --out scaling"),
+    ],
+)
+def test_a_newer_folder_is_refused_and_left_alone(expected, cli, folder, command):
+    manifest = Path(folder, "fewsight.json")
+    # A later format owes us nothing but its number.
+    manifest.write_text(json.dumps({"format": 99}))
+    before = {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+    outcome = cli(*command.split())
+    assert outcome.code == 2 and "has format 99" in outcome.err and "Upgrade fewsight" in outcome.err
+    assert before == {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def test_newer_features_are_refused(cli, tmp_path):
+    np.savez(tmp_path / "same.npz", features=np.eye(3), fewsight_format=1)
+    np.savez(tmp_path / "newer.npz", vectors=np.eye(3), fewsight_format=2)
+    assert cli("inspect", tmp_path / "same.npz", "--json").json["notices"] == []
+    outcome = cli("inspect", tmp_path / "newer.npz")
+    assert outcome.code == 2 and "has format 2" in outcome.err
