@@ -286,6 +286,9 @@ def test_a_plugin_is_costed_and_its_batch_is_never_split_unasked(backbone):
             {},
             "cannot be registered",
         ),
+        (("vicreg.py", "@register\n", ""), {}, "put @register on its class"),
+        (("vicreg.py", "def make_criterion", "def criterion"), {}, "has no make_criterion()"),
+        (("vicreg.py", "z[1])", 'z[1], reduction="none")'), {}, "one scalar tensor"),
         (("mixer.py", "return x\n", "return x.mean(dim=(2, 3))\n"), MIXER, "square map"),
     ],
 )

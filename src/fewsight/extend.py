@@ -37,6 +37,7 @@ __all__ = [
 ]
 
 KindT = TypeVar("KindT", bound=type)
+_REQUIRED = {JointEmbedding: "make_criterion", Method: "forward", ViewChange: "apply", Network: "forward"}
 # A method's table stands beside all of these in a recipe or a study file.
 _TAKEN_BY_FILES = {KEY, "sgc", "curation", "experiment", "figure"}.union(
     dir(Recipe), *(kind.model_fields for kind in (Recipe, CellOptions, Experiment, Study))
@@ -53,6 +54,9 @@ def register(kind: KindT) -> KindT:
     _check_settings(
         kind.__name__, kind if issubclass(kind, ViewChange) else getattr(kind, "config_type", None)
     )
+    base, hook = next((base, hook) for base, hook in _REQUIRED.items() if issubclass(kind, base))
+    if getattr(kind, hook) is getattr(base, hook):
+        raise FewsightError(f"{kind.__name__} has no {hook}(), which every {base.__name__} needs. Add it.")
     if issubclass(kind, Method):
         METHODS.add(kind, _TAKEN_BY_FILES)
     elif issubclass(kind, ViewChange):

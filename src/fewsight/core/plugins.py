@@ -91,8 +91,8 @@ class Registry(Mapping[str, KindT]):
 
     def unknown(self, name: str, choices: Iterable[str]) -> FewsightError:
         return FewsightError(
-            f"{unknown_name(self.role, name, choices)} For a {self.role} of your own, {HOW_TO_LOAD} or "
-            f"--set {KEY}=FILE.py."
+            f"{unknown_name(self.role, name, choices)} For a {self.role} of your own, put @register on its "
+            f"class, and {HOW_TO_LOAD} or the setting {KEY}=FILE.py."
         )
 
 

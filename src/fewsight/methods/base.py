@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fewsight.core.config import Config, ConfigT
+from fewsight.core.errors import FewsightError
 from fewsight.core.timeline import Clock
 from fewsight.data.views import View, ViewsConfig
 from fewsight.nn.backbone import Backbone, BackboneConfig
@@ -46,6 +47,15 @@ class Batch:
         return Batch([view[rows] for view in self.views], self.labels[rows], drawn, self.rows[rows])
 
 
+def _check_losses(method: nn.Module, _inputs: Any, losses: Any) -> None:
+    named = losses if isinstance(losses, dict) else {}
+    if not named or not all(isinstance(loss, torch.Tensor) and loss.ndim == 0 for loss in named.values()):
+        raise FewsightError(
+            f"The loss of {method.name} has the wrong form. A Criterion returns one scalar tensor, and a "
+            'Method returns named ones, like {"loss": errors.mean()}.'
+        )
+
+
 class Method(nn.Module, Generic[ConfigT]):
     """An objective. ``forward`` changes no weights, teacher or centre; ``after_step`` may."""
 
@@ -65,6 +75,12 @@ class Method(nn.Module, Generic[ConfigT]):
         self.config, self.batch_size = config, setup.batch_size
         self.student = setup.backbone
         self.views: list[View] = setup.views.global_views(setup.backbone.config.size, 1)
+        if self.is_plugin():
+            self.register_forward_hook(_check_losses)
+
+    @classmethod
+    def is_plugin(cls) -> bool:
+        return not cls.__module__.startswith("fewsight.")
 
     @classmethod
     def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
@@ -89,9 +105,8 @@ class Method(nn.Module, Generic[ConfigT]):
         """What, if anything, makes one image's loss depend on the others in its batch."""
         has_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.modules())
         # Splitting a batch would quietly change a loss that needs all of it, so a plugin has to allow that.
-        is_plugin = not type(self).__module__.startswith("fewsight.")
-        doubt = f"the loss of {self.name}, unless its couples_batch() says otherwise," if is_plugin else None
-        return "batch norm" if has_norm else doubt
+        doubt = f"the loss of {self.name}, unless its couples_batch() says otherwise,"
+        return "batch norm" if has_norm else doubt if self.is_plugin() else None
 
     def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
         """Fit anything that needs the training images, once, before the first step."""
