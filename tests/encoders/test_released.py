@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from fewsight import FewsightError
@@ -41,7 +42,8 @@ def test_our_backbone_gives_the_librarys_features(family, tmp_path):
 def test_another_size_resamples_positions_as_transformers_does(family, tmp_path):
     name, batch = save_released(tmp_path, family), torch.randn(2, 3, 24, 24)
     scaling = PixelScaling.fit(load_images(noise()))
-    expected = load_pretrained(name, scaling=scaling).backbone(batch).cls
+    options = {"interpolate_pos_encoding": True} if family == "vit" else {}
+    expected = transformers.AutoModel.from_pretrained(name)(batch, **options).last_hidden_state[:, 0]
     torch.testing.assert_close(Released.open(name).encoder(24, scaling, None, CPU).pooled(batch), expected)
 
 
