@@ -15,7 +15,7 @@ from fewsight.reporting.exhibits import Strip
 from fewsight.workflows.curating import Curator
 
 _SIDE, _MEMBERS, _PAIRS = 96, 6, 6
-_SIDE_TO_LABEL = 160
+_SIDE_TO_LABEL, _MID_TONE = 160, 0.4
 
 
 def draw_report(
@@ -30,7 +30,10 @@ def draw_report(
     if result.method == "to-label" and isinstance(pool, ImageSet):
         shown = pool.subset(kept[: to_label_page.MOST_SHOWN])
         pixels = shown.store(_SIDE_TO_LABEL).take(np.arange(len(shown)))
-        to_label_page.draw(result.report, result, list(preview(pixels, PixelScaling.fit(pool), bands)))
+        pictures = preview(pixels, PixelScaling.fit(pool), bands)
+        to_label_page.draw(
+            result.report, result, list(pictures if pixels.dtype == np.uint8 else brightened(pictures))
+        )
         return
     sizes, strips = None, []
     if curator is not None:
@@ -41,6 +44,13 @@ def draw_report(
         if isinstance(pool, ImageSet):
             strips = _strips(pool, curator, top, sizes, bands, seed)
     curation_report.draw(result.report, result, sizes, strips)
+
+
+def brightened(pictures: np.ndarray) -> np.ndarray:
+    """A sensor's linear values look too dark to label. One curve serves all, so that they compare."""
+    median = np.clip(np.median(pictures) / 255, 0.05, _MID_TONE)
+    curve = 255 * np.linspace(0, 1, 256) ** (np.log(_MID_TONE) / np.log(median))
+    return curve.round().astype(np.uint8)[pictures]
 
 
 def _strips(
