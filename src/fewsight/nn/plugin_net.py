@@ -43,7 +43,8 @@ class Shape(NamedTuple):
 
 def measure(config: BackboneConfig, size: int, bands: int = 3) -> Shape:
     """From one real pass, because a user's layers may not work on the meta device."""
-    return _measured(NETWORKS[config.kind], config.tables[config.kind].model_dump_json(), size, bands)
+    kind: type = NETWORKS[config.kind]
+    return _measured(kind, config.tables[config.kind].model_dump_json(), size, bands)
 
 
 @lru_cache(maxsize=64)

@@ -72,7 +72,9 @@ class Recipe(Config):
 
 
 def recipe_type(method: str) -> type[Recipe]:
-    return _recipe_type(*parse_method(method))
+    # Cached by class, because a name can come to stand for edited code.
+    parsed: tuple[type, bool] = parse_method(method)
+    return _recipe_type(*parsed)
 
 
 @cache

@@ -19,6 +19,7 @@ from fewsight.data.scaling import PixelScaling
 from fewsight.data.views_input import standardise, unit_images
 from fewsight.encoders.base import CONTROLS
 from fewsight.encoders.network import NetworkEncoder
+from fewsight.encoders.pooling_suffix import Pooling
 from fewsight.encoders.pretrained import PretrainedEncoder
 from fewsight.encoders.pretrained_parts import pool
 from fewsight.encoders.resolve import load_encoder
@@ -91,7 +92,8 @@ class TorchEncoder(nn.Module):
             loaded = load_encoder(encoder, scaling=_EIGHT_BIT, device="cpu", bands=chosen)
         else:
             loaded = fitted_encoder(encoder, load_images(data), request, chosen, seed, "cpu")[0]
-        self.name, self.pooling = loaded.name, None
+        self.name = loaded.name
+        self.pooling: Pooling | None = None
         if isinstance(loaded, PretrainedEncoder):
             self._wrap_released(loaded)
         else:

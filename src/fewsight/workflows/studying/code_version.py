@@ -15,7 +15,8 @@ _PARTS = ("fewsight.methods.", "fewsight.nn.")
 
 def code_version(method: str) -> str:
     """Of our files that the method, its bases and their imports lie in. A plugin has a version of its own."""
-    return _version(*parse_method(method))
+    parsed: tuple[type, bool] = parse_method(method)
+    return _version(*parsed)
 
 
 @cache
