@@ -95,6 +95,7 @@ def test_a_study_keeps_its_cells(expected):
         ("tiles", "tile scene.png --size 16 --out tiles"),
         ("study", "study study.toml --out study"),
         ("study", "report study/results.csv"),
+        ("study", "scaling study"),
         ("scaling", "scaling runs.csv --law compute --out scaling"),
     ],
 )

@@ -122,7 +122,7 @@ def test_compiling_keeps_the_curve(case, compilation, capsys):
 
 
 @needs_cuda
-@pytest.mark.parametrize("case", ["multi-crop", "simclr", "mae"])
+@pytest.mark.parametrize("case", ["multi-crop", "simclr", "mae", "ibot", "beit", "xtra"])
 def test_a_step_never_makes_the_host_wait(case):
     method, settings, backbone = CASES[case]
     settings = settings | ADAMW | {"optim.precision": "bf16"}

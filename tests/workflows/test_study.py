@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 import subprocess
 import sys
@@ -175,6 +176,25 @@ def test_a_rate_is_chosen_on_validation_data_and_a_failed_cell_stops_nothing(hom
     assert {row["unique"] for row in rows_of(home / "out", part="task")} == {24}
 
 
+def test_two_test_sets_stay_apart_and_the_baseline_is_scored_on_the_first(home):
+    for name, per_class in (("easy", 3), ("hard", 4)):
+        write_class_folders(home / name, per_class=per_class, seed=per_class)
+    run(home, 'baselines = ["supervised"]\nevaluate = [{ test = "easy" }, { test = "hard" }]')
+    assert {(row["encoder"], row["dataset"], row["n"]) for row in rows_of(home / "out", part="task")} == {
+        ("trained", "easy", 9),
+        ("trained", "hard", 12),
+        ("supervised", "easy", 9),
+    }
+
+
+def test_a_timed_runs_recipe_takes_the_studys_budget(home):
+    (home / "timed.toml").write_text('budget = "2000steps"\noptim.replanned = [[2, 2000]]')
+    run(home, 'recipe = "timed.toml"')
+    assert (
+        json.loads(next(home.glob("out/cells/*/cell.json")).read_text())["settings"]["optim.replanned"] == []
+    )
+
+
 def test_equal_flops_buy_fewer_steps_of_a_costlier_arm(home):
     cells = run(home, 'axes."views.local_crops" = [0, 6]', dry_run=True, settings={"budget": "2Gflops"}).cells
     assert cells[0].steps > 1.5 * cells[1].steps and [cell.flops for cell in cells] == pytest.approx(
@@ -216,6 +236,8 @@ def test_curated_cells_with_branches_feed_scaling_as_they_are(home):
         ('checkpoints = ["99steps"]', "only 4"),
         ('axes.budget = ["10m"]', "same on any machine"),
         ("axes.subset = 12", "axes"),
+        ("evaluate = [{ probe.k = 1 }, { probe.k = 5 }]", "Two [[evaluate]] tables"),
+        ("axes.subset = [12, 18]\nversus.subset = [12, 18]", "several values"),
         ('figure = [{ name = "a", x = "subsets" }]', "subsets"),
     ],
 )

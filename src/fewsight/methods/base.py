@@ -38,13 +38,16 @@ class Batch:
     """What the method's ``draw`` gave."""
     rows: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     """[B] which training images these are."""
+    true_counts: dict[str, np.ndarray] = field(default_factory=dict)
+    """[B] for each drawn mask. They stay on the host, so that it need not wait for a GPU to count."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def part(self, rows: slice) -> "Batch":
         drawn = {name: tensor[rows] for name, tensor in self.drawn.items()}
-        return Batch([view[rows] for view in self.views], self.labels[rows], drawn, self.rows[rows])
+        counts = {name: each[rows] for name, each in self.true_counts.items()}
+        return Batch([view[rows] for view in self.views], self.labels[rows], drawn, self.rows[rows], counts)
 
 
 def _check_losses(method: nn.Module, _inputs: Any, losses: Any) -> None:

@@ -23,7 +23,7 @@ from fewsight.data.views import Probability
 from fewsight.methods.base import Batch, Losses, Method, Setup
 from fewsight.methods.generative import SMALL_DATA_SETTINGS, masked_rows
 from fewsight.nn.flops import head_macs, trained_backbone_macs
-from fewsight.nn.masks import block_mask, hidden_count
+from fewsight.nn.masks import at_true, block_mask, hidden_count
 from fewsight.nn.patches import patchify
 from fewsight.nn.transformer import initialise_linears
 
@@ -34,6 +34,10 @@ _SMALLEST_BLOCK = 16 / 196
 class BeitConfig(Config):
     codes: int = Field(8192, ge=2)
     mask_ratio: Probability = 75 / 196
+
+
+def _at_hidden(values: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return at_true(values, batch.drawn["hidden"], int(batch.true_counts["hidden"].sum()))
 
 
 class Beit(Method[BeitConfig]):
@@ -90,15 +94,13 @@ class Beit(Method[BeitConfig]):
 
     def predict(self, batch: Batch) -> torch.Tensor:
         """[M, codes]: logits for the M hidden patches of the batch."""
-        hidden = batch.drawn["hidden"]
-        return self.head(
-            self.student(batch.views[0], replace=(hidden, self.mask_token)).tokens[hidden]
-        ).float()
+        tokens = self.student(batch.views[0], replace=(batch.drawn["hidden"], self.mask_token)).tokens
+        return self.head(_at_hidden(tokens, batch)).float()
 
     def forward(self, batch: Batch, clock: Clock) -> Losses:
         hidden = batch.drawn["hidden"]
-        codes = self.tokenise(self._patches(batch)[hidden])
-        weights = (hidden / hidden.sum(dim=1, keepdim=True))[hidden] / len(batch)
+        codes = self.tokenise(_at_hidden(self._patches(batch), batch))
+        weights = _at_hidden(hidden / hidden.sum(dim=1, keepdim=True), batch) / len(batch)
         return {
             "codes": (weights * functional.cross_entropy(self.predict(batch), codes, reduction="none")).sum()
         }

@@ -6,6 +6,7 @@ Sinkhorn and KoLeo it is the loss of "DINOv2: Learning Robust Visual Features wi
 Departure: CLS and patches always share the whole head.
 """
 
+from functools import partial
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from fewsight.methods.joint import encode
 from fewsight.nn.backbone import BackboneConfig, Encoded
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import gathered
-from fewsight.nn.masks import block_mask
+from fewsight.nn.masks import at_true, block_mask
 
 _DRAWS_FOR_MEAN = 400
 
@@ -51,7 +52,7 @@ def patch_loss(
     The mean over views and images of the mean cross-entropy of their masked patches; an image
     without any counts as 0.
     """
-    weights = (masks / masks.sum(dim=-1, keepdim=True).clamp(min=1))[masks]
+    weights = at_true(masks / masks.sum(dim=-1, keepdim=True).clamp(min=1), masks, len(student))
     cross_entropy = -(targets * (student / temperature).log_softmax(dim=-1)).sum(dim=-1)
     return (weights * cross_entropy).sum() / masks[..., 0].numel()
 
@@ -115,11 +116,12 @@ class Ibot(Dino[IbotConfig]):
         temperature = clock.ramp(
             config.teacher_temperature_start, config.patch_temperature, config.teacher_temperature_warmup
         )
+        masked = partial(at_true, mask=masks, count=int(batch.true_counts["masks"].sum()))
         if config.shows_teacher_all:
-            targets = self.patch_targets(heads.teacher_head(teacher.tokens), temperature)[masks]
+            targets = masked(self.patch_targets(heads.teacher_head(teacher.tokens), temperature))
         else:
-            targets = self.patch_targets(heads.teacher_head(teacher.tokens[masks]), temperature)
-        logits = heads.head(student.tokens[masks])
+            targets = self.patch_targets(heads.teacher_head(masked(teacher.tokens)), temperature)
+        logits = heads.head(masked(student.tokens))
         losses = {
             "patches": config.patch_weight * patch_loss(logits, targets, masks, config.student_temperature)
         }

@@ -27,7 +27,8 @@ def make_teacher(student: ModuleT) -> ModuleT:
 @torch.no_grad()
 def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
     """teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
-    targets, weights = [parameter.float() for parameter in student.parameters()], list(teacher.parameters())
+    targets = [parameter.float() for parameter in student.parameters()]
+    weights: list[torch.Tensor] = list(teacher.parameters())
     if targets and (is_good := step_is_good.get()) is not None:
         moves = torch._foreach_sub(targets, weights)
         torch._foreach_mul_(moves, is_good * (1 - momentum))

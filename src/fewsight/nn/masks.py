@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 
 _ASPECT = 0.3
 _ATTEMPTS = 10
@@ -32,3 +33,10 @@ def block_mask(rng: np.random.Generator, grid: int, ratio: float, smallest: int 
     if not mask.any():
         mask[tuple(rng.integers(grid, size=2))] = True
     return mask.ravel()
+
+
+def at_true(values: torch.Tensor, mask: torch.Tensor, count: int) -> torch.Tensor:
+    """``values[mask]``. Knowing the ``count`` of true places spares the host a wait for the GPU."""
+    flat = mask.flatten()
+    places = flat.nonzero() if flat.is_mps else flat.nonzero_static(size=count)
+    return values.flatten(0, mask.ndim - 1).index_select(0, places[:, 0])

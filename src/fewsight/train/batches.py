@@ -50,7 +50,10 @@ class BatchFeed:
             views.append(standardise(view(images, rng, self.batch_size, part), self.scaling))
         drawn = method.draw(self.batch_size, numpy_generator(self.seed, "draw", step))
         moved = {name: to_device(values[part], self.device) for name, values in drawn.items()}
-        return Batch(views, to_device(self.labels[rows], self.device), moved, to_device(rows, self.device))
+        masks = {name: values[part] for name, values in drawn.items() if values.dtype == bool}
+        counts = {name: mask.reshape(len(rows), -1).sum(axis=1) for name, mask in masks.items()}
+        labels = to_device(self.labels[rows], self.device)
+        return Batch(views, labels, moved, to_device(rows, self.device), counts)
 
     def make_resident(self, most_bytes: float) -> None:
         """Keep every image on the device, if they take no more than this."""

@@ -11,7 +11,7 @@ from fewsight.core.config import Config, Overrides, build_config, parse_override
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_count
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
 from fewsight.reporting.scaling_record import RESULT_FILE, Fit, ScalingResult
 from fewsight.reporting.stored import write_record
 from fewsight.stats.law_fitting import Problem, rows_of
@@ -66,6 +66,9 @@ def scaling(
             raise unknown_name("law", name, LAWS)
     if out is not None:
         check_available(out, "scaling")
+    if ((home := path if path.is_dir() else path.parent) / MANIFEST).exists():
+        # Only to refuse a newer format.
+        RunFolder.open(home)
     with collect_notices() as notices:
         chosen = {title: str(value) for title, value in parse_overrides(where).items()}
         table = open_table(path / "results.csv" if path.is_dir() else path, chosen)

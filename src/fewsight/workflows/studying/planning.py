@@ -1,6 +1,7 @@
 """From an arm to a job that is known to work, with its cost; or to the reason why it cannot."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -111,31 +112,14 @@ class Planner:
         branches = [] if options.encoder else branches_of(recipe, count, options.branches)
         points = [] if options.encoder else [*cell_training.checkpoint_steps(options, recipe, count)]
         points += [*(cell_training.branch_point(branch.budget) for branch in branches), END]
-        resolved = {
-            key: value for key, value in flatten(recipe.model_dump(mode="json")).items() if value is not None
-        }
-        resolved |= {key: settings[key] for key in _BY_THE_MACHINE if key in settings}
-        resolved = {
-            key: value for key, value in resolved.items() if key in settings or key not in _BY_THE_MACHINE
-        }
-        if options.selection == "balanced":
-            resolved |= flatten(
-                {
-                    "curation": cell_training.curation_of(options, settings, self.sources).model_dump(
-                        mode="json"
-                    )
-                }
-            )
-        with _noting(missing):
-            versions |= (
-                {"encoder": encoder_version(self.sources.file_or_name(options.encoder))}
-                if options.encoder and split
-                else {}
-            )
+        resolved = self._resolved(recipe, options, settings)
+        versions |= self._frozen_versions(options, recipe) if split else {}
         scorings = [
             self._scoring(evaluation, options, recipe, settings, bool(tuned) and not place, missing)
             for place, evaluation in enumerate(arm.evaluations)
         ]
+        if not missing:
+            self._check_told_apart(scorings, options)
         decisive = {key: value for key, value in resolved.items() if _decides(key, options)}
         identity = {
             "settings": decisive
@@ -162,6 +146,44 @@ class Planner:
             tuple(missing),
         )
 
+    def _resolved(self, recipe: Recipe, options: CellOptions, settings: dict[str, Any]) -> dict[str, Any]:
+        """Every setting, except those that are left to the machine that runs the cell."""
+        whole = recipe.model_dump(mode="json")
+        if options.selection == "balanced":
+            whole["curation"] = cell_training.curation_of(options, settings, self.sources).model_dump(
+                mode="json"
+            )
+        resolved = {key: value for key, value in flatten(whole).items() if value is not None}
+        resolved = {key: value for key, value in resolved.items() if key not in _BY_THE_MACHINE}
+        return resolved | {key: settings[key] for key in _BY_THE_MACHINE if key in settings}
+
+    def _frozen_versions(self, options: CellOptions, recipe: Recipe) -> dict[str, str]:
+        names = {
+            "encoder": options.encoder,
+            "curate_by": options.curate_by * (options.selection == "balanced"),
+            "diversity": recipe.probe.diversity * (not options.encoder),
+        }
+        return {
+            role: encoder_version(self.sources.file_or_name(name))
+            for role, name in names.items()
+            if name not in ("", "default")
+        }
+
+    def _check_told_apart(self, scorings: list[Scoring], options: CellOptions) -> None:
+        """Scores that the table cannot tell apart would be averaged as if they were seeds."""
+        counts = Counter(
+            (split.test.name, protocol, fraction)
+            for each in (scoring.evaluation for scoring in scorings)
+            for split in self.sources.scored_splits(each, options)
+            for protocol in each.protocol
+            for fraction in each.label_fractions
+        )
+        for name, protocol, _ in (key for key, count in counts.items() if count > 1):
+            raise FewsightError(
+                f"Two [[evaluate]] tables score a set named {name} by {protocol}. Drop one, rename a folder, "
+                "or make their difference an axis."
+            )
+
     def _options_and_settings(self, arm: Arm, tuned: dict[str, Any]) -> tuple[CellOptions, dict[str, Any]]:
         given = arm.settings | tuned
         options = checked(
@@ -177,6 +199,8 @@ class Planner:
             raise FewsightError('It has no data. Name some, like data = "images".')
         if options.task != "pretrain":
             return options, settings
+        if "budget" in settings:
+            recipe.pop("optim.replanned", None)
         settings = recipe | settings
         # The study's shared settings may hold a table for each of its methods.
         foreign = {*METHODS, "sgc"} - set(str(settings.get("method", "dino")).split("+"))
@@ -216,8 +240,14 @@ class Planner:
                 request, settings=self._shared_backbone(arm.experiment, request, facts) | request.settings
             )
         if split is not None and (options.init or options.teacher):
+            # A login node may lack the GPU that the jobs will have.
+            here = (
+                torch.device("cpu")
+                if self.device.type == "cuda" and not torch.cuda.is_available()
+                else self.device
+            )
             training = cell_training.training_on(
-                split.pool, split.classes, options, request, 0, self.sources, self.device
+                split.pool, split.classes, options, request, 0, self.sources, here
             )
             request, facts = training.request, training.facts
             versions = {
