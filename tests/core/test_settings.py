@@ -67,3 +67,9 @@ def test_a_printed_command_gives_back_the_same_words():
     )
     assert words[:7] == ["fewsight", "run", "my $(data); 'x'", "--out", "./-odd", "--seed", "0"]
     assert parse_overrides(words[8::2]) == settings
+
+
+def test_settings_survive_the_command_line_with_their_spaces():
+    settings = {"plugins": ["my lab/a.py"], "backbone.stages": [[8, 1], [16, 1]], "budget": "5m"}
+    words = shlex.split(command_line("pretrain", "a", {}, settings))
+    assert parse_overrides(words[4::2]) == settings

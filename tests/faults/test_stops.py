@@ -84,10 +84,10 @@ def test_a_read_only_folder_is_refused_before_any_features_are_made(trial, code,
         refused.code == 2 and f"Cannot write {trial.out}" in refused.err and os.strerror(code) in refused.err
     )
     assert not list(trial.out.iterdir())
-    assert trial.name == "embed" or not (trial.place / "cache" / "features").exists()
+    assert not (trial.place / "cache" / "features").exists()
 
 
-@pytest.mark.parametrize("name", [each for each in WITH_OUTPUT if each != "embed"])
+@pytest.mark.parametrize("name", WITH_OUTPUT)
 def test_a_folder_that_turns_read_only(trial, attempt, assert_carries_on):
     with disk(trial.out, refusing(errno.EROFS), 2):
         stopped = attempt(trial)

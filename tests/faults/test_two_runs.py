@@ -20,8 +20,5 @@ def test_a_second_run_in_mid_write_harms_neither(trial, attempt, whole):
     with disk(trial.out, start_another):
         first = attempt(trial)
     (second,) = seconds
-    if trial.name == "embed":
-        assert second.code == 0
-    else:
-        assert second.code == 2 and "Another fewsight is writing" in second.err
+    assert second.code == 2 and "Another fewsight is writing" in second.err
     assert trial.outcome(first.json) == whole(trial.name).outcome

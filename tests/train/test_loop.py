@@ -9,12 +9,11 @@ from safetensors.torch import load_file
 from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import read_recipe
 from fewsight.train import loop, pacing
-from fewsight.train.batches import BatchFeed
 from fewsight.train.optimiser import OptimConfig, build_optimiser, clip_gradients
 from fewsight.train.step import Trainer
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.training import Training
-from tests.tiny import VIT, assert_same_tensors, make_trainer, make_training
+from tests.tiny import VIT, assert_same_tensors, make_trainer, make_training, poison
 
 CENTRING = {"dino.balance": "centring", "dino.head_batch_norm": False}
 
@@ -25,17 +24,6 @@ def weights(folder):
 
 def logged_steps(folder):
     return [json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def poison(monkeypatch, steps):
-    real = BatchFeed.batch
-
-    def batch(self, method, step, *part):
-        made = real(self, method, step, *part)
-        made.views[0] *= torch.nan if step in steps else 1
-        return made
-
-    monkeypatch.setattr(BatchFeed, "batch", batch)
 
 
 def test_a_lone_bad_step_is_skipped_and_reported(tmp_path, monkeypatch, capsys):

@@ -108,6 +108,37 @@ def test_embedding_is_sharded(class_folders, tmp_path):
     )
 
 
+def test_a_callers_own_processes_each_embed_their_own_images():
+    script = """
+import numpy as np, torch, fewsight
+torch.distributed.init_process_group("gloo")
+count = 3 + torch.distributed.get_rank()
+images = np.random.default_rng(count).integers(256, size=(count, 8, 8, 3), dtype=np.uint8)
+print(len(fewsight.embed(images, "pixels").features))
+"""
+    assert [out.strip() for out, _ in finish(start_two("-c", script))] == ["3", "4"]
+
+
+def test_an_error_of_the_leader_within_a_step_ends_both(class_folders, tmp_path):
+    script = """
+import os, sys, torch
+from fewsight.cli.app import main
+from fewsight.train.step import Trainer
+
+def without_memory(*_):
+    raise torch.OutOfMemoryError
+
+if os.environ["RANK"] == "0":
+    Trainer.backward = without_memory
+main(sys.argv[1:])
+"""
+    command = ("pretrain", class_folders, "--out", tmp_path / "a", "--budget", "4steps")
+    leader, follower = start_two("-c", script, *command, *flags(settings_for("dino")))
+    assert "ran out of memory" in leader.communicate(timeout=200)[1] and leader.returncode == 2
+    follower.communicate(timeout=200)
+    assert follower.returncode != 0
+
+
 def test_commands_for_one_process_refuse_several(cli, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -195,6 +195,23 @@ def test_a_timed_runs_recipe_takes_the_studys_budget(home):
     )
 
 
+def test_no_stand_in_curates_a_cell(home, monkeypatch):
+    def offline(name):
+        raise fewsight.FewsightError("There is no network.")
+
+    monkeypatch.setattr("fewsight.workflows.pool_features.Released.open", offline)
+    with pytest.raises(fewsight.FewsightError, match="cannot be downloaded here"):
+        run(home, 'selection = "balanced"\nsubset = 12')
+
+
+def test_what_a_cell_doubts_reaches_the_study(home):
+    for copy in range(9):
+        shutil.copy(home / "images/ash/000.png", home / f"images/ash/copy{copy}.png")
+    write_class_folders(home / "test", per_class=2, seed=1)
+    result = run(home, 'test = "test"\nselection = "balanced"\ncurate_by = "pixels"\nsubset = 44')
+    assert any("neither duplicates nor" in notice for notice in result.notices)
+
+
 def test_equal_flops_buy_fewer_steps_of_a_costlier_arm(home):
     cells = run(home, 'axes."views.local_crops" = [0, 6]', dry_run=True, settings={"budget": "2Gflops"}).cells
     assert cells[0].steps > 1.5 * cells[1].steps and [cell.flops for cell in cells] == pytest.approx(

@@ -22,8 +22,7 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
             words += [flag] * item if isinstance(item, bool) else [] if item is None else [flag, _word(item)]
     for key, value in parse_overrides(settings).items():
         if value is not None:
-            literal = "".join(tomli_w.dumps({"_": value}).removeprefix("_ = ").split()).replace(",]", "]")
-            words += ["--set", f"{key}={literal}"]
+            words += ["--set", f"{key}={_literal(value)}"]
     return " ".join(map(quoted_for_windows if os.name == "nt" else shlex.quote, words))
 
 
@@ -34,6 +33,14 @@ def quoted_for_windows(word: str) -> str:
     # Backslashes are doubled only before a quote. A doubled quote, unlike \", keeps cmd inside the string.
     escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""')
     return f'"{escaped}"'
+
+
+def _literal(value: Any) -> str:
+    """As TOML, on one line."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    plain = os.fsdecode(value) if isinstance(value, os.PathLike) else value
+    return tomli_w.dumps({"_": plain}).removeprefix("_ = ").strip()
 
 
 def _word(value: Any) -> str:

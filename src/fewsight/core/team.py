@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -21,19 +22,45 @@ from fewsight.core.messages import team_rank, team_size
 _PATIENCE = timedelta(days=7)
 
 
+@dataclass
+class _State:
+    is_assembled: bool = False
+    is_out_of_step: bool = False
+
+
+_state = _State()
+
+
 def rank() -> int:
     return distributed.get_rank() if size() > 1 else 0
 
 
 def size() -> int:
     """1 outside :func:`assembled`."""
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return distributed.get_world_size() if _state.is_assembled else 1
+
+
+def is_out_of_step() -> bool:
+    return _state.is_out_of_step
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """For work that all do together. After an error the others are still in it, and can be told nothing."""
+    try:
+        yield
+    except BaseException:
+        _state.is_out_of_step = size() > 1
+        raise
 
 
 @contextmanager
 def assembled(device: torch.device) -> Iterator[bool]:
-    """Join the other processes, if there are any. Yields whether this is the outermost such block."""
-    if team_size() == 1 or size() > 1:
+    """Join the other processes, if there are any. Yields whether this is the outermost such block.
+
+    Where the caller has a process group of its own, each process works alone.
+    """
+    if team_size() == 1 or distributed.is_initialized():
         yield False
         return
     if device.type == "mps":
@@ -44,9 +71,11 @@ def assembled(device: torch.device) -> Iterator[bool]:
     distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if team_rank() else None
+    _state.is_assembled = True
     try:
         yield True
     finally:
+        _state.is_assembled = _state.is_out_of_step = False
         distributed.destroy_process_group()
         if previous is not None:
             signal.signal(signal.SIGINT, previous)
@@ -58,7 +87,7 @@ def local_rank() -> int:
 
 def tell(*message: Any) -> None:
     """From the leader to the others. In any other process it does nothing."""
-    if size() > 1 and rank() == 0:
+    if size() > 1 and rank() == 0 and not is_out_of_step():
         distributed.broadcast_object_list([message], device=torch.device("cpu"))
 
 

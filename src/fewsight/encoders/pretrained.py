@@ -113,6 +113,7 @@ def load_pretrained(
     scaling: PixelScaling,
     bands: Sequence[int] | None = None,
     device: torch.device | None = None,
+    by_own_vit: bool = True,
 ) -> PretrainedEncoder:
     """``spec`` is a name or a folder, with ``@cls``, ``@mean`` or ``@head`` for another pooling."""
     name, pooling = split_pooling(spec)
@@ -127,6 +128,6 @@ def load_pretrained(
             from fewsight.encoders.pretrained_own_vit import load_own_vit
             from fewsight.encoders.pretrained_transformers import load_transformers
 
-            parts = (pooling != "head" and load_own_vit(source)) or load_transformers(source)
+            parts = (by_own_vit and pooling != "head" and load_own_vit(source)) or load_transformers(source)
     parts = parts._replace(pooling=pooling or parts.pooling)
     return PretrainedEncoder(spec, parts, scaling, bands, device or torch.device("cpu"))

@@ -57,7 +57,7 @@ class Trainer:
         self._freeze_backbone(clock.within(self.config.freeze_backbone))
         # Batch norm statistics and tallies move in the forward pass, so a bad step has to put them back.
         _copy(self._saved_buffers, self._buffers)
-        with global_batch.spread_over_processes(part.stop - part.start):
+        with team.in_step(), global_batch.spread_over_processes(part.stop - part.start):
             losses = self._backward_by_any_means(clock, part)
             gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
             global_batch.average_gradients([*gradients, *losses.values()])

@@ -12,6 +12,7 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
+from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_set import write_features
 from fewsight.data.loading import Data, load_images
@@ -54,7 +55,11 @@ def embed(
         raise unknown_name("precision", precision, ("fp32", "bf16"))
     path = None if out is None else _checked_output(Path(out).expanduser())
     request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
-    with collect_notices() as notices, team.assembled(resolve_device(device)):
+    with (
+        collect_notices() as notices,
+        team.assembled(resolve_device(device)),
+        claim_files(None if team.rank() else path),
+    ):
         images = load_images(data)
         loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
         if precision == "bf16":

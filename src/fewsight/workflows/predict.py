@@ -111,6 +111,18 @@ def _embed_as_compared(
     encoder = load_encoder(
         recipe.spec, scaling=recipe.scaling, seed=recipe.seed, device=device, bands=recipe.bands
     )
+    if encoder.fingerprint() != recipe.fingerprint and hasattr(encoder, "preprocessing"):
+        from fewsight.core.devices import resolve_device
+        from fewsight.encoders.pretrained import load_pretrained
+
+        # A folder may hold the fingerprint of the weights as transformers lays them out.
+        encoder = load_pretrained(
+            recipe.spec,
+            scaling=recipe.scaling,
+            bands=recipe.bands,
+            device=resolve_device(device),
+            by_own_vit=False,
+        )
     if encoder.fingerprint() != recipe.fingerprint:
         raise FewsightError(
             f"The encoder '{recipe.spec}' has changed since {folder} was made, so the classifier no longer "

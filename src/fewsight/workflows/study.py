@@ -155,7 +155,9 @@ class _Runner:
             ]
             if not (due := [cell for cell in due if cell.job.key not in tried]):
                 return len(tried)
-            jobs = _merged(sorted(due, key=lambda cell: -(cell.plan.flops or 0)))
+            # The longest first, to keep the workers level; but after all others, those that failed before.
+            due.sort(key=lambda cell: (roster.status(cell)[0] == "failed", -(cell.plan.flops or 0)))
+            jobs = _merged(due)
             tried |= jobs.keys()
             for job in jobs.values():
                 roster.cell_folder(job).write_job(job)

@@ -16,6 +16,7 @@ from fewsight.core.budget import Budget
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root, write_json
+from fewsight.core.messages import collect_notices
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import claim
 from fewsight.core.training_result import Exposure
@@ -114,9 +115,15 @@ def shared_features(
 ) -> np.ndarray:
     """Of the whole pool. The first cell to need them computes them, and the others wait."""
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
-        return pool_features(
+        name, matrix = pool_features(
             pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
-        ).matrix
+        )
+    if encoder == "default" and name == "random":
+        raise FewsightError(
+            "The default encoder for curation and diversity cannot be downloaded here, and another would not "
+            "match the other cells. Download it first, or name one in curate_by and probe.diversity."
+        )
+    return matrix
 
 
 def training_on(
@@ -195,10 +202,13 @@ def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.devic
 
 
 def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
-    training, score = training_for(job, sources, device)
+    # What there is to say of the data was said once, when the study was planned.
+    sources.split(job.options.data, job.options.test)
+    with collect_notices() as doubts:
+        training, score = training_for(job, sources, device)
     team.tell("training", cell.path)
     recipe, folder = training.recipe(), cell.path / "training"
-    keep = partial(_keep, training, recipe, score)
+    keep = partial(_keep, training, recipe, score, doubts)
     branches = branches_of(recipe, len(training.images), job.options.branches)
     steps = checkpoint_steps(job.options, recipe, len(training.images))
     milestones = [Milestone(step, partial(keep, cell.point(name))) for name, step in steps.items()]
@@ -221,6 +231,7 @@ def _keep(
     training: Training,
     recipe: Recipe,
     vendi_score: float | None,
+    doubts: list[str],
     folder: Path,
     trainer: Trainer,
     state: TrainingState,
@@ -237,6 +248,7 @@ def _keep(
         "proxy_cost": proxy_cost(recipe, method, len(training.images), epochs).cost,
         "seconds": state.seconds,
         "warnings": [
+            *doubts,
             *state.collapses,
             *[f"{len(state.skipped)} steps were not finite."] * bool(state.skipped),
         ],

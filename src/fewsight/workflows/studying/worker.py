@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from fewsight.core import team
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
@@ -75,6 +76,11 @@ def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> No
         except Exception as error:
             traceback.print_exc()
             cell.record_failure(f"{type(error).__name__}: {error}. The traceback is in {cell.log}.")
+    if team.is_out_of_step():
+        raise FewsightError(
+            f"A cell failed within a step, which ends all processes: {cell.failure()} Repeat the command to "
+            "run the other cells."
+        )
 
 
 def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
