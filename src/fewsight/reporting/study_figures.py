@@ -13,7 +13,6 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator,
 from matplotlib.transforms import ScaledTranslation, offset_copy
 
 from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, log_ticks, new_panels, plain
-from fewsight.reporting.study_tables import floor_range
 from fewsight.reporting.study_views import SHAM, Panel, Point, View
 from fewsight.reporting.study_words import as_number, column_name, value_name
 
@@ -218,7 +217,8 @@ def _legend_entries(view: View, panel: Panel, styles: dict[str, Style]) -> list[
     if any(point.has_fewer_seeds for point in panel.points):
         entries.append(entry("one seed only", marker="o", markerfacecolor="white"))
     if panel.floors:
-        text = f"{panel.floor_name}: {floor_range(panel)}"
+        ends = dict.fromkeys(f"{floor:.{panel.digits}f}" for floor in (panel.floors[0], panel.floors[-1]))
+        text = f"{panel.floor_name}: {' to '.join(ends)}"
         ways = {
             "line": entry(text, linestyle=":"),
             "crosses": entry(panel.floor_name, marker="x"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fewsight.core.study_record import Row
 from fewsight.reporting.study_summary import arm_name
-from fewsight.reporting.study_views import SHAM, Panel, Point, View
+from fewsight.reporting.study_views import GUESS, SHAM, Panel, Point, View
 from fewsight.reporting.study_words import as_number, column_name, value_name
 from fewsight.reporting.tables import TextTable, percent
 
@@ -18,12 +18,6 @@ def with_interval(point: Point, digits: int, is_gain: bool = False, unit: str = 
     return f"{show(point.value)}{unit}{between}"
 
 
-def floor_range(panel: Panel) -> str:
-    """What the panel's blind guesses score, if that is known."""
-    ends = panel.floors[:1] + panel.floors[-1:]
-    return " to ".join(dict.fromkeys(f"{floor:.{panel.digits}f}" for floor in ends))
-
-
 def score_tables(view: View) -> list[TextTable]:
     """The numbers of a figure, and then its baselines."""
 
@@ -33,7 +27,7 @@ def score_tables(view: View) -> list[TextTable]:
             parts.append(f"sham {point.floor:.{panel.digits}f}")
         return ", ".join(filter(None, [*parts, "1 seed" * point.has_fewer_seeds]))
 
-    lines, baselines = {}, []
+    lines, baselines, guesses = {}, [], dict[str, set[str]]()
     for panel in view.panels:
         title = panel.title * (len(view.panels) > 1)
         for name, points in panel.series.items():
@@ -42,9 +36,13 @@ def score_tables(view: View) -> list[TextTable]:
             [_joined(title, level.series, level.encoder), with_interval(level.point, panel.digits)]
             for level in panel.levels
         ]
-        if panel.floor_name != SHAM and (floors := floor_range(panel)):
-            baselines.append([_joined(title * (not view.is_one_scale), panel.floor_name), floors])
-    baselines = list(map(list, dict.fromkeys(map(tuple, baselines))))
+        for point in panel.points:
+            if panel.floor_name != SHAM and point.floor is not None:
+                guesses.setdefault(point.dataset, set()).add(f"{point.floor:.{panel.digits}f}")
+    baselines += [
+        [_joined(name * (len(guesses) > 1), GUESS), " or ".join(sorted(floors))]
+        for name, floors in guesses.items()
+    ]
     tables = [_grid(lines, view.spec.x, view.unit), TextTable(["baseline", view.unit], baselines)]
     return [table for table in tables if table.rows]
 

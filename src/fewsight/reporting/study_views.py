@@ -18,7 +18,6 @@ from fewsight.reporting.tables import metric_name, p_value
 
 GUESS, SHAM = "blind guess", "sham edit"
 _COMPARE_PROBES = ("logistic", "svm", "forest", "xgboost")
-_MOST_SETS_NAMED = 4
 
 
 class Point(NamedTuple):
@@ -31,6 +30,7 @@ class Point(NamedTuple):
     has_fewer_seeds: bool = False
     """It has one seed where others have several, so its interval is narrower than it should be."""
     remark: str = ""
+    dataset: str = ""
 
 
 class Level(NamedTuple):
@@ -158,10 +158,7 @@ def rival_name(row: Row) -> str:
 def _caption(rows: Sequence[Row]) -> str:
     if not rows:
         return "No finished cell has these scores."
-    seeds, sentences = sorted({row["seeds"] for row in rows}), []
-    scorings = dict.fromkeys(map(scoring, rows))
-    if len(scorings) <= _MOST_SETS_NAMED:
-        sentences.append(f"Scored {'; '.join(scorings)}.")
+    seeds, sentences = sorted({row["seeds"] for row in rows}), [f"Scored {scoring(*rows)}."]
     if several := " or ".join(str(count) for count in seeds if count > 1):
         sentences.append(f"Means over {several} seeds; the 95% intervals cover seeds and test images.")
     if seeds[0] == 1:
@@ -187,7 +184,9 @@ def score_point(row: Row, y: str, x: str = "") -> Point:
         "stale" * (row["status"] == "stale"),
         f"adjusted p {p_value(row['p_adjusted'])}" * (row["p_adjusted"] is not None),
     ]
-    return Point(x, value or 0.0, low, high, floor, remark=", ".join(filter(None, remarks)))
+    return Point(
+        x, value or 0.0, low, high, floor, remark=", ".join(filter(None, remarks)), dataset=row["dataset"]
+    )
 
 
 def _is_level(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:

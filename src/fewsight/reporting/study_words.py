@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fewsight.core.study_record import COSTS, Row
+from fewsight.data.wording import examples
 from fewsight.reporting.tables import compact, metric_name
 
 _COLUMNS = {
@@ -49,13 +50,15 @@ def protocol_name(protocol: str) -> str:
     return _PROTOCOLS.get(protocol, protocol)
 
 
-def scoring(row: Row) -> str:
-    """How and on what the row was scored. For an edit, its ``protocol`` is the edit."""
-    name = protocol_name(row["protocol"])
-    if row["metric"] in EDIT_METRICS:
-        return f"on {row['dataset']} with the edit “{name}”"
-    manner = {"kNN": "kNN", "own head": "the network's own head"}.get(name, f"the {name} probe")
-    return f"on {row['dataset']} by {manner}"
+def scoring(*rows: Row) -> str:
+    """On what and how the rows were scored. For an edit, the ``protocol`` is the edit."""
+    sets: dict[str, dict[str, None]] = {}
+    for row in rows:
+        name = protocol_name(row["protocol"])
+        manner = {"kNN": "by kNN", "own head": "by the network's own head"}.get(name, f"by the {name} probe")
+        manner = f"with the edit “{name}”" if row["metric"] in EDIT_METRICS else manner
+        sets.setdefault(manner, {})[row["dataset"]] = None
+    return "; ".join(f"on {examples(list(names), 4)} {manner}" for manner, names in sets.items())
 
 
 def value_name(column: str, text: str) -> str:
