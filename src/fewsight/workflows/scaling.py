@@ -176,7 +176,12 @@ def _summary(fits: Sequence[Fit], baseline: Fit | None, split: str) -> str:
     compute = baseline or next((fit for fit in fits if fit.law == "compute" and fit is not best), None)
     if rival := compute and (compute.test if tested else compute.agreement):
         sentence += f" and {rival.mse:.2g} for compute alone"
-    cautions = [split] * (not tested)
+    cautions = [] if tested else [split]
+    if compute and tested and not compute.test:
+        cautions.append(
+            f"Over all runs its MSE is {best.agreement.mse:.2g}, against {compute.agreement.mse:.2g} for "
+            "compute alone."
+        )
     if best.unidentified:
         cautions.append(f"The runs do not identify its {', '.join(best.unidentified)}.")
     if found.mse_high >= found.baseline_mse:
