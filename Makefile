@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real lint
+.PHONY: demo test test-real test-browser test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/fewsight demo
@@ -12,6 +12,14 @@ test: .venv/installed-dev
 # Needs FEWSIGHT_DATA, and downloads released weights.
 test-real: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 2 --dist loadfile -m "real_data or pretrained"
+
+# Needs chromium on PATH.
+test-browser: .venv/installed-dev
+	$(BIN)/pytest -m browser tests/reporting
+
+# Starts a one-node Slurm, as root.
+test-slurm: .venv/installed-dev
+	.ci/with-slurm $(BIN)/pytest -m slurm tests/workflows/test_slurm.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

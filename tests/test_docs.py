@@ -9,7 +9,7 @@ from fewsight.methods.registry import method_names
 from fewsight.workflows.recipe import recipe_type
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_every_recipe_and_key_is_documented():

@@ -61,7 +61,7 @@ def run_verdict(
     opening = f"Use {winner}, frozen." if is_frozen else f"Use the {winner}."
     if not rows:
         return (
-            f"{opening} With no labels to score on, how good it is is not known. Its {width} features "
+            f"{opening} With no held-out labels to score on, its quality is not known. Its {width} features "
             f"have an effective rank of {ranks['chosen']:.0f}, against {ranks['untrained']:.0f} for an "
             f"untrained network; a rank near 1 would mean collapse, but a high one proves nothing. "
             f"Look at the report's neighbours, or add a few labels with --labelled."

@@ -279,7 +279,7 @@ class _Runner:
         results, differences = as_result_rows(axes, summarise(axes, stored))
         return StudyResult(
             summary=f"{spec.title}: {', '.join(f'{count} {status}' for status, count in counts.items())} of "
-            f"{counted(len(cells), 'cell')}. Intervals cover both the seeds and the test images.",
+            f"{counted(len(cells), 'cell')}.",
             results=results,
             differences=differences,
             cells=cells,

@@ -60,9 +60,9 @@ def _show_to_label(data: str, result: "CurateResult") -> None:
 
 
 def _show(result: "CurateResult") -> None:
-    from fewsight.reporting.curation_report import subset_table
+    from fewsight.reporting.curation_report import class_cautions, subset_table
     from fewsight.reporting.terminal import show_table, show_text
 
     show_table(*subset_table(result))
-    show_text(result.summary)
+    show_text(" ".join([result.summary, *class_cautions(result)]))
     show_text(f"Table: {', '.join(str(subset.out) for subset in result.subsets)}\nReport: {result.report}")

@@ -14,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from fewsight.core.errors import MachineFault
+from fewsight.core.extras import install_command
 from fewsight.data.decoding.picture import (
     Picture,
     Unreadable,
@@ -149,7 +150,7 @@ def _why_unidentified(head: bytes) -> str:
     if not head:
         return "an empty file"
     if head[4:].startswith(_HEIC_BRANDS) and "HEIF" not in readable_formats():
-        return "HEIC needs an extra: pip install 'fewsight[heic]'"
+        return f"HEIC needs an extra: {install_command('heic')}"
     if head.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer; run `git lfs pull`"
     if head.startswith(_OTHER_STARTS):
