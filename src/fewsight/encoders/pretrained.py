@@ -66,6 +66,11 @@ class PretrainedEncoder:
             b"".join(sorted(hashlib.sha256(array).digest() for array in values))
         ).hexdigest()
 
+    @cached_property
+    def input_shape(self) -> torch.Size:
+        """Of the ``pixel_values`` that its preprocessing makes of one square picture."""
+        return self.preprocessing.apply([Image.new("RGB", (32, 32))])["pixel_values"].shape
+
     def embed(self, images: ImageSet) -> np.ndarray:
         if self.pooling == "cls" and isinstance(self.backbone.model, VisionTransformer):
             return self._run(images, lambda pixel_values: self.backbone.model.pooled(pixel_values))
@@ -76,10 +81,8 @@ class PretrainedEncoder:
         if not has_fast_bf16(self.device):
             return self
         twin = copy.copy(self)
-        twin._weights_digest, twin.backbone = (
-            f"{self._weights_digest} bf16",
-            copy.deepcopy(self.backbone).bfloat16(),
-        )
+        twin._weights_digest = f"{self._weights_digest} bf16"
+        twin.backbone = copy.deepcopy(self.backbone).bfloat16()
         return twin
 
     def tokens(self, images: ImageSet) -> np.ndarray:

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.encoders.network import IMAGENET
 from fewsight.encoders.pooling_suffix import Pooling
 from fewsight.encoders.pretrained_parts import Backbone, Hidden, Parts, Preprocessing, positions
 from fewsight.encoders.pretrained_source import Source, unfitting_weights
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET = IMAGENET["mean"], IMAGENET["std"]
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _PROCESSOR_SETTINGS = (

@@ -24,11 +24,13 @@ from fewsight.encoders.pooling_suffix import split_pooling
 from fewsight.encoders.pretrained_source import Source, explained, find_source
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
+from fewsight.nn.flops import inference_flops
 from fewsight.nn.vit_keys import Weights, from_transformers, resized_positions
 from fewsight.nn.weights import load_strictly
 
 _FAMILIES = ("dinov2", "dinov2_with_registers", "vit", "vit_mae")
 _USUAL_SIZE = 224
+_SIZE_STEPS = (1, 3 / 4, 1 / 2, 7 / 16, 3 / 8, 5 / 16, 1 / 4)
 _USUAL_ARGUMENTS = {"in_chans": (3,), "global_pool": ("avg", "token")}
 
 
@@ -70,6 +72,15 @@ class Released:
         step = self.config.patch if self.config.kind == "vit" else 16
         size = self.config.size if self.has_fixed_size else max(2, round(size / step)) * step
         return self.config.model_copy(update={"size": size})
+
+    def sizes(self) -> list[int]:
+        """The input sizes at which it is worth running, largest first. :meth:`at` rounds them."""
+        return [round(self.config.size * step) for step in _SIZE_STEPS]
+
+    def largest_size_within(self, flops: float) -> int:
+        """The largest size at which a colour image takes no more than ``flops``, or else the smallest."""
+        ladder = [self.at(size) for size in self.sizes()]
+        return next((config for config in ladder if inference_flops(config, 3) <= flops), ladder[-1]).size
 
     def encoder(
         self, size: int, scaling: PixelScaling, bands: Sequence[int] | None, device: torch.device

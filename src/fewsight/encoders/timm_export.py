@@ -60,16 +60,20 @@ def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[
     return _WHITENING, f'{running}    return features @ whitening["weight"].T + whitening["bias"]'
 
 
-def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
-    """What ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides every size of the base."""
+def pretrained_cfg(encoder: NetworkEncoder) -> dict[str, Any]:
+    """Our preprocessing, as timm describes it."""
     size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
-    preprocessing = {
-        "input_size": [encoder.scaling.bands, size, size],
+    return {
+        "input_size": [encoder.backbone.bands, size, size],
         "mean": mean,
         "std": std,
         "interpolation": "bicubic",
         "crop_pct": 1.0,
         "crop_mode": "squash",
-        "num_classes": 0,
     }
-    return {"architecture": architecture, "num_classes": 0, "pretrained_cfg": preprocessing}
+
+
+def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
+    """What ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides every size of the base."""
+    headless = {"num_classes": 0}
+    return {"architecture": architecture, **headless, "pretrained_cfg": pretrained_cfg(encoder) | headless}

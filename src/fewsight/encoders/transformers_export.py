@@ -8,7 +8,7 @@ from safetensors.torch import save
 from fewsight.core.files import write_bytes, write_json
 from fewsight.encoders.export_snippet import folded_statistics, write_checked_snippet
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.encoders.timm_export import torch_ending
+from fewsight.encoders.timm_export import pretrained_cfg, torch_ending
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.vit_keys import Weights, to_transformers
 
@@ -67,15 +67,12 @@ def _vit(encoder: NetworkEncoder) -> tuple[dict[str, Any], Weights]:
 
 def _wrapped_timm(encoder: NetworkEncoder) -> tuple[dict[str, Any], Weights]:
     name, arguments, weights = encoder.backbone.timm_model()
-    size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
-    preprocessing = {"input_size": [encoder.backbone.bands, size, size], "mean": mean, "std": std}
     described = {
         "model_type": "timm_wrapper",
         "architecture": name,
         "num_classes": 0,
         "model_args": {key: value for key, value in arguments.items() if key != "num_classes"},
-        "pretrained_cfg": preprocessing
-        | {"interpolation": "bicubic", "crop_pct": 1.0, "crop_mode": "squash"},
+        "pretrained_cfg": pretrained_cfg(encoder),
     }
     return described, dict(weights)
 

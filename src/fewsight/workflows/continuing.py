@@ -23,7 +23,7 @@ from fewsight.nn.flops import inference_flops
 from fewsight.probes.linear import fit_linear
 from fewsight.probes.validation import Standing, cross_validated_probe
 from fewsight.workflows.recipe import Request
-from fewsight.workflows.sizing import bank_limit, nominal_flops, smaller_sizes
+from fewsight.workflows.sizing import bank_limit, nominal_flops
 from fewsight.workflows.splitting import Split
 
 # These change how a ViT is trained or read out, but not its weights.
@@ -55,9 +55,7 @@ def load_init(
             _PASSES_WANTED * min(len(images), _MOST_IMAGES_COUNTED)
             + _PASSES_TO_SCORE * tested / _SHARE_TO_SCORE
         )
-        each = nominal_flops(device, request.budget) / passes
-        ladder = [released.at(side) for side in smaller_sizes(size)]
-        size = next((config for config in ladder if inference_flops(config, 3) <= each), ladder[-1]).size
+        size = released.largest_size_within(nominal_flops(device, request.budget) / passes)
     size = request.settings.get("backbone.size", size)
     return released.encoder(size, PixelScaling.fit(images), bands, device)
 
@@ -116,15 +114,12 @@ def better_of(
 
     before, after = standing(start), standing(trained)
     is_worse = after.errors.mean() > before.errors.mean()
+    outcome = "better, so the folder keeps the trained weights."
+    if is_worse:
+        outcome = "worse, so the folder keeps the weights of --init. The trained ones are in its checkpoint."
     notify(
         f"On {len(before.truth)} held-out training labels, accuracy went from {before.accuracy.value:.1%} to "
-        f"{after.accuracy.value:.1%} and the probabilities got {'worse' if is_worse else 'better'}, so "
-        f"the folder "
-        + (
-            "keeps the weights of --init. The trained ones are in its checkpoint."
-            if is_worse
-            else "keeps the trained weights."
-        )
+        f"{after.accuracy.value:.1%} and the probabilities got {outcome}"
     )
     return start if is_worse else trained
 

@@ -17,7 +17,6 @@ from fewsight.encoders.base import Encoder
 from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.released import Released
 from fewsight.encoders.resolve import load_encoder
-from fewsight.workflows.sizing import smaller_sizes
 
 DEFAULT = "facebook/dinov2-small"
 _SMALLEST_USEFUL_SIZE = 98
@@ -59,7 +58,7 @@ def _default_encoder(
     except FewsightError as error:
         notify(f"{error} An untrained network stands in, which sees little but colour and texture.")
         return "random", load_encoder("random", scaling=scaling, seed=seed, device=device)
-    sizes = smaller_sizes(released.config.size)
+    sizes = released.sizes()
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))
     size = released.at(min((size for size in sizes if size >= needed), default=sizes[0])).size
     return f"{DEFAULT} at {size} px", released.encoder(size, scaling, bands, where).quick()

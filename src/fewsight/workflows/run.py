@@ -29,7 +29,7 @@ from fewsight.methods.registry import parse_method
 from fewsight.probes.splits import hold_out
 from fewsight.reporting import training_report
 from fewsight.workflows.autopilot import policy
-from fewsight.workflows.autopilot.challengers import Stable, read_wishes
+from fewsight.workflows.autopilot.challengers import Stable, names_a_method, read_wishes
 from fewsight.workflows.autopilot.closing import Closing, drop_checkpoints
 from fewsight.workflows.autopilot.entries import Judge
 from fewsight.workflows.autopilot.journal import Journal, recorded_entries
@@ -103,11 +103,8 @@ class _Run:
         with command_clock() as elapsed, collect_notices() as notices:
             wishes = read_wishes(self.recipe, self.budget, parse_overrides(self.settings))
             limit = math.inf if self.max_params is None else parse_count("max-params", self.max_params)
-            names, bands, device = (
-                self._released(wishes.method),
-                parse_bands(self.bands),
-                resolve_device(self.device),
-            )
+            names = self._released(wishes.method)
+            bands, device = parse_bands(self.bands), resolve_device(self.device)
             check_available(self.out, "run")
             given = {name: getattr(self, name) for name in ("data", "labelled", "test")}
             sets = {name: load_images(each) for name, each in given.items() if each is not None}
@@ -157,7 +154,7 @@ class _Run:
 
     @property
     def _has_recipe(self) -> bool:
-        return self.recipe is not None or "method" in parse_overrides(self.settings)
+        return names_a_method(self.recipe, parse_overrides(self.settings))
 
     def _released(self, method: str) -> list[str]:
         """The names of the released models to consider."""

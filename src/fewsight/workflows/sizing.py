@@ -62,7 +62,7 @@ _WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
 _GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
 _BF16_GAIN = 2.5
 NOMINAL_SECONDS = 600
-_SIZE_STEPS = (1, 3 / 4, 1 / 2, 7 / 16, 3 / 8, 5 / 16, 1 / 4)
+
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
 # The probes run on the CPU. A bank of this many images for each second of budget takes under a third of it.
@@ -99,11 +99,6 @@ def nominal_flops(device: torch.device, budget: Budget) -> float:
             torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1) if budget.is_time else 2
         )
     return each_second * (budget.amount if budget.is_time else NOMINAL_SECONDS)
-
-
-def smaller_sizes(usual: int) -> list[int]:
-    """The input sizes at which a released model is worth running, largest first."""
-    return [round(usual * step) for step in _SIZE_STEPS]
 
 
 def bank_limit(budget: Budget) -> int:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.nn import functional
 
 from fewsight.core.errors import FewsightError
@@ -27,7 +26,7 @@ from fewsight.nn.backbone import Encoded
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.whitening import fit_whitening
 from fewsight.workflows.recipe import Request
-from fewsight.workflows.sizing import nominal_flops, smaller_sizes
+from fewsight.workflows.sizing import nominal_flops
 
 _TEACHERS_SHARE, _MOST_FOR_TEACHER = 0.3, 0.5
 _USUAL_TOKENS = 200
@@ -74,9 +73,7 @@ def _load(
             released = Released.open(spec)
         except NotTrainableError:
             return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
-        ladder = [released.at(side) for side in smaller_sizes(released.config.size)]
-        fitting = next((each for each in ladder if inference_flops(each, 3) <= flops_for_each), ladder[-1])
-        return released.encoder(size or fitting.size, scaling, bands, device)
+        return released.encoder(size or released.largest_size_within(flops_for_each), scaling, bands, device)
     return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
 
 
@@ -129,13 +126,12 @@ def _encode(teacher: Encoder, views: torch.Tensor) -> Encoded:
         pooled, tokens = teacher.backbone(standardise(views, teacher.scaling))
         return Encoded(pooled if teacher.whitening is None else teacher.whitening(pooled), tokens)
     assert isinstance(teacher, PretrainedEncoder)
-    preparation = teacher.preprocessing
-    sample = preparation.apply([Image.new("RGB", (32, 32))])["pixel_values"]
-    if sample.ndim != 4 or (views.shape[1] not in (1, 3) and teacher.bands is None):
+    preparation, shape = teacher.preprocessing, teacher.input_shape
+    if len(shape) != 4 or (views.shape[1] not in (1, 3) and teacher.bands is None):
         raise FewsightError(
             f"{teacher.name} cannot take these views. Give --bands, or set distil.targets=cached."
         )
-    views = _resized(views[:, list(teacher.bands)] if teacher.bands else views, sample.shape[-1], 3)
+    views = _resized(views[:, list(teacher.bands)] if teacher.bands else views, shape[-1], 3)
     statistics = teacher.scaling.model_copy(update={"mean": preparation.mean, "std": preparation.std})
     hidden = teacher.backbone(pixel_values=standardise(views, statistics))
     return Encoded(pool(hidden, teacher.pooling), hidden.patches)

@@ -16,7 +16,6 @@ from fewsight.methods.registry import METHODS, parse_method
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import parameter_count
 from fewsight.workflows.autopilot.policy import Challenger, Frozen, Kind
-from fewsight.workflows.continuing import continuing
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.teaching import teacher_width
 from fewsight.workflows.training import Training
@@ -39,6 +38,11 @@ _LABEL_WEIGHT = 0.5
 _NARROWEST = 8
 
 
+def names_a_method(recipe: str | Path | None, settings: Mapping[str, Any]) -> bool:
+    """Whether the user said how to train, which leaves ``run`` no choice of challengers."""
+    return recipe is not None or "method" in settings
+
+
 def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping[str, Any]) -> Request:
     """The user's settings, as a request for the method that they name or whose table they use."""
     if "distil.label_weight" in settings:
@@ -46,8 +50,9 @@ def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping
             "run decides for itself which labels may be trained on. Leave distil.label_weight unset."
         )
     tables = [table for key in settings if (table := key.partition(".")[0]) in METHODS]
-    is_named = recipe is not None or "method" in settings
-    method = None if is_named else tables[0] if tables else _METHODS["self-supervised"]
+    method = None
+    if not names_a_method(recipe, settings):
+        method = tables[0] if tables else _METHODS["self-supervised"]
     return Request.read(method, recipe, budget, None, settings)
 
 
@@ -74,11 +79,7 @@ class Stable:
         needs_labels = parse_method(request.method)[0].needs_labels
         images = self.labelled.with_bands(self.pool.bands) if needs_labels else self.pool
         if source is not None and kind != "distilled":
-            init = self.load(source)
-            images = images.with_bands(init.backbone.bands)
-            return Training(
-                continuing(request, init), images, self.classes, init.scaling, self.seed, self.device, init
-            )
+            return Training.of(request, images, self.classes, self.seed, self.device, self.load(source))
         teacher = None if source is None else self.load(source)
         if source is not None and teacher is not None:
             settings: dict[str, Any] = {"distil.teacher_size": source.size, "distil.images": taught}

@@ -14,7 +14,6 @@ from fewsight.nn.build import parameter_count
 from fewsight.nn.flops import inference_flops
 from fewsight.workflows.autopilot.journal import Journal
 from fewsight.workflows.autopilot.policy import Frozen, Offer
-from fewsight.workflows.sizing import smaller_sizes
 
 
 @dataclass
@@ -58,6 +57,6 @@ class Shelf:
 
     def _offer(self, name: str) -> Offer:
         released, bands = self.open(name), 3 if self.scaling.bands == 1 else self.scaling.bands
-        configs = [released.at(size) for size in smaller_sizes(released.config.size)]
+        configs = [released.at(size) for size in released.sizes()]
         flops = {config.size: inference_flops(config, bands) for config in configs}
         return Offer(name, parameter_count(released.config, bands), flops)
