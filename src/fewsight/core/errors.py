@@ -1,6 +1,6 @@
 """The errors that users are meant to see."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -22,3 +22,10 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> FewsightError:
     nearest = get_close_matches(name, choices, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
     return FewsightError(f"Unknown {kind} '{name}'. {hint}")
+
+
+def check_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the first of ``names`` that is not ``known``."""
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)

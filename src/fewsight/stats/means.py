@@ -16,6 +16,13 @@ def mean_interval(values: np.ndarray) -> Interval:
     return Interval(mean, mean - half, mean + half)
 
 
+def prediction_interval(values: np.ndarray) -> Interval:
+    """The mean of independent repeats, and the 95% interval in which one more would fall."""
+    mean, count = values.mean(), len(values)
+    half = special.stdtrit(count - 1, 0.975) * values.std(ddof=1) * np.sqrt(1 + 1 / count)
+    return Interval(float(mean), float(mean - half), float(mean + half))
+
+
 def mean_over_sets(intervals: Sequence[Interval]) -> Interval:
     """The unweighted mean of scores on independent test sets. Each side's widths add in quadrature."""
     values, lows, highs = np.array(intervals).T

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from scipy import special
 
 from fewsight.core.results import Difference, ResultRow
 from fewsight.probes.comparison import Trial
 from fewsight.probes.task import CHANCE_AUC, Task
 from fewsight.reporting.compare_record import Choice, Verdict
+from fewsight.stats.means import prediction_interval
 from fewsight.stats.permutation import holm
 from fewsight.stats.score_intervals import Estimate, Gap
 
@@ -59,10 +59,8 @@ class RowMaker:
         """The mean over draws, with the 95% prediction interval for one more."""
         rows = []
         for metric, values in draws.items():
-            mean, count = values.mean(), len(values)
-            reach = special.stdtrit(count - 1, 0.975) * values.std(ddof=1) * np.sqrt(1 + 1 / count)
-            limited = np.clip([mean, mean - reach, mean + reach], -1 if metric == "kappa" else 0, 1)
-            note = f"mean of {count} draws of noise; the interval holds 95% of draws"
+            limited = np.clip(prediction_interval(values), -1 if metric == "kappa" else 0, 1)
+            note = f"mean of {len(values)} draws of noise; the interval holds 95% of draws"
             rows.append(self._row("gaussian", probe, metric, limited.tolist(), note))
         return rows
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known
 from fewsight.probes.folds import Scheme, suits_leave_one_out
 from fewsight.probes.probe_settings import LINEAR_PROBES, PROBES, ProbeSettings
 from fewsight.probes.task import Task
@@ -49,7 +49,5 @@ def _by_size(task: Task, small: int, medium: int, large: int) -> int:
 
 def chosen_probes(probe: str | Sequence[str] | None) -> list[str]:
     names = [probe] if isinstance(probe, str) else list(probe or LINEAR_PROBES)
-    for name in names:
-        if name not in PROBES:
-            raise unknown_name("probe", name, PROBES)
+    check_known("probe", names, PROBES)
     return [name for name in PROBES if name in names]

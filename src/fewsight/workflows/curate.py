@@ -26,6 +26,7 @@ from fewsight.data.loading import Data, load_data
 from fewsight.data.subset_table import check_subset_path, write_subset
 from fewsight.data.wording import counted
 from fewsight.reporting.curation_record import CurateResult, Subset, Versus
+from fewsight.stats.means import prediction_interval
 from fewsight.workflows.curating import Curator
 from fewsight.workflows.pool_features import pool_features
 
@@ -195,12 +196,8 @@ class _Judge:
     def _versus(self, measure: Callable[[np.ndarray], float], rows: np.ndarray) -> Versus:
         seeds = (derive_seed(self.seed, "rival", draw) for draw in range(_RANDOM_SUBSETS))
         rivals = np.array([measure(random_sample(len(self.pool), len(rows), seed)) for seed in seeds])
-        # The interval in which one more random subset would fall.
-        half = special.stdtrit(len(rivals) - 1, 0.975) * rivals.std(ddof=1) * (1 + 1 / len(rivals)) ** 0.5
-        mean = rivals.mean()
-        return Versus(
-            value=measure(rows), random=mean, random_low=max(0, mean - half), random_high=mean + half
-        )
+        mean, low, high = prediction_interval(rivals)
+        return Versus(value=measure(rows), random=mean, random_low=max(0, low), random_high=high)
 
 
 def _summary(result: CurateResult) -> str:
@@ -214,8 +211,11 @@ def _summary(result: CurateResult) -> str:
             f"{counted(result.near_duplicates, 'near-duplicate')}."
         )
     if (score := largest.vendi) is not None:
-        side = (score.value > score.random_high + 1e-9) - (score.value < score.random_low - 1e-9)
-        finding = {1: "more diverse than", 0: "about as diverse as", -1: "less diverse than"}[side]
+        finding = "about as diverse as"
+        if score.value > score.random_high + 1e-9:
+            finding = "more diverse than"
+        elif score.value < score.random_low - 1e-9:
+            finding = "less diverse than"
         sentences.append(
             f"The subset is {finding} a random one: Vendi {score.value:.3g} against {score.random:.3g} "
             f"({score.random_low:.3g} to {score.random_high:.3g})."

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fewsight.core.csv_text import write_csv
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import notify
 from fewsight.core.results import Difference, ResultRow
 from fewsight.data.wording import counted
@@ -39,9 +39,7 @@ class Trial:
 
 def checked_protocols(protocols: str | Iterable[str] | None) -> list[str]:
     names = list(dict.fromkeys([protocols] if isinstance(protocols, str) else protocols or DEFAULT_PROTOCOLS))
-    for name in names:
-        if name not in PROTOCOLS:
-            raise unknown_name("protocol", name, PROTOCOLS)
+    check_known("protocol", names, PROTOCOLS)
     return names
 
 

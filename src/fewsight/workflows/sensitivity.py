@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from fewsight.core.config import Config, Overrides, build_config
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import write_rows
 from fewsight.core.run_folder import check_claimable, claim
@@ -134,9 +134,7 @@ def sensitivity(
 
 def _known(kind: str, given: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
-    for name in names:
-        if name not in known:
-            raise unknown_name(kind, name, known)
+    check_known(kind, names, known)
     return names
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import load_images
 from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
@@ -102,9 +102,7 @@ class Sources:
         if evaluation.data or evaluation.test:
             raise FewsightError("An [[evaluate]] names a suite, and data or a test too. Give each its own.")
         suite, root = found
-        for name in evaluation.tasks:
-            if name not in (known := [task.name for task in suite.tasks]):
-                raise unknown_name(f"task of {suite.name}", name, known)
+        check_known(f"task of {suite.name}", evaluation.tasks, [task.name for task in suite.tasks])
         tasks = [task for task in suite.tasks if task.name in evaluation.tasks or not evaluation.tasks]
         if absent := [how_to_get(task, root) for task in tasks if task_folder(task, root) is None]:
             raise MissingData(*absent)
