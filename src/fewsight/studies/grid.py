@@ -119,7 +119,7 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
     """They keep only the axes that change the data or the backbone, or the budget of one that trains."""
     experiment = arm.experiment
     for name in experiment.baselines:
-        kept = ("data", "test", "recipe", *["budget"] * (name == "supervised"))
+        kept = ["data", "test", "recipe"] + (["budget"] if name == "supervised" else [])
         own = {key: value for key, value in arm.own.items() if key in kept or key.startswith("backbone.")}
         axes = {
             axis: label

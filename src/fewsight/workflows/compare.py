@@ -59,11 +59,8 @@ def compare(
         out: A folder for the report, and for the classifier that :func:`predict` uses.
         settings: The keys listed in ``docs/compare.md``.
     """
-    config, probes, specs = (
-        build_config(CompareSettings, settings),
-        chosen_probes(probe),
-        encoder_specs(encoder),
-    )
+    config = build_config(CompareSettings, settings)
+    probes, specs = chosen_probes(probe), encoder_specs(encoder)
     if out is not None:
         check_claimable(out, "compare")
     with collect_notices() as notices:

@@ -109,11 +109,10 @@ class EncoderLoader:
                     raise
                 self.unavailable.append(Skipped(path=spec, reason=str(error)))
                 stand_in = _STAND_INS.get(spec) if stand_ins else None
-                notify(
-                    f"{spec} is left out{f', and {stand_in} is tried in its place' if stand_in else ''}. "
-                    f"{error}"
-                )
-                waiting[:0] = [stand_in] if stand_in else []
+                instead = f", and {stand_in} is tried in its place" if stand_in else ""
+                notify(f"{spec} is left out{instead}. {error}")
+                if stand_in:
+                    waiting.insert(0, stand_in)
         if not done and self.unavailable:
             raise FewsightError(f"None of the encoders could be used. {self.unavailable[0].reason}")
         return done

@@ -43,11 +43,9 @@ class CompareOutput:
         if winner is not None:
             classifier = self._classifier(winner)
             classifier.save(self.folder)
-            caution = (
-                None
-                if result.verdict == "signal"
-                else "`compare` did not show that this classifier beats luck."
-            )
+            caution = None
+            if result.verdict != "signal":
+                caution = "`compare` did not show that this classifier beats luck."
             write_record(self.folder / RECIPE_FILE, ChosenEncoder(recipe=recipe, caution=caution))
             detail = self._detail(winner, classifier.sharpness)
         write_record(self.folder / record.DETAIL_FILE, detail)
@@ -96,18 +94,19 @@ class CompareOutput:
             for t in self.trials
             if len(t.null)
         ]
-        curves = [
-            record.RocCurve(encoder=trial.encoder, label=classes[code], false_positives=x, true_positives=y)
-            for trial in self.trials
-            if trial.probe == winner.probe
-            for code in np.flatnonzero(task.scorable)
-            for x, y in [roc_curve(trial.scores[0, :, code], task.labels == code).round(4).tolist()]
-        ]
-        learning = [
-            record.LearningPoint(images=point.images, value=point.balanced_accuracy.value, low=low, high=high)
-            for point in learning_curve(winner.validation)
-            for low, high in [point.balanced_accuracy.limits()]
-        ]
+        curves = []
+        for trial in (trial for trial in self.trials if trial.probe == winner.probe):
+            for code in np.flatnonzero(task.scorable):
+                x, y = roc_curve(trial.scores[0, :, code], task.labels == code).round(4).tolist()
+                curves.append(
+                    record.RocCurve(
+                        encoder=trial.encoder, label=classes[code], false_positives=x, true_positives=y
+                    )
+                )
+        learning = []
+        for point in learning_curve(winner.validation):
+            value, (low, high) = point.balanced_accuracy.value, point.balanced_accuracy.limits()
+            learning.append(record.LearningPoint(images=point.images, value=value, low=low, high=high))
         return record.CompareDetail(
             nulls=nulls, roc=curves, learning=learning, doubts=self._doubts(winner, sharpness)
         )

@@ -44,7 +44,9 @@ class CompareSettings(ProbeSettings):
 
 
 def _by_size(task: Task, small: int, medium: int, large: int) -> int:
-    return small if len(task.labels) <= _SMALL else medium if len(task.labels) <= _MEDIUM else large
+    if len(task.labels) <= _SMALL:
+        return small
+    return medium if len(task.labels) <= _MEDIUM else large
 
 
 def chosen_probes(probe: str | Sequence[str] | None) -> list[str]:

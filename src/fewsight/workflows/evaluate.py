@@ -115,29 +115,22 @@ class _Evaluation:
                 f"No task of {suite.name} is under {root}. The notes above say where each is to be had."
             )
         groups = task_groups(suite.name, {task.name: task.category for task in suite.tasks}, list(scored))
-        rows, differences = (
-            [row for each in scored.values() for row in getattr(each, kind)]
-            for kind in ("results", "differences")
-        )
+        rows = [row for each in scored.values() for row in each.results]
+        differences = [row for each in scored.values() for row in each.differences]
         for group in (group for group in groups if group.part != "leave-one-out"):
             rows += _means([scored[task].results for task in group.tasks], group.name)
             differences += _means([scored[task].differences for task in group.tasks], group.name)
         return ScoredResult(
             summary=f"Scored {len(scored)} of the {len(suite.tasks)} tasks of {suite.name}. Means are "
-            f"unweighted, "
-            "over tasks. The baseline is always naming a task's commonest class.",
+            "unweighted, over tasks. The baseline is always naming a task's commonest class.",
             results=rows,
             differences=differences,
             skipped=[*skipped, *(skip for each in scored.values() for skip in each.skipped)],
         )
 
     def _on_split(self, split: Split[Any]) -> ScoredResult:
-        config, where, protocols, fractions = (
-            probe_settings(self.request),
-            resolve_device(self.device),
-            self.protocols,
-            self.fractions,
-        )
+        config, where = probe_settings(self.request), resolve_device(self.device)
+        protocols, fractions = self.protocols, self.fractions
         scorer = Scorer(split.with_bank_limit(config.bank_limit, self.seed), config, self.seed, where)
         encoders: list[Encoder | None] = [None]
         controls: list[Encoder] = []
@@ -183,9 +176,8 @@ def _means(by_task: Sequence[Sequence[RowT]], name: str) -> list[RowT]:
     """Of the scores that every one of these tasks has."""
     alike: dict[tuple[object, ...], list[RowT]] = {}
     for row in (row for rows in by_task for row in rows):
-        alike.setdefault(
-            (row.encoder, row.protocol, row.label_fraction, getattr(row, "reference", "")), []
-        ).append(row)
+        key = (row.encoder, row.protocol, row.label_fraction, getattr(row, "reference", ""))
+        alike.setdefault(key, []).append(row)
     return [mean_row(rows, name) for rows in alike.values() if len(rows) == len(by_task)]
 
 

@@ -65,10 +65,8 @@ class ExhibitCollector:
     def add_saliency(self, encoder: NetworkEncoder) -> None:
         images = self.shown or self.gallery
         images = images.subset(np.arange(min(_SAMPLES, len(images))))
-        pictures, maps = (
-            self._pictures(images),
-            encoder.read_out(images, lambda net, batch: net.saliency(batch)),
-        )
+        pictures = self._pictures(images)
+        maps = encoder.read_out(images, lambda net, batch: net.saliency(batch))
         heated = np.stack(
             [with_heat(picture, values) for picture, values in zip(pictures, maps, strict=True)]
         )

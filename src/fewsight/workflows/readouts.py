@@ -43,10 +43,10 @@ def read(encoder: Encoder | None, items: Catalogue, reads: str) -> np.ndarray:
     assert encoder is not None and isinstance(items, ImageSet)
     if reads == "pooled":
         return features(encoder, items)
-    readout = (
-        partial(encoder.read_out, readout=_READOUTS[reads]) if isinstance(encoder, NetworkEncoder) else None
-    )
-    readout = readout or getattr(encoder, reads)
+    if isinstance(encoder, NetworkEncoder):
+        readout = partial(encoder.read_out, readout=_READOUTS[reads])
+    else:
+        readout = getattr(encoder, reads)
     needed = _COPIES_OF_TOKENS * len(items) * readout(items.subset([0])).nbytes
     if needed > psutil.virtual_memory().available:
         raise FewsightError(

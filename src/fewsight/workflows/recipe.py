@@ -170,8 +170,6 @@ def _with_named_backbone(settings: dict[str, Any]) -> dict[str, Any]:
     from fewsight.nn.timm_net import plain_vit_settings
 
     implied = plain_vit_settings(str(name))
-    return (
-        flatten({"backbone": {"kind": "timm"} if implied is None else implied})
-        | settings
-        | ({} if implied is None else {"backbone.name": ""})
-    )
+    if implied is None:
+        return {"backbone.kind": "timm"} | settings
+    return flatten({"backbone": implied}) | settings | {"backbone.name": ""}

@@ -66,17 +66,14 @@ class Fitter:
     def _agreement(self, law: Law, predicted: np.ndarray, rows: np.ndarray, mean: float) -> Agreement:
         truth, predicted = self.runs[law.target][rows], predicted[rows]
         inputs = np.column_stack([column[rows] for name, column in self.runs.items() if name != law.target])
-        squared, settings = (
-            (predicted - truth) ** 2,
-            np.unique(inputs, axis=0, return_inverse=True)[1].ravel(),
-        )
+        squared = (predicted - truth) ** 2
+        settings = np.unique(inputs, axis=0, return_inverse=True)[1].ravel()
         # Seeds of one setting are resampled together, unless that would leave next to nothing to resample.
         if settings.max() + 1 < _FEWEST_RESAMPLED:
             settings = np.arange(len(truth))
         count = int(settings.max()) + 1
-        times = numpy_generator(self.seed, "agreement").multinomial(count, np.full(count, 1 / count), 1000)[
-            :, settings
-        ]
+        rng = numpy_generator(self.seed, "agreement")
+        times = rng.multinomial(count, np.full(count, 1 / count), 1000)[:, settings]
         low, high = np.quantile(times @ squared / times.sum(axis=1), [0.025, 0.975])
         varies = min(np.ptp(truth), np.ptp(predicted)) > 1e-9
         return Agreement(

@@ -55,7 +55,7 @@ def _finished_runs(table: NumberTable, where: Mapping[str, str]) -> NumberTable:
     )
     # A checkpoint has not had its decay, and a cell that two experiments share is one run.
     rows = {
-        (*score, experiment * ("experiment" in asked)): row
+        (*score, experiment if "experiment" in asked else ""): row
         for score, experiment, row in zip(scores, table.texts("experiment"), table.rows, strict=True)
         if "point" in asked or score[1] == "end" or score[1].startswith("branch-")
     }
@@ -110,7 +110,8 @@ def _checked(runs: dict[str, np.ndarray], numbers: np.ndarray, name: str) -> Run
         notify("Every score is above 1, so they are read as percentages.")
         runs["score"] = runs["score"] / 100
     for column, values in runs.items():
-        if (is_bad := (values < 0) | (values > 1) if column == "score" else values <= 0).any():
+        is_bad = (values < 0) | (values > 1) if column == "score" else values <= 0
+        if is_bad.any():
             allowed = "from 0 to 1, or all be percentages" if column == "score" else "above 0"
             raise FewsightError(
                 f"In row {numbers[is_bad][0]} of {name}, {column} is {values[is_bad][0]:g}. It must be "
@@ -155,11 +156,13 @@ def extrapolation_split(
     opening = ""
     if "unique" in runs:
         held = (repetitions(runs) > most_repetitions) | (runs.get("vendi", np.zeros(1)) > most_vendi)
-        rule = f"R > {most_repetitions:g}" + f" or V > {most_vendi:g}" * ("vendi" in runs)
+        rule = f"R > {most_repetitions:g}"
+        if "vendi" in runs:
+            rule += f" or V > {most_vendi:g}"
         if is_usable(held):
             return held, f"The {held.sum()} runs with {rule} are held out."
         opening = f"Holding out {rule} would leave too few runs on one side. "
     cost = runs["exposures"] if "score" in runs else runs["params"] * runs["tokens"]
     if is_usable(held := cost >= np.quantile(cost, 0.8, method="higher")):
         return held, f"{opening}The {held.sum()} runs with the most compute are held out."
-    return held & False, f"{opening}There are too few runs to test extrapolation."
+    return np.zeros_like(held), f"{opening}There are too few runs to test extrapolation."

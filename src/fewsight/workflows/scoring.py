@@ -82,11 +82,9 @@ class Scorer:
     def validation_accuracy(self, encoder: Encoder | None, protocol: str, task: Task) -> float | None:
         """Of a probe that is fitted without the validation rows. It reads nothing of the test split."""
         part, truth = task.for_validation()
-        return (
-            float((self._predict(_name_of(encoder), protocol, part, 1, 0).labels == truth).mean())
-            if len(truth)
-            else None
-        )
+        if not len(truth):
+            return None
+        return float((self._predict(_name_of(encoder), protocol, part, 1, 0).labels == truth).mean())
 
     def _choose_k(self, name: str, task: Task) -> None:
         accuracies, k = validated_ks(_fair_to_control(name, task)), self.config.k
@@ -223,14 +221,13 @@ def _fair_to_control(name: str, task: Task) -> Task:
         return task
 
     def finished(features: np.ndarray) -> np.ndarray:
-        return (
-            with_reference_distances(task.features, task.labels, features)
-            if name == "classical"
-            else features
-        )
+        if name == "classical":
+            return with_reference_distances(task.features, task.labels, features)
+        return features
 
     training = finished(task.features)
-    mean, scale = training.mean(axis=0), training.std(axis=0) + 1e-8 if name == "classical" else 1
+    mean = training.mean(axis=0)
+    scale = training.std(axis=0) + 1e-8 if name == "classical" else 1
 
     def fair(features: np.ndarray) -> np.ndarray:
         return (finished(features) - mean) / scale

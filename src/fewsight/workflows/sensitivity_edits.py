@@ -110,13 +110,11 @@ class Editor:
         Both donors come from the object's own fold, or the probe would know their backdrops by heart.
         """
         labels, units = self.task.labels, self.task.units
-        found = np.array(
-            [
-                *map_rows(
-                    "Finding objects", lambda row: self._with_mask(row)[1] is not None, range(len(labels))
-                )
-            ]
-        )
+
+        def has_object(row: int) -> bool:
+            return self._with_mask(row)[1] is not None
+
+        found = np.array(list(map_rows("Finding objects", has_object, range(len(labels)))))
         folds = int(np.clip(units_per_class(labels, units)[self.task.scorable].min() // 2, 2, _FOLDS))
         # Images without a backdrop are dealt after the others, so that each fold gets its share of donors.
         assignment = stratified_assignment(labels + ~found * self.task.classes, units, folds, self.task.seed)

@@ -37,11 +37,8 @@ class SklearnEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.device, self.settings = device, settings
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        request, bands, images = (
-            Request.read(overrides=self.settings),
-            parse_bands(self.bands),
-            every_image(X),
-        )
+        request, bands = Request.read(overrides=self.settings), parse_bands(self.bands)
+        images = every_image(X)
         self.encoder_ = fitted_encoder(self.encoder, images, request, bands, self.seed, self.device)[0]
         self._n_features_out = self.encoder_.embed(images.subset([0])).shape[1]
         return self

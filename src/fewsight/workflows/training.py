@@ -113,10 +113,8 @@ class Training:
         keep_freed_memory()
         method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed)
         labels = self.images.codes([] if method.classifier() is None else self.classes)
-        store, scaling = (
-            self.images.store(recipe.views.source_size),
-            input_scaling(self.scaling, recipe.backbone),
-        )
+        store = self.images.store(recipe.views.source_size)
+        scaling = input_scaling(self.scaling, recipe.backbone)
         if isinstance(method, Distil):
             assert self.teacher is not None
             is_bf16 = recipe.optim.precision == "bf16"

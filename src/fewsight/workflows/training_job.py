@@ -156,11 +156,8 @@ class TrainingJob:
         for images in (split.bank, split.test):
             images.with_bands(training.images.bands)
         given = {"data": data, "labelled": labelled, "test": test, "init": init, "teacher": teacher}
-        return (
-            training,
-            split,
-            {name: None if part is None else part.fingerprint() for name, part in given.items()},
-        )
+        fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
+        return training, split, fingerprints
 
     def _train_and_score(
         self,
@@ -172,7 +169,8 @@ class TrainingJob:
         branches: Sequence[Branch],
     ) -> TrainingResult:
         recipe, budget, is_scored = training.recipe(), training.request.budget, bool(len(split.test))
-        scorer, protocols = Scorer(split, recipe.probe, self.seed, training.device), protocols * is_scored
+        scorer = Scorer(split, recipe.probe, self.seed, training.device)
+        protocols = protocols if is_scored else []
         gallery, bands = split.bank if is_scored else training.images, parse_bands(self.bands)
         collector = ExhibitCollector(gallery, split.test, split.classes, training.scaling, bands, self.seed)
 
@@ -209,29 +207,28 @@ class TrainingJob:
         collector.exhibits.save(folder)
         notify_of_overrun(budget, elapsed(), state.seconds)
 
-        rows, ranks, backbone = (
-            [scorer.row(trial) for trial in trials + baselines],
-            collector.effective_ranks,
-            trained.backbone,
-        )
+        rows = [scorer.row(trial) for trial in trials + baselines]
+        ranks, backbone = collector.effective_ranks, trained.backbone
         command, exact_command = self._commands(folder)
         verdict = (
             training_verdict(rows, differences, protocols[0])
             if rows
             else label_free_verdict(ranks, backbone.width)
         )
-        caveat = "The stored encoder is the start, which did better on held-out training labels. " * (
-            kept is start
-        )
+        chosen = describe(recipe, len(training.images), training.device)
+        if kept is start:
+            verdict = (
+                f"The stored encoder is the start, which did better on held-out training labels. {verdict}"
+            )
+            chosen = f"The weights of --init, in place of {chosen}"
         return TrainingResult(
-            summary=caveat + verdict,
+            summary=verdict,
             results=rows,
             differences=differences,
             skipped=split.skipped,
             out=str(folder),
             method=recipe.method,
-            chosen="The weights of --init, in place of " * (kept is start)
-            + describe(recipe, len(training.images), training.device),
+            chosen=chosen,
             parameters=kept.parameter_count,
             steps=state.steps,
             images=len(training.images),

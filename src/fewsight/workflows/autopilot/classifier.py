@@ -58,8 +58,6 @@ def _from_spread_labels(
             f"not use them."
         )
         return None
-    model, every_unit = (
-        fit(np.arange(len(bank)), np.arange(0)),
-        np.append(units, unlabelled.units() + len(bank)),
-    )
+    model = fit(np.arange(len(bank)), np.arange(0))
+    every_unit = np.append(units, unlabelled.units() + len(bank))
     return Classifier.of(model, standing.sharpness, judge.classes, features, every_unit, judge.seed)

@@ -67,17 +67,13 @@ class Closing:
                 rivals += scorer.score(control, DEFAULT_PROTOCOLS)
             notify_of_lookalikes_in_test(bank, test, stable.scaling)
             scorer.write_predictions(folder / "predictions.csv", trials + rivals)
-        rows, differences = (
-            [scorer.row(trial) for trial in trials + rivals],
-            scorer.differences(trials, rivals),
-        )
-        differences[:0] = [
-            scorer.difference(trials[0], rival) for rival in rivals if rival.protocol == "linear"
-        ]
+        rows = [scorer.row(trial) for trial in trials + rivals]
+        differences = [scorer.difference(trials[0], rival) for rival in rivals if rival.protocol == "linear"]
+        differences += scorer.differences(trials, rivals)
         ranks, trained = self._exhibit(scorer, untrained, trials), winner.trained
-        for name in (METRICS, RECIPE, CHECKPOINT) if trained else ():
-            assert trained is not None
-            write_bytes(folder / name, (trained.folder / name).read_bytes())
+        if trained is not None:
+            for name in (METRICS, RECIPE, CHECKPOINT):
+                write_bytes(folder / name, (trained.folder / name).read_bytes())
         return RunResult(
             summary=run_verdict(
                 winner.name, trained is None, rows, differences, ranks, winner.encoder.backbone.width

@@ -121,9 +121,10 @@ def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], 
     own = next(trial for trial in trials if trial.encoder == winner.name)
     verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(permutations, len(trials)))
     finding = "beats shuffled labels" if verdict == "signal" else "cannot be told from luck"
+    adjusted = f", adjusted for {len(trials)} candidates" if len(trials) > 1 else ""
     summary = (
         f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {finding} "
-        f"(p = {p_value(p)}{f', adjusted for {len(trials)} candidates' * (len(trials) > 1)})."
+        f"(p = {p_value(p)}{adjusted})."
     )
     if len(trials) > 1:
         summary += f" {_corrected(trials)}"

@@ -13,6 +13,7 @@ from fewsight.nn.flops import inference_flops
 from fewsight.probes.linear import LinearModel
 from fewsight.reporting.tables import percent
 from fewsight.train.health import DivergedError
+from fewsight.train.loop import METRICS
 from fewsight.workflows.autopilot import policy
 from fewsight.workflows.autopilot.challengers import Stable
 from fewsight.workflows.autopilot.entries import Entry, Judge, Trained
@@ -70,7 +71,7 @@ class Pilot:
         """Of the budget. A count is planned as a nominal time, and never looks at the clock."""
         seconds = self.situation.seconds
         return self.journal.recall(
-            f"left {moment}", lambda: seconds - self.budget.is_time * self.journal.spent()
+            f"left {moment}", lambda: seconds - (self.journal.spent() if self.budget.is_time else 0.0)
         )
 
     def _screen(self) -> Frozen | None:
@@ -139,7 +140,7 @@ class Pilot:
         self, challenger: Challenger, seconds: float, trial: Entry | None, is_trial: bool = False
     ) -> Entry | None:
         kind, source = challenger
-        name = challenger.name + " (trial)" * is_trial
+        name = f"{challenger.name} (trial)" if is_trial else challenger.name
         started, situation, key = self.journal.spent(), self.situation, f"failure of {name}"
         self._trainings += 1
         if failure := self.journal.recall(key, lambda: self._failure(source) if source else ""):
@@ -158,7 +159,7 @@ class Pilot:
         kept_back += situation.embedding_seconds(flops, policy.pool_sample(situation, flops))
         if kind not in ("fine-tuned", "adapted"):
             # Its untrained twin is scored too, and both may be whitened.
-            whitened = 2 * min(situation.pool, IMAGES_TO_WHITEN_ON) * bool(recipe.whiten)
+            whitened = 2 * min(situation.pool, IMAGES_TO_WHITEN_ON) if recipe.whiten else 0
             kept_back += situation.scoring_seconds(flops, bank) + situation.embedding_seconds(flops, whitened)
 
         def seconds_left() -> float:
@@ -183,7 +184,7 @@ class Pilot:
         folder, key = self.folder / CANDIDATES / f"{self._trainings}-{kind}", f"recipe of {name}"
         if key in self.journal.entries:
             training = replace(training, request=Request.read(overrides=self.journal.entries[key]))
-        elif (log := folder / "metrics.jsonl").exists():
+        elif (log := folder / METRICS).exists():
             self.journal.catch_up(_seconds_in(log))
         trainer, recipe, state = training.run(folder, seconds_left)
         self.journal.recall(key, lambda: recipe.model_dump(exclude_none=True))

@@ -130,7 +130,7 @@ def frozen_options(situation: Situation, offers: Sequence[Offer]) -> list[Frozen
             halved += [Frozen(offer, size) for size in sizes if 2 * size <= sizes[0]][:1]
     if not situation.labelled:
         # Nothing could tell them apart, and they would miss any band beyond three.
-        return largest[: situation.bands <= 3]
+        return largest[:1] if situation.bands <= 3 else []
     options, spent = list[Frozen](), 0.0
     for option in largest[:2] + halved[:2] + largest[2:]:
         cost = situation.embedding_seconds(option.flops, situation.screened)

@@ -240,6 +240,9 @@ def _keep(
     method, batch = trainer.method, recipe.optim.batch_size
     encoder = training.encoder("trained", copy.deepcopy(method.encoder()), recipe)
     epochs, exposures = state.done / (len(training.images) // batch), state.done * batch
+    warnings = [*doubts, *state.collapses]
+    if state.skipped:
+        warnings.append(f"{len(state.skipped)} steps were not finite.")
     facts = Exposure.of(len(training.images.distinct_rows()), exposures, vendi_score).model_dump() | {
         "step": state.done,
         "epoch": epochs,
@@ -247,11 +250,7 @@ def _keep(
         "flops": 2 * method.macs() * exposures,
         "proxy_cost": proxy_cost(recipe, method, len(training.images), epochs).cost,
         "seconds": state.seconds,
-        "warnings": [
-            *doubts,
-            *state.collapses,
-            *[f"{len(state.skipped)} steps were not finite."] * bool(state.skipped),
-        ],
+        "warnings": warnings,
     }
     with claim(folder, "encoder", {}):
         encoder.save(folder)

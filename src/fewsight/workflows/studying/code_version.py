@@ -21,7 +21,7 @@ def code_version(method: str) -> str:
 
 @cache
 def _version(kind: type[Method[Any]], with_sgc: bool) -> str:
-    classes = [base for base in kind.__mro__ if issubclass(base, Method)] + [Sgc] * with_sgc
+    classes = [base for base in kind.__mro__ if issubclass(base, Method)] + ([Sgc] if with_sgc else [])
     modules = {base.__module__ for base in classes if base.__module__.startswith(_PARTS)}
     imported = (
         getattr(value, "__module__", None) for name in modules for value in vars(sys.modules[name]).values()

@@ -38,7 +38,9 @@ class Cell:
 
     @property
     def _tuning(self) -> str:
-        return ", to be tuned" if self.is_waiting else f", {self.tuned_text}" * bool(self.tuned)
+        if self.is_waiting:
+            return ", to be tuned"
+        return f", {self.tuned_text}" if self.tuned else ""
 
     @property
     def tuned_text(self) -> str:
@@ -124,13 +126,9 @@ class Roster:
     def finished_job(self, cell: Cell) -> Job | None:
         """The job whose results stand for this cell."""
         status = self.status(cell)[0]
-        return (
-            cell.job
-            if status == "done"
-            else self._earlier(cell)
-            if status == "stale" and self.keeps_stale
-            else None
-        )
+        if status == "done":
+            return cell.job
+        return self._earlier(cell) if status == "stale" and self.keeps_stale else None
 
     def status(self, cell: Cell) -> tuple[Status, str]:
         if cell.plan.missing:

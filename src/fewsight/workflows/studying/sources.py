@@ -35,7 +35,8 @@ class Sources:
             return self._made_folder(name.removeprefix("made:"))
         if (found := self.existing(name)) is None:
             root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
-            raise MissingData(f"{name} is not {'beside the study or ' * bool(self.home)}under {root}.")
+            beside = "beside the study or " if self.home else ""
+            raise MissingData(f"{name} is not {beside}under {root}.")
         return found
 
     def existing(self, name: str) -> Path | None:
@@ -94,11 +95,9 @@ class Sources:
 
     def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageSet]]:
         if (found := self.suite(evaluation)) is None:
-            return [
-                self.split(
-                    evaluation.data or options.data, evaluation.test or options.test * (not evaluation.data)
-                )
-            ]
+            if evaluation.data:
+                return [self.split(evaluation.data, evaluation.test)]
+            return [self.split(options.data, evaluation.test or options.test)]
         if evaluation.data or evaluation.test:
             raise FewsightError("An [[evaluate]] names a suite, and data or a test too. Give each its own.")
         suite, root = found
