@@ -1,5 +1,7 @@
 """The data that a study names: found, loaded once, and split in the same way for every cell."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +22,15 @@ class MissingData(FewsightError):
     def __init__(self, *lines: str) -> None:
         super().__init__("\n".join(lines))
         self.lines = lines
+
+
+@contextmanager
+def noting_missing(missing: list[str]) -> Iterator[None]:
+    """Missing data are listed and planning goes on, so that all of them can be named at once."""
+    try:
+        yield
+    except MissingData as error:
+        missing += error.lines
 
 
 @dataclass

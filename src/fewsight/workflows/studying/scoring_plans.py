@@ -1,0 +1,77 @@
+"""From an ``[[evaluate]]`` table to a scoring that is known to work."""
+
+from collections import Counter
+from typing import Any
+
+from fewsight.core.config import build_config
+from fewsight.core.errors import FewsightError
+from fewsight.probes.split_settings import ProbeConfig
+from fewsight.studies.cells import Scoring, digest
+from fewsight.studies.spec import CellOptions, Evaluation
+from fewsight.workflows.recipe import Recipe
+from fewsight.workflows.scoring import checked_fractions, checked_protocols
+from fewsight.workflows.studying.sources import Sources, noting_missing
+
+
+def plan_scoring(
+    sources: Sources,
+    evaluation: Evaluation,
+    options: CellOptions,
+    recipe: Recipe,
+    settings: dict[str, Any],
+    validates: bool,
+    missing: list[str],
+) -> Scoring:
+    suite, data = None, []
+    with noting_missing(missing):
+        suite = sources.suite(evaluation)
+        for split in sources.scored_splits(evaluation, options):
+            if not len(split.test):
+                raise FewsightError(
+                    f"{split.pool.name} has too few labels to score on. Name labelled data in [[evaluate]]."
+                )
+            data += [
+                split.test.name,
+                *(part.fingerprint() for part in (split.bank, split.validation, split.test)),
+            ]
+    protocols = evaluation.protocol or [suite[0].protocol if suite else recipe.method_type.judged_by]
+    checked_protocols([name for name in protocols if name != "head"])
+    if "head" in protocols and (
+        options.encoder or evaluation.data or suite or not recipe.method_type.needs_labels
+    ):
+        raise FewsightError("The protocol head scores a supervised cell on its own data. Use knn or linear.")
+    layers = [
+        {**suite[0].settings} if suite else {},
+        {key: value for key, value in settings.items() if key.startswith("probe.")},
+    ]
+    probe = build_config(
+        ProbeConfig,
+        *({key.removeprefix("probe."): value for key, value in layer.items()} for layer in layers),
+        evaluation.probe,
+    )
+    whole = {
+        "protocol": tuple(protocols),
+        "probe": probe.model_dump(mode="json", exclude_defaults=True, exclude={"diversity"}),
+    }
+    evaluation = evaluation.model_copy(
+        update=whole | {"label_fractions": tuple(checked_fractions(evaluation.label_fractions))}
+    )
+    key = digest([evaluation.model_dump(exclude={"data", "test", "suite"}), data, validates])
+    return Scoring(key=key, evaluation=evaluation, validates=validates)
+
+
+def check_told_apart(sources: Sources, scorings: list[Scoring], options: CellOptions) -> None:
+    """Scores that the table cannot tell apart would be averaged as if they were seeds."""
+    counts = Counter(
+        (split.test.name, protocol, fraction)
+        for each in (scoring.evaluation for scoring in scorings)
+        for split in sources.scored_splits(each, options)
+        for protocol in each.protocol
+        for fraction in each.label_fractions
+    )
+    if repeated := [key for key, count in counts.items() if count > 1]:
+        name, protocol, _ = repeated[0]
+        raise FewsightError(
+            f"Two [[evaluate]] tables score a set named {name} by {protocol}. Drop one, rename a folder, "
+            "or make their difference an axis."
+        )
