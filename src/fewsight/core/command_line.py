@@ -16,10 +16,12 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
     words = ["fewsight", name, _word(data)]
     for option, value in options.items():
         flag = f"--{option.replace('_', '-')}"
-        for item in (
-            value if isinstance(value, list) and option in ("protocol", "encoder", "branch") else [value]
-        ):
-            words += [flag] * item if isinstance(item, bool) else [] if item is None else [flag, _word(item)]
+        is_repeated = isinstance(value, list) and option in ("protocol", "encoder", "branch")
+        for item in value if is_repeated else [value]:
+            if item is True:
+                words.append(flag)
+            elif item is not None and item is not False:
+                words += [flag, _word(item)]
     for key, value in parse_overrides(settings).items():
         if value is not None:
             words += ["--set", f"{key}={_literal(value)}"]

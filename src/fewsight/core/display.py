@@ -27,7 +27,7 @@ def _filled(record: BaseModel) -> Iterator[tuple[str, Any]]:
 
 def _brief(value: Any, is_whole: bool) -> str:
     if isinstance(value, list | dict):
-        return f"<{len(value):,} item{'s' * (len(value) != 1)}>"
+        return f"<{len(value):,} {'item' if len(value) == 1 else 'items'}>"
     if isinstance(value, BaseModel):
         return f"<{type(value).__name__}>"
     if isinstance(value, int | float) or hasattr(value, "shape"):
@@ -56,7 +56,8 @@ def _text(value: Any) -> str:
 
 
 def _some(shown: list[str], count: int) -> str:
-    return ", ".join(shown) + f" and {count - len(shown):,} more" * (count > len(shown))
+    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    return ", ".join(shown) + more
 
 
 def as_html(result: BaseModel) -> str:
@@ -94,7 +95,7 @@ def _records(rows: Sequence[BaseModel]) -> str:
 
 
 def _more(count: int) -> str:
-    return f"<p>and {count - _MOST_ROWS:,} more</p>" * (count > _MOST_ROWS)
+    return f"<p>and {count - _MOST_ROWS:,} more</p>" if count > _MOST_ROWS else ""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -108,7 +109,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _folded(title: str, content: str, is_open: bool) -> str:
-    return f"<details{' open' * is_open}><summary>{title}</summary>{content}</details>"
+    return f"<details{' open' if is_open else ''}><summary>{title}</summary>{content}</details>"
 
 
 def _escaped(text: str) -> str:

@@ -102,7 +102,9 @@ def _level(
             return clusters
         return without_empty(clusters.centres, *assign(inputs, clusters.centres))
 
-    sampled = min(len(inputs), config.fit_per_cluster * k * may_sample or len(inputs))
+    sampled = len(inputs)
+    if may_sample and config.fit_per_cluster:
+        sampled = min(sampled, config.fit_per_cluster * k)
     clusters = fitted_on(np.sort(rng.permutation(len(inputs))[:sampled]))
     for _ in range(config.resamplings if kept > 1 else 0):
         clusters = fitted_on(np.flatnonzero(ranks_within(clusters.members, clusters.distances) < kept))

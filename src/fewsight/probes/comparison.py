@@ -69,15 +69,12 @@ class Comparison:
 
     def _tested_at_once(self, trial: Trial, shuffles: np.ndarray) -> Trial:
         folds, null = folds_of(self.scheme.assignments[0]), []
-        with progress(
-            f"Shuffling labels: {trial.encoder}, {trial.probe}", len(shuffles) * len(folds)
-        ) as advance:
-            for part in np.array_split(
-                shuffles, min(len(shuffles), 1 + shuffles.size * self.task.classes // _SCORES_AT_ONCE)
-            ):
-                null.append(
-                    macro_auc(trial.validation.linear_scores(folds, part, advance), part, self.task.scorable)
-                )
+        parts = min(len(shuffles), 1 + shuffles.size * self.task.classes // _SCORES_AT_ONCE)
+        title = f"Shuffling labels: {trial.encoder}, {trial.probe}"
+        with progress(title, len(shuffles) * len(folds)) as advance:
+            for part in np.array_split(shuffles, parts):
+                scores = trial.validation.linear_scores(folds, part, advance)
+                null.append(macro_auc(scores, part, self.task.scorable))
         aucs = np.concatenate(null)
         return replace(trial, null=aucs, p=permutation.p_value(trial.statistic, aucs))
 

@@ -21,9 +21,8 @@ def nearest(
     """The cosines and bank rows, both [q, k], of each query's nearest, nearest first."""
     keys, k = _unit_rows(bank), min(k, len(bank))
     found = [_nearest_keys(part, keys, k) for part in _unit_rows(queries).split(chunk or _QUERIES_AT_ONCE)]
-    return torch.cat([cosines for cosines, _ in found]).numpy(), torch.cat(
-        [rows for _, rows in found]
-    ).numpy()
+    cosines, rows = zip(*found, strict=True)
+    return torch.cat(cosines).numpy(), torch.cat(rows).numpy()
 
 
 def _nearest_keys(queries: torch.Tensor, keys: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 from fewsight.core.seeds import numpy_generator
 from fewsight.probes.cross_validation import CrossValidation
 from fewsight.probes.folds import Fold, Scheme, folds_of, unit_table
+from fewsight.probes.task import Task
 from fewsight.stats.score_intervals import Estimate
 
 _SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
@@ -29,21 +30,20 @@ def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
     points: dict[int, CurvePoint] = {}
     for share in _SHARES:
         repeats = [
-            [
-                Fold(
-                    _thinned(
-                        train, task.labels, task.units, share, numpy_generator(task.seed, "curve", r, k)
-                    ),
-                    test,
-                )
-                for k, (train, test) in enumerate(folds_of(assignment))
-            ]
-            for r, assignment in enumerate(scheme.assignments)
+            _thinned_folds(task, assignment, share, r) for r, assignment in enumerate(scheme.assignments)
         ]
         size = float(np.mean([len(fold.train) for folds in repeats for fold in folds]))
         scores = np.stack([validation.scores(folds) for folds in repeats])
         points[round(size)] = CurvePoint(size, task.label_metrics(scores)["balanced_accuracy"])
     return list(points.values())
+
+
+def _thinned_folds(task: Task, assignment: np.ndarray, share: float, repeat: int) -> list[Fold]:
+    folds = []
+    for number, (train, test) in enumerate(folds_of(assignment)):
+        generator = numpy_generator(task.seed, "curve", repeat, number)
+        folds.append(Fold(_thinned(train, task.labels, task.units, share, generator), test))
+    return folds
 
 
 def _thinned(

@@ -43,9 +43,8 @@ class Task:
         cropped = self.cropped
         kept = {"features": self.features[~held], "labels": self.labels[~held], "units": self.units[~held]}
         cropped_kept = cropped and (lambda epoch: cropped(epoch)[~held])
-        return replace(
-            self, queries=self.features[held], cropped=cropped_kept, tuned_on=None, **kept
-        ), self.labels[held]
+        part = replace(self, queries=self.features[held], cropped=cropped_kept, tuned_on=None, **kept)
+        return part, self.labels[held]
 
 
 class Prediction(NamedTuple):
@@ -100,9 +99,8 @@ def _at_best_rate(
 
     def predict(part: Task, tried: tuple[float, ...]) -> np.ndarray:
         settings = (task.classes, tried, epochs, task.config.batch_size, task.seed, task.device)
-        return probe(part.cropped or (lambda _: part.features), part.labels, part.queries, *settings).argmax(
-            axis=-1
-        )
+        features_at = part.cropped or (lambda _: part.features)
+        return probe(features_at, part.labels, part.queries, *settings).argmax(axis=-1)
 
     rate, note = rates[len(rates) // 2], ""
     if len(rates) > 1:

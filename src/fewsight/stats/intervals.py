@@ -64,7 +64,8 @@ def paired_difference(
     half = error * (_Z if typical == 1 else special.stdtrit(len(sizes) + 1, 0.975))
     value = float(gains.mean())
     low, high = max(-1.0, float(centre - half)), min(1.0, float(centre + half))
-    return Interval(value, min(value, low), max(value, high)), _sign_flip_p(totals[(totals != 0) & is_tested])
+    p = _sign_flip_p(totals[totals != 0]) if is_tested else 1.0
+    return Interval(value, min(value, low), max(value, high)), p
 
 
 def _sign_flip_p(totals: np.ndarray) -> float:

@@ -25,7 +25,7 @@ def task_groups(suite: str, categories: Mapping[str, str], scored: Sequence[str]
         due = [task for task, own in categories.items() if category in (own, "")]
         tasks, name = [task for task in due if task in scored], f"{category or suite} mean"
         if tasks:
-            share = f" ({len(tasks)} of {len(due)} tasks)" * (len(tasks) < len(due))
+            share = f" ({len(tasks)} of {len(due)} tasks)" if len(tasks) < len(due) else ""
             yield TaskGroup(name + share, "category" if category else "suite", category or "all", tasks)
         for left_out in tasks if category and len(tasks) > 1 else ():
             others = [task for task in tasks if task != left_out]
@@ -42,7 +42,7 @@ def mean_row(rows: Sequence[RowT], name: str) -> RowT:
     shared = {
         "baseline": sum(each("baseline")) / len(rows) if each("baseline") else None,
         "deviation": deviation_of_mean(each("deviation")) if each("deviation") else None,
-        "note": "leak in a task" * any("leak" in row.note for row in rows),
+        "note": "leak in a task" if any("leak" in row.note for row in rows) else "",
     }
     return rows[0].model_copy(
         update=interval._asdict() | shared | {"dataset": name, "n": sum(each("n")), "p": None}

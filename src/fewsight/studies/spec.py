@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
 from fewsight.core.config import Config, Overrides, flatten, parse_overrides
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import built_in_recipes, read_toml
 from fewsight.core.study_record import LEADING, TRAILING, FigureSpec
@@ -191,8 +191,7 @@ def _with_published(figures: list[Any], source: Any) -> list[Any]:
 
 def checked(kind: type[SpecT], content: Any, what: str) -> SpecT:
     if isinstance(content, Mapping):
-        for key in content.keys() - kind.model_fields.keys():
-            raise unknown_name(f"key of {what.lower()}", key, kind.model_fields)
+        check_known(f"key of {what.lower()}", content, kind.model_fields)
     try:
         return kind.model_validate(content)
     except ValidationError as error:
