@@ -1,6 +1,5 @@
 """Reading recipes, built in or the user's own, and writing the one that a run resolved to."""
 
-import codecs
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -11,14 +10,7 @@ import tomli_w
 
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.files import write_text
-
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from fewsight.core.files import MARKED_ENCODINGS, write_text
 
 
 def built_in_recipes(shelf: str = "") -> list[str]:
@@ -54,7 +46,7 @@ def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict
 def _text(content: bytes) -> str:
     """As any editor saves it. Keys and values are ASCII, so a stray byte is harmless in a comment."""
     encoding = next(
-        (name for mark, name in _MARKED_ENCODINGS.items() if content.startswith(mark)), "utf-8-sig"
+        (name for mark, name in MARKED_ENCODINGS.items() if content.startswith(mark)), "utf-8-sig"
     )
     text = content.decode(encoding, errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -89,7 +89,9 @@ def as_text(value: object) -> str | None:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "replace")
     if isinstance(value, float):
-        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+        if math.isnan(value):
+            return None
+        value = int(value) if value.is_integer() else value
     return None if value is None else str(value).strip() or None
 
 

@@ -45,7 +45,7 @@ class Georeference(Record):
         """Of a raster that starts at this pixel, and whose pixels are each ``step`` of these a side."""
         # Where coordinates name a pixel's centre, a coarser pixel's centre lies further in.
         entries = np.reshape(self.keys[: len(self.keys) // 4 * 4], (-1, 4))[1:].tolist()
-        inset = (step - 1) / 2 * ([_RASTER_TYPE, 0, 1, _PIXEL_IS_POINT] in entries)
+        inset = (step - 1) / 2 if [_RASTER_TYPE, 0, 1, _PIXEL_IS_POINT] in entries else 0.0
         column, row = left + inset, top + inset
         if self.transform is None:
             ties = np.reshape(self.tiepoints, (-1, 6))
@@ -72,4 +72,6 @@ class Georeference(Record):
         tags = [
             (code, "H" if code == _KEYS else "d", len(own), own, True) for code, own in values.items() if own
         ]
-        return tags + [(_TEXT, "s", 0, self.text.encode(), True)] * bool(self.text)
+        if self.text:
+            tags.append((_TEXT, "s", 0, self.text.encode(), True))
+        return tags

@@ -63,7 +63,9 @@ class Raster:
         absent = np.logical_and.reduce([missing[..., band] for band in range(bands.shape[2])])
         if not (self.has_mask and (hidden := values[..., -1] == 0).any()):
             return bands, absent, self.no_data
-        marker = self.no_data if self.no_data is not None else np.nan if values.dtype.kind == "f" else 0
+        marker = self.no_data
+        if marker is None:
+            marker = np.nan if values.dtype.kind == "f" else 0
         return np.where(hidden[..., None], np.array(marker, values.dtype), bands), absent | hidden, marker
 
 

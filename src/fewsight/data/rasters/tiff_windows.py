@@ -46,9 +46,8 @@ class PageWindows:
             start, stop = max(left, x), min(left + width, x + self.columns)
             index, at = (plane * down + row) * across + column, first - top
             for lines in self._lines(index, first - y, last - y):
-                window[at : at + len(lines), start - left : stop - left, plane] = lines[
-                    :, start - x : stop - x
-                ]
+                inside = lines[:, start - x : stop - x]
+                window[at : at + len(lines), start - left : stop - left, plane] = inside
                 at += len(lines)
         return window.reshape(height, width, -1)
 
@@ -67,10 +66,8 @@ class PageWindows:
             source, offset = (
                 (handle, offset) if key.compression == COMPRESSION.NONE else (self._unpack(index), 0)
             )
-            stored, step = (
-                key.dtype.newbyteorder(self.page.parent.byteorder),
-                max(1, _BYTES_AT_ONCE // self._line),
-            )
+            stored = key.dtype.newbyteorder(self.page.parent.byteorder)
+            step = max(1, _BYTES_AT_ONCE // self._line)
             for row in range(first, last, step):
                 source.seek(offset + row * self._line)
                 content = bytearray(source.read(min(step, last - row) * self._line))

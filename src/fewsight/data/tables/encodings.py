@@ -6,12 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from unicodedata import normalize
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from fewsight.core.files import MARKED_ENCODINGS
+
 _LEGACY = (
     *("cp1252", "mac_roman", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
     *("cp932", "gb18030", "cp949", "big5", "cp850"),
@@ -21,7 +17,7 @@ _WESTERN = set("àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÂ
 
 def decode_text(content: bytes, file_names: Callable[[], Iterable[str]]) -> tuple[str, str | None]:
     """The text, and the encoding's name if it had to be guessed. Names on disk help the guess."""
-    for mark, encoding in _MARKS:
+    for mark, encoding in MARKED_ENCODINGS.items():
         if content.startswith(mark):
             return content.decode(encoding, "replace"), None
     for encoding, high_bytes in (("utf-16-le", content[1:200:2]), ("utf-16-be", content[:200:2])):
