@@ -148,7 +148,7 @@ def test_a_queued_job_loads_the_code_and_refuses_it_if_edited(home, monkeypatch,
             ended(key, "")
 
     monkeypatch.setattr("fewsight.workflows.study.check_slurm", lambda: None)
-    monkeypatch.setattr("fewsight.workflows.study.run_on_slurm", queue)
+    monkeypatch.setattr("fewsight.workflows.studying.dispatching.run_on_slurm", queue)
     study = write_study(home, 'plugins = "vicreg.py"\nmethod = "vicreg"\nseeds = [0]\n')
     if is_edited:
         with pytest.raises(FewsightError, match="changed since this cell was planned"):

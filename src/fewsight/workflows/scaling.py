@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import Field
 
 from fewsight.core.config import Config, Overrides, build_config, parse_overrides
-from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_count
 from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
@@ -61,9 +61,7 @@ def scaling(
     """
     config, path = build_config(ScalingSettings, settings), Path(runs).expanduser()
     names = list(dict.fromkeys([law] if isinstance(law, str) else law or ()))
-    for name in names:
-        if name not in LAWS:
-            raise unknown_name("law", name, LAWS)
+    check_known("law", names, LAWS)
     if out is not None:
         check_available(out, "scaling")
     if ((home := path if path.is_dir() else path.parent) / MANIFEST).exists():
@@ -73,9 +71,9 @@ def scaling(
         chosen = {title: str(value) for title, value in parse_overrides(where).items()}
         table = open_table(path / "results.csv" if path.is_dir() else path, chosen)
         if not names and (title_of(table, "loss") or table.has("tokens")) and not table.has("exposures"):
-            names = ["chinchilla", *["data-constrained"] * table.has("unique_tokens")]
+            names = ["chinchilla", "data-constrained"] if table.has("unique_tokens") else ["chinchilla"]
         if not names and table.has("exposures") and not (table.has("vendi") and any(table.texts("vendi"))):
-            names = ["effective-original"] * table.has("unique") + ["compute"]
+            names = ["effective-original", "compute"] if table.has("unique") else ["compute"]
             notify(
                 "No run has a vendi, so the laws that need it are left out. In a study, set probe.diversity."
             )
