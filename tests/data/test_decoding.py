@@ -266,3 +266,10 @@ def test_a_damaged_file_gives_pixels_or_a_reason(tmp_path_factory, kind, edits, 
         assert read_file(str(path)).pixels.ndim == 3
     except Unreadable as reason:
         assert str(reason)
+
+
+def test_without_its_extra_a_heic_photo_names_a_package_that_pip_can_find(tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.data.decoding.files.readable_formats", lambda: ("JPEG", "PNG"))
+    (photo := tmp_path / "photo.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
+    with pytest.raises(Unreadable, match='pip install "pillow-heif'):
+        read_file(str(photo))
