@@ -15,6 +15,8 @@ from fewsight.probes.splits import label_subset
 from fewsight.stats.intervals import Interval, accuracy_interval, paired_difference
 
 _FOLDS, _LEVEL = 5, 0.05
+_LEAST_GAIN = 1e-3
+"""In Brier score. Of two rivals that are both all but perfect, one can be closer on every image."""
 
 
 class Lead(NamedTuple):
@@ -54,7 +56,7 @@ class Standing:
         """Shown: significantly better probabilities on the same images, and no fewer right answers."""
         gain = paired_difference(self.correct, other.correct, self.units)[0]
         closer, p = paired_difference(other.errors, self.errors, self.units)
-        return Lead(gain, p, p < _LEVEL and closer.value > 0 and gain.value >= 0)
+        return Lead(gain, p, p < _LEVEL and closer.value > _LEAST_GAIN and gain.value >= 0)
 
 
 def cross_validated(

@@ -210,7 +210,7 @@ def _summary(result: CurateResult) -> str:
             f"The pool holds {counted(result.duplicates, 'duplicate')} and "
             f"{counted(result.near_duplicates, 'near-duplicate')}."
         )
-    if (score := largest.vendi) is not None:
+    if result.method != "to-label" and (score := largest.vendi) is not None:
         finding = "about as diverse as"
         if score.value > score.random_high + 1e-9:
             finding = "more diverse than"
