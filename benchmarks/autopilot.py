@@ -4,6 +4,7 @@
 drawn by the seed. Results are kept apart by the number of threads, which ``OMP_NUM_THREADS`` can lower.
 """
 
+import shutil
 import statistics
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 import fewsight
-from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_interval
+from benchmarks.harness import RESULTS, Ledger, data_root, timed_command, verdict, with_interval
 from fewsight.core.csv_text import write_csv
 
 JOBS = {
@@ -50,6 +51,8 @@ def measure(job: str, seed: int) -> dict[str, Any]:
         result, seconds = timed_command(
             "run", data, "--test", eurosat / "test", "--out", out, "--seed", seed, *options
         )
+        (RESULTS / "autopilot").mkdir(parents=True, exist_ok=True)
+        shutil.copy(out / "report.html", RESULTS / "autopilot" / f"{job}-{seed}.html")
         scores = {"classifier": result["results"][0]} | (
             knn_with_every_label(out) if "knn" in targets else {}
         )

@@ -102,6 +102,7 @@ def test_chinchilla_is_recovered_despite_an_outlier(tmp_path):
         ("unique,exposures,vendi,score\n1,2,3,good", "row 2 of a.csv, score is 'good'"),
         ("unique,exposures,vendi,score\n0,2,3,.4", "unique is 0"),
         ("unique,exposures,vendi,score", "0 runs"),
+        ('unique,exposures,vendi,score\n1,"1,500M",3,.4', "thousands or decimals"),
         ("", "is empty"),
     ],
 )

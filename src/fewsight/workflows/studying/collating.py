@@ -28,6 +28,10 @@ class _Scored(NamedTuple):
     units: np.ndarray | None
 
 
+_ByKey = dict[tuple[Any, ...], _Scored]
+"""By data set, protocol, metric and label fraction; and by encoder, where a cell has several."""
+
+
 @dataclass
 class Collator:
     roster: Roster
@@ -77,45 +81,23 @@ class Collator:
         for warning in stored.facts.get("warnings", ()):
             notify(warning if job.options.task != "pretrain" else f"{cell.name}: {warning}")
         facts = {name: stored.facts.get(name) for name in COSTS} | {"point": point}
-        gains = {key: _gain(each, theirs.get(key)) for key, each in own.items()}
-        rows = [
-            (each.row, gains[key], "task", stored.categories.get(each.row.dataset, ""))
-            for key, each in own.items()
-        ]
-        scored = list(dict.fromkeys(key[0] for key in own))
-        for group in task_groups(stored.suite, stored.categories, scored) if stored.suite else ():
-            for kind in dict.fromkeys(key[1:] for key in own):
-                keys = [(task, *kind) for task in group.tasks]
-                paired = [gain for key in keys if (gain := gains[key])]
-                mean = mean_over_sets(paired) if len(paired) == len(keys) else None
-                rows.append(
-                    (mean_row([own[key].row for key in keys], group.name), mean, group.part, group.category)
-                )
-        evaluation = job.scorings[place].evaluation
-        may_lead = (
-            not place and facts["exposures"] and not job.options.baseline and job.key not in self._headlined
-        )
-        may_lead = may_lead and (point == END or point.startswith("branch-"))
-        for row, gain, part, category in rows:
-            fields = row.model_dump(exclude={"encoder"} if job.options.task == "pretrain" else None)
+        evaluation, is_pretraining = job.scorings[place].evaluation, job.options.task == "pretrain"
+        is_finished = point == END or point.startswith("branch-")
+        is_own_run = facts["exposures"] and not job.options.baseline and job.key not in self._headlined
+        for row, gain, part, category in _with_means(stored, own, theirs):
             is_main = (
-                part == ("suite" if stored.suite else "task") and row.protocol in evaluation.protocol[:1]
+                part == ("suite" if stored.suite else "task")
+                and row.protocol in evaluation.protocol[:1]
+                and (row.protocol == "head" or row.label_fraction == evaluation.label_fractions[-1])
             )
-            is_main = is_main and (
-                row.protocol == "head" or row.label_fraction == evaluation.label_fractions[-1]
-            )
-            fields |= {"part": part, "category": category, "headline": bool(may_lead and is_main)}
-            yield (
-                facts
-                | fields
-                | (
-                    dict(zip(("gain", "gain_low", "gain_high"), gain, strict=True), versus=versus)
-                    if gain
-                    else {}
-                )
-            )
+            fields = facts | row.model_dump(exclude={"encoder"} if is_pretraining else None)
+            fields |= {"part": part, "category": category}
+            fields["headline"] = bool(not place and is_own_run and is_finished and is_main)
+            if gain:
+                fields |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high, "versus": versus}
+            yield fields
 
-    def _read(self, job: Job, point: str, scoring: Scoring) -> tuple[Scores, dict[tuple[Any, ...], _Scored]]:
+    def _read(self, job: Job, point: str, scoring: Scoring) -> tuple[Scores, _ByKey]:
         path = self.roster.cell_folder(job).scores(point, scoring)
         stored, arrays, found = read_record(path, Scores), {}, {}
         if job.options.task == "pretrain":
@@ -129,7 +111,13 @@ class Collator:
         for index, score in enumerate(stored.scores):
             row = score.row
             if score.k is None or score.k == self._k(scoring, row.dataset):
-                key = (row.dataset, row.protocol, row.metric, row.label_fraction, row.encoder * (not arrays))
+                key = (
+                    row.dataset,
+                    row.protocol,
+                    row.metric,
+                    row.label_fraction,
+                    "" if arrays else row.encoder,
+                )
                 found[key] = _Scored(row, arrays.get(f"correct {index}"), arrays.get(f"units {row.dataset}"))
         return stored, found
 
@@ -146,7 +134,7 @@ class Collator:
             self._ks[scoring.key, dataset] = best.k or 0
         return self._ks[scoring.key, dataset]
 
-    def _reference(self, cell: Cell, point: str, place: int) -> tuple[str, dict[tuple[Any, ...], _Scored]]:
+    def _reference(self, cell: Cell, point: str, place: int) -> tuple[str, _ByKey]:
         """The scores of the arm that differs only in what ``versus`` names, with the same seeds."""
         experiment = cell.arm.experiment
         rule = experiment.versus or {axis: values[0] for axis, values in list(experiment.axes.items())[:1]}
@@ -173,6 +161,22 @@ class Collator:
                 versus = " ".join(f"{axis}={wanted[axis]}" for axis in rule)
                 return versus, self._read(job, point, cell.job.scorings[place])[1]
         return "", {}
+
+
+def _with_means(
+    stored: Scores, own: _ByKey, theirs: _ByKey
+) -> Iterator[tuple[ResultRow, Interval | None, str, str]]:
+    """Each score with its gain, part and category: those of the tasks, then a suite's means."""
+    gains = {key: _gain(each, theirs.get(key)) for key, each in own.items()}
+    for key, each in own.items():
+        yield each.row, gains[key], "task", stored.categories.get(each.row.dataset, "")
+    scored = list(dict.fromkeys(key[0] for key in own))
+    for group in task_groups(stored.suite, stored.categories, scored) if stored.suite else ():
+        for kind in dict.fromkeys(key[1:] for key in own):
+            keys = [(task, *kind) for task in group.tasks]
+            paired = [gain for key in keys if (gain := gains[key])]
+            mean = mean_over_sets(paired) if len(paired) == len(keys) else None
+            yield mean_row([own[key].row for key in keys], group.name), mean, group.part, group.category
 
 
 def _gain(ours: _Scored, theirs: _Scored | None) -> Interval | None:
