@@ -25,8 +25,8 @@ _VIT_KEYS = {
     for name in BackboneConfig.model_fields.keys() - _SHARED_BY_BACKBONES - {"stages", "name"}
 }
 _STEPS_UNTIL_TIMED = 1000
-# Token values that one piece of a batch may hold: in a CPU's cache, or in an accelerator's memory.
-_VALUES_IN_A_PIECE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**25}
+# The size of the tokens that one piece of a batch may hold: in a CPU's cache, or in an accelerator's memory.
+_BYTES_IN_A_PIECE = {"cpu": 2**21, "mps": 2**25, "cuda": 2**26}
 
 
 def resolve(
@@ -134,13 +134,8 @@ def _pieces(recipe: Recipe, facts: DataFacts, device: torch.device) -> int:
     if coupling or asked:
         return max(1, asked)
     tokens = sum(recipe.backbone.token_grid(view.output_size) ** 2 for view in method.views)
-    pieces = (
-        recipe.optim.batch_size
-        // team.size()
-        * tokens
-        * method.student.width
-        // _VALUES_IN_A_PIECE[device.type]
-    )
+    values = recipe.optim.batch_size // team.size() * tokens * method.student.width
+    pieces = values * (2 if _precision(recipe, device) == "bf16" else 4) // _BYTES_IN_A_PIECE[device.type]
     return min(max(1, pieces), recipe.optim.batch_size)
 
 

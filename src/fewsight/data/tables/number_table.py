@@ -77,7 +77,8 @@ class NumberTable:
             if re.fullmatch(r"[1-9]\d{0,2},\d{3}[kmbg]", cell):
                 raise FewsightError(
                     f"In row {self.rows[place].number} of {self.name}, the comma of "
-                    f"'{self.texts(title)[place]}' could part thousands or decimals. Leave it out, or write a point."
+                    f"'{self.texts(title)[place]}' could part thousands or decimals. "
+                    "Leave it out, or write a point."
                 )
             if not _NOTHING.fullmatch(cell):
                 values[place] = _number(cell, grouping)
