@@ -85,6 +85,12 @@ def test_an_arm_without_the_axis_is_a_level_and_a_baseline_of_another_protocol_i
     ]
 
 
+def test_a_baseline_that_varies_along_x_is_a_series_with_its_name():
+    table = [*GRID, *rows(0.5, "", "250", encoder="untrained")]
+    (panel,) = view_of(table, x="subset", series=["views.local_crops"]).panels
+    assert list(panel.series) == ["local crops 0", "local crops 6", "untrained"]
+
+
 def test_a_figure_without_finished_cells_says_so():
     view = view_of(GRID, x="subset", where={"protocol": "attentive"})
     assert (drawn(view), score_tables(view), view.caption) == ([], [], "No finished cell has these scores.")

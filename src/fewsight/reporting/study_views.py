@@ -118,7 +118,9 @@ def _panel(
     )
     for row in rows:
         point = score_point(row, spec.y, as_text(row[spec.x]))
-        panel.series.setdefault(label(row, series), []).append(
+        # A baseline has none of the arms' axes, so only its own name tells it from them.
+        is_named = row["encoder"] == "trained" or "encoder" in (spec.x, *series, *spec.panels)
+        panel.series.setdefault(label(row, series if is_named else ["encoder", *series]), []).append(
             point._replace(has_fewer_seeds=has_seeds and row["seeds"] == 1)
         )
     # Baselines of several experiments are the same cells.

@@ -48,7 +48,7 @@ def embed(
 ) -> Embedding:
     """Features of ``data``, also written to the ``.npz`` file ``out`` if given.
 
-    ``precision`` ``bf16`` is about twice as fast where the hardware has it, and a few percent off.
+    ``precision`` ``bf16`` is faster where the hardware has it, and a few percent off.
     ``recipe`` and ``settings`` give the backbone of ``random``.
     """
     if precision not in ("fp32", "bf16"):

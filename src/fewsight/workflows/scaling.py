@@ -167,7 +167,7 @@ def _summary(fits: Sequence[Fit], baseline: Fit | None, split: str) -> str:
     found, on = best.test or best.agreement, "held-out" if tested else "fitted"
     sentence = (
         f"On the {found.runs} {on} runs, the {best.law} law "
-        f"{'predicts best, with' if len(fits) > 1 else 'has'} an MSE of {found.mse:.2g} (95% interval "
+        f"{'does best, with' if len(fits) > 1 else 'has'} an MSE of {found.mse:.2g} (95% interval "
         f"{found.mse_low:.2g} to {found.mse_high:.2g}), against {found.baseline_mse:.2g} for always "
         f"predicting the mean"
     )

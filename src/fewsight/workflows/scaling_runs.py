@@ -148,9 +148,12 @@ def extrapolation_split(
 ) -> tuple[np.ndarray, str]:
     """[n] bool, and how it was chosen: the paper's rule where it can be used, or else the costliest runs."""
 
+    # A grid has few budgets, and the baseline's want of them should not keep the others from being tested.
+    rivals = [law for law in laws if law.name != "compute"] or laws
+
     def is_usable(held: np.ndarray) -> bool:
         kept = rows_of(runs, ~held)
-        is_enough = (can_fit(law, kept) and (~held).sum() > settings_needed(law) for law in laws)
+        is_enough = (can_fit(law, kept) and (~held).sum() > settings_needed(law) for law in rivals)
         return held.sum() >= _FEWEST_HELD_OUT and all(is_enough)
 
     opening = ""
