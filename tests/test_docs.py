@@ -24,9 +24,8 @@ def test_every_recipe_and_key_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        headings = re.findall(
-            r"^#+ (.*)", (page.parent / (file or page.name)).read_text("utf-8"), re.MULTILINE
-        )
+        target = (page.parent / (file or page.name)).read_text("utf-8", errors="replace")
+        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         assert anchor in [
             "",
             *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings),
