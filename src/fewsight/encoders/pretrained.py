@@ -20,6 +20,7 @@ from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pooling_suffix import split_pooling
 from fewsight.encoders.pretrained_parts import Parts, pool
 from fewsight.encoders.pretrained_source import explained, find_source
+from fewsight.nn.lanes import in_lanes
 from fewsight.nn.vit import VisionTransformer
 
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
@@ -92,21 +93,29 @@ class PretrainedEncoder:
     def _run(self, images: ImageSet, network: Callable[..., Tensor]) -> np.ndarray:
         size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH[self.device.type]))
         dtype = next(self.backbone.parameters()).dtype
+
+        def read(start: int) -> list[Image.Image]:
+            rows = range(start, min(start + size, len(images)))
+            return [Image.fromarray(to_rgb8(images.read(row), self.scaling, self.bands)) for row in rows]
+
+        @torch.inference_mode()
+        def encode(pictures: list[Image.Image]) -> np.ndarray:
+            inputs = {
+                key: value.to(self.device, dtype if value.is_floating_point() else None)
+                for key, value in self.preprocessing.apply(pictures).items()
+            }
+            # A copy, or each class token would keep its whole batch of tokens alive.
+            return network(**inputs).float().cpu().numpy().copy()
+
+        # Other libraries' models may change themselves as they run, and in float32 lanes are slower.
+        is_own = isinstance(self.backbone.model, VisionTransformer)
+        spread = in_lanes if is_own and self.device.type == "cpu" and dtype == torch.bfloat16 else map
         keep_freed_memory()
         batches = []
-        with torch.inference_mode(), progress(f"Embedding with {self.name}", len(images)) as advance:
-            for start in range(0, len(images), size):
-                rows = range(start, min(start + size, len(images)))
-                pictures = [
-                    Image.fromarray(to_rgb8(images.read(row), self.scaling, self.bands)) for row in rows
-                ]
-                inputs = {
-                    key: value.to(self.device, dtype if value.is_floating_point() else None)
-                    for key, value in self.preprocessing.apply(pictures).items()
-                }
-                # A copy, or each class token would keep its whole batch of tokens alive.
-                batches.append(network(**inputs).float().cpu().numpy().copy())
-                advance(len(rows))
+        with progress(f"Embedding with {self.name}", len(images)) as advance:
+            for batch in spread(encode, map(read, range(0, len(images), size))):
+                batches.append(batch)
+                advance(len(batch))
         return np.concatenate(batches)
 
 
