@@ -47,7 +47,7 @@ def ours(name: str) -> dict[str, Any]:
 def rival(name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         split = split_data(load_images(data_for(name, Path(scratch))), None, None, 0.2, seed=0)
-    encoder = load_pretrained("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool))
+    encoder = load_pretrained("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool), by_own_vit=False)
     with torch.autocast("cpu", enabled=has_fast_bf16(torch.device("cpu"))):
         bank, test = encoder.embed(split.bank), encoder.embed(split.test)
     model = fit_linear(bank, split.bank.codes(split.classes), len(split.classes), split.bank.units(), 0)

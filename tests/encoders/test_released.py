@@ -5,7 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fewsight import FewsightError
+from fewsight import FewsightError, embed
 from fewsight.data.loading import load_images
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pretrained import load_pretrained
@@ -13,13 +13,14 @@ from fewsight.encoders.released import Released
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.timm_net import plain_vit_settings
+from fewsight.nn.vit import VisionTransformer
 from tests.released_models import save_released
 
 CPU = torch.device("cpu")
 
 
-def noise(bands=3, side=32):
-    return np.random.default_rng(0).integers(256, size=(4, side, side, bands), dtype=np.uint8)
+def noise(bands=3, side=32, count=4):
+    return np.random.default_rng(0).integers(256, size=(count, side, side, bands), dtype=np.uint8)
 
 
 def ours(name, pixels, size=32, bands=None):
@@ -29,13 +30,37 @@ def ours(name, pixels, size=32, bands=None):
 
 def theirs(name, pixels):
     images = load_images(pixels)
-    return load_pretrained(name, scaling=PixelScaling.fit(images)).embed(images)
+    return load_pretrained(name, scaling=PixelScaling.fit(images), by_own_vit=False).embed(images)
 
 
 @pytest.mark.parametrize("family", ["dinov2", "registers", "vit", "mae", "timm"])
 def test_our_backbone_gives_the_librarys_features(family, tmp_path):
     name = save_released(tmp_path, family)
     np.testing.assert_allclose(ours(name, noise()), theirs(name, noise()), atol=1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+@pytest.mark.parametrize("family", ["dinov2", "registers", "vit", "mae"])
+def test_a_frozen_model_run_by_our_vit_gives_the_librarys_features(family, pooling, tmp_path):
+    name, pixels = f"{save_released(tmp_path, family)}@{pooling}", noise(side=45)
+    images = load_images(pixels)
+    encoder = load_pretrained(name, scaling=PixelScaling.fit(images))
+    assert isinstance(encoder.backbone.model, VisionTransformer)
+    np.testing.assert_allclose(encoder.embed(images), theirs(name, pixels), atol=1e-4)
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize("family", ["dinov2", "timm"])
+def test_bf16_features_are_near_in_order_and_cached_apart(family, is_fast, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.encoders.pretrained.has_fast_bf16", lambda _: is_fast)
+    name, pixels = save_released(tmp_path, family), noise(count=35)
+    rough, exact = (embed(pixels, name, precision=each, device="cpu") for each in ("bf16", "fp32"))
+    np.testing.assert_allclose(exact.features, theirs(name, pixels), atol=1e-4)
+    distances = np.linalg.norm(rough.features[:, None] - exact.features, axis=2)
+    assert list(distances.argmin(axis=1)) == list(range(35))
+    assert (distances.diagonal() < 0.05 * np.linalg.norm(exact.features, axis=1)).all()
+    assert distances.diagonal().any() == is_fast
+    assert any("runs in fp32" in notice for notice in rough.notices) != is_fast
 
 
 @pytest.mark.parametrize("family", ["dinov2", "registers", "vit"])
@@ -92,7 +117,7 @@ def test_only_plain_timm_vits_become_ours():
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "facebook/vit-mae-base", "timm/resnet18.a1_in1k"])
 def test_real_weights_give_their_librarys_features(name):
     scaling, batch = PixelScaling.fit(load_images(noise())), torch.randn(1, 3, 224, 224)
-    hidden = load_pretrained(name, scaling=scaling).backbone(batch)
+    hidden = load_pretrained(name, scaling=scaling, by_own_vit=False).backbone(batch)
     with torch.no_grad():
         found = Released.open(name).encoder(224, scaling, None, CPU).pooled(batch)
     torch.testing.assert_close(found, hidden.head if hidden.cls is None else hidden.cls, atol=1e-4, rtol=1e-4)
