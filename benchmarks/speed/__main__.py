@@ -13,7 +13,7 @@ from benchmarks.harness import Ledger, data_root, verdict
 from benchmarks.speed.sides import Side, matrix_ceiling
 from benchmarks.speed.works import WORKS
 
-TURNS = 3
+TURNS = 5
 
 
 def best_options(name: str) -> dict[str, Any]:

@@ -209,8 +209,8 @@ WORKS: dict[str, Any] = {
     "dino-small": _small("dino", _LIGHTLYS_HEAD),
     "mae": _vit_tiny(1.3, "mae", "mae-imagenet", 15, _MAE),
     "ibot": _vit_tiny(1.3, "ibot", "ibot-imagenet", 8, _IBOT),
-    "embed": Embed(1.2, QUICKEST, 1000, _EMBED),
-    "embed-fp32": Embed(1.2, "fp32", 200, _EMBED),
+    "embed": Embed(1.2, QUICKEST, 600, _EMBED),
+    "embed-fp32": Embed(1.2, "fp32", 160, _EMBED),
     "linear-probe": LinearProbe(),
     "knn": Knn(),
 }
