@@ -188,15 +188,19 @@ def test_changing_the_test_labels_changes_no_weight_and_no_prediction(class_fold
 
 _KILLED_IN_MID_WRITE = """
 import os, sys
-from pathlib import Path
+from contextlib import contextmanager
 from fewsight.cli.app import main
-write, saved = Path.write_bytes, []
-def die_at_step_seven(path, content):
+from fewsight.nn import weights
+atomic_path, saved = weights.atomic_path, []
+@contextmanager
+def die_at_step_seven(path):
     saved.extend([path] * ("checkpoint" in path.name))
-    write(path, content[: len(content) // 2] if len(saved) == 7 else content)
-    if len(saved) == 7:
-        os._exit(9)
-Path.write_bytes = die_at_step_seven
+    with atomic_path(path) as scratch:
+        yield scratch
+        if len(saved) == 7:
+            os.truncate(scratch, scratch.stat().st_size // 2)
+            os._exit(9)
+weights.atomic_path = die_at_step_seven
 main(sys.argv[1:])
 """
 

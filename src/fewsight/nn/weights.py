@@ -7,18 +7,54 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import nn
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import write_bytes
+from fewsight.core.files import atomic_path
 
 _KEY = "fewsight"
+_TYPE_NAMES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], description: Mapping[str, Any]) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, save(plain, {_KEY: json.dumps(description)}))
+    """One tensor at a time.
+
+    The library's ``save`` holds two copies of them all, and its ``save_file`` makes a file that only its
+    owner can read.
+    """
+    # The widest come first, so that every tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    entries: dict[str, Any] = {"__metadata__": {_KEY: json.dumps(description)}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        if tensor.dtype not in _TYPE_NAMES:
+            raise FewsightError(f"{name} cannot be saved, because it is a {tensor.dtype}. Make it a float32.")
+        start, end = end, end + tensor.nbytes
+        entries[name] = {
+            "dtype": _TYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            file.write(_bytes_of(tensors[name]))
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    values.view(tensor.shape).copy_(tensor.detach())
+    return values.view(torch.uint8).numpy().data
 
 
 def read_tensors(path: Path, fix: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
