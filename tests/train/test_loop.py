@@ -41,6 +41,31 @@ def test_repeated_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(tmp_p
     assert {tensor.item() for name, tensor in weights(tmp_path).items() if name.endswith("/step")} == {3}
 
 
+@pytest.mark.parametrize(
+    ("asked", "seconds_to_save", "expected"),
+    [(None, 0.1, [3, 6, 9, 12]), (None, 0.9, [3, 9, 12]), (30, 0.9, [4, 8, 12])],
+)
+def test_slow_checkpoints_are_rarer_unless_their_gap_is_set(
+    asked, seconds_to_save, expected, tmp_path, monkeypatch
+):
+    (trainer, timeline), now, saved = make_trainer("mae", budget="12steps"), [0.0], []
+    step = trainer.step
+
+    def slow_step(clock):
+        now[0] += 10.5
+        return step(clock)
+
+    def slow_save(folder, trainer, state):
+        now[0] += seconds_to_save
+        saved.append(state.done)
+
+    monkeypatch.setattr(trainer, "step", slow_step)
+    monkeypatch.setattr(loop, "save_checkpoint", slow_save)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    loop.train(trainer, timeline, tmp_path, loop.SpeedConfig(checkpoint_seconds=asked))
+    assert saved == expected
+
+
 def test_a_run_of_only_bad_steps_is_no_success(tmp_path, monkeypatch):
     poison(monkeypatch, range(2))
     with pytest.raises(FewsightError, match="not finite"):

@@ -25,15 +25,21 @@ from fewsight.train.step import Trainer
 from fewsight.train.tensorboard import tensorboard_log
 
 METRICS = "metrics.jsonl"
+_LEAST_CHECKPOINT_GAP, _SHARE_FOR_SAVING = 20.0, 0.02
 
 
 class SpeedConfig(Config):
     """Settings that change nothing but rounding, and so may differ when a run carries on."""
 
-    checkpoint_seconds: float = Field(20.0, ge=0)
+    checkpoint_seconds: float | None = Field(None, ge=0)
     compile: Compilation = "off"
     """``on`` uses ``torch.compile``, and ``graphs`` adds CUDA graphs, which suit small networks."""
     tensorboard: bool = False
+
+    def checkpoint_gap(self, seconds_to_save: float) -> float:
+        if self.checkpoint_seconds is not None:
+            return self.checkpoint_seconds
+        return max(_LEAST_CHECKPOINT_GAP, seconds_to_save / _SHARE_FOR_SAVING)
 
 
 class Milestone(NamedTuple):
@@ -63,7 +69,7 @@ def train(
         trainer.prepare()
     ahead = None
     pacer = None if seconds is None else Pacer(seconds, state.done, state.seconds)
-    started, saved_at = time.monotonic() - state.seconds, time.monotonic()
+    started, due_at = time.monotonic() - state.seconds, time.monotonic() + speed.checkpoint_gap(0)
     with (
         _metrics_log(folder / METRICS, state) as log,
         tensorboard_log(folder, speed.tensorboard, state.done) as show,
@@ -71,7 +77,7 @@ def train(
         progress("Training", state.steps, state.done) as advance,
     ):
         while state.done < state.steps:
-            is_due = time.monotonic() - saved_at >= speed.checkpoint_seconds or interrupted.is_set()
+            is_due = time.monotonic() >= due_at or interrupted.is_set()
             if trainer.runs_ahead:
                 # The device is kept one step ahead of what is read, except where its weights are needed.
                 read = ahead or trainer.launch(timeline.at(state.done))
@@ -97,8 +103,9 @@ def train(
                 state.steps, state.replanned = timeline.steps, list(timeline.replanned)
             advance(1, state.steps)
             if ahead is None and ((is_due and metrics) or state.done == state.steps or interrupted.is_set()):
+                saving_since = time.monotonic()
                 _save(folder, trainer, state)
-                saved_at = time.monotonic()
+                due_at = time.monotonic() + speed.checkpoint_gap(time.monotonic() - saving_since)
                 if interrupted.is_set():
                     say(f"Saved step {state.done} of {state.steps}.")
                     raise KeyboardInterrupt
