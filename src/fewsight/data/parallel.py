@@ -2,15 +2,14 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import TypeVar
 
 import numpy as np
 
 from fewsight.core.messages import progress
+from fewsight.core.threads import map_in_threads
 
 T = TypeVar("T")
 
@@ -53,13 +52,4 @@ def _in_threads(work: Callable[[int], T], rows: Sequence[int] | np.ndarray) -> I
     def task(start: int) -> list[T]:
         return [work(int(row)) for row in rows[start : start + step]]
 
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[list[T]]] = deque()
-    try:
-        for start in range(0, len(rows), step):
-            pending.append(pool.submit(task, start))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return map_in_threads(task, range(0, len(rows), step), threads, ahead=2 * threads)

@@ -4,13 +4,13 @@ Threads that share one batch wait for each other after every operation, and for 
 """
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+from fewsight.core.threads import map_in_threads
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -23,8 +23,7 @@ def in_lanes(work: Callable[[A], B], batches: Iterable[A]) -> Iterator[B]:
     threads = torch.get_num_threads()
     # Elsewhere, OpenMP's limit may hold for the whole process and not for one thread.
     if sys.platform != "linux" or threads % _LANES:
-        yield from map(work, batches)
-        return
+        return map(work, batches)
     openmp = ThreadpoolController().select(user_api="openmp")
 
     def narrow() -> None:
@@ -32,13 +31,4 @@ def in_lanes(work: Callable[[A], B], batches: Iterable[A]) -> Iterator[B]:
         torch.get_num_threads()
         openmp.limit(limits=threads // _LANES)
 
-    lanes = ThreadPoolExecutor(_LANES, initializer=narrow)
-    pending: deque[Future[B]] = deque()
-    try:
-        for batch in batches:
-            pending.append(lanes.submit(work, batch))
-            if len(pending) > _LANES:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    finally:
-        lanes.shutdown(cancel_futures=True)
+    return map_in_threads(work, batches, _LANES, ahead=_LANES, initializer=narrow)
