@@ -1,6 +1,7 @@
 """Makes a tiny sample of every stored format: `python -m tests.stored.make`.
 
-Run it once for each release, and keep the earlier archives: every one of them has to go on opening.
+Run it once, with the source of the release's own commit, and then raise the version. It never replaces an
+archive, as every one of them has to go on opening.
 """
 
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 import fewsight
 from fewsight.train.step import Trainer
@@ -27,6 +28,8 @@ _NET |= {"optim.precision": "fp32", "optim.name": "adamw"}
 _DINO = _NET | {"dino.prototypes": 8, "dino.hidden": [8], "dino.bottleneck": 4}
 _PRETRAIN = {"method": "dino", "budget": "4steps", "device": "cpu"}
 _PRETRAIN["settings"] = _DINO | {"speed.checkpoint_seconds": 1e-9}
+_RUN = {"budget": "4steps", "from_scratch": True, "device": "cpu"}
+_RUN["settings"] = _NET | {"simclr.hidden": [8], "simclr.outputs": 8, "speed.checkpoint_seconds": 1e-9}
 _STUDY = """
 data = "images"
 method = "simclr"
@@ -40,7 +43,7 @@ axes."simclr.temperature" = [0.1, 0.5]
 _DRAWN_AGAIN = ("*.html", "*.svg", "*.pdf", "figures/*", "tables/*", ".lock", "log.txt", "*.previous")
 
 
-def _stopped_halfway():
+def _stop_halfway(command, out, options):
     backward = Trainer.backward
 
     def stopping(self, batch, clock):
@@ -49,15 +52,29 @@ def _stopped_halfway():
         return backward(self, batch, clock)
 
     with patch.object(Trainer, "backward", stopping), suppress(KeyboardInterrupt):
-        fewsight.pretrain("images", "stopped", **_PRETRAIN)
+        command("images", out, **options)
+
+
+def _write_profiled_images():
+    """Images whose colour profile swaps red and green, so that converting it changes every pixel."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"####").replace(b"gXYZ", b"rXYZ").replace(b"####", b"gXYZ")
+    for file in write_class_folders(Path("profiled"), per_class=4, side=16, seed=1).rglob("*.png"):
+        Image.open(file).copy().save(file, icc_profile=profile)
+
+
+def _predicted(folder, data):
+    return [[each.label, each.probability] for each in fewsight.predict(folder, data).predictions]
 
 
 def _encoders_and_classifiers():
     write_class_folders(Path("images"), per_class=8, side=16)
-    _stopped_halfway()
+    _write_profiled_images()
+    _stop_halfway(fewsight.pretrain, "stopped", _PRETRAIN)
+    _stop_halfway(fewsight.run, "stopped-run", _RUN)
     fewsight.pretrain("images", "pretrain", **_PRETRAIN)
-    settings = _NET | {"simclr.hidden": [8], "simclr.outputs": 8}
-    fewsight.run("images", "run", budget="4steps", from_scratch=True, device="cpu", settings=settings)
+    fewsight.run("images", "run", **_RUN)
+    fewsight.run("profiled", "profiled-run", **_RUN)
     for file in Path().glob("*/exhibits.npz"):
         # The report's pictures are enlarged for showing, and would be most of the archive.
         arrays = {
@@ -68,11 +85,14 @@ def _encoders_and_classifiers():
     fewsight.sensitivity("images", encoder="pretrain", edit="spots", label="ash", out="sensitivity")
     fewsight.embed("images", "pretrain", "features.npz")
     np.savez("features.npz", **dict(np.load("features.npz")) | {"root": np.array("images/")})
-    predicted = {folder: fewsight.predict(folder, "images").predictions for folder in ("run", "compare")}
+    fewsight.predict("run", "images", out="predictions.csv")
+    fewsight.export("run", "export")
     return {
         "pretrain": _PRETRAIN,
-        "predictions": {
-            name: [[each.label, each.probability] for each in rows] for name, rows in predicted.items()
+        "run": _RUN,
+        "predictions": {folder: _predicted(folder, "images") for folder in ("run", "compare")},
+        "predictions of profiled": {
+            folder: _predicted(folder, "profiled") for folder in ("run", "compare", "profiled-run")
         },
     }
 
@@ -98,7 +118,7 @@ def make(archive, parts=(_encoders_and_classifiers, _subsets_and_studies)):
             expected |= part()
         Path("expected.json").write_text(json.dumps(expected))
         shutil.rmtree("cache")
-        with zipfile.ZipFile(archive, "w") as stored:
+        with zipfile.ZipFile(archive, "x") as stored:
             for file in sorted(filter(Path.is_file, Path().rglob("*"))):
                 if not any(map(file.match, _DRAWN_AGAIN)):
                     content = file.read_bytes()

@@ -27,8 +27,10 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def test_this_release_has_a_sample_and_none_names_a_machine():
-    assert fewsight.__version__ in [archive.stem for archive in ARCHIVES]
+def test_every_past_release_has_a_sample_and_none_names_a_machine():
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
+    past_releases = set(re.findall(r"^## (\d\S*)", changelog, re.MULTILINE)) - {fewsight.__version__}
+    assert past_releases and past_releases == {archive.stem for archive in ARCHIVES}
     for archive in ARCHIVES:
         with zipfile.ZipFile(archive) as stored:
             content = b"".join(map(stored.read, stored.namelist())).replace(b"\0", b"")
@@ -68,13 +70,43 @@ def test_a_classifier_predicts_as_it_did(expected, folder):
     assert [each.probability for each in predictions] == pytest.approx(probabilities, abs=5e-3)
 
 
+@pytest.mark.parametrize("folder", ["run", "compare", "profiled-run"])
+def test_a_classifier_reads_colour_profiles_as_it_did(expected, folder):
+    labels, probabilities = zip(*expected["predictions of profiled"][folder], strict=True)
+    predictions = fewsight.predict(folder, "profiled").predictions
+    assert tuple(each.label for each in predictions) == labels
+    assert [each.probability for each in predictions] == pytest.approx(probabilities, abs=5e-3)
+
+
+def test_an_encoder_knows_the_profiled_images_that_it_has_seen(expected):
+    from safetensors.numpy import load_file
+
+    seen = load_file("profiled-run/seen.safetensors")["digests"].view(np.uint64)
+    fewsight.embed("profiled", "pixels", "profiled.npz")
+    assert len(seen) and np.isin(seen, np.load("profiled.npz")["digests"]).all()
+
+
+def test_a_stopped_search_resumes_with_its_own_split_and_ends_as_the_unbroken_one(expected, capsys):
+    result = fewsight.run("images", "stopped-run", **expected["run"])
+    assert "Carrying on from step 2" in capsys.readouterr().err
+    unbroken = json.loads(Path("run/result.json").read_text())
+    assert [row.value for row in result.results] == pytest.approx([row["value"] for row in unbroken["results"]])
+    assert Path("stopped-run/predictions.csv").read_text() == Path("run/predictions.csv").read_text()
+
+
+def test_a_finished_search_is_known(expected, capsys):
+    stored = json.loads(Path("run/result.json").read_text())
+    assert fewsight.run("images", "run", **expected["run"]).summary == stored["summary"]
+    assert "already finished" in capsys.readouterr().err
+
+
 def test_a_subset_and_tiles_are_data(expected):
     assert (fewsight.inspect("subset.csv").images, fewsight.inspect("tiles").images) == (9, 4)
     assert len(fewsight.predict("run", "tiles", map="map.tif").maps) == 1
 
 
 def test_a_study_keeps_its_cells(expected):
-    result = fewsight.study("study.toml", "study", device="cpu", keep_stale=True)
+    result = fewsight.study("study.toml", "study", device="cpu")
     assert result.ran == 0 and [row.value for row in result.results] == pytest.approx(expected["study"])
     encoder = next(Path("study/cells").glob("*/encoders/end"))
     assert fewsight.embed("images", encoder).width == 8
