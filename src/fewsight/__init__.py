@@ -7,7 +7,7 @@ They load on first use, so that importing fewsight is quick.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from fewsight.core.errors import FewsightError
