@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
 
 RESULTS = Path(__file__).parent / "results"
 # The kernel's own high-water mark misses nothing, and unlike getrusage it does not count the parent's pages.
@@ -40,7 +40,8 @@ class Ledger:
     def measure(self, key: str, work: Callable[[], Any]) -> Any:
         if key not in self.results:
             self.results[key] = work()
-            write_json(self.path, self.results)
+            with atomic_path(self.path) as scratch:
+                scratch.write_text(json.dumps(self.results, indent=2), "utf-8")
         return self.results[key]
 
 

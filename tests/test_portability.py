@@ -11,7 +11,7 @@ import pytest
 import fewsight
 from fewsight.cli.app import main
 from fewsight.core.command_line import quoted_for_windows
-from fewsight.core.files import write_text
+from fewsight.core.outputs import write_text
 from tests.pictures import write_class_folders
 
 SOURCE = Path(fewsight.__file__).parent

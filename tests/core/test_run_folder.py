@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
+from fewsight.core.outputs import output_path
 from fewsight.core.run_folder import RunFolder, claim
 
 
@@ -22,7 +22,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path):
     (path := tmp_path / "kept").write_text("old")
-    with pytest.raises(FewsightError, match="No space left"), atomic_path(path) as scratch:
+    with pytest.raises(FewsightError, match="No space left"), output_path(path) as scratch:
         scratch.write_text("ne")
         raise OSError(28, "No space left on device")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept", "old")]

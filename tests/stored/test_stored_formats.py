@@ -90,7 +90,9 @@ def test_a_stopped_search_resumes_with_its_own_split_and_ends_as_the_unbroken_on
     result = fewsight.run("images", "stopped-run", **expected["run"])
     assert "Carrying on from step 2" in capsys.readouterr().err
     unbroken = json.loads(Path("run/result.json").read_text())
-    assert [row.value for row in result.results] == pytest.approx([row["value"] for row in unbroken["results"]])
+    assert [row.value for row in result.results] == pytest.approx(
+        [row["value"] for row in unbroken["results"]]
+    )
     assert Path("stopped-run/predictions.csv").read_text() == Path("run/predictions.csv").read_text()
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.files import write_bytes, write_text
 from fewsight.core.messages import printable
+from fewsight.core.outputs import write_bytes, write_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

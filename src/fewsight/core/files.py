@@ -84,8 +84,9 @@ def leftovers_of(path: Path) -> list[Path]:
 
 @contextmanager
 def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A scratch path that replaces ``path`` when the block ends without an error.
+    """Yield a scratch path that replaces ``path``, whatever it holds, when the block ends without an error.
 
+    This is for the cache and for checkpoints. What users keep is written by ``core.outputs``.
     A ``durable`` file also survives a power cut, at the price of waiting for the disk.
     """
     scratch = _scratch_for(path)
@@ -112,20 +113,6 @@ def _replace(scratch: Path, path: Path) -> None:
         except PermissionError:
             time.sleep(pause)
     scratch.replace(path)
-
-
-def write_bytes(path: Path, content: bytes, durable: bool = True) -> None:
-    with atomic_path(path, durable) as scratch:
-        scratch.write_bytes(content)
-
-
-def write_text(path: Path, text: str) -> None:
-    # File names that are not valid Unicode must not make a finished result unwritable.
-    write_bytes(path, text.encode("utf-8", "backslashreplace"))
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> Any:

@@ -3,12 +3,14 @@
 import os
 import time
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fewsight.core.notices import Notice
 
 _SECONDS_BETWEEN_LINES = 20.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
@@ -45,14 +47,28 @@ def say(text: str) -> None:
         _console().print(printable(text))
 
 
-def notify(text: str) -> None:
-    """Tell the user, once, of something that bears on the result: a skip, an adjustment, a doubt."""
+def notify(
+    text: str, *, kind: str = "other notes", count: int | None = None, examples: Iterable[object] = ()
+) -> None:
+    """Tell the user, once, of something that bears on the result: a skip, an adjustment, a doubt.
+
+    Args:
+        text: The sentence for the user.
+        kind: What happened, in fixed words that hold nothing of the user's, such as "files left out".
+        count: How many cases there are; by default, as many as ``examples``.
+        examples: The cases. The first few are named after ``text``.
+    """
+    repeat_notice(Notice.of(text, kind, count, examples))
+
+
+def repeat_notice(notice: str) -> None:
+    """Give a notice that was collected earlier, with its kind and count."""
     collectors = _collectors.get()
-    if not any(text in notices for notices in collectors):
-        say(f"Note: {text}")
+    if not any(notice in notices for notices in collectors):
+        say(f"Note: {notice}")
     for notices in collectors:
-        if text not in notices:
-            notices.append(text)
+        if notice not in notices:
+            notices.append(notice)
 
 
 @contextmanager

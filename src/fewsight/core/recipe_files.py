@@ -10,7 +10,8 @@ import tomli_w
 
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.files import MARKED_ENCODINGS, write_text
+from fewsight.core.files import MARKED_ENCODINGS
+from fewsight.core.outputs import write_text
 
 
 def built_in_recipes(shelf: str = "") -> list[str]:

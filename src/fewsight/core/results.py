@@ -1,12 +1,14 @@
 """The result row that terminal tables, JSON, CSV, figures and reports are all views of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, WrapValidator, computed_field, model_validator
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.display import as_html, one_line
+from fewsight.core.notices import Notice, as_notice
 
 
 class Record(BaseModel):
@@ -50,10 +52,39 @@ class Skipped(Record):
     reason: str
 
 
-class Result(Record):
-    """What a public function returns; ``--json`` prints it."""
+def _keep_notice(value: Any, validate: Callable[[Any], str]) -> str:
+    # Validation would turn a Notice into a bare string.
+    return value if isinstance(value, Notice) else validate(value)
 
-    notices: list[str] = []
+
+class WithNotices(Record):
+    """A record whose notices keep their kinds, counts and examples when it is stored and read back."""
+
+    notices: list[Annotated[str, WrapValidator(_keep_notice)]] = []
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def notice_records(self) -> list[dict[str, Any]]:
+        """The ``kind``, ``count`` and ``examples`` of each notice."""
+        return [as_notice(notice).record() for notice in self.notices]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_notices_to_their_records(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "notice_records" not in fields:
+            return fields
+        fields = dict(fields)
+        records = fields.pop("notice_records")
+        try:
+            pairs = zip(fields["notices"], records, strict=True)
+            fields["notices"] = [Notice.from_record(text, record) for text, record in pairs]
+        except (KeyError, TypeError) as error:
+            raise ValueError("notice_records do not describe the notices") from error
+        return fields
+
+
+class Result(WithNotices):
+    """What a public function returns; ``--json`` prints it."""
 
     def __repr__(self) -> str:
         return one_line(self)

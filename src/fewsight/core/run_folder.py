@@ -21,13 +21,31 @@ from fewsight.core.files import (
     leftovers_of,
     read_json,
     unwritable,
+)
+from fewsight.core.ledger import FOLDER_LEDGER, Ledger, file_hash
+from fewsight.core.messages import say
+from fewsight.core.outputs import (
+    Destination,
+    check_replaceable,
+    check_stays_inside,
+    is_stream,
     write_json,
+    writing_to,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "fewsight.json"
 _LOCK = ".lock"
-_HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini"}
+_MODEL_FILES = (
+    "encoder.safetensors",
+    "seen.safetensors",
+    "head.safetensors",
+    "classifier.json",
+    "classifier.safetensors",
+    "chosen_encoder.json",
+)
+RESULT = "result.json"
+_HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}
 _RECORDED_PACKAGES = ("fewsight", "torch", "timm", "transformers", "numpy", "scikit-learn", "pillow")
 
 
@@ -38,6 +56,8 @@ class RunFolder:
     """The command that made it."""
     request: dict[str, Any]
     """Everything asked for that can change the result, data fingerprints included."""
+    format: int = FORMAT_VERSION
+    """That of the release which made the folder. It stays so when a later release resumes it."""
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
@@ -46,6 +66,7 @@ class RunFolder:
         if not (path / MANIFEST).is_file():
             cause = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
             raise FewsightError(f"{path} {cause}. Name a folder that fewsight wrote with --out.")
+        check_stays_inside(path / MANIFEST, path)
         manifest = read_json(path / MANIFEST)
         try:
             if manifest["format"] > FORMAT_VERSION:
@@ -53,9 +74,57 @@ class RunFolder:
                     f"{path} has format {manifest['format']}, and this fewsight reads up to "
                     f"{FORMAT_VERSION}. Upgrade fewsight."
                 )
-            return cls(path, manifest["kind"], manifest["request"])
+            return cls(path, manifest["kind"], manifest["request"], manifest["format"])
         except (KeyError, TypeError):
             raise FewsightError(f"{path / MANIFEST} is damaged. Restore it or run again.") from None
+
+    def check_model_files(self) -> None:
+        """Refuse a model whose files, or whose scores, are not those that were written here together."""
+        for name in (*_MODEL_FILES, RESULT):
+            self._check_unchanged(self.path / name)
+        if lost := self._lost_model_files():
+            raise FewsightError(
+                f"{lost[0]} is missing. Restore it, or repeat the command that made the folder, which "
+                "makes it again."
+            )
+
+    def is_finished(self) -> bool:
+        """Tell whether a training has ended and its model is whole. If not, it can be resumed to its end."""
+        if not (self.path / RESULT).exists():
+            return False
+        for name in (*_MODEL_FILES, RESULT):
+            self._check_unchanged(self.path / name)
+        if lost := self._lost_model_files():
+            say(f"{lost[0]} is missing, so the model is made and scored again.")
+            # Until then, the old scores must not stand beside new weights.
+            (self.path / RESULT).unlink()
+        return not lost
+
+    def _lost_model_files(self) -> list[Path]:
+        ledger = Ledger.inside(self.path)
+        expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
+        if (self.path / RESULT).exists():
+            # A folder of format 1 has no ledger to say what it held.
+            expected += ["encoder.safetensors", "seen.safetensors"]
+        return [self.path / name for name in expected if not (self.path / name).exists()]
+
+    def _check_unchanged(self, file: Path) -> None:
+        ledger = Ledger.inside(self.path)
+        for path in (file, ledger.file):
+            check_stays_inside(path, self.path)
+        versions = ledger.versions(file)
+        must_be_listed = self.format > 1 and ledger.file.exists()
+        if file.exists() and (versions or must_be_listed) and file_hash(file) not in versions:
+            raise FewsightError(
+                f"{file} is not the file that fewsight wrote there: it is damaged, edited or from another "
+                "run. Restore it, or delete it and repeat the command that made the folder."
+            )
+
+
+def format_of(folder: str | Path) -> int:
+    """Give the format of an output folder, or the present format where there is no such folder yet."""
+    is_made = (Path(folder).expanduser() / MANIFEST).is_file()
+    return RunFolder.open(folder).format if is_made else FORMAT_VERSION
 
 
 def check_available(out: str | Path, kind: str) -> None:
@@ -93,20 +162,44 @@ def check_claimable(out: str | Path, kind: str) -> None:
 def claim(out: str | Path, kind: str, request: Mapping[str, Any]) -> Iterator[RunFolder]:
     """Hold ``out`` for this request. The same request may come back to carry on; another is refused."""
     check_available(out, kind)
-    folder = RunFolder(Path(out).expanduser(), kind, json.loads(json.dumps(request)))
-    with _locked(folder.path / _LOCK, folder.path):
+    path = Path(out).expanduser()
+    folder = RunFolder(path, kind, json.loads(json.dumps(request)), format_of(path))
+    with writing_in(folder), _locked(path / _LOCK, path):
         _adopt(folder)
         yield folder
 
 
 @contextmanager
-def claim_files(*paths: Path | None) -> Iterator[None]:
-    """As :func:`claim`, for a command whose output is files. A later command may replace them."""
+def writing_in(folder: RunFolder) -> Iterator[None]:
+    """Let a command replace its own files in ``folder``, once no link is found to lead out of it."""
+    for parent, folders, names in os.walk(folder.path):
+        for name in (*folders, *names):
+            if os.path.islink(os.path.join(parent, name)):  # noqa: PTH114, PTH118  # Quicker, over many tiles.
+                check_stays_inside(Path(parent, name), folder.path)
+    root = folder.path.absolute()
+    # An export is handed on whole, so no copy of its earlier model card may be left in it.
+    predates_ledgers = folder.format == 1 and folder.kind != "export"
+    with writing_to(Destination(root, folder.kind, Ledger.inside(root), predates_ledgers)):
+        yield
+
+
+@contextmanager
+def claim_files(command: str, *paths: Path | None) -> Iterator[None]:
+    """Hold the loose files that ``command`` is to write, and refuse now any that it may not replace."""
     with ExitStack() as held:
         for path in filter(None, paths):
-            held.enter_context(_locked(lock := path.with_name(f".{path.name}{_LOCK}"), path))
+            with disk_faults_explained(path):
+                if is_stream(path):
+                    continue
+                file = path.resolve()
+                destination = Destination(path.absolute(), command, Ledger.beside(file))
+                check_stays_inside(destination.ledger.file, file.parent)
+                check_replaceable(file, destination)
+            lock = file.with_name(f".{file.name}{_LOCK}")
+            held.enter_context(_locked(lock, path))
             held.callback(_tidy, lock)
-            for leftover in leftovers_of(path):
+            held.enter_context(writing_to(destination))
+            for leftover in leftovers_of(file):
                 leftover.unlink()
         yield
 

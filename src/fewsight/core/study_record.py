@@ -10,7 +10,7 @@ from pydantic import Field
 from fewsight.core.config import Config
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.errors import FewsightError
-from fewsight.core.results import Record, ScoredResult
+from fewsight.core.results import Record, ScoredResult, WithNotices
 
 RESULTS, LAYOUT = "results.csv", "study.json"
 
@@ -76,11 +76,10 @@ class FigureSpec(Config):
     """``x``, and for each published series its figures there, in percent; ``nan`` for none."""
 
 
-class StudyLayout(Record):
+class StudyLayout(WithNotices):
     title: str
     about: str
     figures: list[FigureSpec]
-    notices: list[str]
     scaling: str = ""
     """What the scaling laws found, if they were fitted."""
 

@@ -6,10 +6,10 @@ from typing import Self
 from pydantic import Field, ValidationError
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
+from fewsight.core.outputs import write_json
 from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, write_rows
-
-RESULT = "result.json"
+from fewsight.core.run_folder import RESULT
 
 
 class Exposure(Record):

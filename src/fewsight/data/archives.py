@@ -17,8 +17,9 @@ from typing import IO, NamedTuple
 from filelock import FileLock
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
 from fewsight.core.messages import say
+from fewsight.core.outputs import write_json
 from fewsight.core.results import Skipped
 from fewsight.data import limits
 from fewsight.data.cache import file_stamp, version_folder, writing_cache

@@ -13,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
 from fewsight.core.messages import notify
+from fewsight.core.outputs import output_path
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.image_set import ImageSet
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
@@ -55,7 +55,7 @@ def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray)
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
     if root := _root_of(catalogue):
         arrays["root"] = np.array(root)
-    with atomic_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
+    with output_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import write_json, write_text
+from fewsight.core.outputs import write_json, write_text
 from fewsight.data.resizing import resize
 from fewsight.data.views_input import standardise, unit_images
 from fewsight.encoders.network import NetworkEncoder

@@ -145,6 +145,7 @@ class NetworkEncoder:
     @classmethod
     def load(cls, path: str | Path, device: torch.device, name: str | None = None) -> "NetworkEncoder":
         folder = RunFolder.open(path)
+        folder.check_model_files()
         if not (folder.path / ENCODER).exists():
             is_training = folder.kind in ("run", "pretrain")
             fix = "Repeat its command to finish it." if is_training else "Name an output of run or pretrain."

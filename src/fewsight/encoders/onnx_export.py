@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
+from fewsight.core.outputs import output_path
 from fewsight.encoders.export_snippet import write_checked_snippet
 from fewsight.encoders.network import NetworkEncoder
 
@@ -31,7 +31,7 @@ def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
     log.setLevel(logging.ERROR)
     try:
         # The exporter warns of its own internals, which users can do nothing about.
-        with warnings.catch_warnings(action="ignore"), atomic_path(folder / "model.onnx") as scratch:
+        with warnings.catch_warnings(action="ignore"), output_path(folder / "model.onnx") as scratch:
             program = torch.onnx.export(
                 _Features(encoder).eval(),
                 (torch.zeros(2, encoder.backbone.bands, size, size),),

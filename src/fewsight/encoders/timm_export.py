@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import save
 
-from fewsight.core.files import write_bytes, write_json
+from fewsight.core.outputs import write_bytes, write_json
 from fewsight.encoders.export_snippet import folded_statistics, write_checked_snippet
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.nn.patches import block_ids, causal_mask

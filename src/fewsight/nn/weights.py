@@ -1,7 +1,8 @@
 """Tensors on disk as safetensors, written atomically and loaded strictly."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
+from fewsight.core.outputs import output_path
 
 _KEY = "fewsight"
 _TYPE_NAMES = {
@@ -23,8 +24,13 @@ _TYPE_NAMES = {
 }
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], description: Mapping[str, Any]) -> None:
-    """One tensor at a time.
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, torch.Tensor],
+    description: Mapping[str, Any],
+    scratch_for: Callable[[Path], AbstractContextManager[Path]] = output_path,
+) -> None:
+    """Write one tensor at a time.
 
     The library's ``save`` holds two copies of them all, and its ``save_file`` makes a file that only its
     owner can read.
@@ -45,7 +51,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], description: 
         }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
+    with scratch_for(path) as scratch, scratch.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in names:
             file.write(_bytes_of(tensors[name]))

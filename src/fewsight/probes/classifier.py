@@ -9,7 +9,8 @@ from safetensors.numpy import load, save
 from scipy import special
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json, write_bytes, write_json
+from fewsight.core.files import read_json
+from fewsight.core.outputs import write_bytes, write_json
 from fewsight.probes.calibration import fit_sharpness
 from fewsight.probes.folds import folds_of, stratified_assignment
 from fewsight.probes.linear import LinearModel, fit_linear

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 
-from fewsight.core.files import write_bytes
 from fewsight.core.messages import printable
+from fewsight.core.outputs import write_bytes
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.bands import preview, to_rgb8
 from fewsight.data.image_set import ImageSet

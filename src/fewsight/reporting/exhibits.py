@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
+from fewsight.core.outputs import output_path
 
 EXHIBITS = "exhibits.npz"
 
@@ -33,7 +33,7 @@ class Exhibits:
     def save(self, folder: Path) -> None:
         described = [[strip.section, strip.title, strip.captions] for strip in self.strips]
         arrays = self.arrays | {f"strip/{index}": strip.pictures for index, strip in enumerate(self.strips)}
-        with atomic_path(folder / EXHIBITS) as scratch, scratch.open("wb") as file:
+        with output_path(folder / EXHIBITS) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, strips=json.dumps(described), **arrays)
 
     @classmethod

@@ -15,7 +15,7 @@ from matplotlib.ticker import Locator, LogLocator, MaxNLocator
 from PIL import Image
 
 import fewsight
-from fewsight.core.files import write_bytes, write_text
+from fewsight.core.outputs import write_bytes, write_text
 from fewsight.reporting import tables
 
 ACCENT, MUTED = "#0b6bcb", "#7a8591"

@@ -8,7 +8,8 @@ from PIL import Image
 from pydantic import ValidationError
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path, read_json, write_json
+from fewsight.core.files import read_json
+from fewsight.core.outputs import output_path, write_json
 from fewsight.core.results import Record
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -34,7 +35,7 @@ def store_picture(folder: Path, name: str, pixels: np.ndarray) -> str:
     """Keep a thumbnail of [H, W, 3] uint8, and give the name to find it by."""
     picture = Image.fromarray(pixels)
     picture.thumbnail((_SIDE, _SIDE))
-    with atomic_path(folder / _PICTURES / f"{name}.png") as scratch:
+    with output_path(folder / _PICTURES / f"{name}.png") as scratch:
         picture.save(scratch, format="PNG")
     return name
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
-from fewsight.core.files import write_text
+from fewsight.core.outputs import write_text
 from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, StudyLayout, read_study_rows
 from fewsight.reporting.page import figure_uri, save_figure, write_page
 from fewsight.reporting.stored import read_record

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable, write_json, write_text
+from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable
+from fewsight.core.outputs import write_json, write_text
 from fewsight.core.results import Record
+from fewsight.core.run_folder import RunFolder, format_of, writing_in
 from fewsight.studies.spec import CellOptions, Evaluation
 
 END = "end"
@@ -81,7 +83,8 @@ class CellFolder:
             ) from None
 
     def write_job(self, job: Job) -> None:
-        write_json(self.path / "cell.json", job.model_dump(mode="json"))
+        with self._writing():
+            write_json(self.path / "cell.json", job.model_dump(mode="json"))
 
     def failure(self) -> str:
         file = self.path / "failed.txt"
@@ -89,7 +92,8 @@ class CellFolder:
 
     def record_failure(self, reason: str) -> None:
         if reason:
-            write_text(self.path / "failed.txt", reason)
+            with self._writing():
+                write_text(self.path / "failed.txt", reason)
         else:
             (self.path / "failed.txt").unlink(missing_ok=True)
 
@@ -104,9 +108,14 @@ class CellFolder:
         try:
             for leftover in self.path.rglob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
-            yield
+            with self._writing():
+                yield
         finally:
             lock.release()
+
+    def _writing(self) -> AbstractContextManager[None]:
+        """A cell has a ledger of its own, as jobs on several machines cannot safely add to one file."""
+        return writing_in(RunFolder(self.path, "study", {}, format_of(self.path.parent.parent)))
 
 
 def what_changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:

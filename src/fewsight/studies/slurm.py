@@ -10,8 +10,9 @@ from typing import Any
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.extras import require_extra
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
 from fewsight.core.messages import say
+from fewsight.core.outputs import write_json
 from fewsight.studies.spec import SlurmConfig
 
 _LARGEST_ARRAY = 1000

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from fewsight.core import team
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import PARTIAL_SUFFIX
+from fewsight.core.files import PARTIAL_SUFFIX, atomic_path
 from fewsight.core.messages import say
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.train.step import Trainer
@@ -46,7 +46,8 @@ def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> Non
         replaced.unlink(missing_ok=True)
         os.link(path, replaced)
     try:
-        write_tensors(path, tensors, asdict(state))
+        # A checkpoint is working state that nobody edits, and too large to hash every half minute.
+        write_tensors(path, tensors, asdict(state), atomic_path)
         with suppress(OSError):
             replaced.replace(folder / _PREVIOUS)
     finally:

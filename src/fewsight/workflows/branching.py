@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fewsight.core.budget import Budget
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import write_bytes
+from fewsight.core.outputs import write_bytes
 from fewsight.core.timeline import Timeline, is_span
 from fewsight.train.checkpoint import CHECKPOINT, TrainingState, save_checkpoint
 from fewsight.train.loop import METRICS

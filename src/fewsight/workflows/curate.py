@@ -70,12 +70,14 @@ def curate(
     )
     outs, chosen_bands = _outputs(out, sizes, data), parse_bands(bands)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
-    with collect_notices() as notices, claim_files(*outs, report):
+    with collect_notices() as notices, claim_files("curate", *outs, report):
         pool = _training_pool(load_data(data), sizes[-1])
         name, matrix, curator = None, None, None
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
-        wants_features = isinstance(pool, FeatureSet) or (out is not None and str(out).endswith(".npz"))
+        wants_features = isinstance(pool, FeatureSet) or (
+            out is not None and str(out).lower().endswith(".npz")
+        )
         if method == "balanced" or encoder is not None or wants_features:
             name, matrix = pool_features(pool, encoder, chosen_bands, seed, device)
         if method == "balanced" and matrix is not None:

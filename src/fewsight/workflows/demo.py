@@ -9,8 +9,8 @@ from skimage import data as photographs
 
 from fewsight.core.budget import command_clock
 from fewsight.core.config import Overrides
-from fewsight.core.csv_text import write_csv
-from fewsight.core.files import cache_root, write_bytes
+from fewsight.core.csv_text import csv_text
+from fewsight.core.files import atomic_path, cache_root
 from fewsight.core.messages import say
 from fewsight.core.run_result import RunResult
 from fewsight.workflows.run import run
@@ -57,6 +57,8 @@ def _write_tiles(table: Path) -> Path:
                 if not (table.parent / path).exists():
                     buffer = io.BytesIO()
                     Image.fromarray(block[top : top + _TILE, left : left + _TILE]).save(buffer, format="PNG")
-                    write_bytes(table.parent / path, buffer.getvalue(), durable=False)
-    write_csv(table, ("path", "label", "group"), rows)
+                    with atomic_path(table.parent / path, durable=False) as scratch:
+                        scratch.write_bytes(buffer.getvalue())
+    with atomic_path(table) as scratch:
+        scratch.write_bytes(csv_text(("path", "label", "group"), rows).encode())
     return table

@@ -58,7 +58,7 @@ def embed(
     with (
         collect_notices() as notices,
         team.assembled(resolve_device(device)),
-        claim_files(None if team.rank() else path),
+        claim_files("embed", None if team.rank() else path),
     ):
         images = load_images(data)
         loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)

@@ -6,7 +6,7 @@ import torch
 
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.extras import require_extra
-from fewsight.core.files import write_text
+from fewsight.core.outputs import write_text
 from fewsight.core.results import Result
 from fewsight.core.run_folder import claim
 from fewsight.core.run_result import load_result

@@ -10,7 +10,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Record, Result, Skipped
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import check_available, claim, claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.checks import DataChecks, DataFaults, check
 from fewsight.data.decoding.picture import Depth
@@ -192,6 +192,7 @@ def _write_sheets(
         return contact_sheet.write_html(path, sheet, result.summary, result.notices, result.tables())
 
     if out.suffix.lower() in _PAGE_SUFFIXES + _PICTURE_SUFFIXES:
-        return [write(out)]
+        with claim_files("inspect", out):
+            return [write(out)]
     with claim(out, "inspect", {}):
         return [write(out / "contact_sheet.html"), write(out / "contact_sheet.png")]

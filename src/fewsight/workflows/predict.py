@@ -8,6 +8,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import check_writable
 from fewsight.core.messages import collect_notices, notify
+from fewsight.core.outputs import is_stream
 from fewsight.core.results import Record, Result, Skipped, write_rows
 from fewsight.core.run_folder import RunFolder, claim_files
 from fewsight.data.feature_set import FeatureSet
@@ -54,16 +55,19 @@ def predict(
     Args:
         folder: What :func:`run` or :func:`compare` wrote.
         data: Images, or an ``.npz`` of their features from the same encoder.
-        out: A CSV file to write.
+        out: A ``.csv`` or ``.xlsx`` file to write.
         map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
     """
     source, table = RunFolder.open(folder), None if out is None else Path(out).expanduser()
-    if table is not None and table.is_dir():
-        raise FewsightError(f"{table} is a folder. Give --out a file name, such as labels.csv.")
-    for file in filter(None, (table, map)):
-        check_writable(Path(file).expanduser().parent)
+    source.check_model_files()
+    if table is not None and table.suffix.lower() not in (".csv", ".xlsx") and not is_stream(table):
+        raise FewsightError(
+            f"Predictions are written as .csv or .xlsx, and {table} is neither. Try --out predictions.csv."
+        )
+    if map is not None:
+        check_writable(Path(map).expanduser().parent)
     classifier, mapper = Classifier.load(source.path), None if map is None else Mapper.of(map, data)
-    with collect_notices() as notices:
+    with collect_notices() as notices, claim_files("predict", table):
         items = load_data(data)
         chosen = read_record(source.path / RECIPE_FILE, ChosenEncoder) if source.kind == "compare" else None
         if chosen and chosen.caution:
@@ -87,8 +91,7 @@ def predict(
                 f"Unlike anything seen in training, so that their labels cannot be trusted: "
                 f"{counted(len(strange), 'image')} ({examples(strange)})."
             )
-    if table is not None:
-        with claim_files(table):
+        if table is not None:
             write_rows(table, predictions, Prediction)
     return PredictResult(
         predictions=predictions,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import Result
-from fewsight.core.run_folder import MANIFEST, RunFolder
+from fewsight.core.run_folder import MANIFEST, RunFolder, writing_in
 from fewsight.core.study_record import RESULTS
 
 _DRAWERS = {
@@ -33,4 +33,5 @@ def report(folder: str | Path) -> Redrawn:
     stored = RunFolder(path, "study", {}) if is_bare_table else RunFolder.open(path)
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
-    return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))
+    with writing_in(stored):
+        return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))

@@ -20,7 +20,6 @@ from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.numbers import parse_count
 from fewsight.core.run_folder import check_available, claim
 from fewsight.core.run_result import RunResult
-from fewsight.core.training_result import RESULT
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, concatenate, load_images
@@ -132,7 +131,7 @@ class _Run:
             identity |= {name: images.fingerprint() for name, images in sets.items()}
             identity["replay"] = replayed and hashlib.sha256(json.dumps(replayed).encode()).hexdigest()[:16]
             with claim(self.out, "run", identity) as folder:
-                if (folder.path / RESULT).exists():
+                if folder.is_finished():
                     say(f"The run in {folder.path} has already finished.")
                 else:
                     keep_freed_memory()

@@ -11,8 +11,9 @@ import torch
 from fewsight.core import team
 from fewsight.core.allocator import keep_freed_memory
 from fewsight.core.config import build_config
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
 from fewsight.core.messages import say
+from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import write_recipe
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling

@@ -19,7 +19,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.plugins import KEY, plugin_files
 from fewsight.core.run_folder import MANIFEST, check_available, claim
-from fewsight.core.training_result import RESULT, BranchResult, Exposure, TrainingResult
+from fewsight.core.training_result import BranchResult, Exposure, TrainingResult
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_images
@@ -106,7 +106,7 @@ class TrainingJob:
             if training.request.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
                 training.rehearse()
             with claim(self.out, "pretrain", identity) as folder:
-                if (folder.path / RESULT).exists():
+                if folder.is_finished():
                     say(f"The run in {folder.path} has already finished.")
                 else:
                     split = split.with_bank_limit(limit, self.seed)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fewsight.core.files import atomic_path
+from fewsight.core.outputs import output_path
 from fewsight.data.rasters.georeference import Georeference
 
 GDAL_NO_DATA = 42113
@@ -27,7 +27,7 @@ def write_image(
 ) -> None:
     """``values`` is [H, W, bands]. ``tiff`` holds further arguments of ``tifffile.imwrite``."""
     flat = values[..., 0] if values.shape[2] == 1 else values
-    with atomic_path(path, durable=False) as scratch:
+    with output_path(path, durable=False) as scratch:
         if path.suffix == ".png":
             Image.fromarray(flat).save(scratch, format="PNG", compress_level=1)
             return

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fewsight.core.files import write_bytes
 from fewsight.core.messages import notify
+from fewsight.core.outputs import write_bytes
 from fewsight.core.run_result import RunResult
 from fewsight.core.training_result import Exposure
 from fewsight.data.image_set import ImageSet

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from fewsight.core.config import describe_changes
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
+from fewsight.core.outputs import write_json
 from fewsight.core.run_folder import RunFolder
 
 T = TypeVar("T")

@@ -11,7 +11,8 @@ from pydantic import Field
 
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path, read_json
+from fewsight.core.files import read_json
+from fewsight.core.outputs import output_path
 from fewsight.core.results import Record, ResultRow
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
@@ -80,7 +81,7 @@ def score_point(
         found += _scored(scorer, own, scoring, cell.point(point), job)
     arrays: dict[str, Any] = {f"correct {index}": each.correct for index, each in enumerate(found)}
     arrays |= {f"units {each.score.row.dataset}": each.units for each in found}
-    with atomic_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
+    with output_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, **arrays)
     scores = Scores(scores=[each.score for each in found], facts=facts)
     if suite := sources.suite(evaluation):

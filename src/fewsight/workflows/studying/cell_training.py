@@ -15,8 +15,9 @@ from fewsight.core import team
 from fewsight.core.budget import Budget
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import cache_root, write_json
+from fewsight.core.files import cache_root
 from fewsight.core.messages import collect_notices
+from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import claim
 from fewsight.core.training_result import Exposure

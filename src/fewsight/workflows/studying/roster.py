@@ -7,8 +7,9 @@ from statistics import mean
 from typing import Any
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json, write_json
+from fewsight.core.files import read_json
 from fewsight.core.messages import notify
+from fewsight.core.outputs import write_json
 from fewsight.core.study_record import Status
 from fewsight.data.wording import counted, examples
 from fewsight.reporting.stored import read_record
