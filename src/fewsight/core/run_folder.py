@@ -43,6 +43,7 @@ _MODEL_FILES = (
     "classifier.json",
     "classifier.safetensors",
     "chosen_encoder.json",
+    "ground.json",
 )
 RESULT = "result.json"
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}

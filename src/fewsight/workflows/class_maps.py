@@ -8,9 +8,13 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.loading import Data
+from fewsight.data.assembly import assemble
+from fewsight.data.feature_set import FeatureSet
+from fewsight.data.image_set import ImageSet
+from fewsight.data.listing import Files, Listing
+from fewsight.data.loading import Data, concatenate
 from fewsight.data.rasters.class_map import write_class_map
-from fewsight.data.rasters.scenes import SCENES, TABLE, Tiling, tile_at
+from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling, tile_at
 from fewsight.data.wording import counted
 from fewsight.reporting.stored import read_record
 
@@ -19,41 +23,80 @@ from fewsight.reporting.stored import read_record
 class Mapper:
     out: Path
     tiling: Tiling
+    folder: Path
+    is_whole: bool
+    """Whether DATA is all of the tiles, and not a table of some."""
 
     @classmethod
     def of(cls, out: str | Path, data: Data) -> "Mapper":
         path = Path(out).expanduser()
         if path.suffix.lower() not in (".tif", ".tiff") or path.is_dir():
             raise FewsightError(f"A class map is a .tif file, and {path} is not one. Try --map classes.tif.")
-        given = Path(data).expanduser() if isinstance(data, str | Path) else None
+        given = Path(data).expanduser().absolute() if isinstance(data, str | Path) else None
         folder = given and (given if given.is_dir() else given.parent)
         if folder is None or not (folder / SCENES).exists():
             raise FewsightError(
                 "--map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained on, "
                 f"and name its --out or its {TABLE} as DATA."
             )
-        tiling = read_record(folder / SCENES, Tiling)
-        if any(path.resolve() == Path(scene.source).resolve() for scene in tiling.scenes):
-            raise FewsightError(f"--map would overwrite the scene {path}. Name another file.")
-        return cls(path, tiling)
+        mapper = cls(path, read_record(folder / SCENES, Tiling), folder, given in (folder, folder / TABLE))
+        sources = {Path(scene.source).resolve() for scene in mapper.tiling.scenes}
+        for file in (path, *mapper.files):
+            if file.resolve() in sources:
+                raise FewsightError(f"--map would overwrite the scene {file}. Name another file.")
+        return mapper
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that :meth:`write` may make."""
+        return [self._file_of(scene) for scene in self.tiling.scenes]
+
+    def _file_of(self, scene: Scene) -> Path:
+        return (
+            self.out if len(self.tiling.scenes) == 1 else self.out.with_stem(f"{self.out.stem}-{scene.name}")
+        )
+
+    def with_border_tiles(self, items: ImageSet | FeatureSet) -> ImageSet | FeatureSet:
+        """DATA and the tiles that its table leaves out, without which the maps would have gaps."""
+        names = self.tiling.border_tiles
+        if not (names and self.is_whole and isinstance(items, ImageSet)):
+            return items
+        files = Files(self.folder, names, str(self.folder / SCENES))
+        return concatenate([items, assemble(items.name, Listing(files, names))])
 
     def write(self, paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str]) -> list[Path]:
         """One file for each scene that has tiles among ``paths``."""
         corners: dict[str, dict[int, tuple[int, int]]] = {scene.name: {} for scene in self.tiling.scenes}
-        for row, found in enumerate(map(tile_at, paths)):
+        strays = []
+        for row, path in enumerate(paths):
+            found = tile_at(path)
             if found and found[0] in corners:
                 corners[found[0]][row] = found[1:]
-        if strays := len(paths) - sum(map(len, corners.values())):
-            notify(f"{counted(strays, 'image')} did not come from these scenes, and are on no map.")
-        written = []
-        for scene in (scene for scene in self.tiling.scenes if corners[scene.name]):
+            else:
+                strays.append(path)
+        if strays:
+            notify(
+                f"{counted(len(strays), 'image')} did not come from these scenes, and are on no map",
+                kind="images on no map",
+                count=len(strays),
+                examples=strays,
+            )
+        scenes = [scene for scene in self.tiling.scenes if corners[scene.name]]
+        for scene in scenes:
             own = corners[scene.name]
-            written.append(
-                self.out if len(corners) == 1 else self.out.with_stem(f"{self.out.stem}-{scene.name}")
-            )
             write_class_map(
-                written[-1], self.tiling, scene, list(own.values()), probabilities[list(own)], classes
+                self._file_of(scene),
+                self.tiling,
+                scene,
+                list(own.values()),
+                probabilities[list(own)],
+                classes,
             )
-            if scene.place is None:
-                notify(f"{scene.name} had no georeferencing, so its map has none.")
-        return written
+        if unplaced := [scene.name for scene in scenes if scene.place is None]:
+            notify(
+                "A scene that had no georeferencing has a map with none",
+                kind="maps without georeferencing",
+                count=len(unplaced),
+                examples=unplaced,
+            )
+        return [self._file_of(scene) for scene in scenes]

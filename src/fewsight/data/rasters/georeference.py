@@ -1,4 +1,4 @@
-"""A raster's place on Earth, as GeoTIFF tags. The coordinate system is carried along unread."""
+"""A raster's place on Earth, as GeoTIFF tags. Tiles carry its coordinate system along unchanged."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from fewsight.core.results import Record
 
 _SCALE, _TIEPOINTS, _MATRIX, _KEYS, _DOUBLES, _TEXT = 33550, 33922, 34264, 34735, 34736, 34737
 _RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
+_MODEL_TYPE, _GEOGRAPHIC_MODEL = 1024, 2
+_GEOGRAPHIC_CODE, _PROJECTED_CODE, _USER_DEFINED = 2048, 3072, 32767
 
 
 class Georeference(Record):
@@ -41,24 +43,75 @@ class Georeference(Record):
         described = {"keys": numbers(_KEYS), "doubles": numbers(_DOUBLES), "text": tags.valueof(_TEXT, "")}
         return cls(transform=transform, tiepoints=() if transform else ties, **described)
 
-    def window(self, top: int, left: int, step: int = 1) -> "Georeference":
-        """Of a raster that starts at this pixel, and whose pixels are each ``step`` of these a side."""
-        # Where coordinates name a pixel's centre, a coarser pixel's centre lies further in.
-        entries = np.reshape(self.keys[: len(self.keys) // 4 * 4], (-1, 4))[1:].tolist()
-        inset = (step - 1) / 2 if [_RASTER_TYPE, 0, 1, _PIXEL_IS_POINT] in entries else 0.0
-        column, row = left + inset, top + inset
+    def key(self, code: int) -> int | None:
+        """The value of a GeoTIFF key that holds one whole number."""
+        for key, location, _, value in self._entries():
+            if key == code and location == 0:
+                return value
+        return None
+
+    def _entries(self) -> list[list[int]]:
+        return np.reshape(self.keys[: len(self.keys) // 4 * 4], (-1, 4))[1:].tolist()
+
+    @property
+    def is_geographic(self) -> bool:
+        """Whether x and y are longitude and latitude."""
+        return self.key(_MODEL_TYPE) == _GEOGRAPHIC_MODEL
+
+    @property
+    def system(self) -> int | tuple[object, ...] | None:
+        """The coordinate system: its EPSG code, or else the numbers that define it. ``None`` if unstated."""
+        code = self.key(_GEOGRAPHIC_CODE if self.is_geographic else _PROJECTED_CODE)
+        if code and code != _USER_DEFINED:
+            return code
+        defining = [tuple(entry) for entry in self._entries() if entry[0] >= _GEOGRAPHIC_CODE]
+        numbers = [entry for entry in defining if entry[1] != _TEXT]
+        return (*numbers, *self.doubles) if numbers else None
+
+    def _to_stored(self) -> np.ndarray:
+        """[3, 3] from pixels counted from the raster's outer corner to pixels as the tags count them."""
+        inset = 0.5 if self.key(_RASTER_TYPE) == _PIXEL_IS_POINT else 0.0
+        return np.array([[1, 0, -inset], [0, 1, -inset], [0, 0, 1]])
+
+    def matrix(self) -> np.ndarray:
+        """[3, 3] from (column, row, 1), counted from the raster's outer corner, to (x, y, 1).
+
+        For control points it is their least-squares fit, which is only near the truth.
+        """
         if self.transform is None:
             ties = np.reshape(self.tiepoints, (-1, 6))
-            ties[:, :2] = (ties[:, :2] - (column, row)) / step
-            return self.model_copy(update={"tiepoints": tuple(ties.ravel().tolist())})
-        a, b, _, d, e, _ = self.transform
-        x, y = self.position(row, column)
-        return self.model_copy(update={"transform": (a * step, b * step, x, d * step, e * step, y)})
+            pixels = np.column_stack([ties[:, :2], np.ones(len(ties))])
+            rows = np.linalg.lstsq(pixels, ties[:, 3:5], rcond=None)[0].T
+        else:
+            rows = np.reshape(self.transform, (2, 3))
+        return np.vstack([rows, [0, 0, 1]]) @ self._to_stored()
+
+    @property
+    def has_extent(self) -> bool:
+        """Whether pixels have a size, which one or two control points do not give them."""
+        if self.transform is None and (len(self.tiepoints) < 18 or len(self.tiepoints) % 6):
+            return False
+        area = np.linalg.det(self.matrix())
+        return bool(np.isfinite(area) and area != 0)
 
     def position(self, row: float, column: float) -> tuple[float, float]:
-        assert self.transform is not None
-        a, b, c, d, e, f = self.transform
-        return a * column + b * row + c, d * column + e * row + f
+        """The x and y of a point, where row 0 and column 0 are the raster's outer corner."""
+        x, y, _ = (self.matrix() @ [column, row, 1]).tolist()
+        return x, y
+
+    def window(self, top: int, left: int, step: int = 1) -> "Georeference":
+        """Of a raster that starts at this pixel, and whose pixels are each ``step`` of these a side."""
+        return self.remapped(np.array([[step, 0, left], [0, step, top], [0, 0, 1]]))
+
+    def remapped(self, to_these: np.ndarray) -> "Georeference":
+        """Of a raster whose (column, row, 1) ``to_these`` [3, 3] takes to this raster's."""
+        change = self._to_stored() @ to_these @ np.linalg.inv(self._to_stored())
+        if self.transform is None:
+            ties = np.reshape(self.tiepoints, (-1, 6)).astype(float)
+            ties[:, :2] = (ties[:, :2] - change[:2, 2]) @ np.linalg.inv(change[:2, :2]).T
+            return self.model_copy(update={"tiepoints": tuple(ties.ravel().tolist())})
+        transform = np.reshape(self.transform, (2, 3)) @ change
+        return self.model_copy(update={"transform": tuple(transform.ravel().tolist())})
 
     def tags(self) -> list[tuple[int, str, int, Any, bool]]:
         """As tifffile takes them."""

@@ -17,6 +17,8 @@ class Scene(Record):
     height: int
     width: int
     place: Georeference | None
+    digest: str = ""
+    """Of the bytes of the scene's files. Release 0.1.0 kept none."""
 
     def tile_path(self, top: int, left: int, suffix: str) -> str:
         return f"tiles/{self.name}/{self.name}_{top:06}_{left:06}{suffix}"
@@ -34,6 +36,8 @@ class Tiling(Record):
     size: int
     stride: int
     scenes: list[Scene]
+    border_tiles: tuple[str, ...] = ()
+    """Tiles that share ground with two groups. They fill the maps, and are never trained on or scored."""
 
 
 def tile_at(path: str) -> tuple[str, int, int] | None:
