@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from fewsight.core.results import Skipped
 
@@ -22,6 +24,8 @@ class Catalogue:
     digests: np.ndarray
     """[n] uint64 hash of the decoded content; equal digests are duplicates."""
     skipped: Sequence[Skipped]
+    stored_copy_keys: np.ndarray | None = field(default=None, kw_only=True)
+    """What :meth:`copy_keys` gave for the images that these items stand for, if that was recorded."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -40,6 +44,7 @@ class Catalogue:
             groups=[self.groups[row] for row in rows],
             splits=[self.splits[row] for row in rows],
             digests=self.digests[rows],
+            stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
         )
 
     def sample(self, count: int) -> Self:
@@ -58,23 +63,23 @@ class Catalogue:
         position: dict[str | None, int] = {name: code for code, name in enumerate(classes)}
         return np.array([position.get(label, -1) for label in self.labels], dtype=np.int64)
 
-    def units(self) -> np.ndarray:
-        """[n] ids from 0. Items that share a group or are duplicates, even through a chain, share an id."""
-        parent = list(range(len(self)))
+    def copy_keys(self) -> np.ndarray:
+        """Return [n] uint64 keys that duplicates and near-duplicates share: the lowest digest among them.
 
-        def root(row: int) -> int:
-            while parent[row] != row:
-                parent[row] = parent[parent[row]]
-                row = parent[row]
-            return row
+        They are sought in the whole set as it was loaded, so a subset keeps the keys that it had there.
+        """
+        return self.digests if self.stored_copy_keys is None else self.stored_copy_keys
 
-        for keys in (self.digests.tolist(), self.groups):
-            first: dict[object, int] = {}
-            for row, key in enumerate(keys):
-                if key is not None:
-                    low, high = sorted((root(first.setdefault(key, row)), root(row)))
-                    parent[high] = low
-        return np.unique([root(row) for row in range(len(self))], return_inverse=True)[1].astype(np.int64)
+    def copies(self) -> np.ndarray:
+        """Return [n] ids from 0 that duplicates and near-duplicates share. Groups play no part."""
+        return joined_by(self.copy_keys())
+
+    def units(self, near_duplicates: bool = True) -> np.ndarray:
+        """Return [n] ids from 0 for the items that must stay on one side of a split.
+
+        Items share an id if they share a group or are copies of one picture, even through a chain.
+        """
+        return joined_by(self.copy_keys() if near_duplicates else self.digests, self.groups)
 
     def content_fingerprint(self) -> str:
         """Changes when the content or order of the items does."""
@@ -84,3 +89,29 @@ class Catalogue:
         """Also changes when a label, group or split does."""
         described = (self.content_fingerprint(), list(self.labels), list(self.groups), list(self.splits))
         return hashlib.blake2b(ascii(described).encode(), digest_size=12).hexdigest()
+
+
+def joined_by(*columns: np.ndarray | Sequence[str | None]) -> np.ndarray:
+    """Return [n] ids from 0, in order of first appearance, for rows that are equal in any of ``columns``.
+
+    ``None`` equals nothing. Rows that are joined through a chain share an id too.
+    """
+    count = len(columns[0])
+    first_rows = np.concatenate([_first_equal_rows(column) for column in columns])
+    return components(count, np.tile(np.arange(count), len(columns)), first_rows)
+
+
+def components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the connected component of each of ``count`` nodes, numbered in order of first appearance."""
+    graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    labels = connected_components(graph, directed=False)[1]
+    return np.unique(_first_equal_rows(labels), return_inverse=True)[1].astype(np.int64)
+
+
+def _first_equal_rows(column: np.ndarray | Sequence[str | None]) -> np.ndarray:
+    if isinstance(column, np.ndarray):
+        _, first_rows, inverse = np.unique(column, return_index=True, return_inverse=True)
+        return first_rows[inverse]
+    first: dict[str, int] = {}
+    rows = [row if key is None else first.setdefault(key, row) for row, key in enumerate(column)]
+    return np.array(rows, np.int64)

@@ -62,11 +62,16 @@ def check(data: Catalogue) -> DataChecks:
     trained = {label for label, split in zip(data.labels, splits, strict=True) if split == "train"} - {None}
     return DataChecks(
         duplicates=paths(sets),
-        conflicting_duplicates=paths(rows for rows in sets if _differ(data.labels, rows)),
+        conflicting_duplicates=paths(conflicting_rows(data)),
         leaks=paths(rows for rows in sets if _differ(splits, rows)),
         leaking_groups=sorted(leaking),
         classes_not_in_training=[name for name in data.classes if trained and name not in trained],
     )
+
+
+def conflicting_rows(data: Catalogue) -> list[list[int]]:
+    """Return the rows of each set of identical images whose labels differ."""
+    return [rows for rows in _identical_rows(data.digests) if _differ(data.labels, rows)]
 
 
 def _identical_rows(digests: np.ndarray) -> list[list[int]]:

@@ -26,8 +26,9 @@ def _twins(images: ImageSet, scaling: PixelScaling) -> np.ndarray:
     return lookalikes(scaling.to_unit(images.store(_SIDE).take(np.arange(len(images)))))
 
 
-def thinned(pool: ImageSet, scaling: PixelScaling) -> Thinned:
+def thinned(pool: ImageSet, scaling: PixelScaling | None = None) -> Thinned:
     """Labelled images always stay. The search is by thumbnails, so it costs next to nothing."""
+    scaling = scaling or PixelScaling.fit(pool)
     is_labelled = pool.codes(pool.classes) >= 0
     order = np.argsort(~is_labelled, kind="stable")
     rows = order[pool.subset(order).distinct_rows()]
