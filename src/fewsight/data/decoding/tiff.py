@@ -2,6 +2,7 @@
 
 import logging
 import math
+import struct
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -35,7 +36,6 @@ def read_tiff(file: BinaryIO) -> Picture:
     with tifffile.TiffFile(file) as tiff:
         series, notes = checked_series(tiff)
         page = series.keyframe
-        sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
         height, width = page.imagelength, page.imagewidth
         bands = math.prod(series.shape) // max(1, height * width)
         check_size(height, width, bands)
@@ -45,22 +45,28 @@ def read_tiff(file: BinaryIO) -> Picture:
             file.seek(0)
             with Image.open(file, formats=["TIFF"]) as image:
                 return from_pillow(image)
-        values = series.asarray(maxworkers=1)
-        values = np.moveaxis(values.reshape(tuple(sizes.values())), [*map(list(sizes).index, "YX")], [0, 1])
-        values = values.reshape(height, width, bands)
+        values = _bands_last(series).reshape(height, width, bands)
         with np.errstate(over="ignore"):
             missing = None if (marker := declared_no_data(page)) is None else values == marker
         return _interpret(values, page, missing, notes).upright(page.tags.valueof(_ORIENTATION))
+
+
+def _bands_last(series: Any) -> np.ndarray:
+    values = series.asarray(maxworkers=1).reshape(series.shape)
+    # A side of one pixel may have no axis.
+    sides = [series.axes.index(axis) for axis in "YX" if axis in series.axes]
+    return np.moveaxis(values, sides, range(len(sides)))
 
 
 def checked_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
     """The file's one image, which is known to be whole and no stack, and notes on it."""
     _silence_tifffile()
     series, notes = _main_series(tiff)
-    sizes = dict(zip(series.get_axes(False), series.get_shape(False), strict=True))
-    if stacked := [axis for axis, size in sizes.items() if size > 1 and axis not in "YXSC"]:
-        raise _stack(sizes[stacked[0]], _STACK_AXES.get(stacked[0], "pages"))
-    _check_complete(series, tiff.filehandle.size)
+    if not _is_complete(tiff, series):
+        raise Unreadable("damaged or cut off (part of its pixel data is missing)")
+    for axis, size in zip(series.axes, series.shape, strict=True):
+        if size > 1 and axis not in "YXSC":
+            raise _stack(size, _STACK_AXES.get(axis, "pages"))
     return series, notes
 
 
@@ -81,14 +87,34 @@ def _main_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
     return first, ("smaller images in the same file are ignored",) if others else ()
 
 
-def _check_complete(series: Any, file_size: int) -> None:
-    """The JPEG codec would fill what is missing with grey, and tifffile a lost page with zeros."""
+def _is_complete(tiff: Any, series: Any) -> bool:
+    """Decoders fill a short strip or a lost page in silence, or read only the channels that are left."""
+    key = series.keyframe
+    channels = (tiff.imagej_metadata or {}).get("channels", 1)
+    if math.prod(series.shape) < channels * key.imagelength * key.imagewidth:
+        return False
+    if len(tiff.pages) == 1 and _has_lost_its_end(tiff):
+        return False
     for page in series.pages:
-        if page is None or any(
-            start + length > file_size
-            for start, length in zip(page.dataoffsets, page.databytecounts, strict=False)
-        ):
-            raise Unreadable("damaged or cut off (part of its pixel data is missing)")
+        if page is None or not len(page.dataoffsets) == len(page.databytecounts) >= math.prod(key.chunked):
+            return False
+        ends = [start + length for start, length in zip(page.dataoffsets, page.databytecounts, strict=True)]
+        if max(ends, default=0) > tiff.filehandle.size:
+            return False
+        # GDAL leaves out the blocks that hold no data, and gives them a length of 0.
+        is_stored_whole = key.compression == COMPRESSION.NONE and all(page.databytecounts) and is_plain(key)
+        if is_stored_whole and 8 * sum(page.databytecounts) < key.size * np.min(key.bitspersample):
+            return False
+    return True
+
+
+def _has_lost_its_end(tiff: Any) -> bool:
+    """Whether the only page has lost tags and points to another. OME names its channels at the end."""
+    page, layout, file = tiff.pages.first, tiff.tiff, tiff.filehandle
+    file.seek(page.offset)
+    (tag_count,) = struct.unpack(layout.tagnoformat, file.read(layout.tagnosize))
+    file.seek(page.offset + layout.tagnosize + tag_count * layout.tagsize)
+    return len(page.tags) < tag_count and any(file.read(layout.offsetsize))
 
 
 def is_plain(page: Any) -> bool:
