@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.files import read_json
+from fewsight.core.files import atomic_path, read_json
 
 RESULTS = Path(__file__).parent / "results"
 # The kernel's own high-water mark misses nothing, and unlike getrusage it does not count the parent's pages.
