@@ -12,6 +12,13 @@ Overrides: TypeAlias = Mapping[str, Any] | Sequence[str] | None
 """Dotted keys with values, or the ``a.b=value`` strings that ``--set`` takes."""
 
 
+ADDED_LATER = object()
+"""Marks a key that release 0.1.0 did not have, as in ``fit: Annotated[str, ADDED_LATER] = "stretch"``.
+
+Its default must give the results that there were without it, and must never change: see :func:`identity`.
+"""
+
+
 class Config(BaseModel):
     """Frozen settings that reject unknown keys and non-finite numbers."""
 
@@ -56,6 +63,28 @@ class ExtensibleConfig(Config):
             except ValidationError as error:
                 raise _explained(error, name) from None
         return own
+
+
+def identity(config: BaseModel, exclude: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the settings as JSON values, to be stored or hashed as what a result was made with.
+
+    A key marked ``ADDED_LATER`` is left out, at any depth, while it is at its default. So a new setting
+    makes nothing stale. ``pydantic_core.to_json`` of the result gives the bytes of ``model_dump_json``.
+    """
+    left_out = _later_keys_at_default(config) | dict.fromkeys(exclude, True)
+    return config.model_dump(mode="json", exclude=left_out)
+
+
+def _later_keys_at_default(config: BaseModel) -> dict[str, Any]:
+    """Return those keys as the nested table that pydantic's ``exclude`` takes."""
+    keys: dict[str, Any] = {}
+    for name, field in type(config).model_fields.items():
+        value = getattr(config, name)
+        if ADDED_LATER in field.metadata and value == field.get_default(call_default_factory=True):
+            keys[name] = True
+        elif isinstance(value, BaseModel):
+            keys[name] = _later_keys_at_default(value)
+    return keys
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -84,6 +84,9 @@ class ViewsConfig(ExtensibleConfig):
 @dataclass(frozen=True)
 class View:
     """Crop, flip, turn, jitter, greyscale, blur, solarise and any plugins' changes, in that order."""
+
+    version: ClassVar[int] = 1
+    """Raise it whenever the same settings and draws come to give other views."""
 
     config: ViewsConfig
     crop_size: int

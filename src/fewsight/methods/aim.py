@@ -50,6 +50,8 @@ class PatchHead(nn.Module):
 
 class Aim(Method[AimConfig]):
     name = "aim"
+    version = 1
+    is_built_in = True
     config_type = AimConfig
     judged_by = "attentive"
     needs_vit = "it needs an attention mask to hide later patches"

@@ -47,6 +47,8 @@ class Decorrelation(Criterion):
 
 class Barlow(JointEmbedding[BarlowConfig]):
     name = "barlow"
+    version = 1
+    is_built_in = True
     config_type = BarlowConfig
 
     @classmethod

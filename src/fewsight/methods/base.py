@@ -64,6 +64,13 @@ class Method(nn.Module, Generic[ConfigT]):
 
     name: ClassVar[str]
     """For ``--method``, and of the recipe table that holds its settings."""
+    version: ClassVar[int]
+    """A built-in method raises it whenever the same settings come to give other results.
+
+    A plugin needs none, because it is known by a digest of its code.
+    """
+    is_built_in: ClassVar[bool] = False
+    """Each of fewsight's own methods sets this. A subclass does not inherit it: see :meth:`is_plugin`."""
     config_type: ClassVar[type[Config]] = Config
     judged_by: ClassVar[str] = "knn"
     """The protocol that the verdict rests on. It is fixed here so that it is never picked by its result."""
@@ -83,7 +90,13 @@ class Method(nn.Module, Generic[ConfigT]):
 
     @classmethod
     def is_plugin(cls) -> bool:
-        return not cls.__module__.startswith("fewsight.")
+        return not vars(cls).get("is_built_in", False)
+
+    @classmethod
+    def built_in_versions(cls) -> dict[str, int]:
+        """Return the versions, by name, of the built-in methods that this one is or derives from."""
+        methods = [base for base in cls.__mro__ if issubclass(base, Method)]
+        return {base.name: base.version for base in methods if not base.is_plugin()}
 
     @classmethod
     def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:

@@ -42,6 +42,8 @@ def _at_hidden(values: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 class Beit(Method[BeitConfig]):
     name = "beit"
+    version = 1
+    is_built_in = True
     config_type = BeitConfig
     judged_by = "attentive"
     needs_vit = "it replaces patch tokens, and a convolution would see the pixels around them"

@@ -53,6 +53,8 @@ class Bootstrap(Criterion):
 
 class Byol(JointEmbedding[ByolConfig]):
     name = "byol"
+    version = 1
+    is_built_in = True
     config_type = ByolConfig
 
     @classmethod

@@ -167,6 +167,8 @@ DinoConfigT = TypeVar("DinoConfigT", bound=DinoConfig)
 
 class Dino(JointEmbedding[DinoConfigT]):
     name = "dino"
+    version = 1
+    is_built_in = True
     config_type = DinoConfig
 
     @classmethod

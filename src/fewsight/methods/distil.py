@@ -73,6 +73,8 @@ def _on_grid_of(tokens: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 
 class Distil(Method[DistilConfig]):
     name = "distil"
+    version = 1
+    is_built_in = True
     config_type = DistilConfig
     has_fixed_targets = True
     queue: torch.Tensor

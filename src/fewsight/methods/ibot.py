@@ -67,6 +67,8 @@ def koleo_loss(features: torch.Tensor) -> torch.Tensor:
 
 class Ibot(Dino[IbotConfig]):
     name = "ibot"
+    version = 1
+    is_built_in = True
     config_type = IbotConfig
     needs_vit = "it replaces patch tokens, and a convolution would see the pixels around them"
 

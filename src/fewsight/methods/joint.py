@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -40,6 +41,8 @@ class Regulariser(nn.Module):
     """An extra loss on patch tokens. It owns its parameters."""
 
     name: str
+    version: ClassVar[int]
+    """Raise it whenever the same settings come to give other results."""
     method_weight: float
     """What the method's own losses are multiplied by."""
 
@@ -74,6 +77,10 @@ def encode(backbone: Backbone, views: list[torch.Tensor], with_tokens: bool) -> 
 
 
 class JointEmbedding(Method[ConfigT]):
+    name = "joint_embedding"
+    version = 1
+    is_built_in = True
+
     feature_sum: torch.Tensor
     feature_count: torch.Tensor
 

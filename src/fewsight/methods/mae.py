@@ -32,6 +32,8 @@ class MaeConfig(DecoderConfig):
 
 class Mae(Method[MaeConfig]):
     name = "mae"
+    version = 1
+    is_built_in = True
     config_type = MaeConfig
     judged_by = "attentive"
     needs_vit = "it drops patch tokens, which a convolution cannot do"

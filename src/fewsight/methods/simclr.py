@@ -47,6 +47,8 @@ class Contrast(Criterion):
 
 class Simclr(JointEmbedding[SimclrConfig]):
     name = "simclr"
+    version = 1
+    is_built_in = True
     config_type = SimclrConfig
 
     @classmethod

@@ -19,6 +19,8 @@ class SupervisedConfig(Config):
 
 class Supervised(Method[SupervisedConfig]):
     name = "supervised"
+    version = 1
+    is_built_in = True
     config_type = SupervisedConfig
     needs_labels = True
     has_fixed_targets = True

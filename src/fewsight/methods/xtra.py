@@ -34,6 +34,8 @@ class XtraConfig(DecoderConfig):
 
 class Xtra(Method[XtraConfig]):
     name = "xtra"
+    version = 1
+    is_built_in = True
     config_type = XtraConfig
     judged_by = "attentive"
     needs_vit = "it needs an attention mask to hide later blocks"

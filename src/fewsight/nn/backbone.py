@@ -125,6 +125,8 @@ class Encoded(NamedTuple):
 
 
 class Backbone(nn.Module):
+    version: ClassVar[int]
+    """Raise it whenever the same settings and weights, or the same seed, come to give other results."""
     config: BackboneConfig
     bands: int
     width: int

@@ -9,19 +9,25 @@ from fewsight.nn.plugin_net import PluginNet
 from fewsight.nn.vit import VisionTransformer
 
 
-def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
-    """The same seed gives the same weights, whatever method goes on to train them."""
-    with seeded(seed, "backbone"):
-        if config.kind == "vit":
-            return VisionTransformer(config, bands)
-        if config.kind == "conv":
-            return ConvNet(config, bands)
-        if config.is_plugin:
-            return PluginNet(config, bands)
+def backbone_type(kind: str) -> type[Backbone]:
+    """Return the class that builds backbones of this ``backbone.kind``."""
+    if kind == "vit":
+        return VisionTransformer
+    if kind == "conv":
+        return ConvNet
+    if kind == "timm":
         # Importing timm takes seconds, which our own networks need not pay.
         from fewsight.nn.timm_net import TimmNet
 
-        return TimmNet(config, bands)
+        return TimmNet
+    return PluginNet
+
+
+def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
+    """The same seed gives the same weights, whatever method goes on to train them."""
+    kind = backbone_type(config.kind)
+    with seeded(seed, "backbone"):
+        return kind(config, bands)
 
 
 def parameter_count(config: BackboneConfig, bands: int, is_whitened: bool = False) -> int:

@@ -67,6 +67,8 @@ class ConvNet(Backbone):
     data, so an export needs no code of ours.
     """
 
+    version = 1
+
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
         self.config, self.bands, self.width = config, bands, _in_eights(config.stages[-1][0])

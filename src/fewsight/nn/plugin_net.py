@@ -13,6 +13,8 @@ from fewsight.nn.backbone import NETWORKS, Backbone, BackboneConfig, Encoded, Ne
 
 
 class PluginNet(Backbone):
+    version = 1
+
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
         self.config, self.bands, self.width = config, bands, measure(config, config.size, bands).width

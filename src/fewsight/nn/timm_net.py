@@ -25,6 +25,8 @@ def timm_arguments(name: str, size: int, bands: int) -> dict[str, Any]:
 
 
 class TimmNet(Backbone):
+    version = 1
+
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
         self.config, self.bands = config, bands

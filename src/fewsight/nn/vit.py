@@ -28,6 +28,8 @@ class PatchEmbed(nn.Module):
 class VisionTransformer(Backbone):
     """A pre-norm ViT with timm's key names, for inputs of any height and width."""
 
+    version = 1
+
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
         self.config, self.bands, self.width = config, bands, config.width

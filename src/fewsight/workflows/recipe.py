@@ -15,13 +15,14 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.timeline import Timeline
-from fewsight.data.views import ViewsConfig
+from fewsight.data.views import View, ViewsConfig
 from fewsight.data.views_plugins import VIEW_CHANGES
 from fewsight.methods.base import Method, Setup
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.registry import METHODS, parse_method
 from fewsight.methods.regularisers.sgc import Sgc, SgcConfig
 from fewsight.nn.backbone import NETWORKS, Backbone, BackboneConfig
+from fewsight.nn.build import backbone_type
 from fewsight.probes.split_settings import ProbeConfig
 from fewsight.train.loop import SpeedConfig
 from fewsight.train.optimiser import OptimConfig
@@ -102,6 +103,23 @@ def plugin_versions(settings: Mapping[str, Any]) -> dict[str, str]:
     )
 
 
+def raised_versions(settings: Mapping[str, Any]) -> dict[str, int]:
+    """Return the versions above 1 of the built-in parts that these dotted keys use.
+
+    Release 0.1.0 stored no versions and is version 1 of everything, so leaving those out keeps its
+    identities. Where the keys leave the backbone open, both kinds that may be chosen for it count.
+    """
+    method, with_sgc = parse_method(str(settings["method"]))
+    versions = {f"method {name}": version for name, version in method.built_in_versions().items()}
+    if with_sgc:
+        versions[f"regulariser {Sgc.name}"] = Sgc.version
+    kinds = [str(settings["backbone.kind"])] if "backbone.kind" in settings else ["vit", "conv"]
+    for kind in kinds:
+        versions[f"backbone {kind}"] = backbone_type(kind).version
+    versions["views"] = View.version
+    return {part: version for part, version in versions.items() if version > 1}
+
+
 @dataclass(frozen=True)
 class Request:
     method: str
@@ -154,7 +172,10 @@ class Request:
         """What must be the same for a run to carry on."""
         settings = {key: value for key, value in self.settings.items() if not key.startswith("speed.")}
         code = {f"the code of the {plugin}": version for plugin, version in self.plugins().items()}
-        return {"method": self.method, "budget": str(self.budget), "auto": self.auto, **settings, **code}
+        raised = raised_versions(self.settings | {"method": self.method})
+        versions = {f"the version of the {part}": version for part, version in raised.items()}
+        asked = {"method": self.method, "budget": str(self.budget), "auto": self.auto}
+        return asked | settings | code | versions
 
     def plugins(self) -> dict[str, str]:
         return plugin_versions(self.settings | {"method": self.method})

@@ -73,6 +73,7 @@ class GraphSummary(nn.Module):
 
 class Sgc(Regulariser):
     name = "sgc"
+    version = 1
 
     def __init__(self, config: SgcConfig, method: JointEmbedding[Any]) -> None:
         super().__init__()
