@@ -1,12 +1,20 @@
-"""An ordered map over threads, which holds few results at a time."""
+"""An ordered map over threads, and changes to process-wide state that are safe among threads."""
 
+import re
+import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 A = TypeVar("A")
 B = TypeVar("B")
+
+_thread_limits_lock = threading.RLock()
 
 
 def map_in_threads(
@@ -27,3 +35,36 @@ def map_in_threads(
         yield from (future.result() for future in pending)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def ignoring_warnings(
+    category: type[Warning] = Warning, message: str = "", module: str = ""
+) -> Iterator[None]:
+    """Ignore some warnings within a block. The arguments are those of ``warnings.filterwarnings``.
+
+    ``warnings.catch_warnings`` puts back the whole list of filters, so two threads that overlap leave one's
+    filter in it for good. This takes out only the filter that it put in.
+    """
+    entry = ("ignore", re.compile(message, re.IGNORECASE), category, re.compile(module), 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        # The caller's program may have reset its filters meanwhile.
+        with suppress(ValueError):
+            filters.remove(entry)
+
+
+@contextmanager
+def limited_threads(
+    count: int, user_api: str | None = None, libraries: ThreadpoolController | None = None
+) -> Iterator[None]:
+    """Limit the threads of BLAS and OpenMP within a block. Pass ``libraries`` to save searching for them.
+
+    BLAS has one limit for the whole process, so such blocks take turns. If they overlapped, the last to end
+    would put back the other's limit.
+    """
+    with _thread_limits_lock, (libraries or ThreadpoolController()).limit(limits=count, user_api=user_api):
+        yield

@@ -1,0 +1,44 @@
+"""Recognising that memory has run out, on the host or on a device, and telling the user what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fewsight.core.errors import FewsightError
+
+# Only CUDA's allocator has an exception of its own. The others raise a RuntimeError with these words.
+_DEVICE_WORDS = ("out of memory", "_STATUS_ALLOC_FAILED", "Invalid buffer size")
+_HOST_WORDS = ("DefaultCPUAllocator", "std::bad_alloc")
+
+
+def is_device_out_of_memory(error: BaseException) -> bool:
+    """Tell whether CUDA or MPS could not allocate."""
+    # The class is known by its name, so that commands without a network need not import PyTorch.
+    if type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _DEVICE_WORDS)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether Python, NumPy or PyTorch could not allocate, on any device."""
+    if isinstance(error, MemoryError) or is_device_out_of_memory(error):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _HOST_WORDS)
+
+
+@contextmanager
+def memory_faults_explained() -> Iterator[None]:
+    """Turn a failure to allocate into an error for the user. It also works as a decorator."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_device_out_of_memory(error):
+            raise FewsightError(
+                "The GPU ran out of memory. Close other programs that use it and repeat the command, "
+                "or use --device cpu or a smaller model."
+            ) from error
+        if is_out_of_memory(error):
+            raise FewsightError(
+                "This machine ran out of memory. Close other programs and repeat the command, "
+                "or use fewer images or a smaller model."
+            ) from error
+        raise
