@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name != "dev"}
 SOURCES = sorted((ROOT / "src").rglob("*.py"))
-# onnx and onnxscript are for PyTorch's exporter, and tensorboard for its SummaryWriter.
-USED_THROUGH_OTHERS = {"onnx", "onnxruntime", "onnxscript", "tensorboard"}
+# onnx and onnxscript are for PyTorch's exporter, tensorboard for its SummaryWriter, and gdown for downloads.
+USED_THROUGH_OTHERS = {"gdown", "onnx", "onnxruntime", "onnxscript", "tensorboard"}
 
 
 def names(requirements):

@@ -14,6 +14,7 @@ from fewsight.cli import commands
 from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import disk_faults_explained
+from fewsight.core.memory import memory_faults_explained
 from fewsight.core.messages import say, team_size
 
 _FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
@@ -53,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # A time budget counts from here, so it covers importing PyTorch too.
-        with command_clock(), disk_faults_explained("the output"):
+        with command_clock(), disk_faults_explained("the output"), memory_faults_explained():
             app(args=arguments, prog_name="fewsight")
     except FewsightError as error:
         _leave(2, f"Error: {error}")

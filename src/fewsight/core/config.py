@@ -1,5 +1,6 @@
 """The base of all settings, and dotted overrides such as ``optim.lr=0.001``."""
 
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -11,6 +12,11 @@ from fewsight.core.errors import FewsightError, unknown_name
 Overrides: TypeAlias = Mapping[str, Any] | Sequence[str] | None
 """Dotted keys with values, or the ``a.b=value`` strings that ``--set`` takes."""
 
+
+MAX_DEPTH = 32
+"""How deeply settings may nest, counting each part of a dotted key, each table and each list."""
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_OVERLONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_DEPTH}}}")
 
 ADDED_LATER = object()
 """Marks a key that release 0.1.0 did not have, as in ``fit: Annotated[str, ADDED_LATER] = "stretch"``.
@@ -98,9 +104,41 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def parse_toml(text: str, source: str) -> dict[str, Any]:
+    """Read TOML that nests no deeper than ``MAX_DEPTH``. ``source`` opens the message if it does."""
+    # The parser's time and memory grow with the square of a key's parts, so those are counted first.
+    if _OVERLONG_KEY.search(text):
+        raise _too_deep(source)
+    try:
+        tree = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(source) from None
+    _check_depth(tree, source)
+    return tree
+
+
+def _check_depth(value: Any, source: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise _too_deep(source)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _check_depth(item, source, depth + 1 + str(key).count("."))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _check_depth(item, source, depth + 1)
+
+
+def _too_deep(source: str) -> FewsightError:
+    return FewsightError(
+        f"{source} is nested more than {MAX_DEPTH} levels deep. Look for a key with many dots, or for "
+        "lists or tables within each other. A setting is written like optim.lr = 0.001."
+    )
+
+
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     """Dotted keys with their values. Text after ``=`` is read as TOML, or else kept as text."""
     if isinstance(overrides, Mapping):
+        _check_depth(overrides, "A setting")
         return flatten(overrides)
     parsed: dict[str, Any] = {}
     for item in [overrides] if isinstance(overrides, str) else overrides or ():
@@ -108,9 +146,10 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not equals or not key.strip():
             raise FewsightError(f"The setting '{item}' has no value. Write it as --set name=value.")
         try:
-            parsed[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            parsed[key.strip()] = parse_toml(f"value = {text}", "A setting")["value"]
+        except ValueError:
             parsed[key.strip()] = text.strip()
+    _check_depth(parsed, "A setting")
     return parsed
 
 

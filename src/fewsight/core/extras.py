@@ -8,6 +8,7 @@ EXTRAS = {
     "geo": {"rasterio": "rasterio>=1.4"},
     "heic": {"pillow_heif": "pillow-heif>=0.22"},
     "onnx": {"onnx": "onnx>=1.18", "onnxruntime": "onnxruntime>=1.22", "onnxscript": "onnxscript>=0.7"},
+    "pcam": {"gdown": "gdown>=5"},
     "slurm": {"submitit": "submitit>=1.5"},
     "tensorboard": {"tensorboard": "tensorboard>=2.18"},
 }

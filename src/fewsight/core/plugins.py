@@ -7,6 +7,7 @@ key ``plugins``. Nothing that fewsight stores says where a plugin's code is.
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -47,6 +48,8 @@ class _State:
 
 
 _state = _State()
+# A thread must not look a name up while another is halfway through loading it.
+_loading_lock = threading.RLock()
 
 
 class Registry(Mapping[str, KindT]):
@@ -65,8 +68,9 @@ class Registry(Mapping[str, KindT]):
         return len(self.built_in) + len(self._added())
 
     def _added(self) -> dict[str, Any]:
-        _discover()
-        named = ((key.split(), plugin) for key, plugin in _state.plugins.items())
+        with _loading_lock:
+            _discover()
+            named = [(key.split(), plugin) for key, plugin in _state.plugins.copy().items()]
         return {name: plugin.kind for (role, name), plugin in named if role == self.role}
 
     def add(self, kind: KindT, reserved: Iterable[str]) -> None:
@@ -116,7 +120,7 @@ def _discover() -> None:
                 with _explained(entry.value):
                     entry.load()
             except FewsightError as error:
-                notify(f"An installed plugin is left out. {error}")
+                notify(f"An installed plugin is left out. {error}", kind="plugin left out")
     if (named := os.environ.get(VARIABLE, "")) != _state.variable:
         _state.variable = named
         try:
@@ -138,7 +142,7 @@ def load_plugins(given: Any, home: Path | None = None) -> None:
         file = ((home or Path()) / Path(source).expanduser()).resolve()
         if file.suffix != ".py" or not file.is_file():
             raise FewsightError(f"The plugin {file} is not a .py file that exists. Check the path.")
-        with _explained(str(source)):
+        with _loading_lock, _explained(str(source)):
             _load_file(file)
 
 

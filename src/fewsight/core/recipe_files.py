@@ -1,6 +1,5 @@
 """Reading recipes, built in or the user's own, and writing the one that a run resolved to."""
 
-import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from fewsight.core.config import flatten
+from fewsight.core.config import flatten, parse_toml
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.files import MARKED_ENCODINGS
 from fewsight.core.outputs import write_text
@@ -34,10 +33,10 @@ def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict
             content = path.read_bytes()
         else:
             raise unknown_name(kind, str(recipe), built_in_recipes(shelf))
-        return tomllib.loads(_text(content))
+        return parse_toml(_text(content), f"The {kind} {recipe}")
     except OSError as error:
         raise FewsightError(f"Cannot read the {kind} {recipe}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise FewsightError(
             f"The {kind} {recipe} is not valid TOML: {error}. Write settings like lr = 0.001 or "
             'name = "adamw", under tables like [optim].'

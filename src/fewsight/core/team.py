@@ -6,6 +6,8 @@ step. So whatever goes wrong between steps leaves them in step with it.
 
 import os
 import signal
+import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,16 +18,19 @@ import torch
 from torch import distributed
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import team_rank, team_size
+from fewsight.core.messages import notify, team_rank, team_size
 
 # Followers wait for as long as the leader takes to read and score.
 _PATIENCE = timedelta(days=7)
+# Within a step they wait only for the slowest to compile. NCCL may not notice that a process has died.
+_PATIENCE_WITHIN_A_STEP = timedelta(minutes=30)
 
 
 @dataclass
 class _State:
     is_assembled: bool = False
     is_out_of_step: bool = False
+    nccl_group: Any = None
 
 
 _state = _State()
@@ -67,18 +72,44 @@ def assembled(device: torch.device) -> Iterator[bool]:
         raise FewsightError("Several processes cannot share an Apple GPU. Use one process, or --device cpu.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
+    distributed.init_process_group("gloo", timeout=_PATIENCE)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if team_rank() else None
+    ignores_ctrl_c = team_rank() > 0 and threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if ignores_ctrl_c else None
     _state.is_assembled = True
     try:
+        _state.nccl_group = _nccl_group(device)
         yield True
     finally:
         _state.is_assembled = _state.is_out_of_step = False
+        _state.nccl_group = None
         distributed.destroy_process_group()
         if previous is not None:
             signal.signal(signal.SIGINT, previous)
+
+
+def _nccl_group(device: torch.device) -> Any:
+    """Return an NCCL group if every process has a GPU to itself, as NCCL demands, and otherwise ``None``."""
+    # Slurm may show each process a different GPU as cuda:0, so an index does not tell them apart.
+    own = None
+    if device.type == "cuda" and distributed.is_nccl_available():
+        own = (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))
+    gpus = collected(own)
+    if None in gpus:
+        return None
+    if len(set(gpus)) < len(gpus):
+        notify(
+            "Some processes share a GPU, so their gradients go through the host, which is slow. "
+            "Start one process for each GPU.",
+            kind="processes share a GPU",
+        )
+        return None
+    return distributed.new_group(backend="nccl", timeout=_PATIENCE_WITHIN_A_STEP)
+
+
+def group_for(device: torch.device) -> Any:
+    """Return the process group that sums tensors on this device. ``None`` is the default one, of gloo."""
+    return _state.nccl_group if device.type == "cuda" else None
 
 
 def local_rank() -> int:

@@ -74,7 +74,8 @@ class Timeline:
         cut = int(self.planned_steps * _SHARE_WHEN_TOO_LONG)
         notify(
             f"A warm-up or other phase of {span} ({steps} steps) does not fit a run of "
-            f"{self.planned_steps} steps, so it was cut to {cut}."
+            f"{self.planned_steps} steps, so it was cut to {cut}.",
+            kind="phase of the schedule shortened",
         )
         return cut
 

@@ -6,7 +6,6 @@ Departures: codes are k-means centres of the training set's own patches, because
 tokenizer would bring outside data in. Each image weighs the same, however many patches it hides.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch.nn import functional
 
 from fewsight.core.config import Config
 from fewsight.core.seeds import derive_seed
+from fewsight.core.threads import ignoring_warnings, limited_threads
 from fewsight.core.timeline import Clock
 from fewsight.data.views import Probability
 from fewsight.methods.base import Batch, Losses, Method, Setup
@@ -64,7 +64,6 @@ class Beit(Method[BeitConfig]):
     def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
         from sklearn.cluster import MiniBatchKMeans
         from sklearn.exceptions import ConvergenceWarning
-        from threadpoolctl import threadpool_limits
 
         samples: list[torch.Tensor] = []
         while sum(map(len, samples)) < _PATCHES_PER_CODE * self.config.codes:
@@ -74,7 +73,7 @@ class Beit(Method[BeitConfig]):
         )
         # One thread keeps the order of sums, and so the codes, the same every time. Blank images give
         # fewer distinct patches than codes, and the spare codes are then simply never used.
-        with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with limited_threads(1), ignoring_warnings(ConvergenceWarning):
             self.codebook.copy_(torch.from_numpy(means.fit(torch.cat(samples).numpy()).cluster_centers_))
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -48,7 +48,7 @@ class Teacher(NamedTuple):
     """What the workflow lends to the method; one of the two, as ``targets`` asks."""
 
     features: torch.Tensor | None = None
-    """[images, D], in the order of the training images."""
+    """[images, D], in the order of the training images. They are on the host if the device has no room."""
     encode: Callable[[torch.Tensor], Encoded] | None = None
     """Takes the student's standardised views."""
 
@@ -116,7 +116,8 @@ class Distil(Method[DistilConfig]):
             pooled, losses = self._online(view)
         else:
             assert self.teacher.features is not None
-            pooled, targets = self.student.pooled(view), self.teacher.features[batch.rows]
+            pooled = self.student.pooled(view)
+            targets = self.teacher.features[batch.rows.to(self.teacher.features.device)].to(view.device)
             losses = {"features": 1 - (_unit(self.projection(pooled)) * _unit(targets)).sum(dim=1).mean()}
         if self.head is not None:
             logits = self.head(pooled).float()

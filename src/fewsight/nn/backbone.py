@@ -9,6 +9,7 @@ from torch import nn
 
 from fewsight.core.config import Config, ExtensibleConfig
 from fewsight.core.plugins import Registry
+from fewsight.nn.memory_format import lay_out_filters
 
 BUILT_IN_KINDS = ("vit", "conv", "timm")
 
@@ -64,6 +65,11 @@ class BackboneConfig(ExtensibleConfig):
     @property
     def is_plugin(self) -> bool:
         return self.kind not in BUILT_IN_KINDS
+
+    @property
+    def is_own_network(self) -> bool:
+        """Whether all of its code is fewsight's, and none timm's or a plugin's."""
+        return self.kind in ("vit", "conv")
 
     @property
     def grid(self) -> int:
@@ -139,6 +145,12 @@ class Backbone(nn.Module):
 
     def forward(self, images: torch.Tensor) -> Encoded:
         raise NotImplementedError
+
+    def _apply(self, *arguments: Any, **options: Any) -> Self:
+        """Every move to a device comes through here, also that of a module which holds this one."""
+        super()._apply(*arguments, **options)
+        lay_out_filters(self)
+        return self
 
     def pooled(self, images: torch.Tensor) -> torch.Tensor:
         """[B, D]: the pooled feature alone, which may cost less."""

@@ -2,7 +2,7 @@
 
 import torch
 
-from fewsight.core.devices import seeded
+from fewsight.core.generators import private_initialisation, seeded
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.conv import ConvNet
 from fewsight.nn.plugin_net import PluginNet
@@ -26,7 +26,8 @@ def backbone_type(kind: str) -> type[Backbone]:
 def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
     """The same seed gives the same weights, whatever method goes on to train them."""
     kind = backbone_type(config.kind)
-    with seeded(seed, "backbone"):
+    seeding = private_initialisation if config.is_own_network else seeded
+    with seeding(seed, "backbone"):
         return kind(config, bands)
 
 

@@ -4,7 +4,7 @@ Modules hold nothing compiled, so they copy, save and export as usual.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Literal, ParamSpec, TypeVar
@@ -15,6 +15,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Compilation = Literal["off", "on", "graphs"]
 
+# All blocks of all networks share one function, which is compiled for each shape and mode: global and local
+# crops, student and teacher, with and without drop path. Past PyTorch's limit of 8, the rest run uncompiled.
+_MOST_SHAPES = 256
+
 _compilation: ContextVar[Compilation] = ContextVar("compilation", default="off")
 
 
@@ -24,7 +28,9 @@ def compiled_as(compilation: Compilation) -> Iterator[None]:
     try:
         if compilation == "graphs":
             torch.compiler.cudagraph_mark_step_begin()
-        yield
+        is_off = compilation == "off"
+        with nullcontext() if is_off else torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES):
+            yield
     finally:
         _compilation.reset(token)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.compiling import compilable
+from fewsight.nn.memory_format import for_convolution
 
 _COARSEST_SHOWN = 6
 # A stored folder names the control ``random`` by its seed, so a seed must keep giving the weights that timm's
@@ -54,7 +55,7 @@ class _Stack(nn.Module):
 
     @compilable
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
-        maps = [self.bn1(self.conv_stem(images.contiguous(memory_format=torch.channels_last))).relu_()]
+        maps = [self.bn1(self.conv_stem(for_convolution(images))).relu_()]
         for stage in self.blocks:
             maps.append(stage(maps[-1]))
         return maps

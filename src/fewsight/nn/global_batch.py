@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fewsight.core import team
+from fewsight.core.generators import current_generator
 
 _own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
 
@@ -36,7 +37,7 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total)
+        distributed.all_reduce(total, group=team.group_for(total.device))
         return total
 
     @staticmethod
@@ -68,8 +69,9 @@ def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
 def uniform_rows(count: int) -> torch.Tensor:
     """A draw for each of V·B rows, the same as one process with the whole batch would give them."""
     if not (own := _own_images.get()):
-        return torch.rand(count)
-    return torch.rand(count // own, team.size(), own)[:, team.rank()].flatten()
+        return torch.rand(count, generator=current_generator())
+    draws = torch.rand(count // own, team.size(), own, generator=current_generator())
+    return draws[:, team.rank()].flatten()
 
 
 def average_gradients(gradients: Sequence[torch.Tensor]) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
+from fewsight.core.generators import seeded
 from fewsight.nn.backbone import NETWORKS, Backbone, BackboneConfig, Encoded, Network
+from fewsight.nn.memory_format import channels_first
 
 
 class PluginNet(Backbone):
@@ -22,6 +23,8 @@ class PluginNet(Backbone):
         self.code = NETWORKS.versions([config.kind])
 
     def forward(self, images: torch.Tensor) -> Encoded:
+        if images.is_mps:
+            images = channels_first(images)
         tokens = self.net(images).flatten(2).mT
         return Encoded(tokens.mean(dim=1), tokens)
 

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
+from fewsight.nn.memory_format import for_convolution
 
 
 def timm_arguments(name: str, size: int, bands: int) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def _create(name: str, size: int, bands: int) -> nn.Module:
 
 
 def _encode(net: Any, images: torch.Tensor) -> Encoded:
-    states = net.forward_features(images.contiguous(memory_format=torch.channels_last))
+    states = net.forward_features(for_convolution(images))
     if states.ndim == 3:
         tokens = states[:, getattr(net, "num_prefix_tokens", 0) :]
     else:

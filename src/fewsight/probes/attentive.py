@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fewsight.core.devices import seeded
+from fewsight.core.generators import private_initialisation
 from fewsight.core.seeds import numpy_generator
 
 _FEWEST_BATCHES = 8
@@ -62,7 +62,7 @@ def attentive_logits(
     sample = torch.from_numpy(tokens[rng.permutation(len(tokens))[:_IMAGES_FOR_STATISTICS]])
     probes = []
     for _ in rates:
-        with seeded(seed, "attentive probe"):
+        with private_initialisation(seed, "attentive probe"):
             probes.append(AttentiveHead(sample, heads, classes).to(device))
     groups = [{"params": probe.parameters()} for probe in probes]
     optimiser = torch.optim.AdamW(groups, weight_decay=_WEIGHT_DECAY, fused=True)
@@ -80,7 +80,7 @@ def attentive_logits(
             for probe, group, rate in zip(probes, optimiser.param_groups, rates, strict=True):
                 group["lr"] = _FINAL_LR + (rate - _FINAL_LR) * left
                 functional.cross_entropy(probe(batch), targets).backward()
-                nn.utils.clip_grad_norm_(probe.parameters(), _CLIP, foreach=True)
+                nn.utils.clip_grad_norm_(probe.parameters(), _CLIP)
             optimiser.step()
     with torch.no_grad():
         chunks = torch.from_numpy(queries).split(batch_size)

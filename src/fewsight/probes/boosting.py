@@ -1,10 +1,21 @@
 """The XGBoost probe."""
 
-import numpy as np
-import xgboost
+import sys
 
+import numpy as np
+
+from fewsight.core.errors import FewsightError
 from fewsight.core.seeds import derive_seed
 from fewsight.probes.probe_settings import ProbeSettings
+
+try:
+    import xgboost
+# XGBoost reports a missing OpenMP library with an error of its own, which is a ValueError.
+except (ImportError, OSError, ValueError) as error:
+    _fix = "Run `brew install libomp`" if sys.platform == "darwin" else "Install XGBoost again"
+    raise FewsightError(
+        f"XGBoost cannot be loaded ({' '.join(str(error).split())[:200]}). {_fix}, or use --probe forest."
+    ) from error
 
 _FEWEST_FOR_HISTOGRAMS = 500
 

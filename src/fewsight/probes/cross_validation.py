@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 from threadpoolctl import ThreadpoolController
 
+from fewsight.core.threads import limited_threads
 from fewsight.probes.batched_logistic import logistic_logits
 from fewsight.probes.batched_svm import svm_decisions
 from fewsight.probes.folds import Fold
@@ -71,7 +72,7 @@ class CrossValidation:
         threads = min(worker_count(), len(folds)) if scores.size > _NUMBERS_AT_ONCE / 10 else 1
         pool = ThreadPoolExecutor(threads)
         try:
-            with _BLAS.limit(limits=worker_count() // threads, user_api="blas"):
+            with limited_threads(worker_count() // threads, "blas", _BLAS):
                 solved = pool.map(lambda fold: self._linear_fold(fold, labellings[:, fold.train]), folds)
                 for fold, held_out in zip(folds, solved, strict=True):
                     scores[:, fold.test] = held_out.transpose(2, 0, 1)
@@ -114,8 +115,12 @@ class CrossValidation:
         return np.concatenate(parts, axis=-1)
 
     def _tree_scores(self, folds: Sequence[Fold], labels: np.ndarray) -> np.ndarray:
-        # scikit-learn and XGBoost take longer to import than the linear probes take to run.
-        from fewsight.probes import boosting, forest
+        # scikit-learn and XGBoost take longer to import than the linear probes take to run, and XGBoost may
+        # lack a system library. So each is imported only for its own probe.
+        if self.probe == "forest":
+            from fewsight.probes import forest
+        else:
+            from fewsight.probes import boosting
 
         task, settings, classes = self.task, self.settings, self.task.classes
         if self.probe == "forest" and not self.representation.needs_references and self._leave_one_out(folds):

@@ -104,6 +104,8 @@ def _submit(jobs: list[_CellJob], config: SlurmConfig, folder: Path) -> list[str
         ntasks_per_node=config.tasks_per_node,
         cpus_per_task=config.cpus_per_task,
         array_parallelism=config.at_once,
+        # Otherwise the other tasks would wait for one that has died, until the time limit.
+        srun_args=["--kill-on-bad-exit=1"],
         additional_parameters={"requeue": True, **config.options},
         **{name: value for name, value in optional.items() if value},
     )

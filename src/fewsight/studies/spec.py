@@ -1,5 +1,6 @@
 """A study file. Any key that it does not reserve is a setting for every cell."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -100,6 +101,23 @@ class SlurmConfig(Config):
     """Shell lines to run first, such as ``module load``."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Any other options of ``sbatch``."""
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether the jobs get a GPU, by any of the options with which sbatch asks for one."""
+        options = {name.lstrip("-").replace("_", "-"): str(value) for name, value in self.options.items()}
+        # Each request is like "gpu", "gpu:2", "gpu:a100:2" or "gres/gpu=2".
+        requests = [
+            request
+            for name in ("gres", "tres-per-task")
+            for request in options.get(name, "").split(",")
+            if re.match(r"(gres[/:])?gpu\b", request.strip())
+        ]
+        requests += [
+            value for name, value in options.items() if name == "gpus" or name.startswith("gpus-per-")
+        ]
+        counts = [re.split("[:=]", request)[-1].strip() for request in requests]
+        return self.gpus_per_node > 0 or any(count != "0" for count in counts)
 
 
 class Study(Config):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fewsight.core.memory import is_device_out_of_memory
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.store import ImageStore
@@ -62,11 +63,19 @@ class BatchFeed:
             return sendable(self.store.take(rows), self.scaling, self.device)
 
         first, count = piece(np.arange(1)), len(self.store)
-        if first.nbytes * count <= most_bytes:
-            self.resident = first.new_empty(count, *first.shape[1:])
+        if first.nbytes * count > most_bytes:
+            return
+        try:
+            resident = first.new_empty(count, *first.shape[1:])
             for start in range(0, count, _IMAGES_SENT_AT_ONCE):
                 stop = min(count, start + _IMAGES_SENT_AT_ONCE)
-                self.resident[start:stop] = piece(np.arange(start, stop))
+                resident[start:stop] = piece(np.arange(start, stop))
+        except RuntimeError as error:
+            # Another program may have taken the memory since it was measured. The batches are the same.
+            if not is_device_out_of_memory(error):
+                raise
+        else:
+            self.resident = resident
 
     def _images(self, rows: np.ndarray) -> torch.Tensor:
         if self.resident is None:

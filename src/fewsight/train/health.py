@@ -39,4 +39,4 @@ def watch_for_collapse(state: TrainingState, symptoms: list[str]) -> None:
         is_named = any(symptom in message for message in state.collapses)
         if streak >= min(_STEPS_TO_CONFIRM, max(3, state.steps // 2)) and not is_named:
             state.collapses.append(f"Collapse at step {state.done}: {symptom}.")
-            notify(state.collapses[-1])
+            notify(state.collapses[-1], kind="training collapsed")

@@ -111,11 +111,13 @@ def train(
                     raise KeyboardInterrupt
     drop_previous(folder)
     for collapse in state.collapses:
-        notify(collapse)
+        notify(collapse, kind="training collapsed")
     if state.skipped:
         notify(
             f"{len(state.skipped)} of {state.steps} steps had a loss or gradient that was not finite, and "
-            f"changed nothing. The first was step {state.skipped[0] + 1}."
+            f"changed nothing. The first was step {state.skipped[0] + 1}.",
+            kind="training steps skipped",
+            count=len(state.skipped),
         )
     return state
 

@@ -13,12 +13,14 @@ from fewsight.train.pacing import trial_timeline
 from fewsight.train.step import Trainer
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
+# The choice of kernel holds for the whole process, so counts that overlapped would not restore it.
+_attention_kernel_lock = threading.Lock()
 
 
 def counted_flops(trainer: Trainer) -> float:
     """PyTorch's count for each image of a step, with plain attention: it misses the fused CPU kernel."""
     batch = trainer.feed.batch(trainer.method, 0)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with _attention_kernel_lock, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         trainer.backward(batch, trial_timeline(trainer).at(0))
     return counter.get_total_flops() / len(batch)
 

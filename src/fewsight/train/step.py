@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fewsight.core import team
-from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
+from fewsight.core.generators import private_generator, seeded
+from fewsight.core.memory import is_out_of_memory
 from fewsight.core.messages import notify
 from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Readings
@@ -86,7 +87,15 @@ class Trainer:
         for parameter in self.method.frozen(clock):
             parameter.grad = None
         vars(self.optimiser)["found_inf"] = None if is_good is None else (~is_good).float()
-        self.optimiser.step()
+        try:
+            self.optimiser.step()
+        except (MemoryError, RuntimeError) as error:
+            # Some weights may have moved already, so the step cannot be tried again.
+            if is_out_of_memory(error):
+                raise _out_of_memory(
+                    "a smaller backbone, or optim.train_blocks to train less of it"
+                ) from error
+            raise
         token = step_is_good.set(is_good)
         try:
             readings = self.method.after_step(clock)
@@ -113,25 +122,29 @@ class Trainer:
     def _give_way(self, error: Exception) -> None:
         """Drop a speed-up that failed, or use less memory. Other processes could not follow a second try."""
         is_alone, pieces = team.size() == 1, max(1, self.config.accumulate)
-        if not isinstance(error, torch.OutOfMemoryError):
+        if not is_out_of_memory(error):
             if self.compilation == "off" or not is_alone or not is_compiler_error(error):
                 raise error
             self.compilation = "on" if self.compilation == "graphs" else "off"
             notify(
                 f"Compiling failed ({str(error).strip().splitlines()[0]}), so speed.compile is now "
-                f"{self.compilation}."
+                f"{self.compilation}.",
+                kind="compiling failed",
             )
         elif is_alone and self.feed.resident is not None:
             self.feed.resident = None
-            notify("The device ran out of memory, so the images now stay on the host.")
+            notify(
+                "The device ran out of memory, so the images now stay on the host.",
+                kind="images kept off the GPU",
+            )
         elif is_alone and not self.method.couples_batch() and pieces < self.feed.batch_size:
             self.config = self.config.model_copy(update={"accumulate": 2 * pieces})
-            notify(f"The device ran out of memory, so each batch now goes through in {2 * pieces} pieces.")
+            notify(
+                f"The device ran out of memory, so each batch now goes through in {2 * pieces} pieces.",
+                kind="batches split to save memory",
+            )
         else:
-            raise FewsightError(
-                "The device ran out of memory. Free it and repeat the command, or start a new run with "
-                "a smaller --batch-size or backbone."
-            ) from error
+            raise _out_of_memory("a smaller --batch-size or backbone") from error
 
     def _freeze_backbone(self, is_frozen: bool) -> None:
         """A layer that does not learn keeps its batch statistics too, in the teacher as in the student."""
@@ -149,7 +162,9 @@ class Trainer:
         self.optimiser.zero_grad()
         pieces = min(max(1, self.config.accumulate), len(batch))
         totals: Losses = {}
-        with seeded(self.seed, "step", clock.step):
+        is_own_code = self.method.student.config.is_own_network and not self.method.is_plugin()
+        seeding = private_generator if is_own_code else seeded
+        with seeding(self.seed, "step", clock.step):
             for start, stop in pairwise(len(batch) * piece // pieces for piece in range(pieces + 1)):
                 with (
                     torch.autocast(self.feed.device.type, torch.bfloat16, self.config.precision == "bf16"),
@@ -161,6 +176,12 @@ class Trainer:
                 (share * torch.stack(list(losses.values())).sum()).backward()
                 totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
         return totals
+
+
+def _out_of_memory(remedy: str) -> FewsightError:
+    return FewsightError(
+        f"The device ran out of memory. Free it and repeat the command, or start a new run with {remedy}."
+    )
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -92,7 +92,10 @@ def cost(
         facts = _ASSUMED if images is None else DataFacts.of(images, PixelScaling.fit(images))
         facts = replace(facts, images=int(inputs.get("samples", facts.images)))
         if images is None:
-            notify(f"With no DATA, this is for {facts.images:,} colour images. Change that with --samples.")
+            notify(
+                f"With no DATA, this is for {facts.images:,} colour images. Change that with --samples.",
+                kind="number of images assumed",
+            )
         classes = len(images.classes) if images is not None and images.classes else _ASSUMED_CLASSES
         resolved = resolve(request, facts, where)
         with torch.device("meta"):
@@ -140,7 +143,10 @@ def _measure(
     whole = batch = recipe.optim.batch_size
     if device.type == "cpu" and whole * per_image > _MOST_FLOPS_IN_A_CPU_TRIAL:
         batch = max(2, int(_MOST_FLOPS_IN_A_CPU_TRIAL / per_image))
-        notify(f"Time and memory are measured at a batch of {batch}, not {whole}, to keep this quick.")
+        notify(
+            f"Time and memory are measured at a batch of {batch}, not {whole}, to keep this quick.",
+            kind="measured at a smaller batch",
+        )
     pieces = math.ceil(recipe.optim.accumulate * batch / whole)
     trial = build_config(
         type(recipe), recipe.model_dump(), {"optim.batch_size": batch, "optim.accumulate": pieces}

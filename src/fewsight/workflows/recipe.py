@@ -10,8 +10,8 @@ from pydantic import Field, create_model
 
 from fewsight.core.budget import Budget
 from fewsight.core.config import Config, Overrides, build_config, check_names, flatten, parse_overrides
-from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
+from fewsight.core.generators import private_initialisation, seeded
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.timeline import Timeline
@@ -60,14 +60,15 @@ class Recipe(Config):
         return Timeline(steps, images, optim.batch_size, optim.schedule, optim.decay, optim.replanned)
 
     def build_method(self, backbone: Backbone, classes: int, seed: int) -> Method[Any]:
-        with seeded(seed, "method"):
+        seeding = seeded if self.method_type.is_plugin() else private_initialisation
+        with seeding(seed, "method"):
             method = self.method_type(
                 self.method_config, Setup(backbone, self.views, classes, self.optim.batch_size)
             )
         sgc: SgcConfig | None = getattr(self, "sgc", None)
         # At β = 0 and α = 1 the regulariser would only cost time.
         if sgc is not None and isinstance(method, JointEmbedding) and (sgc.beta, sgc.alpha) != (0, 1):
-            with seeded(seed, "regulariser"):
+            with seeding(seed, "regulariser"):
                 method.regulariser = Sgc(sgc, method)
         return method
 

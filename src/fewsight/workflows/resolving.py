@@ -38,14 +38,20 @@ def resolve(
     steps = timed_steps or _STEPS_UNTIL_TIMED
     batch_size = _layered(request, facts, device, steps, {}).optim.batch_size
     if batch_size > facts.images:
-        notify(f"The batch size was cut from {batch_size} to {facts.images}, the number of training images.")
+        notify(
+            f"The batch size was cut from {batch_size} to {facts.images}, the number of training images.",
+            kind="batch size cut",
+        )
         batch_size = facts.images
     if spare := batch_size % team.size():
         if batch_size == spare:
             raise FewsightError(
                 f"A batch of {batch_size} cannot be shared by {team.size()} processes. Start fewer."
             )
-        notify(f"The batch size was cut from {batch_size} to {batch_size - spare}, to share it evenly.")
+        notify(
+            f"The batch size was cut from {batch_size} to {batch_size - spare}, to share it evenly.",
+            kind="batch size cut",
+        )
         batch_size -= spare
     if not request.budget.is_time:
         steps = request.budget.steps(facts.images, batch_size)
@@ -111,7 +117,11 @@ def _backbone_kind(request: Request) -> Any:
     ]
     # A stored recipe spells out every key, of both kinds.
     if unused and len(vit_keys) < len(_VIT_KEYS):
-        notify(f"A {kind} backbone does not use {', '.join(unused)}.")
+        notify(
+            f"A {kind} backbone does not use {', '.join(unused)}.",
+            kind="settings not used",
+            count=len(unused),
+        )
     return kind
 
 
@@ -134,9 +144,14 @@ def _pieces(recipe: Recipe, facts: DataFacts, device: torch.device) -> int:
     if coupling or asked:
         return max(1, asked)
     tokens = sum(recipe.backbone.token_grid(view.output_size) ** 2 for view in method.views)
-    values = recipe.optim.batch_size // team.size() * tokens * method.student.width
+    images = recipe.optim.batch_size // team.size()
+    values = images * tokens * method.student.width
     pieces = values * (2 if _precision(recipe, device) == "bf16" else 4) // _BYTES_IN_A_PIECE[device.type]
-    return min(max(1, pieces), recipe.optim.batch_size)
+    pieces = min(max(1, pieces), recipe.optim.batch_size)
+    if recipe.speed.compile == "off":
+        return pieces
+    # Pieces of two sizes would have every part of the network compiled twice.
+    return next((count for count in range(pieces, 2 * pieces + 1) if images % count == 0), pieces)
 
 
 def probe_settings(request: Request) -> ProbeConfig:

@@ -74,7 +74,7 @@ def study(
         check_slurm()
     # A login node may lack the GPU that the jobs will have.
     where = (
-        torch.device("cuda" if spec.slurm.gpus_per_node else "cpu")
+        torch.device("cuda" if spec.slurm.asks_for_gpus else "cpu")
         if executor == "slurm"
         else resolve_device(device)
     )
@@ -127,7 +127,8 @@ class _Runner:
         spec, cells = self.spec, cell_reports(roster, self.where)
         for cell in (cell for cell in cells if cell.status in ("failed", "waiting")):
             notify(
-                f"{cell.name} failed: {cell.reason or 'none of the candidates for its settings finished.'}"
+                f"{cell.name} failed: {cell.reason or 'none of the candidates for its settings finished.'}",
+                kind="cell failed",
             )
         rows = [
             *Collator(roster, roster.cells()).rows(),
@@ -168,7 +169,7 @@ class _Runner:
         try:
             return scaling(self.folder / RESULTS, out=self.folder / "scaling").summary
         except FewsightError as error:
-            notify(f"No scaling law was fitted. {error}")
+            notify(f"No scaling law was fitted. {error}", kind="no scaling law fitted")
             return ""
 
 

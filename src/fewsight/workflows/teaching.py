@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fewsight.core.devices import on_device_or_cpu
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST
@@ -98,7 +99,11 @@ def outside_weights(encoder: Encoder) -> tuple[str, ...]:
 def taught_images(images: ImageSet, count: int) -> ImageSet:
     if not 0 < count < len(images):
         return images
-    notify(f"The teacher has time for {count} of the {len(images)} images, so only those are trained on.")
+    notify(
+        f"The teacher has time for {count} of the {len(images)} images, so only those are trained on.",
+        kind="images left out for the teacher's time",
+        count=len(images) - count,
+    )
     is_unlabelled = images.codes(images.classes) < 0
     return images.subset(np.sort(np.lexsort((images.digests, is_unlabelled))[:count]))
 
@@ -115,7 +120,8 @@ def lend(
         return Teacher(encode=lambda views: _encode(teacher, unstandardise(views, student_scaling)))
     quick = teacher.quick() if is_bf16 and isinstance(teacher, NetworkEncoder) else teacher
     found = features_in_pieces(quick, images)
-    return Teacher(features=fit_whitening(found, config.whiten_targets)(torch.from_numpy(found)).to(device))
+    targets = fit_whitening(found, config.whiten_targets)(torch.from_numpy(found))
+    return Teacher(features=on_device_or_cpu(targets.to, device, "the table of the teacher's features"))
 
 
 @torch.no_grad()
