@@ -26,9 +26,12 @@ class Indexed(Protocol):
 
 
 Data: TypeAlias = str | os.PathLike[str] | Indexed | ImageSet | FeatureSet
+GroupColumns: TypeAlias = str | Sequence[str] | None
 
 
-def load_data(data: Data) -> ImageSet | FeatureSet:
+def load_data(
+    data: Data, *, group: GroupColumns = None, ignore_labels: bool = False
+) -> ImageSet | FeatureSet:
     """Images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices."""
     if isinstance(data, ImageSet | FeatureSet):
         return data
@@ -40,8 +43,20 @@ def load_data(data: Data) -> ImageSet | FeatureSet:
     return assemble(_short_name(path), list_path(path))
 
 
-def load_images(data: Data) -> ImageSet:
-    loaded = load_data(data)
+def load_together(*data: Data | None, group: GroupColumns = None) -> list[Any]:
+    """Each set that one command uses, or ``None`` where none was given."""
+    return [None if each is None else load_data(each, group=group) for each in data]
+
+
+def load_images_together(
+    *data: Data | None, group: GroupColumns = None, must_use_labels: bool = False
+) -> list[Any]:
+    """As :func:`load_together`, for a command that needs images."""
+    return [None if each is None else load_images(each, group=group) for each in data]
+
+
+def load_images(data: Data, *, group: GroupColumns = None) -> ImageSet:
+    loaded = load_data(data, group=group)
     if isinstance(loaded, FeatureSet):
         raise FewsightError(
             f"{loaded.name} holds features, and this needs images. Name a folder, archive or label table."

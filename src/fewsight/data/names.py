@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
@@ -15,6 +16,7 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout"], "test"),
 }
+_LIKENESS = 0.8
 
 
 def words_of(name: str) -> list[str]:
@@ -69,6 +71,31 @@ def _unify(names: Sequence[str | None], key: Callable[[str], str], kind: str) ->
 
 def _tidy(label: str) -> str:
     return " ".join(unicodedata.normalize("NFC", label).split())
+
+
+def look_alike(first: str, second: str) -> bool:
+    """Whether two class names may be spellings of one, such as ``light`` and ``lights``.
+
+    Names that differ in a number or in a word of one or two letters, as grades and types do, are meant.
+    """
+    first_words, second_words = words_of(first), words_of(second)
+    first_letters, second_letters = "".join(first_words), "".join(second_words)
+    if [int(number) for number in re.findall(r"\d+", first)] != [
+        int(number) for number in re.findall(r"\d+", second)
+    ]:
+        return False
+    if first_letters.isdecimal() and second_letters.isdecimal():
+        return first.isdecimal() and second.isdecimal()
+    shorter, longer = sorted((first_letters, second_letters), key=len)
+    if len(shorter) < 3:
+        return False
+    if longer in (shorter, f"{shorter}s", f"{shorter}es", f"{shorter[:-1]}ies"):
+        return True
+    if any(len(word) < 3 for word in {*first_words} ^ {*second_words}):
+        return False
+    if longer.endswith(shorter):
+        return False  # A prefix changes the meaning, as in normal and abnormal.
+    return SequenceMatcher(None, shorter, longer).ratio() >= _LIKENESS
 
 
 def split_named(text: str, where: str) -> str:
