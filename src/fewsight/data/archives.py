@@ -1,8 +1,9 @@
 """Zip and tar archives, unpacked once into the cache. Only plain files are written, and only inside it."""
 
 import errno
-import hashlib
+import json
 import lzma
+import os
 import shutil
 import stat
 import tarfile
@@ -14,17 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from filelock import FileLock
-
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import read_json
 from fewsight.core.messages import say
-from fewsight.core.outputs import write_json
 from fewsight.core.results import Skipped
 from fewsight.data import limits
-from fewsight.data.cache import file_stamp, version_folder, writing_cache
+from fewsight.data.cache import Lease, file_stamp, locked, private_opener, version_folder, writing_entry
+from fewsight.data.decoding.system_faults import raise_if_system_fault
 from fewsight.data.layouts.walk import children, is_litter
 from fewsight.data.names import split_in
+from fewsight.data.wording import counted
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _DAMAGE = (
@@ -38,12 +37,19 @@ _DAMAGE = (
 )
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.EILSEQ)
 _BLOCK = 2**20
+_DEEPEST = 64
 
 
 class _Member(NamedTuple):
     name: str
     open: Callable[[], IO[bytes] | None] | None
     """``None`` for a link or a device."""
+
+
+class _Contents(NamedTuple):
+    stamps: dict[str, str]
+    """The size and time of each unpacked file, by its path, from which a lost or changed one is known."""
+    skipped: list[dict[str, str]]
 
 
 class _Damaged(Exception):
@@ -56,38 +62,88 @@ def is_archive(path: Path) -> bool:
     return False
 
 
-def unpack(archive: Path) -> tuple[Path, list[Skipped]]:
-    """The folder with the archive's files, and the entries that were left out."""
-    folder = version_folder("archives", str(archive), hashlib.sha256(file_stamp(archive)).hexdigest()[:24])
-    root, record = folder / "files", folder / "skipped.json"
-    with writing_cache(), FileLock(folder / "lock"):
+def unpack(archive: Path) -> tuple[Path, list[Skipped], Lease]:
+    """The folder with the archive's files, the entries that were left out, and a lease on the folder."""
+    folder = version_folder("archives", str(archive), file_stamp(archive).decode())
+    root, record = folder / "files", folder / "contents.json"
+    with locked(folder):
         # The record is written last, so a killed unpacking starts again.
-        if not (record.exists() and root.is_dir()):
-            say(f"Unpacking {archive.name}")
-            shutil.rmtree(root, ignore_errors=True)
-            root.mkdir()
-            try:
-                write_json(record, [skip.model_dump() for skip in _extract(archive, root)])
-            except BaseException:
-                shutil.rmtree(root, ignore_errors=True)
-                raise
+        saved = _read_contents(record) if root.is_dir() else None
+        contents = _unpack_all(archive, root) if saved is None else _restore(archive, root, saved)
+        if contents != saved:
+            with writing_entry(record) as file:
+                file.write(json.dumps(contents._asdict()).encode())
+        lease = Lease(folder)
     folders, files = children(root)
     if len(folders) == 1 and not files and not split_in(folders[0]):
         root /= folders[0]  # The folder that was packed, whose name is not a class.
-    return root, [Skipped(**skip) for skip in read_json(record)]
+    return root, [Skipped(**skip) for skip in contents.skipped], lease
 
 
-def _extract(archive: Path, root: Path) -> Iterator[Skipped]:
+def _read_contents(record: Path) -> _Contents | None:
+    try:
+        return _Contents(**json.loads(record.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _unpack_all(archive: Path, root: Path) -> _Contents:
+    say(f"Unpacking {archive.name}")
+    shutil.rmtree(root, ignore_errors=True)
+    root.mkdir(0o700)
+    contents = _Contents({}, [])
+    try:
+        for member in _members(archive):
+            parts = _parts(member.name)
+            if not parts or ".." in parts or "\0" in member.name or Path(*parts).anchor:
+                reason: str | None = "its path leads outside the archive"
+            elif any(map(is_litter, parts)):
+                continue
+            else:
+                reason = _write(member, _place(root, "/".join(parts)))
+            if reason:
+                contents.skipped.append({"path": member.name, "reason": reason})
+            else:
+                contents.stamps["/".join(parts)] = _stamp(_place(root, "/".join(parts)))
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    return contents
+
+
+def _restore(archive: Path, root: Path, contents: _Contents) -> _Contents:
+    """Unpack again the files that were lost or changed. The rest stay, as a command may be reading them."""
+    lost = {name for name, stamp in contents.stamps.items() if _stamp(_place(root, name)) != stamp}
+    if not lost:
+        return contents
+    say(f"Unpacking {counted(len(lost), 'file')} of {archive.name} again")
+    stamps = dict(contents.stamps)
     for member in _members(archive):
-        parts = [part for part in member.name.replace("\\", "/").split("/") if part not in ("", ".")]
-        if not parts or ".." in parts or "\0" in member.name or Path(*parts).anchor:
-            reason: str | None = "its path leads outside the archive"
-        elif any(map(is_litter, parts)):
-            continue
-        else:
-            reason = _write(member, root.joinpath(*parts))
-        if reason:
-            yield Skipped(path=member.name, reason=reason)
+        name = "/".join(_parts(member.name))
+        if name in lost:
+            target = _place(root, name)
+            target.unlink(missing_ok=True)
+            if _write(member, target) is None:
+                stamps[name] = _stamp(target)
+                lost.remove(name)
+    return _unpack_all(archive, root) if lost else _Contents(stamps, contents.skipped)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _place(root: Path, name: str) -> Path:
+    """Names are written as UTF-8 in any locale."""
+    return root / os.fsdecode(name.encode("utf-8", "surrogateescape"))
+
+
+def _stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return "missing"
+    return f"{status.st_size},{status.st_mtime_ns}"
 
 
 def _write(member: _Member, target: Path) -> str | None:
@@ -95,8 +151,8 @@ def _write(member: _Member, target: Path) -> str | None:
     if member.open is None:
         return "a link or a special file in the archive"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("xb") as file:
+        _make_folders(target.parent)
+        with open(target, "xb", opener=private_opener) as file:
             file.writelines(_blocks(member.open))
     except _Damaged as damage:
         target.unlink()
@@ -108,12 +164,20 @@ def _write(member: _Member, target: Path) -> str | None:
     return None
 
 
+def _make_folders(folder: Path) -> None:
+    """``mkdir(parents=True)`` would leave all but the last open to other users."""
+    if not folder.is_dir():
+        _make_folders(folder.parent)
+        folder.mkdir(0o700)
+
+
 def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
     try:
         if content := open_member():
             with content:
                 yield from iter(partial(content.read, _BLOCK), b"")
     except (OSError, KeyError, *_DAMAGE) as error:
+        raise_if_system_fault(error, "the archive")
         raise _Damaged(error) from error
 
 
@@ -123,6 +187,7 @@ def _members(archive: Path) -> Iterator[_Member]:
             is_zip = file.read(2) == b"PK"
         yield from _zip_members(archive) if is_zip else _tar_members(archive)
     except (OSError, *_DAMAGE) as error:
+        raise_if_system_fault(error, archive)
         cause = str(error).partition("\n")[0].rstrip(":")
         raise FewsightError(f"{archive} is damaged or cut off ({cause}). Copy or pack it again.") from None
 
@@ -131,6 +196,8 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
     with zipfile.ZipFile(archive) as packed:
         entries = [entry for entry in packed.infolist() if not entry.filename.endswith(("/", "\\"))]
         _check_limits(archive, len(entries), sum(entry.file_size for entry in entries))
+        for entry in entries:
+            _check_depth(archive, entry.filename)
         if any(entry.flag_bits & 0x1 for entry in entries):
             raise FewsightError(f"{archive} needs a password. Unpack it, and name the folder.")
         for entry in entries:
@@ -152,6 +219,7 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
             sizes[entry.name] = sizes.get(entry.linkname, 0) if entry.islnk() else entry.size
             total += sizes[entry.name]
             _check_limits(archive, count, total)
+            _check_depth(archive, entry.name)
             if not entry.isdir():
                 plain = entry.isfile() or (entry.islnk() and sizes[entry.name])
                 yield _Member(entry.name, partial(packed.extractfile, entry) if plain else None)
@@ -160,6 +228,13 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
         packed.fileobj.seek(packed.offset)
         if packed.fileobj.read(_BLOCK)[: tarfile.BLOCKSIZE] != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no proper end")
+
+
+def _check_depth(archive: Path, name: str) -> None:
+    if len(_parts(name)) - 1 > _DEEPEST:
+        raise FewsightError(
+            f"{archive} has folders nested more than {_DEEPEST} deep. Pack the images in fewer levels."
+        )
 
 
 def _check_limits(archive: Path, entries: int, size: int) -> None:

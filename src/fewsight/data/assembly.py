@@ -50,7 +50,7 @@ def assemble(name: str, listing: Listing) -> ImageSet:
         dtype=dtype,
         sizes=np.stack([facts["height"], facts["width"]], axis=1).astype(np.int64),
         depths=facts["depth"].copy(),
-        shelves=(Shelf(found, bands, dtype),),
+        shelves=(Shelf(found, bands, dtype, listing.lease),),
         places=np.stack([np.zeros_like(rows), rows], axis=1),
     )
     if skipped:

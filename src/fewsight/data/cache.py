@@ -1,47 +1,42 @@
-"""Where decoded images and unpacked archives are kept between commands."""
+"""Where decoded images, unpacked archives and features are kept between commands.
+
+``FEWSIGHT_CACHE`` may name a folder that holds other things, so every entry carries a mark, and nothing
+without one is deleted. An entry is a folder with a marker file in it, or one file with a marked name.
+Entries are readable by their owner alone, as the images in them may be private.
+"""
 
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from fewsight.core.errors import MachineFault
-from fewsight.core.files import cache_root
+from fewsight.core.files import PARTIAL_SUFFIX, atomic_path, cache_root
 
 SECTIONS = ("images", "archives", "features")
 
+_MARKER = ".fewsight-entry"
+_FILE_MARK = "fewsight-"
+_LOCK = "lock"
+_LEASE = ".in-use-"
+_FOLDER_MODE = 0o700
+_FILE_MODE = 0o600
+_HASHED_FOLDER = re.compile(r"[0-9a-f]{24}")
+_MARKED_FILE = re.compile(rf"\.?{_FILE_MARK}[0-9a-f]{{16,}}\..+")
+_SECONDS_UNTIL_A_WRITE_IS_ABANDONED = 3600
 
-def bytes_used(section: str) -> int:
-    total = 0
-    for folder, _, names in os.walk(cache_root() / section):
-        for name in names:
-            with suppress(OSError):
-                status = Path(folder, name).lstat()
-                # A store takes disk space only for the slots that are filled.
-                total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
-    return total
-
-
-def clear_section(section: str) -> None:
-    """Delete what we wrote there, known by names that are hashes: FEWSIGHT_CACHE may hold other things."""
-    with writing_cache():
-        for entry in (cache_root() / section).glob("*"):
-            if re.match(r"\.?[0-9a-f]{16}", entry.name):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-
-def version_folder(section: str, location: str, version: str) -> Path:
-    """The folder for this version of the data at ``location``. Folders of other versions are deleted."""
-    parent = cache_root() / section / hashlib.sha256(os.fsencode(location)).hexdigest()[:24]
-    with writing_cache():
-        (parent / version).mkdir(parents=True, exist_ok=True)
-        for stale in parent.iterdir():
-            if stale.name != version:
-                shutil.rmtree(stale, ignore_errors=True)
-    return parent / version
+# Version 0.1.0 marked nothing. Its folders are known by what they hold, but its files only by their place.
+_CONTENTS_OF_OLD_FOLDERS = (("survey.npz", "decoded"), ("skipped.json", "files"))
+_OLD_FILE = re.compile(r"[0-9a-f]{32}\.np[yz]")
 
 
 @contextmanager
@@ -62,3 +57,227 @@ def file_stamp(path: str | Path) -> bytes:
     except (OSError, ValueError):
         return b"missing;"
     return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def make_root() -> Path:
+    """Create the cache's folder. One that the user made and named keeps its permissions."""
+    root = cache_root()
+    root.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+    if _is_default_root():
+        _make_private(root)
+    return root
+
+
+def _is_default_root() -> bool:
+    return not os.environ.get("FEWSIGHT_CACHE")
+
+
+def _make_private(folder: Path) -> None:
+    # Some file systems, such as a memory card's, have no permissions to set.
+    with suppress(OSError):
+        folder.chmod(_FOLDER_MODE)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """An ``opener`` for :func:`open`, which creates the file if need be, for its owner alone."""
+    return os.open(path, flags | os.O_CREAT, _FILE_MODE)
+
+
+def entry_path(section: str, name: str) -> Path:
+    """The place of an entry that is one file. ``name`` is a hash of at least 16 hex digits, and a suffix."""
+    with suppress(OSError):  # write_entry then says that it could not write.
+        (make_root() / section).mkdir(_FOLDER_MODE, exist_ok=True)
+    return cache_root() / section / f"{_FILE_MARK}{name}"
+
+
+@contextmanager
+def writing_entry(path: Path) -> Iterator[IO[bytes]]:
+    """Open a private file that becomes ``path`` if the block ends without an error."""
+    with (
+        atomic_path(path) as scratch,
+        writing_cache(),
+        open(scratch, "wb", opener=private_opener) as file,
+    ):
+        yield file
+
+
+def write_entry(path: Path, write: Callable[[IO[bytes]], object]) -> bool:
+    """Keep a result that a command can do without, and return whether that worked.
+
+    ``path`` comes from :func:`entry_path`, or lies in a folder from :func:`version_folder`.
+    """
+    if not path.parent.is_dir():
+        return False
+    try:
+        with writing_entry(path) as file:
+            write(file)
+    except MachineFault:
+        return False
+    return True
+
+
+def version_folder(section: str, location: str, version: str) -> Path:
+    """The folder for this version of the data at ``location``. Other versions go, unless they are in use."""
+    parent = cache_root() / section / _hashed(location)
+    folder = parent / _hashed(version)
+    with writing_cache():
+        make_folder(folder)
+        for stale in _folder_entries(parent):
+            if stale != folder:
+                with suppress(OSError):
+                    _remove_folder(stale)
+    return folder
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder that :func:`version_folder` named, also after the cache has been cleared."""
+    make_root()
+    folder.parent.parent.mkdir(_FOLDER_MODE, exist_ok=True)
+    while True:
+        # A clear may take an empty folder away between any two of these steps.
+        with suppress(FileNotFoundError):
+            folder.parent.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+            _make_private(folder.parent)
+            folder.mkdir(_FOLDER_MODE, exist_ok=True)
+            (folder / _MARKER).touch(_FILE_MODE)
+            return
+
+
+def _lock_on(path: Path) -> BaseFileLock:
+    return FileLock(path, mode=_FILE_MODE, thread_local=False)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for other commands to finish with ``folder``, and keep them and any clear out of it."""
+    with writing_cache():
+        make_folder(folder)
+        with _lock_on(folder / _LOCK):
+            make_folder(folder)  # It may have been cleared during the wait.
+            yield
+
+
+class Lease:
+    """Keeps a folder from being deleted for as long as this object lives. Take it inside :func:`locked`."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / f"{_LEASE}{uuid.uuid4().hex}"
+        lock = _lock_on(path)
+        lock.acquire()
+        weakref.finalize(self, _end_lease, lock, path, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process holds nothing; the original outlives it."""
+        return object, ()
+
+
+def _end_lease(lock: BaseFileLock, path: Path, holder: int) -> None:
+    if os.getpid() == holder:
+        with suppress(OSError):
+            lock.release()
+            path.unlink()
+
+
+def _is_leased(folder: Path) -> bool:
+    """The system frees the lock of a command that was killed, so its lease does not count."""
+    for path in folder.glob(f"{_LEASE}*"):
+        try:
+            with _lock_on(path).acquire(timeout=0):
+                pass
+        except Timeout:
+            return True
+    return False
+
+
+def _folder_entries(parent: Path) -> list[Path]:
+    entries = []
+    for folder in _hashed_folders(parent):
+        signs = ((_MARKER,), *_CONTENTS_OF_OLD_FOLDERS)
+        if any(all((folder / name).exists() for name in names) for names in signs):
+            entries.append(folder)
+    return entries
+
+
+def _hashed_folders(parent: Path) -> list[Path]:
+    return [path for path in _children(parent) if _HASHED_FOLDER.fullmatch(path.name) and path.is_dir()]
+
+
+def _children(folder: Path) -> list[Path]:
+    """Links are left out, as fewsight makes none."""
+    try:
+        return [path for path in folder.iterdir() if not path.is_symlink()]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def _entries(section: str) -> Iterator[Path]:
+    home = cache_root() / section
+    for parent in _hashed_folders(home):
+        yield from _folder_entries(parent)
+    for path in _children(home):
+        is_old = _is_default_root() and _OLD_FILE.fullmatch(path.name)
+        if (is_old or _MARKED_FILE.fullmatch(path.name)) and path.is_file():
+            yield path
+
+
+def _remove_folder(folder: Path) -> bool:
+    """Delete an entry unless a command is using it, and return whether it went."""
+    lock = _lock_on(folder / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return False
+    try:
+        if _is_leased(folder):
+            return False
+        # The marker goes last, so that an interrupted clear can be repeated.
+        (folder / _MARKER).touch(_FILE_MODE)
+        for path in _children(folder):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in (_MARKER, _LOCK):
+                path.unlink(missing_ok=True)
+        (folder / _MARKER).unlink()
+        with suppress(OSError):  # Windows cannot delete an open file.
+            (folder / _LOCK).unlink()
+    finally:
+        lock.release()
+    with suppress(OSError):  # Another command may have started to fill it again.
+        folder.rmdir()
+        folder.parent.rmdir()
+    return True
+
+
+def _remove_file(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        age = time.time() - path.stat().st_mtime
+        if path.name.endswith(PARTIAL_SUFFIX) and age < _SECONDS_UNTIL_A_WRITE_IS_ABANDONED:
+            return False
+        path.unlink()
+    return True
+
+
+def clear_section(section: str) -> int:
+    """Delete our entries there, and return how many stay because a command is using them."""
+    in_use = 0
+    with writing_cache():
+        for entry in list(_entries(section)):
+            is_gone = _remove_folder(entry) if entry.is_dir() else _remove_file(entry)
+            in_use += not is_gone
+    return in_use
+
+
+def bytes_used(section: str) -> int:
+    total = 0
+    for entry in _entries(section):
+        inside = [Path(folder, name) for folder, _, names in os.walk(entry) for name in names]
+        for path in inside or [entry]:
+            with suppress(OSError):
+                status = path.lstat()
+                # A store takes disk space only for the slots that are filled.
+                total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    return total

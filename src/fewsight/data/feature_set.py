@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
 from fewsight.core.outputs import output_path
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.image_set import ImageSet
@@ -21,6 +20,7 @@ from fewsight.data.names import as_text, split_named, unify_groups, unify_labels
 from fewsight.data.wording import counted, examples
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
+KNOWN_ARRAYS = ("features", "digests", "copies", "root", *_COLUMNS)
 # A file without this entry, which is any that this version writes, has format 1.
 _FORMAT, _NEWEST = "fewsight_format", 1
 _SMALLEST_MAPPED = 2**26
@@ -50,6 +50,7 @@ def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray)
     if len(features) != len(catalogue):
         raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
     arrays: dict[str, Any] = {"features": np.asarray(features, np.float32), "digests": catalogue.digests}
+    arrays["copies"] = catalogue.copy_keys()
     for name in _COLUMNS:
         if any(column := getattr(catalogue, name)):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
@@ -80,8 +81,10 @@ def read_features(path: Path) -> FeatureSet:
     columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
     columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
     digests = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
-    if digests.dtype != np.uint64:
-        raise FewsightError(f"In {path}, 'digests' is not of type uint64. Leave it out, or embed again.")
+    copy_keys = arrays["copies"].ravel() if "copies" in arrays else None
+    for name, hashes in (("digests", digests), ("copies", copy_keys)):
+        if hashes is not None and hashes.dtype != np.uint64:
+            raise FewsightError(f"In {path}, '{name}' is not of type uint64. Leave it out, or embed again.")
     return FeatureSet(
         name=path.stem,
         paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
@@ -90,13 +93,13 @@ def read_features(path: Path) -> FeatureSet:
         splits=[split and split_named(split, str(path)) for split in columns["splits"]],
         digests=digests,
         skipped=[],
+        stored_copy_keys=copy_keys,
         features=features,
         root=root,
     )
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
-    known = ("features", "digests", "root", *_COLUMNS)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
             if _FORMAT in saved and (version := int(saved[_FORMAT].item())) > _NEWEST:
@@ -105,7 +108,8 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
                 )
             names = [name for name in saved if name != _FORMAT]
             mapped = _mapped_features(path, saved.zip) if "features" in names else {}
-            arrays = {name: np.asarray(saved[name]) for name in known if name in names and name not in mapped}
+            wanted = [name for name in KNOWN_ARRAYS if name in names and name not in mapped]
+            arrays = {name: np.asarray(saved[name]) for name in wanted}
             arrays |= mapped
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
@@ -119,8 +123,6 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             f"{path} has no array called 'features' (it has: {examples(names, 6) or 'none'}). "
             "Save one of shape [images, dimensions]."
         )
-    if unused := [name for name in names if name not in known]:
-        notify(f"In {path.name}, only {', '.join(known)} are read; not {examples(unused)}.")
     return arrays
 
 

@@ -11,6 +11,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.listing import Files
+from fewsight.data.near_duplicates.keys import copy_keys
 from fewsight.data.resizing import conform
 from fewsight.data.store import ImageStore, Shelf
 from fewsight.data.wording import counted
@@ -34,6 +35,9 @@ class ImageSet(Catalogue):
         return replace(
             super().subset(rows), sizes=self.sizes[rows], depths=self.depths[rows], places=self.places[rows]
         )
+
+    def copy_keys(self) -> np.ndarray:
+        return copy_keys(self.shelves, self.digests)
 
     def read(self, index: int) -> np.ndarray:
         """[H, W, bands] at full size: uint8, or float32 in nominal units with NaN for no data.

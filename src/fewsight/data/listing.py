@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fewsight.core.results import Skipped
-from fewsight.data.cache import file_stamp
+from fewsight.data.cache import Lease, file_stamp
 from fewsight.data.decoding.files import as_unreadable, read_file
 from fewsight.data.decoding.picture import Picture, to_picture
 
@@ -80,3 +80,5 @@ class Listing:
     groups: Sequence[str | None] | None = None
     splits: Sequence[str | None] | None = None
     skipped: Sequence[Skipped] = field(default_factory=list)
+    lease: Lease | None = None
+    """Keeps files that lie in the cache, such as an archive's, from being cleared."""

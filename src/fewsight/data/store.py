@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.cache import writing_cache
+from fewsight.data.cache import Lease, locked, private_opener, writing_cache
 from fewsight.data.decoding.files import quiet_decoders
 from fewsight.data.parallel import map_rows
 from fewsight.data.resizing import conform, resize
@@ -28,6 +28,7 @@ class Shelf:
     survey: Survey
     bands: int
     dtype: np.dtype
+    lease: Lease | None = None
 
     def resized(self, side: int, rows: np.ndarray) -> np.ndarray:
         """[n, side, side, bands], read-only, in which at least ``rows`` are filled."""
@@ -53,9 +54,9 @@ class Shelf:
         if self.survey.folder is None:
             return scratch_file()
         path = self.survey.folder / f"{side}x{side}x{self.bands}.{self.dtype.name}"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        return path.open("r+b")
+        # Once it is open, the file can be deleted without harm to this command.
+        with locked(self.survey.folder):
+            return open(path, "r+b", opener=private_opener)
 
     def _fill(self, file: IO[bytes], side: int, rows: np.ndarray, slot: int) -> None:
         def prepare(row: int) -> tuple[int, bytes]:

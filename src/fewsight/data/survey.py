@@ -1,6 +1,5 @@
 """One pass that decodes every image of a source, and what is kept from it for later commands."""
 
-import hashlib
 import json
 import tempfile
 import zipfile
@@ -12,12 +11,11 @@ from typing import IO
 
 import numpy as np
 import PIL
-from filelock import FileLock
 
-from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path, cache_root
-from fewsight.data.cache import version_folder, writing_cache
-from fewsight.data.decoding.files import quiet_decoders, readable_formats
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.files import PARTIAL_SUFFIX
+from fewsight.data.cache import locked, make_root, version_folder, writing_cache, writing_entry
+from fewsight.data.decoding.files import NOT_AN_IMAGE, quiet_decoders, readable_formats
 from fewsight.data.decoding.picture import Depth, Unreadable
 from fewsight.data.listing import Source
 from fewsight.data.parallel import map_rows
@@ -74,18 +72,39 @@ def survey(source: Source) -> Survey:
 
     location, content = identity
     version = repr((content, _DECODER_VERSION, PIL.__version__, readable_formats()))
-    folder = version_folder("images", location, hashlib.sha256(version.encode()).hexdigest()[:24])
-    with writing_cache(), FileLock(folder / "lock"):
-        return _load(source, folder) or _build(source, folder)
+    folder = version_folder("images", location, version)
+    with locked(folder):
+        found = _load(source, folder)
+        if found is None or _has_recovered(found):
+            found = _build(source, folder)
+            if _failed_rows(found) and (_has_recovered(found) or source.identity() != identity):
+                raise MachineFault(
+                    "Some images changed or were away while they were read, as on a network drive that lost "
+                    "its connection. Repeat the command."
+                )
+    return found
+
+
+def _failed_rows(found: Survey) -> list[int]:
+    unread = np.flatnonzero(found.facts["bands"] == 0).tolist()
+    return [row for row in unread if found.remarks[found.facts["remark"][row]] != [NOT_AN_IMAGE]]
+
+
+def _has_recovered(found: Survey) -> bool:
+    """Whether a file that failed can be read now. Any failure may have been the system's."""
+    with quiet_decoders():
+        for row in _failed_rows(found):
+            with suppress(Unreadable):
+                found.source.decode(row)
+                return True
+    return False
 
 
 @contextmanager
 def scratch_file() -> Iterator[IO[bytes]]:
     """A nameless file that lives as long as any map of it. Not in /tmp, which is often held in memory."""
-    with writing_cache():
-        cache_root().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=cache_root()) as file:
-            yield file
+    with writing_cache(), tempfile.TemporaryFile(dir=make_root()) as file:
+        yield file
 
 
 def _mapped(file: IO[bytes]) -> np.ndarray:
@@ -105,13 +124,13 @@ def _load(source: Source, folder: Path) -> Survey | None:
 
 
 def _build(source: Source, folder: Path) -> Survey:
-    for leftover in folder.glob(".*"):
-        leftover.unlink()
-    with atomic_path(folder / "decoded") as scratch, writing_cache(), scratch.open("wb") as file:
+    for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        leftover.unlink(missing_ok=True)
+    with writing_entry(folder / "decoded") as file:
         facts, remarks = _decode_all(source, file, in_memory=False)
     with (folder / "decoded").open("rb") as written:
         kept = _mapped(written)
-    with atomic_path(folder / "survey.npz") as scratch, writing_cache(), scratch.open("wb") as file:
+    with writing_entry(folder / "survey.npz") as file:
         text = np.frombuffer(json.dumps(remarks).encode(), np.uint8)
         np.savez(file, facts=facts, remarks=text, kept_bytes=len(kept))
     return Survey(source, folder, facts, remarks, kept)

@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path, cache_root
 from fewsight.core.messages import notify, progress, without_progress
+from fewsight.data.cache import entry_path, write_entry
 from fewsight.data.image_set import ImageSet
 from fewsight.data.survey import scratch_file
 from fewsight.encoders.base import Encoder
@@ -21,16 +21,16 @@ def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
     if fingerprint is None:
         return _checked(encoder, images)
     identity = f"{fingerprint} {images.content_fingerprint()} {images.bands}"
-    path = cache_root() / "features" / f"{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}.npy"
+    path = entry_path("features", f"{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}.npy")
     # A missing or damaged entry is simply made again.
     with suppress(OSError, ValueError, EOFError):
         return np.load(path, allow_pickle=False)
     embedded = _checked(encoder, images)
-    try:
-        with atomic_path(path) as scratch, scratch.open("wb") as file:
-            np.save(file, embedded)
-    except FewsightError:
-        notify(f"Features are not being cached, because {path.parent} cannot be written.")
+    if not write_entry(path, lambda file: np.save(file, embedded)):
+        notify(
+            f"Features are not being cached, because {path.parent} cannot be written.",
+            kind="features not cached",
+        )
     return embedded
 
 

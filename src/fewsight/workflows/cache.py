@@ -1,10 +1,13 @@
 """Show or clear the cache."""
 
+import gc
 from pathlib import Path
 
 from fewsight.core.files import cache_root
+from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result
 from fewsight.data.cache import SECTIONS, bytes_used, clear_section
+from fewsight.data.wording import counted
 
 
 class CacheResult(Result):
@@ -15,9 +18,24 @@ class CacheResult(Result):
 
 
 def cache(*, clear: bool = False) -> CacheResult:
-    """Where the cache is and how much it holds. With ``clear``, empty it; all of it can be made again."""
+    """Where the cache is and how much it holds. With ``clear``, empty it of all that no command is using."""
     before = sum(map(bytes_used, SECTIONS)) if clear else 0
-    for section in SECTIONS if clear else ():
-        clear_section(section)
+    with collect_notices() as notices:
+        if clear:
+            _clear()
     used = {section: bytes_used(section) for section in SECTIONS}
-    return CacheResult(path=cache_root(), used=used, freed=max(0, before - sum(used.values())))
+    return CacheResult(
+        path=cache_root(), used=used, freed=max(0, before - sum(used.values())), notices=notices
+    )
+
+
+def _clear() -> None:
+    gc.collect()  # Data that this process has finished with may still hold their leases.
+    in_use = sum(clear_section(section) for section in SECTIONS)
+    if in_use:
+        notify(
+            f"Kept, because a running command is using it: {counted(in_use, 'entry', 'entries')} of the "
+            "cache. Clear it again when that has finished.",
+            kind="cache entries in use",
+            count=in_use,
+        )

@@ -85,15 +85,7 @@ class EncoderLoader:
         return PixelScaling.fit(self.data)
 
     def load(self, spec: str) -> Encoder:
-        encoder = load_encoder(
-            spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands
-        )
-        if seen := int(np.isin(self.data.digests, getattr(encoder, "seen", self.data.digests[:0])).sum()):
-            notify(
-                f"{spec} was trained on {seen:,} of these {len(self.data):,} images. If their labels guided "
-                "its training or its selection, its scores here are too good."
-            )
-        return encoder
+        return load_encoder(spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands)
 
     def each(self, specs: Sequence[str], work: Callable[[str], T], stand_ins: bool = False) -> dict[str, T]:
         """``work(spec)`` for the encoders that can be used; the others are reported."""
@@ -110,7 +102,7 @@ class EncoderLoader:
                 self.unavailable.append(Skipped(path=spec, reason=str(error)))
                 stand_in = _STAND_INS.get(spec) if stand_ins else None
                 instead = f", and {stand_in} is tried in its place" if stand_in else ""
-                notify(f"{spec} is left out{instead}. {error}")
+                notify(f"{spec} is left out{instead}. {error}", kind="an encoder was left out")
                 if stand_in:
                     waiting.insert(0, stand_in)
         if not done and self.unavailable:

@@ -65,7 +65,10 @@ def embed(
         if precision == "bf16":
             exact, loaded = loaded, getattr(loaded, "quick", lambda: loaded)()
             if loaded is exact:
-                notify(f"{loaded.name} gains nothing from bf16 on this device, so it runs in fp32.")
+                notify(
+                    f"{loaded.name} gains nothing from bf16 on this device, so it runs in fp32.",
+                    kind="bf16 not used",
+                )
         shard = images.subset(np.arange(len(images))[team.own_rows(len(images))])
         shards = team.collected(features_in_pieces(loaded, shard) if len(shard) else None)
         embedded = (
@@ -74,7 +77,8 @@ def embed(
         if encoder == "random" or (getattr(loaded, "scaling", None) is scaling and not scaling.is_identity):
             notify(
                 f"{encoder} takes its pixel statistics from {images.name}, so these features cannot be mixed "
-                "with those of other data. Embed everything in one command."
+                "with those of other data. Embed everything in one command.",
+                kind="features depend on their own set",
             )
         if path is not None and not team.rank():
             write_features(path, images, embedded)

@@ -37,7 +37,10 @@ def pool_features(
     """``None`` or ``default`` is DINOv2-small, at the least size that keeps the images' detail."""
     if isinstance(pool, FeatureSet):
         if encoder is not None:
-            notify(f"{pool.name} already holds features, so --encoder is not used.")
+            notify(
+                f"{pool.name} already holds features, so --encoder is not used.",
+                kind="an option was not used",
+            )
         return PoolFeatures("given features", pool.features)
     scaling = PixelScaling.fit(pool)
     if encoder is not None and encoder != "default":

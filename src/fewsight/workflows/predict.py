@@ -22,6 +22,7 @@ from fewsight.probes.classifier import Classifier
 from fewsight.reporting.stored import read_record
 from fewsight.workflows.class_maps import Mapper
 from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderRecipe
+from fewsight.workflows.ground_size import check_ground
 
 
 class Prediction(Record):
@@ -67,11 +68,14 @@ def predict(
     if map is not None:
         check_writable(Path(map).expanduser().parent)
     classifier, mapper = Classifier.load(source.path), None if map is None else Mapper.of(map, data)
-    with collect_notices() as notices, claim_files("predict", table):
-        items = load_data(data)
+    with collect_notices() as notices, claim_files("predict", table, *(mapper.files if mapper else ())):
+        items = load_data(data, ignore_labels=True)
+        if mapper:
+            items = mapper.with_border_tiles(items)
+        check_ground(source.path, items)
         chosen = read_record(source.path / RECIPE_FILE, ChosenEncoder) if source.kind == "compare" else None
         if chosen and chosen.caution:
-            notify(chosen.caution)
+            notify(chosen.caution, kind="the classifier was not shown to beat luck")
         if isinstance(items, FeatureSet):
             features = items.features
         elif chosen:
@@ -89,7 +93,9 @@ def predict(
         if strange := [each.path for each in predictions if each.unfamiliar]:
             notify(
                 f"Unlike anything seen in training, so that their labels cannot be trusted: "
-                f"{counted(len(strange), 'image')} ({examples(strange)})."
+                f"{counted(len(strange), 'image')} ({examples(strange)}).",
+                kind="images unlike anything seen in training",
+                count=len(strange),
             )
         if table is not None:
             write_rows(table, predictions, Prediction)

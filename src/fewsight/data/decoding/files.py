@@ -2,7 +2,6 @@
 
 import os
 import stat
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,6 +14,7 @@ from PIL.ImageFile import ImageFile
 
 from fewsight.core.errors import MachineFault
 from fewsight.core.extras import install_command
+from fewsight.core.threads import ignoring_warnings
 from fewsight.data.decoding.picture import (
     Picture,
     Unreadable,
@@ -25,6 +25,7 @@ from fewsight.data.decoding.picture import (
 )
 from fewsight.data.decoding.pillow_images import from_pillow, orientation_of
 from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
+from fewsight.data.decoding.system_faults import raise_if_system_fault
 
 _IMAGE_SUFFIXES = frozenset(
     [
@@ -84,13 +85,16 @@ def looks_like_image(path: str) -> bool:
         with _opened(path) as file:
             if not file.read(_HEAD_BYTES).startswith(TIFF_STARTS + _OTHER_STARTS):
                 Image.open(file, formats=readable_formats())
-    except Exception:
+    except (MemoryError, MachineFault):
+        raise
+    except Exception as error:
+        raise_if_system_fault(error, path)
         return False
     return True
 
 
 @contextmanager
-def as_unreadable() -> Iterator[None]:
+def as_unreadable(path: str | None = None) -> Iterator[None]:
     """Decoders raise almost any exception on a damaged file; each becomes a reason to skip it."""
     try:
         yield
@@ -99,19 +103,19 @@ def as_unreadable() -> Iterator[None]:
     except Image.DecompressionBombError:
         raise too_large(f"over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
     except Exception as error:
+        raise_if_system_fault(error, path)
         raise Unreadable(f"damaged or cut off ({str(error) or type(error).__name__})") from error
 
 
 @contextmanager
 def quiet_decoders() -> Iterator[None]:
     """Pillow warns of large images and odd metadata; we have our own limit and our own notices."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
+    with ignoring_warnings(module=r"PIL\."):
         yield
 
 
 def read_file(path: str) -> Picture:
-    with _opened(path) as file, as_unreadable():
+    with _opened(path) as file, as_unreadable(path):
         head = file.read(_HEAD_BYTES)
         file.seek(0)
         if head.startswith(TIFF_STARTS):
@@ -143,6 +147,7 @@ def _opened(path: str) -> BinaryIO:
     except FileNotFoundError:
         raise Unreadable("a link to nothing" if os.path.lexists(path) else "no such file") from None
     except (OSError, ValueError) as error:
+        raise_if_system_fault(error, path)
         raise Unreadable(f"cannot be opened ({getattr(error, 'strerror', error)})") from None
 
 

@@ -41,9 +41,9 @@ def _list_file(path: Path) -> Listing:
         if looks_like_image(str(path)):
             return Listing(Files(path.parent, [path.name], str(path)), [path.name])
         if is_archive(path):
-            root, skipped = unpack(path)
+            root, skipped, lease = unpack(path)
             listing = list_folder(root)
-            return replace(listing, skipped=[*skipped, *listing.skipped])
+            return replace(listing, skipped=[*skipped, *listing.skipped], lease=lease)
     raise FewsightError(
         f"{path} is not a kind of file that fewsight reads. Name a folder, an image, a zip or tar archive, "
         "a label table (.csv, .tsv, .xlsx) or features (.npz)."

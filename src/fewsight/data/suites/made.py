@@ -6,12 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image, ImageEnhance
 
-from fewsight.core.files import cache_root
 from fewsight.core.messages import say
-from fewsight.data.cache import writing_cache
+from fewsight.data.cache import Lease, locked, version_folder
 from fewsight.data.layouts.walk import walk
 from fewsight.data.suites.finding import CATEGORY_FILE
 
@@ -104,19 +102,21 @@ MADE = {
 }
 """By name: how to make it, and the folders that it is made from."""
 
+_leases: dict[Path, Lease] = {}
+"""Only paths are handed out, so the folders are held until the process ends."""
+
 
 def made_folder(name: str, root: Path) -> Path:
     make, sources = MADE[name]
     version = hashlib.sha256(
         ascii([1, name, *(walk(root / source)[0] for source in sources)]).encode()
     ).hexdigest()
-    home = cache_root() / "archives" / version[:24]
-    with writing_cache():
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / "lock"):
-            if not (home / name).exists():
-                say(f"Making {name} from {' and '.join(sources)}.")
-                shutil.rmtree(home / "unfinished", ignore_errors=True)
-                make(root, home / "unfinished")
-                (home / "unfinished").rename(home / name)
+    home = version_folder("archives", f"{name} from {root.absolute()}", version)
+    with locked(home):
+        if not (home / name).exists():
+            say(f"Making {name} from {' and '.join(sources)}.")
+            shutil.rmtree(home / "unfinished", ignore_errors=True)
+            make(root, home / "unfinished")
+            (home / "unfinished").rename(home / name)
+        _leases[home] = Lease(home)
     return home / name
