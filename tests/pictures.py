@@ -1,7 +1,7 @@
 """Small made-up image sets."""
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 
 def striped(rng, kind, side=24, bands=3):
@@ -33,3 +33,32 @@ def write_vtab_task(folder, category=None):
         )
     if category:
         (folder / "category.txt").write_text(category)
+
+
+def photograph(rng, side=64, bands=3):
+    """Clouds with detail at every scale, as photographs have; [side, side, bands] uint8."""
+    frequency = np.hypot(*np.meshgrid(np.fft.fftfreq(side), np.fft.fftfreq(side))) + 2 / side
+    noise = rng.normal(size=(1, side, side)) + 0.3 * rng.normal(size=(bands, side, side))
+    clouds = np.fft.ifft2(np.fft.fft2(noise) / frequency**1.3).real.transpose(1, 2, 0)
+    return (120 + 40 * (clouds - clouds.mean()) / clouds.std()).clip(0, 255).astype(np.uint8)
+
+
+def with_noise(rng, pixels, sigma):
+    return (pixels + rng.normal(0, sigma, pixels.shape)).round().clip(0, 255).astype(np.uint8)
+
+
+def with_object(rng, background, size=5, noise=3):
+    """A frame of a fixed camera: ``background``, with a small square of some colour somewhere on it."""
+    frame = background.copy()
+    top, left = rng.integers(len(frame) - size, size=2)
+    frame[top : top + size, left : left + size] = rng.integers(2, size=frame.shape[2]) * 200 + 20
+    return with_noise(rng, frame, noise)
+
+
+def shape(rng, kind, side=48, noise=8):
+    """A disc, a square or a triangle of about one size near the centre of a plain, noisy ground."""
+    image = Image.new("RGB", (side, side), (60, 60, 60))
+    x, y = rng.uniform(0.4, 0.6, 2) * side
+    corners = (40, 4, 3)[kind % 3]
+    ImageDraw.Draw(image).regular_polygon((x, y, rng.uniform(0.2, 0.3) * side), corners, fill=(210, 190, 90))
+    return with_noise(rng, np.asarray(image), noise)

@@ -1,12 +1,78 @@
-"""The keys that copies of one picture share."""
+"""The keys that copies of one picture share. A search is made once, and kept in memory and in the cache."""
 
+import hashlib
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import atomic_path
+from fewsight.core.messages import notify
+from fewsight.data.near_duplicates.search import search
+from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.store import Shelf
+
+_VERSION = 1
+"""Raise it when the same images would give other families."""
+_FOUND = np.dtype([("digest", "u8"), ("key", "u8"), ("is_indistinct", "?")])
+_remembered: dict[frozenset[int], np.ndarray] = {}
 
 
 def copy_keys(shelves: Sequence[Shelf], digests: np.ndarray) -> np.ndarray:
     """Return, for each of ``digests``, the lowest digest among its copies in all of ``shelves``."""
-    return digests
+    if not len(digests):
+        return digests
+    found = _found_in(list(dict.fromkeys(shelves)))
+    if indistinct := int(found["is_indistinct"].sum()):
+        notify(
+            f"{indistinct:,} of the {len(found):,} distinct images barely differ from one another. They are "
+            "taken for frames of one scene, not for copies, so a split may part them.",
+            kind="images that barely differ were not joined",
+            count=indistinct,
+        )
+    is_searched = np.isin(digests, found["digest"])
+    keys = digests.copy()
+    keys[is_searched] = found["key"][np.searchsorted(found["digest"], digests[is_searched])]
+    return keys
+
+
+def _found_in(shelves: Sequence[Shelf]) -> np.ndarray:
+    name = frozenset(map(id, shelves))
+    if name not in _remembered:
+        _remembered[name] = _cached_search(shelves)
+        for shelf in shelves:
+            weakref.finalize(shelf, _remembered.pop, name, None)
+    return _remembered[name]
+
+
+def _cached_search(shelves: Sequence[Shelf]) -> np.ndarray:
+    thumbnails = Thumbnails(shelves)
+    path = _cache_path(shelves, thumbnails.digests)
+    if path is not None:
+        # A missing or damaged entry is made again.
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(path)
+
+    families = search(thumbnails)
+    found = np.zeros(len(thumbnails), _FOUND)
+    found["digest"] = thumbnails.digests
+    # The digests are sorted, so a family's first is its lowest.
+    found["key"] = thumbnails.digests[np.unique(families.ids, return_index=True)[1][families.ids]]
+    found["is_indistinct"] = families.indistinct
+    if path is not None:
+        with suppress(FewsightError), atomic_path(path) as scratch, scratch.open("wb") as file:
+            np.save(file, found)
+    return found
+
+
+def _cache_path(shelves: Sequence[Shelf], digests: np.ndarray) -> Path | None:
+    """Return where the result is kept: beside the decoded images. Images in memory have no such place."""
+    folders = [shelf.survey.folder for shelf in shelves if shelf.survey.folder is not None]
+    if len(folders) < len(shelves):
+        return None
+    identity = hashlib.sha256(f"{_VERSION}".encode())
+    identity.update(digests.tobytes())
+    return min(folders) / f"copies-{identity.hexdigest()[:24]}.npy"

@@ -1,0 +1,98 @@
+"""A few blobs near the centre of each image, and what surrounds them, however it is turned or mirrored."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fewsight.data.near_duplicates.filters import grid, sample
+
+PER_IMAGE = 6
+_REACH = 0.55
+"""How far from the centre a keypoint may lie. Farther out, its patch would reach a turned image's corners."""
+_RADII = np.array([0.12, 0.23, 0.34, 0.45, 0.56], np.float32)
+_HARMONICS = (2, 4, 5, 7, 8)
+"""How many angular harmonics are kept on each ring. Higher ones hold no detail at this blur."""
+_ANGLES = 20
+_KEPT = np.arange(max(_HARMONICS)) < np.array(_HARMONICS)[:, None]
+WIDTH = 2 * sum(_HARMONICS) - len(_RADII)
+
+
+class Keypoints(NamedTuple):
+    descriptors: np.ndarray
+    """[n, PER_IMAGE, WIDTH], of unit length, or zero where an image has too few blobs."""
+    frames: np.ndarray
+    """[n, PER_IMAGE, 4]: x, y, the angle, and -1 if the patch was mirrored to describe it, else 1."""
+
+
+def find_keypoints(contrast: np.ndarray) -> Keypoints:
+    """Describe the strongest blobs in [n, S, S] maps of local contrast."""
+    centres, is_blob = _strongest_blobs(contrast)
+    harmonics = _ring_harmonics(contrast, centres)
+
+    # The patch is turned so that its bright side faces one way, as ORB does with its intensity centroid.
+    angle = np.angle(harmonics[..., :3, 1] @ np.array([1, 1, 0.5], np.float32))
+    orders = np.arange(harmonics.shape[-1], dtype=np.float32)
+    harmonics *= np.exp(-1j * angle[..., None, None] * orders)
+    # Mirroring conjugates every harmonic, so the sign of one imaginary part fixes the handedness.
+    hand = np.where(harmonics[..., :3, 2].imag.sum(axis=-1) < 0, np.float32(-1), np.float32(1))
+
+    odd = harmonics.imag[..., 1:][..., _KEPT[:, 1:]] * hand[..., None]
+    descriptors = np.concatenate([harmonics.real[..., _KEPT], odd], axis=-1)
+    descriptors *= is_blob[..., None] / (np.linalg.norm(descriptors, axis=-1, keepdims=True) + 1e-6)
+    return Keypoints(descriptors, np.stack([centres[:, 0], centres[:, 1], angle, hand], axis=-1))
+
+
+def transforms_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the [n, 3, 3] transforms that lay each of the [n, 4] ``first`` frames on the ``second``."""
+    return _from_patch(second) @ np.linalg.inv(_from_patch(first))
+
+
+def _from_patch(frames: np.ndarray) -> np.ndarray:
+    x, y, angle, hand = frames.T
+    cos, sin, zero = np.cos(angle), np.sin(angle), np.zeros_like(x)
+    rows = [[cos, hand * sin, x], [-sin, hand * cos, y], [zero, zero, zero + 1]]
+    return np.moveaxis(np.array(rows), -1, 0)
+
+
+def _strongest_blobs(contrast: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the [n, 2, PER_IMAGE] peaks of the Hessian's determinant, and which of them exist."""
+    count, side, _ = contrast.shape
+    margin = int(side * (1 - _REACH) / 2) - 2
+    part = contrast[:, margin:-margin, margin:-margin]
+    middle = part[:, 1:-1, 1:-1]
+    xx = part[:, 1:-1, 2:] + part[:, 1:-1, :-2] - 2 * middle
+    yy = part[:, 2:, 1:-1] + part[:, :-2, 1:-1] - 2 * middle
+    xy = (part[:, 2:, 2:] + part[:, :-2, :-2] - part[:, 2:, :-2] - part[:, :-2, 2:]) / 4
+    strength = xx * yy - xy**2
+
+    rows = np.maximum(np.maximum(strength[:, :-2], strength[:, 2:]), strength[:, 1:-1])
+    highest = np.maximum(np.maximum(rows[:, :, :-2], rows[:, :, 2:]), rows[:, :, 1:-1])
+    inner = slice(margin + 2, -margin - 2)
+    points = grid(side).reshape(2, side, side)[:, inner, inner]
+    is_peak = (strength[:, 1:-1, 1:-1] == highest) & (np.hypot(*points) < _REACH)
+    peaks = np.where(is_peak, highest, 0).reshape(count, -1)
+    best = np.argpartition(-peaks, PER_IMAGE, axis=1)[:, :PER_IMAGE]
+
+    image = np.arange(count)[:, None]
+    row, column = np.divmod(best, points.shape[1])
+    peak = strength[image, row + 1, column + 1]
+    across = _vertex(strength[image, row + 1, column], peak, strength[image, row + 1, column + 2])
+    down = _vertex(strength[image, row, column + 1], peak, strength[image, row + 2, column + 1])
+    centres = points[:, row, column] + np.stack([across, down]) * (2 / side)
+    return np.moveaxis(centres, 0, 1), peaks[image, best] > 1e-4
+
+
+def _vertex(before: np.ndarray, peak: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return how far from ``peak``, in pixels, the parabola through three neighbours is highest."""
+    return (0.5 * (after - before) / np.maximum(2 * peak - before - after, 1e-9)).clip(-0.5, 0.5)
+
+
+def _ring_harmonics(contrast: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Return the [n, PER_IMAGE, rings, harmonics] Fourier series of the rings around each centre."""
+    angles = np.arange(_ANGLES, dtype=np.float32) * np.float32(2 * np.pi / _ANGLES)
+    rings = np.stack([np.outer(_RADII, np.cos(angles)), np.outer(_RADII, np.sin(angles))])
+    points = centres[..., None, None] + rings[:, None]
+    values = sample(contrast, points.reshape(len(contrast), 2, -1))
+    basis = np.exp(-1j * np.outer(angles, np.arange(max(_HARMONICS)))).astype(np.complex64)
+    harmonics = (values.reshape(-1, _ANGLES) @ basis.view(np.float32)).view(np.complex64)
+    return harmonics.reshape(len(contrast), PER_IMAGE, len(_RADII), -1) * np.sqrt(_RADII)[:, None]
