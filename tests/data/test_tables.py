@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.data import limits
-from fewsight.data.loading import load_images
+from fewsight.data.loading import load_data, load_images
 from tests.data.samples import by_path, load, pixels_of, reasons, write_images
 
 CLEAN = "path,label,group,split\nimg/a.png,chêne,007,train\nimg/b.png,ash,7,test\nimg/c.png,,7,val\n"
@@ -184,20 +184,19 @@ def test_a_table_in_its_own_folder_and_absolute_paths(tmp_path):
         assert np.array_equal(images.read(0), pixels_of("img/b.png"))
 
 
-def test_spellings_of_a_label_or_group_are_joined_and_words_for_nothing_stay_text(root):
+def test_spellings_of_a_label_or_group_are_joined_and_marks_for_nothing_are_missing(root):
     images, notices = load(
         table(root, "path,label,scene\nimg/a.png,NA,P1\nimg/b.png,Oak,p1\nimg/c.png,oak.,p2\n")
     )
-    assert (images.labels, images.units().tolist()) == (["NA", "Oak", "Oak"], [0, 0, 1])
+    assert (images.labels, images.units().tolist()) == ([None, "Oak", "Oak"], [0, 0, 1])
     assert "'Oak' = 'oak.'" in notices
-    assert "'NA' is taken as the name of a label" in notices
+    assert "1 image taken as unlabelled, as the label is 'NA'" in notices
 
 
 def test_a_choice_between_columns_is_told(root):
-    images, notices = load(table(root, "file,patient,group,dx\nimg/a.png,p1,treated,nevus\n"))
-    assert described(images) == {"img/a.png": ("nevus", "treated", None)}
-    assert "from the column 'group', not from patient" in notices
-    assert "label is read from the column 'dx'" in notices
+    images, notices = load(table(root, "file,species,dx\nimg/a.png,dog,nevus\n"))
+    assert described(images) == {"img/a.png": ("nevus", None, None)}
+    assert "label is read from the column 'dx', not from species" in notices
 
 
 def test_ids_that_pandas_saved_as_floats(tmp_path):
@@ -268,9 +267,9 @@ def test_predictions_and_rival_tables_in_a_folder_are_not_labels(tmp_path):
     assert load_images(tmp_path).labels == [None]
     table(tmp_path, "path,label\na.png,ash\n", "ann.csv")
     table(tmp_path, "path,label\na.png,oak\n", "bob.csv")
-    images, notices = load(tmp_path)
-    assert images.labels == [None]
-    assert "Several tables" in notices
+    with pytest.raises(FewsightError, match=r"'ash' in row 2 of ann.csv and 'oak' in row 2 of bob.csv"):
+        load(tmp_path)
+    assert load_data(tmp_path, ignore_labels=True).labels == [None]
 
 
 @given(

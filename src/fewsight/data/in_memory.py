@@ -4,42 +4,63 @@ import bisect
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_file
 from fewsight.data.decoding.picture import Picture, Unreadable, to_picture
 from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.listing import Files, Listing
 from fewsight.data.names import as_text, unique_names
+from fewsight.data.tables.columns import columns_by_role
+from fewsight.data.tables.meaning import SEVERAL_VALUES, Column
 
 _ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
+_ALIKE = 0.5
+
+Cells: TypeAlias = dict[str, list[str | None]]
+"""What the items say besides their images: for each key, a value for each row."""
 
 
-def list_objects(data: Any) -> Listing:
+def list_objects(data: Any) -> tuple[Listing, Cells]:
+    """List the images. A data set's cells are filled only as its images are decoded."""
     if isinstance(data, tuple) and len(data) == 2 and _is_column(data[1]) and not _is_single(data[0]):
-        listing, labels = list_objects(data[0]), [_label(label) for label in data[1]]
+        labels = [_cell(label) for label in data[1]]
+        listing, cells = _list_images(_indexable(data[0], len(labels)), with_labels=False)
         if len(labels) != len(listing.paths):
             raise FewsightError(
                 f"There are {len(listing.paths):,} images and {len(labels):,} labels. Give one for each "
                 "image, with None for no label."
             )
-        return replace(listing, labels=labels)
+        cells["label"] = labels
+        return listing, cells
+    return _list_images(_indexable(data), with_labels=True)
 
-    items = _indexable(data)
+
+def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
+    return [Column(title, [values[row] for row in rows]) for title, values in cells.items()]
+
+
+def _list_images(items: Any, with_labels: bool) -> tuple[Listing, Cells]:
     if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
-        files = [str(Path(item).expanduser().absolute()) for item in items]
+        files = [_file(item) for item in items]
         location = hashlib.sha256(ascii(files).encode()).hexdigest()
-        return Listing(
-            Files(Path(), files, location), unique_names([Path(item).as_posix() for item in items])
-        )
-    source = _Items(items, [None] * len(items))
-    return Listing(source, [str(row) for row in range(len(items))], source.labels)
+        names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
+        return Listing(Files(Path(), files, location), names), {}
+    source = _Items(items, len(items), with_labels)
+    return Listing(source, [str(row) for row in range(len(items))]), source.cells
+
+
+def _file(path: str | os.PathLike[str]) -> str:
+    whole = as_unicode(str(Path(path).expanduser().absolute()))
+    return on_disk(whole if whole.isascii() else existing_file(Path(), whole) or whole)
 
 
 def _is_single(item: Any) -> bool:
@@ -55,13 +76,20 @@ def _is_column(values: Any) -> bool:
     return isinstance(values, Sequence) and not isinstance(values, str)
 
 
-def _indexable(data: Any) -> Any:
+def _indexable(data: Any, label_count: int | None = None) -> Any:
     if isinstance(data, Image.Image):
         return [data]
     if hasattr(data, "shape"):
         shape = list(data.shape)
         if len(shape) == 1:
             return list(data)  # Paths, or arrays of different sizes.
+        if len(shape) == 3 and label_count != shape[0] and _is_one_image(data):
+            notify(
+                f"An array of shape {shape} is taken as one colour image. If it is three grey images, put "
+                "them in a list.",
+                kind="an array taken as one image",
+            )
+            return [data]
         if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (3, 4)):
             raise FewsightError(
                 f"An array of shape {shape} is not a stack of images. Give it the shape [n, height, width] "
@@ -72,14 +100,31 @@ def _indexable(data: Any) -> Any:
     return data
 
 
+def _is_one_image(array: Any) -> bool:
+    """Whether [3, H, W] is one colour image. For a tensor, that is PyTorch's own convention."""
+    if array.shape[0] != 3 or min(array.shape[1:]) <= 4:
+        return False
+    if hasattr(array, "detach"):
+        return True
+    # NumPy has no convention. But the bands of one picture have their edges in the same places.
+    edges = np.diff(np.asarray(array, np.float32), axis=2).reshape(3, -1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return bool(np.corrcoef(edges).min() > _ALIKE)
+
+
 @dataclass(frozen=True)
 class _Items:
     items: Any
-    labels: list[str | None]
+    count: int
+    with_labels: bool
+    """If not, the labels were given apart, and those of the items do not count."""
+    cells: Cells = field(default_factory=dict)
     """Filled while decoding: a data set gives image and label together, and should be asked only once."""
+    _class_names: dict[int, dict[int, str]] = field(default_factory=dict)
+    """By the ``id`` of the data set that has them."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.count
 
     def identity(self) -> None:
         return None
@@ -89,17 +134,50 @@ class _Items:
             item = self.items[row]
         except Exception as error:
             raise Unreadable(f"the data set raised {type(error).__name__}: {error}") from error
-        if isinstance(item, Mapping):
-            if "image" not in item:
-                raise FewsightError(f"Item {row} has the keys {list(item)}. Call them 'image' and 'label'.")
-            item = item["image"], item.get("label")
-        if isinstance(item, tuple) and item:
-            self.labels[row] = _label(item[1], _class_names(self.items, row)) if len(item) > 1 else None
-            item = item[0]
-        if isinstance(item, str | os.PathLike):
-            return read_file(str(Path(item).expanduser()))
+        image, values = _image_and_values(item, row)
+        titles = list(values)
+        label_titles = [titles[at] for at in columns_by_role(titles).get("label", [])]
+        for title, value in values.items():
+            is_label = title in label_titles or title == "y"
+            if self.with_labels or not is_label:
+                if title not in self.cells:
+                    self.cells[title] = [None] * self.count
+                self.cells[title][row] = _cell(value, self._names_for(row) if is_label else None)
+        if isinstance(image, str | os.PathLike):
+            return read_file(_file(image))
         with as_unreadable():
-            return from_pillow(item) if isinstance(item, Image.Image) else _from_array(item)
+            return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
+
+    def _names_for(self, row: int) -> dict[int, str]:
+        dataset = _innermost(self.items, row)
+        if id(dataset) not in self._class_names:
+            self._class_names[id(dataset)] = _class_names(dataset)
+        return self._class_names[id(dataset)]
+
+
+def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
+    """Part an item into its image and the rest, which is keyed as a table's columns are."""
+    if isinstance(item, Mapping):
+        values = {str(key): value for key, value in item.items()}
+        titles = list(values)
+        titled = [titles[at] for at in columns_by_role(titles).get("path", [])]
+        # Pixels come before a file's name, which may be there only to say where they came from.
+        keys = [key for key in (*titled, *titles) if _holds_pixels(values[key])]
+        keys += [key for key in titled if isinstance(values[key], str | os.PathLike)]
+        keys += ["image"] if "image" in values else []
+        if not keys:
+            raise FewsightError(f"Item {row} has the keys {titles}. Call its image 'image'.")
+        key = "image" if "image" in keys else keys[0]
+        return values.pop(key), values
+    if isinstance(item, tuple) and item:
+        further = getattr(item, "_fields", [f"value {at + 1}" for at in range(len(item))])[2:]
+        titles = ["label", *further]
+        return item[0], dict(zip(titles, item[1:], strict=False))
+    return item, {}
+
+
+def _holds_pixels(value: Any) -> bool:
+    return isinstance(value, Image.Image) or len(getattr(value, "shape", ())) >= 2
 
 
 def _from_array(item: Any) -> Picture:
@@ -126,21 +204,42 @@ def _from_array(item: Any) -> Picture:
     return to_picture(np.moveaxis(values, 0, 2) if bands_first else values, notes)
 
 
-def _class_names(dataset: Any, row: int) -> Sequence[object] | None:
-    """torchvision's ``classes``, looked for through ``Subset`` and ``ConcatDataset``."""
+def _innermost(dataset: Any, row: int) -> Any:
+    """Find the data set that a row comes from, through ``Subset`` and ``ConcatDataset``."""
     if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
-        return _class_names(dataset.dataset, int(dataset.indices[row]))
+        return _innermost(dataset.dataset, int(dataset.indices[row]))
     if hasattr(dataset, "cumulative_sizes"):
         part = bisect.bisect_right(dataset.cumulative_sizes, row)
-        return _class_names(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
-    return None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
+        return _innermost(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset
 
 
-def _label(value: Any, classes: Sequence[object] | None = None) -> str | None:
-    if isinstance(value, list | tuple | Mapping) or hasattr(value, "shape"):
-        if isinstance(value, Mapping) or np.prod(np.shape(value)) != 1:
-            raise FewsightError("A label holds several values. Give one class name or number for each image.")
-        value = value.item() if hasattr(value, "item") else value[0]
-    if classes is not None and isinstance(value, int) and value < len(classes):
-        return as_text(classes[value]) if value >= 0 else None
+def _class_names(dataset: Any) -> dict[int, str]:
+    """Give torchvision's name for each number. ``class_to_idx`` need not follow the order of ``classes``."""
+    if getattr(dataset, "target_transform", None):
+        return {}
+    numbers = getattr(dataset, "class_to_idx", None)
+    if isinstance(numbers, Mapping) and numbers:
+        names: dict[int, list[str]] = {}
+        for name, number in numbers.items():
+            names.setdefault(number, []).append(as_text(name) or "")
+        return {number: " + ".join(merged) for number, merged in names.items()}
+    classes = getattr(dataset, "classes", None)
+    return {} if classes is None else {at: as_text(name) or "" for at, name in enumerate(classes)}
+
+
+def _cell(value: Any, class_names: Mapping[int, str] | None = None) -> str | None:
+    if isinstance(value, Mapping | Image.Image):
+        return SEVERAL_VALUES
+    if isinstance(value, list | tuple):
+        return _cell(value[0], class_names) if len(value) == 1 else SEVERAL_VALUES
+    if hasattr(value, "shape"):
+        if np.prod(tuple(value.shape)) != 1:
+            return SEVERAL_VALUES
+        value = value.item()
+    if class_names and isinstance(value, int):
+        if value in class_names:
+            return class_names[value] or None
+        if value < 0:
+            return None
     return as_text(value)

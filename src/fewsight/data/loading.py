@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -10,10 +11,13 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.data.assembly import assemble, notify_of_mixed_depths
 from fewsight.data.feature_set import FeatureSet, read_features
+from fewsight.data.file_names import as_unicode, on_disk
+from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.image_set import ImageSet
-from fewsight.data.in_memory import list_objects
+from fewsight.data.in_memory import columns_of, list_objects
 from fewsight.data.layouts.path import list_path
 from fewsight.data.names import split_in, unify_labels, unique_names
+from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 from fewsight.data.wording import counted
 
 
@@ -32,31 +36,44 @@ GroupColumns: TypeAlias = str | Sequence[str] | None
 def load_data(
     data: Data, *, group: GroupColumns = None, ignore_labels: bool = False
 ) -> ImageSet | FeatureSet:
-    """Images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices."""
-    if isinstance(data, ImageSet | FeatureSet):
-        return data
-    if not isinstance(data, str | os.PathLike):
-        return assemble("images", list_objects(data))
-    path = _existing(data)
-    if path.suffix.lower() == ".npz" and path.is_file():
-        return read_features(path)
-    return assemble(_short_name(path), list_path(path))
+    """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
+
+    Args:
+        data: What the user gave as DATA.
+        group: Columns that identify a subject, besides those whose titles say so.
+        ignore_labels: Go on where the tables in a folder disagree or cannot be read.
+    """
+    return _load([data], group, ignore_labels)[0][0]
+
+
+def load_images(data: Data, *, group: GroupColumns = None) -> ImageSet:
+    return _images(load_data(data, group=group))
 
 
 def load_together(*data: Data | None, group: GroupColumns = None) -> list[Any]:
-    """Each set that one command uses, or ``None`` where none was given."""
-    return [None if each is None else load_data(each, group=group) for each in data]
+    """Read all the sets of one command, and give ``None`` for each that is ``None``.
+
+    A subject has one group in them all, and a column in ``group`` need be in only one of them.
+    """
+    loaded = iter(_load([each for each in data if each is not None], group))
+    return [None if each is None else next(loaded)[0] for each in data]
 
 
 def load_images_together(
     *data: Data | None, group: GroupColumns = None, must_use_labels: bool = False
 ) -> list[Any]:
-    """As :func:`load_together`, for a command that needs images."""
-    return [None if each is None else load_images(each, group=group) for each in data]
+    """Do as :func:`load_together`, for a command that needs images.
+
+    With ``must_use_labels``, stop where the only labels to learn from are of a kind that is not read.
+    """
+    loaded = _load([each for each in data if each is not None], group)
+    sets = iter([_images(items) for items, _ in loaded])
+    if must_use_labels:
+        refuse_unread_labels(loaded)
+    return [None if each is None else next(sets) for each in data]
 
 
-def load_images(data: Data, *, group: GroupColumns = None) -> ImageSet:
-    loaded = load_data(data, group=group)
+def _images(loaded: ImageSet | FeatureSet) -> ImageSet:
     if isinstance(loaded, FeatureSet):
         raise FewsightError(
             f"{loaded.name} holds features, and this needs images. Name a folder, archive or label table."
@@ -64,10 +81,43 @@ def load_images(data: Data, *, group: GroupColumns = None) -> ImageSet:
     return loaded
 
 
+def _load(
+    given: Sequence[Data], group: GroupColumns, ignore_labels: bool = False
+) -> list[tuple[ImageSet | FeatureSet, Findings]]:
+    named = [group] if isinstance(group, str) else list(group or [])
+    findings = [Findings(named, ignore_labels) for _ in given]
+    sets = [(_read(data, found), found) for data, found in zip(given, findings, strict=True)]
+    if not all(isinstance(data, ImageSet | FeatureSet) for data in given):
+        check_named_columns(named, findings)
+    if ignore_labels or not any(found.subjects for found in findings):
+        return sets
+    return [
+        (replace(items, groups=groups), found)
+        for (items, found), groups in zip(sets, groups_of(sets), strict=True)
+    ]
+
+
+def _read(data: Data, findings: Findings) -> ImageSet | FeatureSet:
+    if isinstance(data, ImageSet | FeatureSet):
+        return data
+    if not isinstance(data, str | os.PathLike):
+        listing, cells = list_objects(data)
+        images = assemble("images", listing)
+        rows = {path: row for row, path in enumerate(listing.paths)}
+        kept = [rows[path] for path in images.paths]
+        return with_columns(images, "the data set", columns_of(cells, kept), kept, findings)
+    path = _existing(data)
+    if path.suffix.lower() == ".npz" and path.is_file():
+        features = read_features(path)
+        columns = further_arrays(path, features)
+        return with_columns(features, path.name, columns, range(len(features)), findings)
+    return assemble(as_unicode(_short_name(path)), list_path(path, findings))
+
+
 def _existing(data: str | os.PathLike[str]) -> Path:
     text = os.fspath(data)
     try:
-        path = Path(text).expanduser()
+        path = Path(on_disk(as_unicode(text))).expanduser()
         if text and path.exists():
             return Path(os.path.abspath(path))  # noqa: PTH100  # Unlike resolve, it keeps a link's own name.
     except (OSError, RuntimeError) as error:

@@ -4,19 +4,21 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Callable, Collection, Sequence
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.wording import examples
+from fewsight.data.missing import missing_labels, names_nobody
+from fewsight.data.wording import counted
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout"], "test"),
 }
-_LIKENESS = 0.8
+_NUMBERED_CLASS = re.compile(
+    r"(class|grade|stage|type|level|label|category|score|severity|digit|c(?=\d$)|n(?=\d{8}$))", re.IGNORECASE
+)
 
 
 def words_of(name: str) -> list[str]:
@@ -38,9 +40,28 @@ def split_in(name: str) -> tuple[str, str] | None:
     return _SPLITS[found[0]], " ".join(rest)
 
 
-def unify_labels(labels: Sequence[str | None]) -> list[str | None]:
-    """One spelling for ``cat``, ``Cat``, ``CAT`` and ``cat.``, for ``1`` and ``1.0``, and for Unicode forms.
+def is_serial(names: Collection[str]) -> bool:
+    """Whether most of these names are ids or counters, such as ``G-001`` and ``site 2``.
 
+    Small numbers, and names such as ``grade 2``, are how people write classes.
+    """
+    patterns = {name: re.sub(r"\d+", "#", name.casefold()) for name in names}
+    counts = Counter(patterns.values())
+
+    def is_id(name: str) -> bool:
+        if name.isdecimal():
+            return len(name) > 3
+        if _NUMBERED_CLASS.match(name) or "#" not in patterns[name]:
+            return False
+        return counts[patterns[name]] > 1 or bool(re.search(r"\d{4}", name))
+
+    return 2 * sum(map(is_id, names)) > len(names)
+
+
+def unify_labels(labels: Sequence[str | None]) -> list[str | None]:
+    """Give each class one spelling, and turn the ways of writing "missing" into ``None``.
+
+    ``cat``, ``Cat``, ``CAT`` and ``cat.`` are one class, as are ``1`` and ``1.0``, and Unicode's forms.
     Case tells apart labels of one or two letters, and those like ``AaBb``: they are letters or genotypes.
     """
 
@@ -48,23 +69,60 @@ def unify_labels(labels: Sequence[str | None]) -> list[str | None]:
         plain_case = label in (label.lower(), label.upper(), label.capitalize(), label.title())
         return label.lower() if plain_case and len(label) > 2 else label
 
-    return _unify(labels, key, "class")
+    counts = Counter(filter(None, labels))
+    missing = missing_labels(counts)
+    if missing:
+        affected = sum(counts[name] for name in missing)
+        notify(
+            f"{counted(affected, 'image')} taken as unlabelled, as the label is "
+            f"{' or '.join(map(repr, sorted(missing)))}. If that is a class, give it another name.",
+            kind="labels taken as missing",
+            count=affected,
+        )
+    return _unify([None if label in missing else label for label in labels], key, "class")
 
 
-def unify_groups(groups: Sequence[str | None]) -> list[str | None]:
-    """Case never tells groups apart: joining two is harmless, and parting one is a leak."""
-    return _unify(groups, str.casefold, "group")
+def unify_groups(groups: Sequence[str | None], *, zeros_matter: bool = False) -> list[str | None]:
+    """Give each group one spelling, and turn the ways of writing "missing" into ``None``.
+
+    Joining two groups is harmless, and parting one is a leak. So ``P-01`` and ``p1`` are one, and so are
+    ``007`` and ``7``, unless ``zeros_matter`` because one table holds both.
+    """
+
+    def key(name: str) -> str:
+        return name if zeros_matter and name.isdecimal() else group_key(name)
+
+    counts = Counter(filter(None, groups))
+    missing = {name for name in counts if names_nobody(name)}
+    if missing:
+        affected = sum(counts[name] for name in missing)
+        notify(
+            f"{counted(affected, 'image')} given no group by "
+            f"{' or '.join(map(repr, sorted(missing)))}, which is taken as missing.",
+            kind="groups taken as missing",
+            count=affected,
+        )
+    return _unify([None if name in missing else name for name in groups], key, "group")
 
 
-def _unify(names: Sequence[str | None], key: Callable[[str], str], kind: str) -> list[str | None]:
+def group_key(name: str) -> str:
+    """Reduce an id to its letters and numbers, without case, punctuation or leading zeros."""
+    text = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0")
+    text = re.sub(r"^(patient|subject|participant)(?=[\W_]*\d)", "", text)
+    parts = re.findall(r"[^\W\d_]+|\d+", text)
+    return "".join(f"<{part.lstrip('0')}>" if part.isdecimal() else part for part in parts) or text
+
+
+def _unify(names: Sequence[str | None], key: Callable[[str], str], noun: str) -> list[str | None]:
     counts = Counter(names)
     families: dict[str, list[str]] = {}
     for name in sorted(filter(None, counts), key=lambda name: (-counts[name], name)):
         bare = re.sub(r"(?<=\w)\.$|(?<=\d)\.0$", "", _tidy(unicodedata.normalize("NFKC", name)))
         families.setdefault(key(bare), []).append(name)
     variants = (dict.fromkeys(map(_tidy, family)) for family in families.values())
-    if merged := [" = ".join(map(repr, spellings)) for spellings in variants if len(spellings) > 1]:
-        notify(f"Spellings taken as one {kind}: {examples(merged)}.")
+    merged = [" = ".join(map(repr, spellings)) for spellings in variants if len(spellings) > 1]
+    if merged:
+        notify(f"Spellings taken as one {noun}", kind="spellings joined", count=len(merged), examples=merged)
     spelling = {name: _tidy(family[0]) or None for family in families.values() for name in family}
     return [spelling[name] if name else None for name in names]
 
@@ -73,33 +131,10 @@ def _tidy(label: str) -> str:
     return " ".join(unicodedata.normalize("NFC", label).split())
 
 
-def look_alike(first: str, second: str) -> bool:
-    """Whether two class names may be spellings of one, such as ``light`` and ``lights``.
-
-    Names that differ in a number or in a word of one or two letters, as grades and types do, are meant.
-    """
-    first_words, second_words = words_of(first), words_of(second)
-    first_letters, second_letters = "".join(first_words), "".join(second_words)
-    if [int(number) for number in re.findall(r"\d+", first)] != [
-        int(number) for number in re.findall(r"\d+", second)
-    ]:
-        return False
-    if first_letters.isdecimal() and second_letters.isdecimal():
-        return first.isdecimal() and second.isdecimal()
-    shorter, longer = sorted((first_letters, second_letters), key=len)
-    if len(shorter) < 3:
-        return False
-    if longer in (shorter, f"{shorter}s", f"{shorter}es", f"{shorter[:-1]}ies"):
-        return True
-    if any(len(word) < 3 for word in {*first_words} ^ {*second_words}):
-        return False
-    if longer.endswith(shorter):
-        return False  # A prefix changes the meaning, as in normal and abnormal.
-    return SequenceMatcher(None, shorter, longer).ratio() >= _LIKENESS
-
-
-def split_named(text: str, where: str) -> str:
+def split_named(text: str, where: str) -> str | None:
     """The split that a cell names. A guess could train on test images, so an unknown name is refused."""
+    if names_nobody(text):
+        return None
     words = words_of(text)
     if words in (["id", "val"], ["id", "test"], ["ood", "val"], ["ood", "test"]):
         return "_".join(words)

@@ -24,7 +24,11 @@ def list_cifar(root: Path) -> Listing | None:
         present = [name for name in batches if (root / name).is_file()]
         if present and (key == "label" or (root / meta).is_file() or present == batches):
             if absent := [name for name in (*batches, meta) if not (root / name).is_file()]:
-                notify(f"This copy of CIFAR lacks {examples(absent, 6)}.")
+                notify(
+                    f"This copy of CIFAR lacks {examples(absent, 6)}.",
+                    kind="parts of a data set missing",
+                    count=len(absent),
+                )
             return _listing(root, root / meta, present, key)
     return None
 

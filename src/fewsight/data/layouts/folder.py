@@ -1,12 +1,31 @@
 """Any folder to a listing."""
 
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from fewsight.core.messages import notify
+import numpy as np
+
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.messages import notify, repeat_notice
+from fewsight.core.notices import Notice
 from fewsight.core.results import Skipped
-from fewsight.data.decoding.files import NOT_AN_IMAGE, has_image_suffix, looks_like_image
+from fewsight.data.decoding.files import (
+    NOT_AN_IMAGE,
+    has_image_suffix,
+    looks_like_image,
+    quiet_decoders,
+    read_file,
+)
+from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.file_names import as_unicode, on_disk, with_retries
+from fewsight.data.findings import Findings, with_groups
+from fewsight.data.layouts.annotations import Annotation, annotation_files, names_other_classes
 from fewsight.data.layouts.cifar import list_cifar
-from fewsight.data.layouts.folder_names import read_folder_names
+from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
+from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.pcam import list_pcam
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.tiny_imagenet import list_tiny_imagenet
@@ -14,14 +33,25 @@ from fewsight.data.layouts.vtab import list_vtab, refuse_vtab_suite
 from fewsight.data.layouts.walk import children, walk
 from fewsight.data.layouts.wilds import list_wilds
 from fewsight.data.listing import Files, Listing
+from fewsight.data.names import is_serial
+from fewsight.data.subjects import SubjectColumn
+from fewsight.data.wording import counted
 
 _KNOWN_LAYOUTS = (list_tiny_imagenet, list_cifar, list_pcam, list_vtab, list_wilds)
 """Each gives ``None`` for a folder that is not its own."""
 _DEEPEST_WRAPPING = 4
+_MASK = "a mask, not an image"
+_SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
 
 
 def list_folder(root: Path) -> Listing:
-    return _known_layout(root) or _plain_folder(root)
+    """List a folder that is used alone, so that its groups can be settled at once."""
+    findings = Findings()
+    return with_groups(read_folder(root, findings), findings)
+
+
+def read_folder(root: Path, findings: Findings) -> Listing:
+    return _known_layout(root) or _plain_folder(root, findings)
 
 
 def _known_layout(folder: Path) -> Listing | None:
@@ -36,18 +66,90 @@ def _known_layout(folder: Path) -> Listing | None:
     return None
 
 
-def _plain_folder(root: Path) -> Listing:
+def _plain_folder(root: Path, findings: Findings) -> Listing:
     files, skipped = walk(root)
-    images = []
+    images, others = _images_and_others(root, files)
+    masks = masks_among(images, partial(_values, root))
+    images = [name for name in images if name not in masks]
+    annotations = annotation_files(root, others, images)
+    formats = dict(annotations)
+    skipped += [Skipped(path=name, reason=_MASK) for name in sorted(masks)]
+    for name in others:
+        reason = f"annotations ({formats[name]}), which are not read" if name in formats else NOT_AN_IMAGE
+        skipped.append(Skipped(path=name, reason=reason))
+
+    named = read_folder_names(images, as_unicode(root.name))
+    if masks or annotations:
+        named = _heed_annotations(root, named, sorted(masks), annotations, findings)
+    source = Files(root, [on_disk(name) for name in images])
+    listing = _with_tables(root, Listing(source, images, named.labels, None, named.splits, skipped), findings)
+    subfolders = [(path, group) for path, group in zip(images, named.groups, strict=True) if group]
+    if subfolders:
+        findings.subjects[_SUBFOLDERS] += subfolders
+    if listing.labels == named.labels:
+        findings.unread_labels += named.unread_labels
+        for notice in named.label_notices:
+            repeat_notice(notice)
+    return listing
+
+
+def _images_and_others(root: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    images, others = [], []
     for name in files:
         if looks_like_image(f"{root}/{name}"):
-            images.append(name)
-        else:
-            skipped.append(Skipped(path=name, reason=NOT_AN_IMAGE))
-    named = read_folder_names(images)
-    listing = Listing(Files(root, images), images, named.labels, None, named.splits, skipped)
-    listing = apply_tables(root, listing) or listing
-    if listing.labels == named.labels:
-        for notice in named.label_notices:
-            notify(notice)
-    return listing
+            images.append(as_unicode(name))
+            continue
+        path = root / name
+        if not path.suffix and path.is_symlink() and not path.exists():
+            # It is named as a folder is, so it may be a class on a drive that is away.
+            with suppress(OSError):
+                with_retries(path.stat, f"what the link {path} leads to", must_exist=True)
+                raise MachineFault(f"{path} was away while {root.name} was read. Repeat the command.")
+        others.append(as_unicode(name))
+    return images, others
+
+
+def _values(root: Path, name: str) -> np.ndarray | None:
+    try:
+        with quiet_decoders():
+            return read_file(str(root / on_disk(name))).pixels
+    except Unreadable:
+        return None
+
+
+def _heed_annotations(
+    root: Path,
+    named: FolderNames,
+    masks: Sequence[str],
+    annotations: Sequence[Annotation],
+    findings: Findings,
+) -> FolderNames:
+    """Record that masks or annotations lie unread. Beside them, folders are often videos or patients."""
+    kinds = [f"{counted(len(masks), 'mask')} (such as {masks[0]})"] if masks else []
+    for format_name, count in Counter(each.format for each in annotations).items():
+        first = next(each.path for each in annotations if each.format == format_name)
+        kinds.append(f"{counted(count, 'annotation file')} ({format_name}, such as {first})")
+    findings.add_unread_labels(
+        f"{as_unicode(root.name)} has {' and '.join(kinds)}, which fewsight does not learn from. To classify "
+        "whole images, put them in class folders, or add a table with the columns path and label."
+    )
+    classes = sorted({label for label in named.labels if label})
+    if not classes or not (is_serial(classes) or names_other_classes(root, annotations, classes)):
+        return named
+    notice = Notice.of(
+        "Beside masks or annotations that may hold the real labels, the folders are not taken as classes. If "
+        "they are classes, say so in a table with the columns path and label. The folders",
+        kind="folders not taken as classes",
+        examples=classes,
+    )
+    return named._replace(labels=[None] * len(named.labels), label_notices=[notice])
+
+
+def _with_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
+    try:
+        return apply_tables(root, listing, findings)
+    except FewsightError as error:
+        if not findings.ignore_labels or isinstance(error, MachineFault):
+            raise
+        notify(f"The tables in {root.name} are not used. {error}", kind="tables not used")
+        return listing

@@ -1,45 +1,82 @@
-"""Splits and classes from the names of folders. ``docs/inputs.md`` states the rules."""
+"""Splits, classes and groups from the names of folders. ``docs/inputs.md`` states the rules."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fewsight.core.messages import notify
-from fewsight.data.names import split_in
+from fewsight.core.notices import Notice
+from fewsight.data.names import is_serial, split_in
 from fewsight.data.wording import counted, examples
 
 Folder: TypeAlias = tuple[str, ...]
 
-_CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages", "labeled", "labelled"}
+CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages", "labeled", "labelled"}
 _UNLABELLED = {"unlabeled", "unlabelled", "unsorted"}
 _BATCH_NAME = re.compile(
     r"(19|20)\d\d[-_. ]?[01]\d[-_. ]?[0-3]\d.*|(19|20)\d\d[-_.][01]\d|[1-9]\d\d(?-i:[A-Z_][A-Z_\d]{4})|dcim"
     r"|(batch|shard|chunk|folder|images|fold)[-_ ]?\d+",
     re.IGNORECASE,
 )
+_STORAGE_NAME = re.compile(
+    r"(part|batch|shard|chunk|folder|images|fold|disk|vol|set)[-_ ]?\d+", re.IGNORECASE
+)
+_MOST_CODED_CLASSES = 4
+_FEWEST_SUBFOLDERS = 3
+_FEWEST_STORAGE_FOLDERS = 5
+"""Parts and batches seldom mean anything, so they are groups only where that costs the split little."""
+_ADVICE = "For labels, use one level of class folders, or a table with path, label and group columns."
 
 
 class FolderNames(NamedTuple):
     labels: list[str | None]
     splits: list[str | None]
-    label_notices: list[str]
+    groups: list[str | None]
+    label_notices: list[Notice]
     """To be given unless the labels come from elsewhere."""
+    unread_labels: list[str]
+    """Why folders that may be classes were not taken as such."""
 
 
-def read_folder_names(paths: Sequence[str]) -> FolderNames:
-    counts = Counter(path.rpartition("/")[0] for path in paths)
+class _Reading(NamedTuple):
+    """What the folders of one split say."""
+
+    paths: dict[str, Folder]
+    """For each folder that has a class: the class, and then its subfolders."""
+    notices: list[Notice]
+    is_ambiguous: bool = False
+    """Whether some level is likely to be the class, though it cannot be told which."""
+
+
+def read_folder_names(paths: Sequence[str], root_name: str = "") -> FolderNames:
+    parents = [path.rpartition("/")[0] for path in paths]
+    counts = Counter(parents)
     folders = _without_wrappers({name: tuple(filter(None, name.split("/"))) for name in counts})
     splits, folders = _take_splits(folders)
-    labels: dict[str, str | None] = {}
-    notices: list[str] = []
-    for split in sorted(set(splits.values()), key=str):
-        inside = _without_wrappers({name: folders[name] for name in counts if splits[name] == split})
-        labels |= _classes(inside, counts, f"Under the {split} folder, " if split else "", notices)
+    by_split = {
+        split: {name: folders[name] for name in counts if splits[name] == split}
+        for split in sorted(set(splits.values()), key=str)
+    }
+    readings = {
+        split: _classes(_without_wrappers(inside), counts, split) for split, inside in by_split.items()
+    }
+    # Where the classes of one split are plain to see, they show which level holds them in the others.
+    plain = [each for each in readings.values() if all(len(parts) == 1 for parts in each.paths.values())]
+    known = {parts[0].casefold() for each in plain for parts in each.paths.values()}
+    for split, inside in by_split.items():
+        if not any(parts[0].casefold() in known for parts in readings[split].paths.values()):
+            readings[split] = _by_known_classes(inside, known) or readings[split]
+
+    classed = {name: parts for each in readings.values() for name, parts in each.paths.items()}
+    notices = [notice for each in readings.values() for notice in each.notices]
+    groups = _subfolder_groups(classed, splits, root_name, notices)
     return FolderNames(
-        [labels[path.rpartition("/")[0]] for path in paths],
-        [splits[path.rpartition("/")[0]] for path in paths],
+        [classed[parent][0] if parent in classed else None for parent in parents],
+        [splits[parent] for parent in parents],
+        [groups.get(parent) for parent in parents],
         notices,
+        [notice for each in readings.values() if each.is_ambiguous for notice in each.notices],
     )
 
 
@@ -57,7 +94,7 @@ def _without_wrappers(folders: Mapping[str, Folder]) -> dict[str, Folder]:
 
 
 def _meaningful(parts: Folder) -> Folder:
-    return tuple(part for part in parts if part.lower() not in _CONTAINERS)
+    return tuple(part for part in parts if part.lower() not in CONTAINERS)
 
 
 def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
@@ -66,7 +103,7 @@ def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
     found = {name: mention for name in sorted(names) if (mention := split_in(name))}
     rests = Counter(rest for _, rest in set(found.values()))
     splits = {name: split for name, (split, rest) in found.items() if not rest or rests[rest] > 1}
-    others = {name for name in names - splits.keys() if name.lower() not in _UNLABELLED | _CONTAINERS}
+    others = {name for name in names - splits.keys() if name.lower() not in _UNLABELLED | CONTAINERS}
     several = len(set(splits.values())) > 1
     holds_folders = any(
         parts[level] in splits for parts in folders.values() if _meaningful(parts[level + 1 :])
@@ -86,9 +123,13 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
         name: named.get(parts[level]) if len(parts) > level else None for name, parts in folders.items()
     }
     if unusual := [f"{name} as {split}" for name, split in named.items() if name.lower() != split]:
-        notify(f"Folders are read as splits: {examples(unusual)}.")
+        notify("Folders are read as splits", kind="folders read as splits", examples=unusual)
     if outside := sorted(name or "the top folder" for name in folders if not splits[name]):
-        notify(f"Images outside the split folders belong to no split: {examples(outside)}.")
+        notify(
+            "Images outside the split folders belong to no split",
+            kind="folders outside the splits",
+            examples=outside,
+        )
     if level == 1:
         # One folder above the splits is a wrapper; several are classes.
         kept = int(len({parts[0] for parts in folders.values() if parts}) > 1)
@@ -101,40 +142,119 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     return splits, {name: parts[1 if branching & {*parts[:1]} else 2 :] for name, parts in folders.items()}
 
 
-def _classes(
-    folders: Mapping[str, Folder], counts: Mapping[str, int], where: str, notices: list[str]
-) -> dict[str, str | None]:
-    unlabelled: dict[str, str | None] = dict.fromkeys(folders)
+def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: str | None) -> _Reading:
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
     if len({parts for parts in folders.values() if len(parts) == 1}) > 2:
         # Beside "table" and "text", "image" is a class.
         paths = {name: parts[:1] + _meaningful(parts[1:]) for name, parts in folders.items()}
     named = {name: parts for name, parts in paths.items() if parts and parts[0].lower() not in _UNLABELLED}
     if not named:
-        return unlabelled
+        return _Reading({}, [])
     loose = sum(counts[name] for name, parts in paths.items() if not parts)
     direct = sum(counts[name] for name, parts in named.items() if len(parts) == 1)
     deeper = sum(counts[name] for name, parts in named.items() if len(parts) > 1)
     classes = sorted({parts[0] for parts in named.values()})
+    is_nested = deeper >= direct or {parts[0] for parts in named.values() if len(parts) == 1} != set(classes)
+    recurring = _recurring_names(named.values()) if is_nested else []
+    is_numbered = is_serial(classes) or all(_BATCH_NAME.fullmatch(name) for name in classes)
 
     doubt = None
-    if all(_BATCH_NAME.fullmatch(name) for name in classes):
+    if recurring:
+        doubt = f"images lie several folders deep, and the class may as well be {examples(recurring)}"
+    elif all(_BATCH_NAME.fullmatch(name) for name in classes):
         doubt = "they are named like dates or batches"
-    elif deeper >= direct or {parts[0] for parts in named.values() if len(parts) == 1} != set(classes):
+    elif is_nested and (is_numbered or len(classes) == 1 or _is_uneven(named.values())):
         doubt = "images lie several folders deep, and any level could be the class"
     elif loose and len(classes) == 1:
         doubt = "there is only one, with images beside it"
-    subject = f"{where}the" if where else "The"
+    subject = f"Under the {split} folder, the" if split else "The"
     if doubt:
-        notices.append(
-            f"{subject} folders ({examples(classes)}) are not taken as classes: {doubt}. For labels, use one "
-            "level of class folders, or a table with path, label and group columns."
-        )
-        return unlabelled
+        text = f"{subject} folders ({examples(classes)}) are not taken as classes: {doubt}. {_ADVICE}"
+        # A few codes, such as T1 and T2, may be classes. Many are subjects, and dates are neither.
+        are_dates = all(name.isdecimal() or _BATCH_NAME.fullmatch(name) for name in classes)
+        may_be_classes = not is_numbered or (len(classes) <= _MOST_CODED_CLASSES and not are_dates)
+        is_ambiguous = bool(recurring) or (is_nested and len(classes) > 1 and may_be_classes)
+        return _Reading({}, [Notice.of(text, "folders not taken as classes", len(classes))], is_ambiguous)
+    notices = []
     if loose:
-        notices.append(f"{subject} {counted(loose, 'image')} outside the class folders got no label.")
+        text = f"{subject} {counted(loose, 'image')} outside the class folders got no label."
+        notices.append(Notice.of(text, "images outside the class folders", loose))
     if deeper:
-        notices.append(
-            f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class."
-        )
-    return unlabelled | {name: parts[0] for name, parts in named.items()}
+        text = f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class"
+        notices.append(Notice.of(text, "images labelled by an outer folder", deeper, classes))
+    return _Reading(named, notices)
+
+
+def _recurring_names(paths: Collection[Folder]) -> list[str]:
+    """Give the inner folders' names if they recur under several parents, as species do under sites."""
+    for level in range(1, max(map(len, paths))):
+        places = {parts[: level + 1] for parts in paths if len(parts) > level}
+        parents = Counter(place[-1].casefold() for place in places)
+        recurring = sorted(name for name, count in parents.items() if count > 1)
+        # Patients and parts are numbered afresh in each class. Classes that are numbers start at 0.
+        are_counters = all(name.isdecimal() for name in recurring) and "0" not in recurring
+        are_batches = all(_BATCH_NAME.fullmatch(name) or _STORAGE_NAME.fullmatch(name) for name in recurring)
+        if are_counters or are_batches or is_serial(parents):
+            if not is_serial({parts[0] for parts in paths}):
+                break  # What lies beneath a class's patients are their views, not classes.
+        elif 4 * sum(parents[name] for name in recurring) >= len(places):
+            return recurring
+    return []
+
+
+def _is_uneven(paths: Collection[Folder]) -> bool:
+    """Whether only some outer folders have subfolders, and those are named as classes might be."""
+    nested = {parts[0] for parts in paths if len(parts) > 1}
+    inner = {parts[1] for parts in paths if len(parts) > 1}
+    are_numbered = all(re.search(r"\d", name) for name in inner)
+    return nested != {parts[0] for parts in paths} and not are_numbered
+
+
+def _by_known_classes(folders: Mapping[str, Folder], known: Collection[str]) -> _Reading | None:
+    """Take as the class whichever level has the names that are classes in another split."""
+    paths = {name: _meaningful(parts) for name, parts in folders.items()}
+    for level in range(max(map(len, paths.values()))):
+        names = {parts[level].casefold() for parts in paths.values() if len(parts) > level}
+        if len(known) > 1 and 2 * len(names & {*known}) > len(known):
+            classed = {
+                name: (parts[level], *parts[:level], *parts[level + 1 :])
+                for name, parts in paths.items()
+                if len(parts) > level and parts[level].lower() not in _UNLABELLED
+            }
+            return _Reading(classed, [])
+    return None
+
+
+def _subfolder_groups(
+    classed: Mapping[str, Folder], splits: Mapping[str, str | None], root_name: str, notices: list[Notice]
+) -> dict[str, str]:
+    """Give each subfolder of a class a group, at the first level where the class has enough to split."""
+    by_class: dict[str, dict[str, Folder]] = defaultdict(dict)
+    for name, parts in classed.items():
+        if len(parts) > 1:
+            by_class[parts[0].casefold()][name] = parts[1:]
+    root_split = (split_in(root_name) or (None,))[0]
+
+    def group(name: str, parts: Folder) -> str:
+        # A patient may be in two classes or two splits. But every split can have a part_1 of its own.
+        is_local = _STORAGE_NAME.fullmatch(parts[-1]) or re.fullmatch(r"\d{1,2}", parts[-1])
+        return "/".join(filter(None, (splits[name] or root_split, *parts))) if is_local else parts[-1]
+
+    groups: dict[str, str] = {}
+    too_few = []
+    for label, inner in sorted(by_class.items()):
+        for depth in range(1, max(map(len, inner.values())) + 1):
+            found = {name: group(name, parts[:depth]) for name, parts in inner.items()}
+            is_storage = all(_STORAGE_NAME.fullmatch(parts[:depth][-1]) for parts in inner.values())
+            if len(set(found.values())) >= (_FEWEST_STORAGE_FOLDERS if is_storage else _FEWEST_SUBFOLDERS):
+                groups |= found
+                break
+        else:
+            too_few.append(label)
+    if groups:
+        text = "Each subfolder of a class is a group, whose images stay on one side of every split"
+        notices.append(Notice.of(text, "subfolders taken as groups", examples=sorted(set(groups.values()))))
+    if too_few:
+        text = "These classes have too few subfolders to split by, so their subfolders are not groups"
+        notices.append(Notice.of(text, "subfolders not taken as groups", examples=too_few))
+    return groups

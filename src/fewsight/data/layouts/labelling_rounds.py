@@ -3,66 +3,74 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
+from fewsight.data.file_names import as_unicode
+from fewsight.data.findings import Findings
+from fewsight.data.layouts.own_outputs import holds_guesses, is_subset
 from fewsight.data.layouts.walk import children
 from fewsight.data.listing import Listing
-from fewsight.data.names import unify_labels
+from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
-from fewsight.data.tables.label_table import LabelTable, is_table_name, read_table
+from fewsight.data.tables.label_table import LabelTable, is_table_name, read_tables
 from fewsight.data.tables.matching import match_entries
+from fewsight.data.tables.merging import Statement, agreed_labels, stated
 from fewsight.data.wording import counted, examples
 
+Round: TypeAlias = tuple[str, LabelTable]
+"""A file's name, and its table."""
 
-def rounds_beside(main: Path) -> dict[str, LabelTable]:
-    """By file name, in a folder whose images are all listed in the table ``main``."""
-    rounds = {}
+
+def rounds_beside(main: Path, findings: Findings) -> list[Round]:
+    """Find the tables that add labels, in a folder whose images are all listed in the table ``main``."""
+    rounds = []
     for name in children(main.parent)[1]:
-        if name != main.name and is_table_name(Path(name)):
-            try:
-                if (table := read_table(main.parent / name)).is_to_label:
-                    rounds[name] = table
-                else:
-                    notify(f"{name} is not used for labels. They belong in {main.name}.")
-            except FewsightError as error:
-                notify(f"{name} is not used for labels. {error}")
+        path = main.parent / name
+        if name == main.name or not is_table_name(path):
+            continue
+        try:
+            tables = read_tables(path)
+        except MachineFault:
+            raise
+        except FewsightError as error:
+            findings.add_unread_labels(f"{as_unicode(name)} is not used for labels. {error}")
+            continue
+        for table in tables:
+            if table.is_to_label:
+                rounds.append((as_unicode(name), table))
+            elif holds_guesses(path, table) or is_subset(path, table):
+                continue
+            elif "label" in columns_by_role(table.titles):
+                findings.add_unread_labels(
+                    f"{table.name} is not used for labels. They belong in {main.name}."
+                )
     return rounds
 
 
-def apply_rounds(listing: Listing, rounds: dict[str, LabelTable]) -> Listing:
+def apply_rounds(listing: Listing, rounds: Sequence[Round], findings: Findings) -> Listing:
     if not rounds:
         return listing
-    index, blank = FileIndex(listing.paths), [None] * len(listing.paths)
-    groups = dict(zip(listing.paths, listing.groups or blank, strict=True))
-    given = zip(listing.paths, listing.labels or blank, strict=True)
-    answers = [(path, label, "before") for path, label in given if label]
-    earlier = len(answers)
-    own_files = {*rounds, *(str(PurePosixPath(name).with_suffix(".html")) for name in rounds)}
+    index = FileIndex(listing.paths)
+    names = [name for name, _ in rounds]
+    own_files = {*names, *(str(PurePosixPath(name).with_suffix(".html")) for name in names)}
     skipped = [skip for skip in listing.skipped if skip.path not in own_files]
-    for name, table in rounds.items():
-        matched, missing = match_entries(table, lambda row: index.find(with_slashes(row.path), (), True))
-        skipped += missing
-        for path, entry in matched.items():
-            groups[path] = groups[path] or entry.group
-            if entry.label:
-                answers.append((path, entry.label, f"in row {entry.row} of {name}"))
-    notify(f"Read {counted(len(answers) - earlier, 'label')} from {examples(list(rounds))}.")
-    labels = _agreed(answers)
-    return replace(
-        listing,
-        labels=[labels.get(path) for path in listing.paths],
-        groups=[groups[path] for path in listing.paths],
-        skipped=skipped,
+    answers: list[Statement] = []
+    for _, table in rounds:
+        matched = match_entries(table, lambda row: index.find(with_slashes(row.path), (), True), findings)
+        skipped += matched.skipped
+        answers += stated(matched, "label")
+    notify(
+        f"Read {counted(len(answers), 'label')} from {examples(names)}.",
+        kind="labels read from a labelling round",
+        count=len(answers),
     )
-
-
-def _agreed(answers: Sequence[tuple[str, str, str]]) -> dict[str, str | None]:
-    first: dict[str, tuple[str | None, str]] = {}
-    for (path, _, where), label in zip(answers, unify_labels([each[1] for each in answers]), strict=True):
-        known, known_where = first.setdefault(path, (label, where))
-        if known != label:
-            raise FewsightError(
-                f"{path} has the label '{known}' {known_where} and '{label}' {where}. Keep one of them."
-            )
-    return {path: label for path, (label, _) in first.items()}
+    given = zip(listing.paths, listing.labels or [], strict=False)
+    earlier = [Statement(path, label, "before") for path, label in given if label]
+    # One folder that holds every image, such as photos, was never meant as a class.
+    is_one_folder = len(earlier) == len(listing.paths) and len({each.value for each in earlier}) == 1
+    if is_one_folder and any(answer.value != earlier[0].value for answer in answers):
+        earlier = []
+    labels = agreed_labels([*earlier, *answers])
+    return replace(listing, labels=[labels.get(path) for path in listing.paths], skipped=skipped)

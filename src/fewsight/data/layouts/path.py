@@ -7,42 +7,49 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.archives import is_archive, unpack
 from fewsight.data.decoding.files import looks_like_image
-from fewsight.data.layouts.folder import list_folder
+from fewsight.data.file_names import as_unicode, with_retries
+from fewsight.data.findings import Findings
+from fewsight.data.layouts.folder import read_folder
 from fewsight.data.layouts.labelling_rounds import apply_rounds, rounds_beside
-from fewsight.data.layouts.table import list_table
+from fewsight.data.layouts.table import read_table
 from fewsight.data.listing import Files, Listing
 from fewsight.data.rasters.scenes import TABLE
 from fewsight.data.tables.label_table import is_table_name
 
 
-def list_path(path: Path) -> Listing:
+def list_path(path: Path, findings: Findings) -> Listing:
+    def read() -> Listing:
+        return _list_folder(path, findings) if path.is_dir() else _list_file(path, findings)
+
     try:
-        return _list_folder(path) if path.is_dir() else _list_file(path)
+        return with_retries(read, path, must_exist=True)
     except OSError as error:
         raise FewsightError(
             f"Cannot open {error.filename or path}: {error.strerror}. Check its permissions."
         ) from None
 
 
-def _list_folder(path: Path) -> Listing:
+def _list_folder(path: Path, findings: Findings) -> Listing:
     if (path / MANIFEST).exists() and RunFolder.open(path).kind == "tile":
         if not (path / TABLE).exists():
             raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to carry on.")
-        return apply_rounds(list_table(path / TABLE), rounds_beside(path / TABLE))
+        return apply_rounds(
+            read_table(path / TABLE, findings), rounds_beside(path / TABLE, findings), findings
+        )
     if (path / MANIFEST).exists():
         raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
-    return list_folder(path)
+    return read_folder(path, findings)
 
 
-def _list_file(path: Path) -> Listing:
+def _list_file(path: Path, findings: Findings) -> Listing:
     if path.is_file():
         if is_table_name(path) or path.suffix.lower() in (".txt", ".tab"):
-            return list_table(path)
+            return read_table(path, findings)
         if looks_like_image(str(path)):
-            return Listing(Files(path.parent, [path.name], str(path)), [path.name])
+            return Listing(Files(path.parent, [path.name], str(path)), [as_unicode(path.name)])
         if is_archive(path):
             root, skipped, lease = unpack(path)
-            listing = list_folder(root)
+            listing = read_folder(root, findings)
             return replace(listing, skipped=[*skipped, *listing.skipped], lease=lease)
     raise FewsightError(
         f"{path} is not a kind of file that fewsight reads. Name a folder, an image, a zip or tar archive, "

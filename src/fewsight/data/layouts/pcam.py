@@ -53,7 +53,7 @@ def _patches(path: Path) -> Any:
 
 def _column(path: Path, count: int, what: str) -> list[str | None]:
     if not path.exists():
-        notify(f"{path.name} is missing, so its patches have no {what}.")
+        notify(f"{path.name} is missing, so its patches have no {what}.", kind="parts of a data set missing")
         return [None] * count
     with reading_index(path):
         if path.suffix == ".csv":

@@ -1,24 +1,29 @@
 """Label tables that lie among a folder's images, and add to what the folder names say."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
+from fewsight.core.outputs import written_by
 from fewsight.core.results import Skipped
+from fewsight.data import limits
+from fewsight.data.file_names import on_disk
+from fewsight.data.findings import Findings
+from fewsight.data.layouts import own_outputs, unmatched_tables
 from fewsight.data.layouts.labelling_rounds import apply_rounds
 from fewsight.data.listing import Listing
-from fewsight.data.names import split_in, unify_labels, words_of
-from fewsight.data.tables.columns import column_key
+from fewsight.data.names import is_serial, split_in, unify_labels
 from fewsight.data.tables.file_index import FileIndex, with_slashes
-from fewsight.data.tables.label_table import Entry, LabelTable, NoHeader, is_table_name, read_table
-from fewsight.data.tables.matching import match_entries
+from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, is_table_name, read_tables
+from fewsight.data.tables.matching import Matched, match_entries
+from fewsight.data.tables.meaning import is_binary
+from fewsight.data.tables.merging import merge_tables
 from fewsight.data.wording import counted, examples
 
-_MOST_TABLES = 20
-_GUESSES = {"submission", "prediction", "predictions", "preds"}
+_OUR_OUTPUT = "written by fewsight or another model, so not taken as labels"
 
 
 @dataclass(frozen=True)
@@ -28,112 +33,229 @@ class _Candidate:
     index: FileIndex
 
     def find(self, written: str, *hints: str | None) -> list[str]:
-        return self.index.find(with_slashes(written), (self.name.parent.name, self.name.stem, *hints), True)
+        places = (self.name.parent.name, self.name.stem, self.table.sheet)
+        return self.index.find(with_slashes(written), (*places, *hints), True)
 
+    def match(self, findings: Findings) -> Matched:
+        return match_entries(self.table, lambda row: self.find(row.path, row.split, row.label), findings)
+
+    @cached_property
     def files(self) -> set[str]:
-        found = (self.find(self.table.cell(row, "path") or "") for row in self.table.rows)
-        return {file for files in found for file in files}
+        return {file for path in self.table.paths() if path for file in self.find(path)}
 
 
-def apply_tables(root: Path, listing: Listing) -> Listing | None:
-    """``listing`` with what its tables say, or ``None`` if there is none to use."""
-    candidates = _candidates(root, listing)
-    rounds = {str(each.name): each.table for each in candidates if each.table.is_to_label}
-    if len(candidates) == 1 or not rounds:
-        return _apply(root, listing, candidates)
-    others = [each for each in candidates if not each.table.is_to_label]
-    return apply_rounds(_apply(root, listing, others) or listing, rounds)
+@dataclass
+class _Tables:
+    """A folder's tables, by what they are."""
+
+    users: list[_Candidate] = field(default_factory=list)
+    rounds: list[_Candidate] = field(default_factory=list)
+    subsets: list[_Candidate] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)
+    unmatched: dict[str, str] = field(default_factory=dict)
+    """Each with the reason why its rows name no image, if one is known."""
 
 
-def _apply(root: Path, listing: Listing, candidates: list[_Candidate]) -> Listing | None:
-    covered = [candidate.files() for candidate in candidates]
-    candidates = [candidate for candidate, files in zip(candidates, covered, strict=True) if files]
-    names = [str(candidate.name) for candidate in candidates]
-    if not names:
-        return None
-    if len(set().union(*covered)) < sum(map(len, covered)):
-        notify(
-            f"Several tables describe the same images ({examples(names)}), so none is used. Name one as DATA."
+def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
+    """Add what the tables in a folder say to what its subfolders' names do."""
+    tables = _sorted_tables(root, listing, findings)
+    if tables.unmatched:
+        listing = _heed_unmatched(root, listing, tables.unmatched, findings)
+    if tables.users:
+        listing = _apply_users_tables(root, listing, tables.users, findings)
+    listing = apply_rounds(listing, [(str(each.name), each.table) for each in tables.rounds], findings)
+    for subset in tables.subsets:
+        listing = _fill_gaps(listing, subset, findings)
+    ours = {*tables.guesses, *(str(subset.name) for subset in tables.subsets)}
+    skipped = [
+        Skipped(path=skip.path, reason=_OUR_OUTPUT) if skip.path in ours else skip
+        for skip in listing.skipped
+        if not (skip.path.endswith(".html") and own_outputs.is_our_page(root / on_disk(skip.path)))
+    ]
+    return replace(listing, skipped=skipped)
+
+
+def _table_names(listing: Listing, findings: Findings) -> list[PurePosixPath]:
+    names = [PurePosixPath(skip.path) for skip in listing.skipped if is_table_name(Path(skip.path))]
+    if len(names) > limits.TABLES_IN_A_FOLDER:
+        # So many are each about one image. Any that is not named after one may still be about them all.
+        stems = {PurePosixPath(path).stem for path in listing.paths}
+        few = [name for name in names if name.stem not in stems]
+        kept = few if len(few) <= limits.TABLES_IN_A_FOLDER else []
+        findings.add_unread_labels(
+            f"{len(names) - len(kept):,} tables among the images are too many to be read. If one holds "
+            "labels, name it as DATA."
         )
-        return None
-    roles = dict.fromkeys(role for each in candidates for role in each.table.columns if role != "path")
-    notify(f"The {' and '.join(roles)} of each image comes from {examples(names)}.")
+        return kept
+    return names
 
-    entries: dict[str, Entry] = {}
-    pages = [str(each.name.with_suffix(".html")) for each in candidates if each.table.is_to_label]
-    skipped = [skip for skip in listing.skipped if skip.path not in (*names, *pages)]
-    for candidate in candidates:
+
+def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
+    tables = _Tables()
+    names = _table_names(listing, findings)
+    index = FileIndex(listing.paths if names else [])
+    for name in names:
+        path = root / on_disk(str(name))
         try:
-            matched, missing = _match(candidate, by_name=len(candidates) > 1)
+            sheets = read_tables(path)
+        except (NoHeader, NoPathColumn) as error:
+            tables.unmatched[str(name)] = str(error) if isinstance(error, NoPathColumn) else ""
+            continue
+        except MachineFault:
+            raise
         except FewsightError as error:
-            raise FewsightError(f"{error} If it is not a label table, move it out of {root.name}.") from None
-        entries |= matched
-        skipped += missing
-    if not pages and (unlisted := [path for path in listing.paths if path not in entries]):
-        notify(f"{counted(len(unlisted), 'image')} not in {examples(names)}: {examples(unlisted)}.")
-    rows = [entries.get(path, Entry(0, path, None, None, None)) for path in listing.paths]
+            is_text = name.suffix.lower() in (".csv", ".tsv")
+            if is_text and not unmatched_tables.mentions_images(path, listing.paths):
+                continue
+            raise FewsightError(
+                f"{name} may hold labels or groups, and cannot be read. {error} If it is not about these "
+                f"images, move it out of {root.name}."
+            ) from None
+        candidates = [_Candidate(name, sheet, index) for sheet in sheets]
+        matching = [candidate for candidate in candidates if candidate.files]
+        if all(own_outputs.holds_guesses(path, sheet) for sheet in sheets):
+            tables.guesses.append(str(name))
+        elif written_by(path) == "predict":
+            tables.guesses.append(str(name))
+            findings.add_unread_labels(
+                f"{name} was written by `fewsight predict`, so it is not taken as labels. If you have "
+                "checked its rows, save it under another name."
+            )
+        elif not matching:
+            tables.unmatched[str(name)] = ""
+        else:
+            for candidate in matching:
+                if candidate.table.is_to_label:
+                    tables.rounds.append(candidate)
+                elif own_outputs.is_subset(path, candidate.table):
+                    tables.subsets.append(candidate)
+                elif not own_outputs.holds_guesses(path, candidate.table):
+                    tables.users.append(candidate)
+    _move_unmarked_subsets(tables)
+    return tables
+
+
+def _move_unmarked_subsets(tables: _Tables) -> None:
+    """A subset that has lost its page is still known by its form, and by lying within another table."""
+    for candidate in list(tables.users):
+        is_within = any(candidate.files < other.files for other in tables.users)
+        if is_within and own_outputs.has_subset_form(candidate.table) and not split_in(candidate.name.stem):
+            tables.users.remove(candidate)
+            tables.subsets.append(candidate)
+
+
+def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], findings: Findings) -> Listing:
+    """Record the labels that lie unread. Where they contradict the folders, those are no classes."""
+    names = unmatched_tables.names_in(listing.paths)
+    for name, reason in unmatched.items():
+        for sheet in unmatched_tables.examine(root / on_disk(name), names):
+            if sheet.names_files and sheet.has_subjects and not sheet.labels:
+                raise FewsightError(
+                    f"{name} says which images belong together, and cannot be used. "
+                    f"{reason or 'Give it a column called path, with the whole path of each image.'}"
+                )
+            if not sheet.labels and not sheet.names_files:
+                continue
+            if sheet.link and not sheet.names_files:
+                cause = f"Its rows name a '{sheet.link}' each, not an image."
+            else:
+                cause = "Its rows cannot be matched to the images."
+            advice = "Give it a row for each image, with the columns path, label and group."
+            findings.add_unread_labels(f"{name} is not used for labels. {reason or f'{cause} {advice}'}")
+            folders = {label.casefold() for label in listing.labels or [] if label}
+            if sheet.link and sheet.labels and not folders & {label.casefold() for label in sheet.labels}:
+                listing = _without_folder_labels(listing, name)
+    return listing
+
+
+def _without_folder_labels(listing: Listing, table: str) -> Listing:
+    folders = sorted({label for label in listing.labels or [] if label})
+    if folders:
+        notify(
+            f"As {table} holds other labels, the folders are not taken as classes",
+            kind="folders not taken as classes",
+            examples=folders,
+        )
+    return replace(listing, labels=[None] * len(listing.paths))
+
+
+def _apply_users_tables(
+    root: Path, listing: Listing, candidates: Sequence[_Candidate], findings: Findings
+) -> Listing:
+    try:
+        matched = [candidate.match(findings) for candidate in candidates]
+    except FewsightError as error:
+        raise FewsightError(f"{error} If it is not a label table, move it out of {root.name}.") from None
+    merged = merge_tables(matched)
+    for each in matched:
+        is_one_hot = sum(map(is_binary, each.meaning.possible_labels)) > 1
+        if is_one_hot and is_serial({label for label in listing.labels or [] if label}):
+            listing = _without_folder_labels(listing, each.table.name)
+    roles = dict.fromkeys(role for each in matched for role in each.meaning.roles)
+    if merged.splits:
+        roles["split"] = None
+    if not roles:
+        return listing
+
+    names = list(dict.fromkeys(str(candidate.name) for candidate in candidates))
+    notify(f"The {' and '.join(roles)} of each image comes from", kind="tables used", examples=names)
+    listed = {file for each in matched for file in each.entries}
+    unlisted = [path for path in listing.paths if path not in listed]
+    if unlisted:
+        notify(
+            f"{counted(len(unlisted), 'image')} not in {examples(names)}",
+            kind="images that no table lists",
+            examples=unlisted,
+        )
+    with_label_cell = {file for each in matched if each.meaning.labels for file in each.entries}
+    folder_splits = listing.splits or [None] * len(listing.paths)
     return replace(
         listing,
-        labels=_labels(rows, listing.labels or []),
-        groups=[row.group for row in rows],
-        splits=[row.split or split for row, split in zip(rows, listing.splits or [], strict=True)],
-        skipped=skipped,
+        labels=_labels(listing, merged.labels, with_label_cell),
+        splits=[merged.splits.get(path, own) for path, own in zip(listing.paths, folder_splits, strict=True)],
+        skipped=[
+            *(skip for skip in listing.skipped if skip.path not in names),
+            *(skip for each in matched for skip in each.skipped),
+        ],
     )
 
 
-def _candidates(root: Path, listing: Listing) -> list[_Candidate]:
-    names = [PurePosixPath(skip.path) for skip in listing.skipped if is_table_name(Path(skip.path))]
-    if len(names) > _MOST_TABLES:
-        notify(
-            f"The {len(names):,} tables among the images are not read. If one holds labels, name it as DATA."
-        )
-        return []
-    index = cache(lambda: FileIndex(listing.paths))
-    candidates = []
-    for name in names:
-        try:
-            table = read_table(root / name)
-        except NoHeader:
-            continue
-        except FewsightError as error:
-            notify(f"{name} is not used for labels. {error}")
-            continue
-        # What `predict` wrote, or a competition's sample answer, must never pass for the truth.
-        guessed = "probability" in map(column_key, table.header.cells) or _GUESSES & {*words_of(name.stem)}
-        if guessed:
-            continue
-        candidate = _Candidate(name, table, index())
-        if len(table.columns) > 1:
-            candidates.append(candidate)
-        elif table.notices and candidate.files():
-            # Its labels may be there under a title that we do not know, and the notices say so.
-            for notice in table.notices:
-                notify(notice)
-    return candidates
-
-
-def _match(candidate: _Candidate, by_name: bool) -> tuple[dict[str, Entry], list[Skipped]]:
-    """With ``by_name``, the rows of ``test.csv`` are in the test split."""
-    matched, missing = match_entries(
-        candidate.table, lambda row: candidate.find(row.path, row.split, row.label)
-    )
-    if by_name and (mention := split_in(candidate.name.stem)):
-        matched = {file: row._replace(split=row.split or mention[0]) for file, row in matched.items()}
-    return matched, missing
-
-
-def _labels(rows: Sequence[Entry], by_folder: Sequence[str | None]) -> Sequence[str | None]:
-    both = unify_labels([*(row.label for row in rows), *by_folder])
-    by_table, by_folder = both[: len(rows)], both[len(rows) :]
+def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str]) -> Sequence[str | None]:
+    """The tables' labels win. The folders' fill in for other images, unless the two contradict each other."""
+    count = len(listing.paths)
+    both = unify_labels([*map(labels.get, listing.paths), *(listing.labels or [None] * count)])
+    by_table, by_folder = both[:count], both[count:]
     if not any(by_table):
         return by_folder
-    pairs = list(zip(rows, by_table, by_folder, strict=True))
-    if clashes := [row.path for row, ours, theirs in pairs if ours and theirs and ours != theirs]:
-        # One folder that holds every image, such as photos, was never meant as a class.
-        if len(set(by_folder)) > 1:
-            notify(
-                f"The table and the folder names give other labels to {counted(len(clashes), 'image')} "
-                f"({examples(clashes)}). Only the table's are used."
-            )
-        return by_table
-    return [ours if row.row else theirs for row, ours, theirs in pairs]
+    rows = list(zip(listing.paths, by_table, by_folder, strict=True))
+    clashes = [path for path, ours, theirs in rows if ours and theirs and ours != theirs]
+    if not clashes:
+        return [ours if path in with_label_cell else theirs for path, ours, theirs in rows]
+    # One folder that holds every image, such as photos, was never meant as a class.
+    if len(set(by_folder)) > 1:
+        notify(
+            "Only the table's labels are used. The folder names give others to "
+            f"{counted(len(clashes), 'image')}",
+            kind="a table's labels used in place of the folders'",
+            examples=clashes,
+        )
+    return by_table
+
+
+def _fill_gaps(listing: Listing, subset: _Candidate, findings: Findings) -> Listing:
+    """A subset copies what DATA said when it was drawn. So it counts only where nothing else speaks."""
+    labels = dict(zip(listing.paths, listing.labels or [None] * len(listing.paths), strict=True))
+    titles = subset.table.titles
+    written = subset.table.column(titles.index("label")) if "label" in titles else []
+    adds_labels = any(
+        label and not labels[file]
+        for path, label in zip(subset.table.paths(), written, strict=False)
+        for file in subset.find(path)
+    )
+    if not adds_labels and ("group" not in titles or findings.subjects):
+        return listing
+    for file, entry in subset.match(findings).entries.items():
+        labels[file] = labels[file] or entry.label
+    notify(f"{subset.name} adds what nothing else says of its images.", kind="tables used")
+    skipped = [skip for skip in listing.skipped if skip.path != str(subset.name)]
+    return replace(listing, labels=list(labels.values()), skipped=skipped)

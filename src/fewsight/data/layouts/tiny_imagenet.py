@@ -8,7 +8,7 @@ from fewsight.data.decoding.files import NOT_AN_IMAGE, looks_like_image
 from fewsight.data.layouts.list_files import lines_of, reading_index
 from fewsight.data.layouts.walk import walk
 from fewsight.data.listing import Files, Listing
-from fewsight.data.wording import counted, examples
+from fewsight.data.wording import counted
 
 _ANNOTATIONS = "val_annotations.txt"
 
@@ -37,5 +37,9 @@ def list_tiny_imagenet(root: Path) -> Listing | None:
         for name, split in zip(names, splits, strict=True)
     ]
     if unlisted := [name for name in names if name.startswith(f"{val}images/") and name not in val_labels]:
-        notify(f"{_ANNOTATIONS} gives no label to {counted(len(unlisted), 'image')}: {examples(unlisted)}.")
+        notify(
+            f"{_ANNOTATIONS} gives no label to {counted(len(unlisted), 'image')}",
+            kind="images that no table lists",
+            examples=unlisted,
+        )
     return Listing(Files(root, names), names, labels, None, splits, skipped)

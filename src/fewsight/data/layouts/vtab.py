@@ -26,7 +26,7 @@ def list_vtab(root: Path) -> Listing | None:
     if (root / "test.txt").exists():
         lists["test.txt"] = "test"
     else:
-        notify(f"The VTAB task {root.name} has no test.txt.")
+        notify(f"The VTAB task {root.name} has no test.txt.", kind="parts of a data set missing")
     names, labels, splits = [], [], []
     for file, split in lists.items():
         with reading_index(root / file):

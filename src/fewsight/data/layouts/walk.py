@@ -1,13 +1,16 @@
 """The files under a folder, without hidden files, system litter and fewsight's own output."""
 
+import errno
 import os
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST
+from fewsight.data import limits
+from fewsight.data.file_names import as_unicode, with_retries
 
 _LITTER = {
     "__macosx",
@@ -28,49 +31,78 @@ def is_litter(name: str) -> bool:
 
 
 def walk(root: Path) -> tuple[list[str], list[Skipped]]:
-    """Sorted relative paths with forward slashes, and the folders that could not be entered."""
+    """Give the sorted relative paths, with forward slashes, and the folders that could not be entered."""
     files: list[str] = []
     skipped: list[Skipped] = []
-    pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
-    cache = os.path.realpath(cache_root())
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", (Path(os.path.realpath(root)),))]
+    cache = Path(os.path.realpath(cache_root()))
     while pending:
         prefix, above = pending.pop()
-        if prefix and (above[-1] == cache or os.path.lexists(root / prefix / MANIFEST)):
+        if prefix and above[-1] == cache:
             continue
+        if prefix.count("/") > limits.FOLDER_DEPTH:
+            raise FewsightError(
+                f"The folders in {root / prefix.partition('/')[0]} are nested more than "
+                f"{limits.FOLDER_DEPTH} deep. Move the images nearer to the top, or name a deeper folder."
+            )
         try:
-            with os.scandir(root / prefix) as entries:
-                for entry in entries:
-                    if is_litter(entry.name):
-                        continue
-                    if not _is_folder(entry):
-                        files.append(prefix + entry.name)
-                    elif any(Path(seen).is_relative_to(real := os.path.realpath(entry)) for seen in above):
-                        skipped.append(
-                            Skipped(path=prefix + entry.name, reason="a link to a folder above it")
-                        )
-                    else:
-                        pending.append((f"{prefix}{entry.name}/", (*above, real)))
+            content = _content(root / prefix, must_exist=True)
         except OSError as error:
             if not prefix:
                 raise FewsightError(f"Cannot open {root}: {error.strerror}. Check its permissions.") from None
-            skipped.append(Skipped(path=prefix, reason=f"a folder that cannot be opened ({error.strerror})"))
-    files.sort()
+            reason = f"a folder that cannot be opened ({error.strerror})"
+            skipped.append(Skipped(path=as_unicode(prefix), reason=reason))
+            continue
+        if prefix and content.is_output:
+            continue
+        files += [prefix + name for name in content.files]
+        for name in content.folders:
+            real = Path(os.path.realpath(above[-1] / name))
+            is_link = real != above[-1] / name
+            if is_link and any(seen.is_relative_to(real) for seen in above):
+                skipped.append(Skipped(path=as_unicode(prefix + name), reason="a link to a folder above it"))
+            else:
+                pending.append((f"{prefix}{name}/", (*above, real)))
+    files.sort(key=as_unicode)
     return files, skipped
 
 
 def children(folder: Path) -> tuple[list[str], list[str]]:
-    """The names of the folders and of the files directly in ``folder``; none if it cannot be opened."""
-    folders: list[str] = []
-    files: list[str] = []
-    with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if not is_litter(entry.name):
-                (folders if _is_folder(entry) else files).append(entry.name)
-    return sorted(name for name in folders if not os.path.lexists(folder / name / MANIFEST)), sorted(files)
+    """Give the names of the folders and of the files directly in ``folder``; none if it cannot be opened."""
+    try:
+        content = _content(folder, must_exist=False)
+    except OSError:
+        return [], []
+    folders = [name for name in content.folders if not os.path.lexists(folder / name / MANIFEST)]
+    return sorted(folders), sorted(content.files)
+
+
+class _Content(NamedTuple):
+    folders: list[str]
+    files: list[str]
+    is_output: bool
+    """Whether fewsight made the folder."""
+
+
+def _content(folder: Path, must_exist: bool) -> _Content:
+    def read() -> _Content:
+        folders: list[str] = []
+        files: list[str] = []
+        is_output = False
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                is_output |= entry.name == MANIFEST
+                if not is_litter(entry.name):
+                    (folders if _is_folder(entry) else files).append(entry.name)
+        return _Content(folders, files, is_output)
+
+    return with_retries(read, folder, must_exist=must_exist)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A loop of links; opening it later gives the reason.
-        return False
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.EACCES, errno.ENOTDIR):
+            return False  # A link that leads nowhere we may go; opening it later gives the reason.
+        raise

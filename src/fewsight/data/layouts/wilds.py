@@ -77,7 +77,11 @@ def _listing(root: Path, table: Path, describe: Callable[[int, dict[str, str]], 
         described = [describe(number, row) for number, row in enumerate(records_of(table))]
     items = [item for item in described if item.split]
     if unused := len(described) - len(items):
-        notify(f"{counted(unused, 'row')} of {table.name} left out: they are in no split of the benchmark.")
+        notify(
+            f"{counted(unused, 'row')} of {table.name} left out: they are in no split of the benchmark.",
+            kind="rows outside the benchmark",
+            count=unused,
+        )
     splits = {split: split_named(split, table.name) for split in {item.split for item in items} if split}
     names = [item.path for item in items]
     return Listing(

@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.extras import require_extra
 from fewsight.core.files import disk_faults_explained, is_disk_fault
 from fewsight.core.messages import notify, say
 from fewsight.core.seeds import numpy_generator
@@ -20,7 +21,6 @@ from fewsight.data.layouts.vtab import is_task
 from fewsight.data.layouts.walk import children
 from fewsight.data.listing import Files, Listing
 from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
-from fewsight.data.wording import examples
 
 CATEGORY_FILE = "category.txt"
 _ROUNDING = 0.005
@@ -40,7 +40,9 @@ def suite_in_vtab_layout(root: Path) -> Suite | None:
     if 2 * len(strangers) < len(folders):
         if strangers:
             notify(
-                f"In {root.name}, these are no tasks of VTAB-1k, and are not scored: {examples(strangers)}."
+                f"In {root.name}, these are no tasks of VTAB-1k, and are not scored",
+                kind="folders not scored",
+                examples=strangers,
             )
         return vtab
 
@@ -73,6 +75,8 @@ def download(task: SuiteTask, root: Path) -> None:
     with disk_faults_explained(root), FileLock(root / f"{staging.name}.lock"):
         if task_folder(task, root) is not None:
             return
+        if any(name == "PCAM" for name, _ in task.downloads):
+            require_extra("pcam", "Downloading PCam, which lies on Google Drive,")
         say(f"Downloading {task.name} into {root}.")
         shutil.rmtree(staging, ignore_errors=True)
         try:
@@ -135,7 +139,8 @@ def load_task(task: SuiteTask, folder: Path) -> ImageSet:
     if wrong:
         notify(
             f"{task.name} has {' and '.join(wrong)} as published, so its score cannot be compared with "
-            f"published ones."
+            "published ones.",
+            kind="a data set differs from the published one",
         )
     return images
 
@@ -147,8 +152,9 @@ def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
     if not isinstance(source, Files) or not drawn:
         raise FewsightError(f"{task.name} is drawn from ImageNet in class folders, and those were not found.")
     notify(
-        f"The classes of {task.name} are not published, so a seeded draw stands in: "
-        f"{examples(sorted(drawn))}."
+        f"The classes of {task.name} are not published, so a seeded draw stands in",
+        kind="classes drawn at random",
+        examples=sorted(drawn),
     )
     rows = [row for row, label in enumerate(labels) if label in drawn]
     names = [source.names[row] for row in rows]
@@ -164,7 +170,9 @@ def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
 
 def _with_drawn_split(task: SuiteTask, images: ImageSet) -> ImageSet:
     notify(
-        f"{task.name} comes without a split, so a seeded {task.test_share:.0%} of each class is the test set."
+        f"{task.name} comes without a split, so a seeded {task.test_share:.0%} of each class is the "
+        "test set.",
+        kind="a test set drawn at random",
     )
     codes, splits = images.codes(images.classes), np.full(len(images), "train", object)
     order = numpy_generator(0, "suite split").permutation(len(images))

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.tables.subject_titles import subject_titled
 
 _ROWS_SEARCHED = 100
 TO_LABEL = ("path", "label", "group", "note")
@@ -17,7 +18,6 @@ def _compounds(firsts: str, seconds: str) -> str:
 
 
 _FILE_TITLES = _compounds("image img photo photograph picture pic scan", "path filepath filename file name")
-_GROUP_TITLES = _compounds("patient subject specimen scene slide lesion", "no nr number num code ref name")
 _NAMES = {
     # Best first: of two columns that could play a role, the earlier name here wins.
     "path": "path filepath imagepath imgpath relativepath filename imagefilename imagefile file fname "
@@ -25,10 +25,9 @@ _NAMES = {
     f"{_FILE_TITLES} photoid pictureid photograph id name",
     "label": "label labelname classname classlabel class category labelid classid target diagnosis dx "
     "species",
-    "group": "group groupid patient patientid subject subjectid specimen specimenid scene sceneid "
-    f"slide slideid lesionid {_GROUP_TITLES}",
     "split": "split subset partition set",
 }
+LABEL_TITLES = frozenset(_NAMES["label"].split()) | {"labels", "classes"}
 _ROLES = {
     spelling: (role, rank)
     for role, names in _NAMES.items()
@@ -53,6 +52,9 @@ def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
     roles: dict[str, list[int]] = {}
     for (role, _), column in sorted(known):
         roles.setdefault(role, []).append(column)
+    subjects = [column for column, title in enumerate(titles) if subject_titled(title)]
+    if subjects:
+        roles["group"] = subjects
     return roles
 
 

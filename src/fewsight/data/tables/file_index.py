@@ -27,7 +27,7 @@ def _tails(path: str) -> list[str]:
 
 def _spellings(path: str) -> list[str]:
     """With its extension, without, and without the zeros that a spreadsheet drops from a number."""
-    folded = _folded(path)
+    folded = _folded(path.replace("\\", "/"))  # As in a table's cell, so that both are parted alike.
     stem = folded.rpartition(".")[0] if has_image_suffix(folded) else folded
     return list(dict.fromkeys([folded, stem, re.sub(r"(^|/)0+(?=\d+$)", r"\1", stem)]))
 
@@ -51,7 +51,7 @@ class FileIndex:
         tails = _tails(_folded(re.sub(r"^(\d+)\.0$", r"\1", written)))  # pandas saves the id 12 as 12.0.
         for tail in tails if search or is_absolute(written) else tails[:1]:
             ending = self._by_tail.get(tail, [])
-            found = [file for file in ending if file.count("/") == tail.count("/")]
+            found = [file for file in ending if file.count("/") + file.count("\\") == tail.count("/")]
             if not found and search and (tail == tails[0] or is_absolute(written)):
                 found = ending
             if found:

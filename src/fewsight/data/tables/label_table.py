@@ -1,21 +1,22 @@
-"""A table file to entries: a path, and perhaps a label, a group and a split."""
+"""A table file to its header and rows."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.data import limits
 from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.file_names import as_unicode, with_retries
 from fewsight.data.layouts.walk import walk
-from fewsight.data.names import split_named
-from fewsight.data.tables.columns import TO_LABEL, Row, column_key, columns_by_role, find_header
+from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
 from fewsight.data.tables.delimited import delimited_rows
 from fewsight.data.tables.encodings import decode_text
+from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
 from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets
 from fewsight.data.wording import examples
 
@@ -33,67 +34,89 @@ class NoPathColumn(FewsightError):
     """A table that names images, under a title that is not known."""
 
 
-class Entry(NamedTuple):
-    row: int
-    path: str
-    label: str | None
-    group: str | None
-    split: str | None
-
-
 @dataclass(frozen=True)
 class LabelTable:
+    """A text table, or one sheet of a workbook."""
+
     name: str
+    """What to call it in messages."""
+    stem: str
+    """Its file's name, without the suffix."""
+    sheet: str
+    """Empty, unless the workbook has several sheets of images."""
     header: Row
     rows: list[Row]
     """Those under the header."""
-    columns: dict[str, int]
-    """By role."""
-    notices: list[str]
-    """To be given if the table is used."""
+    path_column: int
+    guesses: list[str]
+    """What was guessed in decoding it, to be said if the table is used."""
 
     @property
     def is_to_label(self) -> bool:
         return tuple(filter(None, self.header.cells)) == TO_LABEL
 
-    def entries(self) -> Iterator[Entry]:
+    @property
+    def titles(self) -> list[str]:
+        return [title for title in self.header.cells if title]
+
+    def column(self, number: int) -> list[str | None]:
+        return [unguard(row.cells[number]) or None if number < len(row.cells) else None for row in self.rows]
+
+    def paths(self) -> list[str]:
+        return [cell or "" for cell in self.column(self.path_column)]
+
+    def meaning(self, named: Sequence[str]) -> Meaning:
+        """Read the labels, splits and subjects, and say what is assumed. ``named`` is from ``--group``."""
+        for guess in self.guesses:
+            notify(guess, kind="a table's encoding guessed")
         for row in self.rows:
-            where = f"Row {row.number} of {self.name}"
             if any(row.cells[len(self.header.cells) :]):
                 raise FewsightError(
-                    f"{where} has more cells than the header. Put quotation marks around any cell that "
-                    "holds the separator."
+                    f"Row {row.number} of {self.name} has more cells than the header. Put quotation marks "
+                    "around any cell that holds the separator."
                 )
-            path, label, group, split = (self.cell(row, role) for role in Entry._fields[1:])
-            if UNCOMPUTED in (path, label, group, split):
+        titles = self.header.cells
+        path_columns = columns_by_role(titles)["path"]
+        chosen = choose_column(self.name, "path", [titles[number] for number in path_columns])
+        columns = [
+            Column(title, self.column(number))
+            for number, title in enumerate(titles)
+            if title and title != chosen
+        ]
+        numbers = [row.number for row in self.rows]
+        # Our own tables are in no order, so an empty cell there never continues the row above.
+        meaning = read_columns(self.name, columns, numbers, named, is_typed=not self.is_to_label)
+        for cells in (self.paths(), *(column.cells for column in columns if column.title in meaning.used)):
+            if UNCOMPUTED in cells:
                 raise FewsightError(
-                    f"{where} has a formula without a result. Open the workbook and save it again."
+                    f"Row {numbers[cells.index(UNCOMPUTED)]} of {self.name} has a formula without a result. "
+                    "Open the workbook and save it again."
                 )
-            yield Entry(row.number, path or "", label, group, split and split_named(split, where))
-
-    def cell(self, row: Row, role: str) -> str | None:
-        column = self.columns.get(role, len(row.cells))
-        return unguard(row.cells[column]) or None if column < len(row.cells) else None
+        return meaning
 
 
 def is_table_name(path: Path) -> bool:
     return path.suffix.lower() in (*TABLE_SUFFIXES, *_OTHER_SPREADSHEETS)
 
 
-def read_table(path: Path) -> LabelTable:
-    notices: list[str] = []
-    sheets = read_sheets(path, notices)
+def read_tables(path: Path) -> list[LabelTable]:
+    """Read a text table, or each sheet of a workbook that has a column of images."""
+    guesses: list[str] = []
+    sheets = read_sheets(path, guesses)
     headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
     if not headers:
         raise _no_header(path.name, list(sheets.values()))
-    title = max(headers, key=lambda title: len(columns_by_role(headers[title].cells)))
-    if others := [other for other in headers if other != title]:
-        notices.append(f"Of {path.name}, only the sheet '{title}' is read; not {examples(others)}.")
-    header = headers[title]
-    rows = [row for row in sheets[title] if row.number > header.number and row.cells != header.cells]
-    if not rows:
-        raise FewsightError(f"{path.name} has a header but no rows. Add a row for each image.")
-    return LabelTable(path.name, header, rows, _choose_columns(header, path.name, notices), notices)
+    tables = []
+    for title, header in headers.items():
+        rows = [row for row in sheets[title] if row.number > header.number and row.cells != header.cells]
+        sheet = title if len(headers) > 1 else ""
+        name = f"{as_unicode(path.name)}, sheet '{sheet}'" if sheet else as_unicode(path.name)
+        if rows:
+            path_column = columns_by_role(header.cells)["path"][0]
+            tables.append(LabelTable(name, path.stem, sheet, header, rows, path_column, guesses))
+    if not tables:
+        raise NoHeader(f"{path.name} has a header but no rows. Add a row for each image.")
+    return tables
 
 
 def read_sheets(path: Path, notices: list[str], titles: Collection[str] = ()) -> dict[str, list[Row]]:
@@ -105,17 +128,17 @@ def _sheets(path: Path, notices: list[str], titles: Collection[str]) -> dict[str
     if path.suffix.lower() in _OTHER_SPREADSHEETS:
         raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
     try:
-        if path.stat().st_size > limits.TABLE_BYTES:
+        if with_retries(path.stat, path, must_exist=False).st_size > limits.TABLE_BYTES:
             raise FewsightError(
                 f"{path.name} is larger than a table may be ({limits.TABLE_BYTES // 2**20} MiB). "
                 "Keep only its path, label, group and split columns."
             )
-        content = path.read_bytes()
+        content = with_retries(path.read_bytes, path, must_exist=True)
     except OSError as error:
         raise FewsightError(f"Cannot open {path}: {error.strerror}. Check its permissions.") from None
     if content.startswith(b"PK\3\4") or path.suffix.lower().startswith(".xls"):
         return dict(workbook_sheets(content, path.name))
-    text, guessed = decode_text(content, lambda: walk(path.parent)[0])
+    text, guessed = decode_text(content, lambda: map(as_unicode, walk(path.parent)[0]))
     if guessed:
         words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text[:100_000])))
         notices.append(
@@ -148,31 +171,3 @@ def _no_header(name: str, sheets: list[list[Row]]) -> FewsightError:
         f"{name} has no column called path, file or image; it starts with "
         f"'{', '.join(filter(None, first_rows[0].cells))[:80]}'. Give it a header such as path,label."
     )
-
-
-def _choose_columns(header: Row, name: str, notices: list[str]) -> dict[str, int]:
-    roles = columns_by_role(header.cells)
-    for role, columns in roles.items():
-        best, *others = (header.cells[column] for column in columns)
-        if column_key(best) in map(column_key, others):
-            raise FewsightError(f"{name} has two columns called '{best}'. Rename or remove one.")
-        # A column called `path` leaves no doubt, but `group` beside `patient` may mean a treatment group.
-        if others and column_key(best) != "path":
-            notices.append(
-                f"In {name}, the {role} is read from the column '{best}', not from {examples(others)}. "
-                f"To choose another, call that one '{role}'."
-            )
-        elif role != "path" and column_key(best) not in (role, "class"):
-            notices.append(f"In {name}, the {role} is read from the column '{best}'.")
-    used = {columns[0] for columns in roles.values()}
-    unused = [title for column, title in enumerate(header.cells) if title and column not in used]
-    if unused and "label" not in roles:
-        notices.append(
-            f"{name} has no label column. If one of these is, call it 'label': {examples(unused, 8)}."
-        )
-    elif unused and "group" not in roles:
-        notices.append(
-            f"In {name}, these columns are not used: {examples(unused, 8)}. If one of them ties images "
-            "together, as a patient does, call it 'group'."
-        )
-    return {role: columns[0] for role, columns in roles.items()}

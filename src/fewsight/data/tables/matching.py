@@ -1,83 +1,126 @@
-"""A table's entries matched to files, with one entry for each file."""
+"""A table's rows matched to files, with one entry for each file."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
-from fewsight.data.names import unify_groups, unify_labels
-from fewsight.data.tables.label_table import Entry, LabelTable
+from fewsight.data.findings import Findings
+from fewsight.data.missing import names_nobody
+from fewsight.data.names import group_key, unify_labels
+from fewsight.data.tables.label_table import LabelTable
+from fewsight.data.tables.meaning import Meaning
 from fewsight.data.wording import counted, examples
 
-_WORD_FOR_NOTHING = re.compile(r"n/?a|nan|null|[-?]|#(n/a|div/0!|ref!|value!|name\?|num!)", re.IGNORECASE)
-_RARE, _MOST_CLASSES_COMPARED, _LIKENESS = 2, 200, 0.8
+_RARE = 2
+_MOST_CLASSES_COMPARED = 200
+_LIKENESS = 0.8
 
 
-def match_entries(
-    table: LabelTable, find: Callable[[Entry], Sequence[str]]
-) -> tuple[dict[str, Entry], list[Skipped]]:
-    """The entry of each file that the table names, and the rows that name none."""
-    for notice in table.notices:
-        notify(notice)
-    entries = list(table.entries())
-    labels = unify_labels([entry.label for entry in entries])
-    groups = unify_groups([entry.group for entry in entries])
+class Entry(NamedTuple):
+    row: int
+    path: str
+    label: str | None
+    split: str | None
+    subjects: tuple[str | None, ...]
+    """One for each of the table's subject columns."""
+
+
+@dataclass(frozen=True)
+class Matched:
+    table: LabelTable
+    meaning: Meaning
+    entries: dict[str, Entry]
+    """By file."""
+    skipped: list[Skipped]
+    """The rows that name no file."""
+
+
+def match_entries(table: LabelTable, find: Callable[[Entry], Sequence[str]], findings: Findings) -> Matched:
+    """Give each file that the table names its entry, and add the table's subjects to ``findings``."""
+    meaning = table.meaning(findings.named)
+    blank = [None] * len(table.rows)
+    labels = unify_labels(meaning.labels or blank)
+    splits = meaning.splits or blank
     matched: dict[str, Entry] = {}
     skipped: list[Skipped] = []
     conflicts: list[str] = []
-    for written, label, group in zip(entries, labels, groups, strict=True):
-        entry = written._replace(label=label, group=group)
+    for at, (row, path) in enumerate(zip(table.rows, table.paths(), strict=True)):
+        subjects = tuple(cells[at] for cells in meaning.subjects.values())
+        entry = Entry(row.number, path, labels[at], splits[at], subjects)
         where = f"row {entry.row} of {table.name}"
-        if not entry.path:
+        files = find(entry) if path else []
+        if not path:
             skipped.append(Skipped(path=where, reason="it names no file"))
-        elif not (files := find(entry)):
-            skipped.append(Skipped(path=entry.path, reason=f"no such file ({where})"))
+        elif not files:
+            skipped.append(Skipped(path=path, reason=f"no such file ({where})"))
         elif len(files) > 1:
             raise FewsightError(
-                f"'{entry.path}' in {where} could be any of {examples(files)}. Write its whole path."
+                f"'{path}' in {where} could be any of {examples(files)}. Write its whole path."
             )
-        elif files[0] in matched:
-            matched[files[0]] = _merged(files[0], matched[files[0]], entry, conflicts)
         else:
-            matched[files[0]] = entry
+            file = files[0]
+            matched[file] = _merged(file, matched[file], entry, conflicts) if file in matched else entry
+            for column, name in zip(meaning.subjects, subjects, strict=True):
+                if name:
+                    findings.subjects[column].append((file, name))
     if conflicts:
         raise FewsightError(
             f"Rows of {table.name} disagree: {examples(conflicts, 10, '; ')}. Keep one row for each image."
         )
-    if repeats := len(entries) - len(skipped) - len(matched):
-        notify(f"{table.name} repeats a file in {counted(repeats, 'row')}; each file is used once.")
-    _notify_of_gaps(table, list(matched.values()))
+    repeats = len(table.rows) - len(skipped) - len(matched)
+    if repeats:
+        notify(
+            f"{table.name} repeats a file in {counted(repeats, 'row')}; each file is used once.",
+            kind="repeated rows used once",
+            count=repeats,
+        )
+    findings.titles += table.titles
+    findings.add_possible_labels(table.name, meaning.possible_labels)
+    _notify_of_gaps(table, meaning, list(matched.values()))
     _notify_of_misspellings(table, list(matched.values()))
-    return matched, skipped
+    return Matched(table, meaning, matched, skipped)
 
 
 def _merged(file: str, first: Entry, second: Entry, conflicts: list[str]) -> Entry:
-    for role in ("label", "group", "split"):
-        old, new = getattr(first, role), getattr(second, role)
-        if old is None:
-            first = first._replace(**{role: new})
-        elif new not in (None, old):
+    pairs = [("label", first.label, second.label), ("split", first.split, second.split)]
+    # An image of two lesions has two rows. Only rows that share no subject contradict each other.
+    named = [
+        pair for pair in zip(first.subjects, second.subjects, strict=True) if all(map(_is_subject, pair))
+    ]
+    if named and all(group_key(old or "") != group_key(new or "") for old, new in named):
+        pairs.append(("group", *named[0]))
+    for role, old, new in pairs:
+        if old and new and old != new:
             conflicts.append(
                 f"{file} has the {role} '{old}' in row {first.row} and '{new}' in row {second.row}"
             )
-    return first
+    return first._replace(label=first.label or second.label, split=first.split or second.split)
 
 
-def _notify_of_gaps(table: LabelTable, entries: Sequence[Entry]) -> None:
-    meanings = {"label": "is unlabelled", "group": "stands alone", "split": "may be trained on"}
-    for role in (role for role in meanings if role in table.columns):
-        values = [getattr(entry, role) for entry in entries]
+def _is_subject(name: str | None) -> bool:
+    return name is not None and not names_nobody(name)
+
+
+def _notify_of_gaps(table: LabelTable, meaning: Meaning, entries: Sequence[Entry]) -> None:
+    gaps = {
+        "label": (sum(not entry.label for entry in entries), "is unlabelled"),
+        "group": (sum(not any(entry.subjects) for entry in entries), "stands alone"),
+        "split": (sum(not entry.split for entry in entries), "may be trained on"),
+    }
+    for role in meaning.roles:
+        empty, consequence = gaps[role]
         # The tables that we write for labelling start with empty columns.
-        if 0 < (empty := values.count(None)) < len(values):
+        if 0 < empty < len(entries):
             notify(
-                f"{table.name} gives no {role} in {counted(empty, 'row')}; such an image {meanings[role]}."
-            )
-        for word in sorted(value for value in set(values) if value and _WORD_FOR_NOTHING.fullmatch(value)):
-            notify(
-                f"In {table.name}, '{word}' is taken as the name of a {role}. For none, leave the cell empty."
+                f"{table.name} gives no {role} in {counted(empty, 'row')}; such an image {consequence}.",
+                kind="empty cells in a table",
+                count=empty,
             )
 
 
@@ -97,4 +140,9 @@ def _notify_of_misspellings(table: LabelTable, entries: Sequence[Entry]) -> None
             if close := get_close_matches(entry.label.casefold(), commoner, 1, _LIKENESS):
                 doubts.append(f"'{entry.label}' in row {entry.row} for '{commoner[close[0]]}'")
     if doubts:
-        notify(f"Perhaps misspelt in {table.name}, and taken as written: {examples(doubts, 5, '; ')}.")
+        notify(
+            f"Perhaps misspelt in {table.name}, and taken as written",
+            kind="labels perhaps misspelt",
+            count=len(doubts),
+            examples=doubts,
+        )

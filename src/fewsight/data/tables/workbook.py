@@ -2,12 +2,11 @@
 
 import datetime
 import io
-import warnings
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.threads import ignoring_warnings
 from fewsight.data import limits
 from fewsight.data.names import as_text
 from fewsight.data.tables.columns import Row
@@ -21,20 +20,19 @@ def workbook_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > limits.TABLE_BYTES:
                 raise _too_large(name)
-        sheets = _sheets(content, name, results=False)
+        sheets = _sheets(content, results=False)
         formulas = [
             (sheet.title, cell.coordinate)
             for sheet in sheets.values()
-            for row in sheet.iter_rows()
-            for cell in row
+            for cell in _filled_cells(sheet)
             if cell.data_type == "f"
         ]
         if formulas:
-            sheets = _sheets(content, name, results=True)
+            sheets = _sheets(content, results=True)
             for title, place in formulas:
                 if (cell := sheets[title][place]).value is None and cell.data_type == "n":
                     cell.value = UNCOMPUTED
-        return {title: list(_rows(sheet)) for title, sheet in sheets.items()}
+        return {title: _rows(sheet, name) for title, sheet in sheets.items()}
     except FewsightError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
@@ -45,24 +43,36 @@ def _too_large(name: str) -> FewsightError:
     return FewsightError(f"{name} is too large a workbook. Save the label table as CSV.")
 
 
-def _sheets(content: bytes, name: str, results: bool) -> dict[str, Any]:
+def _sheets(content: bytes, results: bool) -> dict[str, Any]:
     import openpyxl
 
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         book = openpyxl.load_workbook(io.BytesIO(content), data_only=results)
-    sheets = {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
-    if any(sheet.max_row * sheet.max_column > limits.WORKBOOK_CELLS for sheet in sheets.values()):
+    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+
+def _filled_cells(sheet: Any) -> list[Any]:
+    # iter_rows would make every cell up to the last one that has so much as a colour. openpyxl has no public
+    # way to ask only for those in the file.
+    return [cell for cell in sheet._cells.values() if cell.value is not None]
+
+
+def _rows(sheet: Any, name: str) -> list[Row]:
+    cells = _filled_cells(sheet)
+    numbers = sorted({cell.row for cell in cells})
+    width = max((cell.column for cell in cells), default=0)
+    if len(numbers) * width > limits.WORKBOOK_CELLS:
         raise _too_large(name)
-    return sheets
-
-
-def _rows(sheet: Any) -> Iterator[Row]:
-    grid = [[_text(value) for value in row] for row in sheet.iter_rows(values_only=True)]
+    grid = {number: [""] * width for number in numbers}
+    for cell in cells:
+        grid[cell.row][cell.column - 1] = _text(cell.value)
     # A patient or class merged down several rows is stored in the first alone.
     for merged in sheet.merged_cells.ranges:
-        for row in grid[merged.min_row : merged.max_row]:
-            row[merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
-    return (Row(*row) for row in enumerate(grid, 1))
+        if merged.min_row in grid and merged.min_col <= width:
+            value = grid[merged.min_row][merged.min_col - 1]
+            for number in grid.keys() & range(merged.min_row, merged.max_row + 1):
+                grid[number][merged.min_col - 1] = value
+    return [Row(number, row) for number, row in grid.items()]
 
 
 def _text(value: object) -> str:

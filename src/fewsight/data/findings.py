@@ -1,0 +1,99 @@
+"""What is learned in reading one data set, and can be settled only once a command has read them all."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.messages import notify
+from fewsight.data.catalogue import Catalogue
+from fewsight.data.listing import Listing
+from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
+from fewsight.data.tables.columns import column_key
+from fewsight.data.tables.meaning import Column, is_binary
+from fewsight.data.wording import examples
+
+
+@dataclass
+class Findings:
+    named: Sequence[str] = ()
+    """The titles that the user gave as ``--group``."""
+    ignore_labels: bool = False
+    """Whether only the images are wanted, so that a fault in a table beside them does not matter."""
+    titles: list[str] = field(default_factory=list)
+    """Those of every table that describes the images."""
+    subjects: dict[SubjectColumn, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
+    """For each column, the paths of images with the names of their subjects."""
+    unread_labels: list[str] = field(default_factory=list)
+    """For each place that holds labels which cannot be read: what it is, and what to do."""
+
+    def add_unread_labels(self, text: str) -> None:
+        """Record, and say, that there are labels which are not read."""
+        self.unread_labels.append(text)
+        notify(text, kind="labels not read")
+
+    def add_possible_labels(self, table: str, columns: Sequence[Column]) -> None:
+        """Record that a table has no label column, though some of its columns may hold the labels."""
+        titles = examples([column.title for column in columns], 8)
+        if sum(map(is_binary, columns)) > 1:
+            self.unread_labels.append(
+                f"{table} has 0/1 columns, which are not read as labels ({titles}). Add a column 'label' "
+                "that names one class for each image."
+            )
+        elif columns:
+            self.unread_labels.append(
+                f"{table} has no label column. If one of these is, call it 'label': {titles}."
+            )
+
+
+def groups_of(sets: Sequence[tuple[Catalogue | Listing, Findings]]) -> list[list[str | None]]:
+    """Give the groups of each set's images. A subject that several sets know has one name in them all."""
+    columns: dict[SubjectColumn, list[Mention]] = defaultdict(list)
+    labels: list[str | None] = []
+    starts = []
+    for items, findings in sets:
+        starts.append(len(labels))
+        rows = {path: row for row, path in enumerate(items.paths, len(labels))}
+        for column, mentions in findings.subjects.items():
+            columns[column] += [(rows[path], name) for path, name in mentions if path in rows]
+        given = [(row, name) for row, name in enumerate(items.groups or [], len(labels)) if name]
+        if given:
+            columns[SubjectColumn("", "group", "group", is_named=True)] += given
+        labels += items.labels or [None] * len(items.paths)
+    groups = join_subjects(columns, labels)
+    return [groups[start : start + len(items.paths)] for start, (items, _) in zip(starts, sets, strict=True)]
+
+
+def with_groups(listing: Listing, findings: Findings) -> Listing:
+    """Settle the groups of a set that is used alone."""
+    return replace(listing, groups=groups_of([(listing, findings)])[0]) if findings.subjects else listing
+
+
+def check_named_columns(named: Sequence[str], findings: Sequence[Findings]) -> None:
+    """Refuse a ``--group`` that no table of any set has."""
+    titles = list(dict.fromkeys(title for each in findings for title in each.titles))
+    known = {column_key(title) for title in titles}
+    for name in named:
+        if not titles:
+            raise FewsightError(
+                f"--group names the column '{name}', but no table describes these images. Put one beside "
+                f"them, with the columns path and {name}."
+            )
+        if column_key(name) not in known:
+            raise unknown_name("--group column", name, titles)
+
+
+def refuse_unread_labels(sets: Sequence[tuple[Catalogue, Findings]]) -> None:
+    """Stop if labels lie unread, and those that were read leave no classifier to be trained."""
+    unread = list(dict.fromkeys(text for _, findings in sets for text in findings.unread_labels))
+    classes = {
+        label
+        for items, _ in sets
+        for label, split in zip(items.labels, items.splits, strict=True)
+        if label and split in (None, "train")
+    }
+    if unread and len(classes) < 2:
+        raise FewsightError(
+            f"This run would ignore your labels. {' '.join(unread[:3])} To learn from the images alone, "
+            "use `fewsight pretrain`."
+        )

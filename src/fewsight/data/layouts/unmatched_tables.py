@@ -1,0 +1,78 @@
+"""Tables in a folder whose rows cannot be matched to image files, such as a table of specimens."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fewsight.core.errors import FewsightError
+from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.names import group_key
+from fewsight.data.tables.columns import LABEL_TITLES, Row, columns_by_role, find_header
+from fewsight.data.tables.label_table import read_sheets
+
+_ROWS_SAMPLED = 500
+
+
+class Unmatched(NamedTuple):
+    labels: set[str]
+    """The values of its label column, if it has one."""
+    link: str | None
+    """The title of a column whose values are the images' folders, or parts of their names."""
+    names_files: bool
+    has_subjects: bool
+
+
+def names_in(images: Sequence[str]) -> set[str]:
+    """Give each folder's name, each file's name, and each word and first few words of a file's name."""
+    names = {part for image in images for part in image.split("/")}
+    for stem in {image.rpartition("/")[2].rpartition(".")[0] for image in images}:
+        names.update(stem[: gap.start()] for gap in re.finditer(r"[\W_]|$", stem))
+        names.update(word for word in re.split(r"[\W_]", stem) if not word.isdecimal())
+    return {group_key(name) for name in names if name}
+
+
+def examine(path: Path, names: set[str]) -> list[Unmatched]:
+    """Find out what each sheet could have said about the images, whose :func:`names_in` are given."""
+    try:
+        sheets = read_sheets(path, [], LABEL_TITLES)
+    except FewsightError:
+        return []
+    return [_examine_sheet(rows, names) for rows in sheets.values() if len(rows) > 1]
+
+
+def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
+    header = find_header(rows, LABEL_TITLES) or max(rows[:10], key=lambda row: sum(map(bool, row.cells)))
+    body = [row for row in rows if row.number > header.number]
+    roles = columns_by_role(header.cells)
+    label_column = roles["label"][0] if "label" in roles else None
+
+    def cells_of(column: int) -> list[str]:
+        return [row.cells[column] for row in body if column < len(row.cells) and row.cells[column]]
+
+    labels = [] if label_column is None else cells_of(label_column)
+    link = None
+    names_files = False
+    for column, title in enumerate(header.cells):
+        cells = cells_of(column)
+        sample = cells[:: len(cells) // _ROWS_SAMPLED + 1]
+        values = {re.split(r"[/\\]", cell)[-1] for cell in sample}
+        known = [value for value in values if group_key(value) in names]
+        if column != label_column and known and 4 * len(known) >= len(values):
+            link = link or title
+            names_files |= any(map(has_image_suffix, known))
+    # With one row for each label, it is a legend that names the classes.
+    is_legend = not names_files and len(set(labels)) == len(labels)
+    return Unmatched(set() if is_legend else set(labels), link, names_files, "group" in roles)
+
+
+def mentions_images(path: Path, images: Sequence[str]) -> bool:
+    """Whether a text table that cannot be parsed has a known title, or the name of one of the images."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2**18).replace(b"\0", b"").decode("utf-8", "replace")
+    except OSError:
+        return True
+    cells = [cell.strip() for cell in re.split(r'[,;\t|"/\\\r\n]', start)]
+    files = {image.rpartition("/")[2] for image in images}
+    return bool(files & {*cells}) or {"path"} < columns_by_role(cells[:200]).keys()

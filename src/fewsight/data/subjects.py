@@ -1,0 +1,128 @@
+"""From everything that identifies a subject to one group for each image."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fewsight.core.messages import notify
+from fewsight.data.names import unify_groups
+
+_FEWEST_GROUPS = 3
+_LARGEST_SHARE = 0.8
+_FEWEST_SUBJECTS_TO_COMPARE = 6
+
+
+class SubjectColumn(NamedTuple):
+    """A table's column, or anything else that names subjects."""
+
+    table: str
+    title: str
+    kind: str
+    """Equal names are one subject only within a kind: patient 3 has nothing to do with lesion 3."""
+    rank: int = 0
+    """Lower for a title that more surely means a subject."""
+    is_sure: bool = True
+    is_named: bool = False
+    """Whether the user asked for it with ``--group``."""
+
+
+Mention: TypeAlias = tuple[int, str]
+"""An image's row, and the name of its subject."""
+
+
+def join_subjects(
+    columns: Mapping[SubjectColumn, Sequence[Mention]], labels: Sequence[str | None]
+) -> list[str | None]:
+    """Give each image a group. Images that share any subject, even through a chain, share a group."""
+    kinds = _mentions_by_kind(columns)
+    by_trust = sorted(columns, key=lambda column: (not column.is_named, not column.is_sure, column.rank))
+    used: dict[str, list[Mention]] = {}
+    for kind, mentions in sorted(kinds.items(), key=lambda item: [c.kind for c in by_trust].index(item[0])):
+        column = next(column for column in by_trust if column.kind == kind)
+        if _is_category(column, mentions, used, labels):
+            advice = f' If it does identify subjects, give --group "{column.title}".' if column.table else ""
+            notify(
+                f"'{column.title}' does not group the images: it would leave too few groups to split, so it "
+                f"is taken as a category or a counter.{advice}",
+                kind="a column not taken as groups",
+            )
+            continue
+        used[kind] = mentions
+    titles = [*dict.fromkeys(each.title for each in by_trust if each.kind in used and each.table)]
+    if titles not in ([], ["group"]):
+        notify("Images are grouped by", kind="images grouped by columns", count=len(titles), examples=titles)
+    return _group_names(used, len(labels))
+
+
+def _mentions_by_kind(columns: Mapping[SubjectColumn, Sequence[Mention]]) -> dict[str, list[Mention]]:
+    """Give each subject one spelling, and leave out the cells that name nobody."""
+    written = [name for mentions in columns.values() for _, name in mentions]
+    is_one_table = len({column.table for column in columns}) == 1
+    spelling = dict(zip(written, unify_groups(written, zeros_matter=is_one_table), strict=True))
+    kinds: dict[str, list[Mention]] = defaultdict(list)
+    for column, mentions in columns.items():
+        kinds[column.kind] += [(row, name) for row, cell in mentions if (name := spelling[cell])]
+    return {kind: mentions for kind, mentions in kinds.items() if mentions}
+
+
+def _components(kinds: Mapping[str, Sequence[Mention]], count: int) -> np.ndarray:
+    """[count] ids, equal for images that are linked through their subjects."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    first_rows: dict[tuple[str, str], int] = {}
+    links = [
+        (row, first_rows.setdefault((kind, name), row))
+        for kind, mentions in kinds.items()
+        for row, name in mentions
+    ]
+    starts, ends = np.array(links, dtype=np.int32).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(links), bool), (starts, ends)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1])
+
+
+def _is_category(
+    column: SubjectColumn,
+    mentions: Sequence[Mention],
+    used: Mapping[str, Sequence[Mention]],
+    labels: Sequence[str | None],
+) -> bool:
+    """Whether a column is a study's arm, or numbers each patient's slides from 1, and so names no subject."""
+    if column.is_named:
+        return False
+    rows = sorted({row for row, _ in mentions})
+    if column.is_sure:
+        # Its title is believed, unless other columns tell many more subjects apart among the same images.
+        identified = {row for others in used.values() for row, _ in others}
+        shared = [row for row in rows if row in identified]
+        subjects = len(set(_components(used, len(labels))[shared].tolist())) if shared else 0
+        if subjects < max(_FEWEST_SUBJECTS_TO_COMPARE, 2 * len({name for _, name in mentions})):
+            return False
+    components = _components({**used, column.kind: mentions}, len(labels))[rows].tolist()
+    sizes = Counter(components)
+    if len(sizes) < _FEWEST_GROUPS or max(sizes.values()) > _LARGEST_SHARE * len(rows):
+        return True
+    pairs = {(labels[row], group) for row, group in zip(rows, components, strict=True) if labels[row]}
+    groups_in_class = Counter(label for label, _ in pairs)
+    return max(groups_in_class.values(), default=0) == 1
+
+
+def _group_names(kinds: Mapping[str, Sequence[Mention]], count: int) -> list[str | None]:
+    """Name each group after its widest subject: the patient, not one of the patient's lesions.
+
+    That is the name by which another table, or a later command, is likeliest to know it.
+    """
+    if not kinds:
+        return [None] * count
+    components = _components(kinds, count).tolist()
+
+    def images_per_subject(mentions: Sequence[Mention]) -> float:
+        return len(set(mentions)) / len({name for _, name in mentions})
+
+    names: dict[int, str] = {}
+    for mentions in sorted(kinds.values(), key=images_per_subject, reverse=True):
+        for row, name in sorted(mentions, key=lambda mention: mention[1]):
+            names.setdefault(components[row], name)
+    return [names.get(component) for component in components]

@@ -1,0 +1,71 @@
+"""Columns that come from no table: the keys of Python items, and the further arrays of an ``.npz``."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.catalogue import Catalogue
+from fewsight.data.feature_set import KNOWN_ARRAYS
+from fewsight.data.findings import Findings
+from fewsight.data.names import as_text, unify_labels
+from fewsight.data.tables.columns import columns_by_role
+from fewsight.data.tables.meaning import Column, read_columns
+
+SetT = TypeVar("SetT", bound=Catalogue)
+
+
+def with_columns(
+    items: SetT, name: str, columns: Sequence[Column], numbers: Sequence[int], findings: Findings
+) -> SetT:
+    """Give the items the labels, splits and subjects that these columns hold, as a table's would."""
+    if not columns:
+        return items
+    meaning = read_columns(name, columns, numbers, findings.named)
+    findings.titles += [column.title for column in columns]
+    findings.add_possible_labels(name, meaning.possible_labels)
+    for column, cells in meaning.subjects.items():
+        findings.subjects[column] += [pair for pair in zip(items.paths, cells, strict=True) if pair[1]]
+    return replace(
+        items,
+        labels=unify_labels(meaning.labels) if meaning.labels else items.labels,
+        splits=meaning.splits or items.splits,
+        groups=[None] * len(items),  # They are settled from the findings.
+    )
+
+
+def further_arrays(path: Path, items: Catalogue) -> list[Column]:
+    """Give all the columns of an ``.npz`` that has more than the usual arrays, and else none."""
+    columns = []
+    unused = []
+    with np.load(path, allow_pickle=False) as saved:
+        for title in saved.files:
+            if title in KNOWN_ARRAYS or title.startswith("fewsight_"):
+                continue
+            try:
+                values = np.asarray(saved[title])
+            except ValueError:
+                if columns_by_role([title]).keys() - {"path"}:
+                    raise FewsightError(
+                        f"In {path}, '{title}' holds pickled objects, which can run code when loaded. Save "
+                        "text as np.array(values, dtype=str)."
+                    ) from None
+                values = np.zeros(0)
+            if values.shape in ((len(items),), (len(items), 1)):
+                columns.append(Column(title, [as_text(value) for value in values.ravel().tolist()]))
+            else:
+                unused.append(title)
+    if unused:
+        notify(
+            f"In {path.name}, these arrays have no single value for each row, and are not read",
+            kind="columns not used",
+            examples=unused,
+        )
+    usual = {"labels": items.labels, "groups": items.groups, "splits": items.splits}
+    return (
+        [*(Column(title, cells) for title, cells in usual.items() if any(cells)), *columns] if columns else []
+    )

@@ -1,0 +1,284 @@
+"""Which columns give labels, splits and subjects. Tables, ``.npz`` arrays and Python items all come here."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.missing import names_nobody
+from fewsight.data.names import group_key, split_in, split_named, words_of
+from fewsight.data.subjects import SubjectColumn
+from fewsight.data.tables.columns import column_key, columns_by_role
+from fewsight.data.tables.subject_titles import subject_titled
+from fewsight.data.wording import counted, examples
+
+SEVERAL_VALUES = "\ufffb"
+"""Stands for a cell that holds an array or a list, as an item in Python may."""
+
+_YES = ("1", "1.0", "true", "yes", "y", "t", "x")
+_NO = ("0", "0.0", "false", "no", "n", "f")
+_FLAG_WORDS = ("is", "in", "for", "use", "used", "image", "img", "flag", "sample")
+_FEWEST_IDS = 5
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
+_DESCRIPTIVE = re.compile(
+    r"id|index|idx|unnamed|no|nr|number|file|filename|path|folder|url|link|source|licen[cs]e|author|credit|"
+    r"photographer|camera|date|time|timestamp|datetime|created|modified|year|width|height|size|bytes|format|"
+    r"md|sha|hash|checksum|x|y|top|left|row|col|column|lat|latitude|lon|long|longitude|notes?|comments?|"
+    r"description|caption|title|fold|site"
+)
+"""Words in the titles of columns that describe an image and are nobody's target."""
+
+
+class Column(NamedTuple):
+    title: str
+    cells: Sequence[str | None]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    labels: Sequence[str | None] | None
+    splits: Sequence[str | None] | None
+    subjects: dict[SubjectColumn, Sequence[str | None]]
+    used: list[str]
+    """The titles of the columns that gave all these."""
+    possible_labels: list[Column]
+    """Where no title says "label": the columns that may hold the labels all the same."""
+
+    @property
+    def roles(self) -> list[str]:
+        given = {"label": self.labels, "group": self.subjects, "split": self.splits}
+        return [role for role, values in given.items() if values]
+
+
+def read_columns(
+    name: str, columns: Sequence[Column], numbers: Sequence[int], named: Sequence[str], is_typed: bool = False
+) -> Meaning:
+    """Give each column its role, and say what is assumed.
+
+    Args:
+        name: What to call the table in messages.
+        columns: All but the column of images.
+        numbers: What to call each row in messages.
+        named: The titles that the user gave as ``--group``.
+        is_typed: Whether a person may have typed a subject once for a block of rows.
+    """
+    named_keys = {column_key(title) for title in named}
+    free = [column for column in columns if column_key(column.title) not in named_keys]
+    label = _column_for("label", name, free) or _column_y(name, free)
+    splits, split_titles = _splits(name, [column for column in free if column is not label], numbers, label)
+    subjects = _subjects(name, columns, named_keys)
+    if is_typed:
+        subjects = {column: _filled_down(column, cells, splits) for column, cells in subjects.items()}
+
+    used = [*([label.title] if label else []), *split_titles, *(column.title for column in subjects)]
+    for column in columns:
+        if column.title in used and SEVERAL_VALUES in column.cells:
+            raise FewsightError(
+                f"In {name}, '{column.title}' holds several values. Give one name or number for each image."
+            )
+    unused = [column for column in columns if column.title not in used]
+    if unused and not (label and subjects):
+        _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
+    doubtful = {column.title for column in subjects if not column.is_sure}
+    candidates = [] if label else [each for each in columns if each in unused or each.title in doubtful]
+    return Meaning(label.cells if label else None, splits, subjects, used, [*filter(_may_label, candidates)])
+
+
+def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
+    """Take the first of the titles that could play a role, and say so where that is not obvious."""
+    best, *others = titles
+    if column_key(best) in map(column_key, others):
+        raise FewsightError(f"{name} has two columns called '{best}'. Rename or remove one.")
+    if others and column_key(best) != "path":
+        notify(
+            f"In {name}, the {role} is read from the column '{best}', not from {examples(others)}. "
+            f"To choose another, call that one '{role}'.",
+            kind="one of several columns chosen",
+        )
+    elif role != "path" and column_key(best) not in (role, f"{role}s", "class"):
+        notify(f"In {name}, the {role} is read from the column '{best}'.", kind="a column's role inferred")
+    return best
+
+
+def is_binary(column: Column) -> bool:
+    """Whether a column says only yes and no."""
+    values = {cell.casefold() for cell in set(column.cells) if cell and not names_nobody(cell)}
+    return bool(values) and values <= {*_YES, *_NO}
+
+
+def _column_for(role: str, name: str, columns: Sequence[Column]) -> Column | None:
+    candidates = [columns[at] for at in columns_by_role([each.title for each in columns]).get(role, [])]
+    if not candidates:
+        return None
+    choose_column(name, role, [column.title for column in candidates])
+    return candidates[0]
+
+
+def _column_y(name: str, columns: Sequence[Column]) -> Column | None:
+    """``y`` is the label, unless it is a coordinate beside ``x``."""
+    by_key = {column_key(column.title): column for column in columns}
+    if "y" not in by_key or "x" in by_key:
+        return None
+    choose_column(name, "label", [by_key["y"].title])
+    return by_key["y"]
+
+
+def _splits(
+    name: str, columns: Sequence[Column], numbers: Sequence[int], label: Column | None
+) -> tuple[list[str | None] | None, list[str]]:
+    """Give each row's split, and the titles of the columns that say it."""
+    column = _column_for("split", name, columns)
+    if column is None:
+        column = next(filter(_holds_split_names, columns), None)
+        if column is not None:
+            choose_column(name, "split", [column.title])
+    flags = _split_flags(columns, has_label=label is not None)
+    if column is None and not flags:
+        return None, []
+
+    splits: list[str | None] = [None] * len(numbers)
+    if column is not None:
+        meanings: dict[str | None, str | None] = {None: None}
+        for row, cell in enumerate(column.cells):
+            if cell and cell not in meanings:
+                meanings[cell] = split_named(cell, f"Row {numbers[row]} of {name}")
+            splits[row] = meanings[cell]
+    for row, number in enumerate(numbers if flags else []):
+        flagged = _flagged_split({split: flag.cells[row] for split, flag in flags.items()})
+        if splits[row] == "train" and flagged == "test":
+            raise FewsightError(
+                f"Row {number} of {name} is in the training split by one column, and in the test split by "
+                f"{examples([flag.title for flag in flags.values()])}. Remove the column that is wrong."
+            )
+        splits[row] = splits[row] or flagged
+    titles = [flag.title for flag in flags.values()]
+    if titles:
+        notify(f"In {name}, the split is read from", kind="a column's role inferred", examples=titles)
+    return splits, [*([column.title] if column else []), *titles]
+
+
+def _holds_split_names(column: Column) -> bool:
+    """Whether a column says train and test under a title of its own, such as ``usage`` or ``phase``."""
+    found = set()
+    for cell in set(column.cells):
+        if cell and not names_nobody(cell):
+            split, rest = split_in(cell) or (None, "")
+            if split is None or rest or has_image_suffix(cell):
+                return False
+            found.add(split)
+    return "train" in found and len(found) > 1
+
+
+def _split_flags(columns: Sequence[Column], has_label: bool) -> dict[str, Column]:
+    """Find the yes-or-no columns such as ``is_test``, by the split that each marks."""
+    binary = list(filter(is_binary, columns))
+    flags: dict[str, Column] = {}
+    for column in binary:
+        mention = split_in(column.title)
+        if mention and all(word in _FLAG_WORDS for word in mention[1].split()):
+            flags.setdefault(mention[0], column)
+    if not has_label and len(flags) == 1 and len(binary) > 2:
+        # Among 0/1 columns that are the classes, a bare "train" is a vehicle.
+        flags = {split: column for split, column in flags.items() if len(words_of(column.title)) > 1}
+    if "val" in flags and len(flags) == 1:
+        # A validation set is the smaller part. An is_valid that is mostly true is a check of quality.
+        marked = sum((cell or "").casefold() in _YES for cell in flags["val"].cells)
+        if 2 * marked > len(flags["val"].cells):
+            return {}
+    return flags
+
+
+def _flagged_split(cells: dict[str, str | None]) -> str | None:
+    said = {split: (cell or "").casefold() for split, cell in cells.items()}
+    for split in ("test", "val", "train"):
+        if said.get(split) in _YES:
+            return split
+    if "train" in said:
+        return "test" if said["train"] in _NO and "test" not in said else None
+    return "train" if any(cell in _NO for cell in said.values()) else None
+
+
+def _subjects(
+    name: str, columns: Sequence[Column], named_keys: set[str]
+) -> dict[SubjectColumn, Sequence[str | None]]:
+    subjects: dict[SubjectColumn, Sequence[str | None]] = {}
+    for column in columns:
+        key = column_key(column.title)
+        title = subject_titled(column.title)
+        is_named = key in named_keys
+        if not is_named and not (title and (title.is_sure or _holds_ids(column))):
+            continue
+        kind = title.kind if title else key
+        if any(kind == other.kind for other in subjects):
+            kind = f"{key} {len(subjects)}"  # The same number in two columns is not the same subject.
+        rank = title.rank if title else 0
+        is_sure = is_named or bool(title and title.is_sure)
+        subjects[SubjectColumn(name, column.title, kind, rank, is_sure, is_named)] = column.cells
+    return subjects
+
+
+def _holds_ids(column: Column) -> bool:
+    """Whether there are too many values for a category, and yet some of them recur."""
+    values = [cell for cell in column.cells if cell and not names_nobody(cell)]
+    return _FEWEST_IDS <= len(set(values)) < len(values)
+
+
+def _filled_down(
+    column: SubjectColumn, cells: Sequence[str | None], splits: Sequence[str | None] | None
+) -> Sequence[str | None]:
+    """Give a subject that is typed once to the empty cells beneath it."""
+    starts = [row for row, cell in enumerate(cells) if cell]
+    lengths = [below - above for above, below in pairwise(starts)]
+    if not cells[0] or max(lengths, default=0) < 2:
+        return cells
+    keys = [group_key(cell) for cell in cells if cell and not names_nobody(cell)]
+    if any(above == below for above, below in pairwise(keys)):
+        return cells  # Whoever repeats a subject from row to row means an empty cell to be empty.
+    # A long run of empty cells at the end is where the typing stopped, not one more block.
+    end = len(cells) if len(cells) - starts[-1] <= 4 * max(lengths) else starts[-1]
+    filled = list(cells)
+    for row in range(1, end):
+        if not filled[row] and (splits is None or splits[row] in (None, splits[row - 1])):
+            filled[row] = filled[row - 1]
+    count = list(cells).count(None) - filled.count(None)
+    if count:
+        notify(
+            f"In {column.table}, '{column.title}' is typed once for a block of rows, so it is carried down "
+            f"to {counted(count, 'empty cell')}. Write NA where an image has none.",
+            kind="groups carried down to empty cells",
+            count=count,
+        )
+    return filled
+
+
+def _may_label(column: Column) -> bool:
+    values = [cell for cell in column.cells if cell]
+    if len(set(values)) < 2 and SEVERAL_VALUES not in values:
+        return len(values) == 1
+    is_free_text = len(set(values)) == len(values) >= _FEWEST_IDS and not any(
+        _NUMBER.fullmatch(value) or has_image_suffix(value) for value in values
+    )
+    if is_free_text:
+        return False
+    words = [word for word in words_of(column.title) if not word.isdecimal()]
+    return not words or not _DESCRIPTIVE.fullmatch(words[-1]) or "mask" in words
+
+
+def _notify_of_unused(name: str, titles: Sequence[str], has_label: bool) -> None:
+    if has_label:
+        notify(
+            f"In {name}, these columns are not used: {examples(titles, 8)}. If one of them ties images "
+            "together, as a patient does, name it with --group.",
+            kind="columns not used",
+            count=len(titles),
+        )
+    else:
+        notify(
+            f"{name} has no label column. If one of these is, call it 'label': {examples(titles, 8)}.",
+            kind="no label column",
+            count=len(titles),
+        )
