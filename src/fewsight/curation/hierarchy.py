@@ -33,7 +33,10 @@ class CurationConfig(Config):
     fit_per_cluster: int = Field(64, ge=0)
     """The first level is fitted on at most this many points for each cluster; 0 takes all."""
     near_duplicate: float = Field(0.02, ge=0, lt=1)
-    """Points whose centred features have a cosine above 1 minus this are near-duplicates; 0 finds none."""
+    """Points whose centred features have a cosine above 1 minus this are near-duplicates.
+
+    So are the copies that the pixels show. 0 finds none of either kind.
+    """
     pick: Literal["random", "nearest"] = "random"
 
     @model_validator(mode="after")
@@ -87,7 +90,8 @@ def build_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierar
     found = [len(clusters.centres) for clusters in built]
     if any(count < 0.9 * k for count, k in zip(found, levels, strict=True)):
         notify(
-            f"The features have too few distinct values for {list(levels)} clusters, so there are {found}."
+            f"The features have too few distinct values for {list(levels)} clusters, so there are {found}.",
+            kind="fewer clusters than were asked for",
         )
     top = built[-1].centres.cpu().numpy() + points.origin
     return Hierarchy([clusters.members for clusters in built], built[0].distances, top)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fewsight.core.messages import repeat_notice
+from fewsight.core.notices import Notice
 from fewsight.core.results import Record
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.wording import counted, examples
@@ -24,33 +26,50 @@ class DataFaults(Record):
 
 
 class DataChecks(DataFaults):
-    def notices(self) -> list[str]:
-        lines = [
-            f"{counted(len(sets), 'set')} of identical images {what}: "
-            f"{examples([examples(paths, 3, ' = ') for paths in sets], 2, '; ')}."
-            for sets, what in (
-                (self.duplicates, "found"),
-                (self.conflicting_duplicates, "with different labels"),
-                (self.leaks, _LEAK),
+    def notices(self, prefix: str = "") -> list[str]:
+        """Return a notice for each kind of fault that was found, with ``prefix`` in front of its text."""
+        notices = [
+            _notice_of_sets(
+                f"{prefix}{counted(len(sets), 'set')} of identical images {what}", kind, sets, " = "
+            )
+            for sets, what, kind in (
+                (self.duplicates, "found", "sets of identical images"),
+                (
+                    self.conflicting_duplicates,
+                    "with different labels",
+                    "identical images with different labels",
+                ),
+                (self.leaks, _LEAK, "identical images in more than one split"),
             )
             if sets
         ]
-        if groups := self.leaking_groups:
-            lines.append(f"{counted(len(groups), 'group')} {_LEAK}: {examples(groups)}.")
-        if classes := self.classes_not_in_training:
-            lines.append(
-                f"{counted(len(classes), 'class', 'classes')} with no training image: {examples(classes)}."
-            )
-        return lines
+        if self.leaking_groups:
+            text = f"{prefix}{counted(len(self.leaking_groups), 'group')} {_LEAK}"
+            notices.append(Notice.of(text, "groups in more than one split", examples=self.leaking_groups))
+        if self.classes_not_in_training:
+            classes = self.classes_not_in_training
+            text = f"{prefix}{counted(len(classes), 'class', 'classes')} with no training image"
+            notices.append(Notice.of(text, "classes with no training image", examples=classes))
+        return notices
+
+    def notify(self, prefix: str = "") -> None:
+        """Tell the user of each kind of fault."""
+        for notice in self.notices(prefix):
+            repeat_notice(notice)
+
+
+class NearDuplicates(Record):
+    near_duplicates: list[list[str]]
+    """Sets of paths that are copies of one picture, and are not all identical."""
+    conflicting_near_duplicates: list[list[str]]
+    """Those sets whose members have different labels."""
+    near_duplicate_leaks: list[list[str]]
+    """Those sets whose members lie in different splits."""
 
 
 def check(data: Catalogue) -> DataChecks:
-    # Images of no split are trained on.
-    splits = [split or "train" for split in data.splits]
-    sets = _identical_rows(data.digests)
-
-    def paths(chosen: Iterable[list[int]]) -> list[list[str]]:
-        return [[data.paths[row] for row in rows] for rows in chosen]
+    splits = _splits(data)
+    sets = _equal_rows(data.digests)
 
     first_split: dict[str, str] = {}
     leaking = {
@@ -61,21 +80,54 @@ def check(data: Catalogue) -> DataChecks:
     }
     trained = {label for label, split in zip(data.labels, splits, strict=True) if split == "train"} - {None}
     return DataChecks(
-        duplicates=paths(sets),
-        conflicting_duplicates=paths(conflicting_rows(data)),
-        leaks=paths(rows for rows in sets if _differ(splits, rows)),
+        duplicates=_paths(data, sets),
+        conflicting_duplicates=_paths(data, conflicting_rows(data)),
+        leaks=_paths(data, (rows for rows in sets if _differ(splits, rows))),
         leaking_groups=sorted(leaking),
         classes_not_in_training=[name for name in data.classes if trained and name not in trained],
     )
 
 
+def check_near_duplicates(data: Catalogue) -> NearDuplicates:
+    """List the near-duplicates in ``data``, and tell the user of them."""
+    sets = [rows for rows in _equal_rows(data.copy_keys()) if len(set(data.digests[rows].tolist())) > 1]
+    splits = _splits(data)
+    found = NearDuplicates(
+        near_duplicates=_paths(data, sets),
+        conflicting_near_duplicates=_paths(data, (rows for rows in sets if _differ(data.labels, rows))),
+        near_duplicate_leaks=_paths(data, (rows for rows in sets if _differ(splits, rows))),
+    )
+    for paths, what, kind in (
+        (found.near_duplicates, "found", "sets of near-duplicates"),
+        (found.conflicting_near_duplicates, "with different labels", "near-duplicates with different labels"),
+        (found.near_duplicate_leaks, _LEAK, "near-duplicates in more than one split"),
+    ):
+        if paths:
+            text = f"{counted(len(paths), 'set')} of near-duplicates {what}"
+            repeat_notice(_notice_of_sets(text, kind, paths, " ≈ "))
+    return found
+
+
 def conflicting_rows(data: Catalogue) -> list[list[int]]:
     """Return the rows of each set of identical images whose labels differ."""
-    return [rows for rows in _identical_rows(data.digests) if _differ(data.labels, rows)]
+    return [rows for rows in _equal_rows(data.digests) if _differ(data.labels, rows)]
 
 
-def _identical_rows(digests: np.ndarray) -> list[list[int]]:
-    _, ids, counts = np.unique(digests, return_inverse=True, return_counts=True)
+def _notice_of_sets(text: str, kind: str, sets: Sequence[Sequence[str]], sign: str) -> Notice:
+    return Notice.of(text, kind, examples=[examples(paths, 3, sign) for paths in sets])
+
+
+def _splits(data: Catalogue) -> list[str]:
+    # Images of no split are trained on.
+    return [split or "train" for split in data.splits]
+
+
+def _paths(data: Catalogue, sets: Iterable[list[int]]) -> list[list[str]]:
+    return [[data.paths[row] for row in rows] for rows in sets]
+
+
+def _equal_rows(keys: np.ndarray) -> list[list[int]]:
+    _, ids, counts = np.unique(keys, return_inverse=True, return_counts=True)
     sets: dict[int, list[int]] = {}
     for row in np.flatnonzero(counts[ids] > 1).tolist():
         sets.setdefault(int(ids[row]), []).append(row)

@@ -32,10 +32,15 @@ class Sheet:
     classes: list[Strip]
     classes_not_shown: int
     duplicates: list[Strip]
+    near_duplicates: list[Strip]
 
 
 def choose_pictures(
-    images: ImageSet, duplicates: Sequence[Sequence[str]], bands: Sequence[int] | None, seed: int
+    images: ImageSet,
+    duplicates: Sequence[Sequence[str]],
+    near_duplicates: Sequence[Sequence[str]],
+    bands: Sequence[int] | None,
+    seed: int,
 ) -> Sheet:
     scaling = PixelScaling.fit(images)
     members: dict[str | None, list[int]] = {}
@@ -48,9 +53,13 @@ def choose_pictures(
         for label in labels[:_MOST_CLASSES]
     }
     position = {path: index for index, path in enumerate(images.paths)}
-    sets = [[position[path] for path in paths[:_COLUMNS]] for paths in duplicates[:_MOST_DUPLICATE_SETS]]
 
-    shown = sorted({index for indices in (*classes.values(), *sets) for index in indices})
+    def rows_of(sets: Sequence[Sequence[str]]) -> list[list[int]]:
+        return [[position[path] for path in paths[:_COLUMNS]] for paths in sets[:_MOST_DUPLICATE_SETS]]
+
+    identical, alike = rows_of(duplicates), rows_of(near_duplicates)
+
+    shown = sorted({index for indices in (*classes.values(), *identical, *alike) for index in indices})
     batch = images.subset(shown).store(_SIDE).take(np.arange(len(shown)))
     pictures = dict(zip(shown, (to_rgb8 if bands else preview)(batch, scaling, bands), strict=True))
 
@@ -60,14 +69,15 @@ def choose_pictures(
             "", title, np.stack([pictures[row] for row in rows]), [images.paths[row] for row in rows]
         )
 
+    def strip_of_copies(sign: str, indices: Sequence[int]) -> Strip:
+        return strip(sign.join(images.labels[index] or "no label" for index in indices), indices)
+
     return Sheet(
         images.name,
         [strip(title, indices) for title, indices in classes.items()],
         len(labels) - len(classes),
-        [
-            strip(" = ".join(images.labels[index] or "no label" for index in indices), indices)
-            for indices in sets
-        ],
+        [strip_of_copies(" = ", indices) for indices in identical],
+        [strip_of_copies(" ≈ ", indices) for indices in alike],
     )
 
 

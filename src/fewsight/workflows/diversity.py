@@ -13,7 +13,7 @@ from fewsight.core.results import Result, Skipped
 from fewsight.curation.vendi import nonzero_rows, sampled_vendi, vendi
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, load_data
-from fewsight.data.wording import counted, examples
+from fewsight.data.wording import counted
 from fewsight.stats.means import mean_interval
 from fewsight.workflows.pool_features import pool_features
 
@@ -68,8 +68,9 @@ def diversity(
             raise FewsightError(f"Every feature of {items.name} is zero. Choose another encoder.")
         if zeros:
             notify(
-                f"Left out, as zero features have no direction: {counted(len(zeros), 'row')} "
-                f"({examples(zeros)})."
+                f"Left out, as zero features have no direction: {counted(len(zeros), 'row')}",
+                kind="rows of zero features left out",
+                examples=zeros,
             )
         if size is not None and size > len(rows):
             raise _too_few(size, len(rows), items.name)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices
 from fewsight.core.results import Record, Result, Skipped
 from fewsight.core.run_folder import check_available, claim, claim_files
 from fewsight.data.bands import parse_bands
-from fewsight.data.checks import DataChecks, DataFaults, check
+from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, check_near_duplicates
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.feature_set import FeatureSet
 from fewsight.data.image_set import ImageSet
@@ -33,7 +33,7 @@ class Sizes(Record):
     distinct: int
 
 
-class InspectResult(DataFaults, Result):
+class InspectResult(NearDuplicates, DataFaults, Result):
     dataset: str
     summary: str
     images: int
@@ -61,20 +61,33 @@ class InspectResult(DataFaults, Result):
             ]
             for name, count in self.classes.items()
         ]
-        faults = {
-            "different labels": {paths[0] for paths in self.conflicting_duplicates},
-            "across splits": {paths[0] for paths in self.leaks},
-        }
-        duplicates = [
-            [examples(paths, 6), ", ".join(fault for fault, firsts in faults.items() if paths[0] in firsts)]
-            for paths in self.duplicates
-        ]
         tables = [
             TextTable(["class", "images", "share", *by_split], classes),
             TextTable(["left out", "reason"], [[skip.path, skip.reason] for skip in self.skipped]),
-            TextTable(["identical images", "fault"], sorted(duplicates, key=lambda row: not row[1])),
+            _table_of_sets("identical images", self.duplicates, self.conflicting_duplicates, self.leaks),
+            _table_of_sets(
+                "near-duplicates",
+                self.near_duplicates,
+                self.conflicting_near_duplicates,
+                self.near_duplicate_leaks,
+            ),
         ]
         return [table for table in tables if table.rows]
+
+
+def _table_of_sets(
+    title: str, sets: list[list[str]], conflicting: list[list[str]], leaking: list[list[str]]
+) -> TextTable:
+    """Give a row for each set of copies, those with a fault first."""
+    faults = {
+        "different labels": {paths[0] for paths in conflicting},
+        "across splits": {paths[0] for paths in leaking},
+    }
+    rows = [
+        [examples(paths, 6), ", ".join(fault for fault, firsts in faults.items() if paths[0] in firsts)]
+        for paths in sets
+    ]
+    return TextTable([title, "fault"], sorted(rows, key=lambda row: not row[1]))
 
 
 def inspect(
@@ -93,9 +106,9 @@ def inspect(
     with collect_notices() as notices:
         loaded = load_data(data)
         checks = check(loaded)
-        for notice in checks.notices():
-            notify(notice)
-    result = _describe(loaded, checks, notices)
+        checks.notify()
+        near_duplicates = check_near_duplicates(loaded)
+    result = _describe(loaded, checks, near_duplicates, notices)
     if target is None:
         return result
     sheets = _write_sheets(target, load_images(loaded), result, shown_bands, seed)
@@ -117,13 +130,16 @@ def _tally(names: Sequence[str | None]) -> dict[str, int]:
     return dict(sorted(Counter(name for name in names if name is not None).items()))
 
 
-def _describe(data: ImageSet | FeatureSet, checks: DataChecks, notices: list[str]) -> InspectResult:
+def _describe(
+    data: ImageSet | FeatureSet, checks: DataChecks, near_duplicates: NearDuplicates, notices: list[str]
+) -> InspectResult:
     images = data if isinstance(data, ImageSet) else None
     splits = dict(
         sorted(_tally(data.splits).items(), key=lambda item: (item[0] != "train", item[0] != "val"))
     )
     result = InspectResult(
         **dict(checks),
+        **dict(near_duplicates),
         notices=notices,
         dataset=data.name,
         summary="",
@@ -175,6 +191,10 @@ def _summary(result: InspectResult, data: ImageSet | FeatureSet) -> str:
     if result.groups:
         sentences.append(counted(result.groups, "group"))
     sentences.append(f"{counted(len(result.duplicates), 'set')} of duplicates")
+    if isinstance(data, FeatureSet) and data.stored_copy_keys is None:
+        sentences.append("Near-duplicates are not recorded in this file")
+    else:
+        sentences.append(f"{counted(len(result.near_duplicates), 'set')} of near-duplicates")
     sentences.append(f"{counted(len(result.skipped), 'file')} left out")
     return ". ".join(sentences) + "."
 
@@ -184,7 +204,9 @@ def _write_sheets(
 ) -> list[Path]:
     from fewsight.reporting import contact_sheet  # Plotting takes longer to import than most sets to read.
 
-    sheet = contact_sheet.choose_pictures(images, result.duplicates, bands, seed)
+    faulty = {paths[0] for paths in (*result.near_duplicate_leaks, *result.conflicting_near_duplicates)}
+    near_duplicates = sorted(result.near_duplicates, key=lambda paths: paths[0] not in faulty)
+    sheet = contact_sheet.choose_pictures(images, result.duplicates, near_duplicates, bands, seed)
 
     def write(path: Path) -> Path:
         if path.suffix.lower() in _PICTURE_SUFFIXES:

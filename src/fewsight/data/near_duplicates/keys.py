@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fewsight.core.errors import FewsightError
-from fewsight.core.files import atomic_path
 from fewsight.core.messages import notify
+from fewsight.data.cache import write_entry
 from fewsight.data.near_duplicates.search import search
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.store import Shelf
@@ -63,8 +62,7 @@ def _cached_search(shelves: Sequence[Shelf]) -> np.ndarray:
     found["key"] = thumbnails.digests[np.unique(families.ids, return_index=True)[1][families.ids]]
     found["is_indistinct"] = families.indistinct
     if path is not None:
-        with suppress(FewsightError), atomic_path(path) as scratch, scratch.open("wb") as file:
-            np.save(file, found)
+        write_entry(path, lambda file: np.save(file, found))
     return found
 
 
