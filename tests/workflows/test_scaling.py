@@ -141,8 +141,13 @@ def test_the_report_is_redrawn_from_its_folder(tmp_path, cli):
 def test_seeds_neither_fake_a_hold_out_nor_shrink_an_interval_to_nothing(tmp_path):
     grid = [(1e5, 1, 5), (1e6, 1, 20), (1e5, 3, 60), (1e7, 1, 5)] + [(u, 40, 20) for u in (1e4, 1e5, 1e6)]
     result = fewsight.scaling(table(tmp_path / "a.csv", additive, grid * 3), settings=QUICK)
-    assert not any(result.held_out) or all(fit.test for fit in result.fits[:2])
-    alone = fewsight.scaling(table(tmp_path / "a.csv", additive, grid[:5] * 3), "compute", settings=QUICK)
+    # Three seeds of four settings are twelve runs, but too few to fit five parameters on.
+    assert result.held_out == [False] * 21 and all(fit.test is None for fit in result.fits)
+    assert "too few runs to test extrapolation" in result.summary
+    wider = grid + [(1e4, 3, 20), (1e6, 10, 5)]
+    result = fewsight.scaling(table(tmp_path / "b.csv", additive, wider * 3), "additive", settings=QUICK)
+    assert result.held_out == [r > 20 for _, r, _ in wider * 3] and result.fits[0].test.runs == 9
+    alone = fewsight.scaling(table(tmp_path / "c.csv", additive, grid[:5] * 3), "compute", settings=QUICK)
     assert alone.fits[0].test.mse_low < alone.fits[0].test.mse_high
 
 

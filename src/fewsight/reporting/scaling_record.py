@@ -31,11 +31,13 @@ class Forecast(Record):
 
 
 class Fit(Record):
+    series: str = ""
+    """The runs that it is of, like ``dataset = eurosat``, where the table holds several series."""
     law: str
     formula: str
     target: str
     parameters: dict[str, float]
-    """Fitted on every run."""
+    """Fitted on every run of the series."""
     intervals: dict[str, tuple[float, float]]
     """95%, by the bootstrap. Parameters that were held fixed have none."""
     rivals: list[dict[str, float]]
@@ -47,14 +49,27 @@ class Fit(Record):
     test: Agreement | None
     """Of a second fit, on the runs that are not held out; and of that fit on those that are."""
     predicted: list[float]
-    """For each run: by the second fit, if there is one."""
+    """For each run of the series: by the second fit, if there is one."""
     predictions: list[Forecast]
+
+
+class SeriesResult(Record):
+    """One of several series of runs, which are fitted apart."""
+
+    name: str
+    rows: list[int]
+    """Its places in the lists of ``ScalingResult.runs``."""
+    baseline: Fit | None
+    split: str
+    summary: str
 
 
 class ScalingResult(Result):
     fits: list[Fit]
     baseline: Fit | None
-    """The compute-only law, where it is not among ``fits``."""
+    """The compute-only law, where it is not among ``fits``. Several series each have their own instead."""
+    series: tuple[SeriesResult, ...] = ()
+    """Empty where all runs are one series."""
     runs: dict[str, list[float]]
     held_out: list[bool]
     split: str
@@ -64,4 +79,22 @@ class ScalingResult(Result):
 
     @property
     def every_fit(self) -> list[Fit]:
+        if self.series:
+            return [fit for part in self.by_series().values() for fit in part.every_fit]
         return [*self.fits, *filter(None, [self.baseline])]
+
+    def by_series(self) -> dict[str, "ScalingResult"]:
+        """By name, each series as if it had been the whole table. A lone series has the name ``""``."""
+        parts = {
+            series.name: ScalingResult(
+                fits=[fit for fit in self.fits if fit.series == series.name],
+                baseline=series.baseline,
+                runs={name: [column[row] for row in series.rows] for name, column in self.runs.items()},
+                held_out=[self.held_out[row] for row in series.rows],
+                split=series.split,
+                summary=series.summary,
+                skipped=[],
+            )
+            for series in self.series
+        }
+        return parts or {"": self}

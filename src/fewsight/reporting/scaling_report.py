@@ -60,16 +60,21 @@ def forecast_table(result: ScalingResult) -> TextTable:
 
 
 def draw(folder: Path) -> Path:
-    result, shown = read_record(folder / RESULT_FILE, ScalingResult), {}
-    for name, panels in scaling_panels(result).items():
-        save_figure(figure_of(panels), folder / "figures" / name)
-        shown[name] = [figure_uri(figure_of([panel])) for panel in panels]
-    return write_page(
-        folder / "report.html",
-        "scaling.html",
-        result=result,
-        parameters=parameter_table(result),
-        agreement=agreement_table(result),
-        forecasts=forecast_table(result),
-        figures=shown,
-    )
+    result = read_record(folder / RESULT_FILE, ScalingResult)
+    sections = []
+    for number, (series, part) in enumerate(result.by_series().items(), start=1):
+        shown = {}
+        for name, panels in scaling_panels(part).items():
+            save_figure(figure_of(panels), folder / "figures" / (f"{name}-{number}" if series else name))
+            shown[name] = [figure_uri(figure_of([panel])) for panel in panels]
+        sections.append(
+            {
+                "name": series,
+                "result": part,
+                "parameters": parameter_table(part),
+                "agreement": agreement_table(part),
+                "forecasts": forecast_table(part),
+                "figures": shown,
+            }
+        )
+    return write_page(folder / "report.html", "scaling.html", result=result, sections=sections)

@@ -62,7 +62,8 @@ class Problem:
     def parameters(self, point: np.ndarray) -> dict[str, float]:
         searched = zip(self.law.free, point.tolist(), np.exp(point).tolist(), strict=True)
         found = {**self.law.held, **{name: raw if name == "E" else value for name, raw, value in searched}}
-        for name, term in zip(self.law.amplitudes, self.law.terms(found, self.runs), strict=True):
+        terms = (self.law.base_terms or self.law.terms)(found, self.runs)
+        for name, term in zip(self.law.amplitudes, terms, strict=True):
             if name not in self.law.held:
                 found[name] /= float(np.exp(np.log(term).mean()))
         return {name: found[name] for name in self.law.parameters}
@@ -70,6 +71,12 @@ class Problem:
     def residuals(self, point: np.ndarray) -> np.ndarray:
         predicted = self.law.predict(self.parameters(point), self.runs)
         return predicted - self.truth if self.law.target == "score" else np.log(predicted / self.truth)
+
+    def objective(self, point: np.ndarray) -> float:
+        residuals = self.residuals(point)
+        if self.law.target == "score":
+            return float((residuals**2).sum() / 2)
+        return float(special.huber(_HUBER_DELTA, residuals).sum())
 
     def solve(
         self, start: np.ndarray, rows: np.ndarray | slice = slice(None), steps: int = 200
@@ -148,7 +155,7 @@ class Problem:
         residuals = self.residuals(point)
         # Even runs without noise cannot settle what moves no prediction by a thousandth of their range.
         noise = max(
-            np.linalg.norm(residuals) / max(1, len(residuals) - len(point)) ** 0.5, 1e-3 * self._spread()
+            np.linalg.norm(residuals) / max(1, len(residuals) - len(point)) ** 0.5, 1e-3 * self.spread()
         )
         errors = noise * np.linalg.norm(directions / singular.clip(min=1e-12)[:, None], axis=0)
         found, (low, high) = {}, self.bounds()
@@ -159,5 +166,6 @@ class Problem:
                 found[name] = "can change greatly with little effect on the fit"
         return found
 
-    def _spread(self) -> float:
+    def spread(self) -> float:
+        """The range of the measured values, on the scale of the residuals."""
         return float(np.ptp(self.truth if self.law.target == "score" else np.log(self.truth)))

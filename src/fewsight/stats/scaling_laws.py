@@ -30,6 +30,8 @@ class Law:
     target: str = "score"
     held: Parameters = field(default_factory=dict)
     """Parameters that are not fitted."""
+    base_terms: Callable[[Parameters, Runs], list[np.ndarray]] | None = None
+    """Where ``terms`` depend on the amplitudes: terms of about their size that do not."""
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -47,6 +49,14 @@ class Law:
 
 def repetitions(runs: Runs) -> np.ndarray:
     return runs["exposures"] / runs["unique"]
+
+
+def with_repetitions(runs: Runs) -> Runs:
+    """With a column of passes over the data, where the runs tell it."""
+    for seen, unique in (("exposures", "unique"), ("tokens", "unique_tokens")):
+        if seen in runs and unique in runs:
+            return {**runs, "repetitions": runs[seen] / runs[unique]}
+    return runs
 
 
 def _with_repeats(unique: np.ndarray, repeats: np.ndarray, limit: float) -> np.ndarray:
@@ -67,6 +77,10 @@ def _effective(p: Parameters, runs: Runs) -> list[np.ndarray]:
 def _effective_original(p: Parameters, runs: Runs) -> list[np.ndarray]:
     seen = np.minimum(runs["unique"], runs["exposures"])
     return [_with_repeats(seen, runs["exposures"] / seen - 1, p["x"]) ** -p["beta"]]
+
+
+def _chinchilla(p: Parameters, runs: Runs) -> list[np.ndarray]:
+    return [runs["params"] ** -p["alpha"], runs["tokens"] ** -p["beta"]]
 
 
 def _data_constrained(p: Parameters, runs: Runs) -> list[np.ndarray]:
@@ -106,7 +120,7 @@ _ALL = (
         ("params", "tokens"),
         ("A", "B"),
         ("alpha", "beta"),
-        lambda p, runs: [runs["params"] ** -p["alpha"], runs["tokens"] ** -p["beta"]],
+        _chinchilla,
         "loss",
     ),
     Law(
@@ -118,7 +132,7 @@ _ALL = (
         ("alpha", "beta", "R_D_star", "R_N_star"),
         _data_constrained,
         "loss",
-        C4_CONSTANTS,
+        base_terms=_chinchilla,
     ),
 )
 LAWS = {law.name: law for law in _ALL}

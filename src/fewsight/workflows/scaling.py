@@ -5,17 +5,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import Field
 
 from fewsight.core.config import Config, Overrides, build_config, parse_overrides
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_count
+from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
-from fewsight.reporting.scaling_record import RESULT_FILE, Fit, ScalingResult
+from fewsight.data.tables.number_table import NumberTable
+from fewsight.reporting.scaling_record import RESULT_FILE, Fit, ScalingResult, SeriesResult
 from fewsight.reporting.stored import write_record
 from fewsight.stats.law_fitting import Problem, rows_of
-from fewsight.stats.scaling_laws import LAWS, WITH_SEPARATE_EXPONENTS, Law, Runs, repetitions
+from fewsight.stats.scaling_laws import (
+    C4_CONSTANTS,
+    LAWS,
+    WITH_SEPARATE_EXPONENTS,
+    Law,
+    Parameters,
+    Runs,
+    repetitions,
+)
 from fewsight.workflows.scaling_fits import Fitter
 from fewsight.workflows.scaling_runs import (
     can_fit,
@@ -23,8 +34,13 @@ from fewsight.workflows.scaling_runs import (
     open_table,
     read_runs,
     refuse_unidentifiable,
+    settings_needed,
     title_of,
 )
+from fewsight.workflows.scaling_series import Series, find_series
+
+_LARGEST_USUAL_MISS, _LARGEST_OBJECTIVE_RATIO = 0.1, 3.0
+"""The published constants miss the published runs by 7.6%, with 2.4 times the objective of a free fit."""
 
 Planned = str | Mapping[str, float]
 
@@ -34,8 +50,10 @@ class ScalingSettings(Config):
     max_repetitions: float = Field(20.0, gt=0)
     max_vendi: float = Field(80.0, gt=0)
     """Runs beyond either are held out to test extrapolation."""
-    published_base: bool = True
-    """For ``data-constrained``: keep the published single-epoch law, or fit it to the single-epoch runs."""
+    published_base: bool | None = None
+    """Whether ``data-constrained`` keeps the published constants. Unset: only if the runs follow them."""
+    series: tuple[str, ...] | None = None
+    """The columns that tell series apart. Unset, they are found."""
     starts: int = Field(20, ge=2)
     bootstrap: int = Field(200, ge=20)
 
@@ -51,6 +69,8 @@ def scaling(
     settings: Overrides = None,
 ) -> ScalingResult:
     """Fit scaling laws to ``runs``: a table with a row for each run, or a study's folder or ``results.csv``.
+
+    Series of runs, such as those of two data sets, are fitted apart.
 
     Args:
         law: Any of ``additive``, ``effective``, ``effective-original`` and ``compute``; or of ``chinchilla``
@@ -70,51 +90,17 @@ def scaling(
     with collect_notices() as notices:
         chosen = {title: str(value) for title, value in parse_overrides(where).items()}
         table = open_table(path / "results.csv" if path.is_dir() else path, chosen)
-        if not names and (title_of(table, "loss") or table.has("tokens")) and not table.has("exposures"):
-            names = ["chinchilla", "data-constrained"] if table.has("unique_tokens") else ["chinchilla"]
-        if not names and table.has("exposures") and not (table.has("vendi") and any(table.texts("vendi"))):
-            names = ["effective-original", "compute"] if table.has("unique") else ["compute"]
-            notify(
-                "No run has a vendi, so the laws that need it are left out. In a study, set probe.diversity."
-            )
-        known = LAWS | (WITH_SEPARATE_EXPONENTS if config.separate_exponents else {})
-        laws = [known[name] for name in names or ("additive", "effective", "compute")]
-        if len({each.target for each in laws}) > 1:
-            raise FewsightError("Laws of a score and laws of a loss need different tables. Fit them apart.")
-        columns, skipped = read_runs(table, laws)
-        for each in laws:
-            refuse_unidentifiable(each, columns)
-        laws = [_with_base(each, columns, config, seed) for each in laws]
-        if "unique" in columns and (unseen := int((repetitions(columns) < 1).sum())):
-            notify(f"In {unseen} runs R is below 1, so only part of their unique images was ever seen.")
-        held, split = extrapolation_split(laws, columns, config.max_repetitions, config.max_vendi)
-        fitter = Fitter(columns, held, _planned(predict, laws), config.starts, config.bootstrap, seed)
-        fits, baseline = [fitter.fit(each) for each in laws], None
-        if "score" in columns and LAWS["compute"] not in laws:
-            baseline = replace(fitter, planned=[]).fit(LAWS["compute"])
-        for fit in fits:
-            for warning in fit.warnings:
-                notify(f"Warning: {warning}")
-            if fit.rivals and not fit.unidentified:
-                values = "; or ".join(
-                    ", ".join(f"{name} {rival[name]:.3g}" for name in fit.intervals) for rival in fit.rivals
-                )
-                notify(f"The {fit.law} law fits as well with {values}. The least extreme optimum is shown.")
-            for forecast in (each for each in fit.predictions if each.outside):
-                notify(
-                    f"A planned run lies outside the fitted range of {', '.join(forecast.outside)}: it "
-                    f"is a guess."
-                )
-    result = ScalingResult(
-        fits=fits,
-        baseline=baseline,
-        runs={name: column.tolist() for name, column in columns.items()},
-        held_out=held.tolist(),
-        split=split,
-        summary=_summary(fits, baseline, split),
-        skipped=skipped,
-        notices=notices,
-    )
+        laws = _laws(names, table, config)
+        columns, table, skipped = read_runs(table, laws)
+        planned = _planned(predict, laws)
+        # Any of several laws would show that series differ. The one with most inputs has the fewest excuses.
+        fullest = max(laws, key=lambda each: len(each.inputs))
+        every_series = find_series(table, columns, fullest, config.series, seed)
+        if len(every_series) == 1:
+            result = _fitted(columns, "", laws, planned, config, seed)
+        else:
+            result = _fitted_apart(every_series, columns, table, laws, planned, config, seed)
+    result = result.model_copy(update={"skipped": [*skipped, *result.skipped], "notices": notices})
     if out is None:
         return result
     from fewsight.reporting.scaling_report import draw
@@ -125,27 +111,158 @@ def scaling(
         return result.model_copy(update={"report": draw(folder.path)})
 
 
-def _with_base(law: Law, runs: Runs, config: ScalingSettings, seed: int) -> Law:
-    if not law.held:
-        return law
-    if config.published_base:
+def _laws(names: Sequence[str], table: NumberTable, config: ScalingSettings) -> list[Law]:
+    """Those that were named, or else those that suit the table's columns."""
+    if not names and (title_of(table, "loss") or table.has("tokens")) and not table.has("exposures"):
+        names = ["chinchilla", "data-constrained"] if table.has("unique_tokens") else ["chinchilla"]
+    if not names and table.has("exposures") and not (table.has("vendi") and any(table.texts("vendi"))):
+        names = ["effective-original", "compute"] if table.has("unique") else ["compute"]
         notify(
-            "For data-constrained, E, A, B, alpha and beta keep their published values for language "
-            "models on C4. For other models or data, fit them with --set published_base=false."
+            "No run has a vendi, so the laws that need it are left out. In a study, set probe.diversity.",
+            kind="laws of diversity left out",
         )
-        return law
-    once = rows_of(runs, runs["tokens"] <= runs["unique_tokens"])
-    if not can_fit(LAWS["chinchilla"], once):
-        raise FewsightError(
-            f"Too few runs see their tokens only once ({len(once['loss'])}) to fit the single-epoch "
-            f"law. Give six or more that differ in params and tokens, or leave published_base unset."
-        )
-    problem = Problem(LAWS["chinchilla"], once)
+    known = LAWS | (WITH_SEPARATE_EXPONENTS if config.separate_exponents else {})
+    laws = [known[name] for name in names or ("additive", "effective", "compute")]
+    if len({each.target for each in laws}) > 1:
+        raise FewsightError("Laws of a score and laws of a loss need different tables. Fit them apart.")
+    return laws
+
+
+def _fitted_apart(
+    every_series: Sequence[Series],
+    runs: Runs,
+    table: NumberTable,
+    laws: Sequence[Law],
+    planned: Sequence[Parameters],
+    config: ScalingSettings,
+    seed: int,
+) -> ScalingResult:
+    """The laws of each series. One that has too few runs is left out, and does not stop the others."""
     notify(
-        f"For data-constrained, E, A, B, alpha and beta come from the {len(once['loss'])} single-epoch "
-        f"runs, held out or not."
+        f"The table holds {len(every_series)} series of runs, and each is fitted apart",
+        kind="series fitted apart",
+        count=len(every_series),
+        examples=[series.name for series in every_series],
     )
-    return replace(law, held=problem.parameters(problem.best(config.starts, seed)))
+    fits, described, held_out, rows, skipped, refusals = [], [], [], list[int](), [], []
+    for series in every_series:
+        try:
+            part = _fitted(rows_of(runs, series.rows), series.name, laws, planned, config, seed)
+        except FewsightError as error:
+            refusals.append(f"The runs with {series.name} cannot be fitted. {error}")
+            notify(refusals[-1], kind="series left out")
+            reason = f"the runs with {series.name} cannot be fitted"
+            skipped += [Skipped(path=f"row {table.rows[row].number}", reason=reason) for row in series.rows]
+            continue
+        places = list(range(len(rows), len(rows) + len(series.rows)))
+        described.append(
+            SeriesResult(
+                name=series.name, rows=places, baseline=part.baseline, split=part.split, summary=part.summary
+            )
+        )
+        fits += part.fits
+        held_out += part.held_out
+        rows += series.rows.tolist()
+    if not described:
+        raise FewsightError(f"{refusals[0]} If all runs do follow one law, say so with --set series=[].")
+    return ScalingResult(
+        fits=fits,
+        baseline=None,
+        series=tuple(described),
+        runs={name: column[rows].tolist() for name, column in runs.items()},
+        held_out=held_out,
+        split=" ".join(f"For {series.name}: {series.split}" for series in described),
+        summary=" ".join(f"For {series.name}: {series.summary}" for series in described),
+        skipped=skipped,
+    )
+
+
+def _fitted(
+    runs: Runs,
+    series: str,
+    laws: Sequence[Law],
+    planned: Sequence[Parameters],
+    config: ScalingSettings,
+    seed: int,
+) -> ScalingResult:
+    """The laws of one series, whose name is empty if it is the whole table."""
+    opening = f"For {series}: " if series else ""
+    laws = [_with_base(law, runs, config, seed, opening) for law in laws]
+    for law in laws:
+        refuse_unidentifiable(law, runs)
+    if "unique" in runs and (unseen := int((repetitions(runs) < 1).sum())):
+        notify(
+            f"{opening}In {unseen} runs R is below 1, so only part of their unique images was ever seen.",
+            kind="runs of less than one pass",
+            count=unseen,
+        )
+    held, split = extrapolation_split(laws, runs, config.max_repetitions, config.max_vendi)
+    fitter = Fitter(runs, held, planned, config.starts, config.bootstrap, seed, series)
+    fits, baseline = [fitter.fit(law) for law in laws], None
+    if "score" in runs and LAWS["compute"] not in laws:
+        baseline = replace(fitter, planned=[]).fit(LAWS["compute"])
+    for fit in fits:
+        _notify_of_doubts(fit, opening)
+    return ScalingResult(
+        fits=fits,
+        baseline=baseline,
+        runs={name: column.tolist() for name, column in runs.items()},
+        held_out=held.tolist(),
+        split=split,
+        summary=_summary(fits, baseline, split),
+        skipped=[],
+    )
+
+
+def _notify_of_doubts(fit: Fit, opening: str) -> None:
+    for warning in fit.warnings:
+        notify(f"{opening}Warning: {warning}", kind="doubtful scaling law")
+    if fit.rivals and not fit.unidentified:
+        values = "; or ".join(
+            ", ".join(f"{name} {rival[name]:.3g}" for name in fit.intervals) for rival in fit.rivals
+        )
+        notify(
+            f"{opening}The {fit.law} law fits as well with {values}. The least extreme optimum is shown.",
+            kind="several optima",
+        )
+    for forecast in fit.predictions:
+        if forecast.outside:
+            notify(
+                f"{opening}A planned run lies outside the fitted range of {', '.join(forecast.outside)}: "
+                "it is a guess.",
+                kind="forecast outside the fitted range",
+            )
+
+
+def _with_base(law: Law, runs: Runs, config: ScalingSettings, seed: int, opening: str) -> Law:
+    """The data-constrained law keeps its published constants only if asked to, or if the runs follow them."""
+    if law.name != "data-constrained" or config.published_base is False:
+        return law
+    published = replace(law, held=C4_CONSTANTS)
+    if config.published_base is None and not _follows(published, law, runs, config.starts, seed):
+        return law
+    notify(
+        f"{opening}For data-constrained, E, A, B, alpha and beta keep their published values for language "
+        f"models on C4{'' if config.published_base else ', which these runs follow'}. "
+        "--set published_base=false fits them too.",
+        kind="published constants kept",
+    )
+    return published
+
+
+def _follows(published: Law, free: Law, runs: Runs, starts: int, seed: int) -> bool:
+    """Whether the published constants suit these runs about as well as they do the published runs."""
+    if not can_fit(free, runs):
+        raise FewsightError(
+            f"Too few runs to fit the {len(free.free)} parameters of the data-constrained law. Give at least "
+            f"{settings_needed(free)} that differ in {', '.join(free.inputs)}. If these are language models "
+            "trained on C4, --set published_base=true keeps the published constants and fits only two."
+        )
+    held, own = Problem(published, runs), Problem(free, runs)
+    point = held.best(starts, seed)
+    if np.median(np.abs(held.residuals(point))) > _LARGEST_USUAL_MISS:
+        return False
+    return held.objective(point) <= _LARGEST_OBJECTIVE_RATIO * own.objective(own.best(starts, seed))
 
 
 def _planned(predict: Planned | Sequence[Planned] | None, laws: Sequence[Law]) -> list[dict[str, float]]:

@@ -9,7 +9,7 @@ from scipy import stats
 from fewsight.core.seeds import numpy_generator
 from fewsight.reporting.scaling_record import Agreement, Fit, Forecast
 from fewsight.stats.law_fitting import Problem, rows_of
-from fewsight.stats.scaling_laws import Law, Parameters, Runs
+from fewsight.stats.scaling_laws import Law, Parameters, Runs, with_repetitions
 from fewsight.workflows.scaling_runs import can_fit
 
 _POOR_FIT = 0.5
@@ -26,6 +26,7 @@ class Fitter:
     starts: int
     draws: int
     seed: int
+    series: str = ""
 
     def fit(self, law: Law) -> Fit:
         problem = Problem(law, self.runs)
@@ -45,6 +46,7 @@ class Fitter:
             )
         ends = {name: np.quantile([each[name] for each in resampled], [tail, 1 - tail]) for name in law.free}
         return Fit(
+            series=self.series,
             law=law.name,
             formula=law.formula,
             target=law.target,
@@ -101,7 +103,7 @@ class Fitter:
         low, high = np.quantile(
             np.array([law.predict(each, run) for each in resampled]) + misses, [0.025, 0.975]
         )
-        known, asked = _with_ratios(self.runs), _with_ratios(run)
+        known, asked = with_repetitions(self.runs), with_repetitions(run)
         outside = [
             name
             for name in asked
@@ -112,13 +114,6 @@ class Fitter:
         )
 
 
-def _with_ratios(runs: Runs) -> Runs:
-    for seen, unique in (("exposures", "unique"), ("tokens", "unique_tokens")):
-        if seen in runs and unique in runs:
-            return {**runs, "repetitions": runs[seen] / runs[unique]}
-    return runs
-
-
 def _warnings(law: Law, runs: Runs, loose: dict[str, str], agreement: Agreement) -> list[str]:
     found = []
     if loose:
@@ -126,7 +121,9 @@ def _warnings(law: Law, runs: Runs, loose: dict[str, str], agreement: Agreement)
         found.append(
             f"These runs cannot identify the {law.name} law, so do not interpret it or extrapolate: {signs}."
         )
-    logs = {name: np.log(column) for name, column in _with_ratios({n: runs[n] for n in law.inputs}).items()}
+    logs = {
+        name: np.log(column) for name, column in with_repetitions({n: runs[n] for n in law.inputs}).items()
+    }
     if fixed := [name for name, column in logs.items() if np.ptp(column) < np.log(_NARROW)]:
         found.append(
             f"The runs hardly differ in {' or '.join(fixed)}, so the {law.name} law cannot identify "

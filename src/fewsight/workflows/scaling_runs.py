@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from fewsight.stats.scaling_laws import LAWS, Law, Runs, repetitions
 
 _TITLES = {"score": ("score", "value"), "loss": ("loss", "val_loss")}
 _COUNTS = ("unique", "exposures", "params", "tokens", "unique_tokens")
+NUMBER_TITLES = (*_COUNTS, "vendi", *_TITLES["score"], *_TITLES["loss"])
 _FEWEST_HELD_OUT, _SPARE_SETTINGS = 3, 1
 
 
@@ -24,7 +26,7 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
         raise FewsightError(
             f"{path} is not a file. Name a table with a row for each run, such as a study's results.csv."
         )
-    table = NumberTable.read(path, [*_COUNTS, "vendi", *_TITLES["score"], *_TITLES["loss"]])
+    table = NumberTable.read(path, NUMBER_TITLES)
     if table.has("headline"):
         table = _finished_runs(table, where)
     for title, value in where.items():
@@ -34,12 +36,6 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
         if not table.rows:
             raise FewsightError(
                 f"No row of {table.name} has {title} = '{value}'. It has {examples(values, 8)}."
-            )
-    for title in ("dataset", "protocol", "metric", "label_fraction"):
-        if table.has(title) and len(values := sorted(set(table.texts(title)))) > 1:
-            notify(
-                f"The rows mix several values of {title} ({examples(values)}). Choose one with --where "
-                f"{title}=..."
             )
     return table
 
@@ -66,8 +62,11 @@ def title_of(table: NumberTable, column: str) -> str | None:
     return next(filter(table.has, _TITLES.get(column, [column])), None)
 
 
-def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, list[Skipped]]:
-    """The columns that these laws need. Any others that the figures can use come too, if they are whole."""
+def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, NumberTable, list[Skipped]]:
+    """The columns that these laws need, the rows that have them all, and the rows that do not.
+
+    Any other columns that the figures can use come too, if they are whole.
+    """
     runs = {}
     for law in laws:
         for column in (*law.inputs, law.target):
@@ -81,8 +80,10 @@ def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, list[Skipp
         skipped.append(Skipped(path=f"row {table.rows[place].number}", reason=f"it has no {lacking}"))
     if skipped:
         notify(
-            f"{counted(len(skipped), 'row')} left out: "
-            f"{examples([f'{s.path} ({s.reason})' for s in skipped])}."
+            f"{counted(len(skipped), 'row')} left out",
+            kind="incomplete runs left out",
+            count=len(skipped),
+            examples=[f"{skip.path} ({skip.reason})" for skip in skipped],
         )
     for column in ("unique", "vendi") if "score" in runs else ("unique_tokens",):
         if (
@@ -91,8 +92,9 @@ def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, list[Skipp
             and (extra := table.numbers(column, column in _COUNTS))[is_whole].min(initial=1) > 0
         ):
             runs[column] = extra
-    numbers = np.array([row.number for row in table.rows])[is_whole]
-    return _checked(dict(rows_of(runs, is_whole)), numbers, table.name), skipped
+    whole = replace(table, rows=list(compress(table.rows, is_whole)))
+    numbers = np.array([row.number for row in whole.rows])
+    return _checked(dict(rows_of(runs, is_whole)), numbers, table.name), whole, skipped
 
 
 def _missing(table: NumberTable, law: Law, column: str) -> FewsightError:
@@ -107,7 +109,7 @@ def _missing(table: NumberTable, law: Law, column: str) -> FewsightError:
 
 def _checked(runs: dict[str, np.ndarray], numbers: np.ndarray, name: str) -> Runs:
     if "score" in runs and len(numbers) and runs["score"].min() > 1 and runs["score"].max() <= 100:
-        notify("Every score is above 1, so they are read as percentages.")
+        notify("Every score is above 1, so they are read as percentages.", kind="scores read as percentages")
         runs["score"] = runs["score"] / 100
     for column, values in runs.items():
         is_bad = (values < 0) | (values > 1) if column == "score" else values <= 0

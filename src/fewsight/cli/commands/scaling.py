@@ -45,8 +45,11 @@ def _show(result: "ScalingResult") -> None:
     from fewsight.reporting.scaling_report import agreement_table, forecast_table, parameter_table
     from fewsight.reporting.terminal import show_table, show_text
 
-    for table in (parameter_table(result), agreement_table(result), forecast_table(result)):
-        if table.rows:
-            show_table(*table)
-    show_text(result.summary if result.split in result.summary else f"{result.split} {result.summary}")
+    for series, part in result.by_series().items():
+        if series:
+            show_text(f"Runs with {series}:")
+        for table in (parameter_table(part), agreement_table(part), forecast_table(part)):
+            if table.rows:
+                show_table(*table)
+        show_text(part.summary if part.split in part.summary else f"{part.split} {part.summary}")
     show_text(f"Report: {result.report}" if result.report else "Add --out DIR for a report and figures.")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,9 @@ from fewsight.data.tables.columns import Row, column_key, find_header
 from fewsight.data.tables.label_table import read_sheets
 
 _NOTHING = re.compile(r"|n/?a|nan|null|none|[-?–—]", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand|sub)?(total[es]?|sums?|summe|gesamt|totaal|合計|合计|итого)(of|all|runs|\d)*")
+_STATISTIC = re.compile(r"(overall|grand)?(mean|average|avg|median|std|stdev|sd|min|max|mittelwert|moyenne)")
+_FEWEST_SUMMED = 3
 _FACTORS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "%": 0.01}
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+({other}\d*)?") for mark, other in (",.", ".,")
@@ -49,7 +53,48 @@ class NumberTable:
                     f"Row {row.number} of {path.name} has more cells than the header. Put quotation marks "
                     "around any cell that holds the separator."
                 )
-        return cls(path.name, [column_key(cell) for cell in header.cells], below)
+        return cls(path.name, [column_key(cell) for cell in header.cells], below)._without_summaries(wanted)
+
+    def _without_summaries(self, numeric: Collection[str]) -> "NumberTable":
+        """Without rows of totals or means, and without notes that were typed under the table."""
+        columns = [place for place, title in enumerate(self.titles) if title in numeric]
+        openings = Counter(_opening(row) for row in self.rows)
+        rows = []
+        for row in self.rows:
+            place, word = _opening(row)
+            # A column of settings may hold `mean` or `max` too, but then in several rows.
+            is_statistic = _STATISTIC.fullmatch(word) and (place in columns or openings[place, word] == 1)
+            is_subtotal = re.search(r"\stotal:?$", row.cells[place], re.IGNORECASE)
+            if not (_TOTAL.fullmatch(word) or is_statistic or is_subtotal):
+                rows.append(row)
+        while len(rows) > 1 and (_is_note(rows[-1], columns) or self._ends_with_sums(rows, columns)):
+            rows.pop()
+        kept = {row.number for row in rows}
+        if left_out := [row for row in self.rows if row.number not in kept]:
+            notify(
+                f"In {self.name}, totals, means and notes are not read as runs",
+                kind="summary rows left out",
+                count=len(left_out),
+                examples=[f"row {row.number} ({row.cells[_opening(row)[0]][:30]})" for row in left_out],
+            )
+        return NumberTable(self.name, self.titles, rows)
+
+    def _ends_with_sums(self, rows: list[Row], columns: Sequence[int]) -> bool:
+        """Whether the last row, whatever it is called, holds sums and perhaps means of those above it."""
+        if len(rows) <= _FEWEST_SUMMED:
+            return False
+        sums = 0
+        for column in columns:
+            cells = _bare([row.cells[column] if column < len(row.cells) else "" for row in rows])
+            grouping = _grouping_mark(cells, is_count=True)
+            *above, last = (_number(cell, grouping) if cell else math.nan for cell in cells)
+            known = [value for value in above if math.isfinite(value)]
+            if known and math.isfinite(last):
+                if math.isclose(last, sum(known), rel_tol=1e-3):
+                    sums += 1
+                elif not math.isclose(last, sum(known) / len(known), rel_tol=0.01):
+                    return False
+        return sums > 0
 
     def has(self, title: str) -> bool:
         return column_key(title) in self.titles
@@ -70,8 +115,8 @@ class NumberTable:
 
     def numbers(self, title: str, is_count: bool) -> np.ndarray:
         """NaN for an empty cell. In a count, 1,000 is a thousand; in any other column it is 1."""
-        cells = [re.sub(r"[\s'’_]", "", text).replace("−", "-").lower() for text in self.texts(title)]
-        grouping = _grouping_mark([cell.rstrip("".join(_FACTORS)) for cell in cells], is_count)
+        cells = _bare(self.texts(title))
+        grouping = _grouping_mark(cells, is_count)
         values = np.full(len(cells), np.nan)
         for place, cell in enumerate(cells):
             if re.fullmatch(r"[1-9]\d{0,2},\d{3}[kmbg]", cell):
@@ -90,10 +135,27 @@ class NumberTable:
         return values
 
 
+def _opening(row: Row) -> tuple[int, str]:
+    """The column of a row's first cell that is not empty, and its letters and digits."""
+    place = next(place for place, cell in enumerate(row.cells) if cell)
+    return place, column_key(row.cells[place])
+
+
+def _is_note(row: Row, columns: Sequence[int]) -> bool:
+    """Whether a row is one cell of words, in a place where a number belongs."""
+    place, _ = _opening(row)
+    is_alone = not any(row.cells[place + 1 :])
+    return is_alone and place in columns and bool(re.search(r"[^\W\d_]{4}", row.cells[place]))
+
+
+def _bare(texts: Sequence[str]) -> list[str]:
+    return [re.sub(r"[\s'’_]", "", text).replace("−", "-").lower() for text in texts]
+
+
 def _grouping_mark(cells: Sequence[str], is_count: bool) -> str:
     """The mark that parts thousands in this column, if any does."""
     for mark, pattern in _GROUPED.items():
-        marked = [cell for cell in cells if mark in cell]
+        marked = [cell.rstrip("".join(_FACTORS)) for cell in cells if mark in cell]
         is_sure = any(len(re.findall("[.,]", cell)) > 1 for cell in marked)
         if marked and all(map(pattern.fullmatch, marked)) and (is_sure or is_count):
             return mark
