@@ -1,14 +1,18 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import rasterio
 import tifffile
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fewsight.data.rasters import tiff_windows
 from fewsight.data.rasters.georeference import Georeference
-from fewsight.data.rasters.grid import stops_along
+from fewsight.data.rasters.grid import even_borders, fixed_borders, tile_starts
 from fewsight.data.rasters.opening import open_raster
+from fewsight.data.rasters.scenes import Scene
+from fewsight.data.rasters.sites import divide_sites, find_sites
 from fewsight.data.rasters.writing import write_image
 
 LAYOUTS = [
@@ -36,13 +40,39 @@ def test_windows_are_slices_of_the_whole(tmp_path, monkeypatch, layout, dtype, p
             assert np.array_equal(raster.read(top, left, height, width), values[top:, left:][:height, :width])
 
 
-@given(st.integers(2, 20), st.integers(0, 19), st.integers(0, 200), st.integers(0, 5))
-def test_tiles_cover_the_axis_and_blocks_share_no_pixel(size, overlap, extra, block):
-    owner = np.full(size + extra, -1)
-    for start, number in stops_along(len(owner), size, max(1, size - overlap), block, covers_edge=True):
-        assert start + size <= len(owner) and set(owner[start : start + size]) <= {-1, number}
-        owner[start : start + size] = number
-    assert (owner >= 0).all()
+@given(st.integers(2, 20), st.integers(0, 19), st.integers(0, 200), st.integers(0, 5), st.floats(1, 6))
+def test_tiles_cover_the_axis_and_cross_no_border(size, overlap, extra, block, side):
+    length, stride = size + extra, max(1, size - overlap)
+    for borders in (fixed_borders(length, size, stride, block), even_borders(length, size, stride, side)):
+        is_covered = np.zeros(length, bool)
+        for start in tile_starts(length, size, stride, borders, covers_edge=True):
+            assert start + size <= length and not any(start < border < start + size for border in borders)
+            is_covered[start : start + size] = True
+        assert is_covered.all()
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@given(st.integers(0, 2**32), st.sampled_from([0, 3]), st.sampled_from([0, 25]))
+@settings(max_examples=12)
+def test_tiles_of_two_groups_share_no_ground(seed, overlap, most_degrees):
+    rng, scenes = np.random.default_rng(seed), []
+    for number in range(3):
+        transform = rasterio.Affine.translation(*rng.uniform(0, 60, 2))
+        transform *= rasterio.Affine.rotation(rng.uniform(0, most_degrees))
+        transform *= rasterio.Affine.scale(rng.choice([1, 1.5]))
+        place = Georeference(transform=transform[:6])
+        scenes.append(Scene(name=str(number), source="", height=50, width=64, place=place))
+    points, owners = np.mgrid[-40:170:1.3, 0:170:1.3].reshape(2, -1), {}
+    for site in divide_sites(find_sites(scenes, 8), 8 - overlap, None, {}):
+        corners = {scene.name: list(product(*site.starts(scene, 8 - overlap, True))) for scene in site.scenes}
+        groups = iter(site.groups(corners))
+        for scene in site.scenes:
+            columns, rows = ~rasterio.Affine(*scene.place.transform) * points
+            for (top, left), group in zip(corners[scene.name], groups, strict=False):
+                is_inside = (np.abs(rows - top - 4) < 3.5) & (np.abs(columns - left - 4) < 3.5)
+                for point in np.flatnonzero(is_inside) if group else ():
+                    assert owners.setdefault(point, group) == group
+    assert len(set(owners.values())) >= 10
 
 
 @pytest.mark.parametrize("kind", ["Area", "Point"])

@@ -44,7 +44,8 @@ def test_tiles_keep_values_and_place_and_the_dropped_are_counted(tmp_path):
             assert (part.transform.c, part.transform.f) == TRANSFORM * (left, top)
             assert (float(row["x"]), float(row["y"])) == TRANSFORM * (left + 16, top + 16)
     images = load_images(result.out)
-    assert (len(images), images.bands, images.groups) == (4, 4, ["a"] * 4)
+    assert (len(images), images.bands) == (4, 4)
+    assert images.groups == [row["group"] for row in rows_of(result)]
 
 
 def test_edges_are_covered_or_their_loss_is_reported_and_no_tiles_is_no_success(tmp_path, cli):
@@ -77,18 +78,18 @@ def test_overlapping_tiles_of_different_groups_share_no_pixel_and_dates_share_gr
 def test_a_stopped_run_carries_on_and_keeps_the_users_labels(tmp_path, monkeypatch):
     scene, written, write = write_scene(tmp_path / "a.tif", noise(64, 64)), [], cutting.write_image
 
-    def failing(path, *rest):
+    def failing(path, *rest, **options):
         written.append(path)
         if len(written) == 10:
             raise KeyboardInterrupt
-        write(path, *rest)
+        write(path, *rest, **options)
 
     monkeypatch.setattr(cutting, "write_image", failing)
     with pytest.raises(KeyboardInterrupt):
         fewsight.tile(scene, 16, tmp_path / "out")
     with pytest.raises(fewsight.FewsightError, match="not finished"):
         load_images(tmp_path / "out")
-    written[0].write_bytes(b"cut off")
+    written[0].write_bytes(written[0].read_bytes()[:100])
     result = fewsight.tile(scene, 16, tmp_path / "out")
     assert len(written) == 10 + 8 + 1 and len(load_images(result.out)) == 16
     result.table.write_text(labelled := result.table.read_text().replace(".tif,,", ".tif,sea,", 1))

@@ -58,7 +58,7 @@ class Mapper:
 
     def with_border_tiles(self, items: ImageSet | FeatureSet) -> ImageSet | FeatureSet:
         """DATA and the tiles that its table leaves out, without which the maps would have gaps."""
-        names = self.tiling.border_tiles
+        names = sorted(set(self.tiling.border_tiles) - set(items.paths))
         if not (names and self.is_whole and isinstance(items, ImageSet)):
             return items
         files = Files(self.folder, names, str(self.folder / SCENES))

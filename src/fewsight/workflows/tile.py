@@ -1,31 +1,36 @@
 """``tile``: huge rasters to tiles, with a table that keeps neighbours together."""
 
-import os
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import pairwise
 from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.ledger import Ledger
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
-from fewsight.core.run_folder import check_available, claim
-from fewsight.data.decoding.files import has_image_suffix
+from fewsight.core.run_folder import RunFolder, check_available, claim, format_of
 from fewsight.data.decoding.picture import Unreadable
-from fewsight.data.layouts.walk import walk
+from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.cutting import Cut, Cutter
-from fewsight.data.rasters.grid import Stop, default_block, stops_along
+from fewsight.data.rasters.earlier_tiles import is_as_written, remove_tiles, shows_the_same
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling
+from fewsight.data.rasters.sites import SITES_ENOUGH, Site, divide_sites, find_sites
+from fewsight.data.tables.label_table import is_table_name
 from fewsight.data.wording import counted, examples
-from fewsight.reporting.stored import write_record
+from fewsight.reporting.stored import read_record, write_record
+from fewsight.workflows.tile_scenes import find_scenes
 
 _EDGES = ("cover", "drop")
-_OTHER_RASTERS = (".vrt", ".img", ".ntf", ".btf")
 _COLUMNS = ("path", "label", "group", "source", "top", "left", "x", "y")
+_FEW_GROUPS = 10
+
+Starts = tuple[list[int], list[int]]
+"""The tops and the lefts of a scene's tiles."""
 
 
 class TileResult(Result):
@@ -54,6 +59,8 @@ def tile(
 ) -> TileResult:
     """Cut ``rasters`` (files or folders) into tiles of ``size`` pixels. ``out`` can then be used as DATA.
 
+    Calling again carries on. A scene that has changed is cut again, unless its tiles may have labels.
+
     Args:
         overlap: The pixels that neighbouring tiles share.
         edges: ``cover`` moves a last tile inwards to reach the edge; ``drop`` leaves the rest uncovered.
@@ -64,52 +71,23 @@ def tile(
     _check_options(size, overlap, edges, max_no_data, block)
     check_available(out, "tile")
     with collect_notices() as notices:
-        scenes, skipped = _survey(_files(rasters), size)
-        layout = _Layout(size, size - overlap, block, edges == "cover", len(scenes))
+        scenes, skipped = find_scenes(rasters, size)
+        if not scenes:
+            raise _no_tiles(skipped, 0, 0)
+        sites = find_sites(scenes, size)
+        usable = _usable_shares(scenes) if block is None and len(sites) < SITES_ENOUGH else {}
+        sites = divide_sites(sites, size - overlap, block, usable)
+        # Release 0.1.0 knew a scene by its size and time, where its tiles are now compared with it.
+        stamps = RunFolder.open(out).request.get("rasters", {}) if format_of(out) == 1 else {}
         request = {
-            "rasters": {scene.name: _stamp(scene) for scene in scenes},
+            "rasters": {scene.name: stamps.get(scene.name, Path(scene.source).name) for scene in scenes},
             "options": {"size": size, "overlap": overlap, "edges": edges, "block": block},
             "drops": {"max_no_data": max_no_data, "keep_blank": keep_blank},
         }
         with claim(out, "tile", request) as folder:
-            cutter, cuts = Cutter(folder.path, size, max_no_data, keep_blank), dict[str, list[Cut]]()
-            for scene in scenes:
-                try:
-                    with open_raster(Path(scene.source)) as raster:
-                        cuts[scene.name] = cutter.cut(raster, scene, *layout.stops(scene))
-                except Unreadable as reason:
-                    skipped.append(Skipped(path=scene.source, reason=str(reason)))
-            scenes = [scene for scene in scenes if scene.name in cuts]
-            outcomes = Counter(cut.outcome for own in cuts.values() for cut in own)
-            if not outcomes["kept"]:
-                raise _no_tiles(skipped, outcomes["blank"], outcomes["no data"])
-            rows = _table_rows(scenes, cuts, layout)
-            write_record(folder.path / SCENES, Tiling(size=size, stride=layout.stride, scenes=scenes))
-            # Once it is there, the table is the user's to fill in.
-            if not (folder.path / TABLE).exists():
-                write_csv(folder.path / TABLE, _COLUMNS, rows)
-        if skipped:
-            notify(f"{counted(len(skipped), 'raster')} left out: {_reasons(skipped)}.")
-        if uncovered := sum(map(layout.uncovered, scenes)):
-            share = uncovered / sum(scene.height * scene.width for scene in scenes)
-            notify(
-                f"{uncovered:,} pixels at the edges ({share:.1%}) are in no tile. --edges cover reaches them."
-            )
-    groups = len({row[2] for row in rows})
-    return TileResult(
-        out=folder.path,
-        table=folder.path / TABLE,
-        tiles=len(rows),
-        groups=groups,
-        blank=outcomes["blank"],
-        no_data=outcomes["no data"],
-        uncovered_pixels=uncovered,
-        skipped=skipped,
-        summary=f"Cut {counted(len(scenes), 'raster')} into {counted(len(rows), 'tile')} of {size} px, in "
-        f"{counted(groups, 'group')}. Dropped: {outcomes['blank']:,} blank and {outcomes['no data']:,} with "
-        f"too little data. Use {folder.path} as DATA, and write any labels in its {TABLE}.",
-        notices=notices,
-    )
+            job = _Job(Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover")
+            result = job.run(scenes, sites, skipped)
+    return result.model_copy(update={"notices": notices})
 
 
 def _check_options(size: int, overlap: int, edges: str, max_no_data: float, block: int | None) -> None:
@@ -125,86 +103,166 @@ def _check_options(size: int, overlap: int, edges: str, max_no_data: float, bloc
             raise FewsightError(message)
 
 
+def _usable_shares(scenes: Sequence[Scene]) -> dict[str, float]:
+    """Blocks of bare glass or no data make no groups, so a mostly empty scene needs smaller ones."""
+    shares = {}
+    for scene in scenes:
+        # A damaged scene is reported when it is cut.
+        with suppress(Unreadable), open_raster(Path(scene.source)) as raster:
+            shares[scene.name] = raster.usable_share()
+    return shares
+
+
 @dataclass(frozen=True)
-class _Layout:
-    size: int
+class _Job:
+    cutter: Cutter
     stride: int
-    block: int | None
     covers_edges: bool
-    scenes: int
 
-    def stops(self, scene: Scene) -> tuple[list[Stop], list[Stop]]:
-        block = self.block
-        if block is None:
-            block = default_block(scene.height, scene.width, self.size, self.stride, self.scenes)
-        rows, columns = (
-            stops_along(length, self.size, self.stride, block, self.covers_edges)
-            for length in (scene.height, scene.width)
+    @property
+    def folder(self) -> Path:
+        return self.cutter.folder
+
+    @property
+    def table(self) -> Path:
+        return self.folder / TABLE
+
+    def run(self, scenes: list[Scene], sites: Sequence[Site], skipped: list[Skipped]) -> TileResult:
+        is_finished = self.table.exists() and (self.folder / SCENES).exists()
+        earlier = read_record(self.folder / SCENES, Tiling).scenes if is_finished else []
+        is_users = self.table.exists() and not is_as_written(self.table, Ledger.inside(self.folder))
+        self._check_for_replaced_scenes(earlier, scenes, is_users)
+        if earlier and not earlier[0].digest:
+            return self._as_first_release_cut(earlier, scenes, skipped)
+        if not is_users and {each.digest for each in earlier} - {scene.digest for scene in scenes}:
+            # Until all tiles are new, the folder must not pass for finished.
+            self.table.unlink()
+
+        starts = {
+            scene.name: site.starts(scene, self.stride, self.covers_edges)
+            for site in sites
+            for scene in site.scenes
+        }
+        cuts = self._cut(scenes, starts, skipped)
+        scenes = [scene for scene in scenes if scene.name in cuts]
+        groups = {path: group for site in sites for path, group in _groups_by_path(site, cuts).items()}
+        border_tiles = tuple(path for path, group in groups.items() if group is None)
+        tiling = Tiling(size=self.cutter.size, stride=self.stride, scenes=scenes, border_tiles=border_tiles)
+        write_record(self.folder / SCENES, tiling)
+        # Once the user has saved the table it is theirs, and so are the tiles that it names.
+        if not is_users:
+            remove_tiles(self.folder, groups)
+            write_csv(self.table, _COLUMNS, _table_rows(tiling, cuts, groups))
+        group_count = len(set(groups.values()) - {None})
+        _notify_of_groups(sites, group_count, border_tiles)
+        return self._result(scenes, starts, cuts, len(groups) - len(border_tiles), group_count, skipped)
+
+    def _check_for_replaced_scenes(
+        self, earlier: Sequence[Scene], scenes: Sequence[Scene], is_users: bool
+    ) -> None:
+        """Stop rather than put other pixels under labels, which are in the tables of this folder."""
+        tables = [file.name for file in self.folder.iterdir() if is_table_name(file) and file.name != TABLE]
+        tables = [TABLE, *tables] if is_users else tables
+        before = {scene.name: scene for scene in earlier}
+        for scene in scenes if tables else ():
+            if scene.name in before and not shows_the_same(self.cutter, before[scene.name], scene):
+                raise FewsightError(
+                    f"{Path(scene.source).name} no longer gives the tiles in {self.folder}, and any labels "
+                    f"in {examples(tables)} were given to those tiles, so nothing is replaced. Give --out a "
+                    "new folder. If the labels hold for the new tiles too, copy them to its table."
+                )
+
+    def _as_first_release_cut(
+        self, earlier: Sequence[Scene], scenes: Sequence[Scene], skipped: list[Skipped]
+    ) -> TileResult:
+        """A finished folder of release 0.1.0 keeps its tiles and groups. Only lost tiles are cut again."""
+        notify(
+            f"The tiles in {self.folder} are kept as fewsight 0.1.0 cut them, without their scenes' scale, "
+            "offset, band names or masks, and with its groups. To cut them afresh, give --out a new folder.",
+            kind="tiles of an earlier release",
         )
-        return rows, columns
+        sources = {scene.name: scene.source for scene in scenes}
+        earlier = [scene.model_copy(update={"source": sources[scene.name]}) for scene in earlier]
+        starts = {}
+        for scene in earlier:
+            recorded = self.cutter.recorded(scene)
+            starts[scene.name] = sorted({cut.top for cut in recorded}), sorted({cut.left for cut in recorded})
+        cuts = self._cut(earlier, starts, skipped)
+        listed = list_table(self.table)
+        return self._result(earlier, starts, cuts, len(listed.paths), len(set(listed.groups or ())), skipped)
 
-    def uncovered(self, scene: Scene) -> int:
-        rows, columns = self.stops(scene)
-        return scene.height * scene.width - (rows[-1].start + self.size) * (columns[-1].start + self.size)
-
-
-def _files(rasters: str | Path | Sequence[str | Path]) -> list[Path]:
-    files: list[Path] = []
-    for given in [rasters] if isinstance(rasters, str | Path) else rasters:
-        path = Path(given).expanduser().absolute()
-        if not path.exists():
-            raise FewsightError(f"'{given}' does not exist. Name raster files, or a folder of them.")
-        names = walk(path)[0] if path.is_dir() else [""]
-        known = [
-            name
-            for name in names
-            if not name or has_image_suffix(name) or name.lower().endswith(_OTHER_RASTERS)
-        ]
-        if others := sorted(set(names) - set(known)):
+    def _cut(
+        self, scenes: Sequence[Scene], starts: Mapping[str, Starts], skipped: list[Skipped]
+    ) -> dict[str, list[Cut]]:
+        """The cuts of each scene that can be read to its end. The others are added to ``skipped``."""
+        cuts = {}
+        for scene in scenes:
+            try:
+                with open_raster(Path(scene.source)) as raster:
+                    cuts[scene.name] = self.cutter.cut(raster, scene, *starts[scene.name])
+            except Unreadable as reason:
+                skipped.append(Skipped(path=scene.source, reason=str(reason)))
+        outcomes = _outcomes(cuts)
+        if not outcomes["kept"]:
+            raise _no_tiles(skipped, outcomes["blank"], outcomes["no data"])
+        if skipped:
             notify(
-                f"In {path.name}, not taken as rasters: {examples(others)}. To cut one, name it by itself."
+                f"{counted(len(skipped), 'raster')} left out",
+                kind="rasters left out",
+                examples=_reasons(skipped),
             )
-        files += [path / name for name in known]
-    return list(dict.fromkeys(files))
+        return cuts
 
-
-def _survey(files: Sequence[Path], size: int) -> tuple[list[Scene], list[Skipped]]:
-    scenes, skipped, names = [], [], set[str]()
-    for file in files:
-        try:
-            with open_raster(file) as raster:
-                if min(raster.height, raster.width) < size:
-                    raise Unreadable(
-                        f"at {raster.width} x {raster.height}, it is smaller than one tile; lower --size"
-                    )
-        except Unreadable as reason:
-            skipped.append(Skipped(path=str(file), reason=str(reason)))
-            continue
-        name = stem = re.sub(r"[^\w-]+", "_", file.stem).strip("_-")[:60] or "scene"
-        if os.name == "nt" and re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", stem, re.IGNORECASE):
-            name = stem = f"{stem}-scene"  # These name devices there.
-        for copy in range(2, len(names) + 2):
-            name = f"{stem}-{copy}" if name.casefold() in names else name
-        names.add(name.casefold())
-        scenes.append(
-            Scene(name=name, source=str(file), height=raster.height, width=raster.width, place=raster.place)
+    def _result(
+        self,
+        scenes: Sequence[Scene],
+        starts: Mapping[str, Starts],
+        cuts: Mapping[str, list[Cut]],
+        tiles: int,
+        groups: int,
+        skipped: list[Skipped],
+    ) -> TileResult:
+        size, outcomes = self.cutter.size, _outcomes(cuts)
+        pixels = sum(scene.height * scene.width for scene in scenes)
+        covered = [[_covered(along, size) for along in starts[scene.name]] for scene in scenes]
+        uncovered = pixels - sum(rows * columns for rows, columns in covered)
+        if uncovered:
+            notify(
+                f"{uncovered:,} pixels at the edges ({uncovered / pixels:.1%}) are in no tile. --edges cover "
+                "reaches them.",
+                kind="pixels in no tile",
+                count=uncovered,
+            )
+        return TileResult(
+            out=self.folder,
+            table=self.table,
+            tiles=tiles,
+            groups=groups,
+            blank=outcomes["blank"],
+            no_data=outcomes["no data"],
+            uncovered_pixels=uncovered,
+            skipped=skipped,
+            summary=f"Cut {counted(len(scenes), 'raster')} into {counted(tiles, 'tile')} of {size} px, in "
+            f"{counted(groups, 'group')}. Dropped: {outcomes['blank']:,} blank and {outcomes['no data']:,} "
+            f"with too little data. Use {self.folder} as DATA, and write any labels in its {TABLE}.",
         )
-    if not scenes:
-        raise _no_tiles(skipped, 0, 0)
-    return scenes, skipped
 
 
-def _stamp(scene: Scene) -> str:
-    status = Path(scene.source).stat()
-    return f"{status.st_size} bytes, modified at {status.st_mtime_ns}"
+def _outcomes(cuts: Mapping[str, list[Cut]]) -> Counter[str]:
+    return Counter(cut.outcome for own in cuts.values() for cut in own)
 
 
-def _reasons(skipped: Sequence[Skipped]) -> str:
-    return examples([f"{Path(skip.path).name} ({skip.reason})" for skip in skipped], separator="; ")
+def _covered(starts: Sequence[int], size: int) -> int:
+    """How many pixels along one axis lie in a tile."""
+    return sum(min(size, later - start) for start, later in pairwise(starts)) + (size if starts else 0)
+
+
+def _reasons(skipped: Sequence[Skipped]) -> list[str]:
+    return [f"{Path(skip.path).name} ({skip.reason})" for skip in skipped]
 
 
 def _no_tiles(skipped: Sequence[Skipped], blank: int, no_data: int) -> FewsightError:
-    causes = [f"Left out: {_reasons(skipped)}."] if skipped else []
+    causes = [f"Left out: {examples(_reasons(skipped), separator='; ')}."] if skipped else []
     if blank or no_data:
         causes.append(
             f"{blank:,} were blank and {no_data:,} had too little data; use --keep-blank, a higher "
@@ -213,39 +271,45 @@ def _no_tiles(skipped: Sequence[Skipped], blank: int, no_data: int) -> FewsightE
     return FewsightError(f"No tile was made. {' '.join(causes) or 'Name raster files, or a folder of them.'}")
 
 
+def _groups_by_path(site: Site, cuts: Mapping[str, list[Cut]]) -> dict[str, str | None]:
+    kept = {scene.name: [cut for cut in cuts.get(scene.name, ()) if cut.path] for scene in site.scenes}
+    groups = site.groups({name: [(cut.top, cut.left) for cut in own] for name, own in kept.items()})
+    return dict(zip((cut.path for own in kept.values() for cut in own), groups, strict=True))
+
+
 def _table_rows(
-    scenes: Sequence[Scene], cuts: dict[str, list[Cut]], layout: _Layout
+    tiling: Tiling, cuts: Mapping[str, list[Cut]], groups: Mapping[str, str | None]
 ) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
-    for scene, ground in zip(scenes, _grounds(scenes), strict=True):
-        down, across = (dict(stops) for stops in layout.stops(scene))
-        is_whole = not any([*down.values(), *across.values()])
-        for top, left, _, path, _ in (cut for cut in cuts[scene.name] if cut.path):
-            group = ground if is_whole else f"{ground} block {down[top]}-{across[left]}"
-            middle = top + layout.size / 2, left + layout.size / 2
-            centre = scene.place.position(*middle) if scene.place and scene.place.transform else ("", "")
-            rows.append((path, "", group, Path(scene.source).name, top, left, *centre))
+    for scene in tiling.scenes:
+        source = Path(scene.source).name
+        for cut in cuts[scene.name]:
+            if group := groups.get(cut.path):
+                middle = cut.top + tiling.size / 2, cut.left + tiling.size / 2
+                centre = scene.place.position(*middle) if scene.place and scene.place.transform else ("", "")
+                rows.append((cut.path, "", group, source, cut.top, cut.left, *centre))
     return rows
 
 
-def _grounds(scenes: Sequence[Scene]) -> list[str]:
-    """The name that each scene's groups go by. Scenes of the very same ground, as of two dates, share one."""
-    firsts: dict[object, Scene] = {}
-    grounds = [
-        firsts.setdefault((scene.place, scene.height, scene.width) if scene.place else scene.name, scene).name
-        for scene in scenes
-    ]
-    boxes = [(scene, box) for scene in firsts.values() if (box := scene.bounds())]
-    overlaps = [
-        f"{one.name} and {other.name}"
-        for (one, a), (other, b) in combinations(boxes, 2)
-        if a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
-        if one.place and other.place and one.place.keys == other.place.keys
-    ]
-    if overlaps:
+def _notify_of_groups(sites: Sequence[Site], groups: int, border_tiles: Sequence[str]) -> None:
+    if shared := [site for site in sites if len(site.scenes) > 1]:
         notify(
-            f"Some scenes overlap on the ground ({examples(overlaps)}), so tiles of one place may fall "
-            f"in two splits. To prevent that, give them one group in {TABLE}; its x and y are each "
-            f"tile's centre."
+            "Scenes that overlap on the ground share their groups, so that no place is in two",
+            kind="overlapping scenes share groups",
+            examples=[examples([scene.name for scene in site.scenes], 2, " and ") for site in shared],
         )
-    return grounds
+    if border_tiles:
+        notify(
+            f"Left out of {TABLE}, because they share ground with tiles of two groups: "
+            f"{counted(len(border_tiles), 'tile')}. `predict --map` still puts them on the maps. A larger "
+            "--block leaves out fewer.",
+            kind="tiles across two groups",
+            count=len(border_tiles),
+        )
+    if groups < _FEW_GROUPS:
+        notify(
+            f"The tiles are in only {counted(groups, 'group')}, which is enough to predict on, but too few "
+            "for a precise score. More scenes, or a smaller --size or --block, give more.",
+            kind="few groups",
+            count=groups,
+        )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fewsight.data.decoding.gdal_metadata import BandMetadata
 from fewsight.data.rasters.scenes import Scene, Tiling
 from fewsight.data.rasters.writing import write_image
 
@@ -42,4 +43,13 @@ def write_class_map(
         )
     legend = json.dumps(dict(enumerate(classes, start=1)))
     place = scene.place and scene.place.window(0, 0, step)
-    write_image(path, codes[..., None], place, 0, photometric="palette", colormap=palette, description=legend)
+    zero_is_no_tile = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
+    write_image(
+        path,
+        codes[..., None],
+        place,
+        zero_is_no_tile,
+        photometric="palette",
+        colormap=palette,
+        description=legend,
+    )

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from fewsight.core.files import unwritable
 from fewsight.core.messages import progress
+from fewsight.data.decoding.picture import full_scale
+from fewsight.data.decoding.tiff import looks_like_mask
 from fewsight.data.parallel import map_rows
-from fewsight.data.rasters.grid import Stop
-from fewsight.data.rasters.opening import Raster
+from fewsight.data.rasters.raster import Raster, is_flat
 from fewsight.data.rasters.scenes import Scene
-from fewsight.data.rasters.writing import image_suffix, write_image
+from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_image
 
 _BYTES_IN_A_WINDOW = 2**27
 
@@ -26,6 +29,30 @@ class Cut(NamedTuple):
     bytes: int
 
 
+class Strip(NamedTuple):
+    """A window that is one tile high, and holds the tiles at ``lefts``."""
+
+    top: int
+    lefts: list[int]
+    values: np.ndarray
+    mask: np.ndarray
+
+    def tile(self, left: int) -> tuple[np.ndarray, np.ndarray]:
+        start = left - self.lefts[0]
+        columns = slice(start, start + len(self.values))
+        return self.values[:, columns], self.mask[:, columns]
+
+
+def strips(raster: Raster, size: int, top: int, lefts: Sequence[int]) -> Iterator[Strip]:
+    """The tiles of one row, whose ``lefts`` are in order, in as few reads as bounded memory allows."""
+    most_columns = _BYTES_IN_A_WINDOW // (size * raster.read(0, 0, 1, 1).nbytes) if lefts else 0
+    while lefts:
+        run = [left for left in lefts if left == lefts[0] or left + size - lefts[0] <= most_columns]
+        box = (top, run[0], size, run[-1] + size - run[0])
+        yield Strip(top, run, raster.read(*box), raster.read_mask(*box))
+        lefts = lefts[len(run) :]
+
+
 @dataclass(frozen=True)
 class Cutter:
     folder: Path
@@ -33,53 +60,90 @@ class Cutter:
     most_no_data: float
     keeps_blank: bool
 
-    def cut(self, raster: Raster, scene: Scene, rows: Sequence[Stop], columns: Sequence[Stop]) -> list[Cut]:
-        journal = self.folder / "journal" / f"{scene.name}.jsonl"
-        done = {(cut.top, cut.left): cut for cut in self._recorded(journal)}
-        most_columns = _BYTES_IN_A_WINDOW // (self.size * raster.read(0, 0, 1, 1).nbytes)
+    def cut(self, raster: Raster, scene: Scene, tops: Sequence[int], lefts: Sequence[int]) -> list[Cut]:
+        """Cut at each of ``tops`` and ``lefts``, except where the journal has a tile of this very scene."""
+        journal = self._journal(scene)
+        done = {(cut.top, cut.left): cut for cut in self.recorded(scene) if self._is_whole(cut)}
         try:
             journal.parent.mkdir(exist_ok=True)
             with (
-                journal.open("a", encoding="ascii") as log,
-                progress(f"Cutting {scene.name}", len(rows)) as advance,
+                journal.open("a" if done else "w", encoding="ascii") as log,
+                progress(f"Cutting {scene.name}", len(tops)) as advance,
             ):
-                for top, _ in rows:
-                    lefts = [left for left, _ in columns if (top, left) not in done]
-                    while lefts:
-                        run = [
-                            left
-                            for left in lefts
-                            if left == lefts[0] or left + self.size - lefts[0] <= most_columns
-                        ]
-                        cuts, lefts = self._cut_window(raster, scene, top, run), lefts[len(run) :]
+                if not done:
+                    print(scene.digest, file=log, flush=True)
+                for top in tops:
+                    missing = [left for left in lefts if (top, left) not in done]
+                    for strip in strips(raster, self.size, top, missing):
+                        cuts = self._cut_strip(raster, scene, strip)
                         # Starting on a new line leaves one that a kill cut short by itself.
                         print(f"\n{json.dumps(cuts)}", file=log, flush=True)
                         done |= {(cut.top, cut.left): cut for cut in cuts}
                     advance(1)
         except OSError as error:
             raise unwritable(journal, error) from error
-        return [done[top, left] for top, _ in rows for left, _ in columns]
+        return [done[top, left] for top in tops for left in lefts]
 
-    def _recorded(self, journal: Path) -> Iterator[Cut]:
-        for line in journal.read_text("ascii", "replace").splitlines() if journal.exists() else ():
+    def recorded(self, scene: Scene) -> list[Cut]:
+        """What the journal holds, if its first line is this scene's digest."""
+        journal = self._journal(scene)
+        lines = journal.read_text("ascii", "replace").splitlines() if journal.exists() else []
+        cuts = []
+        for line in lines[1:] if lines[:1] == [scene.digest] else ():
             with suppress(ValueError, TypeError):
-                for cut in [Cut(*fields) for fields in json.loads(line)]:
-                    with suppress(OSError):
-                        if not cut.path or (self.folder / cut.path).stat().st_size == cut.bytes:
-                            yield cut
+                cuts += [Cut(*fields) for fields in json.loads(line)]
+        return cuts
 
-    def _cut_window(self, raster: Raster, scene: Scene, top: int, lefts: list[int]) -> list[Cut]:
-        window = raster.read(top, lefts[0], self.size, lefts[-1] + self.size - lefts[0])
+    def _journal(self, scene: Scene) -> Path:
+        return self.folder / "journal" / f"{scene.name}.jsonl"
+
+    def _is_whole(self, cut: Cut) -> bool:
+        try:
+            return not cut.path or (self.folder / cut.path).stat().st_size == cut.bytes
+        except OSError:
+            return False
+
+    def outcome(
+        self, raster: Raster, values: np.ndarray, mask: np.ndarray
+    ) -> Literal["kept", "blank", "no data"]:
+        absent = raster.absent(values, mask)
+        if absent.all() or absent.mean() > self.most_no_data:
+            return "no data"
+        return "blank" if not self.keeps_blank and is_flat(values, absent) else "kept"
+
+    def _cut_strip(self, raster: Raster, scene: Scene, strip: Strip) -> list[Cut]:
+        suffix = tile_suffix(raster)
 
         def cut_at(left: int) -> Cut:
-            values, absent, marker = raster.separated(window[:, left - lefts[0] :][:, : self.size])
-            if absent.all() or absent.mean() > self.most_no_data:
-                return Cut(top, left, "no data", "", 0)
-            known = values[~absent][None] if absent.any() else values
-            if not self.keeps_blank and all((line == known[0, 0]).all() for line in known):
-                return Cut(top, left, "blank", "", 0)
-            path = scene.tile_path(top, left, image_suffix(values, scene.place is not None))
-            write_image(self.folder / path, values, scene.place and scene.place.window(top, left), marker)
-            return Cut(top, left, "kept", path, (self.folder / path).stat().st_size)
+            values, mask = strip.tile(left)
+            outcome = self.outcome(raster, values, mask)
+            if outcome != "kept":
+                return Cut(strip.top, left, outcome, "", 0)
+            alpha = raster.alpha
+            if alpha == "straight" and not looks_like_mask(values[..., -1]):
+                # Judged by this tile alone, the band would pass for a measurement. Premultiplied, it cannot.
+                values, alpha = _premultiplied(values), "premultiplied"
+            path = scene.tile_path(strip.top, left, suffix)
+            write_image(
+                self.folder / path,
+                values,
+                scene.place and scene.place.window(strip.top, left),
+                raster.metadata,
+                mask=None if raster.mask is None else mask,
+                alpha=alpha,
+                profile=raster.profile,
+            )
+            return Cut(strip.top, left, "kept", path, (self.folder / path).stat().st_size)
 
-        return list(map_rows(None, cut_at, lefts))
+        return list(map_rows(None, cut_at, strip.lefts))
+
+
+def tile_suffix(raster: Raster) -> str:
+    needs_tags = bool(raster.place or raster.mask or raster.alpha or gdal_tags(raster.metadata))
+    return image_suffix(raster.window(0, 0, 1, 1), needs_tags)
+
+
+def _premultiplied(values: np.ndarray) -> np.ndarray:
+    colour = values[..., :-1] * (values[..., -1:] / full_scale(values.dtype))
+    colour = colour if values.dtype.kind == "f" else colour.round()
+    return np.concatenate([colour.astype(values.dtype), values[..., -1:]], axis=2)

@@ -1,39 +1,51 @@
-"""Where the tiles of a scene lie, and which spatial block each belongs to."""
+"""Where tiles and the borders between spatial blocks lie, along one axis."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import pairwise
 
-_SCENES_ENOUGH, _BLOCKS_WANTED = 10, 25
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 3, 32
-
-
-class Stop(NamedTuple):
-    """A tile's place along one axis."""
-
-    start: int
-    block: int
+_BLOCKS_WANTED, _FEWEST_BLOCKS = 50, 25
+"""A fifth is held out, and an interval needs about ten groups, or at the very least five."""
+_SMALLEST_USUAL_SIDE = 2
+LARGEST_SIDE = 32
 
 
-def stops_along(length: int, size: int, stride: int, block: int, covers_edge: bool) -> list[Stop]:
-    """Blocks hold ``block`` tiles along this axis (0: any number), and the last takes what is left over.
+def default_side(tiles: float) -> float:
+    """The mean side of a block, in tiles, on ground that holds this many tiles without overlap.
 
-    Each block starts afresh, so tiles of different blocks never share a pixel.
+    Larger blocks keep more neighbours together, so they shrink below 2 x 2 only to make enough groups.
     """
-    span = size + (block - 1) * stride if block else length
-    blocks, stops = max(1, length // span), []
-    for number in range(blocks):
-        end = length if number == blocks - 1 else (number + 1) * span
-        starts = list(range(number * span, end - size + 1, stride))
-        if covers_edge and starts and starts[-1] + size < end:
+    side = max(
+        math.sqrt(tiles / _BLOCKS_WANTED), min(_SMALLEST_USUAL_SIDE, math.sqrt(tiles / _FEWEST_BLOCKS))
+    )
+    return min(LARGEST_SIDE, max(1.0, side))
+
+
+def even_borders(length: int, size: int, stride: int, side: float) -> list[int]:
+    """Borders between blocks that are about ``side`` times ``size`` long."""
+    if stride < size:
+        # Tiles can overlap only within a block, so it holds at least two.
+        return fixed_borders(length, size, stride, max(2, 1 + round((side - 1) * size / stride)))
+    tiles = length // size
+    blocks = max(1, round(tiles / side))
+    return [round(number * tiles / blocks) * size for number in range(1, blocks)]
+
+
+def fixed_borders(length: int, size: int, stride: int, block: int) -> list[int]:
+    """Borders between blocks of ``block`` tiles (0: any number). The last block takes what is left over."""
+    span = size + (block - 1) * stride
+    return list(range(span, length - span + 1, span)) if block else []
+
+
+def tile_starts(length: int, size: int, stride: int, borders: Iterable[int], covers_edge: bool) -> list[int]:
+    """Each block starts afresh, so that no tile crosses a border. One too short for a tile joins the next."""
+    edges = [0]
+    for border in sorted(borders):
+        if edges[-1] + size <= border <= length - size:
+            edges.append(border)
+    starts = []
+    for start, end in pairwise([*edges, length]):
+        starts += range(start, end - size + 1, stride)
+        if covers_edge and starts[-1] + size < end:
             starts.append(end - size)
-        stops += [Stop(start, number) for start in starts]
-    return stops
-
-
-def default_block(height: int, width: int, size: int, stride: int, scenes: int) -> int:
-    """Whole scenes where there are enough of them to split by, or else about 25 blocks in all."""
-    tiles = height // size * (width // size)
-    if scenes >= _SCENES_ENOUGH and tiles <= _LARGEST_BLOCK**2:
-        return 0
-    side = min(_LARGEST_BLOCK, max(_SMALLEST_BLOCK, math.isqrt(tiles * scenes // _BLOCKS_WANTED)))
-    return (side - 1) * size // stride + 1
+    return starts

@@ -1,18 +1,21 @@
 """Any raster file behind one way of reading windows."""
 
+import base64
 import io
-import warnings
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from fewsight.core.extras import has_extra, install_command
+from fewsight.core.extras import has_extra, install_command, require_extra
 from fewsight.core.messages import notify
+from fewsight.core.threads import ignoring_warnings
 from fewsight.data.decoding.files import (
     TIFF_STARTS,
     as_unreadable,
@@ -20,151 +23,197 @@ from fewsight.data.decoding.files import (
     quiet_decoders,
     read_file,
 )
-from fewsight.data.decoding.picture import USUAL_NO_DATA, Unreadable, saved_values
-from fewsight.data.decoding.tiff import (
-    checked_series,
-    declared_no_data,
-    is_plain,
-    looks_like_mask,
-    plain_values,
+from fewsight.data.decoding.gdal_metadata import (
+    BandMetadata,
+    band_metadata,
+    mask_page,
+    mask_sidecar,
+    metadata_sidecar,
 )
+from fewsight.data.decoding.picture import Depth, Unreadable, saved_values
+from fewsight.data.decoding.tiff import checked_series, is_plain, looks_like_mask, plain_values
 from fewsight.data.rasters.georeference import Georeference
-from fewsight.data.rasters.tiff_windows import PageWindows
+from fewsight.data.rasters.raster import Raster, WindowReader
+from fewsight.data.rasters.sidecars import place_needs_gdal, sidecars_of
+from fewsight.data.rasters.tiff_windows import PageWindows, series_windows
 
-_EXTRA = install_command("geo")
-_MAY_HOLD_A_PLACE = (".jp2", ".j2k")
+GDAL_SUFFIXES = (".vrt", ".img", ".ntf")
+_ORIENTATION_TAG, _PROFILE_TAG = 274, 34675
 _SAMPLED_SIDE = 256
-
-
-@dataclass(frozen=True)
-class Raster:
-    height: int
-    width: int
-    window: Callable[[int, int, int, int], np.ndarray]
-    """Takes top, left, height and width, and gives [height, width, bands] as stored."""
-    no_data: float | None = None
-    place: Georeference | None = None
-    has_mask: bool = False
-    """Whether the last band only says which pixels hold data."""
-
-    def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
-        with as_unreadable():
-            return self.window(top, left, height, width)
-
-    def separated(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, float | None]:
-        """The measured bands of a window; [H, W], true where none has data; and the value that marks that."""
-        bands = values[..., :-1] if self.has_mask else values
-        markers = [self.no_data, *(USUAL_NO_DATA if values.dtype.kind in "if" else ())]
-        missing = ~np.isfinite(bands) if values.dtype.kind == "f" else np.zeros(bands.shape, bool)
-        with np.errstate(over="ignore"):
-            for marker in markers:
-                missing |= marker is not None and bands == marker
-        # Reducing over a short last axis is many times slower than this.
-        absent = np.logical_and.reduce([missing[..., band] for band in range(bands.shape[2])])
-        if not (self.has_mask and (hidden := values[..., -1] == 0).any()):
-            return bands, absent, self.no_data
-        marker = self.no_data
-        if marker is None:
-            marker = np.nan if values.dtype.kind == "f" else 0
-        return np.where(hidden[..., None], np.array(marker, values.dtype), bands), absent | hidden, marker
 
 
 @contextmanager
 def open_raster(path: Path) -> Iterator[Raster]:
-    """Raises ``Unreadable``."""
+    """Raises ``Unreadable``, or ``FewsightError`` if the raster or its place needs a missing extra."""
     with ExitStack() as cleanup:
-        with as_unreadable(), quiet_decoders():
+        with quiet_decoders():
             raster = _opened(path, cleanup)
-        yield raster
+        files = dict.fromkeys([path, *sidecars_of(path), *raster.files])
+        yield replace(raster, files=tuple(files))
 
 
 def _opened(path: Path, cleanup: ExitStack) -> Raster:
     if not path.is_file():
         raise Unreadable("not a regular file")
-    with path.open("rb") as file:
-        raster = _tiff(path, cleanup) if file.read(4) in TIFF_STARTS else None
-    has_gdal = has_extra("geo")
-    may_have_place = path.suffix.lower() in _MAY_HOLD_A_PLACE or any(map(Path.exists, _sidecars(path)))
-    if may_have_place and not (raster and raster.place):
-        if has_gdal:
-            return _through_gdal(path, cleanup)
-        notify(f"Any georeferencing of {path.name} is lost, because reading it needs an extra: {_EXTRA}.")
-    if raster is not None:
-        return raster
+    with as_unreadable():
+        with path.open("rb") as file:
+            is_tiff = file.read(4) in TIFF_STARTS
+        tiff = cleanup.enter_context(tifffile.TiffFile(path)) if is_tiff else None
+        series = checked_series(tiff)[0] if is_tiff else None
+        place = Georeference.of_tags(series.keyframe.tags) if series is not None else None
+        needs_gdal = place_needs_gdal(path, place is not None)
+    if needs_gdal or path.suffix.lower() in GDAL_SUFFIXES:
+        require_extra("geo", f"Reading {path.name} with its place on Earth")
+        with as_unreadable():
+            if series is None:
+                return _through_gdal(path, cleanup)
+            place = _place_by_gdal(_gdal_source(path, cleanup))
+    if series is None:
+        return _whole(path, cleanup)
+    if not is_plain(series.keyframe):
+        # Only a reader of whole images converts other colour spaces.
+        return replace(_whole(path, cleanup), place=place)
+    with as_unreadable():
+        raster = replace(_tiff(path, tiff, series, cleanup), place=place)
+        return raster.upright(series.keyframe.tags.valueof(_ORIENTATION_TAG))
+
+
+def _whole(path: Path, cleanup: ExitStack) -> Raster:
+    """Decoded at once, with its profile, scale and offset applied. What cannot be is left to GDAL."""
     try:
         picture = read_file(str(path))
     except Unreadable as reason:
         if has_image_suffix(path.name) and "too large" not in str(reason):
             raise
-        if has_gdal:
+        if not has_extra("geo") and not has_image_suffix(path.name):
+            raise Unreadable(f"{reason}; GDAL may read it: {install_command('geo')}") from None
+        require_extra("geo", f"Reading {path.name} in windows, as it is too large to read whole,")
+        with as_unreadable():
             return _through_gdal(path, cleanup)
-        raise Unreadable(f"only TIFF is read in windows, unless an extra is installed: {_EXTRA}") from None
-    values = saved_values(picture.pixels, picture.depth)
-    return Raster(len(values), values.shape[1], lambda y, x, high, wide: values[y : y + high, x : x + wide])
+    pixels, mask = picture.pixels, None
+    if picture.depth == Depth.EIGHT and pixels.dtype != np.uint8:
+        # Eight bits cannot hold the NaN that stands for no data.
+        mask = _slices_of(~np.isnan(pixels).all(axis=2))
+        pixels = np.nan_to_num(pixels)
+    bands = pixels.shape[2]
+    metadata = replace(band_metadata(bands), names=band_metadata(bands, None, metadata_sidecar(path)).names)
+    return Raster(*pixels.shape[:2], _slices_of(saved_values(pixels, picture.depth)), metadata, mask=mask)
 
 
-def _sidecars(path: Path) -> list[Path]:
-    suffix = path.suffix or ".tif"
-    world_files = (f"{suffix[:2]}{suffix[-1]}w", f"{suffix}w", ".wld")
-    return [*map(path.with_suffix, world_files), path.with_name(f"{path.name}.aux.xml")]
+def _slices_of(values: np.ndarray) -> WindowReader:
+    return lambda top, left, height, width: values[top : top + height, left : left + width]
 
 
-def _tiff(path: Path, cleanup: ExitStack) -> Raster | None:
-    """``None`` for colour spaces that only a reader of whole images converts."""
-    series, _ = checked_series(cleanup.enter_context(tifffile.TiffFile(path)))
+def _tiff(path: Path, tiff: Any, series: Any, cleanup: ExitStack) -> Raster:
     key = series.keyframe
-    if not is_plain(key):
-        return None
     if key.dtype is None or key.dtype.kind not in "buif":
         raise Unreadable("its values are not real numbers")
-    pages = [PageWindows(page, cleanup) for page in series.pages]
+    height, width = key.imagelength, key.imagewidth
+    stored = series_windows(series, cleanup)
+    metadata = band_metadata(math.prod(series.shape) // (height * width), key, metadata_sidecar(path))
+    mask = _tiff_mask(path, tiff, key, cleanup)
 
     def window(*box: int) -> np.ndarray:
-        parts = [page.read(*box) for page in pages]
-        return plain_values(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2), key)
+        return plain_values(stored(*box), key)
 
-    no_data = None if key.photometric == PHOTOMETRIC.PALETTE else declared_no_data(key)
-    raster = Raster(key.imagelength, key.imagewidth, window, no_data, Georeference.of_tags(key.tags))
-    has_alpha = key.extrasamples and key.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
-    return _with_mask_if_it_is_one(raster, path) if has_alpha else raster
+    if key.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.MINISWHITE) or np.min(key.bitspersample) < 8:
+        # The tags speak of stored values, which these tiles do not keep.
+        mask = mask or _mask_of_marker(stored, metadata.no_data[0])
+        metadata = band_metadata(window(0, 0, 1, 1).shape[2])
+    raster = Raster(height, width, window, metadata, mask=mask, profile=key.tags.valueof(_PROFILE_TAG))
+    last = key.extrasamples[-1] if key.extrasamples else EXTRASAMPLE.UNSPECIFIED
+    if last == EXTRASAMPLE.ASSOCALPHA:
+        return replace(raster, alpha="premultiplied")
+    return _with_alpha_if_it_is(raster, path) if last == EXTRASAMPLE.UNASSALPHA else raster
 
 
-def _with_mask_if_it_is_one(raster: Raster, path: Path) -> Raster:
+def _tiff_mask(path: Path, tiff: Any, key: Any, cleanup: ExitStack) -> WindowReader | None:
+    page = mask_page(tiff, key)
+    if page is None and (sidecar := mask_sidecar(path)):
+        page = checked_series(cleanup.enter_context(tifffile.TiffFile(sidecar)))[0].keyframe
+        if (page.imagelength, page.imagewidth) != (key.imagelength, key.imagewidth):
+            raise Unreadable(f"its mask, {sidecar.name}, is of another size")
+    if page is None:
+        return None
+    windows = PageWindows(page, cleanup)
+    return lambda *box: windows.read(*box).any(axis=2)
+
+
+def _mask_of_marker(stored: WindowReader, marker: float | None) -> WindowReader | None:
+    return None if marker is None else lambda *box: (stored(*box) != marker).any(axis=2)
+
+
+def _with_alpha_if_it_is(raster: Raster, path: Path) -> Raster:
     """Decided once for a scene, so that all of its tiles have the same bands."""
     high, wide = min(_SAMPLED_SIDE, raster.height), min(_SAMPLED_SIDE, raster.width)
     corners = (
         np.outer([0.1, 0.3, 0.5, 0.7, 0.9], [raster.height - high, raster.width - wide]).astype(int).tolist()
     )
-    if looks_like_mask(np.stack([raster.window(top, left, high, wide)[..., -1] for top, left in corners])):
-        return replace(raster, has_mask=True)
+    last_band = np.stack([raster.window(top, left, high, wide)[..., -1] for top, left in corners])
+    is_evenly_faded = last_band.dtype == np.uint8 and last_band.min() == last_band.max()
+    if is_evenly_faded or not last_band.any() or looks_like_mask(last_band):
+        return replace(raster, alpha="straight")
     notify(
-        f"The last band of {path.name} is tagged as transparency but looks like a measurement, so it is kept."
+        f"The last band of {path.name} is tagged as transparency but looks like a measurement. It is kept.",
+        kind="transparency read as a band",
     )
     return raster
 
 
-def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
+def _gdal_source(path: Path, cleanup: ExitStack) -> Any:
     import rasterio
-    from rasterio.enums import ColorInterp
-    from rasterio.windows import Window
 
     cleanup.enter_context(rasterio.Env(GDAL_CACHEMAX=128))
-    cleanup.enter_context(
-        warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    )
-    source, place, palette = cleanup.enter_context(rasterio.open(path.resolve())), None, None
+    with ignoring_warnings(category=rasterio.errors.NotGeoreferencedWarning):
+        return cleanup.enter_context(rasterio.open(path.resolve()))
+
+
+def _place_by_gdal(source: Any) -> Georeference | None:
+    import rasterio
+
+    points, system_of_points = source.gcps
     if not source.transform.is_identity:
-        # GDAL knows how to spell any coordinate system as GeoTIFF keys.
-        with rasterio.MemoryFile() as memory:
-            memory.open("GTiff", 1, 1, 1, source.crs, source.transform, "uint8").close()
-            with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
-                place = Georeference.of_tags(tiff.pages.first.tags)
+        described = {"crs": source.crs, "transform": source.transform}
+    elif points:
+        described = {"crs": system_of_points or rasterio.CRS(), "gcps": points}
+    else:
+        return None
+    # GDAL knows how to spell any coordinate system as GeoTIFF keys.
+    with rasterio.MemoryFile() as memory, ignoring_warnings(category=rasterio.errors.NotGeoreferencedWarning):
+        memory.open("GTiff", 1, 1, 1, dtype="uint8", **described).close()
+        with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+            return Georeference.of_tags(tiff.pages.first.tags)
+
+
+def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
+    from rasterio.enums import ColorInterp, MaskFlags
+    from rasterio.windows import Window
+
+    source, palette = _gdal_source(path, cleanup), None
+    names = tuple(name or "" for name in source.descriptions)
+    metadata = BandMetadata(source.scales, source.offsets, names, source.nodatavals)
+    has_mask = source.mask_flag_enums[0] == [MaskFlags.per_dataset]
     if source.colorinterp[0] == ColorInterp.palette:
         palette = np.array([colour[:3] for _, colour in sorted(source.colormap(1).items())], np.uint8)
+        metadata = band_metadata(3)
+        has_mask = has_mask or source.nodata is not None
 
     def window(top: int, left: int, height: int, width: int) -> np.ndarray:
         values = np.moveaxis(source.read(window=Window(left, top, width, height)), 0, 2)
         return values if palette is None else palette[values[..., 0]]
 
-    raster = Raster(source.height, source.width, window, source.nodata if palette is None else None, place)
-    return _with_mask_if_it_is_one(raster, path) if source.colorinterp[-1] == ColorInterp.alpha else raster
+    def mask(top: int, left: int, height: int, width: int) -> np.ndarray:
+        return source.read_masks(1, window=Window(left, top, width, height)) > 0
+
+    profile = source.tags(ns="COLOR_PROFILE").get("SOURCE_ICC_PROFILE")
+    raster = Raster(
+        source.height,
+        source.width,
+        window,
+        metadata,
+        _place_by_gdal(source),
+        mask=mask if has_mask else None,
+        profile=base64.b64decode(profile) if profile else None,
+        files=tuple(filter(Path.is_file, map(Path, source.files))),
+    )
+    return _with_alpha_if_it_is(raster, path) if source.colorinterp[-1] == ColorInterp.alpha else raster

@@ -23,14 +23,6 @@ class Scene(Record):
     def tile_path(self, top: int, left: int, suffix: str) -> str:
         return f"tiles/{self.name}/{self.name}_{top:06}_{left:06}{suffix}"
 
-    def bounds(self) -> tuple[float, float, float, float] | None:
-        """Least x and y, then greatest."""
-        if self.place is None or self.place.transform is None:
-            return None
-        corners = [self.place.position(row, column) for row in (0, self.height) for column in (0, self.width)]
-        xs, ys = zip(*corners, strict=True)
-        return min(xs), min(ys), max(xs), max(ys)
-
 
 class Tiling(Record):
     size: int

@@ -1,7 +1,8 @@
 """Windows of one TIFF page, from only the strips or tiles that they touch."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import product
 from typing import IO, Any
@@ -11,15 +12,36 @@ import tifffile
 from tifffile import COMPRESSION
 
 from fewsight.data.cache import writing_cache
+from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.survey import scratch_file
 
 _LARGEST_SEGMENT = 2**26
 _BYTES_AT_ONCE = 2**22
 
 
+def series_windows(series: Any, cleanup: ExitStack) -> Callable[[int, int, int, int], np.ndarray]:
+    """Read windows of an image whose channels may each be a page."""
+    key = series.keyframe
+    count = math.prod(series.shape) // key.size
+    if len(series.pages) == count:
+        pages = [PageWindows(page, cleanup) for page in series.pages]
+    elif key.is_contiguous and key.dataoffsets[0] + count * key.nbytes <= key.parent.filehandle.size:
+        # Beyond 4 GB, ImageJ describes only the first page, and the pixels of the others follow its own.
+        pages = [PageWindows(key, cleanup, shift=number * key.nbytes) for number in range(count)]
+    else:
+        raise Unreadable("damaged or cut off (some of its channels are missing)")
+
+    def read(*box: int) -> np.ndarray:
+        parts = [page.read(*box) for page in pages]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
+
+    return read
+
+
 class PageWindows:
-    def __init__(self, page: Any, cleanup: ExitStack) -> None:
-        self.page, self.key, self.cleanup = page, page.keyframe, cleanup
+    def __init__(self, page: Any, cleanup: ExitStack, shift: int = 0) -> None:
+        """``shift`` is how many bytes after the page's own pixels those to be read lie."""
+        self.page, self.key, self.cleanup, self.shift = page, page.keyframe, cleanup, shift
         key = self.key
         self.planes, _, self.height, self.width, self.samples = key.shaped
         self.rows = key.tilelength if key.is_tiled else min(key.rowsperstrip or self.height, self.height)
@@ -54,7 +76,7 @@ class PageWindows:
     def _lines(self, index: int, first: int, last: int) -> Iterator[np.ndarray]:
         """Rows ``first`` to ``last`` of a segment, each piece as [rows, columns, samples]."""
         key, handle = self.key, self.page.parent.filehandle
-        offset, length = self.page.dataoffsets[index], self.page.databytecounts[index]
+        offset, length = self.page.dataoffsets[index] + self.shift, self.page.databytecounts[index]
         if not length:
             yield np.full((last - first, self.columns, self.samples), key.nodata, key.dtype)
         elif not self._is_giant:
