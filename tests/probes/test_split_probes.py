@@ -124,13 +124,13 @@ def test_a_hold_out_is_stratified():
 
 def test_label_subsets_are_stratified_nested_and_differ_by_draw():
     labels = np.repeat([0, 1, 2], [100, 29, 2])
-    small, large = (label_subset(labels, fraction, 0) for fraction in (0.1, 0.29))
+    small, large = (label_subset(labels, np.arange(131), fraction, 0) for fraction in (0.1, 0.29))
     assert np.bincount(labels[small]).tolist() == [10, 2, 1] and np.bincount(labels[large]).tolist() == [
         29,
         8,
         1,
     ]
-    assert set(small) < set(large) and set(small) != set(label_subset(labels, 0.1, 0, draw=1))
+    assert set(small) < set(large) and set(small) != set(label_subset(labels, np.arange(131), 0.1, 0, draw=1))
 
 
 def test_effective_rank_counts_equal_directions():

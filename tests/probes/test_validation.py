@@ -35,8 +35,12 @@ def test_copies_in_a_group_do_not_count_as_evidence():
 
 def test_cross_validation_is_at_chance_on_grouped_noise():
     rng, units = np.random.default_rng(0), np.arange(60).repeat(4)
-    found = cross_validated_probe(rng.normal(size=(60, 80))[units], units % 2, units, 2, seed=0)
-    assert found.accuracy.low < 0.5 < found.accuracy.high
+    found = [
+        cross_validated_probe(rng.normal(size=(60, 80))[units], units % 2, units, 2, seed).accuracy
+        for seed in range(20)
+    ]
+    assert abs(np.mean([each.value for each in found]) - 0.5) < 0.05
+    assert sum(each.low < 0.5 < each.high for each in found) >= 16
 
 
 def test_two_labels_spread_along_two_moons():

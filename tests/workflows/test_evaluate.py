@@ -103,9 +103,12 @@ def test_embed_writes_features_that_evaluate_scores_alike(class_folders, cli, tm
     written = cli("embed", class_folders, "--encoder", "random", "--out", tmp_path / "f.npz", "--json").json
     with np.load(tmp_path / "f.npz", allow_pickle=False) as stored:
         assert stored["features"].shape == (36, written["width"]) and stored["labels"][0] == "ash"
-    assert [(row.encoder, row.n, row.value) for row in fewsight.evaluate(tmp_path / "f.npz").results] == [
-        ("features", 6, 1)
-    ] * 2
+    direct = fewsight.evaluate(class_folders, "random").results[:2]
+    stored = fewsight.evaluate(tmp_path / "f.npz").results
+    assert [(row.encoder, row.n, row.value) for row in stored] == [
+        ("features", 6, row.value) for row in direct
+    ]
+    assert stored[1].value == 1
 
 
 def test_a_validation_split_tunes_and_is_not_scored(tmp_path):

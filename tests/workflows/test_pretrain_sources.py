@@ -46,7 +46,7 @@ def test_training_that_does_harm_says_so_and_the_start_is_kept(tmp_path):
         write_class_folders(tmp_path / "data", per_class=67, side=32),
         save_released(tmp_path / "s", "dinov2"),
     )
-    ruinous = heads("dino") | {"optim.lr": 30.0, "optim.backbone_lr_scale": 1.0, "optim.layer_decay": 1.0}
+    ruinous = heads("dino") | {"optim.lr": 300.0, "optim.backbone_lr_scale": 1.0, "optim.layer_decay": 1.0}
     result = fewsight.pretrain(data, tmp_path / "out", init=source, budget="8steps", settings=ruinous)
     assert any("keeps the weights of --init" in notice for notice in result.notices)
     assert result.summary.startswith("The stored encoder is the start")

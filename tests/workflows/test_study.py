@@ -11,12 +11,14 @@ from scipy import stats
 
 import fewsight
 from fewsight.core.study_record import StudyLayout, read_study_rows
+from fewsight.data.views import View
+from fewsight.methods.dino import Dino
+from fewsight.nn.build import backbone_type
 from fewsight.reporting.table_files import latex_table, markdown_table
 from fewsight.reporting.tables import TextTable
 from fewsight.stats.scaling_laws import LAWS
 from fewsight.train.step import Trainer
 from fewsight.workflows.scaling_runs import open_table, read_runs
-from fewsight.workflows.studying import planning
 from tests.pictures import write_class_folders, write_vtab_task
 from tests.studies import write_study
 
@@ -156,8 +158,10 @@ def test_a_grown_grid_runs_only_new_cells_and_a_change_makes_cells_stale(home, m
 
     assert reasons("axes.subset = [12]\noptim.lr = 0.5") == {("stale", "its settings changed")}
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "code_version", lambda _: "edited")
-        assert reasons("axes.subset = [12]") == {("stale", "its method's code changed")}
+        for part in (Dino, View, backbone_type("conv")):
+            patch.setattr(part, "version", part.version + 1)
+            assert reasons("axes.subset = [12]") == {("stale", "its method's code changed")}
+            patch.undo()
     (home / "images/ash/000.png").unlink()
     assert reasons("axes.subset = [12]") == {("stale", "its data changed")}
     assert run(home, "axes.subset = [12]", keep_stale=True).ran == 0 and rows_of(home / "out", status="stale")

@@ -24,7 +24,7 @@ MARKUP = "<img src=x onerror=alert(1)>$_$"
 def finished(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     data = write_class_folders(
-        root / "my data", ("ash", "=beech", MARKUP) if sys.platform != "win32" else "abc"
+        root / "my data", ("ash", "=beech", MARKUP) if sys.platform != "win32" else "abc", seed=1
     )
     return data, fewsight.run(data, root / "out", budget="20steps", settings=TINY)
 
@@ -57,7 +57,8 @@ def test_held_out_images_are_never_trained_on_and_evaluate_finds_the_same_ones(f
     assert [row.value for row in again.results[:4]] == [row.value for row in result.results[1:5]]
     assert not any("Leak" in notice for notice in again.notices)
     other_split = fewsight.evaluate(data, result.out, seed=5)
-    assert "leak: trained on" in other_split.results[0].note
+    assert [row.value for row in other_split.results[:2]] == [row.value for row in again.results[:2]]
+    assert any("Only the others can be held out" in notice for notice in other_split.notices)
 
 
 def test_the_report_is_self_contained_escaped_and_redrawn_without_the_data(finished, tmp_path):

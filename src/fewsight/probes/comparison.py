@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.core.messages import progress
 from fewsight.core.seeds import derive_seed
+from fewsight.data import splits_0_1
 from fewsight.probes.cross_validation import CrossValidation, Representation
 from fewsight.probes.folds import Scheme, folds_of, units_per_class
 from fewsight.probes.probe_settings import LINEAR_PROBES, PROBES, ProbeSettings
@@ -50,17 +51,22 @@ class Comparison:
 
     def trials(self, encoders: Mapping[str, Representation], permutations: Mapping[str, int]) -> list[Trial]:
         """``permutations`` names the probes, with the number of shuffles for each; 0 is no test."""
-        task, strata = self.task, None if self.scheme.leaves_one_out else self.scheme.assignments[0]
-        shuffles = permutation.shuffled_labels(
-            task.labels, task.units, max(permutations.values()), task.seed, strata
-        )
+        shuffles = self._shuffles(max(permutations.values()))
         trials = []
         for name, representation in encoders.items():
             for probe, count in permutations.items():
-                trial = self._scored(name, CrossValidation(probe, representation, task, self.settings))
+                trial = self._scored(name, CrossValidation(probe, representation, self.task, self.settings))
                 test = self._tested_at_once if probe in LINEAR_PROBES else self._tested_in_turn
                 trials.append(test(trial, shuffles[:count]) if count else trial)
         return _adjusted(trials)
+
+    def _shuffles(self, count: int) -> np.ndarray:
+        """Return [count, n] shuffled labels, drawn unit by unit so that the order of the rows has no say."""
+        task = self.task
+        rows = np.arange(len(task.units)) if splits_0_1.in_force() else np.argsort(task.units, kind="stable")
+        strata = None if self.scheme.leaves_one_out else self.scheme.assignments[0][rows]
+        shuffles = permutation.shuffled_labels(task.labels[rows], task.units[rows], count, task.seed, strata)
+        return shuffles[:, np.argsort(rows)]
 
     def _scored(self, encoder: str, validation: CrossValidation) -> Trial:
         scores = np.stack([validation.scores(folds_of(assignment)) for assignment in self.scheme.assignments])

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.core.seeds import numpy_generator
+from fewsight.data import splits_0_1
+from fewsight.data.ranking import seeded_order
 
 
 class Fold(NamedTuple):
@@ -32,18 +33,44 @@ def units_per_class(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     return (unit_table(labels, units) > 0).sum(0)
 
 
+def unit_strata(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Return [units] a number for each unit's commonest label.
+
+    Units in which labels tie form a stratum of their own, as picking one would go by the classes' names.
+    """
+    table = unit_table(labels, units)
+    strata = table.argmax(axis=1)
+    is_commonest = table == table.max(axis=1, keepdims=True)
+    is_tied = is_commonest.sum(axis=1) > 1
+    if is_tied.any():
+        ties = np.unique(is_commonest[is_tied], axis=0, return_inverse=True)[1]
+        strata[is_tied] = table.shape[1] + ties.ravel()
+    return strata
+
+
 def stratified_assignment(
     labels: np.ndarray, units: np.ndarray, folds: int, seed: int, repeat: int = 0
 ) -> np.ndarray:
-    """[n] fold numbers. The units of each class are shuffled and dealt round like cards.
+    """Return [n] fold numbers that spread each class's units evenly.
 
-    Nothing but a unit's commonest label is looked at, which is what makes labels exchangeable within
-    a fold, and so the permutation test exact.
+    Nothing but a unit's commonest label and its seeded rank is looked at. That makes labels exchangeable
+    within a fold, and so the permutation test exact.
     """
-    commonest = unit_table(labels, units).argmax(1)
-    order = numpy_generator(seed, "folds", repeat).permutation(len(commonest))
-    order = order[np.argsort(commonest[order], kind="stable")]
-    return (np.argsort(order) % folds)[np.unique(units, return_inverse=True)[1]]
+    keys, ids = np.unique(units, return_inverse=True)
+    order = seeded_order(keys, seed, "folds", repeat)
+    if splits_0_1.in_force():
+        return splits_0_1.dealt_folds(unit_table(labels, units).argmax(axis=1), order, folds)[ids]
+    strata = unit_strata(labels, units)[order]
+    assignment = np.zeros(len(keys), dtype=np.int64)
+    dealt = 0
+    # The strata take their turns by their first units, and not by their names.
+    for stratum in dict.fromkeys(strata.tolist()):
+        members = order[strata == stratum]
+        # Dealing round like cards keeps the folds level. Sorting the deal gives each fold a run of
+        # neighbouring ranks, so that a new unit moves only those at the ends of the runs.
+        assignment[members] = np.sort((dealt + np.arange(len(members))) % folds)
+        dealt += len(members)
+    return assignment[ids]
 
 
 @dataclass(frozen=True)

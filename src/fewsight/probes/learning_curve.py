@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewsight.core.seeds import numpy_generator
+from fewsight.data.ranking import seeded_order
 from fewsight.probes.cross_validation import CrossValidation
-from fewsight.probes.folds import Fold, Scheme, folds_of, unit_table
+from fewsight.probes.folds import Fold, Scheme, folds_of, unit_strata
 from fewsight.probes.task import Task
 from fewsight.stats.score_intervals import Estimate
 
@@ -41,15 +41,10 @@ def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
 def _thinned_folds(task: Task, assignment: np.ndarray, share: float, repeat: int) -> list[Fold]:
     folds = []
     for number, (train, test) in enumerate(folds_of(assignment)):
-        generator = numpy_generator(task.seed, "curve", repeat, number)
-        folds.append(Fold(_thinned(train, task.labels, task.units, share, generator), test))
+        keys, ids = np.unique(task.units[train], return_inverse=True)
+        strata = unit_strata(task.labels[train], ids)
+        order = seeded_order(keys, task.seed, "curve", repeat, number)
+        by_stratum = (order[strata[order] == stratum] for stratum in np.unique(strata))
+        kept = np.concatenate([members[: max(1, round(share * len(members)))] for members in by_stratum])
+        folds.append(Fold(train[np.isin(ids, kept)], test))
     return folds
-
-
-def _thinned(
-    train: np.ndarray, labels: np.ndarray, units: np.ndarray, share: float, generator: np.random.Generator
-) -> np.ndarray:
-    names, commonest = np.unique(units[train]), unit_table(labels[train], units[train]).argmax(1)
-    by_class = (generator.permutation(names[commonest == label]) for label in np.unique(commonest))
-    kept = np.concatenate([members[: max(1, round(share * len(members)))] for members in by_class])
-    return train[np.isin(units[train], kept)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
+from fewsight.data import splits_0_1
 from fewsight.probes.splits import hold_out
 
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
@@ -113,6 +114,8 @@ def fit_linear(
             penalty = 1 / len(labels)
         else:
             kept = np.flatnonzero(~held)
+            if len(kept) > _MOST_TO_TUNE and not splits_0_1.in_force():
+                kept = kept[np.argsort(units[kept], kind="stable")]
             kept = kept[:: -(-len(kept) // _MOST_TO_TUNE)]
             penalty = choose_penalty(features[kept], labels[kept], classes, features[held], labels[held])
     return _Problem(features, labels, classes).solve(penalty, tolerance=1e-6)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fewsight.core.devices import on_device_or_cpu
 from fewsight.core.messages import notify
 from fewsight.probes.attentive import attentive_logits
 from fewsight.probes.knn import knn_labels, knn_scores
@@ -55,7 +56,10 @@ class Prediction(NamedTuple):
 def knn(task: Task) -> Prediction:
     k = min(task.config.k, len(task.labels))
     if k < task.config.k:
-        notify(f"kNN uses k = {k} in place of {task.config.k}, as only {k} labelled images can vote.")
+        notify(
+            f"kNN uses k = {k} in place of {task.config.k}, as only {k} labelled images can vote.",
+            kind="kNN used fewer neighbours than asked for",
+        )
     scores = knn_scores(task.features, task.labels, task.queries, task.classes, k, task.config.temperature)
     return Prediction(scores.argmax(axis=1), f"k = {k}")
 
@@ -98,9 +102,10 @@ def _at_best_rate(
     """Choose the rate on validation rows, train on all training rows, and predict at the last epoch."""
 
     def predict(part: Task, tried: tuple[float, ...]) -> np.ndarray:
-        settings = (task.classes, tried, epochs, task.config.batch_size, task.seed, task.device)
+        settings = (task.classes, tried, epochs, task.config.batch_size, task.seed)
         features_at = part.cropped or (lambda _: part.features)
-        return probe(features_at, part.labels, part.queries, *settings).argmax(axis=-1)
+        fit = partial(probe, features_at, part.labels, part.queries, *settings)
+        return on_device_or_cpu(fit, task.device, "the probe").argmax(axis=-1)
 
     rate, note = rates[len(rates) // 2], ""
     if len(rates) > 1:

@@ -11,7 +11,6 @@ from scipy import special
 from fewsight.probes.calibration import fit_sharpness
 from fewsight.probes.folds import folds_of, stratified_assignment
 from fewsight.probes.linear import fit_linear
-from fewsight.probes.splits import label_subset
 from fewsight.stats.intervals import Interval, accuracy_interval, paired_difference
 
 _FOLDS, _LEVEL = 5, 0.05
@@ -75,12 +74,17 @@ def cross_validated(
 
 
 def cross_validated_probe(
-    features: np.ndarray, labels: np.ndarray, units: np.ndarray, classes: int, seed: int, share: float = 1.0
+    features: np.ndarray,
+    labels: np.ndarray,
+    units: np.ndarray,
+    classes: int,
+    seed: int,
+    thinned: Callable[[np.ndarray], np.ndarray] = lambda rows: rows,
 ) -> Standing:
-    """A logistic probe, which in each fold learns from ``share`` of the labels."""
+    """Score a logistic probe, which in each fold learns from ``thinned(training rows)``."""
 
     def predict(train: np.ndarray, held: np.ndarray) -> np.ndarray:
-        train = train[label_subset(labels[train], share, seed)]
+        train = thinned(train)
         # Tuning the penalty within each fold would mostly fit noise.
         model = fit_linear(features[train], labels[train], classes, units[train], seed, 1 / len(train))
         return model.logits(features[held])

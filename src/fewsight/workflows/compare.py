@@ -5,16 +5,17 @@ lists where it departs from the paper.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fewsight.core.config import Overrides, build_config
+from fewsight.core.config import Overrides, build_config, identity
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.results import ResultRow
-from fewsight.core.run_folder import check_claimable, claim
+from fewsight.core.run_folder import check_claimable, claim, format_of
+from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.feature_set import FeatureSet
@@ -30,7 +31,7 @@ from fewsight.workflows.compare_encoders import (
     encoder_specs,
     given_features,
 )
-from fewsight.workflows.compare_inputs import labelled_training_part, task_for
+from fewsight.workflows.compare_inputs import fairly_scorable, labelled_training_part, task_for
 from fewsight.workflows.compare_rows import LEVEL, RowMaker, judge
 from fewsight.workflows.compare_settings import CompareSettings, chosen_probes
 
@@ -63,20 +64,24 @@ def compare(
     probes, specs = chosen_probes(probe), encoder_specs(encoder)
     if out is not None:
         check_claimable(out, "compare")
-    with collect_notices() as notices:
-        items = labelled_training_part(load_data(data))
+    with collect_notices() as notices, ExitStack() as stack:
+        loaded = load_data(data)
+        given = labelled_training_part(loaded)
+        items = fairly_scorable(given, loaded, specs)
+        is_old = out is not None and format_of(out) == 1 and splits_0_1.is_sound_for(items)
+        stack.enter_context(splits_0_1.applied(is_old))
         task = task_for(items, seed, order)
-        counts = config.permutations(task, probes, permutations)
+        counts = config.permutations(len(given), probes, permutations)
         loader = EncoderLoader(items, seed, device, parse_bands(bands))
         embedded, with_noise = _embed(loader, specs)
         request = {
-            "data": items.fingerprint(),
+            "data": given.fingerprint(),
             "encoders": specs,
             "permutations": counts,
             "order": None if task.grades is None else task.grades.tolist(),
             "bands": loader.bands,
             "seed": seed,
-            "settings": config.model_dump(),
+            "settings": identity(config),
         }
         with nullcontext() if out is None else claim(out, "compare", request) as folder:
             comparison = Comparison(task, config.scheme(task), config)
@@ -133,7 +138,10 @@ def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded]
         )
     for name, each in embedded.items():
         if not np.ptp(each.representation.features, axis=0).any():
-            notify(f"{name} gives every image the same features, so its scores say nothing about the images.")
+            notify(
+                f"{name} gives every image the same features, so its scores say nothing about the images.",
+                kind="an encoder gives every image the same features",
+            )
     return embedded, "gaussian" in specs or not (specs or isinstance(data, FeatureSet))
 
 
@@ -143,7 +151,8 @@ def _notify_of_floors(floors: Mapping[str, float], counts: Mapping[str, int]) ->
             needed = int(floor * (1 + counts[probe]) / LEVEL + 1e-6)
             notify(
                 f"With {counts[probe]:,} permutations, the {probe} probe's adjusted p cannot go below "
-                f"{min(floor, 1):.2g}. It takes --permutations {needed} or more to pass {LEVEL}."
+                f"{min(floor, 1):.2g}. It takes --permutations {needed} or more to pass {LEVEL}.",
+                kind="too few permutations for a finding",
             )
 
 

@@ -23,6 +23,7 @@ from fewsight.reporting.compare_report import draw
 from fewsight.reporting.stored import store_picture, write_record
 from fewsight.stats.metrics import roc_curve
 from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderLoader, EncoderRecipe
+from fewsight.workflows.ground_size import record_ground
 
 _DOUBTS = 7
 
@@ -43,6 +44,7 @@ class CompareOutput:
         if winner is not None:
             classifier = self._classifier(winner)
             classifier.save(self.folder)
+            record_ground(self.folder, self.loader.data)
             caution = None
             if result.verdict != "signal":
                 caution = "`compare` did not show that this classifier beats luck."

@@ -26,27 +26,27 @@ class CompareSettings(ProbeSettings):
             return Scheme.leave_one_out(task.units)
         folds = self.folds if isinstance(self.folds, int) else 5
         return Scheme.stratified(
-            task.labels, task.units, folds, self.repeats or _by_size(task, 5, 3, 1), task.seed
+            task.labels, task.units, folds, self.repeats or _by_size(len(task.labels), 5, 3, 1), task.seed
         )
 
-    def permutations(self, task: Task, probes: Sequence[str], asked: int | None) -> dict[str, int]:
+    def permutations(self, images: int, probes: Sequence[str], asked: int | None) -> dict[str, int]:
         """For each probe."""
         if asked is not None and not 0 <= asked <= _MOST_PERMUTATIONS:
             raise FewsightError(
                 f"--permutations cannot be {asked}. Give a number from 0 to {_MOST_PERMUTATIONS:,}."
             )
-        linear = _by_size(task, 1000, 199, 99) if asked is None else asked
+        linear = _by_size(images, 1000, 199, 99) if asked is None else asked
         trees = next(count for count in (self.tree_permutations, asked, 99) if count is not None)
         return {probe: linear if probe in LINEAR_PROBES else trees for probe in probes}
 
     def draws(self, task: Task, probe: str) -> int:
-        return self.gaussian_draws or _by_size(task, 50 if probe in LINEAR_PROBES else 20, 20, 10)
+        return self.gaussian_draws or _by_size(len(task.labels), 50 if probe in LINEAR_PROBES else 20, 20, 10)
 
 
-def _by_size(task: Task, small: int, medium: int, large: int) -> int:
-    if len(task.labels) <= _SMALL:
+def _by_size(images: int, small: int, medium: int, large: int) -> int:
+    if images <= _SMALL:
         return small
-    return medium if len(task.labels) <= _MEDIUM else large
+    return medium if images <= _MEDIUM else large
 
 
 def chosen_probes(probe: str | Sequence[str] | None) -> list[str]:

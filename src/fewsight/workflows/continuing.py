@@ -12,6 +12,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST
 from fewsight.data.image_set import ImageSet
+from fewsight.data.ranking import unit_keys
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
@@ -101,9 +102,12 @@ def better_of(
     bank, held, count = split.bank, split.validation, len(split.classes)
     if not len(bank) or (used_labels and not len(held)):
         why = "every label was trained on" if len(bank) else "there are no labels"
-        notify(f"The trained weights are kept without a check against those of --init, because {why}.")
+        notify(
+            f"The trained weights are kept without a check against those of --init, because {why}.",
+            kind="the trained weights were not checked against the start",
+        )
         return trained
-    labels, units = bank.codes(split.classes), bank.units()
+    labels, units = bank.codes(split.classes), unit_keys(bank)
 
     def standing(encoder: NetworkEncoder) -> Standing:
         known = features(encoder, bank)
@@ -119,7 +123,8 @@ def better_of(
         outcome = "worse, so the folder keeps the weights of --init. The trained ones are in its checkpoint."
     notify(
         f"On {len(before.truth)} held-out training labels, accuracy went from {before.accuracy.value:.1%} to "
-        f"{after.accuracy.value:.1%} and the probabilities got {outcome}"
+        f"{after.accuracy.value:.1%} and the probabilities got {outcome}",
+        kind="the trained weights were checked against the start",
     )
     return start if is_worse else trained
 

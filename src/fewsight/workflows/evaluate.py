@@ -12,7 +12,7 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_data
+from fewsight.data.loading import Data, load_together
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.catalogue import Suite
@@ -25,6 +25,7 @@ from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings, untrained_backbone
 from fewsight.workflows.scoring import Scorer, checked_fractions, checked_protocols
+from fewsight.workflows.seen_images import seen_by, was_seen
 from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.suite_tasks import suite_at, task_split
 
@@ -85,10 +86,13 @@ class _Evaluation:
     def on_data(self, data: Data, test: Data | None) -> ScoredResult:
         fraction = probe_settings(self.request).test_fraction
         resolve_device(self.device)
-        loaded, loaded_test = load_data(data), None if test is None else load_data(test)
+        loaded, loaded_test = load_together(data, test)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        split = split_data(loaded, None, loaded_test, fraction, self.seed)
+        seen = seen_by(self.specs if isinstance(loaded, ImageSet) else [])
+        split = split_data(loaded, None, loaded_test, fraction, self.seed, seen)
+        if not len(split.test) and (split.withdrawn or was_seen(loaded, seen).any()):
+            raise self._nothing_unseen(split)
         if not len(split.test):
             raise FewsightError(
                 f"{loaded.name} has too few labels to score: that takes two classes, one of them with two "
@@ -98,15 +102,18 @@ class _Evaluation:
 
     def on_suite(self, suite: Suite, root: Path, may_download: bool) -> ScoredResult:
         scored, skipped = {}, []
+        seen = seen_by(self.specs)
         for task in suite.tasks:
             try:
                 if may_download and finding.task_folder(task, root) is None:
                     finding.download(task, root)
-                split = task_split(task, root)
+                split = task_split(task, root).without_seen(seen)
+                if not len(split.test):
+                    raise self._nothing_unseen(split)
             except MachineFault:
                 raise
             except FewsightError as error:
-                notify(f"Not scored: {error}")
+                notify(f"Not scored: {error}", kind="a task of the suite was not scored")
                 skipped.append(Skipped(path=task.name, reason=str(error)))
                 continue
             scored[task.name] = self._on_split(split)
@@ -128,6 +135,16 @@ class _Evaluation:
             skipped=[*skipped, *(skip for each in scored.values() for skip in each.skipped)],
         )
 
+    def _nothing_unseen(self, split: Split[Any]) -> FewsightError:
+        trained = [
+            spec for spec in self.specs if any(was_seen(each, seen_by([spec])).any() for each in split.given)
+        ]
+        return FewsightError(
+            f"{' and '.join(trained)} trained on every image of {split.pool.name} that could be scored, or "
+            "on its copies or group mates, so any score would be a leak. Give new images with --test. If "
+            "training used no labels, fewsight compare can cross-validate on these images."
+        )
+
     def _on_split(self, split: Split[Any]) -> ScoredResult:
         config, where = probe_settings(self.request), resolve_device(self.device)
         protocols, fractions = self.protocols, self.fractions
@@ -145,7 +162,10 @@ class _Evaluation:
             encoders = [*_load_all(self.specs, options | {"backbone": backbone})]
             controls = [] if "pixels" in self.specs else [PixelEncoder(scaling)]
         elif self.specs:
-            notify(f"{split.pool.name} already holds features, so --encoder is not used.")
+            notify(
+                f"{split.pool.name} already holds features, so --encoder is not used.",
+                kind="no encoder was used, as the data are features",
+            )
         _refuse_unfit(encoders, protocols, config.crops)
 
         scored = [scorer.score(each, protocols, fractions) for each in encoders]
@@ -196,7 +216,7 @@ def _load_all(specs: list[str], options: dict[str, Any]) -> list[Encoder]:
     if not encoders:
         raise FewsightError("\n".join(str(error) for _, error in failures))
     for spec, failure in failures:
-        notify(f"{spec} is left out. {failure}")
+        notify(f"{spec} is left out. {failure}", kind="an encoder was left out")
     return encoders
 
 

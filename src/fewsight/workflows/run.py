@@ -18,12 +18,15 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.numbers import parse_count
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import check_available, claim, format_of
 from fewsight.core.run_result import RunResult
+from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, concatenate, load_images
+from fewsight.data.loading import Data, concatenate, load_images_together
+from fewsight.data.ranking import unit_keys
 from fewsight.data.scaling import PixelScaling
+from fewsight.data.wording import counted, examples
 from fewsight.methods.registry import parse_method
 from fewsight.probes.splits import hold_out
 from fewsight.reporting import training_report
@@ -31,15 +34,16 @@ from fewsight.workflows.autopilot import policy
 from fewsight.workflows.autopilot.challengers import Stable, names_a_method, read_wishes
 from fewsight.workflows.autopilot.closing import Closing, drop_checkpoints
 from fewsight.workflows.autopilot.entries import Judge
-from fewsight.workflows.autopilot.journal import Journal, recorded_entries
+from fewsight.workflows.autopilot.journal import OLD_SPLIT, Journal, has_old_split, recorded_entries
 from fewsight.workflows.autopilot.machine import measured_flops
 from fewsight.workflows.autopilot.offers import Shelf
 from fewsight.workflows.autopilot.pilot import Pilot
 from fewsight.workflows.autopilot.thinning import thinned
 from fewsight.workflows.compare_encoders import encoder_specs
+from fewsight.workflows.leaks import apart_from
 from fewsight.workflows.resolving import probe_settings
 from fewsight.workflows.sizing import NOMINAL_SECONDS, bank_limit, nominal_flops
-from fewsight.workflows.splitting import Split, apart_from, split_data
+from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.training_job import another_folder, notify_of_overrun
 
 _FEWEST_TO_VALIDATE_ON = 100
@@ -99,6 +103,11 @@ class _Run:
     settings: Overrides
 
     def execute(self) -> RunResult:
+        is_replay_of_old = self.replay is not None and has_old_split(self.replay)
+        with splits_0_1.applied(format_of(self.out) == 1 or is_replay_of_old):
+            return self._execute()
+
+    def _execute(self) -> RunResult:
         with command_clock() as elapsed, collect_notices() as notices:
             wishes = read_wishes(self.recipe, self.budget, parse_overrides(self.settings))
             limit = math.inf if self.max_params is None else parse_count("max-params", self.max_params)
@@ -106,14 +115,17 @@ class _Run:
             bands, device = parse_bands(self.bands), resolve_device(self.device)
             check_available(self.out, "run")
             given = {name: getattr(self, name) for name in ("data", "labelled", "test")}
-            sets = {name: load_images(each) for name, each in given.items() if each is not None}
+            # A folder of 0.1.0 resumes as it began, with or without labels.
+            loaded = load_images_together(*given.values(), must_use_labels=not splits_0_1.in_force())
+            sets = {name: images for name, images in zip(given, loaded, strict=True) if images is not None}
             probes = probe_settings(wishes)
             split = split_data(
                 sets["data"], sets.get("labelled"), sets.get("test"), probes.test_fraction, self.seed
             )
+            _refuse_unusable_labels(split, has_labelled=self.labelled is not None)
             judge, pool = _judge_and_pool(split, self.seed)
             shelf = Shelf(PixelScaling.fit(pool), bands, device)
-            pool, near_duplicates, left_out = thinned(pool, shelf.scaling)
+            pool, near_duplicates, left_out = thinned(pool)
             stable = Stable(
                 wishes, pool, judge.labelled, split.classes, bool(len(judge.validation)),
                 shelf.scaling, limit, self.seed, device, shelf.load,
@@ -136,7 +148,10 @@ class _Run:
                 else:
                     keep_freed_memory()
                     journal = Journal(folder.path, elapsed, replayed)
-                    situation = _situation(stable, judge, len(split.test), journal)
+                    if splits_0_1.in_force():
+                        journal.recall(OLD_SPLIT, lambda: True)
+                    # A plan that was begun counted on the test images that have since been withdrawn.
+                    situation = _situation(stable, judge, len(split.test) + split.withdrawn, journal)
                     situation = replace(situation, has_recipe=self._has_recipe)
                     offers = shelf.offers(names, journal)
                     pilot = Pilot(situation, wishes.budget, offers, judge, stable, journal, folder.path)
@@ -167,7 +182,10 @@ class _Run:
                 "--encoder names outside weights, which a run from scratch cannot use. Drop one."
             )
         if is_fixed and not self.from_scratch:
-            notify("A recipe or method was given, so the run is from scratch.")
+            notify(
+                "A recipe or method was given, so the run is from scratch.",
+                kind="a recipe was given, so the run is from scratch",
+            )
         return [] if self.from_scratch or is_fixed else encoder_specs(self.encoder) or list(policy.RELEASED)
 
     def _commands(self, folder: Path) -> dict[str, str]:
@@ -183,15 +201,28 @@ class _Run:
         }
 
 
+def _refuse_unusable_labels(split: Split[ImageSet], has_labelled: bool) -> None:
+    """Stop a run that was given classes and would end without a classifier."""
+    given = sorted({name for images in split.given for name in images.classes})
+    if split.classes or splits_0_1.in_force() or (len(given) < 2 and not has_labelled):
+        return
+    raise FewsightError(
+        f"No classifier can be fitted: the data have {counted(len(given), 'class', 'classes')} "
+        f"({examples(given)}), but fewer than two have labelled training images. Put labelled images of "
+        "two or more classes in the training split, or give them with --labelled. To train an encoder "
+        "alone, use fewsight pretrain."
+    )
+
+
 def _judge_and_pool(split: Split[ImageSet], seed: int) -> tuple[Judge, ImageSet]:
     """Labels are set aside for validation only if there are enough; the pool then loses those images."""
     bank, validation, pool = split.bank, split.validation, split.pool
     if 0 < len(validation) < _FEWEST_TO_VALIDATE_ON:
         bank, validation = concatenate([bank, validation]), validation.subset([])
     if not len(validation) and (size := policy.validation_size(len(bank))):
-        held = hold_out(bank.codes(split.classes), bank.units(), size / len(bank), seed)
+        held = hold_out(bank.codes(split.classes), unit_keys(bank), size / len(bank), seed)
         bank, validation = bank.subset(np.flatnonzero(~held)), bank.subset(np.flatnonzero(held))
-        (pool,) = apart_from([pool], validation, is_leak=False)
+        (pool,) = apart_from([pool], validation)
     return Judge(bank, validation, split.classes, seed), _with_labels_of(bank, pool)
 
 

@@ -12,7 +12,7 @@ from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import notify
 from fewsight.core.results import Difference, ResultRow
-from fewsight.data.wording import counted
+from fewsight.data.ranking import unit_keys
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.probes.protocols import PROTOCOLS, Prediction, Task, validated_ks
@@ -54,7 +54,7 @@ def checked_fractions(fractions: float | Iterable[float] | None) -> list[float]:
 class Scorer:
     def __init__(self, split: Split[Any], config: ProbeConfig, seed: int, device: torch.device) -> None:
         self.split, self.config, self.seed, self.device = split, config, seed, device
-        self.labels, self.units = split.bank.codes(split.classes), split.bank.units()
+        self.labels, self.units = split.bank.codes(split.classes), unit_keys(split.bank)
         self.truth, self.test_units = split.test.codes(split.classes), split.test.units()
 
     def score(
@@ -77,7 +77,7 @@ class Scorer:
         found = [self._predict(name, protocol, task, fraction, draw) for draw in range(draws)]
         note = found[0].note if draws == 1 else f"mean of {draws} label draws"
         predicted = np.stack([prediction.labels for prediction in found])
-        return Trial(name, protocol, predicted, note + self._leak(encoder), fraction)
+        return Trial(name, protocol, predicted, note, fraction)
 
     def validation_accuracy(self, encoder: Encoder | None, protocol: str, task: Task) -> float | None:
         """Of a probe that is fitted without the validation rows. It reads nothing of the test split."""
@@ -89,12 +89,16 @@ class Scorer:
     def _choose_k(self, name: str, task: Task) -> None:
         accuracies, k = validated_ks(_fair_to_control(name, task)), self.config.k
         if accuracies is None:
-            notify(f"{self.split.bank.name} has too few labels to choose k by, so it stays {k}.")
+            notify(
+                f"{self.split.bank.name} has too few labels to choose k by, so it stays {k}.",
+                kind="too few labels to choose k",
+            )
         else:
             k = self.config.k_choices[accuracies.argmax()]
             notify(
                 f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, "
-                "and is kept for all."
+                "and is kept for all.",
+                kind="k was chosen on validation data",
             )
         self.config = self.config.model_copy(update={"k": k, "k_choices": ()})
 
@@ -109,11 +113,8 @@ class Scorer:
         task = Task(
             bank, self.labels, self.units, queries, len(split.classes), config, self.seed, self.device
         )
-        if (
-            split.tuning_paths
-            and (marked := np.array([path in split.tuning_paths for path in split.bank.paths])).any()
-        ):
-            task = replace(task, tuned_on=marked)
+        if (tuning := split.tuning_rows()).any():
+            task = replace(task, tuned_on=tuning)
         if len(split.validation):
             validation = read(encoder, split.validation, reads), split.validation.codes(split.classes)
             task = replace(task, validation=validation)
@@ -124,9 +125,13 @@ class Scorer:
 
     def _predict(self, name: str, protocol: str, task: Task, fraction: float, draw: int) -> Prediction:
         if fraction < 1:
-            rows, cropped = label_subset(self.labels, fraction, self.seed, draw), task.cropped
+            rows = label_subset(self.labels, self.split.bank.digests, fraction, self.seed, draw)
+            cropped = task.cropped
             if (np.bincount(self.labels) * fraction < 1 - 1e-9).any():
-                notify(f"At label fraction {fraction:g}, classes that would get no image keep one.")
+                notify(
+                    f"At label fraction {fraction:g}, classes that would get no image keep one.",
+                    kind="small classes kept one label at a low label fraction",
+                )
             # A validation split holds further labels, which a few-label score must not lean on.
             task = replace(
                 task,
@@ -138,17 +143,6 @@ class Scorer:
                 cropped=cropped and (lambda epoch: cropped(epoch)[rows]),
             )
         return PROTOCOLS[protocol].predict(_fair_to_control(name, task))
-
-    def _leak(self, encoder: Encoder | None) -> str:
-        if not isinstance(encoder, NetworkEncoder):
-            return ""
-        if not (count := int(np.isin(self.split.test.digests, encoder.seen).sum())):
-            return ""
-        notify(
-            f"Leak: {encoder.name} was trained on {count} of the {len(self.truth)} test images, so its score "
-            "may be too high. Score it on images that it has not seen, with --test."
-        )
-        return f"; leak: trained on {counted(count, 'test image')}"
 
     def _shared_fields(self, trial: Trial) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from fewsight.core.config import Config, Overrides, build_config
+from fewsight.core.config import Config, Overrides, build_config, identity
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import write_rows
@@ -28,8 +28,8 @@ from fewsight.reporting.sensitivity_report import draw
 from fewsight.reporting.sensitivity_tables import summarise
 from fewsight.reporting.stored import store_picture, write_record
 from fewsight.workflows.compare_encoders import PAPER_ENCODERS, EncoderLoader, encoder_specs
-from fewsight.workflows.compare_inputs import labelled_training_part, task_for
-from fewsight.workflows.sensitivity_edits import BUILT_IN, EditedCopies, Editor, NotApplicable
+from fewsight.workflows.compare_inputs import fairly_scorable, labelled_training_part, task_for
+from fewsight.workflows.sensitivity_edits import BUILT_IN, EditedCopies, Editor, NotApplicable, pair
 from fewsight.workflows.sensitivity_rows import margin_rows, with_adjusted_p
 
 _EXAMPLES = 4
@@ -69,7 +69,9 @@ def sensitivity(
     if out is not None:
         check_claimable(out, "sensitivity")
     with collect_notices() as notices:
-        originals = labelled_training_part(load_images(data))
+        loaded = load_images(data)
+        given = labelled_training_part(loaded)
+        originals = fairly_scorable(given, loaded, specs)
         supplied = None if edited is None else load_images(edited)
         task, labels = task_for(originals, seed), _known("class", label, originals.classes)
         loader = EncoderLoader(originals, seed, device, parse_bands(bands))
@@ -81,7 +83,7 @@ def sensitivity(
             _editable(originals, task, labels),
             config.most_edits,
         )
-        copies = _make_copies(editor, supplied, built_in)
+        copies = _make_copies(editor, _edits_of(originals, given, supplied), built_in)
 
         def measure(spec: str) -> list[Margins]:
             model = loader.load(spec)
@@ -119,14 +121,14 @@ def sensitivity(
     if out is None:
         return result
     request = {
-        "data": originals.fingerprint(),
+        "data": given.fingerprint(),
         "edited": None if supplied is None else supplied.fingerprint(),
         "edits": built_in,
         "labels": labels,
         "encoders": specs,
         "bands": loader.bands,
         "seed": seed,
-        "settings": config.model_dump(),
+        "settings": identity(config),
     }
     with claim(out, "sensitivity", request) as folder:
         return _write(folder.path, result, copies, editor)
@@ -147,6 +149,15 @@ def _editable(originals: ImageSet, task: Task, labels: list[str]) -> np.ndarray:
     return wanted
 
 
+def _edits_of(originals: ImageSet, given: ImageSet, supplied: ImageSet | None) -> ImageSet | None:
+    """Return ``supplied`` without the edits of those ``given`` images that were left out of ``originals``."""
+    if supplied is None:
+        return None
+    kept = set(originals.paths)
+    sources = pair(given.paths, supplied)
+    return supplied.subset([row for row, source in enumerate(sources) if given.paths[source] in kept])
+
+
 def _make_copies(editor: Editor, supplied: ImageSet | None, built_in: list[str]) -> list[EditedCopies]:
     copies = [] if supplied is None else [editor.supplied(supplied)]
     if "spots" in built_in:
@@ -157,7 +168,7 @@ def _make_copies(editor: Editor, supplied: ImageSet | None, built_in: list[str])
         except NotApplicable as reason:
             if not copies:
                 raise
-            notify(f"No background swap was made. {reason}")
+            notify(f"No background swap was made. {reason}", kind="no background swap was made")
     return copies
 
 

@@ -16,6 +16,7 @@ from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import load_images
 from fewsight.data.object_mask import object_mask
 from fewsight.data.parallel import map_rows
+from fewsight.data.ranking import seeded_order
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.wording import counted, examples
 from fewsight.probes.folds import Fold, folds_of, stratified_assignment, suits_leave_one_out, units_per_class
@@ -60,7 +61,7 @@ class Editor:
 
     def supplied(self, edited: ImageSet) -> EditedCopies:
         sources = pair(self.originals.paths, edited)
-        kept = self._at_most(np.flatnonzero(self.wanted[sources]))
+        kept = self._at_most(np.flatnonzero(self.wanted[sources]), edited)
         if not len(kept):
             raise FewsightError(
                 f"No image in {edited.name} is an edit of a class that can be tested. Add some."
@@ -69,7 +70,9 @@ class Editor:
         if same := int((edited.digests == self.originals.digests[rows]).sum()):
             notify(
                 f"Identical to the original, and so not edited at all: {counted(same, 'image')} of "
-                f"{edited.name}."
+                f"{edited.name}.",
+                kind="edited images identical to their originals",
+                count=same,
             )
 
         def versions(index: int) -> Sequence[np.ndarray]:
@@ -84,7 +87,7 @@ class Editor:
         return self._copies("edited", rows, versions, self._folds())
 
     def spots(self) -> EditedCopies:
-        rows = self._at_most(np.flatnonzero(self.wanted))
+        rows = self._at_most(np.flatnonzero(self.wanted), self.originals)
         black = np.array(self.scaling.low) * (255 if self.originals.dtype == np.uint8 else 1)
         whole: list[int] = []
 
@@ -100,7 +103,9 @@ class Editor:
         copies = self._copies("spots", rows, versions, self._folds())
         if whole:
             notify(
-                f"In {counted(len(whole), 'image')}, no object stands out, so the spots may fall anywhere."
+                f"In {counted(len(whole), 'image')}, no object stands out, so the spots may fall anywhere.",
+                kind="images in which no object stands out",
+                count=len(whole),
             )
         return copies
 
@@ -116,7 +121,7 @@ class Editor:
 
         found = np.array(list(map_rows("Finding objects", has_object, range(len(labels)))))
         folds = int(np.clip(units_per_class(labels, units)[self.task.scorable].min() // 2, 2, _FOLDS))
-        # Images without a backdrop are dealt after the others, so that each fold gets its share of donors.
+        # Images without a backdrop are dealt apart, so that each fold gets its share of donors.
         assignment = stratified_assignment(labels + ~found * self.task.classes, units, folds, self.task.seed)
         donors = {}
         for row in np.flatnonzero(self.wanted & found).tolist():
@@ -126,7 +131,8 @@ class Editor:
                 np.flatnonzero(usable & (labels == labels[row])),
             ]
             if all(map(len, pools)) and labels[row] in labels[assignment != assignment[row]]:
-                donors[row] = [self._generator("donors", row).choice(pool) for pool in pools]
+                by_content = [pool[np.argsort(self.originals.digests[pool])] for pool in pools]
+                donors[row] = [self._generator("donors", row).choice(pool) for pool in by_content]
         if len(donors) < 2:
             raise NotApplicable(
                 "The background swap needs objects on plain backdrops, and at least 4 separate ones in a "
@@ -138,9 +144,12 @@ class Editor:
         ]:
             notify(
                 "Left out of the background swap, for want of a plain backdrop or of a partner to swap "
-                f"with: {counted(len(left), 'image')} ({examples(left)})."
+                f"with, were {counted(len(left), 'image')}",
+                kind="images left out of the background swap",
+                count=len(left),
+                examples=left,
             )
-        rows = self._at_most(np.array(list(donors)))
+        rows = self._at_most(np.array(list(donors)), self.originals)
 
         def versions(index: int) -> Sequence[np.ndarray]:
             (clean, mask), *others = map(self._with_mask, [rows[index], *donors[rows[index]]])
@@ -164,13 +173,17 @@ class Editor:
     def _generator(self, purpose: str, row: int) -> np.random.Generator:
         return numpy_generator(self.task.seed, purpose, int(self.originals.digests[row]))
 
-    def _at_most(self, rows: np.ndarray) -> np.ndarray:
+    def _at_most(self, rows: np.ndarray, images: ImageSet) -> np.ndarray:
         if len(rows) <= self.most:
             return rows
         notify(
-            f"{self.most:,} of {len(rows):,} edits are scored, drawn at random. For more, --set most_edits=N."
+            f"{self.most:,} of {len(rows):,} edits are scored, drawn at random. For more, "
+            "--set most_edits=N.",
+            kind="edits not scored for their number",
+            count=len(rows) - self.most,
         )
-        return np.sort(numpy_generator(self.task.seed, "edited rows").choice(rows, self.most, replace=False))
+        order = seeded_order(images.digests[rows], self.task.seed, "edited rows")
+        return np.sort(rows[order[: self.most]])
 
     def _copies(
         self, name: str, rows: np.ndarray, versions: Callable[[int], Sequence[np.ndarray]], folds: list[Fold]
@@ -207,7 +220,7 @@ def pair(originals: Sequence[str], edited: ImageSet) -> np.ndarray:
                 f"{examples([originals[row] for row in rows], separator=' or ')}. Put the edited copies in "
                 "folders named like those of their originals."
             )
-    return np.array([rows[0] for rows in matches])
+    return np.array([rows[0] for rows in matches], dtype=np.int64)
 
 
 def _endings(path: str) -> list[tuple[str, ...]]:

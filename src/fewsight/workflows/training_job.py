@@ -18,11 +18,12 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.plugins import KEY, plugin_files
-from fewsight.core.run_folder import MANIFEST, check_available, claim
+from fewsight.core.run_folder import MANIFEST, check_available, claim, format_of
 from fewsight.core.training_result import BranchResult, Exposure, TrainingResult
+from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_images
+from fewsight.data.loading import Data, load_images_together
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
@@ -42,6 +43,7 @@ from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings
 from fewsight.workflows.scoring import Scorer, Trial, checked_protocols
+from fewsight.workflows.seen_images import seen_by
 from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.teaching import with_teacher
 from fewsight.workflows.training import RECIPE, Training, describe
@@ -75,7 +77,9 @@ class TrainingJob:
     """For a branch: where its trunk left the state to go on from."""
 
     def execute(self) -> TrainingResult:
-        with command_clock():
+        # A branch goes on from its trunk's weights, so it keeps the trunk's split.
+        is_old = splits_0_1.in_force() if self.fork else format_of(self.out) == 1
+        with command_clock(), splits_0_1.applied(is_old):
             return as_a_team(resolve_device(self.device), self._lead, lambda: self._load(self._request())[0])
 
     def _request(self) -> Request:
@@ -131,17 +135,13 @@ class TrainingJob:
 
     def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
-        data = load_images(self.data)
-        labelled, test = (
-            None if given is None else load_images(given) for given in (self.labelled, self.test)
-        )
-        split = split_data(data, labelled, test, fraction, self.seed)
+        data, labelled, test = load_images_together(self.data, self.labelled, self.test)
+        split = split_data(data, labelled, test, fraction, self.seed, seen_by([self.init, self.teacher]))
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
         bands, pool, teacher = parse_bands(self.bands), split.pool, None
-        init = (
-            None if self.init is None else load_init(self.init, request, pool, len(split.test), bands, device)
-        )
+        tested = len(split.test) + split.withdrawn
+        init = None if self.init is None else load_init(self.init, request, pool, tested, bands, device)
         if init is not None:
             request = with_affordable_bank(request, init, device)
         if self.teacher is not None:
@@ -281,7 +281,8 @@ def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> 
     if budget.is_time and spent + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
         notify(
             f"The budget of {budget} was overrun: "
-            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s."
+            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s.",
+            kind="the budget was overrun",
         )
 
 
@@ -301,8 +302,13 @@ def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split
             "table or --labelled, or choose a method that needs none, such as dino."
         )
     fraction = request.method_config().label_fraction
-    bank = split.bank.subset(label_subset(split.bank.codes(split.classes), fraction, seed))
+    rows = label_subset(split.bank.codes(split.classes), split.bank.digests, fraction, seed)
+    bank = split.bank.subset(rows)
     if len(bank) < len(split.pool):
-        notify(f"Training and the probes use {len(bank)} labelled images of {len(split.pool)}.")
+        notify(
+            f"Training and the probes use {len(bank)} labelled images of {len(split.pool)}.",
+            kind="images not used by supervised training",
+            count=len(split.pool) - len(bank),
+        )
     validation = split.validation if fraction == 1 else split.validation.subset([])
     return replace(split, pool=bank, bank=bank, validation=validation)

@@ -4,6 +4,7 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.data.image_set import ImageSet
+from fewsight.data.ranking import unit_keys
 from fewsight.probes.classifier import Classifier, calibrated_linear
 from fewsight.probes.linear import LinearModel, fit_linear
 from fewsight.probes.propagation import LabelGraph
@@ -20,7 +21,7 @@ def fit_classifier(
     winner: Entry, judge: Judge, bank: ImageSet, unlabelled: ImageSet
 ) -> tuple[Classifier, str]:
     """The classifier, and how it was made."""
-    classes, features, units = judge.classes, winner.features.embed(bank), bank.units()
+    classes, features, units = judge.classes, winner.features.embed(bank), unit_keys(bank)
     if winner.head is not None and winner.standing is not None:
         classifier = Classifier.of(
             winner.head, winner.standing.sharpness, classes, features, units, judge.seed
@@ -37,7 +38,7 @@ def fit_classifier(
 def _from_spread_labels(
     winner: Entry, judge: Judge, bank: ImageSet, unlabelled: ImageSet
 ) -> Classifier | None:
-    labels, units, count = bank.codes(judge.classes), bank.units(), len(judge.classes)
+    labels, units, count = bank.codes(judge.classes), unit_keys(bank), len(judge.classes)
     features = np.concatenate([winner.features.embed(bank), winner.features.embed(unlabelled)])
     graph = LabelGraph(features)
 
@@ -55,9 +56,10 @@ def _from_spread_labels(
         notify(
             "Spreading the labels to the unlabelled images did worse in cross-validation "
             f"({percent(standing.accuracy.value)} against {percent(plain)}), so the classifier does "
-            f"not use them."
+            f"not use them.",
+            kind="label propagation did worse and was not used",
         )
         return None
     model = fit(np.arange(len(bank)), np.arange(0))
-    every_unit = np.append(units, unlabelled.units() + len(bank))
+    every_unit = np.append(bank.units(), unlabelled.units() + len(bank))
     return Classifier.of(model, standing.sharpness, judge.classes, features, every_unit, judge.seed)

@@ -23,8 +23,8 @@ from fewsight.workflows.autopilot import explaining, policy
 from fewsight.workflows.autopilot.classifier import fit_classifier
 from fewsight.workflows.autopilot.entries import Entry
 from fewsight.workflows.autopilot.pilot import CANDIDATES, Pilot
-from fewsight.workflows.autopilot.thinning import notify_of_lookalikes_in_test
 from fewsight.workflows.exhibits import ExhibitCollector, saliency_kind
+from fewsight.workflows.ground_size import record_ground
 from fewsight.workflows.pool_features import diversity_of
 from fewsight.workflows.resolving import untrained_backbone
 from fewsight.workflows.scoring import DEFAULT_PROTOCOLS, Scorer, Trial
@@ -54,6 +54,7 @@ class Closing:
         if len(bank):
             classifier, how = fit_classifier(winner, pilot.judge, bank, self._unlabelled(bank))
             classifier.save(folder)
+            record_ground(folder, bank)
         winner.features.name, untrained = "chosen", self._untrained()
         trials, rivals = list[Trial](), list[Trial]()
         if len(test):
@@ -65,7 +66,6 @@ class Closing:
                 rivals += scorer.score(pilot.frozen.features, DEFAULT_PROTOCOLS)
             for control in (untrained, PixelEncoder(stable.scaling)):
                 rivals += scorer.score(control, DEFAULT_PROTOCOLS)
-            notify_of_lookalikes_in_test(bank, test, stable.scaling)
             scorer.write_predictions(folder / "predictions.csv", trials + rivals)
         rows = [scorer.row(trial) for trial in trials + rivals]
         differences = [scorer.difference(trials[0], rival) for rival in rivals if rival.protocol == "linear"]
@@ -129,7 +129,9 @@ class Closing:
         if count < situation.labelled:
             notify(
                 f"For lack of time, the final probes learn from about {count + situation.validation} of the "
-                f"{situation.labelled + situation.validation} labelled images."
+                f"{situation.labelled + situation.validation} labelled images.",
+                kind="labelled images not used for lack of time",
+                count=situation.labelled - count,
             )
         return concatenate([judge.sample(count), judge.validation])
 

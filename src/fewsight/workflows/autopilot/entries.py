@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.core.run_result import Candidate
 from fewsight.data.image_set import ImageSet
+from fewsight.data.ranking import unit_keys
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.remembering import RememberingEncoder
 from fewsight.nn.flops import inference_flops
@@ -109,7 +110,7 @@ class Judge:
         if count >= len(self.labelled):
             return self.labelled
         codes = self.labelled.codes(self.classes)
-        return self.labelled.subset(label_subset(codes, count / len(codes), self.seed))
+        return self.labelled.subset(label_subset(codes, self.labelled.digests, count / len(codes), self.seed))
 
     def screen(self, entry: Entry, count: int) -> None:
         sample = self.sample(count)
@@ -132,7 +133,9 @@ class Judge:
 
     def probe(self, entry: Entry, sample: ImageSet) -> LinearModel:
         features, labels = entry.plain(sample), sample.codes(self.classes)
-        return entry.on_features(fit_linear(features, labels, len(self.classes), sample.units(), self.seed))
+        return entry.on_features(
+            fit_linear(features, labels, len(self.classes), unit_keys(sample), self.seed)
+        )
 
     def on_validation(self, entry: Entry, sample: ImageSet, head: LinearModel | None = None) -> Standing:
         model, held = head or self.probe(entry, sample), self.validation
@@ -140,4 +143,9 @@ class Judge:
 
     def cross_validate(self, entry: Entry, sample: ImageSet, share: float = 1.0) -> Standing:
         features, labels = entry.plain(sample), sample.codes(self.classes)
-        return cross_validated_probe(features, labels, sample.units(), len(self.classes), self.seed, share)
+
+        def thinned(rows: np.ndarray) -> np.ndarray:
+            return rows[label_subset(labels[rows], sample.digests[rows], share, self.seed)]
+
+        units = unit_keys(sample)
+        return cross_validated_probe(features, labels, units, len(self.classes), self.seed, thinned)

@@ -1,6 +1,9 @@
 """Why the winner won, how sure that is on few labels, and what more labels or time might bring."""
 
 from fewsight.core.results import ResultRow
+from fewsight.data import splits_0_1
+from fewsight.data.image_set import ImageSet
+from fewsight.data.ranking import unit_keys
 from fewsight.probes.comparison import Comparison, Trial, adjusted_floors, pick_winner
 from fewsight.probes.cross_validation import Representation
 from fewsight.probes.folds import units_per_class
@@ -100,10 +103,15 @@ def _of_labels(pilot: Pilot, winner: Entry) -> str:
 
 def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], str]:
     """Those of ``compare``, for every candidate: permutation tests, corrected over all of them."""
-    labelled, seed = pilot.judge.sample(pilot.situation.screened), pilot.judge.seed
+    labelled = pilot.judge.sample(pilot.situation.screened)
     if pilot.situation.validation or not len(labelled):
         return [], ""
-    task = Task(labelled.codes(pilot.judge.classes), labelled.units(), seed)
+    with splits_0_1.applied(splits_0_1.in_force() and splits_0_1.is_sound_for(labelled)):
+        return _cross_validated(pilot, winner, labelled)
+
+
+def _cross_validated(pilot: Pilot, winner: Entry, labelled: ImageSet) -> tuple[list[ResultRow], str]:
+    task = Task(labelled.codes(pilot.judge.classes), unit_keys(labelled), pilot.judge.seed)
     if (units_per_class(task.labels, task.units) > 1).sum() < 2:
         return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
     test = policy.permutation_test(pilot.situation, len(pilot.entries))

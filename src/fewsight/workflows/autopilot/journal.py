@@ -13,10 +13,11 @@ from fewsight.core.config import describe_changes
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.outputs import write_json
-from fewsight.core.run_folder import RunFolder
+from fewsight.core.run_folder import RunFolder, format_of
 
 T = TypeVar("T")
 JOURNAL = "plan.json"
+OLD_SPLIT = "split as by 0.1.0"
 _FREE_IN_A_REPLAY = ("data", "labelled", "test", "replay")
 
 
@@ -32,6 +33,12 @@ def recorded_entries(folder: str | Path, request: dict[str, Any]) -> dict[str, A
             "command, or leave out --replay."
         )
     return _read(stored.path / JOURNAL)[0]
+
+
+def has_old_split(folder: str | Path) -> bool:
+    """Return whether this run has the split of release 0.1.0, as its own or from a run that it replays."""
+    path = Path(folder).expanduser() / JOURNAL
+    return format_of(folder) == 1 or (path.is_file() and OLD_SPLIT in _read(path)[0])
 
 
 def _read(path: Path) -> tuple[dict[str, Any], float]:

@@ -28,9 +28,12 @@ class Shelf:
         """Those that can be had. What was missing at first stays out when a run carries on."""
         failures = journal.recall("unavailable", lambda: self._failures(names))
         for name, failure in failures.items():
-            notify(f"{name} is left out. {failure}")
+            notify(f"{name} is left out. {failure}", kind="a pretrained model was left out")
         if names and len(failures) == len(names):
-            notify("No released model could be had, so the run goes on from scratch.")
+            notify(
+                "No released model could be had, so the run goes on from scratch.",
+                kind="no pretrained model could be used",
+            )
         return [self._offer(name) for name in names if name not in failures]
 
     def load(self, frozen: Frozen) -> NetworkEncoder:

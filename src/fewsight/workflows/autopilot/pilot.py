@@ -56,7 +56,10 @@ class Pilot:
         challengers = policy.challengers(self.situation, self.offers, leader, seconds)
         self.contender = self._race(challengers, seconds)
         if not (self.frozen or self.contender) and any(challenger.source for challenger in challengers):
-            notify("No released model could be used, so the run goes on from scratch.")
+            notify(
+                "No released model could be used, so the run goes on from scratch.",
+                kind="no pretrained model could be used",
+            )
             self.contender = self._race(policy.challengers(self.situation, [], None, seconds)[:1], seconds)
         if (winner := self.frozen or self.contender) is None:
             raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
@@ -79,7 +82,10 @@ class Pilot:
         for option in policy.frozen_options(situation, self.offers):
             name = f"{option.offer.name} at {option.size} px"
             if screened and at_first - self.left(f"before {name}") > 1.3 * situation.screening_seconds:
-                notify(f"Screening ran out of time before {name}.")
+                notify(
+                    f"Screening ran out of time before {name}.",
+                    kind="an encoder was not tried for lack of time",
+                )
                 continue
             started = self.journal.spent()
             if failure := self.journal.recall(f"failure of {name}", lambda: self._failure(option)):  # noqa: B023
@@ -109,7 +115,7 @@ class Pilot:
         return ""
 
     def _leave_out(self, name: str, failure: str) -> None:
-        notify(f"{name} is left out. {failure}")
+        notify(f"{name} is left out. {failure}", kind="a candidate was left out")
         self.failures.append(name)
 
     def _closing_seconds(self) -> float:

@@ -14,6 +14,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.outputs import output_path
 from fewsight.core.results import Record, ResultRow
+from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
@@ -27,6 +28,7 @@ from fewsight.reporting.stored import write_record
 from fewsight.studies.cells import CellFolder, Job, Scoring
 from fewsight.workflows.compare import compare
 from fewsight.workflows.scoring import Scorer, Trial
+from fewsight.workflows.seen_images import NOTHING_SEEN
 from fewsight.workflows.sensitivity import sensitivity
 from fewsight.workflows.splitting import Split
 from fewsight.workflows.studying.cell_training import FACTS, HEAD, training_for, validation_images
@@ -41,7 +43,7 @@ class Score(Record):
 
 
 class Scores(Record):
-    """Beside it, an ``.npz`` holds which test images each score got right, for paired differences."""
+    """Beside it, an ``.npz`` holds which test images each score got right, or NaN if not scored."""
 
     scores: list[Score]
     facts: dict[str, Any]
@@ -77,8 +79,14 @@ def score_point(
             sources.file_or_name(options.encoder), scaling=PixelScaling.fit(split.pool), **shared
         )
         # Probes draw by one fixed seed, so that every arm is tuned and scored on the same labels.
-        scorer = Scorer(split.with_bank_limit(config.bank_limit, 0), config, 0, device)
-        found += _scored(scorer, own, scoring, cell.point(point), job)
+        seen = own.seen if isinstance(own, NetworkEncoder) else NOTHING_SEEN
+        scorer = Scorer(split.without_seen(seen).with_bank_limit(config.bank_limit, 0), config, 0, device)
+        is_scored = split.is_unseen(seen)
+        for each in _scored(scorer, own, scoring, cell.point(point), job):
+            # Arms may have seen different test images, and are paired on those that both were scored on.
+            correct = np.full(len(split.test), np.nan, dtype=np.float32)
+            correct[is_scored] = each.correct
+            found.append(_Found(each.score, correct, split.test.units()))
     arrays: dict[str, Any] = {f"correct {index}": each.correct for index, each in enumerate(found)}
     arrays |= {f"units {each.score.row.dataset}": each.units for each in found}
     with output_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
@@ -152,7 +160,8 @@ def run_comparison(cell: CellFolder, job: Job, sources: Sources, device: torch.d
         rows = result.results
     else:
         edited = sources.path(options.edited) if options.edited else None
-        result = sensitivity(data, edited, encoders, edit=options.edits, label=options.labels, **shared)
+        with splits_0_1.applied(False):
+            result = sensitivity(data, edited, encoders, edit=options.edits, label=options.labels, **shared)
         beyond = [
             row.model_dump(exclude={"reference"}) | {"metric": "beyond_sham"} for row in result.differences
         ]

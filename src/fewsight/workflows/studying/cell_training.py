@@ -22,15 +22,17 @@ from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import claim
 from fewsight.core.training_result import Exposure
 from fewsight.curation.hierarchy import CurationConfig
-from fewsight.curation.sampling import random_sample, stratified_sample
+from fewsight.curation.sampling import stratified_sample
 from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.cache import writing_cache
 from fewsight.data.image_set import ImageSet
+from fewsight.data.ranking import seeded_order, unit_keys
 from fewsight.data.scaling import PixelScaling
 from fewsight.methods.registry import parse_method
 from fewsight.nn.weights import write_tensors
-from fewsight.probes.splits import hold_out, label_subset
+from fewsight.probes.splits import even_subset, hold_out, label_subset
 from fewsight.studies.cells import END, CellFolder, Job
 from fewsight.studies.spec import CellOptions
 from fewsight.train.checkpoint import CHECKPOINT, TrainingState
@@ -89,10 +91,10 @@ def validation_images(split: Split[ImageSet]) -> ImageSet:
     if len(split.validation):
         return split.validation
     bank = split.bank
-    held = np.array([path in split.tuning_paths for path in bank.paths])
-    return bank.subset(
-        np.flatnonzero(held if held.any() else hold_out(bank.codes(split.classes), bank.units(), 0.2, 0))
-    )
+    held = split.tuning_rows()
+    if not held.any():
+        held = hold_out(bank.codes(split.classes), unit_keys(bank), 0.2, 0)
+    return bank.subset(np.flatnonzero(held))
 
 
 def baseline_rows(pool: ImageSet, options: CellOptions, request: Request, seed: int) -> np.ndarray:
@@ -102,13 +104,14 @@ def baseline_rows(pool: ImageSet, options: CellOptions, request: Request, seed: 
             f"subset is {options.subset:,}, and {pool.name} has only {len(pool):,} training images."
         )
     size, codes = options.subset or len(pool), pool.codes(pool.classes)
-    rows = (
-        stratified_sample(codes, size, seed)
-        if options.selection == "stratified"
-        else random_sample(len(pool), size, seed)
-    )
+    if options.selection != "stratified":
+        rows = np.sort(seeded_order(pool.digests, seed, "random sample")[:size])
+    elif splits_0_1.in_force():
+        rows = stratified_sample(codes, size, seed)
+    else:
+        rows = even_subset(codes, pool.digests, size, seed)
     fraction = getattr(request.method_config(), "label_fraction", 1)
-    return rows if fraction == 1 else rows[label_subset(codes[rows], fraction, seed)]
+    return rows if fraction == 1 else rows[label_subset(codes[rows], pool.digests[rows], fraction, seed)]
 
 
 def shared_features(
@@ -145,10 +148,14 @@ def training_on(
     return Training.of(request, images, classes, seed, device, init, teacher)
 
 
+def training_split(job: Job, sources: Sources) -> Split[ImageSet]:
+    return sources.training_split(job.options, [scoring.evaluation for scoring in job.scorings])
+
+
 def training_for(job: Job, sources: Sources, device: torch.device) -> tuple[Training, float | None]:
     """Also the Vendi score of its images, if that was asked for."""
     options, request, score = job.options, request_of(job.settings), None
-    split = sources.split(options.data, options.test)
+    split = training_split(job, sources)
     if split.pool.fingerprint() != job.identity["data"]["images"]:
         raise FewsightError(
             f"{options.data} has changed since this cell was planned. Repeat the study's command."
@@ -204,7 +211,7 @@ def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.devic
 
 def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
     # What there is to say of the data was said once, when the study was planned.
-    sources.split(job.options.data, job.options.test)
+    training_split(job, sources)
     with collect_notices() as doubts:
         training, score = training_for(job, sources, device)
     team.tell("training", cell.path)

@@ -79,7 +79,10 @@ class Collator:
         stored, own = self._read(job, point, job.scorings[place])
         versus, theirs = self._reference(cell, point, place)
         for warning in stored.facts.get("warnings", ()):
-            notify(warning if job.options.task != "pretrain" else f"{cell.name}: {warning}")
+            notify(
+                warning if job.options.task != "pretrain" else f"{cell.name}: {warning}",
+                kind="notes from a cell",
+            )
         facts = {name: stored.facts.get(name) for name in COSTS} | {"point": point}
         evaluation, is_pretraining = job.scorings[place].evaluation, job.options.task == "pretrain"
         is_finished = point == END or point.startswith("branch-")
@@ -182,7 +185,11 @@ def _with_means(
 def _gain(ours: _Scored, theirs: _Scored | None) -> Interval | None:
     if theirs is None or ours.correct is None or theirs.correct is None:
         return None
-    return paired_difference(ours.correct, theirs.correct, ours.units, is_tested=False)[0]
+    both = np.isfinite(ours.correct) & np.isfinite(theirs.correct)
+    if not both.any():
+        return None
+    units = None if ours.units is None else ours.units[both]
+    return paired_difference(ours.correct[both], theirs.correct[both], units, is_tested=False)[0]
 
 
 def published_rows(figure: FigureSpec) -> Iterator[Row]:

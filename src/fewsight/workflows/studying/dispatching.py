@@ -12,12 +12,14 @@ from fewsight.core import team
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, say
 from fewsight.core.plugins import plugin_files
-from fewsight.data.wording import counted, examples
+from fewsight.core.run_folder import format_of
+from fewsight.data import splits_0_1
+from fewsight.data.wording import counted
 from fewsight.studies.cells import Job
 from fewsight.studies.local import run_in_workers
 from fewsight.studies.slurm import run_on_slurm
 from fewsight.studies.spec import Study
-from fewsight.workflows.studying.cell_training import shared_features
+from fewsight.workflows.studying.cell_training import shared_features, training_split
 from fewsight.workflows.studying.roster import Cell, Roster
 from fewsight.workflows.studying.sources import Sources
 from fewsight.workflows.studying.worker import run_cell, run_cell_elsewhere
@@ -47,8 +49,9 @@ class Dispatcher:
                 else "are run again; --keep-stale keeps the earlier results"
             )
             notify(
-                f"{counted(len(stale), 'stale cell')} {fate}: "
-                f"{examples([f'{cell.name} ({roster.status(cell)[1]})' for cell in stale], 2, '; ')}."
+                f"{counted(len(stale), 'stale cell')} {fate}",
+                kind="stale cells",
+                examples=[f"{cell.name} ({roster.status(cell)[1]})" for cell in stale],
             )
         while True:
             roster.remember()
@@ -102,7 +105,8 @@ class Dispatcher:
         for job in jobs.values():
             # With every core, rather than in one worker while the others wait.
             if job.options.selection == "balanced" and job.options.subset:
-                pool = self.sources.split(job.options.data, job.options.test).pool
+                with splits_0_1.applied(format_of(self.folder) == 1):
+                    pool = training_split(job, self.sources).pool
                 shared_features(pool, job.options.curate_by, job.options, self.sources, self.where)
         threads = str(max(1, torch.get_num_threads() // len(devices)))
         environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fewsight.core.budget import Budget
-from fewsight.core.config import build_config, flatten
+from fewsight.core.config import build_config, flatten, identity
 from fewsight.core.errors import FewsightError
+from fewsight.data import splits_0_1
+from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import load_images
 from fewsight.encoders.resolve import encoder_version
 from fewsight.methods.registry import parse_method
@@ -16,12 +19,14 @@ from fewsight.studies.grid import Arm
 from fewsight.studies.spec import CellOptions, Evaluation
 from fewsight.workflows.branching import branches_of
 from fewsight.workflows.compare_settings import CompareSettings, chosen_probes
+from fewsight.workflows.label_faults import contradicted_digests
 from fewsight.workflows.recipe import Recipe, plugin_versions
+from fewsight.workflows.seen_images import seen_by
 from fewsight.workflows.sensitivity import SensitivitySettings
 from fewsight.workflows.studying import cell_training
 from fewsight.workflows.studying.cell_settings import options_and_settings
 from fewsight.workflows.studying.cell_sizing import FLOPS_BUDGET, NOMINAL_BUDGET, Sizer
-from fewsight.workflows.studying.code_version import code_version
+from fewsight.workflows.studying.code_version import code_identity
 from fewsight.workflows.studying.scoring_plans import check_told_apart, plan_scoring
 from fewsight.workflows.studying.sources import Sources, named_task, noting_missing
 
@@ -52,8 +57,8 @@ class Plan(NamedTuple):
 
     def seeded(self, data_seed: int, model_seed: int) -> Job:
         seeds = {"data_seed": data_seed, "model_seed": model_seed}
-        identity = self.job.identity | {"settings": self.job.identity["settings"] | seeds}
-        return self.job.model_copy(update=seeds | {"identity": identity})
+        seeded = self.job.identity | {"settings": self.job.identity["settings"] | seeds}
+        return self.job.model_copy(update=seeds | {"identity": seeded})
 
 
 @dataclass
@@ -72,7 +77,7 @@ class Planner:
             return self._comparison(options, settings)
         split = None
         with noting_missing(missing):
-            split = self.sources.split(options.data, options.test)
+            split = self.sources.training_split(options, arm.evaluations)
         budget = str(settings.pop("budget", NOMINAL_BUDGET if options.encoder else "")).strip().lower()
         if not budget or (not FLOPS_BUDGET.fullmatch(budget) and Budget.parse(budget).is_time):
             raise FewsightError(
@@ -105,24 +110,25 @@ class Planner:
         points += [*(cell_training.branch_point(branch.budget) for branch in branches), END]
         resolved = self._resolved(recipe, options, settings)
         versions |= self._frozen_versions(options, recipe) if split else {}
+        seen = seen_by(map(self.sources.file_or_name, (options.init, options.teacher, options.encoder)))
+        if split and not options.encoder:
+            seen = np.union1d(seen, split.pool.digests)
         scorings = [
             plan_scoring(
-                self.sources, evaluation, options, recipe, settings, bool(tuned) and not place, missing
+                self.sources, evaluation, options, recipe, settings, bool(tuned) and not place, seen, missing
             )
             for place, evaluation in enumerate(arm.evaluations)
         ]
         if not missing:
             check_told_apart(self.sources, scorings, options)
         decisive = {key: value for key, value in resolved.items() if _decides(key, options)}
-        identity = {
-            "settings": decisive
-            | options.model_dump(mode="json", exclude=_NOT_IDENTITY)
-            | {"holds_out": holds_out},
+        cell_identity = {
+            "settings": decisive | identity(options, _NOT_IDENTITY) | {"holds_out": holds_out},
             "data": {"images": split and split.pool.fingerprint(), **versions},
-            "code": "" if options.encoder else code_version(recipe.method),
+            "code": code_identity(resolved, options),
         }
-        identity |= {"plugins": plugins} if (plugins := plugin_versions(decisive)) else {}
-        job = self._job(identity, options, resolved, points, scorings, holds_out)
+        cell_identity |= {"plugins": plugins} if (plugins := plugin_versions(decisive)) else {}
+        job = self._job(cell_identity, options, resolved, points, scorings, holds_out)
         if options.encoder:
             return Plan(job, f"frozen {options.encoder}", 0, 0, 0.0, tuple(missing))
         if not images and "epoch" in budget:
@@ -141,11 +147,9 @@ class Planner:
 
     def _resolved(self, recipe: Recipe, options: CellOptions, settings: dict[str, Any]) -> dict[str, Any]:
         """Every setting, except those that are left to the machine that runs the cell."""
-        whole = recipe.model_dump(mode="json")
+        whole = identity(recipe)
         if options.selection == "balanced":
-            whole["curation"] = cell_training.curation_of(options, settings, self.sources).model_dump(
-                mode="json"
-            )
+            whole["curation"] = identity(cell_training.curation_of(options, settings, self.sources))
         resolved = {key: value for key, value in flatten(whole).items() if value is not None}
         resolved = {key: value for key, value in resolved.items() if key not in _BY_THE_MACHINE}
         return resolved | {key: settings[key] for key in _BY_THE_MACHINE if key in settings}
@@ -165,30 +169,33 @@ class Planner:
     def _comparison(self, options: CellOptions, settings: dict[str, Any]) -> Plan:
         build_config(CompareSettings if options.task == "compare" else SensitivitySettings, settings)
         chosen_probes(options.probes)
-        missing, data = list[str](), dict[str, Any]()
+        missing, data, corrections = list[str](), dict[str, Any](), dict[str, str]()
         for name in filter(None, (options.data, options.edited)):
             with noting_missing(missing):
-                data[f"images {len(data)}"] = load_images(self.sources.path(name)).fingerprint()
+                images = load_images(self.sources.path(name))
+                data[f"images {len(data)}"] = images.fingerprint()
+                if name == options.data and splits_0_1.in_force() and _was_misjudged(images):
+                    corrections["copies"] = "kept apart"
         for name in () if missing else options.encoders:
             try:
                 data[name] = encoder_version(self.sources.file_or_name(name))
             except FewsightError as error:
                 missing.append(str(error))
-        identity = {
-            "settings": settings | options.model_dump(mode="json", exclude=_NOT_IDENTITY),
-            "data": data,
+        cell_identity = {
+            "settings": settings | identity(options, _NOT_IDENTITY),
+            "data": data | corrections,
             "code": "",
         }
         scorings = [Scoring(key=options.task, evaluation=Evaluation(), validates=False)]
         return Plan(
-            self._job(identity, options, settings, [END], scorings, False),
+            self._job(cell_identity, options, settings, [END], scorings, False),
             options.task,
             missing=tuple(missing),
         )
 
     def _job(
         self,
-        identity: dict[str, Any],
+        cell_identity: dict[str, Any],
         options: CellOptions,
         settings: dict[str, Any],
         points: list[str],
@@ -197,7 +204,7 @@ class Planner:
     ) -> Job:
         home, data_root = (folder and str(folder) for folder in (self.sources.home, self.sources.data_root))
         return Job(
-            identity=identity,
+            identity=cell_identity,
             options=options,
             settings=settings,
             home=home,
@@ -208,6 +215,11 @@ class Planner:
             points=points,
             scorings=scorings,
         )
+
+
+def _was_misjudged(images: ImageSet) -> bool:
+    """Return whether release 0.1.0 cross-validated these images with copies on both sides, or at odds."""
+    return not splits_0_1.is_sound_for(images) or bool(len(contradicted_digests([images])))
 
 
 def _decides(key: str, options: CellOptions) -> bool:

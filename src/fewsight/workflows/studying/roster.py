@@ -10,7 +10,9 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.messages import notify
 from fewsight.core.outputs import write_json
+from fewsight.core.run_folder import format_of
 from fewsight.core.study_record import Status
+from fewsight.data import splits_0_1
 from fewsight.data.wording import counted, examples
 from fewsight.reporting.stored import read_record
 from fewsight.studies.cells import END, CellFolder, Job, what_changed
@@ -59,9 +61,12 @@ class Roster:
     @classmethod
     def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "Roster":
         plans, problems = [], dict[str, list[str]]()
+        # New cells of an old study take its split too, or they could not be paired with its cells.
+        is_old = folder is not None and format_of(folder) == 1
         for arm in planner.arms:
             try:
-                plans.append((arm, [(tuned, planner.plan(arm, tuned)) for tuned in arm.candidates()]))
+                with splits_0_1.applied(is_old):
+                    plans.append((arm, [(tuned, planner.plan(arm, tuned)) for tuned in arm.candidates()]))
             except FewsightError as error:
                 problems.setdefault(str(error), []).append(f"{arm.experiment.name}: {arm.name}")
         if problems:
@@ -167,5 +172,6 @@ class Roster:
             ]
             if edges and not (cell.is_candidate or cell.is_waiting):
                 notify(
-                    f"For {cell.arm.name}, {cell.tuned_text} did best, which is at the edge of those tried."
+                    f"For {cell.arm.name}, {cell.tuned_text} did best, which is at the edge of those tried.",
+                    kind="the best setting is at the edge of those tried",
                 )

@@ -3,8 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from fewsight.core.config import build_config
+import numpy as np
+
+from fewsight.core.config import build_config, identity
 from fewsight.core.errors import FewsightError
+from fewsight.data import splits_0_1
 from fewsight.probes.split_settings import ProbeConfig
 from fewsight.studies.cells import Scoring, digest
 from fewsight.studies.spec import CellOptions, Evaluation
@@ -20,8 +23,10 @@ def plan_scoring(
     recipe: Recipe,
     settings: dict[str, Any],
     validates: bool,
+    seen: np.ndarray,
     missing: list[str],
 ) -> Scoring:
+    """Plan one evaluation of a cell whose encoder will have been trained on the ``seen`` digests."""
     suite, data = None, []
     with noting_missing(missing):
         suite = sources.suite(evaluation)
@@ -34,6 +39,15 @@ def plan_scoring(
                 split.test.name,
                 *(part.fingerprint() for part in (split.bank, split.validation, split.test)),
             ]
+            is_unseen = split.is_unseen(seen)
+            if not is_unseen.any():
+                raise FewsightError(
+                    f"The encoder is trained on every image of {split.test.name}, or on its copies or group "
+                    "mates, so any score would be a leak. Name other images in [[evaluate]]."
+                )
+            # Release 0.1.0 scored these images too, so its scores must not be taken for this one's.
+            if splits_0_1.in_force() and not is_unseen.all():
+                data.append("unseen images only")
     protocols = evaluation.protocol or [suite[0].protocol if suite else recipe.method_type.judged_by]
     checked_protocols([name for name in protocols if name != "head"])
     if "head" in protocols and (
@@ -56,7 +70,7 @@ def plan_scoring(
     evaluation = evaluation.model_copy(
         update=whole | {"label_fractions": tuple(checked_fractions(evaluation.label_fractions))}
     )
-    key = digest([evaluation.model_dump(exclude={"data", "test", "suite"}), data, validates])
+    key = digest([identity(evaluation, {"data", "test", "suite"}), data, validates])
     return Scoring(key=key, evaluation=evaluation, validates=validates)
 
 

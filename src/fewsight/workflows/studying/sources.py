@@ -1,17 +1,19 @@
 """The data that a study names: found, loaded once, and split in the same way for every cell."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError, check_known, unknown_name
+from fewsight.data import splits_0_1
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import load_images
+from fewsight.data.loading import load_images_together
 from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
 from fewsight.data.suites.finding import how_to_get, task_folder
 from fewsight.data.suites.made import MADE, made_folder
 from fewsight.studies.spec import CellOptions, Evaluation
+from fewsight.workflows.leaks import apart_from, is_too_little, nothing_to_train_on, notify_of_leak
 from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.suite_tasks import suite_at, task_split
 
@@ -77,19 +79,47 @@ class Sources:
             if test:
                 raise FewsightError(f'{data} has a test split of its own. Leave out test = "{test}".')
             return self._task_split(task, self._root())
-        if (data, test) not in self._splits:
-            images, held = (load_images(self.path(name)) if name else None for name in (data, test))
+        if (key := (data, test, splits_0_1.in_force())) not in self._splits:
+            images, held = load_images_together(self.path(data), self.path(test) if test else None)
             assert images is not None
             split = split_data(images, None, held, _TEST_SHARE, seed=0)
             is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))
             name = images.name.removesuffix("/train") if is_own else Path(test).as_posix()
-            self._splits[data, test] = replace(split, test=replace(split.test, name=name))
-        return self._splits[data, test]
+            self._splits[key] = replace(split, test=replace(split.test, name=name))
+        return self._splits[key]
+
+    def training_split(self, options: CellOptions, evaluations: Sequence[Evaluation]) -> Split[ImageSet]:
+        """Return a cell's own split, less the training images that any of its evaluations is scored on."""
+        split = self.split(options.data, options.test)
+        # The cells of release 0.1.0 are trained already, so their test sets give way instead.
+        if splits_0_1.in_force():
+            return split
+        for evaluation in evaluations:
+            with suppress(MissingData):
+                for scored in self.scored_splits(evaluation, options):
+                    split = self._apart(split, scored.test)
+        return split
+
+    def _apart(self, split: Split[ImageSet], test: ImageSet) -> Split[ImageSet]:
+        if test is split.test:
+            return split
+        # Both are kept in _splits, so that their ids stay their own.
+        if (key := (id(split), id(test))) not in self._splits:
+            whole = [split.pool, split.bank]
+            pool, bank = apart_from(whole, test)
+            if not len(pool) or is_too_little(bank, split.bank):
+                # Unrelated data sets often number their groups alike.
+                pool, bank = apart_from(whole, test, groups=False)
+            if not len(pool):
+                raise nothing_to_train_on(test)
+            notify_of_leak(whole, [pool, bank], test)
+            self._splits[key] = replace(split, pool=pool, bank=bank)
+        return self._splits[key]
 
     def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageSet]:
         if task_folder(task, root) is None:
             raise MissingData(how_to_get(task, root))
-        if (key := (task.name, task.folders, root)) not in self._splits:
+        if (key := (task.name, task.folders, root, splits_0_1.in_force())) not in self._splits:
             self._splits[key] = task_split(task, root)
         return self._splits[key]
 

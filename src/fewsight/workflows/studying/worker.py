@@ -15,6 +15,8 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
 from fewsight.core.messages import collect_notices
 from fewsight.core.plugins import load_plugins, plugin_files
+from fewsight.core.run_folder import format_of
+from fewsight.data import splits_0_1
 from fewsight.studies.cells import CellFolder, Job
 from fewsight.studies.local import serve
 from fewsight.workflows.following import as_a_team
@@ -37,7 +39,8 @@ def _kept_sources(home: str | None, data_root: str | None) -> Sources:
 def run_cell(study: Path, device: str, key: str, sources: Sources | None = None) -> None:
     """A failure is written to the cell's folder, and stops nothing else."""
     cell, where = CellFolder.of(study, key), resolve_device(device)
-    as_a_team(where, partial(_lead, cell, where, sources), partial(followed_training, where))
+    with splits_0_1.applied(format_of(study) == 1):
+        as_a_team(where, partial(_lead, cell, where, sources), partial(followed_training, where))
 
 
 def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: str) -> None:
@@ -53,7 +56,9 @@ def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: st
 
 def followed_training(device: torch.device, folder: Path) -> Training:
     job = CellFolder(folder).read_job()
-    return training_for(job, _kept_sources(job.home, job.data_root), device)[0]
+    study = folder.parents[1]
+    with splits_0_1.applied(format_of(study) == 1):
+        return training_for(job, _kept_sources(job.home, job.data_root), device)[0]
 
 
 def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> None:

@@ -1,0 +1,47 @@
+"""The rule by which release 0.1.0 split data, for the folders that it stored and for nothing else.
+
+That release shuffled rows, and knew only identical images as copies. What such a folder has trained
+and chosen rests on that split, so it keeps the split. Its test set then loses whatever is too close to
+the training images.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.catalogue import Catalogue
+
+_in_force: ContextVar[bool] = ContextVar("splits_of_0_1", default=False)
+
+
+def in_force() -> bool:
+    """Return whether the splits that are made now are for a folder of release 0.1.0."""
+    return _in_force.get()
+
+
+@contextmanager
+def applied(is_old_folder: bool) -> Iterator[None]:
+    """Make every split inside the block by the old rule, or by today's if the folder is not old."""
+    token = _in_force.set(is_old_folder)
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
+
+
+def is_sound_for(items: Catalogue) -> bool:
+    """Return whether folds by the old rule keep every set of near-duplicates among ``items`` whole."""
+    return np.array_equal(items.units(), items.units(near_duplicates=False))
+
+
+def shuffled_rows(count: int, seed: int, *purpose: str | int) -> np.ndarray:
+    return numpy_generator(seed, *purpose).permutation(count)
+
+
+def dealt_folds(commonest_labels: np.ndarray, order: np.ndarray, folds: int) -> np.ndarray:
+    """Return the fold of each unit: class by class, they were dealt round in their shuffled ``order``."""
+    by_class = order[np.argsort(commonest_labels[order], kind="stable")]
+    return np.argsort(by_class) % folds
