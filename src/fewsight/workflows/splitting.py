@@ -11,6 +11,7 @@ from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
 from fewsight.data import splits_0_1
 from fewsight.data.catalogue import Catalogue
+from fewsight.data.feature_set import FeatureSet
 from fewsight.data.names import unify_groups, unify_labels
 from fewsight.data.ranking import unit_keys
 from fewsight.data.units import units_across
@@ -100,6 +101,12 @@ def split_data(
     """
     given = _with_shared_names([each for each in (data, labelled, test) if each is not None])
     data = given[0]
+    if len(given) > 1 and isinstance(data, FeatureSet):
+        notify(
+            "Near-duplicates cannot be sought between two files of features. To have them left out, give "
+            "the images, or embed them all in one go with their splits.",
+            kind="near-duplicates not sought between files of features",
+        )
     source = given[0 if labelled is None else 1]
     pool = _part(data, "train")
     if not len(pool):

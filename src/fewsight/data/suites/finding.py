@@ -20,6 +20,7 @@ from fewsight.data.image_set import ImageSet
 from fewsight.data.layouts.vtab import is_task
 from fewsight.data.layouts.walk import children
 from fewsight.data.listing import Files, Listing
+from fewsight.data.ranking import seeded_order
 from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
 
 CATEGORY_FILE = "category.txt"
@@ -175,7 +176,7 @@ def _with_drawn_split(task: SuiteTask, images: ImageSet) -> ImageSet:
         kind="a test set drawn at random",
     )
     codes, splits = images.codes(images.classes), np.full(len(images), "train", object)
-    order = numpy_generator(0, "suite split").permutation(len(images))
+    order = seeded_order(images.digests, 0, "suite split")
     for code in range(len(images.classes)):
         rows = order[codes[order] == code]
         tested, unused = (round(len(rows) * share) for share in (task.test_share, task.validation_share))
