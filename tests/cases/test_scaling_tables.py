@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import openpyxl
 import pytest
 
 import fewsight
@@ -124,3 +125,14 @@ def test_a_setting_called_mean_is_no_summary(tmp_path):
     rows = [(pool, each, score(each, 0.1)) for pool in ("max", "mean") for each in BUDGETS]
     table = write_table(tmp_path / "a.csv", "pool,exposures,score", rows)
     assert len(fewsight.scaling(table, settings=QUICK).held_out) == 18
+
+
+def test_the_sheets_of_a_workbook_are_series(tmp_path):
+    book = openpyxl.Workbook()
+    for name, floor in FLOORS.items():
+        sheet = book.create_sheet(name)
+        for row in [("exposures", "score"), *((n, score(n, floor)) for n in BUDGETS)]:
+            sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    fits = fewsight.scaling(tmp_path / "a.xlsx", settings=QUICK).fits
+    assert [fit.parameters["E"] for fit in fits] == pytest.approx(list(FLOORS.values()), abs=0.005)

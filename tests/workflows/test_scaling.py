@@ -117,6 +117,7 @@ def test_tables_that_cannot_be_fitted_are_refused(text, words, tmp_path, cli):
     [
         "Exposures;Score\n1.000;0,5\n20.000;0,625\n300.000;0,7\n4.000.000;0,75\n;0,1",
         'My runs\n\nexposures,score\n"1,000",50%\n20k,62.5%\n3e5,70%\n4M,75%\nn/a,1%',
+        "exposures,score\n(images),[%]\n１０００,50\n2e4,62.5\n3e5,70\n4e6,75\n5,",
         "exposures\tscore\n1 000\t50\n20 000\t62.5\n300 000\t70\n4 000 000\t75\n5\t",
     ],
 )
@@ -144,7 +145,7 @@ def test_seeds_neither_fake_a_hold_out_nor_shrink_an_interval_to_nothing(tmp_pat
     # Three seeds of four settings are twelve runs, but too few to fit five parameters on.
     assert result.held_out == [False] * 21 and all(fit.test is None for fit in result.fits)
     assert "too few runs to test extrapolation" in result.summary
-    wider = grid + [(1e4, 3, 20), (1e6, 10, 5)]
+    wider = [*grid, (1e4, 3, 20), (1e6, 10, 5)]
     result = fewsight.scaling(table(tmp_path / "b.csv", additive, wider * 3), "additive", settings=QUICK)
     assert result.held_out == [r > 20 for _, r, _ in wider * 3] and result.fits[0].test.runs == 9
     alone = fewsight.scaling(table(tmp_path / "c.csv", additive, grid[:5] * 3), "compute", settings=QUICK)

@@ -1,10 +1,14 @@
 import csv
+import io
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import rasterio
 import tifffile
 from PIL import Image
+from rasterio.control import GroundControlPoint
 
 import fewsight
 from fewsight.data.loading import load_images
@@ -156,3 +160,48 @@ def test_every_public_geotiff_is_cut_as_gdal_reads_it(real_data, tmp_path):
                 misses = np.nan_to_num(part.read().astype(float) - whole.read(window=window)[: part.count])
                 misses *= whole.dataset_mask(window=window) > 0
                 assert np.abs(misses).mean() <= 2 * (whole.profile.get("compress") == "jpeg"), file
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """A scene, and the folder of its four tiles that release 0.1.0 made."""
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "0.1.0.zip") as stored:
+        stored.extractall(
+            tmp_path, [name for name in stored.namelist() if name.startswith(("tiles", "scene"))]
+        )
+    return tmp_path / "scene.png", tmp_path / "tiles"
+
+
+def test_a_finished_folder_of_the_first_release_keeps_its_tiles_and_table(first_release):
+    scene, out = first_release
+    lost = next(out.glob("tiles/*/*"))
+    kept = {file: file.read_bytes() for file in (*out.glob("tiles/*/*"), out / "tiles.csv")}
+    lost.unlink()
+    result = fewsight.tile(scene, 16, out)
+    assert (result.tiles, result.groups, result.uncovered_pixels) == (4, 1, 0)
+    assert np.array_equal(Image.open(lost), Image.open(io.BytesIO(kept.pop(lost))))
+    Image.fromarray(noise(32, 32)).save(scene)
+    with pytest.raises(fewsight.FewsightError, match="no longer gives the tiles"):
+        fewsight.tile(scene, 16, out)
+    assert kept == {file: file.read_bytes() for file in kept}
+
+
+def test_a_stopped_folder_of_the_first_release_is_finished(first_release):
+    scene, out = first_release
+    for file in (out / "tiles.csv", out / "scenes.json", next(out.glob("tiles/*/*"))):
+        file.unlink()
+    assert fewsight.tile(scene, 16, out).tiles == len(load_images(out)) == 4
+
+
+def test_control_points_move_with_each_tile(tmp_path):
+    points = [
+        GroundControlPoint(row, column, 100 + column, 900 - row) for row in (0, 32) for column in (0, 32)
+    ]
+    with rasterio.open(
+        tmp_path / "a.png", "w", "PNG", 32, 32, 3, "EPSG:32633", None, "uint8", gcps=points
+    ) as file:
+        file.write(np.moveaxis(noise(32, 32), 2, 0))
+    result = fewsight.tile(tmp_path / "a.png", 16, tmp_path / "out")
+    with rasterio.open(result.out / rows_of(result)[-1]["path"]) as part:
+        first = part.gcps[0][0]
+        assert (first.row, first.col, first.x, first.y) == (-16, -16, 100, 900)

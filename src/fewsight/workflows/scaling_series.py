@@ -1,6 +1,7 @@
 """Dividing a table of runs into series, such as data sets, each of which follows a law of its own."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,12 @@ from scipy import stats
 
 from fewsight.core.errors import FewsightError
 from fewsight.data.tables.columns import column_key
-from fewsight.data.tables.number_table import NumberTable
+from fewsight.data.tables.number_table import SHEET, NumberTable
 from fewsight.stats.law_fitting import Problem, rows_of
 from fewsight.stats.scaling_laws import Law, Runs, with_repetitions
 from fewsight.workflows.scaling_runs import NUMBER_TITLES, can_fit
 
-_ALWAYS = ("dataset", "dataset name", "corpus", "task", "benchmark", "protocol", "metric", "label_fraction")
+_ALWAYS = ("series", "dataset", "corpus", "task", "benchmark", "protocol", "metric", "label_fraction", SHEET)
 """What was measured. Scores of different things share no law, however alike they look."""
 _NEVER = ("seed", "random seed", "repeat", "replicate", "rep", "trial", "fold", "low", "high")
 _MOST_SERIES, _FEWEST_RUNS_A_SERIES = 12, 3
@@ -68,11 +69,15 @@ def _filled_down(cells: list[str]) -> list[str]:
     return filled
 
 
+def _spelling_key(cell: str) -> str:
+    """CIFAR-10 and cifar10 are one name, but 0.1 and 01 are not."""
+    return re.sub(r"\s|(?<=[^\W\d])[_-]|\.$", "", unicodedata.normalize("NFKC", cell).casefold())
+
+
 def _divided(series: Series, title: str, cells: Sequence[str]) -> list[Series]:
     rows: dict[str, list[int]] = {}
     for row in series.rows.tolist():
-        # CIFAR-10 and cifar10 are one name, but 0.1 and 01 are not.
-        rows.setdefault(re.sub(r"\s|(?<=[^\W\d])[_-]", "", cells[row].casefold()), []).append(row)
+        rows.setdefault(_spelling_key(cells[row]), []).append(row)
     if len(rows) < 2:
         return [series]
     return [Series(np.array(own), {**series.values, title: cells[own[0]]}) for own in rows.values()]

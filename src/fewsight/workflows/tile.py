@@ -14,6 +14,7 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import RunFolder, check_available, claim, format_of
 from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.file_names import as_unicode
 from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.cutting import Cut, Cutter
 from fewsight.data.rasters.earlier_tiles import is_as_written, remove_tiles, shows_the_same
@@ -282,7 +283,7 @@ def _table_rows(
 ) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
     for scene in tiling.scenes:
-        source = Path(scene.source).name
+        source = as_unicode(Path(scene.source).name)
         for cut in cuts[scene.name]:
             if group := groups.get(cut.path):
                 middle = cut.top + tiling.size / 2, cut.left + tiling.size / 2

@@ -12,6 +12,7 @@ from fewsight.core.messages import notify, progress
 from fewsight.core.results import Skipped
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.walk import walk
 from fewsight.data.rasters.earlier_tiles import content_digest
 from fewsight.data.rasters.opening import GDAL_SUFFIXES, open_raster
@@ -24,9 +25,9 @@ _SAMPLES_A_SIDE, _SAMPLED_SIDE = 3, 256
 
 def find_scenes(rasters: str | Path | Sequence[str | Path], size: int) -> tuple[list[Scene], list[Skipped]]:
     """The scenes that can be cut into tiles of ``size``, and the rasters that cannot."""
-    files = _files(rasters)
+    files, skipped = _files(rasters)
     masks = _masks(files)
-    scenes, skipped, names = [], [], set[str]()
+    scenes, names = [], set[str]()
     with progress("Reading scenes", len(files)) as advance:
         for file in files:
             try:
@@ -40,14 +41,19 @@ def find_scenes(rasters: str | Path | Sequence[str | Path], size: int) -> tuple[
     return scenes, skipped
 
 
-def _files(rasters: str | Path | Sequence[str | Path]) -> list[Path]:
-    files, others = [], []
+def _files(rasters: str | Path | Sequence[str | Path]) -> tuple[list[Path], list[Skipped]]:
+    """The files that may be rasters, and the folders that cannot be opened."""
+    files: list[Path] = []
+    others: list[Path] = []
+    skipped: list[Skipped] = []
     for given in [rasters] if isinstance(rasters, str | Path) else rasters:
         path = Path(given).expanduser().absolute()
         if not path.exists():
             raise FewsightError(f"'{given}' does not exist. Name raster files, or a folder of them.")
         if path.is_dir():
-            for name in walk(path)[0]:
+            names, unopened = walk(path)
+            skipped += unopened
+            for name in names:
                 is_raster = has_image_suffix(name) or name.lower().endswith((*GDAL_SUFFIXES, ".btf"))
                 (files if is_raster else others).append(path / name)
         else:
@@ -69,11 +75,16 @@ def _files(rasters: str | Path | Sequence[str | Path]) -> list[Path]:
             kind="files not taken as rasters",
             examples=unknown,
         )
-    return [file for file in dict.fromkeys(files) if file not in sidecars]
+    return [file for file in dict.fromkeys(files) if file not in sidecars], skipped
 
 
 def _masks(files: Sequence[Path]) -> set[Path]:
-    return set()
+    """Files that were named one by one are judged as if their folder had been."""
+    names = {file.as_posix(): file for file in files}
+    parts = [name.split("/")[:-1] for name in names]
+    depth = len(os.path.commonprefix(parts))  # noqa: RUF071  # Of lists, so it compares whole names.
+    relative = {"/".join(name.split("/")[depth:]): file for name, file in names.items()}
+    return {relative[name] for name in masks_among(list(relative), lambda name: _sample(relative[name]))}
 
 
 def _sample(file: Path) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fewsight.data.rasters.georeference import Georeference
 from fewsight.data.rasters.grid import LARGEST_SIDE, default_side, even_borders, fixed_borders, tile_starts
@@ -78,16 +79,23 @@ class Site:
         return replace(self, borders=(borders[0], borders[1]))
 
     def _without_slivers(self, borders: list[int], axis: int) -> list[int]:
-        """Without borders that would cut less than a tile off a scene, unless few would be left."""
-        is_clear = np.ones(len(borders), bool)
+        """Move or drop the borders that would cut less than a tile off a scene, unless few would be left."""
+        choices = np.array(borders, int)[:, None] + [0, self.size, -self.size]
+        is_clear = np.ones(choices.shape, bool)
         for scene in self.scenes:
-            own = self._in_scene(scene, borders, axis)
+            own = self._in_scene(scene, choices, axis)
             if own is not None:
                 inset = np.minimum(own, (scene.width, scene.height)[axis] - own)
                 is_clear &= (inset <= 0) | (inset >= self.size)
-        return np.array(borders)[is_clear].tolist() if 2 * is_clear.sum() >= len(borders) else borders
+        kept: list[int] = []
+        for places, are_clear in zip(choices, is_clear, strict=True):
+            free = [
+                place for place in places[are_clear].tolist() if not kept or place >= kept[-1] + self.size
+            ]
+            kept += free[:1]
+        return kept if 2 * len(kept) >= len(borders) else borders
 
-    def _in_scene(self, scene: Scene, borders: Sequence[int], axis: int) -> np.ndarray | None:
+    def _in_scene(self, scene: Scene, borders: ArrayLike, axis: int) -> np.ndarray | None:
         axes = self._axes(scene)
         if axes is None:
             return None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ import numpy as np
 
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import notify, repeat_notice
 from fewsight.data.tables.columns import Row, column_key, find_header
 from fewsight.data.tables.label_table import read_sheets
 
+SHEET = "sheet"
 _NOTHING = re.compile(r"|n/?a|nan|null|none|[-?–—]", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand|sub)?(total[es]?|sums?|summe|gesamt|totaal|合計|合计|итого)(of|all|runs|\d)*")
 _STATISTIC = re.compile(r"(overall|grand)?(mean|average|avg|median|std|stdev|sd|min|max|mittelwert|moyenne)")
@@ -34,29 +36,51 @@ class NumberTable:
 
     @classmethod
     def read(cls, path: Path, titles: Collection[str]) -> "NumberTable":
-        """The header is the row that holds most of ``titles``."""
+        """The header is the row that holds most of ``titles``.
+
+        Sheets with the same header are joined, and a column ``sheet`` then tells their rows apart.
+        """
         notices: list[str] = []
         wanted = [column_key(title) for title in titles]
-        sheets = [rows for rows in read_sheets(path, notices, wanted).values() if rows]
+        sheets = {name: rows for name, rows in read_sheets(path, notices, wanted).items() if rows}
         if not sheets:
             raise FewsightError(f"{path.name} is empty. Write a header, and a row for each run.")
-        header, rows = next(
-            ((found, rows) for rows in sheets if (found := find_header(rows, wanted))),
-            (sheets[0][0], sheets[0]),
-        )
         for notice in notices:
-            notify(notice)
+            repeat_notice(notice)
+        headers = {name: header for name, rows in sheets.items() if (header := find_header(rows, wanted))}
+        if not headers:
+            rows = next(iter(sheets.values()))
+            return cls._below(rows[0], rows, path.name)
+        first = _titles(next(iter(headers.values())))
+        tables = {
+            name: cls._below(header, sheets[name], path.name)._without_summaries(wanted)
+            for name, header in headers.items()
+            if _titles(header) == first
+        }
+        if others := [name for name in headers if name not in tables]:
+            notify(
+                f"Of {path.name}, sheets whose columns differ from the first's are not read",
+                kind="sheets not read",
+                examples=others,
+            )
+        if len(tables) == 1:
+            return next(iter(tables.values()))
+        joined = [Row(row.number, [name, *row.cells]) for name, own in tables.items() for row in own.rows]
+        return cls(path.name, [SHEET, *first], joined)
+
+    @classmethod
+    def _below(cls, header: Row, rows: Sequence[Row], name: str) -> "NumberTable":
         below = [row for row in rows if row.number > header.number and row.cells != header.cells]
         for row in below:
             if any(row.cells[len(header.cells) :]):
                 raise FewsightError(
-                    f"Row {row.number} of {path.name} has more cells than the header. Put quotation marks "
+                    f"Row {row.number} of {name} has more cells than the header. Put quotation marks "
                     "around any cell that holds the separator."
                 )
-        return cls(path.name, [column_key(cell) for cell in header.cells], below)._without_summaries(wanted)
+        return cls(name, _titles(header), below)
 
     def _without_summaries(self, numeric: Collection[str]) -> "NumberTable":
-        """Without rows of totals or means, and without notes that were typed under the table."""
+        """Without rows of totals or means, a row of units under the header, or notes under the table."""
         columns = [place for place, title in enumerate(self.titles) if title in numeric]
         openings = Counter(_opening(row) for row in self.rows)
         rows = []
@@ -67,12 +91,14 @@ class NumberTable:
             is_subtotal = re.search(r"\stotal:?$", row.cells[place], re.IGNORECASE)
             if not (_TOTAL.fullmatch(word) or is_statistic or is_subtotal):
                 rows.append(row)
+        if len(rows) > 1 and _is_units(rows[0], columns):
+            rows.pop(0)
         while len(rows) > 1 and (_is_note(rows[-1], columns) or self._ends_with_sums(rows, columns)):
             rows.pop()
         kept = {row.number for row in rows}
         if left_out := [row for row in self.rows if row.number not in kept]:
             notify(
-                f"In {self.name}, totals, means and notes are not read as runs",
+                f"In {self.name}, totals, means, units and notes are not read as runs",
                 kind="summary rows left out",
                 count=len(left_out),
                 examples=[f"row {row.number} ({row.cells[_opening(row)[0]][:30]})" for row in left_out],
@@ -135,10 +161,20 @@ class NumberTable:
         return values
 
 
+def _titles(header: Row) -> list[str]:
+    return [column_key(cell) for cell in header.cells]
+
+
 def _opening(row: Row) -> tuple[int, str]:
     """The column of a row's first cell that is not empty, and its letters and digits."""
     place = next(place for place, cell in enumerate(row.cells) if cell)
     return place, column_key(row.cells[place])
+
+
+def _is_units(row: Row, columns: Sequence[int]) -> bool:
+    """Whether a row has words, and no digit, in the places where numbers belong."""
+    cells = [row.cells[column] for column in columns if column < len(row.cells)]
+    return any(cells) and not any(re.search(r"\d", cell) for cell in cells)
 
 
 def _is_note(row: Row, columns: Sequence[int]) -> bool:
@@ -149,7 +185,11 @@ def _is_note(row: Row, columns: Sequence[int]) -> bool:
 
 
 def _bare(texts: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\s'’_]", "", text).replace("−", "-").lower() for text in texts]
+    # Only wide forms are folded, as the whole of NFKC would turn 10² into 102.
+    narrow = (
+        re.sub("[\uff01-\uff5e]", lambda wide: unicodedata.normalize("NFKC", wide[0]), t) for t in texts
+    )
+    return [re.sub(r"[\s'’_]", "", text).replace("−", "-").lower() for text in narrow]
 
 
 def _grouping_mark(cells: Sequence[str], is_count: bool) -> str:
