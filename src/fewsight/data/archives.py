@@ -3,7 +3,6 @@
 import errno
 import json
 import lzma
-import os
 import shutil
 import stat
 import tarfile
@@ -21,6 +20,7 @@ from fewsight.core.results import Skipped
 from fewsight.data import limits
 from fewsight.data.cache import Lease, file_stamp, locked, private_opener, version_folder, writing_entry
 from fewsight.data.decoding.system_faults import raise_if_system_fault
+from fewsight.data.file_names import on_disk
 from fewsight.data.layouts.walk import children, is_litter
 from fewsight.data.names import split_in
 from fewsight.data.wording import counted
@@ -37,7 +37,6 @@ _DAMAGE = (
 )
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.EILSEQ)
 _BLOCK = 2**20
-_DEEPEST = 64
 
 
 class _Member(NamedTuple):
@@ -135,7 +134,7 @@ def _parts(name: str) -> list[str]:
 
 def _place(root: Path, name: str) -> Path:
     """Names are written as UTF-8 in any locale."""
-    return root / os.fsdecode(name.encode("utf-8", "surrogateescape"))
+    return root / on_disk(name)
 
 
 def _stamp(path: Path) -> str:
@@ -231,9 +230,9 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
 
 
 def _check_depth(archive: Path, name: str) -> None:
-    if len(_parts(name)) - 1 > _DEEPEST:
+    if len(_parts(name)) - 1 > limits.FOLDER_DEPTH:
         raise FewsightError(
-            f"{archive} has folders nested more than {_DEEPEST} deep. Pack the images in fewer levels."
+            f"{archive} has folders nested more than {limits.FOLDER_DEPTH} deep. Pack it with fewer levels."
         )
 
 

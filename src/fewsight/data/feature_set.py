@@ -1,6 +1,7 @@
 """Features in place of images: the ``.npz`` that ``embed`` writes and other commands accept as DATA."""
 
 import hashlib
+import json
 import os
 import struct
 import zipfile
@@ -14,17 +15,43 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.outputs import output_path
+from fewsight.core.results import Record
+from fewsight.data.band_names import positions
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.image_set import ImageSet
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
 from fewsight.data.wording import counted, examples
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
-KNOWN_ARRAYS = ("features", "digests", "copies", "root", *_COLUMNS)
+_ENCODER = "fewsight_encoder"
+KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, *_COLUMNS)
 # A file without this entry, which is any that this version writes, has format 1.
 _FORMAT, _NEWEST = "fewsight_format", 1
 _SMALLEST_MAPPED = 2**26
 _LENGTHS_IN_ZIP_HEADER = 26
+
+
+class EncoderStamp(Record):
+    """What made a set of features."""
+
+    name: str
+    fingerprint: str
+    background: int | None = None
+    """What transparent images were laid on, if there were any."""
+    band_names: tuple[str, ...] = ()
+
+    def difference_from(self, other: "EncoderStamp") -> str | None:
+        """Say why these features cannot stand in for those of ``other``, if they cannot."""
+        if self.fingerprint != other.fingerprint:
+            if self.name == other.name:
+                return f"'{self.name}' with other weights, settings or pixel statistics"
+            return f"the encoder '{self.name}'"
+        if None not in (self.background, other.background) and self.background != other.background:
+            return "transparent images on another background"
+        in_order = list(range(len(self.band_names)))
+        if self.band_names and other.band_names and positions(other.band_names, self.band_names) != in_order:
+            return f"images with the bands {', '.join(self.band_names)}"
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +60,8 @@ class FeatureSet(Catalogue):
     """[n, D] float32, all finite. A large matrix is mapped from its file."""
     root: str | None = None
     """The folder that the paths start from, if it is known."""
+    encoder: EncoderStamp | None = None
+    """``None`` for a file that does not record it, such as a user's own."""
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
@@ -45,7 +74,9 @@ class FeatureSet(Catalogue):
         return content.hexdigest()
 
 
-def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray) -> None:
+def write_features(
+    path: str | Path, catalogue: Catalogue, features: np.ndarray, encoder: EncoderStamp | None = None
+) -> None:
     """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
     if len(features) != len(catalogue):
         raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
@@ -56,6 +87,10 @@ def write_features(path: str | Path, catalogue: Catalogue, features: np.ndarray)
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
     if root := _root_of(catalogue):
         arrays["root"] = np.array(root)
+    if encoder is None and isinstance(catalogue, FeatureSet):
+        encoder = catalogue.encoder
+    if encoder is not None:
+        arrays[_ENCODER] = np.array(json.dumps(encoder.model_dump()))
     with output_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
@@ -71,6 +106,7 @@ def _root_of(catalogue: Catalogue) -> str | None:
 def read_features(path: Path) -> FeatureSet:
     arrays = _arrays(path)
     root = str(arrays.pop("root", "")) or None
+    encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
     features = _checked_features(path, arrays.pop("features"))
     for name, array in arrays.items():
         if array.shape not in ((len(features),), (len(features), 1)):
@@ -96,7 +132,15 @@ def read_features(path: Path) -> FeatureSet:
         stored_copy_keys=copy_keys,
         features=features,
         root=root,
+        encoder=encoder,
     )
+
+
+def _stamp(path: Path, text: np.ndarray) -> EncoderStamp:
+    try:
+        return EncoderStamp.model_validate(json.loads(str(text)))
+    except ValueError:
+        raise FewsightError(f"In {path}, the record of the encoder is damaged. Embed again.") from None
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:

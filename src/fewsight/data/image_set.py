@@ -14,6 +14,7 @@ from fewsight.data.listing import Files
 from fewsight.data.near_duplicates.keys import copy_keys
 from fewsight.data.resizing import conform
 from fewsight.data.store import ImageStore, Shelf
+from fewsight.data.survey import DECODER_VERSION
 from fewsight.data.wording import counted
 
 
@@ -21,7 +22,7 @@ from fewsight.data.wording import counted
 class ImageSet(Catalogue):
     bands: int
     dtype: np.dtype
-    """Of what :meth:`read` and the store give: uint8 if all images were 8-bit when loaded, else float32."""
+    """Of what :meth:`read` and the store give: uint8 if that holds every image loaded, else float32."""
     sizes: np.ndarray
     """[n, 2] height and width, after orientation."""
     depths: np.ndarray
@@ -45,7 +46,7 @@ class ImageSet(Catalogue):
         Nominal units are 8-bit values over 255, 16-bit values over 65535, and floats as they are.
         """
         shelf, row = self.places[index]
-        return np.array(conform(self.shelves[shelf].survey.pixels(row), self.bands, self.dtype), order="C")
+        return np.array(conform(self.shelves[shelf].pixels(row), self.bands, self.dtype), order="C")
 
     def file(self, index: int) -> str | None:
         """The whole path of an image that is a file of its own."""
@@ -67,16 +68,39 @@ class ImageSet(Catalogue):
                 f"{bands}. Give it images with the same bands."
             )
         if bands == 1:
-            notify(f"The model was fitted on grey images, so those in {self.name} are turned grey.")
+            notify(
+                f"The model was fitted on grey images, so those in {self.name} are turned grey.",
+                kind="colour images turned grey",
+            )
         return replace(self, bands=bands)
 
     def content_fingerprint(self) -> str:
-        """Unlike the digests, it also tells how each image is turned, and how many bands it is read with."""
-        described = f"{super().content_fingerprint()},{self.bands},{self.dtype}"
+        """Unlike the digests, it also tells how each image is turned, and how many bands it is read with.
+
+        Output folders store it, so it rests on the stored values and not on how they are converted.
+        """
+        stored_dtype = np.result_type(*(shelf.stored_dtype for shelf in self.shelves))
+        described = f"{super().content_fingerprint()},{self.bands},{stored_dtype}"
         content = hashlib.blake2b(described.encode(), digest_size=12)
-        orientations = np.zeros(len(self), np.uint8)
+        content.update(self._fact("orientation").tobytes())
+        return content.hexdigest()
+
+    def pixels_fingerprint(self) -> str:
+        """Changes with anything that changes what :meth:`read` gives. It is for the cache."""
+        described = f"{self.content_fingerprint()},{self.dtype},{DECODER_VERSION}"
+        content = hashlib.blake2b(described.encode(), digest_size=12)
+        content.update(self._fact("rendering").tobytes())
         for number, shelf in enumerate(self.shelves):
             here = self.places[:, 0] == number
-            orientations[here] = shelf.survey.facts["orientation"][self.places[here, 1]]
-        content.update(orientations.tobytes())
+            if shelf.conversion_key and here.any():
+                content.update(ascii((shelf.conversion_key, shelf.reading.band_names)).encode())
+                content.update(here.tobytes() + shelf.kinds[self.places[here, 1]].tobytes())
         return content.hexdigest()
+
+    def _fact(self, name: str) -> np.ndarray:
+        """[n] one field of the surveys' facts."""
+        column = np.zeros(len(self), self.shelves[0].survey.facts[name].dtype)
+        for number, shelf in enumerate(self.shelves):
+            here = self.places[:, 0] == number
+            column[here] = shelf.survey.facts[name][self.places[here, 1]]
+        return column

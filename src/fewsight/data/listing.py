@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ import numpy as np
 from fewsight.core.results import Skipped
 from fewsight.data.cache import Lease, file_stamp
 from fewsight.data.decoding.files import as_unreadable, read_file
+from fewsight.data.decoding.gdal_metadata import MASK_SUFFIX, METADATA_SUFFIX
 from fewsight.data.decoding.picture import Picture, to_picture
 
 
@@ -44,9 +46,22 @@ class Files:
 
     def identity(self) -> tuple[str, str]:
         version = hashlib.sha256()
+        has_sidecars = cache(_has_sidecars)
         for row, name in enumerate(self.names):
-            version.update(name.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(self.path(row)))
+            path = self.path(row)
+            version.update(name.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(path))
+            if has_sidecars(os.path.dirname(path)):  # noqa: PTH120
+                version.update(file_stamp(path + METADATA_SUFFIX) + file_stamp(path + MASK_SUFFIX))
         return self.location or str(self.root), version.hexdigest()
+
+
+def _has_sidecars(folder: str) -> bool:
+    """One look at a folder is quicker than two at each of its images."""
+    try:
+        names = os.listdir(folder or ".")  # noqa: PTH208
+    except (OSError, ValueError):
+        return True
+    return any(name.endswith((METADATA_SUFFIX, MASK_SUFFIX)) for name in names)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.assembly import assemble, notify_of_mixed_depths
+from fewsight.data.assembly import assemble
 from fewsight.data.feature_set import FeatureSet, read_features
 from fewsight.data.file_names import as_unicode, on_disk
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
@@ -17,6 +17,7 @@ from fewsight.data.image_set import ImageSet
 from fewsight.data.in_memory import columns_of, list_objects
 from fewsight.data.layouts.path import list_path
 from fewsight.data.names import split_in, unify_labels, unique_names
+from fewsight.data.reading import on_one_scale
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 from fewsight.data.wording import counted
 
@@ -160,6 +161,4 @@ def concatenate(sets: Sequence[ImageSet]) -> ImageSet:
             [images.places + np.array([first, 0]) for images, first in zip(sets, first_shelves, strict=False)]
         ),
     )
-    if len({frozenset(images.depths.tolist()) for images in sets if len(images)}) > 1:
-        notify_of_mixed_depths(joined)
-    return joined
+    return on_one_scale(joined, sets[0])

@@ -9,8 +9,11 @@ from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.seeds import numpy_generator
+from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.image_set import ImageSet
+from fewsight.data.reading import is_far_outside, read_as_stored, read_like, reading_of
+from fewsight.data.value_ranges import ValueRange
 from fewsight.data.wording import counted
 
 _SAMPLED_IMAGES = 512
@@ -28,6 +31,8 @@ class PixelScaling(Config):
     high: tuple[float, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    reading: Reading | None = None
+    """How the training images were read. Models of version 0.1.0 have none, and get the stored values."""
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -41,10 +46,10 @@ class PixelScaling(Config):
     def fit(cls, images: ImageSet) -> "PixelScaling":
         """From a fixed sample of ``images``, with no-data left out."""
         values = _sample(images)
-        depth = Depth(int(np.bincount(images.depths).argmax()))
-        # A few files of another depth must not set the range for the rest.
-        usual = np.flatnonzero(images.depths == depth)
-        ranges = _ranges(values if len(usual) == len(images) else _sample(images.subset(usual)), depth)
+        reading = reading_of(images)
+        # Images that are stored otherwise have been brought to the scale of these.
+        depth = next((each.depth for each in reading.ranges if each.gain == 1), Depth.FLOAT)
+        ranges = _ranges(values, depth)
         bands = [_known(band) for band in values.T]
         units = [
             ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
@@ -56,6 +61,7 @@ class PixelScaling(Config):
             mean=tuple(float(unit.mean()) for unit in units),
             # A band that never varies is left alone, so that noise in new images is not blown up.
             std=tuple(float(unit.std()) if unit.std() > _SMALLEST_STD else 1.0 for unit in units),
+            reading=reading,
         )
 
     @property
@@ -85,16 +91,40 @@ class PixelScaling(Config):
         np.copyto(unit, np.array(self.mean, np.float32), where=np.isnan(unit))
         return unit.clip(0, 1, out=unit)
 
+    def adapt(self, images: ImageSet) -> ImageSet:
+        """Read ``images`` as the training images were read. Every encoder does this first.
+
+        It changes nothing the second time, and takes no longer for a large set than for a small one.
+        """
+        if self.reading is None:
+            images = read_as_stored(images, min(self.low), max(self.high), self._assumed_range())
+        else:
+            images = read_like(images, self.reading)
+        self.notify_if_unsuited(images)
+        return images
+
+    def _assumed_range(self) -> ValueRange:
+        """What the training images most likely held, where that was not recorded."""
+        low, high = min(self.low), max(self.high)
+        depth = Depth.EIGHT if self.is_identity else Depth.SIXTEEN if high <= 1 else Depth.FLOAT
+        least, peak = round(low * depth.unit, 2), round(high * depth.unit, 2)
+        return ValueRange(
+            depth=depth, count=1, least=least, peak=peak, usual_least=least, usual_peak=peak, dimmest_peak=0
+        )
+
     def notify_if_unsuited(self, images: ImageSet) -> None:
-        """Say so when new images are on another scale, such as 8-bit exports of 12-bit originals."""
-        if not len(images) or images.bands != self.bands or (self.is_identity and images.dtype == np.uint8):
+        """Say so when images are on the model's scale, as far as can be told, and yet outside its range."""
+        if self.is_identity and images.dtype == np.uint8:
             return
-        unit = _known((_sample(images, most=64) - self.low) / np.subtract(self.high, self.low))
-        if len(unit) and (np.mean((unit < -0.01) | (unit > 1.01)) > 0.25 or np.abs(unit).max() < 0.07):
-            notify(
-                f"The values in {images.name} are on another scale than those the model was fitted on, so "
-                "they are clipped or nearly black. Save both with the same bit depth and units."
-            )
+        for shelf in images.shelves:
+            values, gain = shelf.reading.ranges[0], shelf.conversion.gains[0]
+            is_comparable = not shelf.is_final and (self.reading is not None or not values.is_calibrated)
+            if is_comparable and is_far_outside(values, gain, min(self.low), max(self.high)):
+                notify(
+                    f"The images in {images.name} are far darker or brighter than those that the model was "
+                    "fitted on. If they were saved in other units, save both alike.",
+                    kind="images outside the range of the training images",
+                )
 
 
 def _sample(images: ImageSet, most: int = _SAMPLED_IMAGES) -> np.ndarray:

@@ -1,26 +1,32 @@
 """One pass that decodes every image of a source, and what is kept from it for later commands."""
 
 import json
+import math
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import PIL
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.files import PARTIAL_SUFFIX
+from fewsight.data.band_names import usable_names
 from fewsight.data.cache import locked, make_root, version_folder, writing_cache, writing_entry
-from fewsight.data.decoding.files import NOT_AN_IMAGE, quiet_decoders, readable_formats
-from fewsight.data.decoding.picture import Depth, Unreadable
+from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
+from fewsight.data.decoding.picture import Picture, Unreadable
+from fewsight.data.decoding.rendering import content_digest, rendered, rendering_digest
+from fewsight.data.decoding.transparency import WHITE
 from fewsight.data.listing import Source
 from fewsight.data.parallel import map_rows
+from fewsight.data.traits import Trait, extremes_of, traits_of
 
-_DECODER_VERSION = 4
+DECODER_VERSION = 5
 """Raise it when the same file would give other pixels, reasons or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
@@ -33,8 +39,14 @@ _FACTS = np.dtype(
         ("depth", "u1"),
         ("orientation", "u1"),
         ("digest", "u8"),
+        ("stored_depth", "u1"),  # before any scale and offset made floats of it
+        ("rendering", "u8"),  # a hash of what else than the digest decides its pixels
+        ("traits", "u2"),
+        ("least", "f4"),  # in the units of its file
+        ("peak", "f4"),
         ("offset", "i8"),  # of its pixels among those kept, or -1
         ("remark", "i4"),
+        ("naming", "i4"),
     ]
 )
 
@@ -47,31 +59,41 @@ class Survey:
     facts: np.ndarray
     remarks: list[list[str]]
     """By the ``remark`` of an image: why it is unreadable, or else what was assumed in reading it."""
+    namings: list[list[str]]
+    """By the ``naming`` of an image: the names of its bands, or none."""
     kept: np.ndarray
     """The mapped pixels of small images, which are quicker to read back than to decode again."""
 
-    def pixels(self, row: int) -> np.ndarray:
-        """[H, W, bands] as decoded; may be read-only."""
-        height, width, bands, depth, orientation, digest, offset, _ = self.facts[row].item()
-        if offset >= 0:
-            dtype = np.uint8 if depth == Depth.EIGHT else np.float32
-            return np.frombuffer(self.kept, dtype, height * width * bands, offset).reshape(height, width, -1)
+    def pixels(self, row: int, applies_metadata: bool = True, background: int = WHITE) -> np.ndarray:
+        """[H, W, bands] in the file's own band order and units; may be read-only."""
+        facts = self.facts[row]
+        traits, offset = int(facts["traits"]), int(facts["offset"])
+        differs = Trait.CORRECTED if not applies_metadata else Trait.TRANSPARENT * (background != WHITE)
+        if offset >= 0 and not traits & differs:
+            shape = (int(facts["height"]), int(facts["width"]), int(facts["bands"]))
+            dtype = np.float32 if traits & Trait.FLOAT_PIXELS else np.uint8
+            return np.frombuffer(self.kept, dtype, math.prod(shape), offset).reshape(shape)
         with suppress(Unreadable):
             picture = self.source.decode(row)
-            if (picture.orientation, picture.digest()) == (orientation, digest):
-                return picture.pixels
+            # A data set in memory may augment at random.
+            if self.folder is None or _is_unchanged(picture, facts):
+                return rendered(picture, background).pixels if applies_metadata else picture.pixels
         raise FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
+
+
+def _is_unchanged(picture: Picture, facts: np.void) -> bool:
+    return picture.orientation == facts["orientation"] and content_digest(picture) == int(facts["digest"])
 
 
 def survey(source: Source) -> Survey:
     identity = source.identity()
     if identity is None:
         with scratch_file() as kept:
-            facts, remarks = _decode_all(source, kept, in_memory=True)
-            return Survey(source, None, facts, remarks, _mapped(kept))
+            facts, texts = _decode_all(source, kept, in_memory=True)
+            return Survey(source, None, facts, kept=_mapped(kept), **texts)
 
     location, content = identity
-    version = repr((content, _DECODER_VERSION, PIL.__version__, readable_formats()))
+    version = repr((content, DECODER_VERSION, PIL.__version__, readable_formats()))
     folder = version_folder("images", location, version)
     with locked(folder):
         found = _load(source, folder)
@@ -95,7 +117,7 @@ def _has_recovered(found: Survey) -> bool:
     with quiet_decoders():
         for row in _failed_rows(found):
             with suppress(Unreadable):
-                found.source.decode(row)
+                _decoded(found.source, row)
                 return True
     return False
 
@@ -117,7 +139,9 @@ def _load(source: Source, folder: Path) -> Survey | None:
         with np.load(folder / "survey.npz") as saved, (folder / "decoded").open("rb") as file:
             kept = _mapped(file)
             if len(kept) == saved["kept_bytes"]:
-                return Survey(source, folder, saved["facts"], json.loads(saved["remarks"].tobytes()), kept)
+                return Survey(
+                    source, folder, saved["facts"], kept=kept, **json.loads(saved["texts"].tobytes())
+                )
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         pass  # Absent or damaged: either way it is made again.
     return None
@@ -127,35 +151,67 @@ def _build(source: Source, folder: Path) -> Survey:
     for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
         leftover.unlink(missing_ok=True)
     with writing_entry(folder / "decoded") as file:
-        facts, remarks = _decode_all(source, file, in_memory=False)
+        facts, texts = _decode_all(source, file, in_memory=False)
     with (folder / "decoded").open("rb") as written:
         kept = _mapped(written)
     with writing_entry(folder / "survey.npz") as file:
-        text = np.frombuffer(json.dumps(remarks).encode(), np.uint8)
-        np.savez(file, facts=facts, remarks=text, kept_bytes=len(kept))
-    return Survey(source, folder, facts, remarks, kept)
+        text = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+        np.savez(file, facts=facts, texts=text, kept_bytes=len(kept))
+    return Survey(source, folder, facts, kept=kept, **texts)
 
 
-def _decode_all(source: Source, kept: IO[bytes], in_memory: bool) -> tuple[np.ndarray, list[list[str]]]:
+class _Examined(NamedTuple):
+    facts: tuple[float, ...]
+    """The fields of ``_FACTS`` that come before the offset."""
+    remark: tuple[str, ...]
+    band_names: tuple[str, ...] = ()
+    content: bytes = b""
+
+
+def _decoded(source: Source, row: int) -> tuple[Picture, Picture]:
+    """An image as it is stored, and rendered."""
+    picture = source.decode(row)
+    with as_unreadable():
+        return picture, rendered(picture)
+
+
+def _examine(source: Source, row: int, in_memory: bool) -> _Examined:
+    try:
+        picture, result = _decoded(source, row)
+    except Unreadable as reason:
+        return _Examined((0,) * (len(_FACTS) - 3), (str(reason),))
+    facts = (
+        *result.pixels.shape,
+        result.depth,
+        picture.orientation,
+        content_digest(picture),
+        picture.depth,
+        rendering_digest(picture, result),
+        traits_of(picture, result),
+        *extremes_of(result),
+    )
+    keep = in_memory or result.pixels.nbytes <= _LARGEST_KEPT_IMAGE
+    return _Examined(
+        facts, result.notes, usable_names(picture.band_names), result.pixels.tobytes() if keep else b""
+    )
+
+
+def _decode_all(
+    source: Source, kept: IO[bytes], in_memory: bool
+) -> tuple[np.ndarray, dict[str, list[list[str]]]]:
     """Images in memory are all kept, and fetched in order: a data set may augment at random."""
-
-    def examine(row: int) -> tuple[tuple[int, ...], tuple[str, ...], bytes]:
-        try:
-            picture = source.decode(row)
-        except Unreadable as reason:
-            return (0, 0, 0, 0, 0, 0), (str(reason),), b""
-        keep = in_memory or picture.pixels.nbytes <= _LARGEST_KEPT_IMAGE
-        found = (*picture.pixels.shape, picture.depth, picture.orientation, picture.digest())
-        return found, picture.notes, picture.pixels.tobytes() if keep else b""
-
     facts = np.zeros(len(source), _FACTS)
     remarks: dict[tuple[str, ...], int] = {(): 0}
+    namings: dict[tuple[str, ...], int] = {(): 0}
     end = 0
+    examine = partial(_examine, source, in_memory=in_memory)
     with quiet_decoders():
-        results = map_rows("Reading", examine, range(len(source)), threaded=not in_memory)
-        for row, (found, remark, content) in enumerate(results):
-            keep = bool(content) and (in_memory or end < _MOST_KEPT_BYTES)
-            facts[row] = (*found, end if keep else -1, remarks.setdefault(remark, len(remarks)))
+        for row, found in enumerate(map_rows("Reading", examine, range(len(source)), threaded=not in_memory)):
+            keep = bool(found.content) and (in_memory or end < _MOST_KEPT_BYTES)
+            remark = remarks.setdefault(found.remark, len(remarks))
+            naming = namings.setdefault(found.band_names, len(namings))
+            facts[row] = (*found.facts, end if keep else -1, remark, naming)
             if keep:
-                end += kept.write(content + bytes(-len(content) % 4))  # Floats that follow stay aligned.
-    return facts, [list(remark) for remark in remarks]
+                # Floats that follow stay aligned.
+                end += kept.write(found.content + bytes(-len(found.content) % 4))
+    return facts, {"remarks": [*map(list, remarks)], "namings": [*map(list, namings)]}

@@ -17,10 +17,13 @@ _IMAGES_IN_A_PIECE = 2000
 
 def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
     """[n, D] finite float32 features."""
+    scaling = getattr(encoder, "scaling", None)
+    if scaling is not None:
+        images = scaling.adapt(images)
     fingerprint = encoder.fingerprint() if getattr(encoder, "is_cached", True) else None
     if fingerprint is None:
         return _checked(encoder, images)
-    identity = f"{fingerprint} {images.content_fingerprint()} {images.bands}"
+    identity = f"{fingerprint} {images.pixels_fingerprint()}"
     path = entry_path("features", f"{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}.npy")
     # A missing or damaged entry is simply made again.
     with suppress(OSError, ValueError, EOFError):

@@ -47,7 +47,7 @@ class ClassicalEncoder:
         return f"classical 1 {self.scaling.low} {self.scaling.high} {self.bands}"
 
     def embed(self, images: ImageSet) -> np.ndarray:
-        store = images.store(_SIDE)
+        store = self.scaling.adapt(images).store(_SIDE)
 
         def measure(row: int) -> np.ndarray:
             return describe(to_rgb8(store.take([row])[0], self.scaling, self.bands))

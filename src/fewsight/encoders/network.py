@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from pydantic import ValidationError
+from pydantic_core import to_json
 from torch import nn
 
+from fewsight.core.config import identity
 from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, progress
@@ -19,6 +21,7 @@ from fewsight.core.run_folder import RunFolder
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.views_input import standardise, unit_images
+from fewsight.encoders.shrinking_batches import ShrinkingBatches
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
@@ -92,8 +95,15 @@ class NetworkEncoder:
         return replace(self, backbone=copy.deepcopy(self.backbone).bfloat16())
 
     def fingerprint(self) -> str:
-        settings = self.backbone.config.model_dump_json() + self.scaling.model_dump_json()
-        digest = hashlib.sha256("".join([settings, *self.backbone.code.values()]).encode())
+        """Rests on resolved values and explicit versions, so a new setting at its default changes nothing.
+
+        How images are read is no part of it; the fingerprint of their pixels covers that.
+        """
+        statistics = self.scaling.model_dump(include={"low", "high", "mean", "std"})
+        digest = hashlib.sha256(to_json(identity(self.backbone.config)) + to_json(statistics))
+        digest.update("".join(self.backbone.code.values()).encode())
+        if self.backbone.version > 1:
+            digest.update(f"version {self.backbone.version}".encode())
         for tensor in self.network().state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
         return digest.hexdigest()[:32]
@@ -113,18 +123,23 @@ class NetworkEncoder:
     ) -> np.ndarray:
         """``readout`` of every image, or of a ``view`` cut from it at ``source_size``."""
         config = self.backbone.config
-        self.scaling.notify_if_unsuited(images)
-        store = images.with_bands(self.backbone.bands).store(source_size or config.size)
+        images = self.scaling.adapt(images).with_bands(self.backbone.bands)
+        store = images.store(source_size or config.size)
         per_image = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
         batch_size = max(4, _VALUES_AT_ONCE[self.device.type] // per_image)
         dtype = next(self.backbone.parameters()).dtype
         output = np.zeros((0, self.backbone.width), dtype=np.float32)
+
+        def encode(rows: np.ndarray) -> np.ndarray:
+            batch = unit_images(store.take(rows), self.scaling, self.device)
+            batch = standardise(batch if view is None else view(batch), self.scaling)
+            return readout(self.backbone, batch.to(dtype)).float().cpu().numpy()
+
+        encode_in_parts = ShrinkingBatches(encode, batch_size)
         with torch.inference_mode(), progress(f"Embedding with {self.name}", len(store)) as advance:
             for start in range(0, len(store), batch_size):
                 rows = np.arange(start, min(start + batch_size, len(store)))
-                batch = unit_images(store.take(rows), self.scaling, self.device)
-                batch = standardise(batch if view is None else view(batch), self.scaling)
-                values = readout(self.backbone, batch.to(dtype)).float().cpu().numpy()
+                values = encode_in_parts(rows)
                 if start == 0:
                     output = np.empty((len(store), *values.shape[1:]), dtype=np.float32)
                 output[rows] = values
@@ -168,7 +183,10 @@ class NetworkEncoder:
             raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
         backbone = build_backbone(config, scaling.bands, seed=0)
         if description.get("code", {}) != backbone.code:
-            notify(f"The code of {kind} has changed since {name} was trained, so its features may have too.")
+            notify(
+                f"The code of {kind} has changed since {name} was trained, so its features may have too.",
+                kind="a plugin's code has changed",
+            )
         extra = {
             key.partition(".")[2]: tensors.pop(key) for key in list(tensors) if key.startswith(_WHITENING)
         }

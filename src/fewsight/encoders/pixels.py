@@ -21,5 +21,5 @@ class PixelEncoder:
         return None
 
     def embed(self, images: ImageSet) -> np.ndarray:
-        store = images.with_bands(self.scaling.bands).store(_SIDE)
+        store = self.scaling.adapt(images).with_bands(self.scaling.bands).store(_SIDE)
         return self.scaling.to_unit(store.take(np.arange(len(store)))).reshape(len(store), -1)

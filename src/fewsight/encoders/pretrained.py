@@ -20,6 +20,7 @@ from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pooling_suffix import split_pooling
 from fewsight.encoders.pretrained_parts import Parts, pool
 from fewsight.encoders.pretrained_source import explained, find_source
+from fewsight.encoders.shrinking_batches import ShrinkingBatches
 from fewsight.nn.lanes import in_lanes
 from fewsight.nn.vit import VisionTransformer
 
@@ -91,6 +92,7 @@ class PretrainedEncoder:
         return self._run(images, lambda **inputs: self.backbone(**inputs).patches)
 
     def _run(self, images: ImageSet, network: Callable[..., Tensor]) -> np.ndarray:
+        images = self.scaling.adapt(images)
         size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH[self.device.type]))
         dtype = next(self.backbone.parameters()).dtype
 
@@ -113,7 +115,7 @@ class PretrainedEncoder:
         keep_freed_memory()
         batches = []
         with progress(f"Embedding with {self.name}", len(images)) as advance:
-            for batch in spread(encode, map(read, range(0, len(images), size))):
+            for batch in spread(ShrinkingBatches(encode, size), map(read, range(0, len(images), size))):
                 batches.append(batch)
                 advance(len(batch))
         return np.concatenate(batches)

@@ -106,11 +106,15 @@ class Released:
         """[3, bands] how much of each colour's filter each band gets, and the scaling to go with it."""
         check_bands(bands, scaling.bands)
         if scaling.bands == 1:
-            return torch.eye(3), PixelScaling(low=scaling.low * 3, high=scaling.high * 3, **statistics)
+            colour = PixelScaling(
+                low=scaling.low * 3, high=scaling.high * 3, reading=scaling.reading, **statistics
+            )
+            return torch.eye(3), colour
         if bands is None and scaling.bands != 3:
             notify(
                 f"{self.name} knows three bands, so its first layer is spread evenly over all "
-                f"{scaling.bands}. It starts better if --bands names red, green and blue."
+                f"{scaling.bands}. It starts better if --bands names red, green and blue.",
+                kind="a three-band encoder was spread over more bands",
             )
             return torch.full((3, scaling.bands), 1 / scaling.bands), scaling
         chosen = np.resize(bands or (0, 1, 2), 3)

@@ -121,7 +121,7 @@ def compare(
             from fewsight.workflows.compare_output import CompareOutput
 
             CompareOutput(folder.path, loader, trials).write(
-                result, winner, embedded[winner.encoder].recipe if winner else None
+                result, winner, embedded[winner.encoder] if winner else None
             )
             return result.model_copy(update={"out": folder.path, "report": folder.path / "report.html"})
 
@@ -130,7 +130,7 @@ def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded]
     """The candidates, and whether the gaussian control is wanted beside them."""
     data, candidates = loader.data, [spec for spec in specs if spec != "gaussian"]
     if isinstance(data, FeatureSet):
-        embedded = {data.name: given_features(data.name, data.features)}
+        embedded = {data.name: given_features(data.name, data.features, data.encoder)}
         embedded |= {spec: loader.embed(spec) for spec in candidates}
     else:
         embedded = loader.each(

@@ -11,7 +11,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.core.results import Record, Skipped
-from fewsight.data.feature_set import FeatureSet, read_features
+from fewsight.data.feature_set import EncoderStamp, FeatureSet, read_features
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.wording import counted, examples
@@ -50,6 +50,8 @@ class ChosenEncoder(Record):
     recipe: EncoderRecipe | None
     """``None`` where the features came from a file."""
     caution: str | None
+    features_from: EncoderStamp | None = None
+    """What made the features of that file, if it says."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Embedded:
     representation: Representation
     facts: EncoderFacts
     recipe: EncoderRecipe | None = None
+    features_from: EncoderStamp | None = None
 
 
 def encoder_specs(encoder: str | Path | Sequence[str | Path] | None) -> list[str]:
@@ -111,7 +114,7 @@ class EncoderLoader:
 
     def embed(self, spec: str) -> Embedded:
         if spec.lower().endswith(".npz"):
-            return given_features(spec, self._matched_rows(Path(spec).expanduser()))
+            return self._from_file(spec)
         if isinstance(self.data, FeatureSet):
             raise FewsightError(
                 f"{self.data.name} holds features, and the encoder '{spec}' needs images. Leave out "
@@ -137,7 +140,8 @@ class EncoderLoader:
         )
         return Embedded(representation, facts, recipe)
 
-    def _matched_rows(self, path: Path) -> np.ndarray:
+    def _from_file(self, spec: str) -> Embedded:
+        path = Path(spec).expanduser()
         saved = read_features(path)
         rows = {name: row for row, name in enumerate(saved.paths)}
         if absent := [name for name in self.data.paths if name not in rows]:
@@ -145,11 +149,12 @@ class EncoderLoader:
                 f"{path} has no features for {counted(len(absent), 'image')} of {self.data.name} "
                 f"({examples(absent)}). Give it a 'paths' array with the same names."
             )
-        return saved.features[[rows[name] for name in self.data.paths]]
+        return given_features(spec, saved.features[[rows[name] for name in self.data.paths]], saved.encoder)
 
 
-def given_features(name: str, features: np.ndarray) -> Embedded:
-    return Embedded(Representation(features), EncoderFacts(name=name, features=features.shape[1]))
+def given_features(name: str, features: np.ndarray, encoder: EncoderStamp | None = None) -> Embedded:
+    facts = EncoderFacts(name=name, features=features.shape[1])
+    return Embedded(Representation(features), facts, features_from=encoder)
 
 
 def _absolute(spec: str) -> str:

@@ -22,7 +22,7 @@ from fewsight.reporting import compare_record as record
 from fewsight.reporting.compare_report import draw
 from fewsight.reporting.stored import store_picture, write_record
 from fewsight.stats.metrics import roc_curve
-from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, EncoderLoader, EncoderRecipe
+from fewsight.workflows.compare_encoders import RECIPE_FILE, ChosenEncoder, Embedded, EncoderLoader
 from fewsight.workflows.ground_size import record_ground
 
 _DOUBTS = 7
@@ -34,7 +34,7 @@ class CompareOutput:
     loader: EncoderLoader
     trials: Sequence[Trial]
 
-    def write(self, result: record.CompareResult, winner: Trial | None, recipe: EncoderRecipe | None) -> None:
+    def write(self, result: record.CompareResult, winner: Trial | None, embedded: Embedded | None) -> None:
         write_rows(self.folder / "results.csv", result.results)
         write_rows(self.folder / "differences.csv", result.differences, Difference)
         header = ["encoder", "probe", "repeat", "path", "label", "predicted"]
@@ -48,7 +48,11 @@ class CompareOutput:
             caution = None
             if result.verdict != "signal":
                 caution = "`compare` did not show that this classifier beats luck."
-            write_record(self.folder / RECIPE_FILE, ChosenEncoder(recipe=recipe, caution=caution))
+            assert embedded is not None
+            chosen = ChosenEncoder(
+                recipe=embedded.recipe, caution=caution, features_from=embedded.features_from
+            )
+            write_record(self.folder / RECIPE_FILE, chosen)
             detail = self._detail(winner, classifier.sharpness)
         write_record(self.folder / record.DETAIL_FILE, detail)
         write_record(self.folder / record.RESULT_FILE, result)

@@ -17,6 +17,7 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.feature_set import write_features
 from fewsight.data.loading import Data, load_images
 from fewsight.encoders.cache import features_in_pieces
+from fewsight.encoders.stamp import stamp_of
 from fewsight.workflows.fitted_encoder import fitted_encoder
 from fewsight.workflows.recipe import Request
 
@@ -62,6 +63,8 @@ def embed(
     ):
         images = load_images(data)
         loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
+        # Taken first, as features in bf16 are still this encoder's.
+        stamp = None if path is None else stamp_of(loaded, images)
         if precision == "bf16":
             exact, loaded = loaded, getattr(loaded, "quick", lambda: loaded)()
             if loaded is exact:
@@ -81,7 +84,7 @@ def embed(
                 kind="features depend on their own set",
             )
         if path is not None and not team.rank():
-            write_features(path, images, embedded)
+            write_features(path, images, embedded, stamp)
     return Embedding(
         encoder=loaded.name,
         images=len(images),

@@ -106,7 +106,7 @@ class ExhibitCollector:
         self.exhibits.arrays["confusion"] = counts
 
     def _pictures(self, images: ImageSet) -> np.ndarray:
-        store = images.with_bands(self.scaling.bands).store(_SIDE)
+        store = self.scaling.adapt(images).with_bands(self.scaling.bands).store(_SIDE)
         return self._drawn(store.take(np.arange(len(images))), self.scaling)
 
     def _drawn(self, pixels: np.ndarray, scaling: PixelScaling) -> np.ndarray:

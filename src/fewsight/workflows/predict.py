@@ -11,13 +11,15 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.outputs import is_stream
 from fewsight.core.results import Record, Result, Skipped, write_rows
 from fewsight.core.run_folder import RunFolder, claim_files
-from fewsight.data.feature_set import FeatureSet
+from fewsight.data.conversion import Reading
+from fewsight.data.feature_set import EncoderStamp, FeatureSet
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_data
-from fewsight.data.scaling import PixelScaling
 from fewsight.data.wording import counted, examples
 from fewsight.encoders import cache
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.resolve import load_encoder
+from fewsight.encoders.stamp import stamp_of
 from fewsight.probes.classifier import Classifier
 from fewsight.reporting.stored import read_record
 from fewsight.workflows.class_maps import Mapper
@@ -77,13 +79,12 @@ def predict(
         if chosen and chosen.caution:
             notify(chosen.caution, kind="the classifier was not shown to beat luck")
         if isinstance(items, FeatureSet):
+            _check_encoder_of(items, source.path, chosen)
             features = items.features
         elif chosen:
             features = _embed_as_compared(source.path, chosen.recipe, items, device)
         else:
-            # An encoder of ours keeps its own scaling, so this one is only a formality.
-            scaling = PixelScaling.fit(items.subset([0]))
-            features = cache.features(load_encoder(str(source.path), scaling=scaling, device=device), items)
+            features = cache.features(_stored_encoder(source.path, device), items)
         predictions = _predictions(classifier, items.paths, features)
         maps = (
             mapper.write(items.paths, classifier.probabilities(features), classifier.classes)
@@ -109,6 +110,52 @@ def predict(
     )
 
 
+def _stored_encoder(folder: Path, device: str) -> Encoder:
+    from fewsight.core.devices import resolve_device
+    from fewsight.encoders.network import NetworkEncoder
+
+    return NetworkEncoder.load(str(folder), resolve_device(device))
+
+
+def _check_encoder_of(items: FeatureSet, folder: Path, chosen: ChosenEncoder | None) -> None:
+    """Refuse features that another encoder made. On those the classifier is confident and wrong."""
+    expected = None if items.encoder is None else _expected_stamp(folder, chosen, items.encoder)
+    if items.encoder is None or expected is None:
+        notify(
+            f"It is not recorded whether {items.name} and {folder.name} come from the same encoder. If they "
+            "do not, the labels mean nothing.",
+            kind="the encoder of the features could not be checked",
+        )
+    elif difference := items.encoder.difference_from(expected):
+        fix = "Give the images themselves"
+        if chosen and chosen.recipe is None:
+            fix = "Embed the new images with that encoder, or run `fewsight compare` on the images themselves"
+        raise FewsightError(
+            f"The features in {items.name} come from {difference}, which is not what the classifier in "
+            f"{folder} was fitted on ('{expected.name}'). {fix}."
+        )
+
+
+def _expected_stamp(folder: Path, chosen: ChosenEncoder | None, given: EncoderStamp) -> EncoderStamp | None:
+    if chosen is None:
+        return stamp_of(_stored_encoder(folder, "cpu"))
+    recipe = chosen.recipe
+    if recipe is None:
+        return chosen.features_from
+    reading = recipe.scaling.reading or Reading()
+    if given.fingerprint == recipe.fingerprint and not (reading.background is not None or reading.band_names):
+        return given  # The model need not be at hand.
+    _encoder_as_compared(folder, recipe, "cpu")
+    # Once that has shown it to be unchanged, it is loaded as `embed` would load it.
+    return stamp_of(_loaded(recipe, "cpu"))
+
+
+def _loaded(recipe: EncoderRecipe, device: str) -> Encoder:
+    return load_encoder(
+        recipe.spec, scaling=recipe.scaling, seed=recipe.seed, device=device, bands=recipe.bands
+    )
+
+
 def _embed_as_compared(
     folder: Path, recipe: EncoderRecipe | None, images: ImageSet, device: str
 ) -> np.ndarray:
@@ -117,9 +164,13 @@ def _embed_as_compared(
             f"{folder} was made from a file of features, so it has no encoder for images. Embed the new "
             "images in the same way, and give their .npz."
         )
-    encoder = load_encoder(
-        recipe.spec, scaling=recipe.scaling, seed=recipe.seed, device=device, bands=recipe.bands
-    )
+    encoder = _encoder_as_compared(folder, recipe, device)
+    images = getattr(encoder, "scaling", recipe.scaling).adapt(images)
+    return cache.features(encoder, images.with_bands(recipe.scaling.bands))
+
+
+def _encoder_as_compared(folder: Path, recipe: EncoderRecipe, device: str) -> Encoder:
+    encoder = _loaded(recipe, device)
     if encoder.fingerprint() != recipe.fingerprint and hasattr(encoder, "preprocessing"):
         from fewsight.core.devices import resolve_device
         from fewsight.encoders.pretrained import load_pretrained
@@ -137,9 +188,7 @@ def _embed_as_compared(
             f"The encoder '{recipe.spec}' has changed since {folder} was made, so the classifier no longer "
             "fits it. Restore its weights, or run `fewsight compare` again."
         )
-    images = images.with_bands(recipe.scaling.bands)
-    recipe.scaling.notify_if_unsuited(images)
-    return cache.features(encoder, images)
+    return encoder
 
 
 def _predictions(classifier: Classifier, paths: Sequence[str], features: np.ndarray) -> list[Prediction]:

@@ -17,6 +17,7 @@ from fewsight.data.loading import load_images
 from fewsight.data.object_mask import object_mask
 from fewsight.data.parallel import map_rows
 from fewsight.data.ranking import seeded_order
+from fewsight.data.reading import as_edited_copies
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.wording import counted, examples
 from fewsight.probes.folds import Fold, folds_of, stratified_assignment, suits_leave_one_out, units_per_class
@@ -66,7 +67,7 @@ class Editor:
             raise FewsightError(
                 f"No image in {edited.name} is an edit of a class that can be tested. Add some."
             )
-        rows, edited = sources[kept], edited.subset(kept).with_bands(self.originals.bands)
+        rows, edited = sources[kept], self.scaling.adapt(edited.subset(kept)).with_bands(self.originals.bands)
         if same := int((edited.digests == self.originals.digests[rows]).sum()):
             notify(
                 f"Identical to the original, and so not edited at all: {counted(same, 'image')} of "
@@ -189,7 +190,9 @@ class Editor:
         self, name: str, rows: np.ndarray, versions: Callable[[int], Sequence[np.ndarray]], folds: list[Fold]
     ) -> EditedCopies:
         made = zip(*map_rows(f"Editing: {name}", versions, range(len(rows))), strict=True)
-        clean, edited, sham = (replace(load_images(list(each)), name=self.originals.name) for each in made)
+        clean, edited, sham = (
+            replace(as_edited_copies(load_images(list(each))), name=self.originals.name) for each in made
+        )
         return EditedCopies(name, rows, clean, edited, sham, folds)
 
 

@@ -14,6 +14,7 @@ from fewsight.data.catalogue import Catalogue
 from fewsight.data.feature_set import FeatureSet
 from fewsight.data.names import unify_groups, unify_labels
 from fewsight.data.ranking import unit_keys
+from fewsight.data.reading import read_like_the_first
 from fewsight.data.units import units_across
 from fewsight.data.wording import counted, examples
 from fewsight.probes.splits import hold_out, label_subset
@@ -100,6 +101,7 @@ def split_data(
     It has none of the ``seen`` digests, which are those that the encoders to be scored were trained on.
     """
     given = _with_shared_names([each for each in (data, labelled, test) if each is not None])
+    given = read_like_the_first(given)
     data = given[0]
     if len(given) > 1 and isinstance(data, FeatureSet):
         notify(

@@ -13,6 +13,8 @@ from torch import nn
 from fewsight.core.config import Overrides
 from fewsight.core.errors import FewsightError
 from fewsight.data.bands import parse_bands, to_rgb8
+from fewsight.data.conversion import Reading
+from fewsight.data.decoding.picture import Depth
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, load_images
 from fewsight.data.scaling import PixelScaling
@@ -26,7 +28,7 @@ from fewsight.encoders.resolve import load_encoder
 from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
 from fewsight.workflows.recipe import Request
 
-_EIGHT_BIT = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=(1,) * 3)
+_EIGHT_BIT = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=(1,) * 3, reading=Reading())
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,13 @@ class Preprocess:
         return batch[0] if is_one else batch
 
     def _batch(self, images: ImageSet) -> torch.Tensor:
-        if self.scaling == _EIGHT_BIT and (images.dtype != np.uint8 or images.bands not in (1, 3)):
+        is_eight_bit = (images.depths == Depth.EIGHT).all() and images.bands in (1, 3)
+        if self.scaling == _EIGHT_BIT and not is_eight_bit:
             raise FewsightError(
                 "These images are not 8-bit grey or colour, so their range has to be fitted. Give the "
                 "training images too: TorchEncoder(encoder, data)."
             )
-        self.scaling.notify_if_unsuited(images)
+        images = self.scaling.adapt(images)
         if self.released is not None:
             pixels = (to_rgb8(images.read(row), self.scaling, self.bands) for row in range(len(images)))
             return self.released([*map(Image.fromarray, pixels)])["pixel_values"]

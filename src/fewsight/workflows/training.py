@@ -65,7 +65,10 @@ class Training:
         teacher: Encoder | None = None,
     ) -> "Training":
         if init is not None:
-            request, images = continuing(request, init), images.with_bands(init.backbone.bands)
+            request, images = (
+                continuing(request, init),
+                init.scaling.adapt(images).with_bands(init.backbone.bands),
+            )
         scaling = PixelScaling.fit(images) if init is None else init.scaling
         return cls(request, images, classes, scaling, seed, device, init, teacher).taught()
 

@@ -15,15 +15,15 @@ from PIL.ImageFile import ImageFile
 from fewsight.core.errors import MachineFault
 from fewsight.core.extras import install_command
 from fewsight.core.threads import ignoring_warnings
-from fewsight.data.decoding.picture import (
-    Picture,
-    Unreadable,
-    check_size,
-    over_white,
-    to_picture,
-    too_large,
+from fewsight.data.decoding.gdal_metadata import (
+    SIDECAR_SUFFIXES,
+    band_metadata,
+    described,
+    mask_sidecar,
+    metadata_sidecar,
 )
-from fewsight.data.decoding.pillow_images import from_pillow, orientation_of
+from fewsight.data.decoding.picture import Layers, Picture, Unreadable, check_size, flattened, too_large
+from fewsight.data.decoding.pillow_images import from_pillow, orientation_of, profile_of
 from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
 from fewsight.data.decoding.system_faults import raise_if_system_fault
 
@@ -81,6 +81,8 @@ def looks_like_image(path: str) -> bool:
     """By its name or, failing that, by its first bytes."""
     if has_image_suffix(path):
         return True
+    if path.endswith(SIDECAR_SUFFIXES):
+        return False
     try:
         with _opened(path) as file:
             if not file.read(_HEAD_BYTES).startswith(TIFF_STARTS + _OTHER_STARTS):
@@ -115,6 +117,8 @@ def quiet_decoders() -> Iterator[None]:
 
 
 def read_file(path: str) -> Picture:
+    if path.endswith(SIDECAR_SUFFIXES):
+        raise Unreadable(NOT_AN_IMAGE)  # A mask or an overview is a TIFF, but belongs to another image.
     with _opened(path) as file, as_unreadable(path):
         head = file.read(_HEAD_BYTES)
         file.seek(0)
@@ -123,19 +127,33 @@ def read_file(path: str) -> Picture:
                 raise Unreadable("a camera's raw file; develop it to TIFF or JPEG")
             from fewsight.data.decoding.tiff import read_tiff  # Slow to import, and most sets have no TIFF.
 
-            return read_tiff(file)
-        if head.startswith(_JPEG_START) and (values := plain_jpeg_values(file.read())) is not None:
-            return to_picture(values)
-        try:
-            image = Image.open(file, formats=readable_formats())
-        except UnidentifiedImageError:
-            raise Unreadable(_why_unidentified(head)) from None
-        with image:
-            check_size(image.height, image.width, 1)
-            deep = _deep_values(image, head, file)
-            return (
-                from_pillow(image) if deep is None else _from_deep_values(deep).upright(orientation_of(image))
-            )
+            return read_tiff(file, path)
+        return _with_sidecars(_read_other_format(file, head), path)
+
+
+def _read_other_format(file: BinaryIO, head: bytes) -> Picture:
+    if head.startswith(_JPEG_START) and (values := plain_jpeg_values(file.read())) is not None:
+        return flattened(Layers(values))
+    try:
+        image = Image.open(file, formats=readable_formats())
+    except UnidentifiedImageError:
+        raise Unreadable(_why_unidentified(head)) from None
+    with image:
+        check_size(image.height, image.width, 1)
+        deep = _deep_values(image, head, file)
+        if deep is None:
+            return from_pillow(image)
+        return _from_deep_values(deep, profile_of(image)).upright(orientation_of(image))
+
+
+def _with_sidecars(picture: Picture, path: str) -> Picture:
+    metadata_file, mask_file = metadata_sidecar(path), mask_sidecar(path)
+    if metadata_file is None and mask_file is None:
+        return picture
+    from fewsight.data.decoding.tiff import read_mask
+
+    metadata = band_metadata(picture.pixels.shape[2], sidecar=metadata_file)
+    return described(picture, metadata, None if mask_file is None else read_mask(mask_file))
 
 
 def _opened(path: str) -> BinaryIO:
@@ -179,8 +197,8 @@ def _deep_values(image: ImageFile, head: bytes, file: BinaryIO) -> np.ndarray | 
     return None
 
 
-def _from_deep_values(values: np.ndarray) -> Picture:
+def _from_deep_values(values: np.ndarray, profile: bytes | None) -> Picture:
     values = np.atleast_3d(values)
     if values.shape[2] in (2, 4):
-        return to_picture(*over_white(values[..., :-1], values[..., -1:]))
-    return to_picture(values)
+        return flattened(Layers(values[..., :-1], values[..., -1:], profile=profile))
+    return flattened(Layers(values, profile=profile))

@@ -1,17 +1,21 @@
 """What GDAL's tags and sidecar files say about the bands of an image. No pixel is decoded here."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from fewsight.data.decoding.picture import Unreadable
+import numpy as np
+
+from fewsight.data.decoding.picture import Picture, Unreadable
 
 METADATA_TAG = 42112
 NO_DATA_TAG = 42113
 METADATA_SUFFIX = ".aux.xml"
 MASK_SUFFIX = ".msk"
+SIDECAR_SUFFIXES = (METADATA_SUFFIX, MASK_SUFFIX, ".ovr")
 
 _SIDECAR_ROLES = {"Scale": "scale", "Offset": "offset", "Description": "description", "NoDataValue": "nodata"}
 
@@ -60,14 +64,16 @@ def band_metadata(bands: int, page: Any = None, sidecar: str | Path | None = Non
 
 def metadata_sidecar(path: str | Path) -> Path | None:
     """The ``.aux.xml`` file of an image, if it has one."""
-    sidecar = Path(f"{path}{METADATA_SUFFIX}")
-    return sidecar if sidecar.is_file() else None
+    return _existing(f"{path}{METADATA_SUFFIX}")
 
 
 def mask_sidecar(path: str | Path) -> Path | None:
     """The ``.msk`` file of an image, if it has one. It is a TIFF in which 0 marks no data."""
-    sidecar = Path(f"{path}{MASK_SUFFIX}")
-    return sidecar if sidecar.is_file() else None
+    return _existing(f"{path}{MASK_SUFFIX}")
+
+
+def _existing(path: str) -> Path | None:
+    return Path(path) if os.path.isfile(path) else None  # noqa: PTH113  # Much quicker than a Path.
 
 
 def mask_page(tiff: Any, image_page: Any) -> Any | None:
@@ -78,6 +84,34 @@ def mask_page(tiff: Any, image_page: Any) -> Any | None:
         if key.is_mask and (key.imagelength, key.imagewidth) == size:
             return page
     return None
+
+
+def described(picture: Picture, metadata: BandMetadata, mask: np.ndarray | None) -> Picture:
+    """Add the metadata, and a mask that is true where there is no data, to the layers of a picture."""
+    layers = picture.layers
+    assert layers is not None
+    colour = layers.colour
+    bands = colour.shape[2]
+    masks = [each for each in (layers.masked, mask) if each is not None]
+    if any(each.shape[:2] != colour.shape[:2] for each in masks):
+        raise Unreadable("its mask has another size than the image")
+    if any(marker is not None for marker in metadata.no_data):
+        markers = [np.nan if marker is None else marker for marker in metadata.no_data[:bands]]
+        with np.errstate(over="ignore"):
+            marked = colour == np.array(markers, colour.dtype if colour.dtype.kind == "f" else float)
+        if colour.dtype == np.uint8:
+            # With so few levels, one band of a true colour often has the marker's value.
+            masks.append(marked.all(axis=2, keepdims=True))
+        elif layers.missing is None or (marked & ~layers.missing).any():
+            masks.append(marked)
+    masked = np.zeros(colour.shape, bool)
+    for each in masks:
+        masked |= each[..., :bands]
+    if masked.any() and layers.alpha is not None:
+        masked |= layers.alpha == 0
+    calibration = (metadata.scales[:bands], metadata.offsets[:bands]) if metadata.is_calibrated else None
+    layers = replace(layers, masked=masked if masked.any() else None, calibration=calibration)
+    return replace(picture, layers=layers, band_names=metadata.names[:bands])
 
 
 def _tag_entries(page: Any, bands: int) -> dict[tuple[int, str], str]:

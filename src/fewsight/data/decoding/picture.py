@@ -24,16 +24,46 @@ class Depth(IntEnum):
     def __str__(self) -> str:
         return ("8-bit", "16-bit", "float")[self]
 
+    @property
+    def unit(self) -> int:
+        """The stored value that is 1 in nominal units."""
+        return (255, 65535, 1)[self]
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What a file holds, before it is flattened or turned. Masks are [H, W, 1] or [H, W, bands]."""
+
+    colour: np.ndarray
+    """[H, W, bands] stored values."""
+    alpha: np.ndarray | None = None
+    """[H, W, 1] opacity, if any pixel is not opaque."""
+    is_premultiplied: bool = False
+    missing: np.ndarray | None = None
+    """True where a value of more than 8 bits is no data."""
+    masked: np.ndarray | None = None
+    """True where a mask, a sidecar file or an 8-bit marker says that there is no data."""
+    profile: bytes | None = None
+    inks: np.ndarray | None = None
+    """[H, W, 4] the CMYK values that ``colour`` was made from without the profile."""
+    calibration: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """Each band's scale, and each band's offset."""
+
 
 @dataclass(frozen=True)
 class Picture:
     pixels: np.ndarray
-    """[H, W, bands]: uint8, or else float32 in nominal units with NaN for no data."""
+    """[H, W, bands]: uint8, or else float32 in nominal units with NaN for no data.
+
+    These are the stored values, laid on white. ``rendering.rendered`` applies the rest of ``layers``.
+    """
     depth: Depth
     notes: tuple[str, ...] = ()
     """What was assumed in reading it."""
     orientation: int = 1
     """The EXIF or TIFF tag that has been applied to ``pixels``."""
+    layers: Layers | None = None
+    band_names: tuple[str, ...] = ()
 
     def upright(self, orientation: object) -> "Picture":
         if not isinstance(orientation, int) or not 2 <= orientation <= 8:
@@ -101,28 +131,38 @@ def saved_values(pixels: np.ndarray, depth: Depth) -> np.ndarray:
     """The inverse of :func:`to_picture`: values that give these pixels again when saved and read."""
     if pixels.dtype == np.uint8 or depth == Depth.FLOAT:
         return pixels
-    if depth == Depth.EIGHT:
-        return (pixels * 255).round().astype(np.uint8)
-    is_unsigned = bool((pixels >= 0).all())
-    return (pixels * 65535).round().astype(np.uint16) if is_unsigned else pixels
+    # No-data, and values that were brought to another scale, need floats.
+    if not ((pixels >= 0) & (pixels <= 1)).all():
+        return pixels
+    values = pixels * depth.unit
+    if depth == Depth.EIGHT and np.abs(values - values.round()).max() > 0.01:
+        return pixels
+    return values.round().astype(np.uint8 if depth == Depth.EIGHT else np.uint16)
 
 
 def full_scale(dtype: np.dtype) -> float:
     return float(np.iinfo(dtype).max) if dtype.kind in "ui" else 1.0
 
 
-def over_white(
-    colour: np.ndarray, alpha: np.ndarray, premultiplied: bool = False
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """[H, W, bands] under [H, W, 1] opacity, laid on white; and a note if that changed anything."""
+def flattened(layers: Layers, notes: tuple[str, ...] = ()) -> Picture:
+    """The stored values on white, as a picture that keeps its layers."""
+    if layers.alpha is not None and (layers.alpha == full_scale(layers.colour.dtype)).all():
+        layers = replace(layers, alpha=None)
+    colour = layers.colour
+    if layers.alpha is not None:
+        colour = laid_on(255, colour, layers.alpha, layers.is_premultiplied)
+    picture = to_picture(colour, notes, layers.missing)
+    return Picture(picture.pixels, picture.depth, picture.notes, layers=layers)
+
+
+def laid_on(background: int, colour: np.ndarray, alpha: np.ndarray, is_premultiplied: bool) -> np.ndarray:
+    """[H, W, bands] under [H, W, 1] opacity, on a grey level from 0 to 255."""
     white = full_scale(colour.dtype)
-    if (alpha == white).all():
-        return colour, ()
     opacity = alpha.astype(np.float32) / np.float32(white)
-    mixed = (colour if premultiplied else colour * opacity) + white * (1 - opacity)
+    mixed = (colour if is_premultiplied else colour * opacity) + white * background / 255 * (1 - opacity)
     if colour.dtype.kind != "f":
         mixed = mixed.round().clip(0, white)
-    return mixed.astype(colour.dtype), ("transparent pixels are laid on white",)
+    return mixed.astype(colour.dtype)
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import ExifTags, Image
 
-from fewsight.data.decoding.picture import Picture, over_white, to_picture
+from fewsight.data.decoding.picture import Layers, Picture, flattened
 
 _AS_THEY_ARE = {"L", "RGB", "F", "I", "I;16", "I;16L", "I;16B", "I;16N"}
 _GREY = {"1", "L", "LA", "La"}
@@ -16,20 +16,28 @@ def orientation_of(image: Image.Image) -> object:
         return None
 
 
+def profile_of(image: Image.Image) -> bytes | None:
+    profile = image.info.get("icc_profile")
+    # Pillow's own conversion of Lab ends in sRGB.
+    return profile if isinstance(profile, bytes) and image.mode != "LAB" else None
+
+
 def from_pillow(image: Image.Image) -> Picture:
     notes: tuple[str, ...] = ()
     # A phone's MPO is one photo with previews or depth maps attached.
     if image.format != "MPO" and getattr(image, "is_animated", False):
         notes += ("only the first frame is read",)
     image.load()
+    alpha = None
     if image.mode in _AS_THEY_ARE and not (image.mode in ("L", "RGB") and image.has_transparency_data):
         values = np.atleast_3d(np.asarray(image))
         if image.mode == "I" and image.format in ("PPM", "PNG"):
             values = values.astype(np.uint16)
     elif image.has_transparency_data:
-        layers = np.asarray(image.convert("LA" if image.mode in _GREY else "RGBA"))
-        values, laid = over_white(layers[..., :-1], layers[..., -1:])
-        notes += laid
+        channels = np.asarray(image.convert("LA" if image.mode in _GREY else "RGBA"))
+        values, alpha = channels[..., :-1], channels[..., -1:]
     else:
         values = np.atleast_3d(np.asarray(image.convert("L" if image.mode in _GREY else "RGB")))
-    return to_picture(values, notes).upright(orientation_of(image))
+    inks = np.asarray(image) if image.mode == "CMYK" else None
+    layers = Layers(values, alpha, profile=profile_of(image), inks=inks)
+    return flattened(layers, notes).upright(orientation_of(image))

@@ -21,9 +21,13 @@ _ABOUT_THE_FILE = (
 )
 
 
+def is_system_fault(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE
+
+
 def raise_if_system_fault(error: BaseException, path: object = None) -> None:
     """Stop the command, as leaving the file out would let a passing fault change the result."""
-    if isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE:
+    if isinstance(error, OSError) and is_system_fault(error):
         raise MachineFault(
             f"Cannot read {error.filename or path or 'an image'}: {error.strerror}. Check the disk or the "
             "connection, then repeat the command."

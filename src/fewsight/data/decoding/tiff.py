@@ -3,25 +3,32 @@
 import logging
 import math
 import struct
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, BinaryIO
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
-from fewsight.data.decoding.picture import (
-    Picture,
-    Unreadable,
-    check_size,
-    full_scale,
-    over_white,
-    to_picture,
+from fewsight.data.decoding.gdal_metadata import (
+    NO_DATA_TAG,
+    BandMetadata,
+    band_metadata,
+    described,
+    mask_page,
+    mask_sidecar,
+    metadata_sidecar,
 )
+from fewsight.data.decoding.picture import Layers, Picture, Unreadable, check_size, flattened, full_scale
 from fewsight.data.decoding.pillow_images import from_pillow
 
 _SILENCE = logging.NullHandler()
-_ORIENTATION, _GDAL_NO_DATA = 274, 42113
+_ORIENTATION = 274
+_ICC_PROFILE = 34675
 _STACK_AXES = {"Z": "depth slices", "T": "time points"}
 _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
 
@@ -31,7 +38,7 @@ def _silence_tifffile() -> None:
     logging.getLogger("tifffile").addHandler(_SILENCE)
 
 
-def read_tiff(file: BinaryIO) -> Picture:
+def read_tiff(file: BinaryIO, path: str) -> Picture:
     _silence_tifffile()
     with tifffile.TiffFile(file) as tiff:
         series, notes = checked_series(tiff)
@@ -39,16 +46,56 @@ def read_tiff(file: BinaryIO) -> Picture:
         height, width = page.imagelength, page.imagewidth
         bands = math.prod(series.shape) // max(1, height * width)
         check_size(height, width, bands)
-        if not is_plain(page):
-            if page.bitspersample > 8:
-                raise Unreadable(f"{page.bitspersample}-bit {page.photometric.name} TIFF is not supported")
+        if is_plain(page):
+            values = _bands_last(series).reshape(height, width, bands)
+            picture = _interpret(values, page, notes).upright(page.tags.valueof(_ORIENTATION))
+        elif page.bitspersample > 8:
+            raise Unreadable(f"{page.bitspersample}-bit {page.photometric.name} TIFF is not supported")
+        else:
             file.seek(0)
             with Image.open(file, formats=["TIFF"]) as image:
-                return from_pillow(image)
-        values = _bands_last(series).reshape(height, width, bands)
-        with np.errstate(over="ignore"):
-            missing = None if (marker := declared_no_data(page)) is None else values == marker
-        return _interpret(values, page, missing, notes).upright(page.tags.valueof(_ORIENTATION))
+                picture = from_pillow(image)
+        return _with_metadata(picture, tiff, page, path)
+
+
+def tiff_metadata(tiff: Any, page: Any, bands: int, path: str | Path) -> BandMetadata:
+    """What GDAL's tags, its sidecar file and OME's description say about the bands."""
+    # The metadata of a palette image are about its indices, not about the colours that they stand for.
+    is_indexed = page.photometric == PHOTOMETRIC.PALETTE
+    metadata = band_metadata(bands) if is_indexed else band_metadata(bands, page, metadata_sidecar(path))
+    if not any(metadata.names) and len(channels := _ome_channels(tiff)) == bands:
+        metadata = replace(metadata, names=channels)
+    return metadata
+
+
+def _with_metadata(picture: Picture, tiff: Any, page: Any, path: str) -> Picture:
+    metadata = tiff_metadata(tiff, page, picture.pixels.shape[2], path)
+    internal, external = mask_page(tiff, page), mask_sidecar(path)
+    if internal is not None:
+        return described(picture, metadata, _mask_of(internal, tiff))
+    return described(picture, metadata, None if external is None else read_mask(external))
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """[H, W, 1 or bands], true where a ``.msk`` file says that there is no data."""
+    _silence_tifffile()
+    with tifffile.TiffFile(path) as tiff:
+        return _mask_of(tiff.pages.first, tiff)
+
+
+def _mask_of(page: Any, tiff: Any) -> np.ndarray:
+    check_size(page.imagelength, page.imagewidth, page.samplesperpixel)
+    if max(np.add(page.dataoffsets, page.databytecounts)) > tiff.filehandle.size:
+        raise Unreadable("damaged or cut off (part of its mask is missing)")
+    return _bands_last(page).reshape(page.imagelength, page.imagewidth, -1) == 0
+
+
+def _ome_channels(tiff: Any) -> tuple[str, ...]:
+    if tiff.is_ome:
+        with suppress(ElementTree.ParseError):
+            channels = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image[1]/{*}Pixels/{*}Channel")
+            return tuple(channel.get("Name", "") for channel in channels)
+    return ()
 
 
 def _bands_last(series: Any) -> np.ndarray:
@@ -125,7 +172,7 @@ def is_plain(page: Any) -> bool:
 
 def declared_no_data(page: Any) -> float | None:
     try:
-        return float(str(page.tags.valueof(_GDAL_NO_DATA)).replace(",", "."))
+        return float(str(page.tags.valueof(NO_DATA_TAG)).replace(",", "."))
     except ValueError:
         return None
 
@@ -144,11 +191,17 @@ def plain_values(values: np.ndarray, page: Any) -> np.ndarray:
     return values * np.uint8(255) if values.dtype == bool else values
 
 
-def _interpret(values: np.ndarray, page: Any, missing: np.ndarray | None, notes: tuple[str, ...]) -> Picture:
-    values = plain_values(values, page)
+def _interpret(values: np.ndarray, page: Any, notes: tuple[str, ...]) -> Picture:
+    marker = declared_no_data(page)
+    with np.errstate(over="ignore"):
+        missing = None if marker is None else values == marker
+    profile = page.tags.valueof(_ICC_PROFILE)
+    layers = Layers(
+        plain_values(values, page), missing=missing, profile=profile if isinstance(profile, bytes) else None
+    )
     if page.extrasamples and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED:
-        return _with_alpha(values, page.extrasamples[-1] == EXTRASAMPLE.ASSOCALPHA, missing, notes)
-    return to_picture(values, notes, missing)
+        return _with_alpha(layers, page, notes)
+    return flattened(layers, notes)
 
 
 def _is_opaque(alpha: np.ndarray) -> np.ndarray:
@@ -161,18 +214,19 @@ def looks_like_mask(alpha: np.ndarray) -> bool:
     return bool(opaque.any() and (opaque | (alpha == 0)).mean() > 0.5)
 
 
-def _with_alpha(
-    values: np.ndarray, premultiplied: bool, missing: np.ndarray | None, notes: tuple[str, ...]
-) -> Picture:
-    colour, alpha = values[..., :-1], values[..., -1:]
-    missing_colour = np.zeros(alpha.shape, bool) if missing is None else missing[..., :-1]
+def _with_alpha(whole: Layers, page: Any, notes: tuple[str, ...]) -> Picture:
+    colour, alpha = whole.colour[..., :-1], whole.colour[..., -1:]
+    is_premultiplied = page.extrasamples[-1] == EXTRASAMPLE.ASSOCALPHA
     evenly_faded = alpha.dtype == np.uint8 and 0 < alpha.min() == alpha.max()
-    if not (premultiplied or evenly_faded or looks_like_mask(alpha)):
+    if not (is_premultiplied or evenly_faded or looks_like_mask(alpha)):
         # GDAL and tifffile tag a fourth band as alpha by default, even when it is near infrared.
         note = "the last band is tagged as transparency but looks like a measurement, so it is kept as one"
-        return to_picture(values, (*notes, note), missing)
-    if values.itemsize > 1 and (_is_opaque(alpha) | (alpha == 0)).all():
+        return flattened(whole, (*notes, note))
+    missing = np.zeros(alpha.shape, bool) if whole.missing is None else whole.missing[..., :-1]
+    is_on_or_off = (_is_opaque(alpha) | (alpha == 0)).all()
+    if alpha.itemsize > 1 and is_on_or_off:
         # Deep data seldom come near white, so white borders would take over the fitted range.
-        return to_picture(colour, notes, missing_colour | (alpha == 0))
-    colour, laid = over_white(colour, alpha, premultiplied)
-    return to_picture(colour, notes + laid, missing_colour)
+        return flattened(replace(whole, colour=colour, missing=missing | (alpha == 0)), notes)
+    # On a map, transparency is one more way to mark no data.
+    masked = alpha == 0 if is_on_or_off and page.is_geotiff else None
+    return flattened(Layers(colour, alpha, is_premultiplied, missing, masked, whole.profile), notes)

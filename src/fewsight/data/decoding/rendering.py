@@ -1,0 +1,93 @@
+"""A picture as its file means it: with its colour profile, no-data masks, scale and offset applied."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from fewsight.data.decoding.colour_profiles import UnusableProfile, to_srgb
+from fewsight.data.decoding.picture import Depth, Layers, Picture, Unreadable, laid_on, to_picture
+from fewsight.data.decoding.transparency import WHITE, is_hidden
+
+
+def rendered(picture: Picture, background: int = WHITE) -> Picture:
+    """Apply what the file says about its values. ``picture`` itself is returned if that changes nothing."""
+    layers = picture.layers
+    if layers is None:
+        return picture
+    colour, notes = _in_srgb(layers)
+    is_same = colour is layers.colour and layers.masked is None and layers.calibration is None
+    if is_same and (layers.alpha is None or background == WHITE):
+        return replace(picture, notes=picture.notes + notes) if notes else picture
+    if layers.alpha is not None and layers.masked is None:
+        colour = laid_on(background, colour, layers.alpha, layers.is_premultiplied)
+    result = to_picture(colour, missing=layers.missing)
+    if layers.masked is not None:
+        result = _masked(result, layers.masked)
+        notes += ("pixels that are masked or marked as no data are left out",)
+    if layers.calibration is not None:
+        result = _calibrated(result, *layers.calibration)
+        notes += ("the stored scale and offset are applied",)
+    result = replace(result, notes=picture.notes + notes, band_names=picture.band_names)
+    return result.upright(picture.orientation)
+
+
+def _in_srgb(layers: Layers) -> tuple[np.ndarray, tuple[str, ...]]:
+    source = layers.colour if layers.inks is None else layers.inks
+    is_picture = source.dtype.kind == "u" and source.itemsize <= 2 and layers.calibration is None
+    if not layers.profile or not is_picture or layers.colour.shape[2] not in (1, 3):
+        return layers.colour, ()
+    try:
+        converted = to_srgb(source, layers.profile)
+    except UnusableProfile:
+        return layers.colour, ("the colour profile is damaged or is for other bands, so sRGB is assumed",)
+    if converted is source:
+        return layers.colour, ()
+    return converted, ("the colours are converted from their profile to sRGB",)
+
+
+def _masked(picture: Picture, masked: np.ndarray) -> Picture:
+    pixels = picture.pixels.astype(np.float32)
+    if picture.pixels.dtype == np.uint8:
+        pixels /= 255
+    pixels[np.broadcast_to(masked, pixels.shape)] = np.nan
+    if np.isnan(pixels).all():
+        raise Unreadable("every pixel is marked as no data")
+    return replace(picture, pixels=pixels)
+
+
+def _calibrated(picture: Picture, scales: tuple[float, ...], offsets: tuple[float, ...]) -> Picture:
+    stored = picture.pixels
+    if stored.dtype != np.uint8 and picture.depth != Depth.FLOAT:
+        stored = (stored * picture.depth.unit).round()
+    # One band at a time, so that double precision takes little memory.
+    pixels = np.empty(stored.shape, np.float32)
+    for band, (scale, offset) in enumerate(zip(scales, offsets, strict=True)):
+        pixels[..., band] = stored[..., band].astype(np.float64) * scale + offset
+    return replace(picture, pixels=pixels, depth=Depth.FLOAT)
+
+
+def content_digest(picture: Picture) -> int:
+    """The hash by which copies, and the images that a model has seen, are known.
+
+    It is taken of the stored values, so that no change in how they are rendered makes a stored model forget
+    its images. A white shape is lost on white, so its transparency counts too.
+    """
+    layers = picture.layers
+    if layers is None or layers.alpha is None or not is_hidden(layers, WHITE, contrast=0):
+        return picture.digest()
+    return _joined(picture.digest(), layers.alpha.tobytes())
+
+
+def rendering_digest(picture: Picture, result: Picture) -> int:
+    """A hash of all that decides the rendered pixels, and that :func:`content_digest` does not cover."""
+    alpha = None if picture.layers is None else picture.layers.alpha
+    if result.pixels is picture.pixels and alpha is None and not picture.band_names:
+        return 0
+    return _joined(
+        result.digest(), ascii(picture.band_names).encode() + (b"" if alpha is None else alpha.tobytes())
+    )
+
+
+def _joined(digest: int, more: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(digest.to_bytes(8, "little") + more).digest()[:8], "little")
