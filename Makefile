@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-real test-browser test-slurm lint
+.PHONY: demo test test-sweeps peers test-real test-browser test-slurm lint
 
 demo: .venv/installed
 	$(BIN)/fewsight demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The further cases of each kind, and the tests that take another library as their oracle.
+test-sweeps: .venv/installed-peers
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "sweep and not (real_data or pretrained or slurm or browser)"
+
+# The libraries that the benchmarks compare with.
+peers: .venv/installed-peers
 
 # Needs FEWSIGHT_DATA, and downloads released weights.
 test-real: .venv/installed-dev
@@ -38,3 +45,7 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ .venv/installed
+
+.venv/installed-peers: .venv/installed-dev
+	$(BIN)/python -m pip install -e ".[dev,peers]"
+	touch $@

@@ -13,7 +13,10 @@ from fewsight.core.errors import FewsightError
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-EXTRAS = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name != "dev"}
+FOR_DEVELOPERS = ("test", "dev", "peers")
+EXTRAS = {
+    name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in FOR_DEVELOPERS
+}
 SOURCES = sorted((ROOT / "src").rglob("*.py"))
 # onnx and onnxscript are for PyTorch's exporter, tensorboard for its SummaryWriter, and gdown for downloads.
 USED_THROUGH_OTHERS = {"gdown", "onnx", "onnxruntime", "onnxscript", "tensorboard"}
@@ -37,6 +40,15 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     imported = names(homes.get(module, [module])[0] for module in outside)
     declared = names(PROJECT["dependencies"]).union(*map(names, EXTRAS.values()))
     assert imported | USED_THROUGH_OTHERS == declared
+
+
+def test_no_test_file_needs_a_peer_in_order_to_be_collected():
+    """``make test`` installs no peer, so a test that uses one imports it itself and is marked ``sweep``."""
+    peers = {name.replace("-", "_") for name in names(PROJECT["optional-dependencies"]["peers"])}
+    importing = re.compile(rf"^(from|import) ({'|'.join(peers)})\b", re.MULTILINE)
+    assert [
+        file for file in (ROOT / "tests").rglob("*.py") if importing.search(file.read_text("utf-8"))
+    ] == []
 
 
 def test_every_dependency_has_a_lower_bound_to_test():

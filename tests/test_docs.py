@@ -12,13 +12,30 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+def documented_keys(page):
+    """Return the dotted keys that a page's tables name, each under the table that it is listed for."""
+    keys = set()
+    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
+        header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+        for row in rows:
+            # A prefix such as `optim.` heads a whole table, or opens a method's row.
+            prefixes = re.findall(r"`(\w+\.)`", header[1] + row[1]) or [""]
+            keys |= {prefixes[0] + word for word in re.findall(r"`([\w-]+)`", " ".join(row))}
+    return keys
+
+
 def test_every_recipe_and_key_is_documented():
-    named = {
-        word.rpartition(".")[2]
-        for word in re.findall(r"`([\w.-]+)`", (ROOT / "docs/recipes.md").read_text("utf-8"))
-    }
-    keys = {key.rpartition(".")[2] for method in method_names() for key in setting_names(recipe_type(method))}
-    assert (keys | set(built_in_recipes())) - named == set()
+    keys = {key for method in method_names() for key in setting_names(recipe_type(method))}
+    documented = documented_keys((ROOT / "docs/recipes.md").read_text("utf-8"))
+    # The row of ibot opens with "Those of dino".
+    documented |= {key.replace("dino.", "ibot.") for key in documented}
+    assert (keys | set(built_in_recipes())) - documented == set()
+
+
+def test_a_key_of_one_table_does_not_document_its_namesake_in_another():
+    page = "| `probe.` | Meaning |\n|---|---|\n| `temperature` | kNN |\n\n"
+    page += "| Method's table | Keys |\n|---|---|\n| `simclr.` | `hidden` |\n| `byol.` | `outputs` |\n"
+    assert documented_keys(page) == {"probe.temperature", "simclr.hidden", "byol.outputs"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -80,6 +80,7 @@ def test_the_guide_works_as_printed(cli, home):
     assert "covariance = 4" in Path("second/recipe.toml").read_text() and Path("features.npz").exists()
 
 
+@pytest.mark.sweep
 def test_the_example_loss_is_that_of_a_peer():
     from lightly.loss import VICRegLoss
 

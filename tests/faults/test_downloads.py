@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants, file_download
 from torchvision import datasets
 
+from fewsight.encoders.network import NetworkEncoder
 from tests.faults.disk import disk, refusing
 from tests.pictures import write_class_folders
 from tests.released_models import save_released
@@ -102,13 +103,20 @@ def words(name, home, tmp_path):
 
 
 @pytest.mark.parametrize("name", LINES)
-def test_a_dropped_download_stops_the_command_and_the_same_one_gets_the_model(words, hub, cli):
+def test_a_dropped_download_stops_the_command_and_the_same_one_gets_the_model(words, hub, cli, tmp_path):
     stopped = cli(*words)
     assert stopped.code == 2 and f"The download of '{MODEL}' broke off. Repeat the command" in stopped.err
     hub.hangs_up = False
     again = cli(*words)
     assert "left out" not in again.err and "failed" not in again.json.get("summary", "")
-    assert words[0] in ("pretrain", "study") or MODEL in json.dumps(again.json | {"command": ""})
+    if words[0] == "pretrain":
+        assert NetworkEncoder.load(tmp_path / "out", "cpu").outside == (MODEL,)
+    elif words[0] == "study":
+        assert [(cell["method"], cell["status"]) for cell in again.json["cells"]] == [
+            (f"frozen {MODEL}", "done")
+        ]
+    else:
+        assert MODEL in json.dumps(again.json | {"command": ""})
 
 
 @pytest.mark.parametrize("name", ["run"])

@@ -3,8 +3,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from lightly import loss as lightly
-from lightly.models.modules import DINOProjectionHead
 from torch.nn import functional
 
 from fewsight.methods.barlow import barlow_loss
@@ -19,6 +17,13 @@ from tests.tiny import VIT, assert_same_tensors, assert_same_value_and_gradients
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def lightly():
+    from lightly import loss
+
+    return loss
 
 
 def naive_dino(student, teacher, centre, student_temperature, teacher_temperature):
@@ -36,14 +41,26 @@ def naive_dino(student, teacher, centre, student_temperature, teacher_temperatur
 
 
 @pytest.mark.parametrize("views", [2, 3, 8])
-def test_dino_equals_a_naive_loop_and_lightly_as_the_centre_moves(views):
-    targets, theirs = TeacherTargets(DinoConfig(), 16), lightly.DINOLoss(16)
+def test_dino_equals_a_naive_loop_as_the_centre_moves(views):
+    targets = TeacherTargets(DinoConfig(), 16)
     for _ in range(3):
         student, teacher = torch.rand(views, 5, 16, requires_grad=True), torch.rand(2, 5, 16)
         ours = dino_loss(student, targets(teacher, 0.04), 0.1)
         assert_same_value_and_gradients(
             ours, naive_dino(student, teacher, targets.centre, 0.1, 0.04), [student]
         )
+        centre = 0.9 * targets.centre + 0.1 * teacher.mean(dim=(0, 1))
+        targets.after_step()
+        torch.testing.assert_close(targets.centre, centre)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("views", [2, 3, 8])
+def test_dino_equals_lightlys_as_the_centre_moves(views, lightly):
+    targets, theirs = TeacherTargets(DinoConfig(), 16), lightly.DINOLoss(16)
+    for _ in range(3):
+        student, teacher = torch.rand(views, 5, 16, requires_grad=True), torch.rand(2, 5, 16)
+        ours = dino_loss(student, targets(teacher, 0.04), 0.1)
         assert_same_value_and_gradients(
             ours, theirs(list(teacher), list(student), teacher_temp=0.04), [student]
         )
@@ -51,7 +68,10 @@ def test_dino_equals_a_naive_loop_and_lightly_as_the_centre_moves(views):
         torch.testing.assert_close(targets.centre, theirs.center.flatten())
 
 
+@pytest.mark.sweep
 def test_dino_head_equals_lightlys():
+    from lightly.models.modules import DINOProjectionHead
+
     ours, theirs = (
         DinoHead((6, 12, 12, 4), 9, batch_norm=False, train_gain=False),
         DINOProjectionHead(6, 12, 4, 9),
@@ -73,7 +93,8 @@ def test_sinkhorn_equals_the_plain_algorithm_and_survives_extremes():
     torch.testing.assert_close(sinkhorn(scores.float() * 1000).sum(dim=1), torch.ones(12))
 
 
-def test_patch_loss_and_koleo_equal_lightlys():
+@pytest.mark.sweep
+def test_patch_loss_and_koleo_equal_lightlys(lightly):
     masks = torch.rand(2, 4, 9) < 0.4
     masks[0, 0] = False
     student, teacher = torch.rand(int(masks.sum()), 16, requires_grad=True), torch.rand(int(masks.sum()), 16)
@@ -84,7 +105,8 @@ def test_patch_loss_and_koleo_equal_lightlys():
     assert_same_value_and_gradients(koleo_loss(student), lightly.KoLeoLoss()(student), [student])
 
 
-def test_simclr_byol_and_barlow_equal_lightlys():
+@pytest.mark.sweep
+def test_simclr_byol_and_barlow_equal_lightlys(lightly):
     z, targets = torch.randn(2, 7, 6, requires_grad=True), torch.randn(2, 7, 6)
     assert_same_value_and_gradients(contrastive_loss(z, 0.2), lightly.NTXentLoss(0.2)(*z), [z])
     assert_same_value_and_gradients(barlow_loss(z, 0.005), lightly.BarlowTwinsLoss(0.005)(*z), [z], 1e-4)

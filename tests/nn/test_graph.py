@@ -1,7 +1,6 @@
 import pytest
 import torch
 from scipy.spatial.distance import cdist
-from torch_geometric import nn as geometric
 
 from fewsight.nn.graph import LAYERS, TopKPool, adjacency, nearest_tokens
 from tests.tiny import assert_same_value_and_gradients
@@ -21,6 +20,8 @@ def test_neighbours_equal_scipys(tokens, metric, k):
 
 
 def oracle_of(kind, ours):
+    from torch_geometric import nn as geometric
+
     if kind == "gin":
         theirs = geometric.GINConv(torch.nn.Identity())
         theirs.nn = ours.mlp
@@ -33,6 +34,7 @@ def oracle_of(kind, ours):
     return theirs
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", LAYERS)
 def test_layers_equal_torch_geometrics(tokens, kind):
     ours, edges, weights = LAYERS[kind](6), adjacency(tokens, 3, "euclidean"), torch.randn(2, 9, 6)

@@ -115,9 +115,10 @@ def test_a_failing_compiler_is_dropped_with_a_notice(monkeypatch, capsys):
 
 @needs_cuda
 @pytest.mark.parametrize("compilation", ["on", "graphs"])
-@pytest.mark.parametrize("case", ["multi-crop", "simclr"])
-def test_compiling_keeps_the_curve(case, compilation, capsys):
-    assert curve(case, {"speed.compile": compilation}, "cuda") == stored(case, TOLERANCE["cuda"])
+@pytest.mark.parametrize(("case", "pieces"), [("multi-crop", 1), ("simclr", 1), ("mae", 2)])
+def test_compiling_keeps_the_curve(case, pieces, compilation, capsys):
+    settings = {"speed.compile": compilation, "optim.accumulate": pieces}
+    assert curve(case, settings, "cuda") == stored(case, TOLERANCE["cuda"])
     assert "Compiling failed" not in capsys.readouterr().err
 
 

@@ -28,6 +28,9 @@ def test_continuing_starts_from_the_sources_features(family, method, class_folde
         save_released(tmp_path / "source", family),
         heads(method) | {"probe.attentive_epochs": 1},
     )
+    if family == "timm":
+        # A random network's batch statistics fit no images, and move far in every block that learns.
+        settings["optim.train_blocks"] = 1
     result = fewsight.pretrain(
         class_folders, tmp_path / "out", method=method, init=source, budget="4steps", settings=settings
     )
@@ -36,8 +39,8 @@ def test_continuing_starts_from_the_sources_features(family, method, class_folde
         row.protocol: row.value for row in result.results if row.encoder == "start"
     }.items() >= frozen.items()
     before, after = (fewsight.embed(class_folders, each).features for each in (source, result.out))
-    # A random network's batch statistics fit no images, so they have to move far.
-    assert family == "timm" or np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.97
+    assert not np.allclose(before, after, atol=1e-4)
+    assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.97
     assert NetworkEncoder.load(result.out, "cpu").outside == (source,)
 
 
