@@ -105,6 +105,7 @@ UNREAD = {
     "LabelMe": with_files({"images/0.json": {"shapes": [], "imagePath": "0.png"}}),
     "Label Studio": with_files({"export.json": [{"annotations": [{"result": [{"from_name": "kind"}]}]}]}),
     "well": with_files({"plate.csv": table("well,label", "A{0},kind {1}")}, ("A0{}_s1_w1.png",)),
+    "Stone": with_files({"stones.csv": table("Stone,Kind", "G-00{0},kind {1}")}, ("G-00{}/a.png",)),
     "Gem type": with_files({"stones.csv": table("file,Gem type", "{0}.png,kind {1}")}),
     "Foto": with_files({"stones.csv": table("Foto,label", "{0}.png,kind {1}")}),
     "cannot be matched": with_files(

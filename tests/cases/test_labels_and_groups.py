@@ -110,7 +110,28 @@ def test_tables_about_other_things_stop_nothing(tmp_path):
     (tmp_path / "costs.csv").write_text('item,price\n"lens,12\n')
     (tmp_path / "legend.csv").write_text("id,label\n0,ash\n1,oak\n")
     (tmp_path / "empty.csv").write_text("")
-    assert fewsight.inspect(tmp_path).classes == {"0": 1, "1": 1}
+    write_images(tmp_path, "1/a.png")
+    (tmp_path / "sizes.csv").write_text("filename,width\na.png,8\n")
+    (tmp_path / "credits.json").write_text('{"a.png": "Ann"}')
+    assert fewsight.inspect(tmp_path).classes == {"0": 1, "1": 2}
+
+
+def test_a_table_of_broader_kinds_leaves_the_class_folders(tmp_path):
+    write_images(tmp_path, "ash/a.png", "oak/a.png", "rose/a.png")
+    (tmp_path / "kinds.csv").write_text("name,category\nash,tree\noak,tree\nrose,shrub\n")
+    assert list(fewsight.inspect(tmp_path).classes) == ["ash", "oak", "rose"]
+
+
+def test_an_image_in_the_tables_of_two_splits_is_held_out(tmp_path):
+    write_images(tmp_path, *names(4))
+    write_table(tmp_path / "train.csv", names(3), label="abb")
+    write_table(tmp_path / "test.csv", names(4)[2:])
+    assert fewsight.inspect(tmp_path).splits == {"train": 2, "test": 2}
+
+
+def test_our_contact_sheet_is_no_image_of_the_set(tmp_path):
+    fewsight.inspect(as_folder(tmp_path, label="ab"), out=tmp_path / "sheet.png")
+    assert fewsight.inspect(tmp_path).images == 2
 
 
 @every_source

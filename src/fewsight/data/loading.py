@@ -85,7 +85,7 @@ def _images(loaded: ImageSet | FeatureSet) -> ImageSet:
 def _load(
     given: Sequence[Data], group: GroupColumns, ignore_labels: bool = False
 ) -> list[tuple[ImageSet | FeatureSet, Findings]]:
-    named = [group] if isinstance(group, str) else list(group or [])
+    named = [as_unicode(title) for title in ([group] if isinstance(group, str) else group or [])]
     findings = [Findings(named, ignore_labels) for _ in given]
     sets = [(_read(data, found), found) for data, found in zip(given, findings, strict=True)]
     if not all(isinstance(data, ImageSet | FeatureSet) for data in given):

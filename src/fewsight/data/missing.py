@@ -11,13 +11,14 @@ _MARKS_IN_ONE_CASE = ("NA", "na", "NaT")
 _MINUS_ONE = re.compile(r"[-−]1(\.0+)?")
 _NEGATIVE = re.compile(r"[-−]\d+(\.\d+)?")
 _ONE = re.compile(r"1(\.0+)?")
+_UNLABELLED = ("unlabeled", "unlabelled")
 _WORDS_FOR_NOBODY = ("none", "unknown", "missing", "unassigned", "not available")
 
 
 def missing_labels(labels: Collection[str]) -> set[str]:
     """Find which of a data set's distinct labels mean "no label". A word such as ``none`` is a class."""
     has_plus = any(label.startswith("+") for label in labels)
-    missing = {label for label in labels if _is_mark(label)}
+    missing = {label for label in labels if _is_mark(label) or label.casefold() in _UNLABELLED}
     if has_plus:
         missing = {label for label in missing if label.strip("-–—−")}  # Beside +, a dash is a minus.
     minus_ones = {label for label in labels if _MINUS_ONE.fullmatch(label)}

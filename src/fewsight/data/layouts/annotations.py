@@ -30,6 +30,7 @@ _FORMATS = {
     },
 }
 """By suffix, each format with what gives it away."""
+_FORMATS_THAT_NAME_CLASSES = ("LabelMe", "Label Studio", "COCO", "Pascal VOC", "CVAT")
 
 
 class Annotation(NamedTuple):
@@ -64,7 +65,7 @@ def annotation_files(root: Path, files: Sequence[str], images: Sequence[str]) ->
 
 def names_other_classes(root: Path, annotations: Sequence[Annotation], classes: Collection[str]) -> bool:
     """Whether annotation files, of a format that names its classes, name none of these."""
-    naming = [each.path for each in annotations if not each.path.lower().endswith(".txt")]
+    naming = [each.path for each in annotations if each.format in _FORMATS_THAT_NAME_CLASSES]
     if not naming:
         return False
     text = " ".join(_ends_of(root, file) for file in _sample(naming))

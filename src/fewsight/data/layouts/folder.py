@@ -26,6 +26,7 @@ from fewsight.data.layouts.annotations import Annotation, annotation_files, name
 from fewsight.data.layouts.cifar import list_cifar
 from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
+from fewsight.data.layouts.own_outputs import our_pictures
 from fewsight.data.layouts.pcam import list_pcam
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.tiny_imagenet import list_tiny_imagenet
@@ -69,10 +70,14 @@ def _known_layout(folder: Path) -> Listing | None:
 def _plain_folder(root: Path, findings: Findings) -> Listing:
     files, skipped = walk(root)
     images, others = _images_and_others(root, files)
-    masks = masks_among(images, partial(_values, root))
-    images = [name for name in images if name not in masks]
+    ours = our_pictures(root, images)
+    masks = masks_among([name for name in images if name not in ours], partial(_values, root))
+    images = [name for name in images if name not in masks and name not in ours]
     annotations = annotation_files(root, others, images)
     formats = dict(annotations)
+    skipped += [
+        Skipped(path=name, reason="a contact sheet or a map that fewsight drew") for name in sorted(ours)
+    ]
     skipped += [Skipped(path=name, reason=_MASK) for name in sorted(masks)]
     for name in others:
         reason = f"annotations ({formats[name]}), which are not read" if name in formats else NOT_AN_IMAGE
@@ -130,7 +135,7 @@ def _heed_annotations(
         first = next(each.path for each in annotations if each.format == format_name)
         kinds.append(f"{counted(count, 'annotation file')} ({format_name}, such as {first})")
     findings.add_unread_labels(
-        f"{as_unicode(root.name)} has {' and '.join(kinds)}, which fewsight does not learn from. To classify "
+        f"Beside the images, fewsight found {' and '.join(kinds)}, and does not learn from such. To classify "
         "whole images, put them in class folders, or add a table with the columns path and label."
     )
     classes = sorted({label for label in named.labels if label})

@@ -16,6 +16,7 @@ from fewsight.data.layouts import own_outputs, unmatched_tables
 from fewsight.data.layouts.labelling_rounds import apply_rounds
 from fewsight.data.listing import Listing
 from fewsight.data.names import is_serial, split_in, unify_labels
+from fewsight.data.tables.columns import column_key, columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
 from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, is_table_name, read_tables
 from fewsight.data.tables.matching import Matched, match_entries
@@ -23,6 +24,7 @@ from fewsight.data.tables.meaning import is_binary
 from fewsight.data.tables.merging import merge_tables
 from fewsight.data.wording import counted, examples
 
+_TABLES_NAMED = 3
 _OUR_OUTPUT = "written by fewsight or another model, so not taken as labels"
 
 
@@ -147,25 +149,31 @@ def _move_unmarked_subsets(tables: _Tables) -> None:
 def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], findings: Findings) -> Listing:
     """Record the labels that lie unread. Where they contradict the folders, those are no classes."""
     names = unmatched_tables.names_in(listing.paths)
+    unread = []
     for name, reason in unmatched.items():
         for sheet in unmatched_tables.examine(root / on_disk(name), names):
-            if sheet.names_files and sheet.has_subjects and not sheet.labels:
+            classes = {label for label in listing.labels or [] if label}
+            if sheet.contradicts(classes):
+                listing = _without_folder_labels(listing, name)
+            elif sheet.names_files and sheet.has_subjects and classes:
+                # The folders' classes would be scored with one subject on both sides of the split.
                 raise FewsightError(
                     f"{name} says which images belong together, and cannot be used. "
                     f"{reason or 'Give it a column called path, with the whole path of each image.'}"
                 )
-            if not sheet.labels and not sheet.names_files:
-                continue
-            if sheet.link and not sheet.names_files:
-                cause = f"Its rows name a '{sheet.link}' each, not an image."
-            else:
-                cause = "Its rows cannot be matched to the images."
-            advice = "Give it a row for each image, with the columns path, label and group."
-            findings.add_unread_labels(f"{name} is not used for labels. {reason or f'{cause} {advice}'}")
-            folders = {label.casefold() for label in listing.labels or [] if label}
-            if sheet.link and sheet.labels and not folders & {label.casefold() for label in sheet.labels}:
-                listing = _without_folder_labels(listing, name)
+            if sheet.labels or sheet.names_files:
+                unread.append(f"{name} is not used for labels. {reason or _why_unmatched(sheet)}")
+    for text in unread[:_TABLES_NAMED]:
+        findings.add_unread_labels(text)
     return listing
+
+
+def _why_unmatched(sheet: unmatched_tables.Unmatched) -> str:
+    if sheet.link and not sheet.names_files:
+        cause = f"Each of its rows names a '{sheet.link}', not an image."
+    else:
+        cause = "Its rows cannot be matched to the images."
+    return f"{cause} Give it a row for each image, with the columns path, label and group."
 
 
 def _without_folder_labels(listing: Listing, table: str) -> Listing:
@@ -182,10 +190,16 @@ def _without_folder_labels(listing: Listing, table: str) -> Listing:
 def _apply_users_tables(
     root: Path, listing: Listing, candidates: Sequence[_Candidate], findings: Findings
 ) -> Listing:
-    try:
-        matched = [candidate.match(findings) for candidate in candidates]
-    except FewsightError as error:
-        raise FewsightError(f"{error} If it is not a label table, move it out of {root.name}.") from None
+    matched = []
+    for candidate in candidates:
+        try:
+            matched.append(candidate.match(findings))
+        except FewsightError as error:
+            if _has_roles(candidate.table, findings):
+                raise FewsightError(
+                    f"{error} If it is not a label table, move it out of {root.name}."
+                ) from None
+            findings.add_unread_labels(f"{candidate.name} is not used. {error}")
     merged = merge_tables(matched)
     for each in matched:
         is_one_hot = sum(map(is_binary, each.meaning.possible_labels)) > 1
@@ -218,6 +232,12 @@ def _apply_users_tables(
             *(skip for each in matched for skip in each.skipped),
         ],
     )
+
+
+def _has_roles(table: LabelTable, findings: Findings) -> bool:
+    """Whether a title promises labels, groups or splits, so that going on without the table would mislead."""
+    is_named = {*map(column_key, findings.named)} & {*map(column_key, table.titles)}
+    return len(columns_by_role(table.titles)) > 1 or any(map(split_in, table.titles)) or bool(is_named)
 
 
 def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str]) -> Sequence[str | None]:

@@ -1,26 +1,43 @@
 """Tables in a folder whose rows cannot be matched to image files, such as a table of specimens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.names import group_key
+from fewsight.data.names import group_key, is_serial
 from fewsight.data.tables.columns import LABEL_TITLES, Row, columns_by_role, find_header
 from fewsight.data.tables.label_table import read_sheets
+from fewsight.data.tables.subject_titles import subject_titled
 
 _ROWS_SAMPLED = 500
 
 
 class Unmatched(NamedTuple):
     labels: set[str]
-    """The values of its label column, if it has one."""
+    """The values of its label column or, if no title says which that is, of the first that could be."""
+    has_label_title: bool
     link: str | None
     """The title of a column whose values are the images' folders, or parts of their names."""
+    linked: set[str]
+    """The ``group_key`` of each value in that column."""
     names_files: bool
     has_subjects: bool
+
+    def contradicts(self, classes: Collection[str]) -> bool:
+        """Whether the table shows that folders with these names are not the classes."""
+        agrees = {name.casefold() for name in classes} & {label.casefold() for label in self.labels}
+        if self.link is None or not self.labels or agrees:
+            return False
+        if 2 * sum(group_key(name) in self.linked for name in classes) > len(classes):
+            # It has a row for each folder: for each specimen, or for each class with its broader kind.
+            return bool(subject_titled(self.link)) or is_serial(classes) or self._labels_numbers(classes)
+        return self.has_label_title
+
+    def _labels_numbers(self, classes: Collection[str]) -> bool:
+        return self.has_label_title and all(name.isdecimal() for name in classes)
 
 
 def names_in(images: Sequence[str]) -> set[str]:
@@ -50,20 +67,34 @@ def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
     def cells_of(column: int) -> list[str]:
         return [row.cells[column] for row in body if column < len(row.cells) and row.cells[column]]
 
-    labels = [] if label_column is None else cells_of(label_column)
     link = None
     names_files = False
-    for column, title in enumerate(header.cells):
+    for column in range(len(header.cells)):
         cells = cells_of(column)
-        sample = cells[:: len(cells) // _ROWS_SAMPLED + 1]
-        values = {re.split(r"[/\\]", cell)[-1] for cell in sample}
-        known = [value for value in values if group_key(value) in names]
-        if column != label_column and known and 4 * len(known) >= len(values):
-            link = link or title
+        sample = {re.split(r"[/\\]", cell)[-1] for cell in cells[:: len(cells) // _ROWS_SAMPLED + 1]}
+        known = [value for value in sample if group_key(value) in names]
+        if column != label_column and known and 4 * len(known) >= len(sample):
+            link = column if link is None else link
             names_files |= any(map(has_image_suffix, known))
+
+    labels: list[str] = []
+    if label_column is not None:
+        labels = cells_of(label_column)
+    elif link is not None:
+        others = (
+            cells_of(at) for at in range(len(header.cells)) if at not in (link, *roles.get("group", []))
+        )
+        labels = next((cells for cells in others if 1 < len(set(cells)) < len(cells)), [])
     # With one row for each label, it is a legend that names the classes.
-    is_legend = not names_files and len(set(labels)) == len(labels)
-    return Unmatched(set() if is_legend else set(labels), link, names_files, "group" in roles)
+    is_legend = len(set(labels)) == len(labels) and not names_files and "group" not in roles
+    return Unmatched(
+        labels=set() if is_legend else set(labels),
+        has_label_title=label_column is not None,
+        link=None if link is None else header.cells[link],
+        linked=set() if link is None else set(map(group_key, cells_of(link))),
+        names_files=names_files,
+        has_subjects="group" in roles,
+    )
 
 
 def mentions_images(path: Path, images: Sequence[str]) -> bool:

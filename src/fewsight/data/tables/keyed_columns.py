@@ -29,7 +29,9 @@ def with_columns(
     findings.titles += [column.title for column in columns]
     findings.add_possible_labels(name, meaning.possible_labels)
     for column, cells in meaning.subjects.items():
-        findings.subjects[column] += [pair for pair in zip(items.paths, cells, strict=True) if pair[1]]
+        findings.subjects[column] += [
+            (path, cell) for path, cell in zip(items.paths, cells, strict=True) if cell
+        ]
     return replace(
         items,
         labels=unify_labels(meaning.labels) if meaning.labels else items.labels,

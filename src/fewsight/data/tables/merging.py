@@ -1,5 +1,6 @@
 """Several tables, or sheets, as one: what they agree on is merged, and a disagreement stops."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from fewsight.data.missing import names_nobody
 from fewsight.data.names import group_key, split_in, unify_labels
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.matching import Matched
-from fewsight.data.wording import examples
+
+_LEAST_HELD_OUT_FIRST = ("train", "val", "test")
 
 
 class Statement(NamedTuple):
@@ -29,8 +31,7 @@ def merge_tables(tables: Sequence[Matched]) -> Merged:
     _check_subjects(tables)
     labels = agreed_labels([statement for table in tables for statement in stated(table, "label")])
     splits = _agreed("split", (statement for table in tables for statement in stated(table, "split")))
-    by_name = [statement for statement in _splits_by_name(tables) if statement.file not in splits]
-    return Merged(labels, _agreed("split", by_name) | splits)
+    return Merged(labels, _splits_by_name(tables) | splits)
 
 
 def stated(matched: Matched, role: str) -> list[Statement]:
@@ -81,24 +82,33 @@ def _check_subjects(tables: Sequence[Matched]) -> None:
                         raise _disagreement(column.title, known, statement)
 
 
-def _splits_by_name(tables: Sequence[Matched]) -> list[Statement]:
+def _splits_by_name(tables: Sequence[Matched]) -> dict[str, str]:
     """Beside other tables, the rows of ``test.csv``, or of a sheet called test, are the test split."""
-    everything = {file for matched in tables for file in matched.entries}
-    statements = []
-    read_as = []
-    for matched in tables:
-        table = matched.table
-        mention = split_in(table.sheet) or split_in(table.stem)
+    listings = Counter(file for matched in tables for file in matched.entries)
+    mentions = [split_in(matched.table.sheet) or split_in(matched.table.stem) for matched in tables]
+    has_several = len({mention[0] for mention in mentions if mention}) > 1
+    named: list[tuple[str, Matched]] = []
+    for matched, mention in zip(tables, mentions, strict=True):
         # A table of all the images divides nothing, whatever it is called.
-        if mention and len(matched.entries) < len(everything):
-            statements += [
-                Statement(file, mention[0], f"by being in {table.name}") for file in matched.entries
-            ]
-            read_as.append(f"{table.name} as {mention[0]}")
-    if read_as:
+        if not mention or len(matched.entries) == len(listings):
+            continue
+        split, rest_of_name = mention
+        stands_apart = all(listings[file] == 1 for file in matched.entries)
+        if has_several or stands_apart or not rest_of_name:
+            named.append((split, matched))
+    if named:
+        read_as = [f"{matched.table.name} as {split}" for split, matched in named]
+        notify("Tables are read as splits", kind="tables read as splits", examples=read_as)
+
+    splits: dict[str, str] = {}
+    twice = []
+    for split, matched in sorted(named, key=lambda pair: _LEAST_HELD_OUT_FIRST.index(pair[0])):
+        twice += [file for file in matched.entries if splits.get(file, split) != split]
+        splits |= dict.fromkeys(matched.entries, split)
+    if twice:
         notify(
-            f"Tables are read as splits: {examples(read_as, separator='; ')}.",
-            kind="tables read as splits",
-            count=len(read_as),
+            "Images in the tables of two splits are held out, and not trained on",
+            kind="images in two splits held out",
+            examples=twice,
         )
-    return statements
+    return splits
