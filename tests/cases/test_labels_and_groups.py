@@ -129,11 +129,6 @@ def test_an_image_in_the_tables_of_two_splits_is_held_out(tmp_path):
     assert fewsight.inspect(tmp_path).splits == {"train": 2, "test": 2}
 
 
-def test_our_contact_sheet_is_no_image_of_the_set(tmp_path):
-    fewsight.inspect(as_folder(tmp_path, label="ab"), out=tmp_path / "sheet.png")
-    assert fewsight.inspect(tmp_path).images == 2
-
-
 @every_source
 def test_every_subject_column_joins_images(tmp_path, source):
     # The chain runs through the first four. Patient 1 has nothing to do with group 1.

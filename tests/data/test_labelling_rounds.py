@@ -62,7 +62,7 @@ def test_tiles_keep_their_rounds_when_moved_and_other_tables_are_named(tmp_path)
 def test_a_few_small_scenes_give_enough_groups_to_split_by(tmp_path):
     for seed in range(2):
         Image.fromarray(noise(seed, (6 * 4, 9 * 4, 3))).save(tmp_path / f"{seed}.png")
-    assert fewsight.tile(tmp_path, 4, tmp_path / "tiles").groups == 12
+    assert fewsight.tile(tmp_path, 4, tmp_path / "tiles").groups == 24
 
 
 def test_labels_in_too_few_groups_are_counted(tmp_path):

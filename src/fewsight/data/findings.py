@@ -10,7 +10,7 @@ from fewsight.data.catalogue import Catalogue
 from fewsight.data.listing import Listing
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
 from fewsight.data.tables.columns import column_key
-from fewsight.data.tables.meaning import Column, is_binary
+from fewsight.data.tables.meaning import Column, are_zero_one
 from fewsight.data.wording import examples
 
 
@@ -35,8 +35,8 @@ class Findings:
     def add_possible_labels(self, table: str, columns: Sequence[Column]) -> None:
         """Record that a table has no label column, though some of its columns may hold the labels."""
         titles = examples([column.title for column in columns], 8)
-        if sum(map(is_binary, columns)) > 1:
-            self.unread_labels.append(
+        if are_zero_one(columns):
+            self.add_unread_labels(
                 f"{table} has 0/1 columns, which are not read as labels ({titles}). Add a column 'label' "
                 "that names one class for each image."
             )

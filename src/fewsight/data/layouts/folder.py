@@ -26,7 +26,6 @@ from fewsight.data.layouts.annotations import Annotation, annotation_files, name
 from fewsight.data.layouts.cifar import list_cifar
 from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
-from fewsight.data.layouts.own_outputs import our_pictures
 from fewsight.data.layouts.pcam import list_pcam
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.tiny_imagenet import list_tiny_imagenet
@@ -70,14 +69,10 @@ def _known_layout(folder: Path) -> Listing | None:
 def _plain_folder(root: Path, findings: Findings) -> Listing:
     files, skipped = walk(root)
     images, others = _images_and_others(root, files)
-    ours = our_pictures(root, images)
-    masks = masks_among([name for name in images if name not in ours], partial(_values, root))
-    images = [name for name in images if name not in masks and name not in ours]
+    masks = masks_among(images, partial(_values, root))
+    images = [name for name in images if name not in masks]
     annotations = annotation_files(root, others, images)
     formats = dict(annotations)
-    skipped += [
-        Skipped(path=name, reason="a contact sheet or a map that fewsight drew") for name in sorted(ours)
-    ]
     skipped += [Skipped(path=name, reason=_MASK) for name in sorted(masks)]
     for name in others:
         reason = f"annotations ({formats[name]}), which are not read" if name in formats else NOT_AN_IMAGE

@@ -1,13 +1,9 @@
-"""Recognising the files that fewsight wrote into DATA, whether or not a ledger records them."""
+"""Recognising the tables that fewsight wrote into DATA, whether or not a ledger records them."""
 
-import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fewsight.core.ledger import Ledger
 from fewsight.core.outputs import written_by
-from fewsight.data.file_names import on_disk
 from fewsight.data.names import words_of
 from fewsight.data.tables.columns import column_key, columns_by_role
 from fewsight.data.tables.file_index import is_absolute, with_slashes
@@ -40,14 +36,6 @@ def is_subset(path: Path, table: LabelTable) -> bool:
     # Several sizes give subset-10.csv and subset-50.csv one page, subset.html.
     stems = (path.stem, path.stem.rpartition("-")[0])
     return has_subset_form(table) and any(is_our_page(path.with_name(f"{stem}.html")) for stem in stems)
-
-
-def our_pictures(root: Path, images: Sequence[str]) -> set[str]:
-    """Find the contact sheets and class maps that were written straight into DATA."""
-    hidden = {name for name in os.listdir(root) if name.startswith(".")}  # noqa: PTH208
-    paths = {name: root / on_disk(name) for name in images if hidden and "/" not in name}
-    recorded = [name for name, path in paths.items() if Ledger.beside(path).file.name in hidden]
-    return {name for name in recorded if written_by(paths[name]) in ("inspect", "predict")}
 
 
 def is_our_page(path: Path) -> bool:

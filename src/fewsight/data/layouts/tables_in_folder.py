@@ -20,7 +20,7 @@ from fewsight.data.tables.columns import column_key, columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
 from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, is_table_name, read_tables
 from fewsight.data.tables.matching import Matched, match_entries
-from fewsight.data.tables.meaning import is_binary
+from fewsight.data.tables.meaning import are_zero_one
 from fewsight.data.tables.merging import merge_tables
 from fewsight.data.wording import counted, examples
 
@@ -202,8 +202,8 @@ def _apply_users_tables(
             findings.add_unread_labels(f"{candidate.name} is not used. {error}")
     merged = merge_tables(matched)
     for each in matched:
-        is_one_hot = sum(map(is_binary, each.meaning.possible_labels)) > 1
-        if is_one_hot and is_serial({label for label in listing.labels or [] if label}):
+        has_zero_one_labels = are_zero_one(each.meaning.possible_labels)
+        if has_zero_one_labels and is_serial({label for label in listing.labels or [] if label}):
             listing = _without_folder_labels(listing, each.table.name)
     roles = dict.fromkeys(role for each in matched for role in each.meaning.roles)
     if merged.splits:

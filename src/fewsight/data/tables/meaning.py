@@ -81,11 +81,12 @@ def read_columns(
                 f"In {name}, '{column.title}' holds several values. Give one name or number for each image."
             )
     unused = [column for column in columns if column.title not in used]
-    if unused and not (label and subjects):
-        _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
     doubtful = {column.title for column in subjects if not column.is_sure}
     candidates = [] if label else [each for each in columns if each in unused or each.title in doubtful]
-    return Meaning(label.cells if label else None, splits, subjects, used, [*filter(_may_label, candidates)])
+    possible_labels = list(filter(_may_label, candidates))
+    if unused and not (label and subjects) and not are_zero_one(possible_labels):
+        _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
+    return Meaning(label.cells if label else None, splits, subjects, used, possible_labels)
 
 
 def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
@@ -104,7 +105,12 @@ def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
     return best
 
 
-def is_binary(column: Column) -> bool:
+def are_zero_one(columns: Sequence[Column]) -> bool:
+    """Whether these look like labels with a 0/1 column for each class."""
+    return sum(map(_is_binary, columns)) > 1
+
+
+def _is_binary(column: Column) -> bool:
     """Whether a column says only yes and no."""
     values = {cell.casefold() for cell in set(column.cells) if cell and not names_nobody(cell)}
     return bool(values) and values <= {*_YES, *_NO}
@@ -175,7 +181,7 @@ def _holds_split_names(column: Column) -> bool:
 
 def _split_flags(columns: Sequence[Column], has_label: bool) -> dict[str, Column]:
     """Find the yes-or-no columns such as ``is_test``, by the split that each marks."""
-    binary = list(filter(is_binary, columns))
+    binary = list(filter(_is_binary, columns))
     flags: dict[str, Column] = {}
     for column in binary:
         mention = split_in(column.title)
