@@ -7,7 +7,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from fewsight.core.errors import FewsightError
+
 FOLDER_LEDGER = "fewsight.hashes"
+_OPENING = b'\n{"path": '
 
 
 def file_hash(path: Path) -> str:
@@ -50,7 +53,12 @@ class Ledger:
         if self.versions(path).get(content_hash) == command:
             return
         entry = {"path": self._name(path), "sha256": content_hash, "command": command}
-        with self._lock, self.file.open("ab") as log:
+        with self._lock, self.file.open("a+b") as log:
+            log.seek(0)
+            if not _OPENING.startswith(log.read(len(_OPENING))):
+                raise FewsightError(
+                    f"{self.file} is not the list of hashes that fewsight keeps by that name. Move it."
+                )
             # The line break comes first, so that a line which a kill cut off does not spoil this one.
             log.write(b"\n" + json.dumps(entry).encode())
             if durable:

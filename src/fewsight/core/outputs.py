@@ -105,6 +105,15 @@ def check_replaceable(path: Path, destination: Destination | None) -> None:
     raise FewsightError(f"{path} {cause}, so it is not replaced. Move or delete it, or write somewhere else.")
 
 
+def is_as_written(path: Path) -> bool:
+    """Tell whether the running command wrote this file, and nobody has changed it since."""
+    path = path.absolute()
+    destination = _destination_of(path)
+    if destination is None or not path.is_file():
+        return False
+    return destination.ledger.versions(path).get(file_hash(path)) == destination.command
+
+
 def check_stays_inside(path: Path, folder: Path) -> None:
     """Refuse a path in ``folder`` that leads out of it, as a link in a colleague's folder may."""
     try:

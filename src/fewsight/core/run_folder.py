@@ -44,6 +44,7 @@ _MODEL_FILES = (
     "classifier.safetensors",
     "chosen_encoder.json",
     "ground.json",
+    "ground.json",
 )
 RESULT = "result.json"
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}

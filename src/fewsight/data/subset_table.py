@@ -1,8 +1,6 @@
 """A subset written so that it can be read again as DATA."""
 
-import csv
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +13,16 @@ from fewsight.data.decoding.picture import Depth, saved_values
 from fewsight.data.feature_set import FeatureSet, write_features
 from fewsight.data.image_set import ImageSet
 from fewsight.data.rasters.writing import image_suffix, write_image
-from fewsight.data.tables.columns import TO_LABEL
 
 
 def check_subset_path(path: Path, source: str | Path | None) -> None:
-    """Refuse, before any slow work, a place that cannot take a subset or that holds someone's labels."""
+    """Refuse, before any slow work, a place that cannot take a subset."""
     if path.suffix.lower() not in (".csv", ".npz") or path.is_dir():
         raise FewsightError(
             f"A subset is written as a .csv or .npz file, and {path} is neither. Try --out subset.csv."
         )
     if source is not None and path.resolve() == Path(source).expanduser().resolve():
         raise FewsightError(f"--out would overwrite DATA itself ({path}). Name another file.")
-    with (
-        suppress(OSError, csv.Error, StopIteration),
-        path.open(encoding="utf-8-sig", errors="replace") as file,
-    ):
-        # A spreadsheet may have saved it with any separator.
-        header, *lines = [line.replace(";", ",").replace("\t", ",") for line in file] or [""]
-        if tuple(next(csv.reader([header]))[:4]) == TO_LABEL and any(
-            row[1:2] not in ([], [""]) for row in csv.reader(lines)
-        ):
-            raise FewsightError(f"{path} holds labels that were filled in. Give --out another file.")
 
 
 def write_subset(
@@ -63,7 +50,8 @@ def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[
     if isinstance(pool, FeatureSet):
         if pool.root is None:
             notify(
-                f"{pool.name} does not say where its images are, so put {table.name} where its paths start."
+                f"{pool.name} does not say where its images are, so put {table.name} where its paths start.",
+                kind="features without the place of their images",
             )
         return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
     files, cache = [pool.file(row) for row in rows], os.path.join(cache_root(), "archives")  # noqa: PTH118
@@ -74,5 +62,9 @@ def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[
         values = saved_values(pool.read(row), Depth(pool.depths[row]))
         names.append(f"{folder.name}/{row}-{pool.digests[row]:016x}{image_suffix(values)}")
         write_image(table.parent / names[-1], values)
-    notify(f"The images of {pool.name} are not files of their own, so the subset's are saved in {folder}.")
+    notify(
+        f"The images of {pool.name} are not files of their own, so the subset's are saved in {folder}.",
+        kind="images saved beside the subset",
+        count=len(rows),
+    )
     return names

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,6 +26,16 @@ class _Features(nn.Module):
         return self.pooled(pixel_values)
 
 
+def _drop_provenance(part: Any) -> None:
+    """Clear the exporter's notes from all parts of a model: their stack traces hold this machine's paths."""
+    for field, value in part.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            part.ClearField(field.name)
+        elif field.message_type is not None:
+            for member in [value] if hasattr(value, "ListFields") else value:
+                _drop_provenance(member)
+
+
 def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
     size, log = encoder.backbone.config.size, logging.getLogger("torch.onnx")
     level = log.level
@@ -41,7 +52,9 @@ def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
                 verbose=False,
             )
             assert program is not None
-            scratch.write_bytes(program.model_proto.SerializeToString())
+            model = program.model_proto
+            _drop_provenance(model)
+            scratch.write_bytes(model.SerializeToString())
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise FewsightError(

@@ -2,16 +2,27 @@
 
 from collections.abc import Sequence
 
+from fewsight.core.results import Record
 from fewsight.core.training_result import TrainingResult
+from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.table_files import markdown_table, markdown_text
 from fewsight.reporting.tables import score_table
+
+
+class _Described(Record):
+    result: TrainingResult
+    outside_weights: list[str]
 
 
 def model_card(
     result: TrainingResult, library: str, size: int, bands: int, outside: Sequence[str], difference: float
 ) -> str:
+    """Describe the model for others. The card holds counts, and no file name, path, group or pixel."""
+    card = for_sharing(_Described(result=result, outside_weights=list(outside)))
+    result = card.result
+    sources = markdown_text(", ".join(card.outside_weights))
     origin = (
-        f"It derives from {markdown_text(', '.join(outside))}, whose licence and biases carry over."
+        f"It derives from {sources}, whose licence and biases carry over."
         if outside
         else "No outside weights were used."
     )

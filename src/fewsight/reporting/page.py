@@ -17,6 +17,7 @@ from PIL import Image
 import fewsight
 from fewsight.core.outputs import write_bytes, write_text
 from fewsight.reporting import tables
+from fewsight.reporting.privacy import with_relative_paths, without_paths
 
 ACCENT, MUTED = "#0b6bcb", "#7a8591"
 PANEL_WIDTH = 4.6
@@ -24,14 +25,35 @@ PANEL_WIDTH = 4.6
 WIDEST, SMALL_PANEL = 5.2, 2.4
 
 
+def write_report(folder: Path, template: str, shareable: bool, **context: Any) -> Path:
+    """Write an output folder's page. A ``shareable`` one has its own file, which no later run redraws."""
+    path = folder / ("report-no-images.html" if shareable else "report.html")
+    base = folder.absolute().parent
+    return _write(path, template, base, context | {"shareable": shareable, "has_shareable_form": True})
+
+
 def write_page(path: Path, template: str, **context: Any) -> Path:
-    """Render ``templates/<template>``, which extends ``base.html``."""
+    """Write a page that stands alone, such as a contact sheet."""
+    base = path.absolute().parent
+    return _write(path, template, base, context | {"shareable": False, "has_shareable_form": False})
+
+
+def _write(path: Path, template: str, base: Path, context: dict[str, Any]) -> Path:
+    """Render ``templates/<template>``, which extends ``base.html``. Paths are shown from ``base``."""
+
+    def shown(value: Any) -> Any:
+        # What has __html__ is the output of a macro, which has been through here already.
+        if not isinstance(value, str) or hasattr(value, "__html__") or value.startswith("data:image/"):
+            return value
+        return without_paths(value) if context["shareable"] else with_relative_paths(value, base)
+
     environment = Environment(
         loader=PackageLoader("fewsight.reporting"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=shown,
     )
     environment.filters["percent"] = tables.percent
     environment.globals |= {
@@ -39,6 +61,7 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
         "score_table": tables.score_table,
         "difference_table": tables.difference_table,
         "candidate_table": tables.candidate_table,
+        "shareable": context["shareable"],
     }
     write_text(path, environment.get_template(template).render(version=fewsight.__version__, **context))
     return path
@@ -72,7 +95,7 @@ def log_ticks(decades: float) -> Locator:
 
 def plain(text: str, limit: int = 28) -> str:
     """Users' text for a figure: shortened, and never read as mathtext."""
-    shown = "".join(char if char.isprintable() else "?" for char in text)
+    shown = "".join(char if char.isprintable() else "?" for char in with_relative_paths(text))
     # The limit counts ordinary letters; as many wide ones would push the axes out of the figure.
     wide = sum(char in "MW@" or unicodedata.east_asian_width(char) in "WF" for char in shown)
     limit = round(limit / (1 + 0.8 * wide / max(1, len(shown))))

@@ -16,21 +16,25 @@ from fewsight.reporting.page import (
     new_figure,
     picture_uri,
     plain,
-    write_page,
+    write_report,
 )
+from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.stored import read_picture, read_record
 
 
-def draw(folder: Path) -> Path:
+def draw(folder: Path, shareable: bool = False) -> Path:
     """Write ``report.html`` from the results stored in ``folder``."""
     result = read_record(folder / record.RESULT_FILE, record.SensitivityResult)
+    if shareable:
+        result = for_sharing(result)
     figures = {
         edit: figure_uri(_drops([pair for pair in result.margins if pair.edit == edit]))
         for edit in tables.edits_of(result.results)
     }
-    return write_page(
-        folder / "report.html",
+    return write_report(
+        folder,
         "sensitivity.html",
+        shareable,
         result=result,
         figures=figures,
         tables=tables,

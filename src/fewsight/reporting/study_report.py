@@ -7,7 +7,8 @@ from pathlib import Path
 from fewsight.core.csv_text import write_csv
 from fewsight.core.outputs import write_text
 from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, StudyLayout, read_study_rows
-from fewsight.reporting.page import figure_uri, save_figure, write_page
+from fewsight.reporting.page import figure_uri, save_figure, write_report
+from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.stored import read_record
 from fewsight.reporting.study_figures import study_figure
 from fewsight.reporting.study_findings import findings
@@ -29,7 +30,7 @@ def views_of(folder: Path) -> tuple[StudyLayout, list[View]]:
     ]
 
 
-def draw(folder: Path) -> Path:
+def draw(folder: Path, shareable: bool = False) -> Path:
     (layout, views), (axes, rows), sections = views_of(folder), read_study_rows(folder / RESULTS), []
     summary, columns = summarise(axes, rows), summary_columns(axes)
     write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
@@ -49,10 +50,11 @@ def draw(folder: Path) -> Path:
         for row in rows
         if row["source"] == "ours"
     }
-    return write_page(
-        folder / "report.html",
+    return write_report(
+        folder,
         "study.html",
-        layout=layout,
+        shareable,
+        layout=for_sharing(layout) if shareable else layout,
         findings=findings(axes, summary),
         sections=sections,
         counts=Counter(row["status"] for row in cells.values()),

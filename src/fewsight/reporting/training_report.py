@@ -7,11 +7,16 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.run_result import RunResult, load_result
 from fewsight.reporting import training_figures as figures
 from fewsight.reporting.exhibits import Exhibits
-from fewsight.reporting.page import figure_uri, write_page
+from fewsight.reporting.page import figure_uri, write_report
+from fewsight.reporting.privacy import for_sharing
 
 
-def draw(folder: Path) -> Path:
-    result, exhibits = load_result(folder), Exhibits.load(folder)
+def draw(folder: Path, shareable: bool = False) -> Path:
+    result = load_result(folder)
+    exhibits = Exhibits.load(folder)
+    if shareable:
+        result = for_sharing(result)
+        exhibits = Exhibits(strips=[], arrays=exhibits.arrays)
     metrics, recipe = [], ""
     try:
         if result.steps:
@@ -38,4 +43,4 @@ def draw(folder: Path) -> Path:
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
     context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
     template = "run.html" if isinstance(result, RunResult) else "training.html"
-    return write_page(folder / "report.html", template, **context)
+    return write_report(folder, template, shareable, **context)

@@ -138,7 +138,9 @@ def _training_pool(items: ImageSet | FeatureSet, largest: int) -> ImageSet | Fea
         return items
     notify(
         f"The {len(items) - len(rows):,} validation and test images of {items.name} take no part, and "
-        f"are not in the subset. Score on them with --test."
+        f"are not in the subset. Score on them with --test.",
+        kind="validation and test images left out of the pool",
+        count=len(items) - len(rows),
     )
     return items.subset(rows)
 
@@ -152,7 +154,11 @@ def _draw(
     if method == "random":
         return random_sample(len(pool), size, seed)
     if unlabelled := int((codes < 0).sum()):
-        notify(f"The {counted(unlabelled, 'image')} without a label count as one more class.")
+        notify(
+            f"The {counted(unlabelled, 'image')} without a label count as one more class.",
+            kind="unlabelled images taken as a class",
+            count=unlabelled,
+        )
     return stratified_sample(codes, size, seed)
 
 
@@ -172,7 +178,9 @@ class _Judge:
             if zeros := int((~self.has_direction).sum()):
                 notify(
                     f"Left out of the Vendi scores, as zero features have no direction: "
-                    f"{counted(zeros, 'row')}."
+                    f"{counted(zeros, 'row')}.",
+                    kind="zero features left out of the Vendi scores",
+                    count=zeros,
                 )
 
     def subset(self, rows: np.ndarray, out: Path | None) -> Subset:
@@ -188,7 +196,10 @@ class _Judge:
     def _vendi(self, rows: np.ndarray) -> float:
         assert self.matrix is not None
         if len(rows) > _MOST_MEASURED:
-            notify(f"The Vendi scores of larger subsets are of a random {_MOST_MEASURED:,} of their images.")
+            notify(
+                f"The Vendi scores of larger subsets are of a random {_MOST_MEASURED:,} of their images.",
+                kind="Vendi scores taken on a sample",
+            )
         rows = rows[random_sample(len(rows), _MOST_MEASURED, self.seed)]
         return vendi(self.matrix, rows) if len(rows := rows[self.has_direction[rows]]) else 1.0
 

@@ -22,10 +22,14 @@ class Redrawn(Result):
     report: Path
 
 
-def report(folder: str | Path) -> Redrawn:
+def report(folder: str | Path, *, images: bool = True) -> Redrawn:
     """Redraw ``report.html`` from the results stored in ``folder``. It needs neither the data nor a model.
 
     For a study, its ``results.csv`` alone is enough.
+
+    Args:
+        images: If false, write ``report-no-images.html``, a page to share. It has the scores and figures,
+            and none of the images, file names, paths or groups.
     """
     path = Path(folder).expanduser()
     path = path.parent if path.name == RESULTS and path.is_file() else path
@@ -33,5 +37,6 @@ def report(folder: str | Path) -> Redrawn:
     stored = RunFolder(path, "study", {}) if is_bare_table else RunFolder.open(path)
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
+    drawer = import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}")
     with writing_in(stored):
-        return Redrawn(report=import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}").draw(stored.path))
+        return Redrawn(report=drawer.draw(stored.path, shareable=not images))
