@@ -120,7 +120,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fewsight' has no attribute {name!r}")
-    return getattr(import_module(f"fewsight.{_HOMES[name]}"), name)
+    found = getattr(import_module(f"fewsight.{_HOMES[name]}"), name)
+    if isinstance(found, type):
+        return found
+    command = import_module("fewsight.core.memory").memory_faults_explained()(found)
+    # Pickle looks a function up by its module and name, and must find this very object.
+    command.__module__ = __name__
+    return globals().setdefault(name, command)
 
 
 def __dir__() -> list[str]:

@@ -79,7 +79,13 @@ def contents(folder):
 
 
 def outputs_in(folder):
-    return [file for file in contents(folder) if not file.name.startswith(".")]
+    """Every output, but only one of each type from the subfolders, where the same code writes many."""
+    chosen = {}
+    for file in sorted(contents(folder)):
+        parts = file.relative_to(folder).parts
+        if not file.name.startswith("."):
+            chosen.setdefault(parts if len(parts) < 3 else (parts[1], file.suffix), file)
+    return list(chosen.values())
 
 
 def test_every_command_that_writes_is_tried():

@@ -27,6 +27,14 @@ Bands = Annotated[
     str | None,
     typer.Option("--bands", metavar="I,J,K", help="The bands (from 0) to use as red, green and blue."),
 ]
+Group = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--group",
+        metavar="NAME",
+        help="A column that identifies a subject, which no split then divides. Repeat for several.",
+    ),
+]
 Seed = Annotated[int, typer.Option("--seed", help="Decides every random choice.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, cuda:N or mps.")]
 Settings = Annotated[

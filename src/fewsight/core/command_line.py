@@ -16,7 +16,7 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
     words = ["fewsight", name, _word(data)]
     for option, value in options.items():
         flag = f"--{option.replace('_', '-')}"
-        is_repeated = isinstance(value, list) and option in ("protocol", "encoder", "branch")
+        is_repeated = isinstance(value, list) and option in ("protocol", "encoder", "branch", "group")
         for item in value if is_repeated else [value]:
             if item is True:
                 words.append(flag)

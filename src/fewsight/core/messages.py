@@ -1,6 +1,7 @@
 """Notices and progress, on stderr. Notices are also kept, for results and reports."""
 
 import os
+import threading
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
@@ -108,6 +109,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
+        # Bars in several threads would each put back the other's stand-in for stderr.
+        redirect_stderr=threading.current_thread() is threading.main_thread(),
         disable=not console.is_terminal,
     )
     task = bar.add_task(printable(title), total=total, completed=done)

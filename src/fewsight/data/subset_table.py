@@ -11,6 +11,7 @@ from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
 from fewsight.data.decoding.picture import Depth, saved_values
 from fewsight.data.feature_set import FeatureSet, write_features
+from fewsight.data.file_names import as_unicode
 from fewsight.data.image_set import ImageSet
 from fewsight.data.rasters.writing import image_suffix, write_image
 
@@ -56,7 +57,7 @@ def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[
         return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
     files, cache = [pool.file(row) for row in rows], os.path.join(cache_root(), "archives")  # noqa: PTH118
     if all(file and not file.startswith(cache) for file in files):
-        return [file for file in files if file]
+        return [as_unicode(file) for file in files if file]
     folder, names = table.with_name(f"{table.stem}-images"), []
     for row in rows:
         values = saved_values(pool.read(row), Depth(pool.depths[row]))

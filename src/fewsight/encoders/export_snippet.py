@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.generators import seeded
 from fewsight.core.outputs import write_json, write_text
 from fewsight.data.resizing import resize
 from fewsight.data.views_input import standardise, unit_images
@@ -90,6 +91,6 @@ def _difference(encoder: NetworkEncoder, snippet: str) -> tuple[float, float]:
     resized = np.stack([resize(image, size) for image in images])
     ours = encoder.pooled(standardise(unit_images(resized, scaling, encoder.device), scaling)).numpy()
     namespace: dict[str, Any] = {}
-    with torch.random.fork_rng(devices=[]):
+    with seeded(0, "snippet"):
         exec(snippet, namespace)
     return float(np.abs(np.asarray(namespace["embed"](images)) - ours).max()), float(np.abs(ours).max())

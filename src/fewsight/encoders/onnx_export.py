@@ -1,7 +1,7 @@
 """An encoder of ours as one ONNX graph, which runs without PyTorch."""
 
 import logging
-import warnings
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from torch import nn
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.outputs import output_path
+from fewsight.core.threads import ignoring_warnings
 from fewsight.encoders.export_snippet import write_checked_snippet
 from fewsight.encoders.network import NetworkEncoder
 
+# The exporter patches PyTorch while it traces.
+_EXPORTING = threading.Lock()
 _LOADING = 'session = onnxruntime.InferenceSession(str(folder / "model.onnx"))'
 _RUNNING = '    return session.run(["features"], {"pixel_values": batch})[0]'
 
@@ -42,7 +45,7 @@ def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
     log.setLevel(logging.ERROR)
     try:
         # The exporter warns of its own internals, which users can do nothing about.
-        with warnings.catch_warnings(action="ignore"), output_path(folder / "model.onnx") as scratch:
+        with _EXPORTING, ignoring_warnings(), output_path(folder / "model.onnx") as scratch:
             program = torch.onnx.export(
                 _Features(encoder).eval(),
                 (torch.zeros(2, encoder.backbone.bands, size, size),),

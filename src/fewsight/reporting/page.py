@@ -2,8 +2,8 @@
 
 import base64
 import io
+import threading
 import unicodedata
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from PIL import Image
 
 import fewsight
 from fewsight.core.outputs import write_bytes, write_text
+from fewsight.core.threads import ignoring_warnings
 from fewsight.reporting import tables
 from fewsight.reporting.privacy import with_relative_paths, without_paths
 
@@ -23,6 +24,8 @@ ACCENT, MUTED = "#0b6bcb", "#7a8591"
 PANEL_WIDTH = 4.6
 """In inches. The text of a figure much wider is too small to read on a phone."""
 WIDEST, SMALL_PANEL = 5.2, 2.4
+# All threads share the parser that Matplotlib labels a log axis with.
+_DRAWING = threading.Lock()
 
 
 def write_report(folder: Path, template: str, shareable: bool, **context: Any) -> Path:
@@ -110,9 +113,8 @@ def _uri(kind: str, content: bytes) -> str:
 
 def _rendered(figure: Figure, kind: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        # A label in a script that the bundled font lacks is still right in the page's text.
-        warnings.filterwarnings("ignore", message="Glyph .* missing")
+    # A label in a script that the bundled font lacks is still right in the page's text.
+    with _DRAWING, ignoring_warnings(message="Glyph .* missing"):
         figure.savefig(buffer, format=kind, **options)
     return buffer.getvalue()
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from fewsight.reporting.page import figure_uri, save_figure, write_page
+from fewsight.reporting.page import figure_uri, save_figure, write_report
+from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.scaling_figures import figure_of, scaling_panels
 from fewsight.reporting.scaling_record import RESULT_FILE, Agreement, ScalingResult
 from fewsight.reporting.stored import read_record
@@ -59,8 +60,10 @@ def forecast_table(result: ScalingResult) -> TextTable:
     return TextTable(["law", "planned run", "predicted", "95% interval", "caution"], rows)
 
 
-def draw(folder: Path) -> Path:
+def draw(folder: Path, shareable: bool = False) -> Path:
     result = read_record(folder / RESULT_FILE, ScalingResult)
+    if shareable:
+        result = for_sharing(result)
     sections = []
     for number, (series, part) in enumerate(result.by_series().items(), start=1):
         shown = {}
@@ -77,4 +80,4 @@ def draw(folder: Path) -> Path:
                 "figures": shown,
             }
         )
-    return write_page(folder / "report.html", "scaling.html", result=result, sections=sections)
+    return write_report(folder, "scaling.html", shareable, result=result, sections=sections)

@@ -19,7 +19,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.feature_set import FeatureSet
-from fewsight.data.loading import Data, load_data
+from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.encoders import gaussian
 from fewsight.probes.comparison import Comparison, Trial, adjusted_floors, pick_winner
 from fewsight.reporting.compare_record import CompareResult, EncoderFacts
@@ -44,6 +44,7 @@ def compare(
     permutations: int | None = None,
     order: str | Sequence[str] | None = None,
     out: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -65,7 +66,7 @@ def compare(
     if out is not None:
         check_claimable(out, "compare")
     with collect_notices() as notices, ExitStack() as stack:
-        loaded = load_data(data)
+        loaded = load_data(data, group=group)
         given = labelled_training_part(loaded)
         items = fairly_scorable(given, loaded, specs)
         is_old = out is not None and format_of(out) == 1 and splits_0_1.is_sound_for(items)

@@ -22,7 +22,7 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.catalogue import Catalogue
 from fewsight.data.feature_set import FeatureSet
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_data
+from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.data.subset_table import check_subset_path, write_subset
 from fewsight.data.wording import counted
 from fewsight.reporting.curation_record import CurateResult, Subset, Versus
@@ -44,6 +44,7 @@ def curate(
     method: str = "balanced",
     to_label: bool = False,
     recipe: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -71,7 +72,7 @@ def curate(
     outs, chosen_bands = _outputs(out, sizes, data), parse_bands(bands)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
-        pool = _training_pool(load_data(data), sizes[-1])
+        pool = _training_pool(load_data(data, group=group), sizes[-1])
         name, matrix, curator = None, None, None
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")

@@ -15,7 +15,7 @@ from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_set import write_features
-from fewsight.data.loading import Data, load_images
+from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.stamp import stamp_of
 from fewsight.workflows.fitted_encoder import fitted_encoder
@@ -42,6 +42,7 @@ def embed(
     *,
     precision: str = "fp32",
     recipe: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -61,7 +62,7 @@ def embed(
         team.assembled(resolve_device(device)),
         claim_files("embed", None if team.rank() else path),
     ):
-        images = load_images(data)
+        images = load_images(data, group=group)
         loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
         # Taken first, as features in bf16 are still this encoder's.
         stamp = None if path is None else stamp_of(loaded, images)

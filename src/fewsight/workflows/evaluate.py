@@ -12,7 +12,7 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_together
+from fewsight.data.loading import Data, GroupColumns, load_together
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.catalogue import Suite
@@ -40,6 +40,7 @@ def evaluate(
     protocol: str | Sequence[str] | None = None,
     label_fraction: float | Sequence[float] | None = None,
     recipe: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -62,6 +63,8 @@ def evaluate(
                 "A suite takes a folder of data sets as DATA, and has its own test splits. --download "
                 "needs --suite."
             )
+        if found and group:
+            raise FewsightError("A suite has its own splits, which --group cannot change. Leave it out.")
         request = Request.read(recipe=recipe, overrides=settings)
         if found:
             request = replace(request, settings={**found.settings, **request.settings})
@@ -69,7 +72,7 @@ def evaluate(
         job = _Evaluation(
             specs, protocols, checked_fractions(label_fraction), request, parse_bands(bands), seed, device
         )
-        result = job.on_suite(found, root, download) if found and root else job.on_data(data, test)
+        result = job.on_suite(found, root, download) if found and root else job.on_data(data, test, group)
     return result.model_copy(update={"notices": notices})
 
 
@@ -83,10 +86,10 @@ class _Evaluation:
     seed: int
     device: str
 
-    def on_data(self, data: Data, test: Data | None) -> ScoredResult:
+    def on_data(self, data: Data, test: Data | None, group: GroupColumns) -> ScoredResult:
         fraction = probe_settings(self.request).test_fraction
         resolve_device(self.device)
-        loaded, loaded_test = load_together(data, test)
+        loaded, loaded_test = load_together(data, test, group=group)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
         seen = seen_by(self.specs if isinstance(loaded, ImageSet) else [])

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.manifold import TSNE
-from threadpoolctl import threadpool_limits
 
 from fewsight.core.seeds import numpy_generator
+from fewsight.core.threads import limited_threads
 from fewsight.data.bands import preview
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
@@ -123,7 +123,7 @@ def _layout(features: np.ndarray) -> np.ndarray:
         return np.zeros((len(features), 2), dtype=np.float32)
     perplexity = min(30.0, (len(features) - 1) / 3)
     # So small a problem gains nothing from threads, and loses much when they have to wait for a core.
-    with threadpool_limits(1):
+    with limited_threads(1):
         tsne = TSNE(
             perplexity=perplexity, max_iter=400, metric="cosine", init="random", angle=0.8, random_state=0
         )

@@ -16,7 +16,7 @@ from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, 
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.feature_set import FeatureSet
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_data, load_images
+from fewsight.data.loading import Data, GroupColumns, load_data, load_images
 from fewsight.data.wording import counted, examples
 from fewsight.reporting.tables import TextTable
 
@@ -91,7 +91,12 @@ def _table_of_sets(
 
 
 def inspect(
-    data: Data, *, out: str | Path | None = None, bands: str | Sequence[int] | None = None, seed: int = 0
+    data: Data,
+    *,
+    out: str | Path | None = None,
+    group: GroupColumns = None,
+    bands: str | Sequence[int] | None = None,
+    seed: int = 0,
 ) -> InspectResult:
     """Count and check the images in ``data``, read exactly as every other command reads them.
 
@@ -104,7 +109,7 @@ def inspect(
     shown_bands = parse_bands(bands)
     target = None if out is None else _checked_target(Path(out).expanduser(), data)
     with collect_notices() as notices:
-        loaded = load_data(data)
+        loaded = load_data(data, group=group)
         checks = check(loaded)
         checks.notify()
         near_duplicates = check_near_duplicates(loaded)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewsight.core.config import Overrides
 from fewsight.core.training_result import TrainingResult
-from fewsight.data.loading import Data
+from fewsight.data.loading import Data, GroupColumns
 from fewsight.workflows.training_job import TrainingJob
 
 
@@ -24,6 +24,7 @@ def pretrain(
     test: Data | None = None,
     protocol: str | Sequence[str] | None = None,
     branch: str | Sequence[str] | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",

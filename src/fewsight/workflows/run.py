@@ -23,7 +23,7 @@ from fewsight.core.run_result import RunResult
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, concatenate, load_images_together
+from fewsight.data.loading import Data, GroupColumns, concatenate, load_images_together
 from fewsight.data.ranking import unit_keys
 from fewsight.data.scaling import PixelScaling
 from fewsight.data.wording import counted, examples
@@ -63,6 +63,7 @@ def run(
     encoder: str | Path | Sequence[str | Path] | None = None,
     recipe: str | Path | None = None,
     replay: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -80,6 +81,7 @@ def run(
         max_params: The largest encoder to choose, such as ``1M``. A teacher may be larger.
         encoder: The released models to consider, in place of the usual four.
         recipe: Train by this recipe, from scratch.
+        group: Columns that identify a subject, besides those whose titles say so.
         replay: An earlier output folder, whose speeds, times and step counts are used in place of new ones.
     """
     return _Run(**locals()).execute()
@@ -97,6 +99,7 @@ class _Run:
     encoder: str | Path | Sequence[str | Path] | None
     recipe: str | Path | None
     replay: str | Path | None
+    group: GroupColumns
     bands: str | Sequence[int] | None
     seed: int
     device: str
@@ -116,7 +119,9 @@ class _Run:
             check_available(self.out, "run")
             given = {name: getattr(self, name) for name in ("data", "labelled", "test")}
             # A folder of 0.1.0 resumes as it began, with or without labels.
-            loaded = load_images_together(*given.values(), must_use_labels=not splits_0_1.in_force())
+            loaded = load_images_together(
+                *given.values(), group=self.group, must_use_labels=not splits_0_1.in_force()
+            )
             sets = {name: images for name, images in zip(given, loaded, strict=True) if images is not None}
             probes = probe_settings(wishes)
             split = split_data(
@@ -194,6 +199,7 @@ class _Run:
             options[name] = getattr(self, name)
         bands = parse_bands(self.bands)
         options |= {"encoder": encoder_specs(self.encoder), "bands": bands and ",".join(map(str, bands))}
+        options["group"] = self.group if isinstance(self.group, str | None) else list(self.group)
         options["device"] = None if self.device == "auto" else self.device
         return {
             "command": command_line("run", self.data, options, self.settings),

@@ -17,7 +17,7 @@ from fewsight.core.results import write_rows
 from fewsight.core.run_folder import check_claimable, claim
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_images
+from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders import cache
 from fewsight.probes.cross_validation import Representation
 from fewsight.probes.margins import Margins, held_out_margins
@@ -48,6 +48,7 @@ def sensitivity(
     edit: str | Sequence[str] | None = None,
     label: str | Sequence[str] | None = None,
     out: str | Path | None = None,
+    group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -69,7 +70,7 @@ def sensitivity(
     if out is not None:
         check_claimable(out, "sensitivity")
     with collect_notices() as notices:
-        loaded = load_images(data)
+        loaded = load_images(data, group=group)
         given = labelled_training_part(loaded)
         originals = fairly_scorable(given, loaded, specs)
         supplied = None if edited is None else load_images(edited)

@@ -23,7 +23,7 @@ from fewsight.core.training_result import BranchResult, Exposure, TrainingResult
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_set import ImageSet
-from fewsight.data.loading import Data, load_images_together
+from fewsight.data.loading import Data, GroupColumns, load_images_together
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
@@ -68,6 +68,7 @@ class TrainingJob:
     init: str | Path | None = None
     teacher: str | Path | None = None
     protocol: str | Sequence[str] | None = None
+    group: GroupColumns = None
     bands: str | Sequence[int] | None = None
     seed: int = 0
     device: str = "auto"
@@ -135,7 +136,7 @@ class TrainingJob:
 
     def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
-        data, labelled, test = load_images_together(self.data, self.labelled, self.test)
+        data, labelled, test = load_images_together(self.data, self.labelled, self.test, group=self.group)
         split = split_data(data, labelled, test, fraction, self.seed, seen_by([self.init, self.teacher]))
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
@@ -248,6 +249,7 @@ class TrainingJob:
         shared: dict[str, Any] = {
             "labelled": self.labelled,
             "test": self.test,
+            "group": self.group if isinstance(self.group, str | None) else list(self.group),
             "init": self.init,
             "teacher": self.teacher,
             "protocol": self.protocol and checked_protocols(self.protocol),

@@ -35,6 +35,7 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the report, and the classifier for `predict`.")
     ] = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -54,6 +55,7 @@ def command(
         permutations=permutations,
         order=order,
         out=out,
+        group=group,
         bands=bands,
         seed=seed,
         device=device,

@@ -29,6 +29,7 @@ def command(
         ),
     ] = False,
     recipe: options.Recipe = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

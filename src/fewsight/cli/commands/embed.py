@@ -20,6 +20,7 @@ def command(
     out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Where to write.")],
     precision: Annotated[str, typer.Option(help="fp32, or bf16: quicker, and a few percent off.")] = "fp32",
     recipe: options.Recipe = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

@@ -24,6 +24,7 @@ def command(
         typer.Option(metavar="F", help="The share of training labels to use. Repeat for several."),
     ] = None,
     recipe: options.Recipe = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

@@ -21,6 +21,7 @@ def command(
             metavar="PATH", help="Write a contact sheet: a .html or .png file, or a folder for both."
         ),
     ] = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.UnusedDevice = "auto",
@@ -29,7 +30,7 @@ def command(
     """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""
     from fewsight.workflows.inspect import inspect
 
-    emit(inspect(data, out=out, bands=bands, seed=seed), as_json, _show)
+    emit(inspect(data, out=out, group=group, bands=bands, seed=seed), as_json, _show)
 
 
 def _show(result: "InspectResult") -> None:

@@ -31,6 +31,7 @@ def command(
             metavar="B", help="With optim.schedule=wsd: also decay to an end at this shorter budget."
         ),
     ] = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

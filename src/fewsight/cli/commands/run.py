@@ -25,6 +25,7 @@ def command(
     replay: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Follow the plan of an earlier run.")
     ] = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",

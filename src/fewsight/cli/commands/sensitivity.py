@@ -29,6 +29,7 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a report that shows the edits.")
     ] = None,
+    group: options.Group = None,
     bands: options.Bands = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
