@@ -59,7 +59,8 @@ def shareable_lines(notices: Iterable[str]) -> list[str]:
             of_kind.append(f"{notice.count_of_cases:,}")
     lines = []
     for kind, of_kind in counts.items():
-        title = kind[:1].upper() + kind[1:]
+        # A word such as kNN keeps its own capitals.
+        title = kind[:1].upper() + kind[1:] if kind[:2].islower() else kind
         if kind == _UNKNOWN_KIND:
             lines.append("There are further notes in the full report, which may name files.")
         else:

@@ -40,7 +40,11 @@ def command(
     from fewsight.workflows.sensitivity import sensitivity
 
     shared: dict[str, Any] = {"bands": bands, "seed": seed, "device": device, "settings": settings}
-    emit(sensitivity(data, edited, encoder, edit=edit, label=label, out=out, **shared), as_json, _show)
+    emit(
+        sensitivity(data, edited, encoder, edit=edit, label=label, out=out, group=group, **shared),
+        as_json,
+        _show,
+    )
 
 
 def _show(result: "SensitivityResult") -> None:
