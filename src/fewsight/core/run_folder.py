@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -172,17 +172,27 @@ def claim(out: str | Path, kind: str, request: Mapping[str, Any]) -> Iterator[Ru
 
 
 @contextmanager
-def writing_in(folder: RunFolder) -> Iterator[None]:
-    """Let a command replace its own files in ``folder``, once no link is found to lead out of it."""
-    for parent, folders, names in os.walk(folder.path):
-        for name in (*folders, *names):
-            if os.path.islink(os.path.join(parent, name)):  # noqa: PTH114, PTH118  # Quicker, over many tiles.
-                check_stays_inside(Path(parent, name), folder.path)
+def writing_in(folder: RunFolder, entries: Sequence[str] | None = None) -> Iterator[None]:
+    """Let a command replace its own files in ``folder``, once no link is found to lead out of it.
+
+    In a folder of the user's own, ``entries`` names all that the command reads, and only those are checked.
+    """
+    for path in _links_in(folder.path) if entries is None else [folder.path / name for name in entries]:
+        check_stays_inside(path, folder.path)
+    check_stays_inside(folder.path / FOLDER_LEDGER, folder.path)
     root = folder.path.absolute()
     # An export is handed on whole, so no copy of its earlier model card may be left in it.
     predates_ledgers = folder.format == 1 and folder.kind != "export"
     with writing_to(Destination(root, folder.kind, Ledger.inside(root), predates_ledgers)):
         yield
+
+
+def _links_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        for name in (*folders, *names):
+            # Building a Path for each of a million tiles would take most of the time.
+            if os.path.islink(os.path.join(parent, name)):  # noqa: PTH114, PTH118
+                yield Path(parent, name)
 
 
 @contextmanager

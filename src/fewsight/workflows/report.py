@@ -6,7 +6,7 @@ from pathlib import Path
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import Result
 from fewsight.core.run_folder import MANIFEST, RunFolder, writing_in
-from fewsight.core.study_record import RESULTS
+from fewsight.core.study_record import LAYOUT, RESULTS
 
 _DRAWERS = {
     "run": "training_report",
@@ -38,5 +38,5 @@ def report(folder: str | Path, *, images: bool = True) -> Redrawn:
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
     drawer = import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}")
-    with writing_in(stored):
+    with writing_in(stored, [RESULTS, LAYOUT] if is_bare_table else None):
         return Redrawn(report=drawer.draw(stored.path, shareable=not images))
