@@ -4,7 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from fewsight.core.extras import has_extra, install_command, require_extra
 from fewsight.core.messages import notify
 from fewsight.core.threads import ignoring_warnings
+from fewsight.data.decoding.colour_profiles import UnusableProfile, to_srgb
 from fewsight.data.decoding.files import (
     TIFF_STARTS,
     as_unreadable,
@@ -30,8 +31,15 @@ from fewsight.data.decoding.gdal_metadata import (
     mask_sidecar,
     metadata_sidecar,
 )
-from fewsight.data.decoding.picture import Depth, Unreadable, saved_values
-from fewsight.data.decoding.tiff import checked_series, is_plain, looks_like_mask, plain_values
+from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.decoding.tiff import (
+    checked_series,
+    declared_no_data,
+    is_plain,
+    looks_like_mask,
+    plain_values,
+    tiff_metadata,
+)
 from fewsight.data.rasters.georeference import Georeference
 from fewsight.data.rasters.raster import Raster, WindowReader
 from fewsight.data.rasters.sidecars import place_needs_gdal, sidecars_of
@@ -79,7 +87,7 @@ def _opened(path: Path, cleanup: ExitStack) -> Raster:
 
 
 def _whole(path: Path, cleanup: ExitStack) -> Raster:
-    """Decoded at once, with its profile, scale and offset applied. What cannot be is left to GDAL."""
+    """Decoded at once. What is too large for that, or of a format that we do not know, is left to GDAL."""
     try:
         picture = read_file(str(path))
     except Unreadable as reason:
@@ -90,14 +98,25 @@ def _whole(path: Path, cleanup: ExitStack) -> Raster:
         require_extra("geo", f"Reading {path.name} in windows, as it is too large to read whole,")
         with as_unreadable():
             return _through_gdal(path, cleanup)
-    pixels, mask = picture.pixels, None
-    if picture.depth == Depth.EIGHT and pixels.dtype != np.uint8:
-        # Eight bits cannot hold the NaN that stands for no data.
-        mask = _slices_of(~np.isnan(pixels).all(axis=2))
-        pixels = np.nan_to_num(pixels)
-    bands = pixels.shape[2]
-    metadata = replace(band_metadata(bands), names=band_metadata(bands, None, metadata_sidecar(path)).names)
-    return Raster(*pixels.shape[:2], _slices_of(saved_values(pixels, picture.depth)), metadata, mask=mask)
+    layers = picture.layers
+    assert layers is not None
+    values, profile = layers.colour, layers.profile
+    if layers.inks is not None and profile:
+        # Tiles are RGB, to which a profile of inks does not apply.
+        with suppress(UnusableProfile):
+            values = to_srgb(layers.inks, profile)
+        profile = None
+    if layers.alpha is not None:
+        values = np.concatenate([values, layers.alpha], axis=2)
+    raster = Raster(
+        *values.shape[:2],
+        _slices_of(values),
+        band_metadata(values.shape[2], sidecar=metadata_sidecar(path)),
+        mask=None if layers.masked is None else _slices_of(~layers.masked.all(axis=2)),
+        alpha=None if layers.alpha is None else "straight",
+        profile=profile,
+    )
+    return raster.upright(picture.orientation)
 
 
 def _slices_of(values: np.ndarray) -> WindowReader:
@@ -110,17 +129,19 @@ def _tiff(path: Path, tiff: Any, series: Any, cleanup: ExitStack) -> Raster:
         raise Unreadable("its values are not real numbers")
     height, width = key.imagelength, key.imagewidth
     stored = series_windows(series, cleanup)
-    metadata = band_metadata(math.prod(series.shape) // (height * width), key, metadata_sidecar(path))
+    metadata = tiff_metadata(tiff, key, math.prod(series.shape) // (height * width), path)
     mask = _tiff_mask(path, tiff, key, cleanup)
 
     def window(*box: int) -> np.ndarray:
         return plain_values(stored(*box), key)
 
-    if key.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.MINISWHITE) or np.min(key.bitspersample) < 8:
-        # The tags speak of stored values, which these tiles do not keep.
-        mask = mask or _mask_of_marker(stored, metadata.no_data[0])
+    if key.photometric == PHOTOMETRIC.PALETTE:
+        # Tiles hold colours, so the index that marks no data becomes a mask.
+        mask = mask or _mask_of_marker(stored, declared_no_data(key))
         metadata = band_metadata(window(0, 0, 1, 1).shape[2])
-    raster = Raster(height, width, window, metadata, mask=mask, profile=key.tags.valueof(_PROFILE_TAG))
+    profile = key.tags.valueof(_PROFILE_TAG)
+    profile = profile if isinstance(profile, bytes) else None
+    raster = Raster(height, width, window, metadata, mask=mask, profile=profile)
     last = key.extrasamples[-1] if key.extrasamples else EXTRASAMPLE.UNSPECIFIED
     if last == EXTRASAMPLE.ASSOCALPHA:
         return replace(raster, alpha="premultiplied")
