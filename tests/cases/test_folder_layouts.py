@@ -130,6 +130,22 @@ def test_a_run_that_would_ignore_labels_stops_and_inspect_goes_on(tmp_path, cli,
     assert not found.classes and any(cause in notice for notice in found.notices)
 
 
+def test_a_table_of_specimens_groups_the_images_of_class_folders(tmp_path):
+    views = [f"kind {n % 2}/G-00{n}_{view}.png" for n in NUMBERS for view in ("top", "side")]
+    (write_images(tmp_path, *views) / "stones.csv").write_text(table("Specimen,label", "G-00{0},kind {1}"))
+    found = fewsight.inspect(tmp_path)
+    assert (found.classes, found.groups) == ({"kind 0": 6, "kind 1": 6}, 6)
+
+
+@sweep
+def test_a_run_that_would_label_only_each_rows_first_photo_stops(tmp_path, cli):
+    stones = table("Photo,Photo 2,label", "a{0}.png,b{0}.png,kind {1}")
+    with_files({"stones.csv": stones}, ("a{}.png", "b{}.png"))(tmp_path / "data")
+    options = ("--out", tmp_path / "run", "--encoder", "classical", "--budget", "1s")
+    stopped = cli("run", tmp_path / "data", *options)
+    assert "Photo 2" in stopped.err.partition("would ignore your labels")[2]
+
+
 def test_class_folders_that_the_annotations_name_stay_classes(tmp_path):
     voc = "<annotation><object><name>ash</name></object></annotation>"
     with_files({"ash/0.xml": voc}, ("ash/{}.png", "oak/{}.png"))(tmp_path)
@@ -193,6 +209,7 @@ def test_folders_past_the_stated_depth_are_refused(tmp_path, cli):
     assert cli("inspect", tmp_path / "d").code == 0
 
 
+@sweep
 @pytest.mark.skipif(importlib.util.find_spec("gdown") is not None, reason="gdown is installed")
 def test_fetching_pcam_names_the_package_that_it_needs(tmp_path, monkeypatch, cli):
     from torchvision import datasets

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from fewsight.core.errors import MachineFault
+from fewsight.data.decoding.system_faults import is_system_fault
 
 T = TypeVar("T")
 
-_LASTING = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EINVAL)
-"""These errors come from the name or the permissions. Any other may be a drive that is away for a moment."""
 _PAUSES = (0.05, 0.25, 1.0)
 
 
@@ -43,7 +42,8 @@ def with_retries(action: Callable[[], T], place: Path | str, *, must_exist: bool
         try:
             return action()
         except OSError as error:
-            if error.errno in _LASTING or (error.errno == errno.ENOENT and not must_exist):
+            has_vanished = must_exist and error.errno == errno.ENOENT
+            if not has_vanished and not is_system_fault(error):
                 raise
             pause = next(pauses, None)
             if pause is None:

@@ -10,7 +10,7 @@ from fewsight.data.catalogue import Catalogue
 from fewsight.data.listing import Listing
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
 from fewsight.data.tables.columns import column_key
-from fewsight.data.tables.meaning import Column, are_zero_one
+from fewsight.data.tables.meaning import Column, are_zero_one, holds_images
 from fewsight.data.wording import examples
 
 
@@ -26,6 +26,8 @@ class Findings:
     """For each column, the paths of images with the names of their subjects."""
     unread_labels: list[str] = field(default_factory=list)
     """For each place that holds labels which cannot be read: what it is, and what to do."""
+    is_read_in_part: bool = False
+    """Whether some of those belong with the labels that were read, so that a run would lack them."""
 
     def add_unread_labels(self, text: str) -> None:
         """Record, and say, that there are labels which are not read."""
@@ -39,6 +41,11 @@ class Findings:
             self.add_unread_labels(
                 f"{table} has 0/1 columns, which are not read as labels ({titles}). Add a column 'label' "
                 "that names one class for each image."
+            )
+        elif columns and all(map(holds_images, columns)):
+            self.add_unread_labels(
+                f"{table} has masks or other arrays ({titles}), which fewsight does not learn from. Add a "
+                "column 'label' that names one class for each image."
             )
         elif columns:
             self.unread_labels.append(
@@ -84,7 +91,7 @@ def check_named_columns(named: Sequence[str], findings: Sequence[Findings]) -> N
 
 
 def refuse_unread_labels(sets: Sequence[tuple[Catalogue, Findings]]) -> None:
-    """Stop if labels lie unread, and those that were read leave no classifier to be trained."""
+    """Stop if labels lie unread, unless those that were read are whole and can train a classifier."""
     unread = list(dict.fromkeys(text for _, findings in sets for text in findings.unread_labels))
     classes = {
         label
@@ -92,7 +99,7 @@ def refuse_unread_labels(sets: Sequence[tuple[Catalogue, Findings]]) -> None:
         for label, split in zip(items.labels, items.splits, strict=True)
         if label and split in (None, "train")
     }
-    if unread and len(classes) < 2:
+    if unread and (len(classes) < 2 or any(findings.is_read_in_part for _, findings in sets)):
         raise FewsightError(
             f"This run would ignore your labels. {' '.join(unread[:3])} To learn from the images alone, "
             "use `fewsight pretrain`."

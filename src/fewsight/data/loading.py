@@ -106,7 +106,7 @@ def _read(data: Data, findings: Findings) -> ImageSet | FeatureSet:
         images = assemble("images", listing)
         rows = {path: row for row, path in enumerate(listing.paths)}
         kept = [rows[path] for path in images.paths]
-        return with_columns(images, "the data set", columns_of(cells, kept), kept, findings)
+        return with_columns(images, "DATA", columns_of(cells, kept), kept, findings)
     path = _existing(data)
     if path.suffix.lower() == ".npz" and path.is_file():
         features = read_features(path)

@@ -16,6 +16,7 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev"], "val"),
     **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout"], "test"),
 }
+_LETTERED_ID = re.compile(r"(?i:patient|subject|participant|donor|specimen|site|part|batch)([ _-]\w|[A-Z])")
 _NUMBERED_CLASS = re.compile(
     r"(class|grade|stage|type|level|label|category|score|severity|digit|c(?=\d$)|n(?=\d{8}$))", re.IGNORECASE
 )
@@ -51,6 +52,8 @@ def is_serial(names: Collection[str]) -> bool:
     def is_id(name: str) -> bool:
         if name.isdecimal():
             return len(name) > 3
+        if _LETTERED_ID.fullmatch(name):
+            return True
         if _NUMBERED_CLASS.match(name) or "#" not in patterns[name]:
             return False
         return counts[patterns[name]] > 1 or bool(re.search(r"\d{4}", name))

@@ -172,8 +172,10 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
         text = f"{subject} folders ({examples(classes)}) are not taken as classes: {doubt}. {_ADVICE}"
         # A few codes, such as T1 and T2, may be classes. Many are subjects, and dates are neither.
         are_dates = all(name.isdecimal() or _BATCH_NAME.fullmatch(name) for name in classes)
-        may_be_classes = not is_numbered or (len(classes) <= _MOST_CODED_CLASSES and not are_dates)
-        is_ambiguous = bool(recurring) or (is_nested and len(classes) > 1 and may_be_classes)
+        may_be_classes = not is_numbered or len(classes) <= _MOST_CODED_CLASSES
+        may_hold_classes = not is_serial({parts[-1] for parts in named.values()})
+        has_candidates = is_nested and len(classes) > 1 and (may_be_classes or may_hold_classes)
+        is_ambiguous = bool(recurring) or (has_candidates and not are_dates)
         return _Reading({}, [Notice.of(text, "folders not taken as classes", len(classes))], is_ambiguous)
     notices = []
     if loose:

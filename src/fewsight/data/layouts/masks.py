@@ -178,11 +178,15 @@ def _are_masks(family: _Family, partners: dict[str, str | None], others: Sequenc
     if not _most(images, read, looks_like_mask):
         return True
     # The images are flat too, as drawings and circuit boards are, so only the names can tell.
-    in_image_folders = all(
-        any(_is_container(part) or split_in(part) for part in image.split("/")[-2:-1]) for image in images
-    )
+    in_image_folders = all(map(_is_in_image_folder, images))
     is_named = family.sign == "name" and family.word != "l"
     return is_paired and (is_named or (family.sign == "folder" and in_image_folders))
+
+
+def _is_in_image_folder(file: str) -> bool:
+    """Whether a file lies straight in a folder such as ``images`` or ``train``, and so in no class's."""
+    folder = file.rpartition("/")[0].rpartition("/")[2]
+    return not folder or _is_container(folder) or split_in(folder) is not None
 
 
 def _sample(files: Sequence[str]) -> Sequence[str]:

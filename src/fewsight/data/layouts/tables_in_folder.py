@@ -16,12 +16,14 @@ from fewsight.data.layouts import own_outputs, unmatched_tables
 from fewsight.data.layouts.labelling_rounds import apply_rounds
 from fewsight.data.listing import Listing
 from fewsight.data.names import is_serial, split_in, unify_labels
+from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key, columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
 from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, is_table_name, read_tables
 from fewsight.data.tables.matching import Matched, match_entries
 from fewsight.data.tables.meaning import are_zero_one
 from fewsight.data.tables.merging import merge_tables
+from fewsight.data.tables.subject_titles import subject_titled
 from fewsight.data.wording import counted, examples
 
 _TABLES_NAMED = 3
@@ -161,11 +163,27 @@ def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], fin
                     f"{name} says which images belong together, and cannot be used. "
                     f"{reason or 'Give it a column called path, with the whole path of each image.'}"
                 )
+            _add_subjects(name, sheet, listing.paths, findings)
             if sheet.labels or sheet.names_files:
                 unread.append(f"{name} is not used for labels. {reason or _why_unmatched(sheet)}")
     for text in unread[:_TABLES_NAMED]:
         findings.add_unread_labels(text)
     return listing
+
+
+def _add_subjects(
+    name: str, sheet: unmatched_tables.Unmatched, images: Sequence[str], findings: Findings
+) -> None:
+    """A table of specimens gives no labels. It still shows which images must stay on one side of a split."""
+    if sheet.link is None or sheet.names_files:
+        return
+    title = subject_titled(sheet.link)
+    is_named = column_key(sheet.link) in map(column_key, findings.named)
+    if title or is_named:
+        kind = title.kind if title else column_key(sheet.link)
+        column = SubjectColumn(name, sheet.link, kind, is_sure=is_named, is_named=is_named)
+        findings.subjects[column] += sheet.subjects_of(images)
+        findings.titles.append(sheet.link)
 
 
 def _why_unmatched(sheet: unmatched_tables.Unmatched) -> str:

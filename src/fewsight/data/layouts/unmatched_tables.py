@@ -21,8 +21,8 @@ class Unmatched(NamedTuple):
     has_label_title: bool
     link: str | None
     """The title of a column whose values are the images' folders, or parts of their names."""
-    linked: set[str]
-    """The ``group_key`` of each value in that column."""
+    linked: dict[str, str]
+    """The values of that column, by their ``group_key``."""
     names_files: bool
     has_subjects: bool
 
@@ -35,6 +35,15 @@ class Unmatched(NamedTuple):
             # It has a row for each folder: for each specimen, or for each class with its broader kind.
             return bool(subject_titled(self.link)) or is_serial(classes) or self._labels_numbers(classes)
         return self.has_label_title
+
+    def subjects_of(self, images: Sequence[str]) -> list[tuple[str, str]]:
+        """Pair images with the row that their folder or name points to, where it points to just one."""
+        pairs = []
+        for image in images:
+            keys = names_in([image]) & self.linked.keys()
+            if len(keys) == 1:
+                pairs.append((image, self.linked[keys.pop()]))
+        return pairs
 
     def _labels_numbers(self, classes: Collection[str]) -> bool:
         return self.has_label_title and all(name.isdecimal() for name in classes)
@@ -91,7 +100,7 @@ def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
         labels=set() if is_legend else set(labels),
         has_label_title=label_column is not None,
         link=None if link is None else header.cells[link],
-        linked=set() if link is None else set(map(group_key, cells_of(link))),
+        linked={} if link is None else {group_key(cell): cell for cell in cells_of(link)},
         names_files=names_files,
         has_subjects="group" in roles,
     )

@@ -1,6 +1,5 @@
 """The files under a folder, without hidden files, system litter and fewsight's own output."""
 
-import errno
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from fewsight.core.files import cache_root
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST
 from fewsight.data import limits
+from fewsight.data.decoding.system_faults import is_system_fault
 from fewsight.data.file_names import as_unicode, with_retries
 
 _LITTER = {
@@ -103,6 +103,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError as error:
-        if error.errno in (errno.ELOOP, errno.EACCES, errno.ENOTDIR):
-            return False  # A link that leads nowhere we may go; opening it later gives the reason.
-        raise
+        if is_system_fault(error):
+            raise
+        return False  # A link that leads nowhere we may go; opening it later gives the reason.

@@ -82,6 +82,12 @@ def match_entries(table: LabelTable, find: Callable[[Entry], Sequence[str]], fin
         )
     findings.titles += table.titles
     findings.add_possible_labels(table.name, meaning.possible_labels)
+    if meaning.further_images:
+        findings.is_read_in_part = True
+        findings.add_unread_labels(
+            f"In {table.name}, the images under {examples(meaning.further_images)} get no label or group, as "
+            "only one column of images is read. Give each image a row of its own."
+        )
     _notify_of_gaps(table, meaning, list(matched.values()))
     _notify_of_misspellings(table, list(matched.values()))
     return Matched(table, meaning, matched, skipped)

@@ -47,6 +47,8 @@ class Meaning:
     """The titles of the columns that gave all these."""
     possible_labels: list[Column]
     """Where no title says "label": the columns that may hold the labels all the same."""
+    further_images: list[str]
+    """The titles, such as ``Photo 2``, of columns with more images that a row's label applies to."""
 
     @property
     def roles(self) -> list[str]:
@@ -84,9 +86,10 @@ def read_columns(
     doubtful = {column.title for column in subjects if not column.is_sure}
     candidates = [] if label else [each for each in columns if each in unused or each.title in doubtful]
     possible_labels = list(filter(_may_label, candidates))
-    if unused and not (label and subjects) and not are_zero_one(possible_labels):
+    if unused and not (label and subjects) and not _are_other_targets(possible_labels):
         _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
-    return Meaning(label.cells if label else None, splits, subjects, used, possible_labels)
+    further_images = [column.title for column in unused if label and _holds_further_images(column)]
+    return Meaning(label.cells if label else None, splits, subjects, used, possible_labels, further_images)
 
 
 def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
@@ -103,6 +106,17 @@ def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
     elif role != "path" and column_key(best) not in (role, f"{role}s", "class"):
         notify(f"In {name}, the {role} is read from the column '{best}'.", kind="a column's role inferred")
     return best
+
+
+def holds_images(column: Column) -> bool:
+    """Whether a column names image files, or holds arrays, as one of masks does."""
+    first = next(filter(None, column.cells), "")
+    return first == SEVERAL_VALUES or has_image_suffix(first)
+
+
+def _are_other_targets(columns: Sequence[Column]) -> bool:
+    """Whether calling one of these 'label' would be of no help."""
+    return are_zero_one(columns) or (bool(columns) and all(map(holds_images, columns)))
 
 
 def are_zero_one(columns: Sequence[Column]) -> bool:
@@ -259,6 +273,11 @@ def _filled_down(
             count=count,
         )
     return filled
+
+
+def _holds_further_images(column: Column) -> bool:
+    bare_title = re.sub(r"\d+$", "", column.title)
+    return bare_title != column.title and "path" in columns_by_role([bare_title]) and holds_images(column)
 
 
 def _may_label(column: Column) -> bool:
