@@ -48,6 +48,7 @@ LAYOUTS = {
     "lettered patients": ("a/patientA a -, a/patientB a -, b/patientA b -, b/patientB b -", "too few"),
     "classes in patients": ("p1/0 - -, p1/1 - -, p2/0 - -, p2/1 - -", "may as well be 0, 1"),
     "missing as a folder": ("0 0 -, 1 1 -, -1 - -, NA - -", "taken as unlabelled"),
+    "one name in every class": ("cat/raw cat -, dog/raw dog -", "subfolders"),
     "uneven": ("a - -, b/c - -, b/d/e - -", "several folders deep"),
     "dates": ("2024-05-01 - -, 20240502 - -", "dates"),
     "camera": ("DCIM/100CANON - -, DCIM/101CANON - -", "batches"),

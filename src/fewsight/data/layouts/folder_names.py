@@ -196,10 +196,10 @@ def _recurring_names(paths: Collection[Folder]) -> list[str]:
         # Patients and parts are numbered afresh in each class. Classes that are numbers start at 0.
         are_counters = all(name.isdecimal() for name in recurring) and "0" not in recurring
         are_batches = all(_BATCH_NAME.fullmatch(name) or _STORAGE_NAME.fullmatch(name) for name in recurring)
-        if are_counters or are_batches or is_serial(parents):
+        if are_counters or are_batches or is_serial({place[-1] for place in places}):
             if not is_serial({parts[0] for parts in paths}):
                 break  # What lies beneath a class's patients are their views, not classes.
-        elif 4 * sum(parents[name] for name in recurring) >= len(places):
+        elif len(parents) > 1 and 4 * sum(parents[name] for name in recurring) >= len(places):
             return recurring
     return []
 

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import threading
 from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -25,6 +26,8 @@ from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
 
 CATEGORY_FILE = "category.txt"
 _ROUNDING = 0.005
+_stdout_lock = threading.Lock()
+"""Redirections that overlap would leave stdout pointing at stderr for good."""
 
 
 def named_suite(name: str) -> Suite:
@@ -93,7 +96,7 @@ def _fetch(task: SuiteTask, folder: Path) -> None:
 
     for name, arguments in task.downloads:
         try:
-            with redirect_stdout(sys.stderr):
+            with _stdout_lock, redirect_stdout(sys.stderr):
                 getattr(datasets, name)(str(folder), download=True, **arguments)
         # Its downloaders raise whatever the network, an archive or a missing helper package does.
         except Exception as error:
