@@ -8,6 +8,7 @@ import stat
 import sys
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -109,6 +110,18 @@ def test_loaded_images_outlast_a_clear_and_a_new_version_of_their_archive(archiv
     del images
     fewsight.cache(clear=True)
     assert files_in(cache) == set()
+
+
+def test_four_threads_share_a_cache_that_is_being_cleared(archive):
+    expected = fewsight.embed(archive, "classical").features
+
+    def embed_and_clear(_):
+        found = fewsight.embed(archive, "classical").features
+        fewsight.cache(clear=True)
+        return found
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(np.array_equal(found, expected) for found in pool.map(embed_and_clear, range(12)))
 
 
 def test_files_lost_from_an_unpacked_archive_are_restored(archive, cache):

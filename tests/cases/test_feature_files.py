@@ -50,6 +50,9 @@ def test_an_encoder_without_weights_is_known_by_its_features(tmp_path, class_fol
     # Both have 768 features.
     with pytest.raises(FewsightError, match="the encoder 'gaussian'"):
         fewsight.predict(tmp_path / "model", fewsight.embed(new, "gaussian", tmp_path / "b.npz").out)
+    fewsight.curate(new, size=3, encoder="gaussian", method="random", out=tmp_path / "c.npz")
+    with pytest.raises(FewsightError, match="the encoder 'gaussian'"):
+        fewsight.predict(tmp_path / "model", tmp_path / "c.npz")
 
 
 def test_a_batch_that_does_not_fit_is_halved(class_folders, networks, monkeypatch, tmp_path, cli):

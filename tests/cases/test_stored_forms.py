@@ -194,6 +194,11 @@ def test_two_kinds_in_one_set_are_put_on_one_scale(first, second):
     np.testing.assert_allclose(found[: len(images)], found[len(images) :], atol=0.005)
 
 
+def test_an_8_bit_picture_in_a_wider_type_keeps_its_colours():
+    images = np.stack([*samples(0).values()])
+    np.testing.assert_allclose(features(images.astype(np.int64)), features(images), atol=1e-6)
+
+
 def stretched(values):
     return as_bytes((values - values.min()) / np.ptp(values))
 

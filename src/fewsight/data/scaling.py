@@ -48,8 +48,8 @@ class PixelScaling(Config):
         values = _sample(images)
         reading = reading_of(images)
         # Images that are stored otherwise have been brought to the scale of these.
-        depth = next((each.depth for each in reading.ranges if each.gain == 1), Depth.FLOAT)
-        ranges = _ranges(values, depth)
+        usual = next((each for each in reading.ranges if each.gain == 1), reading.ranges[0])
+        ranges = _ranges(values, usual)
         bands = [_known(band) for band in values.T]
         units = [
             ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
@@ -146,12 +146,17 @@ def _known(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)]
 
 
-def _ranges(values: np.ndarray, depth: Depth) -> list[tuple[float, float]]:
-    bands, known = values.shape[1], _known(values)
+def _ranges(values: np.ndarray, usual: ValueRange) -> list[tuple[float, float]]:
+    bands = values.shape[1]
+    known = _known(values)
+    depth = usual.depth
     # Resampling overshoots 0-1 a little; floats that all lie near zero are measurements, not pictures.
     spans_unit = known.min(initial=0) >= -0.05 and 0.1 <= known.max(initial=0) <= 1.05
     if depth == Depth.EIGHT or (depth == Depth.FLOAT and spans_unit):
         return [(0.0, 1.0)] * bands
+    are_bytes = usual.is_whole and usual.least >= 0 and 127 < usual.peak <= 255
+    if depth == Depth.FLOAT and are_bytes and usual.gain == 1 and bands in (1, 3):
+        return [(0.0, 255.0)] * bands  # An 8-bit picture in a wider type.
     if depth == Depth.SIXTEEN and bands == 3:
         return [_robust_range(known)] * 3  # One range for red, green and blue keeps their balance.
     return [_robust_range(_known(band)) for band in values.T]

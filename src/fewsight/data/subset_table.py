@@ -10,7 +10,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
 from fewsight.data.decoding.picture import Depth, saved_values
-from fewsight.data.feature_set import FeatureSet, write_features
+from fewsight.data.feature_set import EncoderStamp, FeatureSet, write_features
 from fewsight.data.file_names import as_unicode
 from fewsight.data.image_set import ImageSet
 from fewsight.data.rasters.writing import image_suffix, write_image
@@ -32,10 +32,11 @@ def write_subset(
     rows: np.ndarray,
     matrix: np.ndarray | None,
     with_empty_labels: bool,
+    encoder: EncoderStamp | None = None,
 ) -> None:
     if path.suffix.lower() == ".npz":
         assert matrix is not None
-        write_features(path, pool.subset(rows), matrix[rows])
+        write_features(path, pool.subset(rows), matrix[rows], encoder)
         return
     columns = {"path": _places(path, pool, rows)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):

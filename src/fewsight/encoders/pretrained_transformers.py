@@ -152,7 +152,8 @@ def _processor(source: Source, family: Family, config: Any) -> Any:
     side, (mean, std) = getattr(config, "image_size", 224), family.usual_statistics
     notify(
         f"The encoder '{source.name}' has no preprocessor_config.json, so images are stretched to {side} "
-        f"pixels and normalised with its family's usual mean {mean} and standard deviation {std}."
+        f"pixels and normalised with its family's usual mean {mean} and standard deviation {std}.",
+        kind="an encoder's preprocessing was assumed",
     )
     return transformers.ViTImageProcessor(
         size={"height": side, "width": side}, image_mean=mean, image_std=std

@@ -79,8 +79,9 @@ def curate(
         wants_features = isinstance(pool, FeatureSet) or (
             out is not None and str(out).lower().endswith(".npz")
         )
+        stamp = None
         if method == "balanced" or encoder is not None or wants_features:
-            name, matrix = pool_features(pool, encoder, chosen_bands, seed, device)
+            name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device)
         if method == "balanced" and matrix is not None:
             curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
         draws = [_draw(pool, curator, method, to_label, count, seed) for count in sizes]
@@ -88,7 +89,7 @@ def curate(
         subsets = [judge.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
         for rows, path in zip(draws, outs, strict=True):
             if path is not None:
-                write_subset(path, pool, rows, matrix, with_empty_labels=to_label)
+                write_subset(path, pool, rows, matrix, with_empty_labels=to_label, encoder=stamp)
         result = CurateResult(
             method="to-label" if to_label else method,
             encoder=name,

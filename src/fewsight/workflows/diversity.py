@@ -61,7 +61,7 @@ def diversity(
         items = load_data(data)
         if size is not None and size > len(items):
             raise _too_few(size, len(items), items.name)
-        name, matrix = pool_features(items, encoder, parse_bands(bands), seed, device)
+        name, matrix, _ = pool_features(items, encoder, parse_bands(bands), seed, device)
         rows = nonzero_rows(matrix)
         zeros = [items.paths[row] for row in np.setdiff1d(np.arange(len(items)), rows)]
         if not len(rows):

@@ -10,13 +10,14 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.curation.vendi import nonzero_rows, vendi
-from fewsight.data.feature_set import FeatureSet
+from fewsight.data.feature_set import EncoderStamp, FeatureSet
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.released import Released
 from fewsight.encoders.resolve import load_encoder
+from fewsight.encoders.stamp import stamp_of
 
 DEFAULT = "facebook/dinov2-small"
 _SMALLEST_USEFUL_SIZE = 98
@@ -25,6 +26,7 @@ _SMALLEST_USEFUL_SIZE = 98
 class PoolFeatures(NamedTuple):
     encoder: str
     matrix: np.ndarray
+    stamp: EncoderStamp | None
 
 
 def pool_features(
@@ -41,13 +43,13 @@ def pool_features(
                 f"{pool.name} already holds features, so --encoder is not used.",
                 kind="an option was not used",
             )
-        return PoolFeatures("given features", pool.features)
+        return PoolFeatures("given features", pool.features, pool.encoder)
     scaling = PixelScaling.fit(pool)
     if encoder is not None and encoder != "default":
         loaded = load_encoder(encoder, scaling=scaling, seed=seed, device=device, bands=bands)
-        return PoolFeatures(loaded.name, features_in_pieces(loaded, pool))
+        return PoolFeatures(loaded.name, features_in_pieces(loaded, pool), stamp_of(loaded, pool))
     name, loaded = _default_encoder(pool, scaling, bands, seed, device)
-    return PoolFeatures(name, features_in_pieces(loaded, pool))
+    return PoolFeatures(name, features_in_pieces(loaded, pool), stamp_of(loaded, pool))
 
 
 def _default_encoder(
@@ -59,7 +61,10 @@ def _default_encoder(
     except MachineFault:
         raise
     except FewsightError as error:
-        notify(f"{error} An untrained network stands in, which sees little but colour and texture.")
+        notify(
+            f"{error} An untrained network stands in, which sees little but colour and texture.",
+            kind="an untrained network stood in for the encoder",
+        )
         return "random", load_encoder("random", scaling=scaling, seed=seed, device=device)
     sizes = released.sizes()
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))

@@ -119,7 +119,7 @@ def shared_features(
 ) -> np.ndarray:
     """Of the whole pool. The first cell to need them computes them, and the others wait."""
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
-        name, matrix = pool_features(
+        name, matrix, _ = pool_features(
             pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
         )
     if encoder == "default" and name == "random":
