@@ -127,5 +127,15 @@ def make(archive, parts=(_encoders_and_classifiers, _subsets_and_studies)):
                     stored.writestr(zipfile.ZipInfo(file.as_posix()), content, zipfile.ZIP_DEFLATED, 9)
 
 
+def unpack(archive):
+    """Unpack a sample into the working folder, and return what its release gave."""
+    home = Path.cwd()
+    with zipfile.ZipFile(archive) as stored:
+        stored.extractall(home)
+    for file in (file for file in home.rglob("*") if file.suffix in TEXT):
+        file.write_bytes(file.read_bytes().replace(HOME.encode(), home.as_posix().encode()))
+    return json.loads(Path("expected.json").read_text())
+
+
 if __name__ == "__main__":
     make(Path(__file__).resolve().with_name(f"{fewsight.__version__}.zip"))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fewsight
-from tests.stored.make import HOME, TEXT
+from tests.stored.make import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
 REPORTED = ["pretrain", "run", "compare", "sensitivity", "scaling", "study"]
@@ -18,20 +18,16 @@ REPORTED = ["pretrain", "run", "compare", "sensitivity", "scaling", "study"]
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
 def expected(request, tmp_path, monkeypatch):
     """Unpacks a sample into the working folder."""
-    with zipfile.ZipFile(request.param) as stored:
-        stored.extractall(tmp_path)
-    for file in (file for file in tmp_path.rglob("*") if file.suffix in TEXT):
-        file.write_bytes(file.read_bytes().replace(HOME.encode(), tmp_path.as_posix().encode()))
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FEWSIGHT_DATA", raising=False)
-    return json.loads(Path("expected.json").read_text())
+    return unpack(request.param)
 
 
 def test_every_past_release_has_a_sample_and_none_names_a_machine():
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
     past_releases = set(re.findall(r"^## (\d\S*)", changelog, re.MULTILINE)) - {fewsight.__version__}
     assert past_releases and past_releases == {archive.stem for archive in ARCHIVES}
-    for archive in ARCHIVES:
+    for archive in Path(__file__).parent.rglob("*.zip"):
         with zipfile.ZipFile(archive) as stored:
             content = b"".join(map(stored.read, stored.namelist())).replace(b"\0", b"")
         assert not re.search(rb"/(tmp|home|work|root|Users)/", content) and archive.stat().st_size < 400_000
