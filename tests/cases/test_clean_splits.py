@@ -297,6 +297,14 @@ def test_identical_images_with_different_labels_are_left_out_and_listed(command,
     assert {skipped.path for skipped in result.skipped} == listed
 
 
+def test_edits_that_changed_nothing_do_not_dilute_the_response(class_folders, tmp_path):
+    for index in range(8):
+        pixels = np.array(Image.open(class_folders / "ash" / f"00{index}.png"))
+        save(tmp_path / "ash" / f"00{index}.png", pixels if index < 4 else pixels[..., ::-1])
+    result = fewsight.sensitivity(class_folders, tmp_path, "pixels")
+    assert [pair.path for pair in result.margins] == [f"ash/00{index}.png" for index in range(4, 8)]
+
+
 def test_a_run_whose_labels_can_give_no_classifier_stops(cli, tmp_path):
     rng, rows = np.random.default_rng(0), []
     for index in range(16):

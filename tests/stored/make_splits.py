@@ -1,9 +1,8 @@
-"""Makes the sample of release 0.1.0's splits: `python -m tests.stored.make_splits`, with that release's source.
+"""Makes the sample of release 0.1.0's splits, when run as a module with that release's source.
 
 Its data have near-duplicates, which that release split apart, or enough labels for a validation set.
 """
 
-import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +53,15 @@ def _write_photos():
             Image.fromarray(with_noise(rng, pixels, 1)).save(folder / f"{picture}-{copy}.png")
 
 
+def _write_table_of_participants():
+    """Release 0.1.0 did not know this column for a group. Only the first twelve pictures share any."""
+    rows = ["file,label,participant_id"]
+    for picture in range(24):
+        label, participant = "ab"[picture % 2], picture % 2 if picture < 12 else picture
+        rows.append(f"photos/{label}/{picture}-0.png,{label},P{participant}")
+    Path("participants.csv").write_text("\n".join(rows))
+
+
 def _stop_early(command, *arguments, **options):
     backward = Trainer.backward
 
@@ -70,6 +78,8 @@ def _folders():
     _write_photos()
     _stop_early(fewsight.pretrain, "photos", "stopped", branch="4steps", **PRETRAIN)
     fewsight.pretrain("photos", "unbroken", branch="4steps", **PRETRAIN)
+    _write_table_of_participants()
+    _stop_early(fewsight.pretrain, "participants.csv", "stopped-table", **PRETRAIN)
     _stop_early(fewsight.run, many_labels(), "stopped-run", **RUN)
     run = fewsight.run(many_labels(), "unbroken-run", **RUN)
     compared = fewsight.compare(many_labels(40), out="compare", **COMPARE)
@@ -84,7 +94,10 @@ def _folders():
     }
     for folder in ("unbroken", "unbroken-run", "compare/pictures", "compare-photos/pictures"):
         shutil.rmtree(folder, ignore_errors=True)
-    return json.loads(json.dumps(expected))
+    # A repeated comparison fits these again, and they would be most of the archive.
+    for file in Path().glob("compare*/classifier.safetensors"):
+        file.unlink()
+    return expected
 
 
 if __name__ == "__main__":

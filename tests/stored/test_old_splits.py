@@ -31,6 +31,7 @@ def clean_part(tested):
     return {path for path in tested if path.partition("-")[0] not in trained_on}
 
 
+@pytest.mark.sweep
 def test_a_stopped_training_and_its_branch_lose_the_copies_in_their_test_set(expected, capsys):
     old_test = paths_in(expected["tested"])
     result = fewsight.pretrain("photos", "stopped", branch="4steps", **PRETRAIN)
@@ -42,6 +43,14 @@ def test_a_stopped_training_and_its_branch_lose_the_copies_in_their_test_set(exp
     assert {row.n for row in evaluated.results} == {len(clean_part(old_test))}
 
 
+def test_a_stopped_training_resumes_though_its_table_now_gives_groups(expected, capsys):
+    result = fewsight.pretrain("participants.csv", "stopped-table", **PRETRAIN)
+    assert "Carrying on from step 2" in capsys.readouterr().err and result.images == 14
+    tested = paths_in(Path("stopped-table/predictions.csv").read_text())
+    assert 0 < len(tested) < 10 and all(int(Path(path).name.partition("-")[0]) >= 12 for path in tested)
+
+
+@pytest.mark.sweep
 def test_a_stopped_run_keeps_its_validation_set_and_so_do_its_replays(expected):
     runs = [fewsight.run(many_labels(), "stopped-run", **RUN)]
     runs.append(fewsight.run(many_labels(), "replay", replay="stopped-run", **RUN))
@@ -54,6 +63,7 @@ def test_a_stopped_run_keeps_its_validation_set_and_so_do_its_replays(expected):
         )
 
 
+@pytest.mark.sweep
 def test_a_repeated_comparison_gives_its_numbers_again_unless_copies_had_flattered_them(expected):
     again = fewsight.compare(many_labels(40), out="compare", **COMPARE)
     np.testing.assert_allclose(

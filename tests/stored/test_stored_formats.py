@@ -3,12 +3,16 @@
 import json
 import re
 import zipfile
+from importlib import import_module
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
+from pydantic import create_model
 
 import fewsight
+from fewsight.core.config import ADDED_LATER
 from tests.stored.make import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
@@ -96,6 +100,19 @@ def test_a_finished_search_is_known(expected, capsys):
     stored = json.loads(Path("run/result.json").read_text())
     assert fewsight.run("images", "run", **expected["run"]).summary == stored["summary"]
     assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["compare", "sensitivity"])
+def test_a_new_setting_at_its_default_makes_no_other_run(expected, monkeypatch, command):
+    module, name = import_module(f"fewsight.workflows.{command}"), f"{command.title()}Settings"
+    grown = create_model(name, __base__=getattr(module, name), novel=(Annotated[int, ADDED_LATER], 1))
+    monkeypatch.setattr(module, name, grown)
+    options = {"encoder": "pretrain", "edit": "spots", "label": "ash"}
+    if command == "compare":
+        options = {"encoder": ["pretrain", "gaussian"], "probe": "logistic", "permutations": 19}
+    assert getattr(fewsight, command)("images", out=command, **options).results
+    with pytest.raises(fewsight.FewsightError, match="novel: was unset, now 2"):
+        getattr(fewsight, command)("images", out=command, settings={"novel": 2}, **options)
 
 
 def test_a_subset_and_tiles_are_data(expected):

@@ -8,11 +8,17 @@ the training images.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from fewsight.core.run_folder import RunFolder
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.catalogue import Catalogue
+
+SetT = TypeVar("SetT", bound=Catalogue)
 
 _in_force: ContextVar[bool] = ContextVar("splits_of_0_1", default=False)
 
@@ -30,6 +36,22 @@ def applied(is_old_folder: bool) -> Iterator[None]:
         yield
     finally:
         _in_force.reset(token)
+
+
+def as_first_read(items: SetT, folder: str | Path, role: str) -> SetT:
+    """Return ``items`` as the old ``folder`` knew them under ``role``, such as ``data`` or ``test``.
+
+    Groups and splits are now found in more places. If the folder's fingerprint is that of the same images
+    without them, they are set aside, so that it is still the same run.
+    """
+    stored = RunFolder.open(folder).request.get(role)
+    nothing = [None] * len(items)
+    readings = (
+        replace(items, groups=groups, splits=splits)
+        for groups in (items.groups, nothing)
+        for splits in (items.splits, nothing)
+    )
+    return next((reading for reading in readings if reading.fingerprint() == stored), items)
 
 
 def is_sound_for(items: Catalogue) -> bool:

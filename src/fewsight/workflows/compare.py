@@ -69,8 +69,11 @@ def compare(
         loaded = load_data(data, group=group)
         given = labelled_training_part(loaded)
         items = fairly_scorable(given, loaded, specs)
-        is_old = out is not None and format_of(out) == 1 and splits_0_1.is_sound_for(items)
-        stack.enter_context(splits_0_1.applied(is_old))
+        keeps_old_folds = False
+        if out is not None and format_of(out) == 1:
+            given = splits_0_1.as_first_read(given, out, "data")
+            keeps_old_folds = splits_0_1.is_sound_for(items)
+        stack.enter_context(splits_0_1.applied(keeps_old_folds))
         task = task_for(items, seed, order)
         counts = config.permutations(len(given), probes, permutations)
         loader = EncoderLoader(items, seed, device, parse_bands(bands))

@@ -124,9 +124,7 @@ class _Run:
             )
             sets = {name: images for name, images in zip(given, loaded, strict=True) if images is not None}
             probes = probe_settings(wishes)
-            split = split_data(
-                sets["data"], sets.get("labelled"), sets.get("test"), probes.test_fraction, self.seed
-            )
+            split, sets = self._split(sets, probes.test_fraction)
             _refuse_unusable_labels(split, has_labelled=self.labelled is not None)
             judge, pool = _judge_and_pool(split, self.seed)
             shelf = Shelf(PixelScaling.fit(pool), bands, device)
@@ -170,6 +168,17 @@ class _Run:
                 drop_checkpoints(folder.path)
                 training_report.draw(folder.path)
                 return RunResult.load(folder.path)
+
+    def _split(
+        self, sets: dict[str, ImageSet], fraction: float
+    ) -> tuple[Split[ImageSet], dict[str, ImageSet]]:
+        """Return the split, and the sets as the folder is to know them."""
+        as_read_today = list(sets.values())
+        if splits_0_1.in_force():
+            old = self.out if self.replay is None or format_of(self.out) == 1 else self.replay
+            sets = {role: splits_0_1.as_first_read(images, old, role) for role, images in sets.items()}
+        data, labelled, test = sets["data"], sets.get("labelled"), sets.get("test")
+        return split_data(data, labelled, test, fraction, self.seed, as_read_today=as_read_today), sets
 
     @property
     def _has_recipe(self) -> bool:

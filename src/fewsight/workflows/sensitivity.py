@@ -14,7 +14,8 @@ from fewsight.core.config import Config, Overrides, build_config, identity
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import write_rows
-from fewsight.core.run_folder import check_claimable, claim
+from fewsight.core.run_folder import check_claimable, claim, format_of
+from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_set import ImageSet
 from fewsight.data.loading import Data, GroupColumns, load_images
@@ -121,6 +122,8 @@ def sensitivity(
         )
     if out is None:
         return result
+    if format_of(out) == 1:
+        given = splits_0_1.as_first_read(given, out, "data")
     request = {
         "data": given.fingerprint(),
         "edited": None if supplied is None else supplied.fingerprint(),

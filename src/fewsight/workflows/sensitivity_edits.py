@@ -62,19 +62,26 @@ class Editor:
 
     def supplied(self, edited: ImageSet) -> EditedCopies:
         sources = pair(self.originals.paths, edited)
-        kept = self._at_most(np.flatnonzero(self.wanted[sources]), edited)
-        if not len(kept):
+        is_wanted = self.wanted[sources]
+        if not is_wanted.any():
             raise FewsightError(
                 f"No image in {edited.name} is an edit of a class that can be tested. Add some."
             )
-        rows, edited = sources[kept], self.scaling.adapt(edited.subset(kept)).with_bands(self.originals.bands)
-        if same := int((edited.digests == self.originals.digests[rows]).sum()):
-            notify(
-                f"Identical to the original, and so not edited at all: {counted(same, 'image')} of "
-                f"{edited.name}.",
-                kind="edited images identical to their originals",
-                count=same,
+        is_edited = edited.digests != self.originals.digests[sources]
+        if not (is_wanted & is_edited).any():
+            raise FewsightError(
+                f"The images in {edited.name} are identical to their originals. Give the edited copies."
             )
+        if unchanged := edited.subset(np.flatnonzero(is_wanted & ~is_edited)).paths:
+            # Their margins cannot move, so they would pull every mean towards no response.
+            notify(
+                f"Left out for being identical to the original, and so not edited at all, were "
+                f"{counted(len(unchanged), 'image')} of {edited.name}",
+                kind="edited images identical to their originals left out",
+                examples=unchanged,
+            )
+        kept = self._at_most(np.flatnonzero(is_wanted & is_edited), edited)
+        rows, edited = sources[kept], edited.subset(kept).with_bands(self.originals.bands)
 
         def versions(index: int) -> Sequence[np.ndarray]:
             clean, changed = self.originals.read(rows[index]), edited.read(index)

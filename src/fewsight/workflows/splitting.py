@@ -94,11 +94,13 @@ def split_data(
     fraction: float,
     seed: int,
     seen: np.ndarray = NOTHING_SEEN,
+    as_read_today: Sequence[SetT] = (),
 ) -> Split[SetT]:
     """Divide the images into those to train on and those to score on.
 
     The test set is ``test``, else the labelled test or validation split, else a held-out ``fraction``.
     It has none of the ``seen`` digests, which are those that the encoders to be scored were trained on.
+    For a folder of release 0.1.0, ``as_read_today`` holds the same sets with any groups that it missed.
     """
     given = _with_shared_names([each for each in (data, labelled, test) if each is not None])
     given = read_like_the_first(given)
@@ -126,7 +128,7 @@ def split_data(
     parts = Split(pool, training, validation, held, skipped, tuple(given))
 
     if splits_0_1.in_force():
-        split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts)
+        split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts, as_read_today)
     else:
         split = _divided(_with_sound_labels(parts), fraction, seed, seen)
     if test is not None and len(split.classes) < 2:
@@ -196,20 +198,24 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
     )
 
 
-def _with_fair_test(split: Split[SetT], parts: Split[SetT]) -> Split[SetT]:
+def _with_fair_test(split: Split[SetT], parts: Split[SetT], as_read_today: Sequence[SetT]) -> Split[SetT]:
     """Clean the test set of a split by release 0.1.0's rule, whose training images cannot change."""
     held = _unless_placeholders(split.test, split.classes) if len(parts.test) else split.test
     labelled_sets = [part for part in (parts.bank, parts.validation, parts.test) if len(part)]
     contradicted = np.intersect1d(label_faults.contradicted_digests(labelled_sets), held.digests)
     skipped = [*split.skipped, *label_faults.report_contradictions(labelled_sets, contradicted)]
     held = label_faults.without_labels_of(held, contradicted).labelled()
-    is_copy = related_to([split.pool, split.bank, split.validation], held)
+    training = [split.pool, split.bank, split.validation]
+    is_copy = related_to(training, held)
+    trained_on = np.concatenate([part.digests for part in training])
+    for items in as_read_today:
+        is_copy |= np.isin(held.digests, items.digests[~_is_unseen(items, as_read_today, trained_on)])
     if is_copy.any():
         notify(
-            "This folder keeps the split of fewsight 0.1.0, which missed near-duplicates. Scores that it "
-            "stored then are too high, and a new --out folder gives clean ones. New scores leave out "
-            f"{counted(int(is_copy.sum()), 'test image')} with a near-duplicate among the training images",
-            kind="near-duplicates of training images left out of the test set",
+            "This run keeps the split of fewsight 0.1.0. Any scores that it stored then may be too high; a "
+            "run into a new folder gives clean ones. New scores leave out "
+            f"{counted(int(is_copy.sum()), 'test image')} with a near-duplicate or a group mate in training",
+            kind="near-duplicates or group mates of training images left out of the test set",
             count=int(is_copy.sum()),
             examples=held.subset(np.flatnonzero(is_copy)).paths,
         )

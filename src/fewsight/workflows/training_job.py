@@ -136,8 +136,16 @@ class TrainingJob:
 
     def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
-        data, labelled, test = load_images_together(self.data, self.labelled, self.test, group=self.group)
-        split = split_data(data, labelled, test, fraction, self.seed, seen_by([self.init, self.teacher]))
+        loaded = load_images_together(self.data, self.labelled, self.test, group=self.group)
+        roles = ("data", "labelled", "test")
+        sets = {role: images for role, images in zip(roles, loaded, strict=True) if images is not None}
+        as_read_today = list(sets.values())
+        if splits_0_1.in_force():
+            trunk = Path(self.out).parents[1] if self.fork else self.out
+            sets = {role: splits_0_1.as_first_read(images, trunk, role) for role, images in sets.items()}
+        data, labelled, test = sets["data"], sets.get("labelled"), sets.get("test")
+        seen = seen_by([self.init, self.teacher])
+        split = split_data(data, labelled, test, fraction, self.seed, seen, as_read_today)
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
         bands, pool, teacher = parse_bands(self.bands), split.pool, None
