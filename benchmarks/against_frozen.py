@@ -18,6 +18,7 @@ from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_i
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
+from fewsight.data.ranking import unit_keys
 from fewsight.data.scaling import PixelScaling
 from fewsight.encoders.pretrained import load_pretrained
 from fewsight.probes.linear import fit_linear
@@ -50,7 +51,7 @@ def rival(name: str) -> dict[str, Any]:
     encoder = load_pretrained("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool), by_own_vit=False)
     with torch.autocast("cpu", enabled=has_fast_bf16(torch.device("cpu"))):
         bank, test = encoder.embed(split.bank), encoder.embed(split.test)
-    model = fit_linear(bank, split.bank.codes(split.classes), len(split.classes), split.bank.units(), 0)
+    model = fit_linear(bank, split.bank.codes(split.classes), len(split.classes), unit_keys(split.bank), 0)
     correct = model.logits(test).argmax(axis=1) == split.test.codes(split.classes)
     return {
         "correct": dict(zip(split.test.paths, correct.tolist(), strict=True)),

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.registry import parse_method
 from fewsight.studies.spec import CellOptions
 from fewsight.workflows.recipe import raised_versions
 
+_NO_BUILT_IN_BASE = ""
 # Release 0.1.0 named a cell by a digest of its method's source, which was the same under Python 3.11 to
 # 3.13. The digests are now only fixed names, kept so that its cells are still found. A new method needs none.
 _DIGESTS_OF_0_1 = {
@@ -28,9 +28,9 @@ _DIGESTS_OF_0_1 = {
     "supervised": "fb9b1147103762ca",
     "xtra": "cbfe0cbe9bdf6e97",
     # A plugin had the digest of the class that it derives from.
-    "Method": "798fc4a83895b1ae",
-    "JointEmbedding": "8f2c67d7fee07d94",
-    "JointEmbedding+sgc": "22e687b4d226a2da",
+    _NO_BUILT_IN_BASE: "798fc4a83895b1ae",
+    "joint_embedding": "8f2c67d7fee07d94",
+    "joint_embedding+sgc": "22e687b4d226a2da",
 }
 
 
@@ -47,6 +47,5 @@ def code_identity(settings: Mapping[str, Any], options: CellOptions) -> str:
 
 def _digest_of_0_1(method: str) -> str:
     kind, with_sgc = parse_method(method)
-    base = "JointEmbedding" if issubclass(kind, JointEmbedding) else "Method"
-    nearest_built_in = next(iter(kind.built_in_versions()), base)
+    nearest_built_in = next(iter(kind.built_in_versions()), _NO_BUILT_IN_BASE)
     return _DIGESTS_OF_0_1.get(nearest_built_in + ("+sgc" if with_sgc else ""), "")

@@ -1,6 +1,7 @@
 """Running one stored cell: in this process, in a worker of the local executor, or in a Slurm job."""
 
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr
@@ -28,6 +29,8 @@ from fewsight.workflows.training import Training
 
 # A worker keeps the code that it began with, so that an edit does not fail the cells that are still to come.
 _loaded: set[str] = set()
+# sys.stderr is the whole process's, so cells in several threads take turns.
+_stderr_lock = threading.RLock()
 
 
 @cache
@@ -70,6 +73,7 @@ def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> No
             )
         except OSError as error:
             raise unwritable(cell.log, error) from error
+        stack.enter_context(_stderr_lock)
         stack.enter_context(redirect_stderr(log))
         stack.enter_context(collect_notices(is_apart=True))
         cell.record_failure("")
