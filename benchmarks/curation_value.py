@@ -14,7 +14,6 @@ import numpy as np
 import fewsight
 from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
 from fewsight.data.suites.made import made_folder
 from fewsight.stats.means import mean_interval
 from fewsight.workflows.autopilot.thinning import thinned
@@ -48,7 +47,7 @@ def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
     """What ``run`` does to a pool without labels."""
     images = load_images(pool)
     bare = load_images([images.file(row) for row in range(len(images))])
-    kept = thinned(bare, PixelScaling.fit(bare)).pool.digests if is_thinned else images.digests
+    kept = thinned(bare).pool.digests if is_thinned else images.digests
     return trained(images.subset(np.flatnonzero(np.isin(images.digests, kept))), seed) | {"images": len(kept)}
 
 

@@ -6,7 +6,6 @@ from PIL import Image
 
 import fewsight
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
 from fewsight.stats.intervals import Interval
 from fewsight.stats.means import bootstrap_deviation, deviation_of_mean, mean_over_sets
 from fewsight.train.step import Trainer
@@ -78,6 +77,6 @@ def test_run_thins_a_pool_of_copies_but_never_a_label():
     ]
     copies = [picture.resize((37, 37)) for picture in originals[:6]] + originals[6:9]
     pool = load_images((originals + copies, [None] * 20 + ["a"] + [None] * 8))
-    kept, near, left_out = thinned(pool, PixelScaling.fit(pool))
+    kept, near, left_out = thinned(pool)
     assert (near, left_out, len(kept), kept.classes) == (6, 9, 20, ["a"])
-    assert thinned(pool.subset(range(21)), PixelScaling.fit(pool))[1:] == (1, 0)
+    assert thinned(pool.subset(range(21)))[1:] == (1, 0)

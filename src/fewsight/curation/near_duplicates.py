@@ -4,18 +4,13 @@ Only points of one cluster are compared, so a pair that lies across a border is 
 """
 
 import numpy as np
-import torch
 from torch.nn import functional
 
-from fewsight.core.seeds import numpy_generator
 from fewsight.curation.hierarchy import members_by_cluster
-from fewsight.curation.kmeans import assign, kmeans
 from fewsight.curation.points import Points
 from fewsight.nn.matmul import linear
 
 _BLOCK = 2048
-_POINTS_IN_A_CLUSTER = 2000
-_LOOKALIKE = 0.005
 
 
 def earlier_twins(points: Points, clusters: np.ndarray, order: np.ndarray, epsilon: float) -> np.ndarray:
@@ -36,16 +31,3 @@ def earlier_twins(points: Points, clusters: np.ndarray, order: np.ndarray, epsil
                 twins[later] = np.where(closest > best, earlier[nearest], twins[later])
                 best = np.maximum(best, closest)
     return twins
-
-
-def lookalikes(thumbnails: np.ndarray, seed: int = 0) -> np.ndarray:
-    """[n] the earlier of ``thumbnails`` [n, H, W, bands] that each is a resized or re-saved copy of, or -1.
-
-    Each band's own mean is taken out, so that two plain pictures of one colour are not copies.
-    """
-    detail = (thumbnails - thumbnails.mean(axis=(1, 2), keepdims=True)).reshape(len(thumbnails), -1)
-    detail /= np.linalg.norm(detail, axis=1, keepdims=True) + 1e-6
-    points, rng = Points.plain(detail, torch.device("cpu")), numpy_generator(seed, "lookalikes")
-    k = len(points) // _POINTS_IN_A_CLUSTER + 1
-    centres = kmeans(points.subset(rng.permutation(len(points))[: 64 * k]), k, rng, iterations=5).centres
-    return earlier_twins(points, assign(points, centres)[0], np.arange(len(points)), _LOOKALIKE)

@@ -49,3 +49,22 @@ def align(
 
 def _length(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("np,np->n", values, values)) + 1e-9
+
+
+def zooms(transforms: np.ndarray) -> np.ndarray:
+    """Return the most that each transform stretches or shrinks any direction, as a factor of 1 or more."""
+    largest, smallest = np.linalg.svd(transforms[:, :2, :2], compute_uv=False).T
+    return np.maximum(largest, 1 / (smallest + 1e-6))
+
+
+def is_unmoved(transforms: np.ndarray) -> np.ndarray:
+    """Return whether each transform moves no point by more than a hundredth of the side."""
+    return np.abs(transforms - np.eye(3)).sum(axis=2).max(axis=1) < 0.02
+
+
+def is_tilted(transforms: np.ndarray) -> np.ndarray:
+    """Return whether each transform is a small turn, as augmentation makes, with or without a mirror."""
+    (xx, xy), (yx, yy) = np.moveaxis(transforms[:, :2, :2], 0, -1)
+    hand = np.sign(xx * yy - xy * yx)
+    degrees = np.abs(np.degrees(np.arctan2(hand * yx - xy, hand * xx + yy)))
+    return (degrees > 1.2) & (degrees < 25)

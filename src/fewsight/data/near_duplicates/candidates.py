@@ -33,15 +33,15 @@ class Index:
     def __init__(self, thumbnails: Thumbnails) -> None:
         count, side = len(thumbnails), SIDES[0]
         patches = np.empty((count, keypoints.PER_IMAGE, keypoints.WIDTH), np.float32)
-        frames = np.empty((count, keypoints.PER_IMAGE, 4), np.float32)
+        frames = np.empty((count, keypoints.PER_IMAGE, keypoints.FRAME), np.float32)
         wholes = np.empty((count, len(range(1, side, 3)) ** 2), np.float32)
         thumbnails.prepare(side, np.arange(count))
         for batch in batches("Seeking near-duplicates", np.arange(count), _BATCH):
-            contrast = local_contrast(to_grey(thumbnails.take(side, batch)))
-            patches[batch], frames[batch] = keypoints.find_keypoints(contrast)
-            wholes[batch] = contrast[:, 1::3, 1::3].reshape(len(batch), -1)
+            grey = to_grey(thumbnails.take(side, batch))
+            patches[batch], frames[batch] = keypoints.find_keypoints(grey)
+            wholes[batch] = local_contrast(grey)[:, 1::3, 1::3].reshape(len(batch), -1)
         self._patches = patches.reshape(-1, keypoints.WIDTH)
-        self._frames = frames.reshape(-1, 4)
+        self._frames = frames.reshape(-1, keypoints.FRAME)
         self._wholes = wholes
         _whiten(self._patches)
         _whiten(self._wholes)

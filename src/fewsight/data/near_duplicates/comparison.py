@@ -1,9 +1,12 @@
 """How well two aligned images agree: in their fine detail, and at the spot where they differ most."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fewsight.data.near_duplicates.alignment import INNER_RADIUS
 from fewsight.data.near_duplicates.filters import blur, grid, sample, transformed
+from fewsight.data.near_duplicates.thumbnails import to_grey
 
 _BLOCKS = 8
 _FAINTEST_DETAIL = 0.002
@@ -12,22 +15,57 @@ _EDGE_LEAK = 0.005
 """About this share of a clean edge's energy turns up along the edge, because of the pixel grid."""
 
 
-def detail_agreement(
-    first: np.ndarray, second: np.ndarray, transforms: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Correlate the fine detail of [n, S, S] images block by block, with ``second`` laid on ``first``.
+class Overlay(NamedTuple):
+    """Pairs of images, each second one resampled so that it lies on the first."""
+
+    first: np.ndarray
+    """[n, bands, S, S], as ``second`` is."""
+    second: np.ndarray
+    inner: np.ndarray
+    """[n, 1, S, S], 1 where both show the picture, whatever fills the corners of a turned one; else 0."""
+    landing: np.ndarray
+    """[n, 2, S * S] the point of the original second image that lies on each pixel."""
+
+    @classmethod
+    def of(cls, first: np.ndarray, second: np.ndarray, transforms: np.ndarray) -> "Overlay":
+        side = first.shape[-1]
+        landing = transformed(transforms, grid(side))
+        squared_radii = np.maximum((grid(side) ** 2).sum(axis=0), landing[:, 0] ** 2 + landing[:, 1] ** 2)
+        inner = (squared_radii < (INNER_RADIUS - 2 / side) ** 2).reshape(-1, 1, side, side)
+        return cls(first, sample(second, landing).reshape(first.shape), inner.astype(np.float32), landing)
+
+    def subset(self, rows: np.ndarray) -> "Overlay":
+        return Overlay(*(array[rows] for array in self))
+
+
+def with_equal_highlights(overlay: Overlay) -> Overlay:
+    """Where brightening has burnt out part of a band in one image, clip as much of it in the other."""
+    side = overlay.first.shape[-1]
+    middle = slice(side * 3 // 16, side * 13 // 16, side // 32)
+    images = np.stack([overlay.first, overlay.second])
+    ranked = np.sort(images[..., middle, middle].reshape(*images.shape[:3], -1))
+    darkest, brightest = ranked[..., :1], ranked[..., -1:]
+    unburnt = (ranked <= brightest - 0.02 * (brightest - darkest)).sum(axis=-1, keepdims=True)
+    ceilings = np.take_along_axis(
+        ranked, unburnt.min(axis=0, keepdims=True).clip(0, ranked.shape[-1] - 1), -1
+    )
+    is_less_burnt = unburnt > unburnt[::-1] + 0.02 * ranked.shape[-1]
+    first, second = np.minimum(images, np.where(is_less_burnt, ceilings, np.inf)[..., None])
+    return overlay._replace(first=first, second=second)
+
+
+def detail_agreement(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
+    """Correlate the fine detail of each pair, block by block.
 
     Look-alikes share their edges and stripes, and copies share what lies along and between them too. So in
     each block only one direction counts: that in which the structure tensor has the least energy.
 
     Returns:
-        The mean correlation of the blocks that have such detail, and the share of the blocks that have it.
+        The mean correlation of the blocks in which both have such detail, and the share of those blocks.
     """
-    side = first.shape[-1]
-    landing = transformed(transforms, grid(side))
-    area = _inner_area(landing, side).astype(np.float32)
-    first_x, first_y = _gradients(first, area)
-    second_x, second_y = _gradients(sample(second, landing).reshape(first.shape), area)
+    area = overlay.inner[:, 0]
+    first_x, first_y = _gradients(to_grey(overlay.first), area)
+    second_x, second_y = _gradients(to_grey(overlay.second), area)
     own = _block_means(first_x**2, 2 * first_x * first_y, first_y**2)
     other = _block_means(second_x**2, 2 * second_x * second_y, second_y**2)
     cross = _block_means(first_x * second_x, first_x * second_y + first_y * second_x, first_y * second_y)
@@ -37,19 +75,17 @@ def detail_agreement(
     along = np.arctan2(twice_xy, xx - yy) / 2 + np.pi / 2
     direction = np.stack([np.cos(along) ** 2, np.cos(along) * np.sin(along), np.sin(along) ** 2])
     own_energy, other_energy, product = ((tensor * direction).sum(axis=0) for tensor in (own, other, cross))
-    correlation = product / (np.sqrt((own_energy * other_energy).clip(0)) + 1e-9)
+    energy = np.sqrt((own_energy * other_energy).clip(0))
+    correlation = product / (energy + 1e-9)
 
-    energy = (own_energy + other_energy).clip(0) / 2
     weights = in_area * energy / (energy + _FAINTEST_DETAIL + _EDGE_LEAK * (xx + yy))
     total = weights.sum(axis=(1, 2))
     agreement = (weights * correlation).sum(axis=(1, 2)) / (total + 1e-9)
     return agreement, total / (in_area.sum(axis=(1, 2)) + 1e-9)
 
 
-def largest_differences(
-    first: np.ndarray, second: np.ndarray, transforms: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Measure the spot where [n, bands, S, S] images differ most, once their tones are matched.
+def largest_differences(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
+    """Measure the spot where the images of each pair differ most, once their tones are matched.
 
     The unit is the difference that is to be expected there, from the noise of the pair and from edges,
     which resampling blurs. Copies mostly stay under 2, and an object that only one image has gives 5 to 10.
@@ -57,12 +93,10 @@ def largest_differences(
     Returns:
         The largest difference away from the corners, and the largest anywhere that the images overlap.
     """
-    side = first.shape[-1]
-    landing = transformed(transforms, grid(side))
-    inner = _inner_area(landing, side)[:, None].astype(np.float32)
-    overlap = _overlap(landing, side)[:, None]
-    second = sample(second, landing).reshape(first.shape)
-    first, second = _standardised(blur(first, 1.0), inner), _standardised(blur(second, 1.0), inner)
+    inner = overlay.inner
+    overlap = _overlap(overlay.landing, inner.shape[-1])[:, None]
+    first = _standardised(blur(overlay.first, 1.0), inner)
+    second = _standardised(blur(overlay.second, 1.0), inner)
     across, down = _differences((first + second) / 2)
     at_edges = 0.3 * np.sqrt(blur(across**2 + down**2, 1.0))
 
@@ -74,17 +108,6 @@ def largest_differences(
         inner_spots.append((error * inner).max(axis=(2, 3)))
         spots.append((error * overlap).max(axis=(2, 3)))
     return np.min(inner_spots, axis=0).max(axis=1), np.min(spots, axis=0).max(axis=1)
-
-
-def is_unmoved(transforms: np.ndarray) -> np.ndarray:
-    """Return whether each transform moves no point by more than about a hundredth of the side."""
-    return np.abs(transforms - np.eye(3)).sum(axis=2).max(axis=1) < 0.02
-
-
-def _inner_area(landing: np.ndarray, side: int) -> np.ndarray:
-    """Return the [n, S, S] pixels that both images show, and that cannot be the fill of a turned corner."""
-    squared_radii = np.maximum((grid(side) ** 2).sum(axis=0), landing[:, 0] ** 2 + landing[:, 1] ** 2)
-    return (squared_radii < (INNER_RADIUS - 2 / side) ** 2).reshape(-1, side, side)
 
 
 def _overlap(landing: np.ndarray, side: int) -> np.ndarray:

@@ -5,13 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.data.catalogue import components
-from fewsight.data.near_duplicates.comparison import is_unmoved
-from fewsight.data.near_duplicates.verification import LOWEST_AGREEMENT
+from fewsight.data.near_duplicates.alignment import is_tilted, is_unmoved, zooms
+from fewsight.data.near_duplicates.verification import (
+    ALIKE_OUTLINES,
+    LOWEST_AGREEMENT,
+    is_plainly_edited,
+    may_be_copies,
+)
 
+# The agreement of fine detail that a pair needs, in the cases that _agree_enough tells apart.
+_LOWEST_BAR = 0.1
+_BAR_FOR_WORN_COPIES = 0.87
 _HIGHEST_BAR = 0.95
-_BAR_FOR_WORN_COPIES = 0.85
-_LOOK_ALIKE_SHARES = (0.02, 0.10)
-"""Between these shares of images with a look-alike, the bar rises from its lowest to its highest."""
+_BAR_FOR_CLOSER_VIEWS = 0.98
+_CROWDED_SHARES = (0.03, 0.20)
+"""Between these shares of images among look-alikes, the bar rises from its lowest to its highest."""
+_SMALLEST_CROWD = 7
+_LARGEST_ZOOM_IN_A_CROWD = 1.15
 _PLAIN, _DETAILED = 0.5, 0.85
 """Shares of an image that have fine detail. Plain images, such as drawn shapes, are easily alike."""
 _NO_SPOT, _FAINT_SPOT, _CLEAR_SPOT = 1.2, 3.0, 6.0
@@ -29,7 +39,7 @@ class Families(NamedTuple):
 
 def find_families(matches: np.ndarray, count: int) -> Families:
     """Join those of ``count`` images that ``matches`` show to be copies of one picture."""
-    is_copy = (matches["agreement"] >= _bars(matches, count)) & (matches["inner_spot"] < _CLEAR_SPOT)
+    is_copy = _agree_enough(matches, count) & (matches["inner_spot"] < _CLEAR_SPOT)
 
     # Many look-alikes that differ in spots are the frames of one camera, or the prints of one template.
     spots = np.where(is_unmoved(matches["transform"]), matches["spot"], matches["inner_spot"])
@@ -51,28 +61,32 @@ def find_families(matches: np.ndarray, count: int) -> Families:
     return Families(_joined(matches[is_copy], count), indistinct)
 
 
-def _bars(matches: np.ndarray, count: int) -> np.ndarray:
-    """Return the agreement that each match needs: more where look-alikes are common, or images are plain."""
-    may_be_copy = (matches["agreement"] >= LOWEST_AGREEMENT) & (matches["inner_spot"] < _CLEAR_SPOT)
-    first, second = _joined(matches[may_be_copy], count)[matches["pair"].T]
-    look_alike_share = len(np.unique(matches["pair"][first != second])) / count
-    strictness = np.maximum(
-        np.interp(look_alike_share, _LOOK_ALIKE_SHARES, (0, 1)),
-        np.interp(matches["coverage"], (_PLAIN, _DETAILED), (1, 0)),
-    )
-    bars = LOWEST_AGREEMENT + strictness * (_HIGHEST_BAR - LOWEST_AGREEMENT)
+def _agree_enough(matches: np.ndarray, count: int) -> np.ndarray:
+    """Ask for more agreement where look-alikes are common, or images are plain."""
+    is_crowded = _is_among_look_alikes(matches, count)
+    in_crowd = is_crowded[matches["pair"]].any(axis=1)
+    crowding = np.where(in_crowd, 1, np.interp(is_crowded.mean(), _CROWDED_SHARES, (0, 1)))
+    plainness = np.interp(matches["coverage"], (_PLAIN, _DETAILED), (1, 0))
+    bars = LOWEST_AGREEMENT + np.maximum(crowding, plainness) * (_HIGHEST_BAR - LOWEST_AGREEMENT)
 
-    # Editing wears away detail. It shows as a change of size or a small turn, which the images of one
-    # instrument do not have, or as differences that are faint everywhere.
-    is_worn = matches["is_resized"] | _is_tilted(matches["transform"]) | (matches["inner_spot"] < _NO_SPOT)
-    return np.where(is_worn, np.minimum(bars, _BAR_FOR_WORN_COPIES), bars)
+    # Edits wear away detail. They show as a new size or a small turn, which the images of one instrument
+    # do not have, or as differences that are faint everywhere.
+    is_worn = matches["is_resized"] | is_tilted(matches["transform"]) | (matches["inner_spot"] < _NO_SPOT)
+    bars = np.where(is_worn, np.minimum(bars, _BAR_FOR_WORN_COPIES), bars)
+    bars = np.where(is_plainly_edited(matches) & ~in_crowd, _LOWEST_BAR, bars)
+
+    # Among look-alikes, a much closer view is more likely another photograph than a crop.
+    is_closer = (zooms(matches["transform"]) > _LARGEST_ZOOM_IN_A_CROWD) & ~matches["is_resized"]
+    bars = np.where(is_closer & (crowding == 1), _BAR_FOR_CLOSER_VIEWS, bars)
+    return may_be_copies(matches) & (matches["agreement"] >= bars)
 
 
-def _is_tilted(transforms: np.ndarray) -> np.ndarray:
-    degrees = np.degrees(
-        np.arctan2(transforms[:, 1, 0] - transforms[:, 0, 1], transforms[:, 0, 0] + transforms[:, 1, 1])
-    )
-    return (np.linalg.det(transforms) > 0) & (np.abs(degrees) > 1.5) & (np.abs(degrees) < 25)
+def _is_among_look_alikes(matches: np.ndarray, count: int) -> np.ndarray:
+    """Return which images are linked by their outlines to many that are not clearly their copies."""
+    is_clear = (matches["agreement"] >= _BAR_FOR_WORN_COPIES) & (matches["inner_spot"] < _CLEAR_SPOT)
+    crowds = _joined(matches[is_clear | (matches["correlation"] >= ALIKE_OUTLINES)], count)
+    one_of_each = np.unique(_joined(matches[is_clear], count), return_index=True)[1]
+    return np.bincount(crowds[one_of_each])[crowds] >= _SMALLEST_CROWD
 
 
 def _stand_out(matches: np.ndarray) -> np.ndarray:

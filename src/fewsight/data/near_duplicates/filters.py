@@ -21,6 +21,19 @@ def blur(images: np.ndarray, sigma: float) -> np.ndarray:
     return matrix @ (images.reshape(-1, side) @ matrix.T).reshape(images.shape)
 
 
+@cache
+def _zoom_matrix(side: int, zoom: float) -> np.ndarray:
+    offset = (side - 1) / 2 * (1 - 1 / zoom)
+    identity = np.eye(side, dtype=np.float32)
+    return ndimage.affine_transform(identity, np.diag([1 / zoom, 1]), (offset, 0), mode="reflect")
+
+
+def zoomed(images: np.ndarray, zoom: float) -> np.ndarray:
+    """Enlarge the middle of [n, S, S] images by ``zoom``."""
+    matrix = _zoom_matrix(images.shape[-1], zoom)
+    return images if zoom == 1 else matrix @ images @ matrix.T
+
+
 def local_contrast(images: np.ndarray) -> np.ndarray:
     """Band-pass [n, S, S] and even out its contrast, so that faint texture counts beside strong edges."""
     detail = blur(images, 1.0) - blur(images, 2.5)

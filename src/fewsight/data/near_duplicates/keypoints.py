@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.data.near_duplicates.filters import grid, sample
+from fewsight.data.near_duplicates.filters import grid, local_contrast, sample, zoomed
 
-PER_IMAGE = 6
+_PER_ZOOM = {1.0: 6, 1.2: 3}
+"""How many keypoints are taken at each zoom. A zoomed image matches a copy that was cropped more deeply."""
+PER_IMAGE = sum(_PER_ZOOM.values())
+FRAME = 5
 _REACH = 0.55
 """How far from the centre a keypoint may lie. Farther out, its patch would reach a turned image's corners."""
 _RADII = np.array([0.12, 0.23, 0.34, 0.45, 0.56], np.float32)
@@ -21,12 +24,18 @@ class Keypoints(NamedTuple):
     descriptors: np.ndarray
     """[n, PER_IMAGE, WIDTH], of unit length, or zero where an image has too few blobs."""
     frames: np.ndarray
-    """[n, PER_IMAGE, 4]: x, y, the angle, and -1 if the patch was mirrored to describe it, else 1."""
+    """[n, PER_IMAGE, FRAME]: x, y, the patch's size and angle, and -1 if it was mirrored, else 1."""
 
 
-def find_keypoints(contrast: np.ndarray) -> Keypoints:
-    """Describe the strongest blobs in [n, S, S] maps of local contrast."""
-    centres, is_blob = _strongest_blobs(contrast)
+def find_keypoints(grey: np.ndarray) -> Keypoints:
+    """Describe the strongest blobs in [n, S, S] images."""
+    found = [_keypoints_at(grey, zoom, count) for zoom, count in _PER_ZOOM.items()]
+    return Keypoints(*(np.concatenate(arrays, axis=1) for arrays in zip(*found, strict=True)))
+
+
+def _keypoints_at(grey: np.ndarray, zoom: float, count: int) -> Keypoints:
+    contrast = local_contrast(zoomed(grey, zoom))
+    centres, is_blob = _strongest_blobs(contrast, count)
     harmonics = _ring_harmonics(contrast, centres)
 
     # The patch is turned so that its bright side faces one way, as ORB does with its intensity centroid.
@@ -39,23 +48,25 @@ def find_keypoints(contrast: np.ndarray) -> Keypoints:
     odd = harmonics.imag[..., 1:][..., _KEPT[:, 1:]] * hand[..., None]
     descriptors = np.concatenate([harmonics.real[..., _KEPT], odd], axis=-1)
     descriptors *= is_blob[..., None] / (np.linalg.norm(descriptors, axis=-1, keepdims=True) + 1e-6)
-    return Keypoints(descriptors, np.stack([centres[:, 0], centres[:, 1], angle, hand], axis=-1))
+    x, y = np.moveaxis(centres / zoom, 1, 0)
+    return Keypoints(descriptors, np.stack([x, y, np.full_like(x, 1 / zoom), angle, hand], axis=-1))
 
 
 def transforms_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the [n, 3, 3] transforms that lay each of the [n, 4] ``first`` frames on the ``second``."""
+    """Return the [n, 3, 3] transforms that lay each of the ``first`` frames on the ``second``."""
     return _from_patch(second) @ np.linalg.inv(_from_patch(first))
 
 
 def _from_patch(frames: np.ndarray) -> np.ndarray:
-    x, y, angle, hand = frames.T
-    cos, sin, zero = np.cos(angle), np.sin(angle), np.zeros_like(x)
+    x, y, size, angle, hand = frames.T
+    cos, sin = size * np.cos(angle), size * np.sin(angle)
+    zero = np.zeros_like(x)
     rows = [[cos, hand * sin, x], [-sin, hand * cos, y], [zero, zero, zero + 1]]
     return np.moveaxis(np.array(rows), -1, 0)
 
 
-def _strongest_blobs(contrast: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the [n, 2, PER_IMAGE] peaks of the Hessian's determinant, and which of them exist."""
+def _strongest_blobs(contrast: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the [n, 2, wanted] peaks of the Hessian's determinant, and which of them exist."""
     count, side, _ = contrast.shape
     margin = int(side * (1 - _REACH) / 2) - 2
     part = contrast[:, margin:-margin, margin:-margin]
@@ -71,7 +82,7 @@ def _strongest_blobs(contrast: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     points = grid(side).reshape(2, side, side)[:, inner, inner]
     is_peak = (strength[:, 1:-1, 1:-1] == highest) & (np.hypot(*points) < _REACH)
     peaks = np.where(is_peak, highest, 0).reshape(count, -1)
-    best = np.argpartition(-peaks, PER_IMAGE, axis=1)[:, :PER_IMAGE]
+    best = np.argpartition(-peaks, wanted, axis=1)[:, :wanted]
 
     image = np.arange(count)[:, None]
     row, column = np.divmod(best, points.shape[1])
@@ -88,11 +99,11 @@ def _vertex(before: np.ndarray, peak: np.ndarray, after: np.ndarray) -> np.ndarr
 
 
 def _ring_harmonics(contrast: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """Return the [n, PER_IMAGE, rings, harmonics] Fourier series of the rings around each centre."""
+    """Return the [n, centres, rings, harmonics] Fourier series of the rings around each centre."""
     angles = np.arange(_ANGLES, dtype=np.float32) * np.float32(2 * np.pi / _ANGLES)
     rings = np.stack([np.outer(_RADII, np.cos(angles)), np.outer(_RADII, np.sin(angles))])
     points = centres[..., None, None] + rings[:, None]
     values = sample(contrast, points.reshape(len(contrast), 2, -1))
     basis = np.exp(-1j * np.outer(angles, np.arange(max(_HARMONICS)))).astype(np.complex64)
     harmonics = (values.reshape(-1, _ANGLES) @ basis.view(np.float32)).view(np.complex64)
-    return harmonics.reshape(len(contrast), PER_IMAGE, len(_RADII), -1) * np.sqrt(_RADII)[:, None]
+    return harmonics.reshape(len(contrast), centres.shape[-1], len(_RADII), -1) * np.sqrt(_RADII)[:, None]

@@ -14,7 +14,7 @@ from fewsight.data.near_duplicates.search import search
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.store import Shelf
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the same images would give other families."""
 _FOUND = np.dtype([("digest", "u8"), ("key", "u8"), ("is_indistinct", "?")])
 _remembered: dict[frozenset[int], np.ndarray] = {}
@@ -71,6 +71,6 @@ def _cache_path(shelves: Sequence[Shelf], digests: np.ndarray) -> Path | None:
     folders = [shelf.survey.folder for shelf in shelves if shelf.survey.folder is not None]
     if len(folders) < len(shelves):
         return None
-    identity = hashlib.sha256(f"{_VERSION}".encode())
+    identity = hashlib.sha256(ascii((_VERSION, sorted(shelf.conversion_key for shelf in shelves))).encode())
     identity.update(digests.tobytes())
     return min(folders) / f"copies-{identity.hexdigest()[:24]}.npy"

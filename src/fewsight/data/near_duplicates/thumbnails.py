@@ -89,5 +89,5 @@ def _without_gaps(images: np.ndarray) -> np.ndarray:
 
 def _searchable_rows(shelf: Shelf) -> np.ndarray:
     facts = shelf.survey.facts
-    is_in_set = (facts["bands"] == shelf.bands) | ((facts["bands"] == 1) & (shelf.bands == 3))
+    is_in_set = shelf.kinds >= 0
     return np.flatnonzero(is_in_set & (np.minimum(facts["height"], facts["width"]) >= _SHORTEST_SIDE))

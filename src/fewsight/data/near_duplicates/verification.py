@@ -4,9 +4,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import minimum_spanning_tree
 
-from fewsight.data.near_duplicates import comparison
-from fewsight.data.near_duplicates.alignment import align
+from fewsight.data.near_duplicates.alignment import align, is_tilted, zooms
 from fewsight.data.near_duplicates.candidates import Candidates, batches
+from fewsight.data.near_duplicates.comparison import (
+    Overlay,
+    detail_agreement,
+    largest_differences,
+    with_equal_highlights,
+)
 from fewsight.data.near_duplicates.filters import local_contrast
 from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, to_grey
 
@@ -15,14 +20,15 @@ MATCH = np.dtype(
         ("pair", "i8", 2),
         ("transform", "f4", (3, 3)),
         ("is_resized", "?"),  # Whether the two differ in their number of pixels.
-        ("agreement", "f4"),  # The correlation of the two images' fine detail.
+        ("correlation", "f4"),  # Of the two images' outlines, at the lowest resolution.
+        ("agreement", "f4"),  # The correlation of their fine detail.
         ("coverage", "f4"),  # The share of their area that has such detail.
         ("inner_spot", "f4"),  # Their largest local difference, away from any corner's fill.
         ("spot", "f4"),  # The same, wherever they overlap.
     ]
 )
 LOWEST_AGREEMENT = 0.6
-_LOOK_ALIKE = 0.3
+ALIKE_OUTLINES = 0.85
 _LOWEST_CORRELATION = 0.65
 _LARGEST_SHIFT = 0.27
 """In halves of the image's side."""
@@ -35,7 +41,7 @@ _TITLE = "Checking near-duplicates"
 def verify(thumbnails: Thumbnails, candidates: Candidates) -> np.ndarray:
     """Return a ``MATCH`` for each pair that looks alike once it is aligned.
 
-    Spots are measured only where the agreement is at least ``LOWEST_AGREEMENT``.
+    Spots are measured only for the pairs that :func:`may_be_copies`.
     """
     matches = np.zeros(len(candidates.pairs), MATCH)
     matches["pair"], matches["transform"] = candidates
@@ -43,21 +49,32 @@ def verify(thumbnails: Thumbnails, candidates: Candidates) -> np.ndarray:
     matches = matches[_is_plausible(matches["transform"], slack=1.5)]
     for rows in batches(_TITLE, np.arange(len(matches)), _batch_size(thumbnails, SIDES[0])):
         matches[rows] = _measured_coarsely(thumbnails, matches[rows])
-    matches = _strongest(matches[matches["agreement"] > _LOOK_ALIKE], len(thumbnails))
+    is_alike = may_be_copies(matches, slack=0.1) | (matches["correlation"] >= ALIKE_OUTLINES)
+    matches = _strongest(matches[is_alike], len(thumbnails))
 
     sides = thumbnails.finest_sides[matches["pair"]].min(axis=1)
     for side in SIDES:
-        chosen = np.flatnonzero((sides == side) & (matches["agreement"] >= LOWEST_AGREEMENT - 0.05))
+        chosen = np.flatnonzero((sides == side) & may_be_copies(matches, slack=0.1))
         thumbnails.prepare(side, np.unique(matches["pair"][chosen]))
         for rows in batches(_TITLE, chosen, _batch_size(thumbnails, side)):
             matches[rows] = _measured_finely(thumbnails, matches[rows], side)
     return matches
 
 
-def _zooms(transforms: np.ndarray) -> np.ndarray:
-    """Return the most that each transform stretches or shrinks any direction, as a factor of 1 or more."""
-    largest, smallest = np.linalg.svd(transforms[:, :2, :2], compute_uv=False).T
-    return np.maximum(largest, 1 / (smallest + 1e-6))
+def is_plainly_edited(matches: np.ndarray) -> np.ndarray:
+    """Return which pairs have the same outlines after a small turn, or a change of size.
+
+    Chance seldom does that, and such edits can wear away all the detail of a smooth image.
+    """
+    transforms, correlation = matches["transform"], matches["correlation"]
+    keeps_area = np.abs(np.abs(np.linalg.det(transforms)) - 1) < 0.06
+    is_turned = is_tilted(transforms) & keeps_area & (correlation >= 0.93)
+    return is_turned | (matches["is_resized"] & (correlation >= 0.985))
+
+
+def may_be_copies(matches: np.ndarray, slack: float = 0) -> np.ndarray:
+    """Return which pairs agree well enough to be copies, in a set without look-alikes."""
+    return is_plainly_edited(matches) | (matches["agreement"] >= LOWEST_AGREEMENT - slack)
 
 
 def _is_plausible(transforms: np.ndarray, slack: float = 1) -> np.ndarray:
@@ -73,28 +90,24 @@ def _measured_coarsely(thumbnails: Thumbnails, matches: np.ndarray) -> np.ndarra
     transforms, correlation = align(local_contrast(first), local_contrast(second), matches["transform"], 4)
     matches["transform"] = transforms
     holds = (correlation > _LOWEST_CORRELATION) & _is_plausible(transforms)
-    holds[holds] = _zooms(transforms[holds]) < _LARGEST_ZOOM
+    holds[holds] = zooms(transforms[holds]) < _LARGEST_ZOOM
     if holds.any():
-        agreement, _ = comparison.detail_agreement(first[holds], second[holds], transforms[holds])
-        matches["agreement"][holds] = agreement
+        overlay = Overlay.of(first[holds, None], second[holds, None], transforms[holds])
+        matches["correlation"][holds] = correlation[holds]
+        matches["agreement"][holds], _ = detail_agreement(overlay)
     return matches
 
 
 def _measured_finely(thumbnails: Thumbnails, matches: np.ndarray, side: int) -> np.ndarray:
     first, second = (thumbnails.take(side, images) for images in matches["pair"].T)
-    first_grey, second_grey = to_grey(first), to_grey(second)
-    transforms = matches["transform"]
     if side > SIDES[0]:
-        contrasts = [local_contrast(_shrunk(grey, SIDES[1])) for grey in (first_grey, second_grey)]
-        transforms, _ = align(contrasts[0], contrasts[1], transforms, steps=3)
-    matches["transform"] = transforms
-    matches["agreement"], matches["coverage"] = comparison.detail_agreement(
-        first_grey, second_grey, transforms
-    )
-    holds = matches["agreement"] >= LOWEST_AGREEMENT
+        own, other = (local_contrast(_shrunk(to_grey(images), SIDES[1])) for images in (first, second))
+        matches["transform"], _ = align(own, other, matches["transform"], steps=3)
+    overlay = with_equal_highlights(Overlay.of(first, second, matches["transform"]))
+    matches["agreement"], matches["coverage"] = detail_agreement(overlay)
+    holds = may_be_copies(matches)
     if holds.any():
-        spots = comparison.largest_differences(first[holds], second[holds], transforms[holds])
-        matches["inner_spot"][holds], matches["spot"][holds] = spots
+        matches["inner_spot"][holds], matches["spot"][holds] = largest_differences(overlay.subset(holds))
     return matches
 
 
@@ -109,7 +122,7 @@ def _strongest(matches: np.ndarray, count: int) -> np.ndarray:
 
     That bounds the work for each image where all look alike, and leaves connected whatever was.
     """
-    matches = matches[np.argsort(-matches["agreement"], kind="stable")]
+    matches = matches[np.argsort(-matches["agreement"] - matches["correlation"], kind="stable")]
     ranks = np.unique(matches["pair"], axis=0, return_index=True)[1]
     graph = sparse.csr_matrix((ranks + 1.0, matches["pair"][ranks].T), shape=(count, count))
     kept = []
