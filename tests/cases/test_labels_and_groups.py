@@ -194,7 +194,8 @@ def test_sheets_called_train_and_test_are_the_split(tmp_path, data):
         for row in (["file", "label"], *([file, "ash"] for file in files)):
             sheet.append(row)
     book.save(tmp_path / "book.xlsx")
-    found = fewsight.inspect(tmp_path / data)
+    found = outcome(tmp_path / data)
+    assert not isinstance(found, str), found
     assert (found.splits, found.classes) == ({"train": 2, "test": 1}, {"ash": 3})
 
 
