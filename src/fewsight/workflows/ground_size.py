@@ -64,8 +64,9 @@ def check_ground(folder: Path, items: Catalogue) -> None:
             if not trained.least / _TOLERANCE <= side <= trained.most * _TOLERANCE:
                 size = round(trained.usual / pixel)
                 fix = f"cut it with --size {size}" if size >= 2 else "it is too coarse for this model"
-                faults.append(f"{scene.name} has {side:.4g} {unit}, at {pixel:.3g} {unit} a pixel: {fix}")
-    learned = f"The model learned from images that are {trained.usual:.4g} {trained.unit} across"
+                found = f"images of {_length(side, unit)}, at {_length(pixel, unit)} a pixel"
+                faults.append(f"{scene.name} has {found}: {fix}")
+    learned = f"The model learned from images that are {_length(trained.usual, trained.unit)} across"
     if faults:
         raise FewsightError(
             f"{learned}, and its answers at another ground resolution would be wrong. "
@@ -77,6 +78,10 @@ def check_ground(folder: Path, items: Catalogue) -> None:
             f"{learned}. These images do not say how much ground they cover, so that is not checked.",
             kind="ground size not checked",
         )
+
+
+def _length(value: float, unit: str) -> str:
+    return f"{float(f'{value:.3g}'):,g} {unit}"
 
 
 def _measures_by_folder(items: Catalogue) -> dict[Path, list[_Measure]]:

@@ -25,7 +25,7 @@ def command(
         typer.Option(
             metavar="N",
             help="Squares of N tiles a side stay on one side of every split; 0 is a whole scene.",
-            show_default="about 25 squares; from ten scenes, whole scenes",
+            show_default="about 50 squares; from ten places, whole scenes",
         ),
     ] = None,
     seed: options.UnusedSeed = 0,

@@ -43,7 +43,7 @@ def tile_starts(length: int, size: int, stride: int, borders: Iterable[int], cov
     for border in sorted(borders):
         if edges[-1] + size <= border <= length - size:
             edges.append(border)
-    starts = []
+    starts: list[int] = []
     for start, end in pairwise([*edges, length]):
         starts += range(start, end - size + 1, stride)
         if covers_edge and starts[-1] + size < end:

@@ -109,10 +109,11 @@ def _whole(path: Path, cleanup: ExitStack) -> Raster:
     if layers.alpha is not None:
         values = np.concatenate([values, layers.alpha], axis=2)
     raster = Raster(
-        *values.shape[:2],
+        values.shape[0],
+        values.shape[1],
         _slices_of(values),
         band_metadata(values.shape[2], sidecar=metadata_sidecar(path)),
-        mask=None if layers.masked is None else _slices_of(~layers.masked.all(axis=2)),
+        mask=None if layers.masked is None else _slices_of(np.any(~layers.masked, axis=2)),
         alpha=None if layers.alpha is None else "straight",
         profile=profile,
     )
@@ -161,7 +162,7 @@ def _tiff_mask(path: Path, tiff: Any, key: Any, cleanup: ExitStack) -> WindowRea
 
 
 def _mask_of_marker(stored: WindowReader, marker: float | None) -> WindowReader | None:
-    return None if marker is None else lambda *box: (stored(*box) != marker).any(axis=2)
+    return None if marker is None else lambda *box: stored(*box)[..., 0] != marker
 
 
 def _with_alpha_if_it_is(raster: Raster, path: Path) -> Raster:
