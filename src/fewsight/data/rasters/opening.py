@@ -158,7 +158,7 @@ def _tiff_mask(path: Path, tiff: Any, key: Any, cleanup: ExitStack) -> WindowRea
     if page is None:
         return None
     windows = PageWindows(page, cleanup)
-    return lambda *box: windows.read(*box).any(axis=2)
+    return lambda *box: windows.read(*box).max(axis=2) > 0
 
 
 def _mask_of_marker(stored: WindowReader, marker: float | None) -> WindowReader | None:
