@@ -182,10 +182,10 @@ def test_a_probe_that_does_not_fit_is_trained_on_the_cpu(images, monkeypatch):
     expected = fewsight.evaluate(images, "random", **options)
     cross_entropy = torch.nn.functional.cross_entropy
 
-    def only_on_the_host(logits, targets):
+    def only_on_the_host(logits, *arguments, **options):
         if is_on_device(logits):
             raise MEMORY_ERRORS["cuda"]
-        return cross_entropy(logits, targets)
+        return cross_entropy(logits, *arguments, **options)
 
     monkeypatch.setattr(torch.nn.functional, "cross_entropy", only_on_the_host)
     with pretend_device("cuda"):

@@ -211,3 +211,12 @@ def test_the_multi_crop_recipe_is_the_papers_table_1():
 def test_what_cannot_work_is_refused_with_the_reason(name, settings, reason):
     with pytest.raises(FewsightError, match=reason):
         make_training(name, settings).recipe()
+
+
+@pytest.mark.parametrize("method", [*METHODS.built_in, "dino+sgc"])
+def test_no_built_in_method_draws_from_the_global_generator(method):
+    """Such a draw would follow no seed, because built-in methods are seeded privately."""
+    before = torch.get_rng_state()
+    trainer, timeline = make_trainer(method, {"backbone.drop_path": 0.5}, backbone=VIT)
+    trainer.step(timeline.at(0))
+    assert torch.equal(torch.get_rng_state(), before)

@@ -10,6 +10,8 @@ _SHARE_OF_TIME_BETWEEN_REVIEWS = 1 / 25
 _SHARE_OF_STEPS_BETWEEN_REVIEWS = 1 / 10
 """Of the steps that are left. A run that is much quicker than planned is reviewed by this, in good time."""
 _TOLERANCE = 0.04
+# On Windows, a quick step can seem to take no time at all.
+_CLOCK_RESOLUTION = time.get_clock_info("monotonic").resolution
 
 
 def trial_timeline(trainer: Trainer) -> Timeline:
@@ -56,7 +58,7 @@ class Pacer:
             return timeline
         # One stall, as for compiling, says nothing about the steps to come.
         usual = sorted(self._durations)[:-1]
-        per_step = max(sum(usual) / len(usual), time.get_clock_info("monotonic").resolution)
+        per_step = max(sum(usual) / len(usual), _CLOCK_RESOLUTION)
         self._durations = []
         self._reviewed_at = spent
         left = self.allowed - spent
