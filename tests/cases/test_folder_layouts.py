@@ -120,9 +120,7 @@ UNREAD = {
 )
 def test_a_run_that_would_ignore_labels_stops_and_inspect_goes_on(tmp_path, cli, cause):
     UNREAD[cause](tmp_path / "data")
-    stopped = cli(
-        "run", tmp_path / "data", "--out", tmp_path / "run", "--encoder", "classical", "--budget", "1s"
-    )
+    stopped = cli("run", tmp_path / "data", "--out", tmp_path / "run", "--from-scratch", "--budget", "1s")
     assert stopped.code == 2
     assert cause in stopped.err.partition("would ignore your labels")[2]
     assert not (tmp_path / "run").exists()
@@ -141,7 +139,7 @@ def test_a_table_of_specimens_groups_the_images_of_class_folders(tmp_path):
 def test_a_run_that_would_label_only_each_rows_first_photo_stops(tmp_path, cli):
     stones = table("Photo,Photo 2,label", "a{0}.png,b{0}.png,kind {1}")
     with_files({"stones.csv": stones}, ("a{}.png", "b{}.png"))(tmp_path / "data")
-    options = ("--out", tmp_path / "run", "--encoder", "classical", "--budget", "1s")
+    options = ("--out", tmp_path / "run", "--from-scratch", "--budget", "1s")
     stopped = cli("run", tmp_path / "data", *options)
     assert "Photo 2" in stopped.err.partition("would ignore your labels")[2]
 

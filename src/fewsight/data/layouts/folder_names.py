@@ -244,7 +244,7 @@ def _subfolder_groups(
 
     groups: dict[str, str] = {}
     too_few = []
-    for label, inner in sorted(by_class.items()):
+    for _, inner in sorted(by_class.items()):
         for depth in range(1, max(map(len, inner.values())) + 1):
             found = {name: group(name, parts[:depth]) for name, parts in inner.items()}
             is_storage = all(_STORAGE_NAME.fullmatch(parts[:depth][-1]) for parts in inner.values())
@@ -252,7 +252,7 @@ def _subfolder_groups(
                 groups |= found
                 break
         else:
-            too_few.append(label)
+            too_few.append(classed[min(inner)][0])
     if groups:
         text = "Each subfolder of a class is a group, whose images stay on one side of every split"
         notices.append(Notice.of(text, "subfolders taken as groups", examples=sorted(set(groups.values()))))
