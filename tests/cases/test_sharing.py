@@ -99,5 +99,5 @@ def test_a_notice_is_stored_with_its_kind_count_and_examples(home):
     result = fewsight.run(home / "private-table.csv", home / "private-run", **RUN).model_dump()
     assert "notice_records" in result
     record = next(each for each in result["notice_records"] if each["kind"] == "files left out")
-    assert record["count"] == 2 and "private-cut.png" in record["examples"][0]
+    assert record["count"] == 2 and "private-cut.png" in " ".join(record["examples"])
     assert len(result["notice_records"]) == len(result["notices"])

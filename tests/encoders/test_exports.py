@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 import fewsight
 from fewsight.data.scaling import PixelScaling
@@ -79,3 +79,28 @@ def test_a_backbone_without_that_form_is_refused_before_anything_is_written(clas
     fewsight.pretrain(class_folders, tmp_path / "run", budget="1steps", settings=settings_for("dino", CONV))
     refused = cli("export", tmp_path / "run", "--format", "transformers", "--out", tmp_path / "out")
     assert refused.code == 2 and "--format timm or onnx" in refused.err and not (tmp_path / "out").exists()
+
+
+def test_the_snippet_converts_profiles_and_uses_the_training_background(tmp_path):
+    rng = np.random.default_rng(0)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_and_green_swapped = (
+        profile.replace(b"rXYZ", b"####").replace(b"gXYZ", b"rXYZ").replace(b"####", b"gXYZ")
+    )
+    (tmp_path / "shapes").mkdir()
+    for number in range(8):
+        white_shape = np.full((16, 16, 4), 255, np.uint8)
+        white_shape[..., 3] = 255 * rng.integers(2, size=(16, 16))
+        Image.fromarray(white_shape).save(tmp_path / f"shapes/{number}.png")
+    coloured = rng.integers(256, size=(16, 16, 4), dtype=np.uint8)
+    coloured[..., 3] = white_shape[..., 3]
+    Image.fromarray(coloured).save(tmp_path / "shapes/profiled.png", icc_profile=red_and_green_swapped)
+    fewsight.pretrain(
+        tmp_path / "shapes", tmp_path / "run", budget="1steps", settings=settings_for("dino", CONV)
+    )
+    fewsight.export(tmp_path / "run", tmp_path / "model")
+    embed = runpy.run_path(str(tmp_path / "model/load.py"))["embed"]
+    exported = embed([Image.open(file) for file in sorted((tmp_path / "shapes").iterdir())])
+    np.testing.assert_allclose(
+        exported, fewsight.embed(tmp_path / "shapes", tmp_path / "run").features, atol=1e-4
+    )

@@ -9,6 +9,8 @@ import torch
 from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
 from fewsight.core.outputs import write_json, write_text
+from fewsight.data.conversion import Reading
+from fewsight.data.decoding.transparency import WHITE
 from fewsight.data.resizing import resize
 from fewsight.data.views_input import standardise, unit_images
 from fewsight.encoders.network import NetworkEncoder
@@ -16,11 +18,13 @@ from fewsight.encoders.network import NetworkEncoder
 TOLERANCE = 1e-4
 
 _SNIPPET = '''\
+import io
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 {imports}
 
 folder = {folder}
@@ -28,15 +32,34 @@ settings = json.loads((folder / "preprocessing.json").read_text("utf-8"))
 {loading}
 
 
+def as_in_training(image, mode):
+    """Turn a PIL picture upright, convert its colours to sRGB, and lay it on the training background."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I;16", "I;16B", "F"):
+        return image
+    profile = image.info.get("icc_profile") if settings["converts_profiles"] else None
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode != "CMYK":
+        image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # A damaged profile is ignored, as viewers ignore it.
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+    if opacity is not None:
+        background = Image.new("RGB", image.size, (settings["background"],) * 3)
+        image = Image.composite(image.convert("RGB"), background, opacity)
+    return image.convert(mode)
+
+
 def preprocess(image):
-    """A PIL picture, or a uint8, uint16 or float array [height, width, bands], as the model's input."""
+    """Make the model's input of a PIL picture, or of a uint8, uint16 or float array [height, width, bands].
+
+    An array has its bands in the order of any band_names in preprocessing.json, and NaN for no data. If
+    is_calibrated is true there, it holds floats to which the file's scale and offset have been applied.
+    """
     size, low, high, mean, std = (settings[key] for key in ("size", "low", "high", "mean", "std"))
     if isinstance(image, Image.Image):
-        image = ImageOps.exif_transpose(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if image.mode not in ("I;16", "I;16B", "F"):
-            image = image.convert("RGB" if len(mean) == 3 else "L")
+        image = as_in_training(image, "RGB" if len(mean) == 3 else "L")
     pixels = np.atleast_3d(image)
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32) / (65535 if pixels.dtype.kind in "iu" else 1)
@@ -57,9 +80,7 @@ def write_checked_snippet(
     encoder: NetworkEncoder, folder: Path, library: str, imports: str, loading: str, running: str
 ) -> tuple[str, float]:
     """Write ``load.py``, and return the same code for use anywhere and how far its features are from ours."""
-    write_json(
-        folder / "preprocessing.json", {"size": encoder.backbone.config.size, **encoder.scaling.model_dump()}
-    )
+    write_json(folder / "preprocessing.json", _preprocessing(encoder))
     parts = {"imports": imports, "loading": loading, "running": running}
     snippet = _SNIPPET.format(folder=f"Path({str(folder.resolve())!a})", **parts)
     difference, largest = _difference(encoder, snippet)
@@ -71,6 +92,19 @@ def write_checked_snippet(
         )
     write_text(folder / "load.py", _SNIPPET.format(folder="Path(__file__).parent", **parts))
     return snippet, difference
+
+
+def _preprocessing(encoder: NetworkEncoder) -> dict[str, Any]:
+    # A model of 0.1.0 has no record of how its images were read: without their profiles, and on white.
+    reading = encoder.scaling.reading or Reading()
+    return {
+        "size": encoder.backbone.config.size,
+        **encoder.scaling.model_dump(exclude={"reading"}),
+        "converts_profiles": encoder.scaling.reading is not None,
+        "background": WHITE if reading.background is None else reading.background,
+        "band_names": list(reading.band_names),
+        "is_calibrated": any(values.is_calibrated for values in reading.ranges),
+    }
 
 
 def folded_statistics(encoder: NetworkEncoder) -> tuple[list[float], list[float]]:

@@ -10,9 +10,10 @@ from skimage import data as photographs
 from fewsight.core.budget import command_clock
 from fewsight.core.config import Overrides
 from fewsight.core.csv_text import csv_text
-from fewsight.core.files import atomic_path, cache_root
+from fewsight.core.files import atomic_path
 from fewsight.core.messages import say
 from fewsight.core.run_result import RunResult
+from fewsight.data.cache import make_root
 from fewsight.workflows.run import run
 
 # Only files inside scikit-image's wheel: its other samples are downloaded.
@@ -39,7 +40,7 @@ def demo(
 ) -> RunResult:
     """Learn, offline, to tell which of eight photographs a small grey tile was cut from."""
     with command_clock():
-        table = _write_tiles(cache_root() / "demo" / "photographs.csv")
+        table = _write_tiles(make_root() / "demo" / "photographs.csv")
         say("The demo: which of eight photographs was this 32-pixel grey tile cut from?")
         return run(table, out, budget=budget, from_scratch=True, seed=seed, device=device, settings=settings)
 
