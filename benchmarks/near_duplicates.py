@@ -84,7 +84,7 @@ def pairs(name: str) -> dict[str, int]:
         found = [(first, second) for rows in families for first in rows for second in rows if first < second]
         chosen = np.random.default_rng(0).permutation(len(found))[:_PAIRS_SHOWN]
         if found:
-            contact_sheet(images, [found[pair] for pair in chosen]).save(RESULTS / f"pairs-{name}.jpg")
+            contact_sheet(images, [found[pair] for pair in chosen]).save(RESULTS / f"pairs-{name}.png")
     return {"images": len(images), "pairs": len(found), "sets": len(families), "largest": int(sizes.max())}
 
 

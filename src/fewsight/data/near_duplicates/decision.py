@@ -25,6 +25,7 @@ _LARGEST_ZOOM_IN_A_CROWD = 1.15
 _PLAIN, _DETAILED = 0.5, 0.85
 """Shares of an image that have fine detail. Plain images, such as drawn shapes, are easily alike."""
 _NO_SPOT, _FAINT_SPOT, _CLEAR_SPOT = 1.2, 3.0, 6.0
+_RARE_SHARE = 0.02
 _SMALLEST_SCENE = 5
 _LARGEST_FAMILY_SHARE = 1 / 3
 _LARGEST_FAMILY_IN_A_SMALL_SET = 10
@@ -39,7 +40,12 @@ class Families(NamedTuple):
 
 def find_families(matches: np.ndarray, count: int) -> Families:
     """Join those of ``count`` images that ``matches`` show to be copies of one picture."""
-    is_copy = _agree_enough(matches, count) & (matches["inner_spot"] < _CLEAR_SPOT)
+    is_copy = _agree_enough(matches, count)
+
+    # A clear spot is an object or a defect. Where it is rare, in detailed images, it is a mark on a copy.
+    has_spot = is_copy & (matches["inner_spot"] >= _CLEAR_SPOT)
+    spots_are_rare = len(np.unique(matches["pair"][has_spot])) < _RARE_SHARE * count
+    is_copy &= ~has_spot | (spots_are_rare & (matches["coverage"] >= _DETAILED))
 
     # Many look-alikes that differ in spots are the frames of one camera, or the prints of one template.
     spots = np.where(is_unmoved(matches["transform"]), matches["spot"], matches["inner_spot"])
@@ -71,8 +77,12 @@ def _agree_enough(matches: np.ndarray, count: int) -> np.ndarray:
 
     # Edits wear away detail. They show as a new size or a small turn, which the images of one instrument
     # do not have, or as differences that are faint everywhere.
-    is_worn = matches["is_resized"] | is_tilted(matches["transform"]) | (matches["inner_spot"] < _NO_SPOT)
-    bars = np.where(is_worn, np.minimum(bars, _BAR_FOR_WORN_COPIES), bars)
+    is_edited = matches["is_resized"] | is_tilted(matches["transform"])
+    is_recompressed = is_unmoved(matches["transform"]) & (matches["spot"] < _NO_SPOT)
+    bars = np.where(is_edited | is_recompressed, np.minimum(bars, _BAR_FOR_WORN_COPIES), bars)
+    # Without any such sign, a spot in a plain image is likely a defect or an object.
+    has_spot = ~is_edited & (matches["inner_spot"] > _FAINT_SPOT) & (plainness > 0)
+    bars = np.where(has_spot, _HIGHEST_BAR, bars)
     bars = np.where(is_plainly_edited(matches) & ~in_crowd, _LOWEST_BAR, bars)
 
     # Among look-alikes, a much closer view is more likely another photograph than a crop.

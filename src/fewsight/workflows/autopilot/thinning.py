@@ -26,11 +26,13 @@ def thinned(pool: ImageSet) -> Thinned:
 
     distinct = pool.distinct_rows()
     near_duplicates = distinct[pool.digests[distinct] != pool.digests[originals[copies[distinct]]]]
-    if len(near_duplicates):
+    # The split has already told of the labelled ones.
+    unlabelled = near_duplicates[~is_labelled[near_duplicates]]
+    if len(unlabelled):
         notify(
-            f"{counted(len(near_duplicates), 'near-duplicate')} among the training images",
-            kind="near-duplicates among the training images",
-            examples=[f"{pool.paths[row]} ≈ {pool.paths[originals[copies[row]]]}" for row in near_duplicates],
+            f"{counted(len(unlabelled), 'unlabelled near-duplicate')} among the training images",
+            kind="unlabelled near-duplicates among the training images",
+            examples=[f"{pool.paths[row]} ≈ {pool.paths[originals[copies[row]]]}" for row in unlabelled],
         )
 
     kept = np.union1d(originals, np.flatnonzero(is_labelled))

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import ndimage
+
+from fewsight.data.catalogue import joined_by
+from fewsight.data.loading import load_images
+from fewsight.data.near_duplicates import filters, keys, neighbours
+from fewsight.data.near_duplicates.alignment import align
+from fewsight.data.units import units_across
+from tests.pictures import photograph, with_noise
+
+
+def noisy_pairs(count):
+    rng = np.random.default_rng(0)
+    pictures = np.stack([photograph(rng, 32) for _ in range(count)])
+    return np.concatenate([pictures, with_noise(rng, pictures, 2)])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_joined_rows_match_the_transitive_closure(seed):
+    rng = np.random.default_rng(seed)
+    numbers = rng.integers(40, size=30).astype(np.uint64)
+    names = [None if number > 9 else str(number) for number in rng.integers(20, size=30)]
+    linked = (numbers[:, None] == numbers) | np.array(
+        [[a is not None and a == b for a in names] for b in names]
+    )
+    for _ in range(5):
+        linked = linked @ linked
+    assert joined_by(numbers, names).tolist() == np.unique(linked.argmax(1), return_inverse=True)[1].tolist()
+
+
+def test_sampling_and_blurring_match_scipy():
+    rng = np.random.default_rng(0)
+    images = rng.random((2, 3, 8, 8), np.float32)
+    points = rng.uniform(-1.2, 1.2, (2, 2, 50)).astype(np.float32)
+    expected = ndimage.map_coordinates(images[1, 2], (points[1, ::-1] + 1) * 4 - 0.5, order=1, mode="nearest")
+    assert filters.sample(images, points)[1, 2] == pytest.approx(expected, abs=2e-3)
+    assert filters.blur(images, 1.5) == pytest.approx(
+        ndimage.gaussian_filter(images, (0, 0, 1.5, 1.5)), abs=1e-5
+    )
+
+
+def test_alignment_recovers_a_turn():
+    picture = Image.fromarray(photograph(np.random.default_rng(0), 128)).convert("L")
+    first, second = (
+        filters.local_contrast(np.asarray(image.resize((32, 32)), np.float32)[None])
+        for image in (picture, picture.rotate(6, Image.Resampling.BILINEAR))
+    )
+    transforms, correlation = align(first, second, np.eye(3, dtype=np.float32)[None], steps=8)
+    cos, sin = np.cos(np.radians(6)), np.sin(np.radians(6))
+    assert transforms[0, :2] == pytest.approx(np.array([[cos, sin, 0], [-sin, cos, 0]]), abs=0.02)
+    assert correlation > 0.9
+
+
+@pytest.mark.parametrize(("most_searched_exactly", "least_found"), [(2000, 1.0), (300, 0.95)])
+def test_neighbours_match_a_full_search(most_searched_exactly, least_found, monkeypatch):
+    monkeypatch.setattr(neighbours, "_MOST_SEARCHED_EXACTLY", most_searched_exactly)
+    rng = np.random.default_rng(0)
+    vectors = (np.tile(rng.normal(size=(600, 40)), (2, 1)) + 0.3 * rng.normal(size=(1200, 40))).astype("f")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    owners = rng.integers(100, size=1200)
+    cosines = np.where(owners[:, None] == owners, -1, vectors @ vectors.T)
+    found, _ = neighbours.nearest_neighbours(vectors, owners, 2)
+    assert (found[:, 0] == cosines.argmax(axis=1)).mean() >= least_found
+    assert (owners[found[:, 0]] != owners).all()
+
+
+def test_keys_depend_on_neither_the_order_nor_the_subset():
+    pixels = noisy_pairs(10)
+    order = np.random.default_rng(0).permutation(20)
+    images = load_images(pixels)
+    assert images.copies().tolist() == [*range(10)] * 2
+    assert load_images(pixels[order]).copy_keys().tolist() == images.copy_keys()[order].tolist()
+    assert images.subset([13, 4]).copy_keys().tolist() == images.copy_keys()[[3, 14]].tolist()
+    assert images.units(near_duplicates=False).tolist() == [*range(20)]
+
+
+def test_units_hold_across_sets_of_other_bands():
+    pixels = noisy_pairs(6)
+    grey = load_images([Image.fromarray(picture).convert("L") for picture in pixels[9:]])
+    colour = load_images(pixels[:6])
+    first, nothing, second = units_across([colour, colour.subset([]), grey])
+    assert (first.tolist(), nothing.tolist(), second.tolist()) == ([0, 1, 2, 3, 4, 5], [], [3, 4, 5])
+
+
+def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+    for row, picture in enumerate(noisy_pairs(3)):
+        Image.fromarray(picture).save(tmp_path / f"{row}.png")
+    searches = []
+    search = keys.search
+    monkeypatch.setattr(keys, "search", lambda thumbnails: searches.append(1) or search(thumbnails))
+    for _ in range(2):
+        images = load_images(tmp_path)
+        assert images.copies().tolist() == [0, 1, 2] * 2
+    assert len(searches) == 1
+    (entry,) = images.shelves[0].survey.folder.glob("copies-*")
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert load_images(tmp_path).copies().tolist() == [0, 1, 2] * 2
+    assert len(searches) == 2
