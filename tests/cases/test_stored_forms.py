@@ -142,13 +142,29 @@ def test_a_profile_changes_cached_features_but_not_which_image_it_is(tmp_path):
     )
 
 
-@pytest.mark.parametrize("folder", ["run", pytest.param("compare", marks=sweep)])
-def test_a_model_of_the_last_release_ignores_profiles_as_it_did(tmp_path, monkeypatch, folder):
+@pytest.fixture
+def last_release(tmp_path, monkeypatch):
+    """Unpacks what version 0.1.0 stored into the working folder."""
     with zipfile.ZipFile(Path(__file__).parents[1] / "stored/0.1.0.zip") as stored:
         stored.extractall(tmp_path)
     for file in (file for file in tmp_path.rglob("*") if file.suffix in TEXT):
         file.write_bytes(file.read_bytes().replace(HOME.encode(), tmp_path.as_posix().encode()))
     monkeypatch.chdir(tmp_path)
+
+
+@sweep
+def test_a_model_of_the_last_release_is_guarded_too(last_release):
+    arrays = [np.asarray(Image.open(file)) for file in sorted(Path("images").rglob("*.png"))]
+    expected = fewsight.predict("run", arrays).predictions
+    assert fewsight.predict("run", [values.astype(np.int64) for values in arrays]).predictions == expected
+    own = fewsight.predict("run", fewsight.embed(arrays, "run", "own.npz").out).predictions
+    assert [each.label for each in own] == [each.label for each in expected]
+    with pytest.raises(FewsightError, match="not what the classifier"):
+        fewsight.predict("run", fewsight.embed(arrays, "pretrain", "other.npz").out)
+
+
+@pytest.mark.parametrize("folder", ["run", pytest.param("compare", marks=sweep)])
+def test_a_model_of_the_last_release_ignores_profiles_as_it_did(last_release, folder):
     before, digests = fewsight.predict(folder, "images").predictions, load_images("images").digests
     for file in Path("images").rglob("*.png"):
         Image.open(file).copy().save(file, icc_profile=icc.adobe_profile())
@@ -197,6 +213,29 @@ def test_two_kinds_in_one_set_are_put_on_one_scale(first, second):
 def test_an_8_bit_picture_in_a_wider_type_keeps_its_colours():
     images = np.stack([*samples(0).values()])
     np.testing.assert_allclose(features(images.astype(np.int64)), features(images), atol=1e-6)
+
+
+@sweep
+def test_a_dark_class_is_not_taken_for_fewer_bits(tmp_path):
+    def with_dark_class(seed):
+        return {name: values // (4 if name < "b" else 1) for name, values in samples(seed).items()}
+
+    model = fitted(save_all(tmp_path / "train", with_dark_class(0), ".png"), tmp_path / "model")
+    new = [*with_dark_class(1).values()]
+    assert_same_answers(model, [*map(twelve_bits, new)], new)
+    # Alone, these might as well be bright images of 10 bits.
+    with pytest.raises(FewsightError, match="Either"):
+        fewsight.predict(model, [*map(twelve_bits, new[:6])])
+
+
+@sweep
+def test_dim_12_bit_images_are_matched_to_their_8_bit_exports(tmp_path):
+    def dim(values):
+        return twelve_bits(values) // 4
+
+    model = fitted(save_all(tmp_path / "train", samples(0), ".tif", dim), tmp_path / "model")
+    new = [*map(dim, samples(1).values())]
+    assert_same_answers(model, [as_bytes(values / 4095) for values in new], new)
 
 
 def stretched(values):

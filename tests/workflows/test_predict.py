@@ -11,7 +11,7 @@ from fewsight.probes.classifier import Classifier
 from tests.pictures import write_class_folders
 from tests.released_models import save_released
 
-QUICK = {"folds": 3, "repeats": 1, "trees": 10, "rounds": 5}
+QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}
 
 
 @pytest.fixture(scope="module")

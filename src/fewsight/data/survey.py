@@ -160,6 +160,9 @@ def _build(source: Source, folder: Path) -> Survey:
     return Survey(source, folder, facts, kept=kept, **texts)
 
 
+_NO_FACTS = np.zeros((), _FACTS).item()[:-3]
+
+
 class _Examined(NamedTuple):
     facts: tuple[float, ...]
     """The fields of ``_FACTS`` that come before the offset."""
@@ -179,7 +182,7 @@ def _examine(source: Source, row: int, in_memory: bool) -> _Examined:
     try:
         picture, result = _decoded(source, row)
     except Unreadable as reason:
-        return _Examined((0,) * (len(_FACTS) - 3), (str(reason),))
+        return _Examined(_NO_FACTS, (str(reason),))
     facts = (
         *result.pixels.shape,
         result.depth,

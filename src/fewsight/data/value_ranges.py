@@ -164,7 +164,7 @@ def _ratio_of_plain_whites(new: ValueRange, known: ValueRange) -> float | None:
     if known.depth == Depth.EIGHT:
         return ratio
     reaches_white = known.peak >= 0.75 * known.whites[0]
-    is_sure = reaches_white and (known.has_plain_white or new.depth == Depth.EIGHT)
+    is_sure = reaches_white and known.has_plain_white
     return ratio if is_sure and _lies_within(new, known, ratio) else None
 
 
@@ -172,13 +172,21 @@ def _only_plausible_ratio(new: ValueRange, known: ValueRange) -> float | None:
     nominal = known.depth.unit / new.depth.unit
     ratios = {nominal, *(known.whites[0] / white for white in new.whites)}
     plausible = [ratio for ratio in ratios if _is_plausible(new, known, ratio)]
-    matching = [ratio for ratio in plausible if _has_the_same_peak(new, known, ratio)]
-    if len(matching) == 1 and new.count >= _ENOUGH_IMAGES:
-        return matching[0]
-    # Floats and 16-bit values can both be measurements in any units, so there being plausible is not enough.
-    is_safe = bool(matching) or nominal in plausible or Depth.EIGHT in (new.depth, known.depth)
-    if len(plausible) == 1 and is_safe:
-        return plausible[0]
+    if not plausible and new.depth == Depth.EIGHT:
+        # The known images may be too dim to show how many bits they have.
+        ratios = {white / 255 for white in known.whites}
+        plausible = [ratio for ratio in ratios if _is_spread_alike(new, known, ratio)]
+    if len(plausible) > 1:
+        plausible = [ratio for ratio in plausible if _is_spread_alike(new, known, ratio)]
+    if len(plausible) == 1:
+        ratio = plausible[0]
+        # Floats and 16-bit values can both be measurements in any units, so there the peaks must agree too.
+        if (
+            ratio == nominal
+            or Depth.EIGHT in (new.depth, known.depth)
+            or _has_the_same_peak(new, known, ratio)
+        ):
+            return ratio
     # Floats near zero are dark pictures, as they have no other white.
     return nominal if known.depth == Depth.EIGHT and new.whites == [1] else None
 
@@ -192,6 +200,12 @@ def _is_plausible(new: ValueRange, known: ValueRange, ratio: float) -> bool:
     """Whether the usual new image would be within the known range, and no darker than any known image."""
     darkest = max(known.dimmest_peak - _TOLERANCE * abs(known.dimmest_peak), _NEARLY_BLACK * known.peak)
     return _lies_within(new, known, ratio) and new.usual_peak * ratio >= min(darkest, known.usual_peak)
+
+
+def _is_spread_alike(new: ValueRange, known: ValueRange, ratio: float) -> bool:
+    """Whether the brightest images agree, and the dimmest too, so that neither set is one dark class."""
+    has_dim_images = new.dimmest_peak * ratio <= 2 * known.dimmest_peak
+    return new.count >= _ENOUGH_IMAGES and has_dim_images and _has_the_same_peak(new, known, ratio)
 
 
 def _has_the_same_peak(new: ValueRange, known: ValueRange, ratio: float) -> bool:

@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from fewsight.core.allocator import keep_freed_memory
-from fewsight.core.devices import has_fast_bf16, seeded
+from fewsight.core.devices import has_fast_bf16
+from fewsight.core.generators import seeded
 from fewsight.core.messages import progress
 from fewsight.data.bands import to_rgb8
 from fewsight.data.image_set import ImageSet

@@ -1,6 +1,7 @@
 """transformers models, with their own image processors."""
 
 import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -160,16 +161,21 @@ def _processor(source: Source, family: Family, config: Any) -> Any:
     )
 
 
+_verbosity_lock = threading.RLock()
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Without the table of unused weights: heads, decoders and text towers are left out on purpose."""
     logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+    # Threads that overlapped would restore each other's silence.
+    with _verbosity_lock:
+        verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if had_bars:
+                logging.enable_progress_bar()

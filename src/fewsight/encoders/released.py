@@ -14,8 +14,8 @@ from huggingface_hub import errors, hf_hub_download
 from safetensors.torch import load_file
 
 from fewsight.core.config import build_config
-from fewsight.core.devices import seeded
 from fewsight.core.errors import FewsightError
+from fewsight.core.generators import seeded
 from fewsight.core.messages import notify
 from fewsight.data.bands import check_bands
 from fewsight.data.scaling import PixelScaling
