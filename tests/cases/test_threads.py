@@ -78,7 +78,8 @@ def process_state():
 
 def test_embed(images, in_four_threads):
     def features(seed):
-        return fewsight.embed(images, "random", seed=seed).features
+        # Two of the threads also meet in the cache.
+        return fewsight.embed(images, "random", seed=seed % 3).features
 
     alone = [features(seed) for seed in SEEDS]
     state, filters = process_state(), list(warnings.filters)
