@@ -96,7 +96,9 @@ def test_near_identical_groups_with_random_labels_score_at_chance(tmp_path):
         table, tmp_path / "out", budget="10steps", from_scratch=True, settings=settings_for("dino") | half
     )
     assert all(row.low < 0.5 < row.high and row.value < 0.7 for row in evaluated.results + ran.results)
-    assert fewsight.evaluate(write_grouped(tmp_path / "loose", False), "pixels").results[0].value > 0.95
+    # Without the column, the search for near-duplicates finds the same units.
+    loose = fewsight.evaluate(write_grouped(tmp_path / "loose", False), "pixels", settings=half)
+    assert [row.value for row in loose.results] == [row.value for row in evaluated.results]
 
 
 def test_embed_writes_features_that_evaluate_scores_alike(class_folders, cli, tmp_path):

@@ -191,8 +191,8 @@ _KILLED_IN_MID_WRITE = """
 import os, sys
 from contextlib import contextmanager
 from fewsight.cli.app import main
-from fewsight.nn import weights
-atomic_path, saved = weights.atomic_path, []
+from fewsight.train import checkpoint
+atomic_path, saved = checkpoint.atomic_path, []
 @contextmanager
 def die_at_step_seven(path):
     saved.extend([path] * ("checkpoint" in path.name))
@@ -201,7 +201,7 @@ def die_at_step_seven(path):
         if len(saved) == 7:
             os.truncate(scratch, scratch.stat().st_size // 2)
             os._exit(9)
-weights.atomic_path = die_at_step_seven
+checkpoint.atomic_path = die_at_step_seven
 main(sys.argv[1:])
 """
 

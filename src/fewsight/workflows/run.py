@@ -128,7 +128,8 @@ class _Run:
             _refuse_unusable_labels(split, has_labelled=self.labelled is not None)
             judge, pool = _judge_and_pool(split, self.seed)
             shelf = Shelf(PixelScaling.fit(pool), bands, device)
-            pool, near_duplicates, left_out = thinned(pool)
+            # Release 0.1.0 found fewer copies, so its runs may have trained on those that would go now.
+            pool, near_duplicates, left_out = (pool, 0, 0) if splits_0_1.in_force() else thinned(pool)
             stable = Stable(
                 wishes, pool, judge.labelled, split.classes, bool(len(judge.validation)),
                 shelf.scaling, limit, self.seed, device, shelf.load,
