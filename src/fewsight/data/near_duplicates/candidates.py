@@ -74,7 +74,7 @@ def _matches(descriptors: np.ndarray, owners: np.ndarray, count: int) -> tuple[n
     rows = np.flatnonzero((owners >= 0) & descriptors.any(axis=1))
     neighbours, cosines = nearest_neighbours(descriptors[rows], owners[rows], count)
     # The more descriptors there are, the closer the nearest comes by chance.
-    lowest_cosine = np.interp(np.log10(len(descriptors)), [3, 6], [0.5, 0.78])
+    lowest_cosine = np.interp(np.log10(len(descriptors)), [3, 5, 6], [0.5, 0.73, 0.79])
     own, rank = np.nonzero(cosines > lowest_cosine)
     matches = np.stack([rows[own], rows[neighbours[own, rank]]], axis=1)
     return np.sort(matches, axis=1), cosines[own, rank]

@@ -88,7 +88,7 @@ def largest_differences(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
     """Measure the spot where the images of each pair differ most, once their tones are matched.
 
     The unit is the difference that is to be expected there, from the noise of the pair and from edges,
-    which resampling blurs. Copies mostly stay under 2, and an object that only one image has gives 5 to 10.
+    which resampling blurs. Copies mostly stay under 2, and an object that only one image has gives 6 or more.
 
     Returns:
         The largest difference away from the corners, and the largest anywhere that the images overlap.
@@ -97,14 +97,16 @@ def largest_differences(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
     overlap = _overlap(overlay.landing, inner.shape[-1])[:, None]
     first = _standardised(blur(overlay.first, 1.0), inner)
     second = _standardised(blur(overlay.second, 1.0), inner)
-    across, down = _differences((first + second) / 2)
-    at_edges = 0.3 * np.sqrt(blur(across**2 + down**2, 1.0))
+    # Only the edges that both images have count, or an object would excuse itself.
+    first_edges, second_edges = (across**2 + down**2 for across, down in map(_differences, (first, second)))
+    at_edges = 0.35 * np.sqrt(blur(np.minimum(first_edges, second_edges), 1.0))
 
     # Brightening clips highlights, so the tones of only one of the two may follow from the other's.
     inner_spots, spots = [], []
     for source, target in ((first, second), (second, first)):
         error = np.abs(target - _tone_mapped(source, target, inner))
-        error /= at_edges + (2 * _mean(error, inner) + 0.02)
+        # The mean of square roots, unlike the plain mean, is hardly raised by the spot itself.
+        error /= at_edges + (2.4 * _mean(np.sqrt(error), inner) ** 2 + 0.02)
         inner_spots.append((error * inner).max(axis=(2, 3)))
         spots.append((error * overlap).max(axis=(2, 3)))
     return np.min(inner_spots, axis=0).max(axis=1), np.min(spots, axis=0).max(axis=1)
@@ -157,8 +159,15 @@ def _tone_mapped(source: np.ndarray, target: np.ndarray, area: np.ndarray) -> np
     values, wanted, inside = (
         each[..., ::2, ::2].reshape(*each.shape[:2], 1, -1) for each in (source, target, area)
     )
-    powers = np.concatenate([np.ones_like(values), values, values**2], axis=2) * inside
-    gram = powers @ powers.swapaxes(2, 3) + 0.01 * np.eye(3)
-    coefficients = np.linalg.solve(gram, powers @ wanted.swapaxes(2, 3)).astype(np.float32)
+    powers = np.concatenate([np.ones_like(values), values, values**2], axis=2)
+    # The fit is reweighted, so that an object cannot bend it to its own tones.
+    fitted = values
+    for _ in range(2):
+        error = np.abs(wanted - fitted)
+        weighted = powers * (inside / (1 + (error / (2 * _mean(error, inside) + 1e-3)) ** 4))
+        gram = weighted @ powers.swapaxes(2, 3) + 0.01 * np.eye(3)
+        coefficients = np.linalg.solve(gram, weighted @ wanted.swapaxes(2, 3)).astype(np.float32)
+        fitted = coefficients.swapaxes(2, 3) @ powers
     constant, linear, quadratic = np.split(coefficients, 3, axis=2)
-    return constant + source * (linear + source * quadratic)
+    brightest = target.max(axis=(2, 3), keepdims=True)
+    return np.minimum(constant + source * (linear + source * quadratic), brightest)
