@@ -283,6 +283,7 @@ def test_a_network_rescales_on_a_cached_repeat_too(tmp_path):
         assert any("one scale" in notice for notice in result.notices)
 
 
+@sweep
 def test_test_images_are_put_on_the_scale_of_the_training_images(tmp_path):
     train = save_all(tmp_path / "train", samples(0), ".tif", twelve_bits)
     scores = [

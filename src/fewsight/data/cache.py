@@ -13,7 +13,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +32,7 @@ _FOLDER_MODE = 0o700
 _FILE_MODE = 0o600
 _HASHED_FOLDER = re.compile(r"[0-9a-f]{24}")
 _MARKED_FILE = re.compile(rf"\.?{_FILE_MARK}[0-9a-f]{{16,}}\..+")
+_TRIES = 100
 _SECONDS_UNTIL_A_WRITE_IS_ABANDONED = 3600
 
 # Version 0.1.0 marked nothing. Its folders are known by what they hold, but its files only by their place.
@@ -106,10 +107,9 @@ def write_entry(path: Path, write: Callable[[IO[bytes]], object]) -> bool:
 
     ``path`` comes from :func:`entry_path`, or lies in a folder from :func:`version_folder`.
     """
-    if not path.parent.is_dir():
-        return False
+    guard = nullcontext() if path.name.startswith(_FILE_MARK) else locked(path.parent)
     try:
-        with writing_entry(path) as file:
+        with guard, writing_entry(path) as file:
             write(file)
     except MachineFault:
         return False
@@ -121,7 +121,7 @@ def version_folder(section: str, location: str, version: str) -> Path:
     parent = cache_root() / section / _hashed(location)
     folder = parent / _hashed(version)
     with writing_cache():
-        make_folder(folder)
+        _despite_clearing(lambda: _make_folder(folder))
         for stale in _folder_entries(parent):
             if stale != folder:
                 with suppress(OSError):
@@ -133,18 +133,23 @@ def _hashed(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:24]
 
 
-def make_folder(folder: Path) -> None:
+def _despite_clearing(action: Callable[[], None]) -> None:
+    """A clear may take an empty folder away between any two steps, so ``action`` is started again."""
+    for _ in range(_TRIES):
+        with suppress(FileNotFoundError, FileExistsError):
+            action()
+            return
+    action()
+
+
+def _make_folder(folder: Path) -> None:
     """Create a folder that :func:`version_folder` named, also after the cache has been cleared."""
     make_root()
     folder.parent.parent.mkdir(_FOLDER_MODE, exist_ok=True)
-    while True:
-        # A clear may take an empty folder away between any two of these steps.
-        with suppress(FileNotFoundError):
-            folder.parent.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
-            _make_private(folder.parent)
-            folder.mkdir(_FOLDER_MODE, exist_ok=True)
-            (folder / _MARKER).touch(_FILE_MODE)
-            return
+    for level in (folder.parent, folder):
+        level.mkdir(_FOLDER_MODE, exist_ok=True)
+        _make_private(level)
+    (folder / _MARKER).touch(_FILE_MODE)
 
 
 def _lock_on(path: Path) -> BaseFileLock:
@@ -154,11 +159,19 @@ def _lock_on(path: Path) -> BaseFileLock:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait for other commands to finish with ``folder``, and keep them and any clear out of it."""
+    lock = _lock_on(folder / _LOCK)
+
+    def enter() -> None:
+        _make_folder(folder)
+        lock.acquire()
+
     with writing_cache():
-        make_folder(folder)
-        with _lock_on(folder / _LOCK):
-            make_folder(folder)  # It may have been cleared during the wait.
+        _despite_clearing(enter)
+        try:
+            _make_folder(folder)  # It may have been emptied during the wait.
             yield
+        finally:
+            lock.release()
 
 
 class Lease:
@@ -231,6 +244,8 @@ def _remove_folder(folder: Path) -> bool:
         lock.acquire(timeout=0)
     except Timeout:
         return False
+    except (FileNotFoundError, FileExistsError):
+        return True  # Another clear was quicker.
     try:
         if _is_leased(folder):
             return False
