@@ -160,7 +160,7 @@ def _build(source: Source, folder: Path) -> Survey:
     return Survey(source, folder, facts, kept=kept, **texts)
 
 
-_NO_FACTS = np.zeros((), _FACTS).item()[:-3]
+_NO_FACTS = (0,) * (_FACTS.names or ()).index("offset")
 
 
 class _Examined(NamedTuple):
