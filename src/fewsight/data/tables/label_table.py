@@ -17,11 +17,11 @@ from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_he
 from fewsight.data.tables.delimited import delimited_rows
 from fewsight.data.tables.encodings import decode_text
 from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
-from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets
+from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets, xls_or_ods_sheets
 from fewsight.data.wording import examples
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
-_OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
+_OTHER_SPREADSHEETS = (".numbers",)
 _ROWS_SEARCHED = 100
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
 
@@ -136,6 +136,8 @@ def _sheets(path: Path, notices: list[str], titles: Collection[str]) -> dict[str
         content = with_retries(path.read_bytes, path, must_exist=True)
     except OSError as error:
         raise FewsightError(f"Cannot open {path}: {error.strerror}. Check its permissions.") from None
+    if path.suffix.lower() in (".xls", ".ods"):
+        return dict(xls_or_ods_sheets(content, path.name))
     if content.startswith(b"PK\3\4") or path.suffix.lower().startswith(".xls"):
         return dict(workbook_sheets(content, path.name))
     text, guessed = decode_text(content, lambda: map(as_unicode, walk(path.parent)[0]))

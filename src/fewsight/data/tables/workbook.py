@@ -1,4 +1,4 @@
-"""The rows of each sheet of an xlsx workbook."""
+"""The rows of each sheet of a workbook."""
 
 import datetime
 import io
@@ -17,9 +17,7 @@ UNCOMPUTED = "\ufffc"
 
 def workbook_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > limits.TABLE_BYTES:
-                raise _too_large(name)
+        _check_unpacked_size(content, name)
         sheets = _sheets(content, results=False)
         formulas = [
             (sheet.title, cell.coordinate)
@@ -37,6 +35,38 @@ def workbook_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
         raise FewsightError(f"Cannot read {name} as xlsx ({error}). Save it again as xlsx or CSV.") from None
+
+
+def xls_or_ods_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
+    """Read a workbook of Excel 2003 or of LibreOffice, which openpyxl cannot."""
+    import python_calamine as calamine
+
+    try:
+        if zipfile.is_zipfile(io.BytesIO(content)):
+            _check_unpacked_size(content, name)
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        titles = [
+            sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible
+        ]
+        sheets = [book.get_sheet_by_name(title) for title in titles]
+    except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
+        raise FewsightError(f"Cannot read {name} ({error}). Save it again as xlsx or CSV.") from None
+    rows = {}
+    for sheet in sheets:
+        if (sheet.total_height + 1) * (sheet.total_width + 1) > limits.WORKBOOK_CELLS:
+            raise _too_large(name)
+        grid = [[_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+            for row in grid[top + 1 : bottom + 1]:
+                row[left : left + 1] = grid[top][left : left + 1]
+        rows[sheet.name] = [Row(number, cells) for number, cells in enumerate(grid, start=1)]
+    return rows
+
+
+def _check_unpacked_size(content: bytes, name: str) -> None:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.TABLE_BYTES:
+            raise _too_large(name)
 
 
 def _too_large(name: str) -> FewsightError:
