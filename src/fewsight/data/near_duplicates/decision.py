@@ -81,7 +81,7 @@ def _agree_enough(matches: np.ndarray, count: int) -> np.ndarray:
     is_recompressed = is_unmoved(matches["transform"]) & (matches["spot"] < _NO_SPOT)
     bars = np.where(is_edited | is_recompressed, np.minimum(bars, _BAR_FOR_WORN_COPIES), bars)
     # Without any such sign, a spot in a plain image is likely a defect or an object.
-    has_spot = ~is_edited & (matches["inner_spot"] > _FAINT_SPOT) & (plainness > 0)
+    has_spot = ~is_edited & (matches["inner_spot"] > _FAINT_SPOT) & (plainness > 0.3)
     bars = np.where(has_spot, _HIGHEST_BAR, bars)
     bars = np.where(is_plainly_edited(matches) & ~in_crowd, _LOWEST_BAR, bars)
 

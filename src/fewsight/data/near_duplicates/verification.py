@@ -100,9 +100,10 @@ def _measured_coarsely(thumbnails: Thumbnails, matches: np.ndarray) -> np.ndarra
 
 def _measured_finely(thumbnails: Thumbnails, matches: np.ndarray, side: int) -> np.ndarray:
     first, second = (thumbnails.take(side, images) for images in matches["pair"].T)
-    if side > SIDES[0]:
-        own, other = (local_contrast(_shrunk(to_grey(images), SIDES[1])) for images in (first, second))
-        matches["transform"], _ = align(own, other, matches["transform"], steps=3)
+    greys = to_grey(first), to_grey(second)
+    for level in SIDES[1 : SIDES.index(side) + 1]:
+        own, other = (local_contrast(_shrunk(grey, level)) for grey in greys)
+        matches["transform"], _ = align(own, other, matches["transform"], steps=3, stride=1 + level // 64)
     overlay = with_equal_highlights(Overlay.of(first, second, matches["transform"]))
     matches["agreement"], matches["coverage"] = detail_agreement(overlay)
     holds = may_be_copies(matches)
