@@ -102,7 +102,7 @@ def test_what_to_label_is_a_table_to_fill_in_that_is_never_overwritten(class_fol
         map(str, files[:4])
     )
     (tmp_path / "next.csv").write_text((tmp_path / "next.csv").read_text().replace(".png,,", ".png,oak,", 1))
-    assert "filled in" in cli(*command).err and load_images(tmp_path / "next.csv").classes == ["oak"]
+    assert "has changed since" in cli(*command).err and load_images(tmp_path / "next.csv").classes == ["oak"]
 
 
 def test_held_out_splits_take_no_part(class_folders, tmp_path):

@@ -28,7 +28,7 @@ class DataFaults(Record):
 class DataChecks(DataFaults):
     def notices(self, prefix: str = "") -> list[str]:
         """Return a notice for each kind of fault that was found, with ``prefix`` in front of its text."""
-        notices = [
+        notices: list[str] = [
             _notice_of_sets(
                 f"{prefix}{counted(len(sets), 'set')} of identical images {what}", kind, sets, " = "
             )
