@@ -173,6 +173,22 @@ def test_an_encoder_is_scored_only_on_images_that_it_has_not_seen(trained_on_noi
         assert outcome.code == 2 and str(encoder) in outcome.err
 
 
+def test_a_pool_that_was_seen_without_labels_is_scored_and_labels_count_through_a_start(tmp_path, cli):
+    data = write_class_folders(tmp_path / "images", per_class=6, side=12)
+    pool = sorted(data.rglob("*.png"))
+    small = {"budget": "1steps", "settings": settings_for("simclr"), "method": "simclr"}
+    fewsight.pretrain(pool, tmp_path / "unlabelled", **small)
+    result = fewsight.evaluate(data, tmp_path / "unlabelled")
+    assert result.results and any("its training pool" in notice for notice in result.notices)
+
+    others = write_class_folders(tmp_path / "others", per_class=3, side=12, seed=1)
+    fewsight.pretrain(data, tmp_path / "labelled", test=others, **SUPERVISED)
+    small["settings"] = {key: value for key, value in small["settings"].items() if "backbone" not in key}
+    fewsight.pretrain(pool, tmp_path / "continued", init=tmp_path / "labelled", **small)
+    for command in ("evaluate", "compare"):
+        assert cli(command, data, "--encoder", tmp_path / "continued").code == 2
+
+
 def test_compare_leaves_out_the_images_whose_labels_an_encoder_learned(trained_on_noise):
     data, encoder = trained_on_noise
     result = fewsight.compare(data, [encoder, "pixels"], probe="logistic", permutations=0)

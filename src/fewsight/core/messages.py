@@ -48,9 +48,7 @@ def say(text: str) -> None:
         _console().print(printable(text))
 
 
-def notify(
-    text: str, *, kind: str = "other notes", count: int | None = None, examples: Iterable[object] = ()
-) -> None:
+def notify(text: str, *, kind: str, count: int | None = None, examples: Iterable[object] = ()) -> None:
     """Tell the user, once, of something that bears on the result: a skip, an adjustment, a doubt.
 
     Args:

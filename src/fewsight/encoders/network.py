@@ -17,6 +17,7 @@ from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, progress
 from fewsight.core.plugins import HOW_TO_LOAD
+from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import RunFolder
 from fewsight.data.image_set import ImageSet
 from fewsight.data.scaling import PixelScaling
@@ -59,6 +60,8 @@ class NetworkEncoder:
     whitening_power: float = 0.0
     is_cached: bool = True
     """False for one of the many encoders of a study, whose features would only fill the cache."""
+    used_labels: bool = False
+    """Whether it, its start or its teacher learned from the labels of any ``seen`` image."""
 
     def __post_init__(self) -> None:
         self.network().to(self.device).eval()
@@ -147,7 +150,8 @@ class NetworkEncoder:
         return output
 
     def save(self, folder: Path) -> None:
-        write_tensors(folder / SEEN, {"digests": torch.from_numpy(self.seen.view(np.int64))}, {})
+        digests = torch.from_numpy(self.seen.view(np.int64))
+        write_tensors(folder / SEEN, {"digests": digests}, {"used_labels": self.used_labels})
         description = {"backbone": self.backbone.config.model_dump(), "scaling": self.scaling.model_dump()}
         description |= {"code": dict(self.backbone.code)} if self.backbone.code else {}
         tensors = self.backbone.state_dict()
@@ -203,7 +207,20 @@ class NetworkEncoder:
             whitening,
             tuple(description["outside"]),
             description["whiten"],
+            used_labels=learned_from_labels(folder),
         )
+
+
+def learned_from_labels(folder: Path) -> bool:
+    """Return whether the encoder in ``folder``, its start or its teacher was trained on labels."""
+    _, description = read_tensors(folder / SEEN, "Restore it, or train again.")
+    if "used_labels" in description:
+        return bool(description["used_labels"])
+    # Release 0.1.0 did not record it. Its recipe tells, and a study's encoder has a head if it used labels.
+    if not (folder / "recipe.toml").is_file():
+        return (folder / "head.safetensors").is_file()
+    settings = read_recipe(folder / "recipe.toml")
+    return settings.get("method") == "supervised" or bool(settings.get("distil.label_weight"))
 
 
 def untrained_encoder(

@@ -63,6 +63,8 @@ def _timm_repository(name: str) -> str:
     released = timm.list_pretrained()
     if name in released or (name and timm.is_model_pretrained(name)):
         return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
+    if name in CONTROLS:
+        raise FewsightError(f"{name} is a baseline with no weights to train. Name a pretrained model here.")
     nearest = get_close_matches(name, [*CONTROLS, *released], n=1, cutoff=0.7)
     raise FewsightError(
         f"Unknown encoder '{name}'. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Name a folder, a "

@@ -202,6 +202,7 @@ def _statistics(source: Source) -> dict[str, Any]:
             return {key: tuple(np.resize(described[f"image_{key}"], 3).tolist()) for key in ("mean", "std")}
     usual = {"mean": (0.5,) * 3, "std": (0.5,) * 3} if source.config["model_type"] == "vit" else IMAGENET
     notify(
-        f"'{source.name}' has no preprocessor_config.json, so its family's usual statistics apply: {usual}."
+        f"'{source.name}' has no preprocessor_config.json, so its family's usual statistics apply: {usual}.",
+        kind="a model's usual pixel statistics were assumed",
     )
     return usual

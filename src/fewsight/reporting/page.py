@@ -28,10 +28,15 @@ WIDEST, SMALL_PANEL = 5.2, 2.4
 _DRAWING = threading.Lock()
 
 
-def write_report(folder: Path, template: str, shareable: bool, **context: Any) -> Path:
-    """Write an output folder's page. A ``shareable`` one has its own file, which no later run redraws."""
+def write_report(
+    folder: Path, template: str, shareable: bool, made_in: Path | None = None, **context: Any
+) -> Path:
+    """Write an output folder's page. A ``shareable`` one has its own file, which no later run redraws.
+
+    ``made_in`` is where the folder lay at first, so that moving it does not change how paths are shown.
+    """
     path = folder / ("report-no-images.html" if shareable else "report.html")
-    base = folder.absolute().parent
+    base = (made_in if made_in and made_in.is_absolute() else folder.absolute()).parent
     return _write(path, template, base, context | {"shareable": shareable, "has_shareable_form": True})
 
 

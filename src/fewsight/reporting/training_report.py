@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import read_json
+from fewsight.core.run_folder import RESULT
 from fewsight.core.run_result import RunResult, load_result
 from fewsight.reporting import training_figures as figures
 from fewsight.reporting.exhibits import Exhibits
@@ -43,4 +45,5 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
     context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
     template = "run.html" if isinstance(result, RunResult) else "training.html"
-    return write_report(folder, template, shareable, **context)
+    made_in = Path(read_json(folder / RESULT)["out"])
+    return write_report(folder, template, shareable, made_in, **context)

@@ -25,7 +25,7 @@ from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings, untrained_backbone
 from fewsight.workflows.scoring import Scorer, checked_fractions, checked_protocols
-from fewsight.workflows.seen_images import seen_by, was_seen
+from fewsight.workflows.seen_images import seen_by, seen_not_to_score, was_seen
 from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.suite_tasks import suite_at, task_split
 
@@ -92,7 +92,7 @@ class _Evaluation:
         loaded, loaded_test = load_together(data, test, group=group)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        seen = seen_by(self.specs if isinstance(loaded, ImageSet) else [])
+        seen = seen_not_to_score(self.specs if isinstance(loaded, ImageSet) else [], loaded, loaded_test)
         split = split_data(loaded, None, loaded_test, fraction, self.seed, seen)
         if not len(split.test) and (split.withdrawn or was_seen(loaded, seen).any()):
             raise self._nothing_unseen(split)
@@ -144,8 +144,7 @@ class _Evaluation:
         ]
         return FewsightError(
             f"{' and '.join(trained)} trained on every image of {split.pool.name} that could be scored, or "
-            "on its copies or group mates, so any score would be a leak. Give new images with --test. If "
-            "training used no labels, fewsight compare can cross-validate on these images."
+            "on its copies or group mates, so any score would be a leak. Give new images with --test."
         )
 
     def _on_split(self, split: Split[Any]) -> ScoredResult:

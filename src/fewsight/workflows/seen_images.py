@@ -1,15 +1,16 @@
 """Which images a stored encoder was trained on, so that it is never scored on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fewsight.core.recipe_files import read_recipe
+from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.catalogue import Catalogue
 
 NOTHING_SEEN = np.zeros(0, dtype=np.uint64)
+_LEAST_SHARE_UNSEEN = 0.1
 
 
 def seen_by(specs: Iterable[str | Path | None]) -> np.ndarray:
@@ -26,20 +27,47 @@ def was_seen(items: Catalogue, seen: np.ndarray) -> np.ndarray:
     return np.isin(items.digests, seen)
 
 
-def learned_from_labels(spec: str) -> bool:
+def learned_from_labels(spec: str | Path) -> bool:
     """Return whether the encoder in this output folder was trained with its images' labels."""
-    # These load PyTorch, which a comparison of stored features never needs.
-    from fewsight.methods.registry import METHODS
-    from fewsight.workflows.studying.cell_training import HEAD
-    from fewsight.workflows.training import RECIPE
+    # This loads PyTorch, which a comparison of stored features never needs.
+    from fewsight.encoders import network
 
-    folder = Path(spec).expanduser()
-    if not (folder / RECIPE).is_file():
-        return (folder / HEAD).is_file()
-    settings = read_recipe(folder / RECIPE)
-    method = str(settings.get("method")).partition("+")[0]
-    needs_labels = method in METHODS and METHODS[method].needs_labels
-    return needs_labels or bool(settings.get("distil.label_weight"))
+    return network.learned_from_labels(Path(spec).expanduser())
+
+
+def seen_not_to_score(
+    specs: Sequence[str | Path | None], labelled: Catalogue, test: Catalogue | None
+) -> np.ndarray:
+    """Return the digests of the images on which these encoders must not be scored.
+
+    Those are all that they have seen. But where an encoder saw nearly every image that could be scored, and
+    none of their labels, as after pretraining on a whole pool, a score on them still holds for that pool.
+    """
+    candidates = _scorable(labelled if test is None else test)
+    avoided = []
+    for spec in specs:
+        is_seen = was_seen(candidates, seen_by([spec]))
+        has_few_others = bool(is_seen.any()) and (~is_seen).mean() < _LEAST_SHARE_UNSEEN
+        if spec and has_few_others and not learned_from_labels(spec):
+            notify(
+                f"{spec} was trained on {is_seen.sum():,} of the {len(candidates):,} images that could be "
+                "scored. It saw no labels, so none leak, but its scores hold for images of its training "
+                "pool. To score it on new images, give them with --test.",
+                kind="an encoder was trained on these images, without their labels",
+                count=int(is_seen.sum()),
+            )
+        else:
+            avoided.append(spec)
+    return seen_by(avoided)
+
+
+def _scorable(items: Catalogue) -> Catalogue:
+    labelled = items.labelled()
+    for split in ("test", "val"):
+        rows = [row for row, own in enumerate(labelled.splits) if own == split]
+        if rows:
+            return labelled.subset(rows)
+    return labelled
 
 
 def _seen_in(folder: Path) -> np.ndarray:

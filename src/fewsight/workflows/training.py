@@ -107,9 +107,20 @@ class Training:
             *(source.seen for source in sources if isinstance(source, NetworkEncoder)),
         ]
         outside = tuple(dict.fromkeys(model for source in sources for model in outside_weights(source)))
+        used_labels = (
+            recipe.method_type.needs_labels
+            or bool(recipe.model_dump().get("distil", {}).get("label_weight"))
+            or any(source.used_labels for source in sources if isinstance(source, NetworkEncoder))
+        )
         scaling = input_scaling(self.scaling, backbone.config)
         encoder = NetworkEncoder(
-            name, backbone, scaling, self.device, np.unique(np.concatenate(seen)), outside=outside
+            name,
+            backbone,
+            scaling,
+            self.device,
+            np.unique(np.concatenate(seen)),
+            outside=outside,
+            used_labels=used_labels,
         )
         return encoder.whitened(self.images, recipe.whiten)
 

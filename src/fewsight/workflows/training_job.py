@@ -43,7 +43,7 @@ from fewsight.workflows.readouts import obstacle
 from fewsight.workflows.recipe import Request
 from fewsight.workflows.resolving import probe_settings
 from fewsight.workflows.scoring import Scorer, Trial, checked_protocols
-from fewsight.workflows.seen_images import seen_by
+from fewsight.workflows.seen_images import seen_not_to_score
 from fewsight.workflows.splitting import Split, split_data
 from fewsight.workflows.teaching import with_teacher
 from fewsight.workflows.training import RECIPE, Training, describe
@@ -144,7 +144,7 @@ class TrainingJob:
             trunk = Path(self.out).parents[1] if self.fork else self.out
             sets = {role: splits_0_1.as_first_read(images, trunk, role) for role, images in sets.items()}
         data, labelled, test = sets["data"], sets.get("labelled"), sets.get("test")
-        seen = seen_by([self.init, self.teacher])
+        seen = seen_not_to_score([self.init, self.teacher], data if labelled is None else labelled, test)
         split = split_data(data, labelled, test, fraction, self.seed, seen, as_read_today)
         if parse_method(request.method)[0].needs_labels:
             split = _labelled_only(split, request, self.seed)
