@@ -151,6 +151,40 @@ def test_many_copies_of_one_picture_are_one_set():
     assert sets_found(originals + copies) == {frozenset((0, *range(50, 68)))}
 
 
+@pytest.mark.parametrize("cameras", [1, pytest.param(4, marks=sweep)])
+def test_a_few_frames_that_differ_by_noise_stay_apart_beside_frames_with_a_defect(cameras):
+    rng = np.random.default_rng(0)
+    scenes = [photograph(rng) for _ in range(cameras)]
+    good = [with_noise(rng, scene, 3) for scene in scenes for _ in range(8)]
+    defective = [with_object(rng, scene) for scene in scenes for _ in range(8)]
+    assert sets_found(good + defective) == set()
+
+
+def test_many_slightly_turned_copies_of_sharp_pictures_are_joined():
+    rng = np.random.default_rng(0)
+    blocks = [
+        Image.fromarray(photograph(rng, 12)).resize((64, 64), Image.Resampling.NEAREST) for _ in range(5)
+    ]
+    copies = [
+        recompressed(picture.rotate(rng.uniform(-3, 3), Image.Resampling.BILINEAR), 75)
+        for picture in blocks
+        for _ in range(15)
+    ]
+    assert [*map(len, sets_found(copies))] == [15] * 5
+
+
+def test_roboflow_names_join_plain_tiles_but_not_different_pictures(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(6):
+        for _ in range(3):
+            tile = Image.fromarray(with_noise(rng, np.full((64, 64, 3), (30, 60, 80)), 4))
+            save(tmp_path / f"sea{number}_jpg.rf.{rng.bytes(16).hex()}.jpg", turned(tile, rng))
+        save(tmp_path / f"same_jpg.rf.{rng.bytes(16).hex()}.jpg", Image.fromarray(photograph(rng)))
+    found = fewsight.inspect(tmp_path).model_dump().get("near_duplicates", [])
+    stems = sorted([path.split("_")[0] for path in paths] for paths in found)
+    assert stems == [[f"sea{number}"] * 3 for number in range(6)]
+
+
 def test_inspect_names_the_copies_that_cross_a_split(tmp_path, cli):
     originals, copies = originals_and_copies(8, copied=3)
     for number, image in enumerate(originals):

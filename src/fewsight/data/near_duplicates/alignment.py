@@ -62,9 +62,16 @@ def is_unmoved(transforms: np.ndarray) -> np.ndarray:
     return np.abs(transforms - np.eye(3)).sum(axis=2).max(axis=1) < 0.02
 
 
-def is_tilted(transforms: np.ndarray) -> np.ndarray:
+def is_tilted(transforms: np.ndarray, least_degrees: float = 1.2) -> np.ndarray:
     """Return whether each transform is a small turn, as augmentation makes, with or without a mirror."""
     (xx, xy), (yx, yy) = np.moveaxis(transforms[:, :2, :2], 0, -1)
     hand = np.sign(xx * yy - xy * yx)
     degrees = np.abs(np.degrees(np.arctan2(hand * yx - xy, hand * xx + yy)))
-    return (degrees > 1.2) & (degrees < 25)
+    return (degrees > least_degrees) & (degrees < 25)
+
+
+def is_turned_in_place(transforms: np.ndarray) -> np.ndarray:
+    """Return whether each transform is a small turn about the centre, and nothing else."""
+    keeps_centre = np.abs(transforms[:, :2, 2]).max(axis=1) < 0.01
+    keeps_area = np.abs(np.abs(np.linalg.det(transforms)) - 1) < 0.02
+    return is_tilted(transforms, least_degrees=0.15) & keeps_centre & keeps_area

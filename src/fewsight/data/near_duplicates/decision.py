@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.data.catalogue import components
-from fewsight.data.near_duplicates.alignment import is_tilted, is_unmoved, zooms
+from fewsight.data.near_duplicates.alignment import is_tilted, is_turned_in_place, is_unmoved, zooms
 from fewsight.data.near_duplicates.verification import (
     ALIKE_OUTLINES,
     LOWEST_AGREEMENT,
@@ -15,6 +15,7 @@ from fewsight.data.near_duplicates.verification import (
 
 # The agreement of fine detail that a pair needs, in the cases that _agree_enough tells apart.
 _LOWEST_BAR = 0.1
+_BAR_FOR_TURNED_COPIES = 0.75
 _BAR_FOR_WORN_COPIES = 0.87
 _HIGHEST_BAR = 0.95
 _BAR_FOR_CLOSER_VIEWS = 0.98
@@ -27,6 +28,7 @@ _PLAIN, _DETAILED = 0.5, 0.85
 _NO_SPOT, _FAINT_SPOT, _CLEAR_SPOT = 1.2, 3.0, 6.0
 _RARE_SHARE = 0.02
 _SMALLEST_SCENE = 5
+_LARGEST_STILL_SHARE = 1 / 4
 _LARGEST_FAMILY_SHARE = 1 / 3
 _LARGEST_FAMILY_IN_A_SMALL_SET = 10
 
@@ -35,7 +37,7 @@ class Families(NamedTuple):
     ids: np.ndarray
     """[n], shared by the copies of one picture."""
     indistinct: np.ndarray
-    """[n] the images that would be one family, were it not so large a part of the set."""
+    """[n] the images that barely differ, and are taken for frames of one scene all the same."""
 
 
 def find_families(matches: np.ndarray, count: int) -> Families:
@@ -50,21 +52,57 @@ def find_families(matches: np.ndarray, count: int) -> Families:
     # Many look-alikes that differ in spots are the frames of one camera, or the prints of one template.
     spots = np.where(is_unmoved(matches["transform"]), matches["spot"], matches["inner_spot"])
     for rows in _crowds(matches, matches["agreement"] >= LOWEST_AGREEMENT, count):
-        if np.median(spots[rows]) > _FAINT_SPOT:
+        if np.median(spots[rows]) > _FAINT_SPOT and not _are_turned_copies(matches[rows]):
             is_copy[rows] &= _stand_out(matches[rows])
 
     # Many plain images that fit on each other are one shape drawn many times.
     for rows in _crowds(matches, is_copy, count):
-        if np.median(matches["coverage"][rows]) < _PLAIN:
+        if np.median(matches["coverage"][rows]) < _PLAIN and not _are_turned_copies(matches[rows]):
             is_copy[rows] = _stand_out(matches[rows]) & is_unmoved(matches["transform"][rows])
 
+    repeated = _repeated_exposures(matches, is_copy, count)
+    is_copy &= ~repeated[matches["pair"][:, 0]]
+
     # Whatever the reason for so large a family, joining it would leave nothing to split.
-    indistinct = _is_in_oversized(_joined(matches[is_copy], count))
-    if indistinct.any():
-        rows = np.flatnonzero(is_copy & indistinct[matches["pair"][:, 0]])
+    oversized = _is_in_oversized(_joined(matches[is_copy], count))
+    if oversized.any():
+        rows = np.flatnonzero(is_copy & oversized[matches["pair"][:, 0]])
         is_copy[rows] = _stand_out(matches[rows])
         is_copy &= ~_is_in_oversized(_joined(matches[is_copy], count))[matches["pair"][:, 0]]
-    return Families(_joined(matches[is_copy], count), indistinct)
+    return Families(_joined(matches[is_copy], count), repeated | oversized)
+
+
+def with_pairs(families: Families, pairs: np.ndarray) -> Families:
+    """Join the families that [m, 2] ``pairs`` of images link."""
+    count = len(families.ids)
+    links = families.ids[pairs]
+    return families._replace(ids=components(count, *links.T)[families.ids])
+
+
+def _are_turned_copies(matches: np.ndarray) -> bool:
+    """Return whether a crowd is one picture at many angles, whose faint spots come from resampling."""
+    is_turned = is_turned_in_place(matches["transform"])
+    return bool(is_turned.mean() > 0.4 and np.median(matches["inner_spot"]) < _CLEAR_SPOT)
+
+
+def _repeated_exposures(matches: np.ndarray, is_copy: np.ndarray, count: int) -> np.ndarray:
+    """Return which images are among several of one size and position that differ by noise alone.
+
+    Such a family is taken for separate frames if it is much of the set, or if other frames of the same
+    view show an object or a defect.
+    """
+    transforms = matches["transform"]
+    is_still = is_unmoved(transforms) & ~is_turned_in_place(transforms) & ~matches["is_resized"]
+    views = _joined(matches[is_still & (matches["agreement"] >= LOWEST_AGREEMENT)], count)
+    spotted = matches["pair"][is_still & (matches["spot"] >= _CLEAR_SPOT), 0]
+    spots_in_view = np.bincount(views[spotted], minlength=count)[views]
+
+    repeated = np.zeros(count, bool)
+    for rows in _crowds(matches, is_copy, count):
+        images = np.unique(matches["pair"][rows])
+        is_scene = len(images) > _LARGEST_STILL_SHARE * count or spots_in_view[images].max() >= 3
+        repeated[images] = is_scene and is_still[rows].mean() > 0.8
+    return repeated
 
 
 def _agree_enough(matches: np.ndarray, count: int) -> np.ndarray:
@@ -93,7 +131,8 @@ def _agree_enough(matches: np.ndarray, count: int) -> np.ndarray:
 
 def _is_among_look_alikes(matches: np.ndarray, count: int) -> np.ndarray:
     """Return which images are linked by their outlines to many that are not clearly their copies."""
-    is_clear = (matches["agreement"] >= _BAR_FOR_WORN_COPIES) & (matches["inner_spot"] < _CLEAR_SPOT)
+    bars = np.where(is_turned_in_place(matches["transform"]), _BAR_FOR_TURNED_COPIES, _BAR_FOR_WORN_COPIES)
+    is_clear = (matches["agreement"] >= bars) & (matches["inner_spot"] < _CLEAR_SPOT)
     crowds = _joined(matches[is_clear | (matches["correlation"] >= ALIKE_OUTLINES)], count)
     one_of_each = np.unique(_joined(matches[is_clear], count), return_index=True)[1]
     return np.bincount(crowds[one_of_each])[crowds] >= _SMALLEST_CROWD

@@ -10,11 +10,12 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.data.cache import write_entry
+from fewsight.data.near_duplicates.roboflow import stems
 from fewsight.data.near_duplicates.search import search
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.store import Shelf
 
-_VERSION = 5
+_VERSION = 6
 """Raise it when the same images would give other families."""
 _FOUND = np.dtype([("digest", "u8"), ("key", "u8"), ("is_indistinct", "?")])
 _remembered: dict[frozenset[int], np.ndarray] = {}
@@ -49,7 +50,7 @@ def _found_in(shelves: Sequence[Shelf]) -> np.ndarray:
 
 def _cached_search(shelves: Sequence[Shelf]) -> np.ndarray:
     thumbnails = Thumbnails(shelves)
-    path = _cache_path(shelves, thumbnails.digests)
+    path = _cache_path(shelves, thumbnails)
     if path is not None:
         # A missing or damaged entry is made again.
         with suppress(OSError, ValueError, EOFError):
@@ -66,11 +67,12 @@ def _cached_search(shelves: Sequence[Shelf]) -> np.ndarray:
     return found
 
 
-def _cache_path(shelves: Sequence[Shelf], digests: np.ndarray) -> Path | None:
+def _cache_path(shelves: Sequence[Shelf], thumbnails: Thumbnails) -> Path | None:
     """Return where the result is kept: beside the decoded images. Images in memory have no such place."""
     folders = [shelf.survey.folder for shelf in shelves if shelf.survey.folder is not None]
     if len(folders) < len(shelves):
         return None
     identity = hashlib.sha256(ascii((_VERSION, sorted(shelf.conversion_key for shelf in shelves))).encode())
-    identity.update(digests.tobytes())
+    identity.update(thumbnails.digests.tobytes())
+    identity.update(ascii(stems(thumbnails.names())).encode())
     return min(folders) / f"copies-{identity.hexdigest()[:24]}.npy"

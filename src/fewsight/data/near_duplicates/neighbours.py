@@ -8,7 +8,7 @@ from fewsight.core.messages import progress
 
 _MOST_SEARCHED_EXACTLY = 6000
 _LISTS_SEARCHED = 4
-_BLOCK = 512
+_BLOCK = 128
 
 
 def nearest_neighbours(vectors: np.ndarray, owners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

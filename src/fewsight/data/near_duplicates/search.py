@@ -3,7 +3,8 @@
 import numpy as np
 
 from fewsight.data.near_duplicates.candidates import Index
-from fewsight.data.near_duplicates.decision import Families, find_families
+from fewsight.data.near_duplicates.decision import Families, find_families, with_pairs
+from fewsight.data.near_duplicates.roboflow import pairs_by_name
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.near_duplicates.verification import verify
 
@@ -22,4 +23,4 @@ def search(thumbnails: Thumbnails) -> Families:
     if (sizes > 2).any():
         candidates = index.candidates(np.where(sizes > 2, families.ids, -1))
         families = find_families(np.concatenate([matches, verify(thumbnails, candidates)]), count)
-    return families
+    return with_pairs(families, pairs_by_name(thumbnails))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fewsight.data.listing import Files
 from fewsight.data.store import Shelf
 
 SIDES = (32, 64, 128)
@@ -13,7 +14,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Thumbnails:
-    """One image for each digest, in the digests' order, so that no result depends on names or rows."""
+    """One image for each digest, in the digests' order, so that no result depends on the order of rows."""
 
     def __init__(self, shelves: Sequence[Shelf]) -> None:
         self._shelves = shelves
@@ -33,6 +34,13 @@ class Thumbnails:
 
     def __len__(self) -> int:
         return len(self.digests)
+
+    def names(self) -> list[str]:
+        """Return each image's file name, or "" for one that is no file."""
+        sources = [shelf.survey.source for shelf in self._shelves]
+        places = zip(self._shelf_of.tolist(), self._row_of.tolist(), strict=True)
+        names = [source.names if isinstance(source, Files) else None for source in sources]
+        return [own[row] if (own := names[number]) else "" for number, row in places]
 
     def prepare(self, side: int, images: np.ndarray) -> None:
         """Resize ``images`` in one pass, so that :meth:`take` can give them."""
