@@ -259,3 +259,19 @@ def test_repeating_a_run_makes_a_lost_model_file_again(best, cli, name):
     fewsight.run("../images", best, **RUN)
     assert (best / name).exists()
     assert fewsight.predict(best, "../images").predictions == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+def test_a_replaced_output_keeps_its_permissions_and_a_protected_one_stays(here, cli):
+    table = fewsight.curate("../images", 5, "out.csv", method="random").subsets[0].out
+    table.chmod(0o600)
+    fewsight.curate("../images", 4, table, method="random")
+    assert table.stat().st_mode & 0o777 == 0o600
+    table.chmod(0o400)
+    outcome = cli("curate", "../images", "--size", 3, "--method", "random", "--out", table)
+    assert outcome.code == 2 and len(table.read_text().splitlines()) == 1 + 4
+
+
+def test_a_model_that_has_lost_its_hashes_says_that_it_is_not_checked(best):
+    (best / "fewsight.hashes").unlink(missing_ok=True)
+    assert any("cannot be checked" in notice for notice in fewsight.predict(best, "../images").notices)

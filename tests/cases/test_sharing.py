@@ -101,3 +101,14 @@ def test_a_notice_is_stored_with_its_kind_count_and_examples(home):
     record = next(each for each in result["notice_records"] if each["kind"] == "files left out")
     assert record["count"] == 2 and "private-cut.png" in " ".join(record["examples"])
     assert len(result["notice_records"]) == len(result["notices"])
+
+
+@pytest.mark.parametrize("as_data", [True, False])
+def test_a_file_of_features_is_not_named_in_a_shared_report(home, tmp_path, monkeypatch, cli, as_data):
+    monkeypatch.chdir(tmp_path)
+    table, features = home / "private-table.csv", "private-cohort.npz"
+    fewsight.embed(table, "pixels", features)
+    given = (features,) if as_data else (table, features)
+    fewsight.compare(*given, probe="logistic", permutations=0, out="out")
+    outcome = cli("report", "out", "--no-images", "--json")
+    assert outcome.code == 0 and "private" not in words_of(Path(outcome.json["report"]))

@@ -51,3 +51,17 @@ def test_holm_on_a_worked_example():
     np.testing.assert_allclose(
         permutation.holm(np.array([0.01, 0.04, 0.03, 0.005])), [0.03, 0.06, 0.06, 0.02]
     )
+
+
+def test_labels_inside_many_units_move_in_whole_blocks_and_keep_their_counts():
+    units, labels = np.arange(6).repeat(4), np.array([0, 1, 0, 1] * 5 + [0, 0, 0, 1])
+    shuffles = permutation.shuffled_labels(labels, units, 2000, seed=0).reshape(-1, 6, 4)
+    assert (shuffles[:, :5, :2] == shuffles[:, :5, 2:]).all()
+    assert (shuffles.sum(axis=2) == [2] * 5 + [1]).all()
+    assert len(np.unique(shuffles[:, :5], axis=0)) == 2**5
+
+
+def test_inside_a_few_units_copies_keep_one_label():
+    labels, copies = np.array([0, 0, 1, 1] * 2), np.arange(4).repeat(2)
+    shuffles = permutation.shuffled_labels(labels, np.zeros(8, int), 500, 0, copies=copies)
+    assert (shuffles[:, ::2] == shuffles[:, 1::2]).all() and len(np.unique(shuffles, axis=0)) == 6

@@ -133,7 +133,7 @@ def test_a_cells_encoder_is_an_output_folder(grid):
 def home(tmp_path, monkeypatch):
     """Drawing takes longer than these studies do, so it is left out."""
     layout = StudyLayout(title="", about="", figures=[], notices=[])
-    monkeypatch.setattr("fewsight.reporting.study_report.views_of", lambda folder: (layout, []))
+    monkeypatch.setattr("fewsight.reporting.study_report.views_of", lambda *_: (layout, []))
     write_class_folders(tmp_path / "images")
     return tmp_path
 

@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,9 @@ def output_path(path: Path, durable: bool = True) -> Iterator[Path]:
         new_hash = file_hash(scratch)
         if path.exists() and not _loses_nothing(path, scratch, durable, destination):
             _make_way(path, destination)
+        # Some file systems have no modes, and there is then nothing to keep.
+        with suppress(OSError):
+            scratch.chmod(stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR)
         if destination is not None:
             destination.ledger.add(path, new_hash, destination.command, durable)
 
@@ -103,15 +107,6 @@ def check_replaceable(path: Path, destination: Destination | None) -> None:
     else:
         cause = "already exists, and is not known to be this command's own output"
     raise FewsightError(f"{path} {cause}, so it is not replaced. Move or delete it, or write somewhere else.")
-
-
-def is_as_written(path: Path) -> bool:
-    """Tell whether the running command wrote this file, and nobody has changed it since."""
-    path = path.absolute()
-    destination = _destination_of(path)
-    if destination is None or not path.is_file():
-        return False
-    return destination.ledger.versions(path).get(file_hash(path)) == destination.command
 
 
 def check_stays_inside(path: Path, folder: Path) -> None:

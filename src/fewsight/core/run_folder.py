@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from fewsight.core.files import (
     unwritable,
 )
 from fewsight.core.ledger import FOLDER_LEDGER, Ledger, file_hash
-from fewsight.core.messages import say
+from fewsight.core.messages import notify, say
 from fewsight.core.outputs import (
     Destination,
     check_replaceable,
@@ -84,6 +85,12 @@ class RunFolder:
         """Refuse a model whose files, or whose scores, are not those that were written here together."""
         for name in (*_MODEL_FILES, RESULT):
             self._check_unchanged(self.path / name)
+        if self.format > 1 and not (self.path / FOLDER_LEDGER).exists():
+            notify(
+                f"{self.path} has lost its {FOLDER_LEDGER}, so it cannot be checked that its files belong "
+                "together. Copy that file too.",
+                kind="a model's files could not be checked",
+            )
         if lost := self._lost_model_files():
             raise FewsightError(
                 f"{lost[0]} is missing. Restore it, or repeat the command that made the folder, which "
@@ -207,6 +214,8 @@ def claim_files(command: str, *paths: Path | None) -> Iterator[None]:
                 destination = Destination(path.absolute(), command, Ledger.beside(file))
                 check_stays_inside(destination.ledger.file, file.parent)
                 check_replaceable(file, destination)
+                if file.exists() and not file.stat().st_mode & stat.S_IWUSR:
+                    raise unwritable(path, PermissionError("it is write-protected"))
             lock = file.with_name(f".{file.name}{_LOCK}")
             held.enter_context(_locked(lock, path))
             held.callback(_tidy, lock)

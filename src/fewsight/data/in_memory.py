@@ -31,6 +31,8 @@ Cells: TypeAlias = dict[str, list[str | None]]
 
 def list_objects(data: Any) -> tuple[Listing, Cells]:
     """List the images. A data set's cells are filled only as its images are decoded."""
+    if isinstance(data, tuple) and len(data) == 2 and _is_label_matrix(*data):
+        data = data[0], _one_hot_classes(np.asarray(data[1]))
     if isinstance(data, tuple) and len(data) == 2 and _is_column(data[1]) and not _is_single(data[0]):
         labels = [_cell(label) for label in data[1]]
         listing, cells = _list_images(_indexable(data[0], len(labels)), with_labels=False)
@@ -68,6 +70,23 @@ def _is_single(item: Any) -> bool:
     if isinstance(item, tuple) and len(item) == 2:
         return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
     return isinstance(item, str | os.PathLike | Image.Image)
+
+
+def _is_label_matrix(images: Any, labels: Any) -> bool:
+    """Whether a pair is many images with a row of labels each, and not two images."""
+    shape = tuple(getattr(labels, "shape", ()))
+    if len(shape) != 2 or shape[1] == 1 or _is_single(images) or len(getattr(images, "shape", ())) == 2:
+        return False
+    is_one_colour_image = len(getattr(images, "shape", ())) == 3 and tuple(images.shape[:2]) == shape
+    return hasattr(images, "__len__") and len(images) == shape[0] and not is_one_colour_image
+
+
+def _one_hot_classes(rows: np.ndarray) -> list[int | None]:
+    if not np.isin(rows, (0, 1)).all() or rows.sum(axis=1).max() > 1:
+        raise FewsightError(
+            f"The labels have the shape {list(rows.shape)}, and are not one-hot. Give each image one class."
+        )
+    return [int(row.argmax()) if row.any() else None for row in rows]
 
 
 def _is_column(values: Any) -> bool:

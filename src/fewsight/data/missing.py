@@ -17,14 +17,14 @@ _WORDS_FOR_NOBODY = ("none", "unknown", "missing", "unassigned", "not available"
 
 def missing_labels(labels: Collection[str]) -> set[str]:
     """Find which of a data set's distinct labels mean "no label". A word such as ``none`` is a class."""
-    has_plus = any(label.startswith("+") for label in labels)
+    has_plus = any(label.startswith("+") or label.endswith("+") for label in labels)
     missing = {label for label in labels if _is_mark(label) or label.casefold() in _UNLABELLED}
     if has_plus:
         missing = {label for label in missing if label.strip("-–—−")}  # Beside +, a dash is a minus.
     minus_ones = {label for label in labels if _MINUS_ONE.fullmatch(label)}
     others = set(labels) - missing - minus_ones
     is_binary = bool(others) and all(map(_ONE.fullmatch, others))
-    is_signed_scale = has_plus or any(map(_NEGATIVE.fullmatch, others))
+    is_signed_scale = any(label.startswith("+") for label in labels) or any(map(_NEGATIVE.fullmatch, others))
     return missing if is_binary or is_signed_scale else missing | minus_ones
 
 

@@ -144,7 +144,8 @@ def split_named(text: str, where: str) -> str | None:
     split, rest = split_in(text) or (None, "")
     if split is None or rest:
         raise FewsightError(
-            f"{where}: the split '{text}' is not known. Write train, val or test, or leave it empty."
+            f"{where}: the split '{text}' is not known. Write train, val or test, or leave it empty. If the "
+            "column is not about splits, rename it."
         )
     return split
 

@@ -92,6 +92,9 @@ def _is_category(
     """Whether a column is a study's arm, or numbers each patient's slides from 1, and so names no subject."""
     if column.is_named:
         return False
+    repeats_label = [name.casefold() == label.casefold() for row, name in mentions if (label := labels[row])]
+    if repeats_label and all(repeats_label):
+        return True
     rows = sorted({row for row, _ in mentions})
     if column.is_sure:
         # Its title is believed, unless other columns tell many more subjects apart among the same images.

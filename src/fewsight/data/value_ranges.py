@@ -21,6 +21,7 @@ _TOLERANCE = 0.15
 """The share by which two samples of the same kind of image may differ in their extremes."""
 _NEARLY_BLACK = 0.07
 _ENOUGH_IMAGES = 5
+_LARGEST_SIGNED = 32767
 
 
 class ValueRange(Config):
@@ -100,6 +101,8 @@ def kinds_of(facts: np.ndarray) -> np.ndarray:
     as_12_bits = is_sixteen & (peak <= 4095)
     if (as_12_bits & ~is_widened).any() and np.array_equal(as_12_bits | is_widened, is_sixteen):
         kinds[is_widened & ~as_12_bits] += 1
+    elif (is_sixteen & (peak > _LARGEST_SIGNED)).any():
+        kinds[is_sixteen & (facts["least"] < 0)] += 1
     return kinds
 
 
@@ -130,6 +133,8 @@ def _ratio(new: ValueRange, known: ValueRange, is_one_set: bool) -> float | None
 
 
 def _ratio_at_one_depth(new: ValueRange, known: ValueRange) -> float | None:
+    if new.depth == Depth.SIXTEEN and (_is_shifted_from(new, known) or _is_shifted_from(known, new)):
+        return None
     size = max(abs(known.least), abs(known.peak))
     is_beyond = size > 0 and (new.usual_peak > 3 * size or new.usual_least < known.least - size)
     is_darker = known.least >= 0 and new.peak < known.dimmest_peak / 2
@@ -145,6 +150,11 @@ def _ratio_at_one_depth(new: ValueRange, known: ValueRange) -> float | None:
             is_clear = not 1 / 15 < ratio < 15 and (is_beyond or is_many) and new.is_whole and known.is_whole
             return ratio if is_clear else None
     return None if is_beyond or (is_many and new.peak < known.dimmest_peak / 8) else 1
+
+
+def _is_shifted_from(signed: ValueRange, unsigned: ValueRange) -> bool:
+    """Whether each kind has values that the other's type cannot hold, as when 32,768 was taken off one."""
+    return signed.usual_least < 0 and unsigned.peak > _LARGEST_SIGNED
 
 
 def _is_a_display_of(shown: ValueRange, measured: ValueRange) -> bool:

@@ -63,9 +63,12 @@ class Comparison:
     def _shuffles(self, count: int) -> np.ndarray:
         """Return [count, n] shuffled labels, drawn unit by unit so that the order of the rows has no say."""
         task = self.task
-        rows = np.arange(len(task.units)) if splits_0_1.in_force() else np.argsort(task.units, kind="stable")
+        copies = np.arange(len(task.units)) if task.copies is None else task.copies
+        rows = np.arange(len(task.units)) if splits_0_1.in_force() else np.lexsort((copies, task.units))
         strata = None if self.scheme.leaves_one_out else self.scheme.assignments[0][rows]
-        shuffles = permutation.shuffled_labels(task.labels[rows], task.units[rows], count, task.seed, strata)
+        shuffles = permutation.shuffled_labels(
+            task.labels[rows], task.units[rows], count, task.seed, strata, copies[rows]
+        )
         return shuffles[:, np.argsort(rows)]
 
     def _scored(self, encoder: str, validation: CrossValidation) -> Trial:

@@ -20,6 +20,8 @@ class Task:
     seed: int = 0
     grades: np.ndarray | None = None
     """[C] each class's place in the order of grades, if they have one."""
+    copies: np.ndarray | None = None
+    """[n] keys by content, which the copies of one picture share."""
 
     @property
     def classes(self) -> int:

@@ -1,7 +1,7 @@
 """Keeping this machine's paths out of every page, and the user's names out of what is made for sharing."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,9 +39,22 @@ def for_sharing(record: RecordT, models_of: BaseModel | None = None) -> RecordT:
 
     Models in local folders are numbered in the order of ``models_of``, or else of ``record``.
     """
-    local_models = [name for name in dict.fromkeys(_model_names(models_of or record)) if _is_local(name)]
-    aliases = {name: f"local model {number}" for number, name in enumerate(local_models, start=1)}
-    return _anonymous(record, aliases)
+    named = models_of or record
+    # Where DATA is a file of features, it stands for the encoder too.
+    dataset = getattr(named, "dataset", None)
+    local_models = [name for name in _model_names(named) if _is_local(name) or name == dataset]
+    return _anonymous(record, _aliases(local_models))
+
+
+def rows_for_sharing(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> list[dict[str, Any]]:
+    """Copy a study's rows without the paths that stand in these ``columns``."""
+    names = [row.get(column) for row in rows for column in columns]
+    aliases = _aliases([name for name in names if isinstance(name, str) and _is_local(name)])
+    return [{column: _anonymous(value, aliases) for column, value in row.items()} for row in rows]
+
+
+def _aliases(models: Sequence[str]) -> dict[str, str]:
+    return {name: f"local model {number}" for number, name in enumerate(dict.fromkeys(models), start=1)}
 
 
 def _model_names(value: Any, field: str = "") -> Iterator[str]:
@@ -57,6 +70,8 @@ def _model_names(value: Any, field: str = "") -> Iterator[str]:
 
 def _is_local(model: str) -> bool:
     """Tell the path of a model's folder from a name on a hub, which also has a slash."""
+    if model.lower().endswith(".npz"):
+        return True
     if "/" not in model and "\\" not in model:
         return False
     return Path(model).exists() or not _HUB_NAME.fullmatch(model.partition(" ")[0])
@@ -73,9 +88,9 @@ def _anonymous(value: Any, aliases: dict[str, str], field: str = "") -> Any:
         return value.model_copy(update={name: _anonymous(member, aliases, name) for name, member in value})
     if isinstance(value, list):
         return [_anonymous(member, aliases, field) for member in value]
-    if isinstance(value, str):
+    if isinstance(value, str) and field not in ("label", "classes"):
         # The shortest goes first, as a candidate's name holds that of the model which it starts from.
         for name in sorted(aliases, key=len):
-            value = re.sub(re.escape(name) + r"(?![\w/-])", aliases[name], value)
+            value = re.sub(rf"(?<![\w/-]){re.escape(name)}(?![\w/-])", aliases[name], value)
         return without_paths(value)
     return value

@@ -68,7 +68,8 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     for number, (series, part) in enumerate(result.by_series().items(), start=1):
         shown = {}
         for name, panels in scaling_panels(part).items():
-            save_figure(figure_of(panels), folder / "figures" / (f"{name}-{number}" if series else name))
+            if not shareable:
+                save_figure(figure_of(panels), folder / "figures" / (f"{name}-{number}" if series else name))
             shown[name] = [figure_uri(figure_of([panel])) for panel in panels]
         sections.append(
             {

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.outputs import write_text
-from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, StudyLayout, read_study_rows
+from fewsight.core.study_record import LAYOUT, RESULTS, CellReport, Row, StudyLayout, read_study_rows
 from fewsight.reporting.page import figure_uri, save_figure, write_report
-from fewsight.reporting.privacy import for_sharing
+from fewsight.reporting.privacy import for_sharing, rows_for_sharing
 from fewsight.reporting.stored import read_record
 from fewsight.reporting.study_figures import study_figure
 from fewsight.reporting.study_findings import findings
@@ -19,30 +19,52 @@ from fewsight.reporting.table_files import latex_table, markdown_table, markdown
 from fewsight.reporting.tables import TextTable
 
 
-def views_of(folder: Path) -> tuple[StudyLayout, list[View]]:
-    """Without the study's own layout, every experiment gets plain figures."""
+def _read(folder: Path, shareable: bool) -> tuple[StudyLayout, list[str], list[Row]]:
     axes, rows = read_study_rows(folder / RESULTS)
-    layout = StudyLayout(title=folder.resolve().name, about="", figures=[], notices=[])
-    layout = read_record(folder / LAYOUT, StudyLayout) if (folder / LAYOUT).exists() else layout
-    summary, published = summarise(axes, rows), [row for row in rows if row["source"] == "published"]
-    return layout, [
-        View.of(spec, axes, summary, published) for spec in layout.figures or default_figures(axes, summary)
-    ]
+    if (folder / LAYOUT).exists():
+        layout = read_record(folder / LAYOUT, StudyLayout)
+    else:
+        layout = StudyLayout(title="results" if shareable else folder.resolve().name, about="", figures=[])
+    if not shareable:
+        return layout, axes, rows
+    # A figure picks its rows by their values, so its filter is renamed with them.
+    renamed = rows_for_sharing([*rows, *(figure.where for figure in layout.figures)], ["encoder", *axes])
+    filters = zip(layout.figures, renamed[len(rows) :], strict=True)
+    figures = [figure.model_copy(update={"where": where}) for figure, where in filters]
+    return for_sharing(layout).model_copy(update={"figures": figures}), axes, renamed[: len(rows)]
+
+
+def views_of(folder: Path, shareable: bool = False) -> tuple[StudyLayout, list[View]]:
+    """Without the study's own layout, every experiment gets plain figures."""
+    layout, axes, rows = _read(folder, shareable)
+    summary = summarise(axes, rows)
+    published = [row for row in rows if row["source"] == "published"]
+    specs = layout.figures or default_figures(axes, summary)
+    return layout, [View.of(spec, axes, summary, published) for spec in specs]
+
+
+def _write_files(folder: Path, view: View, tables: Sequence[TextTable]) -> None:
+    name = view.spec.name
+    heading = markdown_text(f"{view.title}: {view.unit}. {view.caption}")
+    write_text(folder / "tables" / f"{name}.md", "\n".join([f"{heading}\n", *map(markdown_table, tables)]))
+    write_text(folder / "tables" / f"{name}.tex", "\n".join(map(latex_table, tables)))
+    save_figure(study_figure(view, view.every_panel), folder / "figures" / name)
 
 
 def draw(folder: Path, shareable: bool = False) -> Path:
-    (layout, views), (axes, rows), sections = views_of(folder), read_study_rows(folder / RESULTS), []
-    summary, columns = summarise(axes, rows), summary_columns(axes)
-    write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
+    """Write the summary, tables, figures and page; or, to share, only a page."""
+    layout, views = views_of(folder, shareable)
+    _, axes, rows = _read(folder, shareable)
+    summary = summarise(axes, rows)
+    if not shareable:
+        columns = summary_columns(axes)
+        write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
+    sections = []
     for view in views:
-        name, tables = view.spec.name, score_tables(view)
+        tables = score_tables(view)
         tables += [published_table(view.published, view.spec.x)] if view.published else []
-        heading = markdown_text(f"{view.title}: {view.unit}. {view.caption}")
-        write_text(
-            folder / "tables" / f"{name}.md", "\n".join([f"{heading}\n", *map(markdown_table, tables)])
-        )
-        write_text(folder / "tables" / f"{name}.tex", "\n".join(map(latex_table, tables)))
-        save_figure(study_figure(view, view.every_panel), folder / "figures" / name)
+        if not shareable:
+            _write_files(folder, view, tables)
         # The page takes each panel alone, so that on a phone they stack and stay legible.
         sections.append((view, [figure_uri(study_figure(view, [each])) for each in view.every_panel], tables))
     cells = {
@@ -54,7 +76,7 @@ def draw(folder: Path, shareable: bool = False) -> Path:
         folder,
         "study.html",
         shareable,
-        layout=for_sharing(layout) if shareable else layout,
+        layout=layout,
         findings=findings(axes, summary),
         sections=sections,
         counts=Counter(row["status"] for row in cells.values()),

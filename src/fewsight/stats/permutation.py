@@ -6,15 +6,25 @@ from fewsight.core.seeds import numpy_generator
 
 TIE = 1e-9
 """Statistics this close are equal, and a tie counts against the observed one."""
+_FEWEST_UNITS_TO_SWAP_IN = 6
+"""With fewer, swapping the labels inside each unit gives too few arrangements for a p under 0.05."""
 
 
 def shuffled_labels(
-    labels: np.ndarray, units: np.ndarray, count: int, seed: int, strata: np.ndarray | None = None
+    labels: np.ndarray,
+    units: np.ndarray,
+    count: int,
+    seed: int,
+    strata: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
 ) -> np.ndarray:
-    """[count, n] labellings that are as likely as the real one if the images say nothing about it.
+    """Return [count, n] labellings that are as likely as the real one if the images say nothing about it.
 
     Units with a single label swap labels with one another, whole, and within ``strata`` [n] if given.
-    A unit with several labels keeps them, shuffled among its own images.
+    A unit with several labels keeps them, and moves them between blocks of its own images.
+
+    Args:
+        copies: [n] ids that the copies of one picture share.
     """
     _, first, ids = np.unique(units, return_index=True, return_inverse=True)
     mixed = np.bincount(ids, weights=labels != labels[first][ids])[ids] > 0
@@ -25,7 +35,34 @@ def shuffled_labels(
     order = np.argsort(
         pools[None] + numpy_generator(seed, "permutations").random((count, len(slots))), axis=1
     )
-    return labels[slots][order[:, np.argsort(np.argsort(pools, kind="stable"))]][:, slot_of]
+    shuffles = labels[slots][order[:, np.argsort(np.argsort(pools, kind="stable"))]][:, slot_of]
+
+    # The images of one label in a unit, such as a patient's left eye, resemble each other for reasons of
+    # their own. Shuffling them one by one would take that resemblance for evidence.
+    blocks = labels if len(first) >= _FEWEST_UNITS_TO_SWAP_IN else copies
+    if blocks is not None and mixed.any():
+        shuffles[:, mixed] = _moved_between_blocks(labels[mixed], ids[mixed], blocks[mixed], count, seed)
+    return shuffles
+
+
+def _moved_between_blocks(
+    labels: np.ndarray, units: np.ndarray, blocks: np.ndarray, count: int, seed: int
+) -> np.ndarray:
+    """In each unit, line the blocks up at random, and lay the labels along them, one after another.
+
+    Blocks of one size simply swap labels. Otherwise a label runs over into the next block, so that each unit
+    keeps its count of every label.
+    """
+    generator = numpy_generator(seed, "permutations within units")
+
+    def random_line_up(members: np.ndarray) -> np.ndarray:
+        _, first, ids = np.unique([units, members], axis=1, return_index=True, return_inverse=True)
+        draws = generator.random((2, count, len(units)))
+        return np.lexsort((draws[0], draws[1][:, first[ids.ravel()]], np.broadcast_to(units, draws[0].shape)))
+
+    moved = np.empty((count, len(labels)), labels.dtype)
+    np.put_along_axis(moved, random_line_up(blocks), labels[random_line_up(labels)], axis=1)
+    return moved
 
 
 def p_value(observed: float, null: np.ndarray) -> float:

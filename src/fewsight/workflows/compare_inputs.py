@@ -122,7 +122,9 @@ def task_for(data: Catalogue, seed: int, order: str | Sequence[str] | None = Non
             f"{data.name} has only one class, '{classes[0]}', so there is nothing to tell apart. Add images "
             "of at least one other class. If the classes are in a table, call their column 'label'."
         )
-    task = Task(data.codes(classes), unit_keys(data), seed, _grades(order, classes))
+    task = Task(
+        data.codes(classes), unit_keys(data), seed, _grades(order, classes), unit_keys(data, data.copies())
+    )
     if lone := [f"'{classes[code]}'" for code in np.flatnonzero(np.bincount(task.labels) == 1)]:
         raise FewsightError(
             f"In {data.name}, there is only one image of class {examples(lone)}: once it is held out, "

@@ -62,15 +62,16 @@ def predict(
         map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
     """
     source, table = RunFolder.open(folder), None if out is None else Path(out).expanduser()
-    source.check_model_files()
     if table is not None and table.suffix.lower() not in (".csv", ".xlsx") and not is_stream(table):
         raise FewsightError(
             f"Predictions are written as .csv or .xlsx, and {table} is neither. Try --out predictions.csv."
         )
     if map is not None:
         check_writable(Path(map).expanduser().parent)
-    classifier, mapper = Classifier.load(source.path), None if map is None else Mapper.of(map, data)
+    mapper = None if map is None else Mapper.of(map, data)
     with collect_notices() as notices, claim_files("predict", table, *(mapper.files if mapper else ())):
+        source.check_model_files()
+        classifier = Classifier.load(source.path)
         items = load_data(data, ignore_labels=True)
         if mapper:
             items = mapper.with_border_tiles(items)

@@ -15,13 +15,13 @@ from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import RunFolder, check_available, claim, format_of
 from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.file_names import as_unicode
+from fewsight.data.layouts.labelling_rounds import tables_beside
 from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.cutting import Cut, Cutter
 from fewsight.data.rasters.earlier_tiles import is_as_written, remove_tiles, shows_the_same
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling
 from fewsight.data.rasters.sites import SITES_ENOUGH, Site, divide_sites, find_sites
-from fewsight.data.tables.label_table import is_table_name
 from fewsight.data.wording import counted, examples
 from fewsight.reporting.stored import read_record, write_record
 from fewsight.workflows.tile_scenes import find_scenes
@@ -162,7 +162,7 @@ class _Job:
         self, earlier: Sequence[Scene], scenes: Sequence[Scene], is_users: bool
     ) -> None:
         """Stop rather than put other pixels under labels, which are in the tables of this folder."""
-        tables = [file.name for file in self.folder.iterdir() if is_table_name(file) and file.name != TABLE]
+        tables = tables_beside(self.table)
         tables = [TABLE, *tables] if is_users else tables
         before = {scene.name: scene for scene in earlier}
         for scene in scenes if tables else ():

@@ -23,7 +23,7 @@ _STORAGE_NAME = re.compile(
     r"(part|batch|shard|chunk|folder|images|fold|disk|vol|set)[-_ ]?\d+", re.IGNORECASE
 )
 _MOST_CODED_CLASSES = 4
-_FEWEST_SUBFOLDERS = 3
+_FEWEST_SUBFOLDERS = 2
 _FEWEST_STORAGE_FOLDERS = 5
 """Parts and batches seldom mean anything, so they are groups only where that costs the split little."""
 _ADVICE = "For labels, use one level of class folders, or a table with path, label and group columns."
@@ -240,7 +240,11 @@ def _subfolder_groups(
     def group(name: str, parts: Folder) -> str:
         # A patient may be in two classes or two splits. But every split can have a part_1 of its own.
         is_local = _STORAGE_NAME.fullmatch(parts[-1]) or re.fullmatch(r"\d{1,2}", parts[-1])
-        return "/".join(filter(None, (splits[name] or root_split, *parts))) if is_local else parts[-1]
+        if not is_local:
+            return parts[-1]
+        # Bare numbers count each class's specimens afresh, while a batch is shared by the classes.
+        own_class = classed[name][0] if parts[-1].isdecimal() else None
+        return "/".join(filter(None, (splits[name] or root_split, own_class, *parts)))
 
     groups: dict[str, str] = {}
     too_few = []

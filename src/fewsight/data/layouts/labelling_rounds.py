@@ -10,7 +10,7 @@ from fewsight.core.messages import notify
 from fewsight.data.file_names import as_unicode
 from fewsight.data.findings import Findings
 from fewsight.data.layouts.own_outputs import holds_guesses, is_subset
-from fewsight.data.layouts.walk import children
+from fewsight.data.layouts.walk import children, walk
 from fewsight.data.listing import Listing
 from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
@@ -21,15 +21,22 @@ from fewsight.data.wording import counted, examples
 
 Round: TypeAlias = tuple[str, LabelTable]
 """A file's name, and its table."""
+_FOLDERS_OF_TILE = {"tiles", "journal", "replaced"}
+
+
+def tables_beside(main: Path) -> list[str]:
+    """Name the other tables in the folder of tiles that the table ``main`` lists, at any depth."""
+    subfolders, names = children(main.parent)
+    for subfolder in set(subfolders) - _FOLDERS_OF_TILE:
+        names += [f"{subfolder}/{name}" for name in walk(main.parent / subfolder)[0]]
+    return sorted(name for name in names if name != main.name and is_table_name(Path(name)))
 
 
 def rounds_beside(main: Path, findings: Findings) -> list[Round]:
     """Find the tables that add labels, in a folder whose images are all listed in the table ``main``."""
     rounds = []
-    for name in children(main.parent)[1]:
+    for name in tables_beside(main):
         path = main.parent / name
-        if name == main.name or not is_table_name(path):
-            continue
         try:
             tables = read_tables(path)
         except MachineFault:

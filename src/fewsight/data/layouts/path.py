@@ -12,6 +12,7 @@ from fewsight.data.findings import Findings
 from fewsight.data.layouts.folder import read_folder
 from fewsight.data.layouts.labelling_rounds import apply_rounds, rounds_beside
 from fewsight.data.layouts.table import read_table
+from fewsight.data.layouts.walk import children
 from fewsight.data.listing import Files, Listing
 from fewsight.data.rasters.scenes import TABLE
 from fewsight.data.tables.label_table import is_table_name
@@ -30,6 +31,9 @@ def list_path(path: Path, findings: Findings) -> Listing:
 
 
 def _list_folder(path: Path, findings: Findings) -> Listing:
+    # Output folders among images are passed over, but one that stands alone is what was meant.
+    if children(path) == ([], []) and len(manifests := list(path.glob(f"*/{MANIFEST}"))) == 1:
+        path = manifests[0].parent
     if (path / MANIFEST).exists() and RunFolder.open(path).kind == "tile":
         if not (path / TABLE).exists():
             raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to carry on.")
@@ -49,7 +53,7 @@ def _list_file(path: Path, findings: Findings) -> Listing:
             return Listing(Files(path.parent, [path.name], str(path)), [as_unicode(path.name)])
         if is_archive(path):
             root, skipped, lease = unpack(path)
-            listing = read_folder(root, findings)
+            listing = _list_folder(root, findings)
             return replace(listing, skipped=[*skipped, *listing.skipped], lease=lease)
     raise FewsightError(
         f"{path} is not a kind of file that fewsight reads. Name a folder, an image, a zip or tar archive, "

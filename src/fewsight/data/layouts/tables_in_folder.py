@@ -69,7 +69,10 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
         listing = _apply_users_tables(root, listing, tables.users, findings)
     listing = apply_rounds(listing, [(str(each.name), each.table) for each in tables.rounds], findings)
     for subset in tables.subsets:
-        listing = _fill_gaps(listing, subset, findings)
+        listed = {
+            file for table in (*tables.users, *tables.rounds) if _has_labels(table) for file in table.files
+        }
+        listing = _fill_gaps(listing, subset, listed, findings)
     ours = {*tables.guesses, *(str(subset.name) for subset in tables.subsets)}
     skipped = [
         Skipped(path=skip.path, reason=_OUR_OUTPUT) if skip.path in ours else skip
@@ -280,20 +283,28 @@ def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str])
     return by_table
 
 
-def _fill_gaps(listing: Listing, subset: _Candidate, findings: Findings) -> Listing:
-    """A subset copies what DATA said when it was drawn. So it counts only where nothing else speaks."""
+def _has_labels(candidate: _Candidate) -> bool:
+    return "label" in columns_by_role(candidate.table.titles)
+
+
+def _fill_gaps(listing: Listing, subset: _Candidate, listed: set[str], findings: Findings) -> Listing:
+    """A subset copies what DATA said when it was drawn. So it counts only where nothing else speaks.
+
+    The files that another table has ``listed`` keep an empty label, which the user may have withdrawn.
+    """
     labels = dict(zip(listing.paths, listing.labels or [None] * len(listing.paths), strict=True))
     titles = subset.table.titles
     written = subset.table.column(titles.index("label")) if "label" in titles else []
     adds_labels = any(
-        label and not labels[file]
+        label and not labels[file] and file not in listed
         for path, label in zip(subset.table.paths(), written, strict=False)
         for file in subset.find(path)
     )
     if not adds_labels and ("group" not in titles or findings.subjects):
         return listing
     for file, entry in subset.match(findings).entries.items():
-        labels[file] = labels[file] or entry.label
+        if file not in listed:
+            labels[file] = labels[file] or entry.label
     notify(f"{subset.name} adds what nothing else says of its images.", kind="tables used")
     skipped = [skip for skip in listing.skipped if skip.path != str(subset.name)]
     return replace(listing, labels=list(labels.values()), skipped=skipped)

@@ -111,7 +111,8 @@ def few_label_statistics(pilot: Pilot, winner: Entry) -> tuple[list[ResultRow], 
 
 
 def _cross_validated(pilot: Pilot, winner: Entry, labelled: ImageSet) -> tuple[list[ResultRow], str]:
-    task = Task(labelled.codes(pilot.judge.classes), unit_keys(labelled), pilot.judge.seed)
+    copies = unit_keys(labelled, labelled.copies())
+    task = Task(labelled.codes(pilot.judge.classes), unit_keys(labelled), pilot.judge.seed, copies=copies)
     if (units_per_class(task.labels, task.units) > 1).sum() < 2:
         return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
     test = policy.permutation_test(pilot.situation, len(pilot.entries))
