@@ -23,9 +23,9 @@ USED_THROUGH_OTHERS = {"gdown", "onnx", "onnxruntime", "onnxscript", "tensorboar
 
 
 def names(requirements):
-    """xgboost-cpu is another build of xgboost."""
+    """xgboost-cpu is another build of xgboost, and pydantic-core is the part of pydantic that it pins."""
     found = (re.match(r"[\w-]+", requirement)[0] for requirement in requirements)
-    return {name.lower().replace("_", "-").removesuffix("-cpu") for name in found}
+    return {re.sub("-(cpu|core)$", "", name.lower().replace("_", "-")) for name in found}
 
 
 def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
