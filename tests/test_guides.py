@@ -70,7 +70,7 @@ def test_the_guide_to_a_small_labelled_set(follow):
 
     assert "3 classes of 8. 12 groups" in " ".join(inspected.out.split())
     assert "beats shuffled labels" in " ".join(compared.out.split())
-    _, *rows = openpyxl.load_workbook("labels.xlsx").active.values
+    _, *rows = openpyxl.load_workbook("predictions.xlsx").active.values
     assert [row[:2] for row in rows] == [(f"{name}.png", name) for name in sorted(CLASSES)]
 
 

@@ -8,7 +8,7 @@ from fewsight.data.loading import load_images
 from fewsight.data.near_duplicates import filters, keys, neighbours
 from fewsight.data.near_duplicates.alignment import align
 from fewsight.data.units import units_across
-from tests.pictures import photograph, with_noise
+from tests.pictures import photograph, striped, with_noise
 
 
 def noisy_pairs(count):
@@ -98,3 +98,15 @@ def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, monkeypa
     entry.write_bytes(entry.read_bytes()[:-9])
     assert load_images(tmp_path).copies().tolist() == [0, 1, 2] * 2
     assert len(searches) == 2
+
+
+def smooth_blobs(rng, _):
+    return np.asarray(Image.fromarray(rng.integers(255, size=(4, 4, 3), dtype=np.uint8)).resize((32, 32)))
+
+
+@pytest.mark.parametrize("draw", [smooth_blobs, lambda rng, kind: striped(rng, kind, 32)])
+def test_chance_likeness_in_a_small_set_joins_nothing(draw):
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        images = load_images(np.stack([draw(rng, number % 3) for number in range(27)]))
+        assert len(set(images.copies())) == 27, seed

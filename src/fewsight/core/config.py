@@ -75,7 +75,7 @@ def identity(config: BaseModel, exclude: Iterable[str] = ()) -> dict[str, Any]:
     """Return the settings as JSON values, to be stored or hashed as what a result was made with.
 
     A key marked ``ADDED_LATER`` is left out, at any depth, while it is at its default. So a new setting
-    makes nothing stale. ``pydantic_core.to_json`` of the result gives the bytes of ``model_dump_json``.
+    makes nothing stale. The result, dumped by pydantic, gives the bytes of ``model_dump_json``.
     """
     left_out = _later_keys_at_default(config) | dict.fromkeys(exclude, True)
     return config.model_dump(mode="json", exclude=left_out)

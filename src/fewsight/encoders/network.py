@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import ValidationError
-from pydantic_core import to_json
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from fewsight.core.config import identity
@@ -103,7 +102,8 @@ class NetworkEncoder:
         How images are read is no part of it; the fingerprint of their pixels covers that.
         """
         statistics = self.scaling.model_dump(include={"low", "high", "mean", "std"})
-        digest = hashlib.sha256(to_json(identity(self.backbone.config)) + to_json(statistics))
+        as_json = TypeAdapter(dict).dump_json
+        digest = hashlib.sha256(as_json(identity(self.backbone.config)) + as_json(statistics))
         digest.update("".join(self.backbone.code.values()).encode())
         if self.backbone.version > 1:
             digest.update(f"version {self.backbone.version}".encode())

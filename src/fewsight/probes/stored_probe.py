@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from fewsight.core.threads import ignoring_warnings
 from fewsight.probes.probe_settings import LINEAR_PROBES, ProbeSettings
 from fewsight.probes.row_span import standardisation
 
@@ -66,7 +67,9 @@ def _linear_arrays(probe: str, features: np.ndarray, labels: np.ndarray, c: floa
     mean, scale = standardisation(features)
     exact = {"C": c, "tol": 1e-8, "max_iter": 10_000}
     model = LogisticRegression(**exact) if probe == "logistic" else LinearSVC(dual=False, **exact)
-    model.fit((features - mean) / scale, labels)
+    # Newer releases would have alpha in place of C, and the oldest that we allow has no alpha.
+    with ignoring_warnings(FutureWarning, message=".C. was deprecated"):
+        model.fit((features - mean) / scale, labels)
     weight = model.coef_ / scale
     bias = model.intercept_ - weight @ mean[0]
     if len(weight) == 1:

@@ -67,7 +67,10 @@ def is_tilted(transforms: np.ndarray, least_degrees: float = 1.2) -> np.ndarray:
     (xx, xy), (yx, yy) = np.moveaxis(transforms[:, :2, :2], 0, -1)
     hand = np.sign(xx * yy - xy * yx)
     degrees = np.abs(np.degrees(np.arctan2(hand * yx - xy, hand * xx + yy)))
-    return (degrees > least_degrees) & (degrees < 25)
+    # A turn slants both axes. Stripes can be sheared along themselves at no cost, which slants only one.
+    least, most = np.sort(np.abs([xy, yx]), axis=0)
+    is_shear = (most > 0.04) & (least < most / 7)
+    return (degrees > least_degrees) & (degrees < 25) & ~is_shear
 
 
 def is_turned_in_place(transforms: np.ndarray) -> np.ndarray:

@@ -13,6 +13,9 @@ _FAINTEST_DETAIL = 0.002
 """Detail with less than this share of an image's mean gradient energy may come from compression alone."""
 _EDGE_LEAK = 0.005
 """About this share of a clean edge's energy turns up along the edge, because of the pixel grid."""
+_COLOURFUL = 0.25
+"""The share of an image's variance that lies in the differences between its bands."""
+_LOWEST_COLOUR_CORRELATION = 0.5
 
 
 class Overlay(NamedTuple):
@@ -82,6 +85,28 @@ def detail_agreement(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
     total = weights.sum(axis=(1, 2))
     agreement = (weights * correlation).sum(axis=(1, 2)) / (total + 1e-9)
     return agreement, total / (in_area.sum(axis=(1, 2)) + 1e-9)
+
+
+def colours_disagree(overlay: Overlay) -> np.ndarray:
+    """Return which pairs are both colourful, with colours that vary in unrelated ways.
+
+    A grey or a faded copy has too little colour to disagree.
+    """
+    chromas = []
+    is_colourful = np.ones(len(overlay.first), bool)
+    for images in (overlay.first, overlay.second):
+        centred = images - _mean(images, overlay.inner)
+        chromas.append(centred - centred.mean(axis=1, keepdims=True))
+        is_colourful &= _product(chromas[-1], chromas[-1], overlay) > _COLOURFUL * _product(
+            centred, centred, overlay
+        )
+    first, second = chromas
+    energy = np.sqrt(_product(first, first, overlay) * _product(second, second, overlay))
+    return is_colourful & (_product(first, second, overlay) < _LOWEST_COLOUR_CORRELATION * energy)
+
+
+def _product(first: np.ndarray, second: np.ndarray, overlay: Overlay) -> np.ndarray:
+    return _mean(first * second, overlay.inner).sum(axis=(1, 2, 3))
 
 
 def largest_differences(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from fewsight.data.near_duplicates.search import search
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
 from fewsight.data.store import Shelf
 
-_VERSION = 6
+_VERSION = 7
 """Raise it when the same images would give other families."""
 _FOUND = np.dtype([("digest", "u8"), ("key", "u8"), ("is_indistinct", "?")])
 _remembered: dict[frozenset[int], np.ndarray] = {}

@@ -8,6 +8,7 @@ from fewsight.data.near_duplicates.alignment import align, is_tilted, zooms
 from fewsight.data.near_duplicates.candidates import Candidates, batches
 from fewsight.data.near_duplicates.comparison import (
     Overlay,
+    colours_disagree,
     detail_agreement,
     largest_differences,
     with_equal_highlights,
@@ -106,6 +107,10 @@ def _measured_finely(thumbnails: Thumbnails, matches: np.ndarray, side: int) -> 
         matches["transform"], _ = align(own, other, matches["transform"], steps=3, stride=1 + level // 64)
     overlay = with_equal_highlights(Overlay.of(first, second, matches["transform"]))
     matches["agreement"], matches["coverage"] = detail_agreement(overlay)
+    # Smooth images have so few degrees of freedom that their grey levels can agree by chance.
+    is_other_picture = colours_disagree(overlay)
+    matches["agreement"][is_other_picture] = 0
+    matches["correlation"][is_other_picture] = 0
     holds = may_be_copies(matches)
     if holds.any():
         matches["inner_spot"][holds], matches["spot"][holds] = largest_differences(overlay.subset(holds))

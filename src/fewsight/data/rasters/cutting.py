@@ -1,6 +1,7 @@
 """Cutting one scene into tiles, a window at a time, with a journal to carry on from."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
 from fewsight.core.messages import progress
 from fewsight.data.decoding.picture import full_scale
@@ -19,6 +21,9 @@ from fewsight.data.rasters.scenes import Scene
 from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_image
 
 _BYTES_IN_A_WINDOW = 2**27
+
+_JOURNAL = re.compile(rb"[0-9a-f]*(?:\s*+\[.*+)*+[\s\0]*")
+"""A digest, and then a list for each row of tiles. A kill may have cut the last one off."""
 
 
 class Cut(NamedTuple):
@@ -64,6 +69,8 @@ class Cutter:
         """Cut at each of ``tops`` and ``lefts``, except where the journal has a tile of this very scene."""
         journal = self._journal(scene)
         done = {(cut.top, cut.left): cut for cut in self.recorded(scene) if self._is_whole(cut)}
+        if not done and journal.exists() and not _JOURNAL.fullmatch(journal.read_bytes()):
+            raise FewsightError(f"{journal} has changed since fewsight wrote it. Move or delete it.")
         try:
             journal.parent.mkdir(exist_ok=True)
             with (
