@@ -107,6 +107,7 @@ def test_a_run_belongs_to_its_code_but_a_slip_ties_nothing(cli):
     assert "the code of the method vicreg" in cli(*command).err
 
 
+@pytest.mark.sweep
 def test_workers_load_plugins_and_only_cells_of_edited_code_go_stale(home):
     Path("eps.py").write_text("EPS = 1e-4\n")
     edit("vicreg.py", "1e-4", "EPS")
@@ -158,6 +159,7 @@ def test_a_queued_job_loads_the_code_and_refuses_it_if_edited(home, monkeypatch,
         assert fewsight.study(study, "out", executor="slurm", settings=HEAD).cells[0].status == "done"
 
 
+@pytest.mark.sweep
 def test_two_processes_train_a_plugin_as_one_does(home, monkeypatch):
     from tests.train.test_team import finish, start_two
 

@@ -52,6 +52,7 @@ def test_two_processes_of_four_give_the_gradients_of_one_of_eight(case, both):
     torch.testing.assert_close(one["buffers"], two["buffers"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_under_torchrun_a_run_carries_on_after_one_process_is_killed(class_folders, tmp_path):
     settings = flags(settings_for("simclr", {"backbone.size": 16, "backbone.width": 16, "backbone.depth": 1}))
 
@@ -98,6 +99,7 @@ def test_under_torchrun_a_run_carries_on_after_one_process_is_killed(class_folde
     assert len({(tmp_path / name / "encoder.safetensors").read_bytes() for name in ("broken", "whole")}) == 1
 
 
+@pytest.mark.sweep
 def test_embedding_is_sharded(class_folders, tmp_path):
     processes = start_two(
         "-m", "fewsight", "embed", class_folders, "--encoder", "pixels", "--out", tmp_path / "a.npz"
@@ -108,6 +110,7 @@ def test_embedding_is_sharded(class_folders, tmp_path):
     )
 
 
+@pytest.mark.sweep
 def test_a_callers_own_processes_each_embed_their_own_images():
     script = """
 import numpy as np, torch, fewsight
@@ -119,6 +122,7 @@ print(len(fewsight.embed(images, "pixels").features))
     assert [out.strip() for out, _ in finish(start_two("-c", script))] == ["3", "4"]
 
 
+@pytest.mark.sweep
 def test_an_error_of_the_leader_within_a_step_ends_both(class_folders, tmp_path):
     script = """
 import os, sys, torch

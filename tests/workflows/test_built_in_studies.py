@@ -51,6 +51,7 @@ def test_dino_multi_crop(cells_of):
     assert {(cell["data_seed"], cell["model_seed"]) for cell in cells} == {(42, 0), (43, 1), (44, 2)}
 
 
+@pytest.mark.sweep
 def test_graph_consistency(cells_of):
     cells = cells_of("graph-consistency", ["imagenet-25", "resisc45", "caltech256", "food101"])
     counts = {

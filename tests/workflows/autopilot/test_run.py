@@ -69,7 +69,7 @@ def test_a_tiny_set_keeps_a_frozen_encoder_with_the_statistics_of_compare(
     assert stored(again["out"]) == stored(result["out"])
 
 
-@pytest.mark.parametrize("labels", [450, 30])
+@pytest.mark.parametrize("labels", [450, pytest.param(30, marks=pytest.mark.sweep)])
 def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels, models, hurried, tmp_path):
     pixels, names = stripes(1000 if labels == 30 else labels)
     options = {
@@ -160,6 +160,7 @@ def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, mo
     ) and "uses no outside" in result.report.read_text()
 
 
+@pytest.mark.sweep
 def test_weights_that_fail_to_load_do_not_end_the_run(class_folders, models, tmp_path):
     broken = shutil.copytree(models[0], tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut off")
@@ -198,6 +199,7 @@ def test_a_mistake_exits_2_and_writes_nothing(extra, message, cli, tmp_path):
     assert refused.code == 2 and message in refused.err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.sweep
 def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
     result = fewsight.run(stripes(600), tmp_path / "a", budget="2steps", settings=CONV | {"method": "byol"})
     assert (result.method, len(result.candidates)) == ("byol", 1)
@@ -212,6 +214,7 @@ def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
         )
 
 
+@pytest.mark.sweep
 def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models, tmp_path, monkeypatch):
     monkeypatch.setattr("fewsight.workflows.run.hold_out", lambda labels, *_: np.zeros(len(labels), bool))
     result = fewsight.run(stripes(600), tmp_path, encoder=models[0], budget="2steps")
@@ -220,7 +223,11 @@ def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models
 
 
 @pytest.mark.parametrize(
-    ("pool_bands", "labelled_bands", "is_released"), [(1, 1, True), (1, 3, False), (3, 1, False)]
+    ("pool_bands", "labelled_bands", "is_released"),
+    [
+        (1, 3, False),
+        *(pytest.param(*case, marks=pytest.mark.sweep) for case in [(1, 1, True), (3, 1, False)]),
+    ],
 )
 def test_deep_grey_and_colour_images_mix(
     pool_bands, labelled_bands, is_released, models, tmp_path, monkeypatch
@@ -234,6 +241,7 @@ def test_deep_grey_and_colour_images_mix(
     assert result.method == "supervised" and len(fewsight.predict(tmp_path, pixels[:2]).predictions) == 2
 
 
+@pytest.mark.sweep
 def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path, monkeypatch):
     step = Trainer.step
     monkeypatch.setattr(
