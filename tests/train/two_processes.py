@@ -1,6 +1,7 @@
 """Run by each process of test_team.py: two steps of every method, with what they leave saved."""
 
 import sys
+from pathlib import Path
 
 import torch
 
@@ -59,3 +60,5 @@ def outcomes():
 
 if __name__ == "__main__":
     as_a_team(CPU, lambda: torch.save(outcomes(), sys.argv[1]), training_of)
+    # Only Linux lists them. Any that is left may abort the process as it exits.
+    assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -72,6 +73,9 @@ def assembled(device: torch.device) -> Iterator[bool]:
         raise FewsightError("Several processes cannot share an Apple GPU. Use one process, or --device cpu.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # PyTorch imports this later anyway, and its default arguments would then keep the group alive. The
+    # group's threads would outlive the interpreter, which now and then aborts the process as it exits.
+    import_module("torch.distributed.nn.functional")
     distributed.init_process_group("gloo", timeout=_PATIENCE)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
     ignores_ctrl_c = team_rank() > 0 and threading.current_thread() is threading.main_thread()
