@@ -47,6 +47,7 @@ def main() -> None:
 
 def _satellite_sample() -> Path:
     table = RESULTS / "eurosat-sample.csv"
+    table.unlink(missing_ok=True)
     write_csv(
         table, ["path"], ([str(path)] for path in sorted((data_root() / "eurosat/test").glob("*/*"))[::100])
     )

@@ -40,6 +40,12 @@ def as_gdal_reads(path):
         values = stored / (1 if stored.dtype.kind == "f" else 2**bits - 1)
         if bits > 8 and raster.nodata is not None:
             values[stored == stored.dtype.type(raster.nodata)] = np.nan
+        if bits == 8 and path.parent.name == "geotiff":
+            colour = values[..., :-1] if kinds[-1] == "alpha" else values
+            return np.where(raster.dataset_mask()[..., None] == 0, np.nan, colour)
+    if path.name == "icc_profile_big.jpg":
+        profiles = Image.open(path).info["icc_profile"], imagecodecs.cms_profile("srgb")
+        return imagecodecs.cms_transform(np.ascontiguousarray(stored), *profiles, colorspace="rgb") / 255
     if kinds[-1] == "alpha":
         values, alpha = values[..., :-1], values[..., -1:]
         if path.name == "RGBA.uint16.tif":
@@ -57,14 +63,19 @@ def test_every_ordinary_file_equals_an_independent_decoder_or_has_a_true_reason(
         path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()
     }
     assert f"{Image.open(root / 'tiff/multipage.tiff').n_frames} pages" in skipped.pop("tiff/multipage.tiff")
+    measurements = ["geotiff/float_nan.tif", "geotiff/float_raster_with_nodata.tif"]
+    assert all("on another scale" in skipped.pop(name) for name in measurements)
     assert all("LICENSE" in path for path in skipped)
     wrong = {}
-    for index, name in enumerate(images.paths):
-        ours, theirs = images.read(index), as_gdal_reads(root / name)
+    for name in (*images.paths, *measurements):
+        # Each is read alone, as a set brings its images to one scale.
+        alone = load_images(root / name)
+        ours = alone.read(0) / (255 if alone.dtype == np.uint8 else 1)
+        theirs = as_gdal_reads(root / name)
         error = np.abs(np.nan_to_num(ours, nan=-9) - np.nan_to_num(theirs, nan=-9))
         # JPEG decoders differ in how they upsample colour; the rest may differ only in rounding.
         lossy = name.endswith((".jpg", "cogeo.tif", "goes.tif", "_jpeg.tif"))
-        level = 1 / 255 if images.depths[index] == 0 else 1 / 65535
+        level = 1 / 255 if alone.depths[0] == 0 else 1 / 65535
         if error.mean() > 2 * level if lossy else error.max() > 1.001 * level:
             wrong[name] = error.mean(), error.max()
     assert wrong == {}

@@ -87,6 +87,7 @@ def scaling_page(_, out):
     planned, settings = "unique=1M,exposures=50M,vendi=60", {"bootstrap": 20, "starts": 2}
     result = fewsight.scaling(table, "additive", predict=planned, out=out, settings=settings)
     # A table of numbers brings no text of its own to the page.
+    (out / "results.json").unlink()
     write_record(out / "results.json", result.model_copy(update={"notices": [MARKUP]}))
     return fewsight.report(out).report
 
