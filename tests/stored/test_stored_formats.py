@@ -115,6 +115,14 @@ def test_a_new_setting_at_its_default_makes_no_other_run(expected, monkeypatch, 
         getattr(fewsight, command)("images", out=command, settings={"novel": 2}, **options)
 
 
+@pytest.mark.parametrize("name", ["encoder.safetensors", "classifier.safetensors"])
+def test_a_repeat_makes_a_lost_model_file_again(expected, name):
+    Path("run", name).unlink()
+    fewsight.run("images", "run", **expected["run"])
+    labels = [label for label, _ in expected["predictions"]["run"]]
+    assert [each.label for each in fewsight.predict("run", "images").predictions] == labels
+
+
 def test_a_subset_and_tiles_are_data(expected):
     assert (fewsight.inspect("subset.csv").images, fewsight.inspect("tiles").images) == (9, 4)
     assert len(fewsight.predict("run", "tiles", map="map.tif").maps) == 1

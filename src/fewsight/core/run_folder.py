@@ -45,7 +45,6 @@ _MODEL_FILES = (
     "classifier.safetensors",
     "chosen_encoder.json",
     "ground.json",
-    "ground.json",
 )
 RESULT = "result.json"
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -112,9 +111,11 @@ class RunFolder:
     def _lost_model_files(self) -> list[Path]:
         ledger = Ledger.inside(self.path)
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
+        # A folder of format 1 has no ledger to say what it held.
         if (self.path / RESULT).exists():
-            # A folder of format 1 has no ledger to say what it held.
             expected += ["encoder.safetensors", "seen.safetensors"]
+            if any(self.path.glob("classifier.*")):
+                expected += ["classifier.json", "classifier.safetensors"]
         return [self.path / name for name in expected if not (self.path / name).exists()]
 
     def _check_unchanged(self, file: Path) -> None:
