@@ -82,15 +82,14 @@ class RunFolder:
 
     def check_model_files(self) -> None:
         """Refuse a model whose files, or whose scores, are not those that were written here together."""
-        for name in (*_MODEL_FILES, RESULT):
-            self._check_unchanged(self.path / name)
+        lost = self._check_and_list_lost_files()
         if self.format > 1 and not (self.path / FOLDER_LEDGER).exists():
             notify(
                 f"{self.path} has lost its {FOLDER_LEDGER}, so it cannot be checked that its files belong "
                 "together. Copy that file too.",
                 kind="a model's files could not be checked",
             )
-        if lost := self._lost_model_files():
+        if lost:
             raise FewsightError(
                 f"{lost[0]} is missing. Restore it, or repeat the command that made the folder, which "
                 "makes it again."
@@ -100,16 +99,19 @@ class RunFolder:
         """Tell whether a training has ended and its model is whole. If not, it can be resumed to its end."""
         if not (self.path / RESULT).exists():
             return False
-        for name in (*_MODEL_FILES, RESULT):
-            self._check_unchanged(self.path / name)
-        if lost := self._lost_model_files():
+        lost = self._check_and_list_lost_files()
+        if lost:
             say(f"{lost[0]} is missing, so the model is made and scored again.")
             # Until then, the old scores must not stand beside new weights.
             (self.path / RESULT).unlink()
         return not lost
 
-    def _lost_model_files(self) -> list[Path]:
+    def _check_and_list_lost_files(self) -> list[Path]:
+        """Refuse any file of the model that has changed, and give those that are missing."""
         ledger = Ledger.inside(self.path)
+        check_stays_inside(ledger.file, self.path)
+        for name in (*_MODEL_FILES, RESULT):
+            self._check_unchanged(self.path / name, ledger)
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
         # A folder of format 1 has no ledger to say what it held.
         if (self.path / RESULT).exists():
@@ -118,10 +120,8 @@ class RunFolder:
                 expected += ["classifier.json", "classifier.safetensors"]
         return [self.path / name for name in expected if not (self.path / name).exists()]
 
-    def _check_unchanged(self, file: Path) -> None:
-        ledger = Ledger.inside(self.path)
-        for path in (file, ledger.file):
-            check_stays_inside(path, self.path)
+    def _check_unchanged(self, file: Path, ledger: Ledger) -> None:
+        check_stays_inside(file, self.path)
         versions = ledger.versions(file)
         must_be_listed = self.format > 1 and ledger.file.exists()
         if file.exists() and (versions or must_be_listed) and file_hash(file) not in versions:
