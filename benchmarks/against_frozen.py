@@ -18,12 +18,12 @@ from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_i
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
-from fewsight.data.ranking import unit_keys
-from fewsight.data.scaling import PixelScaling
-from fewsight.encoders.pretrained import load_pretrained
-from fewsight.probes.linear import fit_linear
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.splits import unit_keys
+from fewsight.encoders.hub.pretrained import load_pretrained
+from fewsight.evaluation.splitting import split_data
+from fewsight.heads.linear import fit_linear
 from fewsight.stats.intervals import accuracy_interval, paired_difference
-from fewsight.workflows.splitting import split_data
 
 
 def data_for(name: str, scratch: Path) -> Path:

@@ -25,15 +25,15 @@ from lightly.transforms import SimCLRTransform
 
 from benchmarks.autopilot import knn_with_every_label, write_pool
 from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_interval
-from fewsight.core.allocator import keep_freed_memory
 from fewsight.core.devices import has_fast_bf16
-from fewsight.data.image_set import ImageSet
+from fewsight.core.memory import keep_freed_memory
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import IMAGENET, NetworkEncoder
+from fewsight.heads.knn import knn_scores
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
-from fewsight.probes.knn import knn_scores
 from fewsight.stats.intervals import accuracy_interval
 
 RATES, SEARCH_SECONDS, PEER_SECONDS, OUR_SECONDS = (0.06, 0.3, 1.0), 25, 600, 180

@@ -18,14 +18,14 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
-from fewsight.data.feature_set import read_features, write_features
+from fewsight.core.threads import worker_count
+from fewsight.data.feature_dataset import read_features, write_features
+from fewsight.data.folds import folds_of
 from fewsight.data.loading import load_images
-from fewsight.probes.cross_validation import CrossValidation, Representation
-from fewsight.probes.folds import folds_of
-from fewsight.probes.probe_settings import ProbeSettings
-from fewsight.probes.task import Task
-from fewsight.probes.workers import worker_count
-from fewsight.workflows.compare_encoders import PAPER_ENCODERS, EncoderLoader
+from fewsight.evaluation.cross_validation import CrossValidation, Representation
+from fewsight.evaluation.task import Task
+from fewsight.heads.settings import ProbeSettings
+from fewsight.workflows.compare.encoders import PAPER_ENCODERS, EncoderLoader
 
 PERMUTATIONS, SAMPLED = 1000, 40
 FEATURES = RESULTS / "gems37-vit.npz"

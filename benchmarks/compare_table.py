@@ -7,12 +7,11 @@ from pathlib import Path
 
 from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
 from fewsight.core.csv_text import write_csv
-from fewsight.probes.probe_settings import PROBES
-from fewsight.reporting.compare_record import CompareResult
-from fewsight.reporting.compare_tables import probe_caption, probe_table
-from fewsight.reporting.sensitivity_record import SensitivityResult
-from fewsight.reporting.sensitivity_tables import edit_table, edits_of
+from fewsight.heads.settings import PROBES
 from fewsight.reporting.terminal import show_table
+from fewsight.workflows.compare.result import CompareResult
+from fewsight.workflows.compare.summary import probe_caption, probe_table
+from fewsight.workflows.sensitivity.result import SensitivityResult, edit_table, edits_of
 
 
 def main() -> None:

@@ -19,10 +19,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.harness import Ledger
-from fewsight.probes.comparison import Comparison, pick_winner
-from fewsight.probes.cross_validation import Representation
-from fewsight.probes.folds import Scheme
-from fewsight.probes.task import Task
+from fewsight.data.folds import Scheme
+from fewsight.evaluation.comparison import Comparison, pick_winner
+from fewsight.evaluation.cross_validation import Representation
+from fewsight.evaluation.task import Task
 from fewsight.stats.score_intervals import Gap
 
 NULL_SETS, POWER_SETS, COVERAGE_SETS = 500, 100, 200

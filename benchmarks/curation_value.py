@@ -1,6 +1,6 @@
 """Does a curated subset train a better encoder than a random one, at equal exposures?
 
-The pool is ``eurosat-long-tailed`` of ``fewsight.data.suites.made``.
+The pool is ``eurosat-long-tailed`` of ``fewsight.workflows.study.stand_ins``.
 Encoders are scored by kNN on ``eurosat/test``, with every training label.
 """
 
@@ -14,9 +14,9 @@ import numpy as np
 import fewsight
 from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
-from fewsight.data.suites.made import made_folder
 from fewsight.stats.means import mean_interval
-from fewsight.workflows.autopilot.thinning import thinned
+from fewsight.workflows.run.deduplication import thinned
+from fewsight.workflows.study.stand_ins import made_folder
 
 SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50
 
@@ -53,8 +53,8 @@ def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
 
 def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
     """A linear probe on the default encoder's features of the images that were chosen for labelling."""
-    from fewsight.probes.linear import fit_linear
-    from fewsight.workflows.pool_features import pool_features
+    from fewsight.curation.features import pool_features
+    from fewsight.heads.linear import fit_linear
 
     images, test = load_images(pool), load_images(data_root() / "eurosat" / "test")
     bare = load_images([images.file(row) for row in range(len(images))])

@@ -24,7 +24,7 @@ import psutil
 from benchmarks.harness import Ledger, data_root
 from fewsight.data.checks import check
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 
 COUNTS = (10_000, 100_000)
 

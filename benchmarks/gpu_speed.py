@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_speed [DEVICE [BATCH [STEPS]]]
 
 It needs only the repository: the images are noise, whose values do not change the time. Each setting gets
-a process and 100 seconds, compiling included, so this and ``pytest tests/train/test_devices.py`` fit in
+a process and 100 seconds, compiling included, so this and ``pytest tests/training/test_devices.py`` fit in
 eight minutes.
 """
 
@@ -21,9 +21,9 @@ import torch
 from benchmarks.harness import Ledger, verdict
 from fewsight.core.devices import resolve_device
 from fewsight.data.loading import load_images
-from fewsight.train.loop import METRICS
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.training import Training
+from fewsight.training.loop import METRICS
+from fewsight.training.recipe import Request
+from fewsight.training.setup import Training
 
 SECONDS_EACH, TARGET_ON_AN_H100 = 100, 10_000
 

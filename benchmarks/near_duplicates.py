@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks.harness import RESULTS, Ledger, data_root, verdict
 from benchmarks.planted_copies import EDITS
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.loading import load_images
 
 SETS = {

@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
-from fewsight.train.pacing import trial_timeline
-from fewsight.train.step import Trainer
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.training import Training
+from fewsight.training.pacing import trial_timeline
+from fewsight.training.recipe import Request
+from fewsight.training.setup import Training
+from fewsight.training.step import Trainer
 
 BATCH, TURNS, TARGET = 32, 5, 0.15
 

@@ -18,9 +18,9 @@ import torch
 from benchmarks.data_scale import link_images, watch
 from benchmarks.harness import Ledger, verdict
 from fewsight.data.loading import load_images
-from fewsight.train.pacing import trial_timeline
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.training import Training
+from fewsight.training.pacing import trial_timeline
+from fewsight.training.recipe import Request
+from fewsight.training.setup import Training
 
 COUNTS, TURNS, WARM_UP, STEPS = (5_000, 50_000), 3, 20, 300
 

@@ -13,13 +13,13 @@ from fewsight import extend
 from fewsight.cli.app import app
 from fewsight.core.config import setting_names
 from fewsight.core.recipe_files import built_in_recipes
-from fewsight.core.study_record import LEADING, TRAILING, FigureSpec
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.methods.registry import METHODS, method_names
-from fewsight.studies.spec import CellOptions, Evaluation, Experiment, SlurmConfig
-from fewsight.workflows.compare_settings import CompareSettings
-from fewsight.workflows.recipe import recipe_type
-from fewsight.workflows.sensitivity import SensitivitySettings
+from fewsight.training.recipe import recipe_type
+from fewsight.workflows.compare.settings import CompareSettings
+from fewsight.workflows.sensitivity.api import SensitivitySettings
+from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
+from fewsight.workflows.study.spec import CellOptions, Evaluation, Experiment, SlurmConfig
 
 PINNED = Path(__file__).with_suffix(".txt")
 REQUIRED = " is required"

@@ -6,7 +6,7 @@ import pytest
 from fewsight.core.config import setting_names
 from fewsight.core.recipe_files import built_in_recipes
 from fewsight.methods.registry import method_names
-from fewsight.workflows.recipe import recipe_type
+from fewsight.training.recipe import recipe_type
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

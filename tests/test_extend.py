@@ -15,10 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import fewsight
 from fewsight import FewsightError, extend
 from fewsight.core import plugins
-from fewsight.core.study_record import read_study_rows
 from fewsight.methods.registry import METHODS
-from fewsight.workflows.recipe import Request, plugin_versions
-from fewsight.workflows.training import Training
+from fewsight.training.recipe import Request, plugin_versions
+from fewsight.training.setup import Training
+from fewsight.workflows.study.result import read_study_rows
 from tests.pictures import write_class_folders
 from tests.studies import write_study
 from tests.tiny import CLASSES, CONV, VIT, flags, make_images
@@ -149,8 +149,8 @@ def test_a_queued_job_loads_the_code_and_refuses_it_if_edited(home, monkeypatch,
             pickle.loads(stored)(key)
             ended(key, "")
 
-    monkeypatch.setattr("fewsight.workflows.study.check_slurm", lambda: None)
-    monkeypatch.setattr("fewsight.workflows.studying.dispatching.run_on_slurm", queue)
+    monkeypatch.setattr("fewsight.workflows.study.api.check_slurm", lambda: None)
+    monkeypatch.setattr("fewsight.workflows.study.execute.dispatching.run_on_slurm", queue)
     study = write_study(home, 'plugins = "vicreg.py"\nmethod = "vicreg"\nseeds = [0]\n')
     if is_edited:
         with pytest.raises(FewsightError, match="changed since this cell was planned"):
@@ -161,7 +161,7 @@ def test_a_queued_job_loads_the_code_and_refuses_it_if_edited(home, monkeypatch,
 
 @pytest.mark.sweep
 def test_two_processes_train_a_plugin_as_one_does(home, monkeypatch):
-    from tests.train.test_team import finish, start_two
+    from tests.training.test_distributed import finish, start_two
 
     settings = TINY | HEAD | {"views.cutout.probability": 0.5, "optim.name": "sgd"}
     monkeypatch.setenv("FEWSIGHT_PLUGINS", os.pathsep.join(str(home / n) for n in ("vicreg.py", "cutout.py")))

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import BackboneConfig
-from fewsight.train.batches import BatchFeed
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.training import Training
+from fewsight.training.batches import BatchFeed
+from fewsight.training.recipe import Request
+from fewsight.training.setup import Training
 from tests.pictures import striped
 
 VIT = {"backbone.size": 16, "backbone.patch": 4, "backbone.width": 16, "backbone.depth": 2}

@@ -14,9 +14,9 @@ import psutil
 import torch
 
 from benchmarks.speed.works import WORKS
-from fewsight.core.allocator import keep_freed_memory
 from fewsight.core.devices import has_fast_bf16
-from fewsight.nn.matmul import linear
+from fewsight.core.memory import keep_freed_memory
+from fewsight.nn.ops.matmul import linear
 
 
 class Side:

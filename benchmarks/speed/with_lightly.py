@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.nn.build import build_backbone
-from fewsight.workflows.recipe import Recipe
+from fewsight.training.recipe import Recipe
 
 
 def _backbone(recipe: Recipe, drop_path: float = 0.0) -> nn.Module:

@@ -14,13 +14,13 @@ import fewsight
 from benchmarks.harness import data_root
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
+from fewsight.heads.knn import knn_scores
+from fewsight.heads.sgd_linear import sgd_linear_logits
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
-from fewsight.probes.knn import knn_scores
-from fewsight.probes.sgd_linear import sgd_linear_logits
-from fewsight.workflows.recipe import Recipe, Request
-from fewsight.workflows.training import Training
+from fewsight.training.recipe import Recipe, Request
+from fewsight.training.setup import Training
 
 CPU = torch.device("cpu")
 QUICKEST = "bf16" if has_fast_bf16(CPU) else "fp32"

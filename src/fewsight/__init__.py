@@ -12,32 +12,32 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from fewsight.core.errors import FewsightError
     from fewsight.core.results import Difference, ResultRow, ScoredResult
-    from fewsight.core.run_result import RunResult
-    from fewsight.core.study_record import StudyResult
-    from fewsight.core.training_result import TrainingResult
-    from fewsight.reporting.compare_record import CompareResult
-    from fewsight.reporting.curation_record import CurateResult
-    from fewsight.reporting.scaling_record import ScalingResult
-    from fewsight.reporting.sensitivity_record import SensitivityResult
     from fewsight.workflows.cache import cache
-    from fewsight.workflows.compare import compare
+    from fewsight.workflows.compare.api import compare
+    from fewsight.workflows.compare.result import CompareResult
     from fewsight.workflows.cost import cost
-    from fewsight.workflows.curate import curate
+    from fewsight.workflows.curate.api import curate
+    from fewsight.workflows.curate.result import CurateResult
     from fewsight.workflows.demo import demo
     from fewsight.workflows.diversity import Diversity, diversity
     from fewsight.workflows.embed import embed
     from fewsight.workflows.evaluate import evaluate
-    from fewsight.workflows.export import export
-    from fewsight.workflows.inspect import InspectResult, inspect
-    from fewsight.workflows.predict import PredictResult, predict
-    from fewsight.workflows.pretrain import pretrain
+    from fewsight.workflows.export.api import export
+    from fewsight.workflows.inspect.api import InspectResult, inspect
+    from fewsight.workflows.predict.api import PredictResult, predict
+    from fewsight.workflows.pretrain.api import pretrain
+    from fewsight.workflows.pretrain.result import TrainingResult
     from fewsight.workflows.report import report
-    from fewsight.workflows.run import run
-    from fewsight.workflows.scaling import scaling
-    from fewsight.workflows.sensitivity import sensitivity
+    from fewsight.workflows.run.api import run
+    from fewsight.workflows.run.result import RunResult
+    from fewsight.workflows.scaling.api import scaling
+    from fewsight.workflows.scaling.result import ScalingResult
+    from fewsight.workflows.sensitivity.api import sensitivity
+    from fewsight.workflows.sensitivity.result import SensitivityResult
     from fewsight.workflows.sklearn_encoder import SklearnEncoder
-    from fewsight.workflows.study import study
-    from fewsight.workflows.tile import TileResult, tile
+    from fewsight.workflows.study.api import study
+    from fewsight.workflows.study.result import StudyResult
+    from fewsight.workflows.tile.api import TileResult, tile
     from fewsight.workflows.torch_encoder import TorchEncoder
 
 _HOMES = {
@@ -45,34 +45,34 @@ _HOMES = {
     "ResultRow": "core.results",
     "Difference": "core.results",
     "ScoredResult": "core.results",
-    "TrainingResult": "core.training_result",
-    "RunResult": "core.run_result",
-    "CompareResult": "reporting.compare_record",
-    "SensitivityResult": "reporting.sensitivity_record",
-    "InspectResult": "workflows.inspect",
-    "PredictResult": "workflows.predict",
-    "run": "workflows.run",
+    "TrainingResult": "workflows.pretrain.result",
+    "RunResult": "workflows.run.result",
+    "CompareResult": "workflows.compare.result",
+    "SensitivityResult": "workflows.sensitivity.result",
+    "InspectResult": "workflows.inspect.api",
+    "PredictResult": "workflows.predict.api",
+    "run": "workflows.run.api",
     "demo": "workflows.demo",
-    "inspect": "workflows.inspect",
-    "pretrain": "workflows.pretrain",
+    "inspect": "workflows.inspect.api",
+    "pretrain": "workflows.pretrain.api",
     "embed": "workflows.embed",
     "evaluate": "workflows.evaluate",
-    "compare": "workflows.compare",
-    "sensitivity": "workflows.sensitivity",
-    "predict": "workflows.predict",
-    "export": "workflows.export",
+    "compare": "workflows.compare.api",
+    "sensitivity": "workflows.sensitivity.api",
+    "predict": "workflows.predict.api",
+    "export": "workflows.export.api",
     "report": "workflows.report",
     "cost": "workflows.cost",
-    "study": "workflows.study",
-    "StudyResult": "core.study_record",
-    "tile": "workflows.tile",
-    "curate": "workflows.curate",
+    "study": "workflows.study.api",
+    "StudyResult": "workflows.study.result",
+    "tile": "workflows.tile.api",
+    "curate": "workflows.curate.api",
     "diversity": "workflows.diversity",
-    "scaling": "workflows.scaling",
-    "TileResult": "workflows.tile",
-    "CurateResult": "reporting.curation_record",
+    "scaling": "workflows.scaling.api",
+    "TileResult": "workflows.tile.api",
+    "CurateResult": "workflows.curate.result",
     "Diversity": "workflows.diversity",
-    "ScalingResult": "reporting.scaling_record",
+    "ScalingResult": "workflows.scaling.result",
     "cache": "workflows.cache",
     "SklearnEncoder": "workflows.sklearn_encoder",
     "TorchEncoder": "workflows.torch_encoder",

@@ -9,16 +9,16 @@ from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.timeline import Clock
-from fewsight.data.views import ViewsConfig
-from fewsight.data.views_plugins import VIEW_CHANGES, ViewChange
+from fewsight.data.transforms.plugins import VIEW_CHANGES, ViewChange
+from fewsight.data.transforms.views import ViewsConfig
 from fewsight.methods.base import Batch, Method, Setup
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.methods.registry import METHODS
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, BackboneConfig, Network
 from fewsight.nn.global_batch import gathered
-from fewsight.nn.heads import mlp
-from fewsight.studies.spec import CellOptions, Experiment, Study
-from fewsight.workflows.recipe import Recipe
+from fewsight.nn.projectors import mlp
+from fewsight.training.recipe import Recipe
+from fewsight.workflows.study.spec import CellOptions, Experiment, Study
 
 __all__ = [
     "Batch",

@@ -14,7 +14,7 @@ from tests.pictures import write_class_folders
 from tests.pretend_device import PretendDevice, is_on_device, pretend_device
 from tests.studies import write_study
 from tests.tiny import VIT, settings_for
-from tests.train.test_loss_curves import MULTI_CROP
+from tests.training.test_loss_curves import MULTI_CROP
 
 MEMORY_ERRORS = {
     "cuda": torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
@@ -120,9 +120,9 @@ print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def test_a_compiled_run_gets_pieces_of_one_size(monkeypatch):
-    from fewsight.workflows.recipe import Request
-    from fewsight.workflows.resolving import resolve
-    from fewsight.workflows.sizing import DataFacts
+    from fewsight.training.defaults import DataFacts
+    from fewsight.training.recipe import Request
+    from fewsight.training.resolving import resolve
 
     settings = {"speed.compile": "on", "optim.precision": "bf16"}
     request = Request.read(recipe="dino-imagenet", overrides=settings)
@@ -224,7 +224,7 @@ def test_a_slurm_job_ends_when_one_of_its_tasks_dies(images, tmp_path, monkeypat
     import submitit
 
     monkeypatch.setattr("shutil.which", lambda name: name)
-    monkeypatch.setattr("fewsight.studies.slurm._queued", set)
+    monkeypatch.setattr("fewsight.workflows.study.execute.slurm._queued", set)
     scripts = []
 
     def refuse(executor, jobs):

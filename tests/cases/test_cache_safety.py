@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import fewsight
-from fewsight.data import archives, listing
+from fewsight.data.io import archives, listing
 from fewsight.data.loading import load_images
 from tests.data.samples import write_images
 

@@ -103,7 +103,7 @@ def test_a_fingerprint_ignores_a_new_setting_at_its_default_and_follows_the_vers
 def test_a_released_model_halves_its_batch_too(class_folders, monkeypatch, tmp_path):
     import timm
 
-    from fewsight.encoders.pretrained_timm import TimmBackbone
+    from fewsight.encoders.hub.timm import TimmBackbone
 
     timm.models._hub.save_for_hf(
         timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True

@@ -7,16 +7,16 @@ import pytest
 from pydantic_core import to_json
 
 from fewsight.core.config import ADDED_LATER, Config, identity
-from fewsight.data.views import View
+from fewsight.data.transforms.views import View
+from fewsight.heads.settings import ProbeSettings
 from fewsight.methods.dino import Dino
 from fewsight.methods.registry import METHODS
-from fewsight.methods.regularisers.sgc import Sgc
+from fewsight.methods.sgc import Sgc
 from fewsight.nn.backbone import BUILT_IN_KINDS, BackboneConfig
 from fewsight.nn.build import backbone_type
 from fewsight.nn.conv import ConvNet
-from fewsight.probes.probe_settings import ProbeSettings
-from fewsight.studies.spec import CellOptions
-from fewsight.workflows.recipe import Request, raised_versions, recipe_type
+from fewsight.training.recipe import Request, raised_versions, recipe_type
+from fewsight.workflows.study.spec import CellOptions
 
 
 class Inner(Config):

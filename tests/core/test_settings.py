@@ -8,7 +8,7 @@ from fewsight.core.command_line import command_line
 from fewsight.core.config import build_config, parse_overrides, setting_names
 from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import read_recipe
-from fewsight.workflows.recipe import recipe_type
+from fewsight.training.recipe import recipe_type
 
 RECIPE = recipe_type("dino")
 TEXT = '# größer\nbudget = "5m"\n\n[optim]\nlr = 0.01\n'

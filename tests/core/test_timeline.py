@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewsight.core.timeline import Timeline
-from fewsight.train.optimiser import OptimConfig
+from fewsight.training.optimiser import OptimConfig
 
 
 def rates(timeline, **settings):

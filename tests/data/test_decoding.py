@@ -16,7 +16,7 @@ from fewsight.data.decoding.files import read_file
 from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from tests.data.samples import load, noise, reasons, unit_pixels, write_images
 
 RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)

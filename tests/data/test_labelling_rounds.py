@@ -7,7 +7,7 @@ from PIL import Image
 import fewsight
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
-from fewsight.workflows.curation_exhibits import brightened
+from fewsight.workflows.curate.report import brightened
 from tests.data.samples import by_path, load, noise, write_images
 
 HEADER = "path,label,group,note\n"

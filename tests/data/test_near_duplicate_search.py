@@ -3,11 +3,11 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from fewsight.data.catalogue import joined_by
+from fewsight.data.dataset import joined_by
+from fewsight.data.grouping import units_across
 from fewsight.data.loading import load_images
 from fewsight.data.near_duplicates import filters, keys, neighbours
 from fewsight.data.near_duplicates.alignment import align
-from fewsight.data.units import units_across
 from tests.pictures import photograph, striped, with_noise
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from fewsight.data import parallel
+from fewsight.data.io import parallel
 
 
 @pytest.fixture(autouse=True)

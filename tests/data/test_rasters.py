@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from fewsight.data.rasters import tiff_windows
 from fewsight.data.rasters.georeference import Georeference
-from fewsight.data.rasters.grid import even_borders, fixed_borders, tile_starts
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import Scene
-from fewsight.data.rasters.sites import divide_sites, find_sites
 from fewsight.data.rasters.writing import write_image
+from fewsight.workflows.tile.grid import even_borders, fixed_borders, tile_starts
+from fewsight.workflows.tile.sites import divide_sites, find_sites
 
 LAYOUTS = [
     {"tile": (16, 32), "compression": "zlib", "predictor": True},

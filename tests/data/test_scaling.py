@@ -7,7 +7,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
 from fewsight.data.bands import parse_bands, preview, to_rgb8
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from tests.data.samples import load, noise
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fewsight.core.errors import FewsightError
-from fewsight.data import listing, store, survey
+from fewsight.data.io import listing, store, survey
 from fewsight.data.loading import concatenate, load_images
 from tests.data.samples import noise, pixels_of, write_images
 

@@ -11,9 +11,8 @@ from scipy import stats
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as oracle
 
-from fewsight.data import views_colour as colour
-from fewsight.data import views_geometry as geometry
-from fewsight.data.views import ViewsConfig, _recoloured, draw_boxes, draw_jitter
+from fewsight.data.transforms import colour, geometry
+from fewsight.data.transforms.views import ViewsConfig, _recoloured, draw_boxes, draw_jitter
 
 PLAIN = ViewsConfig(
     global_area=(1, 1), aspect=(1, 1), flip=0, jitter=0, grey=0, blur=(0, 0, 0), solarise=(0, 0, 0)

@@ -4,7 +4,7 @@ import pytest
 from fewsight.data.loading import load_images
 from fewsight.encoders.classical import describe
 from fewsight.encoders.gaussian import GaussianEncoder
-from fewsight.probes.reference_distances import with_reference_distances
+from fewsight.encoders.reference_distances import with_reference_distances
 
 
 def test_stripes_have_the_statistics_worked_out_by_hand():

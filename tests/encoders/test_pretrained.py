@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from fewsight import FewsightError
 from fewsight.core.messages import collect_notices
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
-from fewsight.encoders import pretrained_source
-from fewsight.encoders.pretrained import load_pretrained
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.hub import source
+from fewsight.encoders.hub.pretrained import load_pretrained
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 VIT = TINY | {"image_size": 32, "patch_size": 8}
@@ -235,7 +235,7 @@ def test_the_hubs_refusals_are_explained(kind, message, images, monkeypatch):
     def refuse(*_):
         raise kind.__new__(kind)
 
-    monkeypatch.setattr(pretrained_source, "hf_hub_download", refuse)
+    monkeypatch.setattr(source, "hf_hub_download", refuse)
     with pytest.raises(FewsightError, match=message):
         load("someone/model", images)
 

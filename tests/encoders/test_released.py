@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from fewsight import FewsightError, embed
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
-from fewsight.encoders.pretrained import load_pretrained
-from fewsight.encoders.released import Released
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.hub.pretrained import load_pretrained
+from fewsight.encoders.hub.released import Released
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.timm_net import plain_vit_settings
@@ -52,7 +52,7 @@ def test_a_frozen_model_run_by_our_vit_gives_the_librarys_features(family, pooli
 @pytest.mark.parametrize("is_fast", [True, False])
 @pytest.mark.parametrize("family", ["dinov2", "timm"])
 def test_bf16_features_are_near_in_order_and_cached_apart(family, is_fast, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewsight.encoders.pretrained.has_fast_bf16", lambda _: is_fast)
+    monkeypatch.setattr("fewsight.encoders.hub.pretrained.has_fast_bf16", lambda _: is_fast)
     name, pixels = save_released(tmp_path, family), noise(count=35)
     rough, exact = (embed(pixels, name, precision=each, device="cpu") for each in ("bf16", "fp32"))
     np.testing.assert_allclose(exact.features, theirs(name, pixels), atol=1e-4)

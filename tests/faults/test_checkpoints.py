@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from fewsight.train.step import Trainer
+from fewsight.training.step import Trainer
 from tests.faults.commands import TRAINING
 from tests.faults.disk import Killed
 

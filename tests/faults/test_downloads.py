@@ -83,7 +83,7 @@ def hub(model, tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None), raising=False)
-        monkeypatch.setattr("fewsight.workflows.pool_features.DEFAULT", MODEL)
+        monkeypatch.setattr("fewsight.curation.features.DEFAULT", MODEL)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -4,11 +4,11 @@ import sys
 import pytest
 
 from fewsight.core.errors import FewsightError
-from fewsight.studies.local import run_in_workers
+from fewsight.workflows.study.execute.local import run_in_workers
 
 _WORKER = """
 import errno, os, pathlib, sys
-from fewsight.studies.local import serve
+from fewsight.workflows.study.execute.local import serve
 def work(key):
     if key == "full":
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -10,7 +10,7 @@ from fewsight.methods.byol import byol_loss
 from fewsight.methods.dino import DinoConfig, TeacherTargets, dino_loss, sinkhorn
 from fewsight.methods.ibot import koleo_loss, patch_loss
 from fewsight.methods.simclr import contrastive_loss
-from fewsight.nn.heads import DinoHead
+from fewsight.nn.projectors import DinoHead
 from tests.tiny import VIT, assert_same_tensors, assert_same_value_and_gradients, make_trainer, snapshot
 
 

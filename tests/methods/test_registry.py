@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import built_in_recipes, read_recipe
-from fewsight.encoders.timm_export import export_timm
 from fewsight.methods.registry import METHODS, method_names
 from fewsight.nn.build import build_backbone
-from fewsight.train.measuring import counted_flops
-from fewsight.train.step import Trainer
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.resolving import resolve
-from fewsight.workflows.sizing import DataFacts
+from fewsight.predictor.export.timm import export_timm
+from fewsight.training.defaults import DataFacts
+from fewsight.training.measuring import counted_flops
+from fewsight.training.recipe import Request
+from fewsight.training.resolving import resolve
+from fewsight.training.step import Trainer
 from tests.tiny import CONV, VIT, assert_same_tensors, make_images, make_trainer, make_training, snapshot
 
 every_method = pytest.mark.parametrize("name", method_names())

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fewsight.nn.lanes import in_lanes
+from fewsight.nn.ops.lanes import in_lanes
 
 
 @pytest.fixture(params=[1, 2, 3, 4])

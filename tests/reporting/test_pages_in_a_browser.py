@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 
 import fewsight
+from fewsight.core.records import write_record
 from fewsight.reporting.page import figure_uri, new_figure
-from fewsight.reporting.stored import write_record
 from tests.pictures import write_class_folders
 from tests.reporting.browsing import DESKTOP, MARKUP, PHONE, visit
 from tests.studies import write_study

@@ -9,10 +9,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from fewsight.train.step import Trainer
 from PIL import Image
 
 import fewsight
-from fewsight.train.step import Trainer
 from tests.pictures import photograph, with_noise
 from tests.stored.make import make
 

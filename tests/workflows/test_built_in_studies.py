@@ -5,7 +5,7 @@ import pytest
 
 import fewsight
 from fewsight.core.recipe_files import built_in_recipes
-from fewsight.studies.spec import read_study
+from fewsight.workflows.study.spec import read_study
 
 FULL = ["beyond-data-size", "dino-multi-crop", "graph-consistency", "method-cost", "objective-matters"]
 

@@ -8,8 +8,8 @@ import pytest
 
 import fewsight
 from fewsight import FewsightError
-from fewsight.reporting.compare_report import draw
-from fewsight.workflows import compare_encoders
+from fewsight.workflows.compare import encoders as compare_encoders
+from fewsight.workflows.compare.report import draw
 
 LABELS = np.repeat(["low", "mid", "high"], [8, 6, 6])
 

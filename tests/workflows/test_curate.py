@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import fewsight
-from fewsight.data import feature_set
+from fewsight.data import feature_dataset
 from fewsight.data.loading import load_data, load_images
-from fewsight.workflows import curating
+from fewsight.workflows.curate import curator
 from tests.tiny import make_images
 
 
@@ -30,13 +30,13 @@ def test_a_dominant_mode_is_thinned_and_one_hierarchy_serves_every_size(skewed, 
         assert subset["classes"]["0"] < 0.25 * subset["size"] and len(subset["classes"]) == 20
         assert all(subset[key]["value"] > subset[key]["random_high"] for key in ("vendi", "class_entropy"))
         assert len((tmp_path / f"a-{subset['size']}.csv").read_text().splitlines()) == subset["size"] + 1
-    monkeypatch.delattr(curating, "build_hierarchy")
+    monkeypatch.delattr(curator, "build_hierarchy")
     assert fewsight.curate(skewed, 500).paths == result["paths"]
 
 
 def test_large_features_are_mapped_and_damage_is_still_noticed(skewed, tmp_path, monkeypatch):
     whole = load_data(skewed)
-    monkeypatch.setattr(feature_set, "_SMALLEST_MAPPED", 0)
+    monkeypatch.setattr(feature_dataset, "_SMALLEST_MAPPED", 0)
     mapped = load_data(skewed)
     assert isinstance(mapped.features.base, np.memmap) and np.array_equal(mapped.features, whole.features)
     content = bytearray(skewed.read_bytes())

@@ -8,8 +8,8 @@ import fewsight
 from fewsight.data.loading import load_images
 from fewsight.stats.intervals import Interval
 from fewsight.stats.means import bootstrap_deviation, deviation_of_mean, mean_over_sets
-from fewsight.train.step import Trainer
-from fewsight.workflows.autopilot.thinning import thinned
+from fewsight.training.step import Trainer
+from fewsight.workflows.run.deduplication import thinned
 from tests.tiny import make_images, settings_for
 
 WSD = settings_for("dino") | {"optim.schedule": "wsd", "optim.decay": "25%", "optim.warmup": "15%"}

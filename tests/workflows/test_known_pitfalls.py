@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import fewsight
+from fewsight.data.folds import folds_of, stratified_assignment
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.probes.folds import folds_of, stratified_assignment
 from tests.pictures import striped, write_class_folders
 from tests.tiny import make_images, make_trainer, settings_for
 
@@ -21,7 +21,7 @@ TINY = {"method": "simclr", "budget": "2steps", "settings": settings_for("simclr
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr("fewsight.reporting.training_report.draw", lambda folder: None)
+    monkeypatch.setattr("fewsight.workflows.pretrain.report.draw", lambda folder: None)
 
 
 def test_every_view_of_every_copy_gets_its_own_draw():

@@ -7,7 +7,7 @@ from PIL import Image
 
 import fewsight
 from fewsight import FewsightError
-from fewsight.probes.classifier import Classifier
+from fewsight.predictor.classifier import Classifier
 from tests.pictures import write_class_folders
 from tests.released_models import save_released
 
@@ -91,7 +91,7 @@ def test_the_folder_of_a_run_predicts_too(class_folders, new_images, cli, tmp_pa
 def test_a_folder_with_transformers_own_fingerprint_still_predicts(class_folders, new_images, tmp_path):
     save_released(tmp_path / "model", "dinov2")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsight.encoders.pretrained_own_vit.load_own_vit", lambda source: None)
+        patch.setattr("fewsight.encoders.hub.own_vit.load_own_vit", lambda source: None)
         fewsight.compare(
             class_folders, tmp_path / "model", probe="logistic", permutations=0, out=tmp_path / "out"
         )

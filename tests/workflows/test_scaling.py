@@ -6,8 +6,8 @@ import pytest
 
 import fewsight
 from fewsight.core.csv_text import write_csv
-from fewsight.stats.scaling_laws import C4_CONSTANTS, LAWS
-from fewsight.workflows.scaling_runs import open_table
+from fewsight.workflows.scaling.laws import C4_CONSTANTS, LAWS
+from fewsight.workflows.scaling.runs import open_table
 
 QUICK = {"starts": 8, "bootstrap": 30}
 ADDITIVE = {"E": 0.1, "A": 20.0, "B": 0.3, "alpha": 0.35, "gamma": 0.4}

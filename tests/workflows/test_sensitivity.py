@@ -7,9 +7,9 @@ from sklearn.preprocessing import StandardScaler
 
 import fewsight
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.pixels import PixelEncoder
-from fewsight.reporting.sensitivity_report import draw
+from fewsight.workflows.sensitivity.report import draw
 from tests.pictures import striped
 
 DISC = np.hypot(*np.ogrid[-16:16, -16:16])[..., None] < 8

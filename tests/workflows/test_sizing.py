@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.methods.registry import method_names
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.resolving import resolve
-from fewsight.workflows.sizing import DataFacts, choose_tier
+from fewsight.training.defaults import DataFacts, choose_tier
+from fewsight.training.recipe import Request
+from fewsight.training.resolving import resolve
 
 CPU = torch.device("cpu")
 

@@ -10,15 +10,15 @@ import pytest
 from scipy import stats
 
 import fewsight
-from fewsight.core.study_record import StudyLayout, read_study_rows
-from fewsight.data.views import View
+from fewsight.data.transforms.views import View
 from fewsight.methods.dino import Dino
 from fewsight.nn.build import backbone_type
 from fewsight.reporting.table_files import latex_table, markdown_table
 from fewsight.reporting.tables import TextTable
-from fewsight.stats.scaling_laws import LAWS
-from fewsight.train.step import Trainer
-from fewsight.workflows.scaling_runs import open_table, read_runs
+from fewsight.training.step import Trainer
+from fewsight.workflows.scaling.laws import LAWS
+from fewsight.workflows.scaling.runs import open_table, read_runs
+from fewsight.workflows.study.result import StudyLayout, read_study_rows
 from tests.pictures import write_class_folders, write_vtab_task
 from tests.studies import write_study
 
@@ -133,7 +133,7 @@ def test_a_cells_encoder_is_an_output_folder(grid):
 def home(tmp_path, monkeypatch):
     """Drawing takes longer than these studies do, so it is left out."""
     layout = StudyLayout(title="", about="", figures=[], notices=[])
-    monkeypatch.setattr("fewsight.reporting.study_report.views_of", lambda *_: (layout, []))
+    monkeypatch.setattr("fewsight.workflows.study.report.page.views_of", lambda *_: (layout, []))
     write_class_folders(tmp_path / "images")
     return tmp_path
 
@@ -203,7 +203,7 @@ def test_no_stand_in_curates_a_cell(home, monkeypatch):
     def offline(name):
         raise fewsight.FewsightError("There is no network.")
 
-    monkeypatch.setattr("fewsight.workflows.pool_features.Released.open", offline)
+    monkeypatch.setattr("fewsight.curation.features.Released.open", offline)
     with pytest.raises(fewsight.FewsightError, match="cannot be downloaded here"):
         run(home, 'selection = "balanced"\nsubset = 12')
 

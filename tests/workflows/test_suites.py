@@ -8,9 +8,9 @@ from torchvision import datasets
 
 import fewsight
 from fewsight.core.messages import collect_notices
-from fewsight.data.suites.catalogue import SUITES
-from fewsight.probes import protocols
-from fewsight.workflows.suite_tasks import task_split
+from fewsight.data.suites.published import SUITES
+from fewsight.evaluation import protocols
+from fewsight.evaluation.suites import task_split
 from tests.pictures import striped, write_class_folders, write_vtab_task
 
 

@@ -12,7 +12,7 @@ from rasterio.control import GroundControlPoint
 
 import fewsight
 from fewsight.data.loading import load_images
-from fewsight.data.rasters import cutting
+from fewsight.workflows.tile import cutting
 from tests import tiny
 
 TRANSFORM = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)

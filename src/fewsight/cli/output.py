@@ -8,8 +8,8 @@ from fewsight.core.messages import team_rank
 
 if TYPE_CHECKING:
     from fewsight.core.results import Result
-    from fewsight.core.run_result import RunResult
-    from fewsight.core.training_result import TrainingResult
+    from fewsight.workflows.pretrain.result import TrainingResult
+    from fewsight.workflows.run.result import RunResult
 
 ResultT = TypeVar("ResultT", bound="Result")
 
@@ -40,8 +40,8 @@ def show_training(result: "TrainingResult") -> None:
 
 
 def show_run(result: "RunResult") -> None:
-    from fewsight.reporting.tables import candidate_table
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.run.result import candidate_table
 
     show_table(*candidate_table(result.candidates))
     show_text("\n".join(filter(None, (result.reason, result.cross_validation_summary, *result.outlook))))

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 
+from fewsight.core.distributed import local_rank
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import is_device_out_of_memory
 from fewsight.core.messages import notify, team_size
-from fewsight.core.team import local_rank
 
 T = TypeVar("T")
 

@@ -1,5 +1,9 @@
-"""An ordered map over threads, and changes to process-wide state that are safe among threads."""
+"""An ordered map over threads, and changes to process-wide state that are safe among threads.
 
+How many cores the cross-validation may use.
+"""
+
+import os
 import re
 import threading
 import warnings
@@ -68,3 +72,10 @@ def limited_threads(
     """
     with _thread_limits_lock, (libraries or ThreadpoolController()).limit(limits=count, user_api=user_api):
         yield
+
+
+def worker_count() -> int:
+    """The cores that this process may run on, or ``OMP_NUM_THREADS`` if that is fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fewsight.curation.points import Points
-from fewsight.nn.matmul import linear
+from fewsight.nn.ops.matmul import linear
 
 _CANDIDATES_AT_ONCE = 256
 _LEAST_ACCEPTANCE = 0.25

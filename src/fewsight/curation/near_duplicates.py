@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fewsight.curation.hierarchy import members_by_cluster
 from fewsight.curation.points import Points
-from fewsight.nn.matmul import linear
+from fewsight.nn.ops.matmul import linear
 
 _BLOCK = 2048
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.wording import counted
+from fewsight.core.wording import counted
 
 Names = tuple[str, ...]
 

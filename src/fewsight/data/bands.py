@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.scaling import PixelScaling
-from fewsight.data.wording import counted
+from fewsight.core.wording import counted
+from fewsight.data.pixel_scaling import PixelScaling
 
 
 def parse_bands(bands: str | Sequence[int] | None) -> tuple[int, ...] | None:

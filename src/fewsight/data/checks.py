@@ -7,8 +7,8 @@ import numpy as np
 from fewsight.core.messages import repeat_notice
 from fewsight.core.notices import Notice
 from fewsight.core.results import Record
-from fewsight.data.catalogue import Catalogue
-from fewsight.data.wording import counted, examples
+from fewsight.core.wording import counted, examples
+from fewsight.data.dataset import Catalogue
 
 _LEAK = "in more than one split, which is a leak"
 

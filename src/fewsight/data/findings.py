@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import notify
-from fewsight.data.catalogue import Catalogue
-from fewsight.data.listing import Listing
+from fewsight.core.wording import examples
+from fewsight.data.dataset import Catalogue
+from fewsight.data.io.listing import Listing
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.meaning import Column, are_zero_one, holds_images
-from fewsight.data.wording import examples
 
 
 @dataclass

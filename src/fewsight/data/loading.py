@@ -9,17 +9,17 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.assembly import assemble
-from fewsight.data.feature_set import FeatureSet, read_features
-from fewsight.data.file_names import as_unicode, on_disk
+from fewsight.core.wording import counted
+from fewsight.data.feature_dataset import FeatureSet, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
-from fewsight.data.image_set import ImageSet
-from fewsight.data.in_memory import columns_of, list_objects
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.assembly import assemble
+from fewsight.data.io.file_names import as_unicode, on_disk
+from fewsight.data.io.in_memory import columns_of, list_objects
 from fewsight.data.layouts.path import list_path
 from fewsight.data.names import split_in, unify_labels, unique_names
 from fewsight.data.reading import on_one_scale
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
-from fewsight.data.wording import counted
 
 
 class Indexed(Protocol):

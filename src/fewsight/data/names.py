@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.core.wording import counted
 from fewsight.data.missing import missing_labels, names_nobody
-from fewsight.data.wording import counted
 
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainset", "trainval"], "train"),

@@ -13,11 +13,11 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.band_names import positions
-from fewsight.data.catalogue import Catalogue
 from fewsight.data.conversion import Conversion, Reading
+from fewsight.data.dataset import Catalogue
 from fewsight.data.decoding.transparency import BACKGROUNDS, WHITE
-from fewsight.data.image_set import ImageSet
-from fewsight.data.store import Shelf
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.store import Shelf
 from fewsight.data.traits import HIDDEN_ON, Trait, having
 from fewsight.data.value_ranges import ValueRange, gain_towards
 

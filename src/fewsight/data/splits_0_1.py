@@ -16,7 +16,7 @@ import numpy as np
 
 from fewsight.core.run_folder import RunFolder
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.catalogue import Catalogue
+from fewsight.data.dataset import Catalogue
 
 SetT = TypeVar("SetT", bound=Catalogue)
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
 
 CONTROLS = ("random", "pixels", "gaussian", "classical")
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, progress, without_progress
-from fewsight.data.cache import entry_path, write_entry
-from fewsight.data.image_set import ImageSet
-from fewsight.data.survey import scratch_file
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.cache import entry_path, write_entry
+from fewsight.data.io.survey import scratch_file
 from fewsight.encoders.base import Encoder
 
 _IMAGES_IN_A_PIECE = 2000

@@ -13,10 +13,10 @@ from PIL import Image
 from skimage.feature import graycomatrix, graycoprops
 
 from fewsight.data.bands import to_rgb8
-from fewsight.data.image_set import ImageSet
-from fewsight.data.parallel import map_rows
-from fewsight.data.scaling import PixelScaling
-from fewsight.encoders.classical_layout import HISTOGRAM_BINS
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.parallel import map_rows
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.reference_distances import HISTOGRAM_BINS
 
 _SIDE = 128
 """Texture depends on scale, so every image is measured at one size."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.catalogue import Catalogue
+from fewsight.data.dataset import Catalogue
 
 WIDTH = 768
 

@@ -18,9 +18,9 @@ from fewsight.core.messages import notify, progress
 from fewsight.core.plugins import HOW_TO_LOAD
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import RunFolder
-from fewsight.data.image_set import ImageSet
-from fewsight.data.scaling import PixelScaling
-from fewsight.data.views_input import standardise, unit_images
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.tensors import standardise, unit_images
 from fewsight.encoders.shrinking_batches import ShrinkingBatches
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fewsight.data.image_set import ImageSet
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.pixel_scaling import PixelScaling
 
 _SIDE = 16
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
 

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from fewsight.data.feature_set import EncoderStamp
-from fewsight.data.image_set import ImageSet
+from fewsight.data.feature_dataset import EncoderStamp
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.reading import reading_of
 from fewsight.encoders.base import Encoder
 

@@ -14,8 +14,7 @@ from torch import nn
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Setup
-from fewsight.methods.generative import SMALL_DATA_SETTINGS, next_rows
-from fewsight.nn.decoder import pixel_targets, predicted_pixels
+from fewsight.methods.generative import SMALL_DATA_SETTINGS, next_rows, pixel_targets, predicted_pixels
 from fewsight.nn.flops import head_macs, trained_backbone_macs
 from fewsight.nn.patches import causal_mask, patchify, sincos_positions
 from fewsight.nn.transformer import NORM_EPS, Mlp, initialise_linears

@@ -10,7 +10,7 @@ from fewsight.core.timeline import Clock
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import gathered
-from fewsight.nn.heads import mlp
+from fewsight.nn.projectors import mlp
 
 
 class BarlowConfig(Config):

@@ -11,7 +11,7 @@ from torch import nn
 from fewsight.core.config import Config, ConfigT
 from fewsight.core.errors import FewsightError
 from fewsight.core.timeline import Clock
-from fewsight.data.views import View, ViewsConfig
+from fewsight.data.transforms.views import View, ViewsConfig
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.flops import head_macs, trained_backbone_macs
 

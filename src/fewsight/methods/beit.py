@@ -19,11 +19,11 @@ from fewsight.core.config import Config
 from fewsight.core.seeds import derive_seed
 from fewsight.core.threads import ignoring_warnings, limited_threads
 from fewsight.core.timeline import Clock
-from fewsight.data.views import Probability
+from fewsight.data.transforms.views import Probability
 from fewsight.methods.base import Batch, Losses, Method, Setup
 from fewsight.methods.generative import SMALL_DATA_SETTINGS, masked_rows
+from fewsight.methods.masks import at_true, block_mask, hidden_count
 from fewsight.nn.flops import head_macs, trained_backbone_macs
-from fewsight.nn.masks import at_true, block_mask, hidden_count
 from fewsight.nn.patches import patchify
 from fewsight.nn.transformer import initialise_linears
 

@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
-from fewsight.data.views import Probability
+from fewsight.data.transforms.views import Probability
 from fewsight.methods.base import Readings
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.ema import follow, make_teacher, quick_momentum
 from fewsight.nn.flops import head_macs
-from fewsight.nn.heads import mlp
+from fewsight.nn.projectors import mlp
 
 
 class ByolConfig(Config):

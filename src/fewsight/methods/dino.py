@@ -17,14 +17,14 @@ from torch import nn
 
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock, Span
-from fewsight.data.views import Probability, ViewsConfig
+from fewsight.data.transforms.views import Probability, ViewsConfig
 from fewsight.methods.base import Readings
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.ema import follow, make_teacher, quick_momentum
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import is_spread, log_softmax_over_batch, summed
-from fewsight.nn.heads import DinoHead
+from fewsight.nn.projectors import DinoHead
 
 _UNIFORM_ENTROPY = 0.998
 _ONE_PROTOTYPE = 1.2

@@ -16,14 +16,14 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.core.timeline import Clock
-from fewsight.data.views import Probability, ViewsConfig
+from fewsight.data.transforms.views import Probability, ViewsConfig
 from fewsight.methods.base import Batch, Losses, Readings, Setup
 from fewsight.methods.dino import Dino, DinoConfig, SelfDistillation, TeacherTargets
 from fewsight.methods.joint import encode
+from fewsight.methods.masks import at_true, block_mask
 from fewsight.nn.backbone import BackboneConfig, Encoded
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import gathered
-from fewsight.nn.masks import at_true, block_mask
 
 _DRAWS_FOR_MEAN = 400
 

@@ -14,12 +14,18 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.core.timeline import Clock
-from fewsight.data.views import Probability
+from fewsight.data.transforms.views import Probability
 from fewsight.methods.base import Batch, Losses, Method, Setup
-from fewsight.methods.generative import SMALL_DATA_SETTINGS, DecoderConfig, masked_rows
-from fewsight.nn.decoder import Decoder, pixel_targets, predicted_pixels
+from fewsight.methods.generative import (
+    SMALL_DATA_SETTINGS,
+    Decoder,
+    DecoderConfig,
+    masked_rows,
+    pixel_targets,
+    predicted_pixels,
+)
+from fewsight.methods.masks import hidden_count
 from fewsight.nn.flops import head_macs, trained_backbone_macs
-from fewsight.nn.masks import hidden_count
 from fewsight.nn.patches import patchify, sincos_positions
 from fewsight.nn.transformer import initialise_linears
 

@@ -12,11 +12,17 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.core.timeline import Clock
-from fewsight.data.views import ViewsConfig
+from fewsight.data.transforms.views import ViewsConfig
 from fewsight.methods.base import Batch, Losses, Method, Setup
-from fewsight.methods.generative import SMALL_DATA_SETTINGS, DecoderConfig, next_rows
+from fewsight.methods.generative import (
+    SMALL_DATA_SETTINGS,
+    Decoder,
+    DecoderConfig,
+    next_rows,
+    pixel_targets,
+    predicted_pixels,
+)
 from fewsight.nn.backbone import BackboneConfig
-from fewsight.nn.decoder import Decoder, pixel_targets, predicted_pixels
 from fewsight.nn.flops import head_macs, trained_backbone_macs
 from fewsight.nn.patches import block_ids, causal_mask, patchify
 from fewsight.nn.transformer import Mlp, initialise_linears

@@ -9,7 +9,7 @@ from torch import nn
 
 from fewsight.core.config import Config, ExtensibleConfig
 from fewsight.core.plugins import Registry
-from fewsight.nn.memory_format import lay_out_filters
+from fewsight.nn.ops.memory_format import lay_out_filters
 
 BUILT_IN_KINDS = ("vit", "conv", "timm")
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
-from fewsight.nn.compiling import compilable
-from fewsight.nn.memory_format import for_convolution
+from fewsight.nn.ops.compiling import compilable
+from fewsight.nn.ops.memory_format import for_convolution
 
 _COARSEST_SHOWN = 6
 # A stored folder names the control ``random`` by its seed, so a seed must keep giving the weights that timm's

@@ -8,7 +8,7 @@ from torch import nn
 from fewsight.nn import plugin_net
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
-from fewsight.nn.heads import Prototypes
+from fewsight.nn.projectors import Prototypes
 
 
 def block_macs(width: int, tokens: int) -> float:

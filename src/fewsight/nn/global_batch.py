@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import distributed
+import torch.distributed as dist
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fewsight.core import team
+from fewsight.core import distributed
 from fewsight.core.generators import current_generator
 
 _own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
@@ -22,7 +22,7 @@ _own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
 
 @contextmanager
 def spread_over_processes(own_images: int) -> Iterator[None]:
-    token = _own_images.set(own_images if team.size() > 1 else 0)
+    token = _own_images.set(own_images if distributed.size() > 1 else 0)
     try:
         yield
     finally:
@@ -37,7 +37,7 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total, group=team.group_for(total.device))
+        dist.all_reduce(total, group=distributed.group_for(total.device))
         return total
 
     @staticmethod
@@ -54,7 +54,7 @@ def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
     """Every process's rows, in order, with their gradient."""
     if not is_spread():
         return x
-    parts = [x if rank == team.rank() else torch.zeros_like(x) for rank in range(team.size())]
+    parts = [x if rank == distributed.rank() else torch.zeros_like(x) for rank in range(distributed.size())]
     return summed(torch.cat(parts, dim))
 
 
@@ -70,13 +70,13 @@ def uniform_rows(count: int) -> torch.Tensor:
     """A draw for each of V·B rows, the same as one process with the whole batch would give them."""
     if not (own := _own_images.get()):
         return torch.rand(count, generator=current_generator())
-    draws = torch.rand(count // own, team.size(), own, generator=current_generator())
-    return draws[:, team.rank()].flatten()
+    draws = torch.rand(count // own, distributed.size(), own, generator=current_generator())
+    return draws[:, distributed.rank()].flatten()
 
 
 def average_gradients(gradients: Sequence[torch.Tensor]) -> None:
     if is_spread():
-        flat = summed(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(team.size())
+        flat = summed(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(distributed.size())
         for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
             gradient.copy_(mean.view(gradient.shape))
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
 from fewsight.nn.backbone import NETWORKS, Backbone, BackboneConfig, Encoded, Network
-from fewsight.nn.memory_format import channels_first
+from fewsight.nn.ops.memory_format import channels_first
 
 
 class PluginNet(Backbone):

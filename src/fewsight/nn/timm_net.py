@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
-from fewsight.nn.memory_format import for_convolution
+from fewsight.nn.ops.memory_format import for_convolution
 
 
 def timm_arguments(name: str, size: int, bands: int) -> dict[str, Any]:

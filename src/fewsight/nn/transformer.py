@@ -4,9 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fewsight.nn.compiling import compilable, is_compiled
 from fewsight.nn.global_batch import uniform_rows
-from fewsight.nn.matmul import Linear, linear
+from fewsight.nn.ops.compiling import compilable, is_compiled
+from fewsight.nn.ops.matmul import Linear, linear
 
 NORM_EPS = 1e-6
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
-from fewsight.nn.matmul import linear
+from fewsight.nn.ops.matmul import linear
 from fewsight.nn.patches import block_causal_mask, patchify, position_resampler, sincos_positions
 from fewsight.nn.transformer import Block, initialise_linears
 

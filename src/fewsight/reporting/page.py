@@ -47,7 +47,7 @@ def write_page(path: Path, template: str, **context: Any) -> Path:
 
 
 def _write(path: Path, template: str, base: Path, context: dict[str, Any]) -> Path:
-    """Render ``templates/<template>``, which extends ``base.html``. Paths are shown from ``base``."""
+    """Render ``template``, which extends ``reporting/base.html``. Paths are shown from ``base``."""
 
     def shown(value: Any) -> Any:
         # What has __html__ is the output of a macro, which has been through here already.
@@ -56,7 +56,7 @@ def _write(path: Path, template: str, base: Path, context: dict[str, Any]) -> Pa
         return without_paths(value) if context["shareable"] else with_relative_paths(value, base)
 
     environment = Environment(
-        loader=PackageLoader("fewsight.reporting"),
+        loader=PackageLoader("fewsight", package_path=""),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -68,7 +68,6 @@ def _write(path: Path, template: str, base: Path, context: dict[str, Any]) -> Pa
         "picture_uri": picture_uri,
         "score_table": tables.score_table,
         "difference_table": tables.difference_table,
-        "candidate_table": tables.candidate_table,
         "shareable": context["shareable"],
     }
     write_text(path, environment.get_template(template).render(version=fewsight.__version__, **context))

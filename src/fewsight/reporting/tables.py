@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fewsight.core.results import Difference, ResultRow
-from fewsight.core.run_result import Candidate
 
 _METRICS = {
     "auc": "AUC",
@@ -100,20 +99,3 @@ def difference_table(rows: Sequence[Difference]) -> TextTable:
         "95% interval": lambda row: interval(row, points),
     }
     return _table(rows, {**pair, **_WHAT, **gains, **_TESTS})
-
-
-def candidate_table(candidates: Sequence[Candidate]) -> TextTable:
-    columns: dict[str, Callable[[Candidate], str]] = {
-        "candidate": lambda row: row.name,
-        "outcome": lambda row: row.outcome,
-        "accuracy": lambda row: "" if row.value is None else percent(row.value),
-        "95% interval": lambda row: "" if row.low is None else f"{percent(row.low)} to {percent(row.high)}",
-        "baseline": lambda row: "" if row.baseline is None else percent(row.baseline),
-        "scored by": lambda row: row.scored_on,
-        "parameters": lambda row: f"{row.parameters / 1e6:.3g}M",
-        "px": lambda row: str(row.size),
-        "images/s": lambda row: f"{float(f'{row.images_per_second:.2g}'):,g}",
-        "seconds": lambda row: f"{row.seconds:.0f}",
-    }
-    kept = {title: cell for title, cell in columns.items() if any(map(cell, candidates))}
-    return TextTable(list(kept), [[cell(row) for cell in kept.values()] for row in candidates])

@@ -1,1 +1,1 @@
-"""One module per public function; the only place where the packages below meet."""
+"""Holds a file or a folder for each command."""

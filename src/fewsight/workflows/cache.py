@@ -6,8 +6,8 @@ from pathlib import Path
 from fewsight.core.files import cache_root
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result
-from fewsight.data.cache import SECTIONS, bytes_used, clear_section
-from fewsight.data.wording import counted
+from fewsight.core.wording import counted
+from fewsight.data.io.cache import SECTIONS, bytes_used, clear_section
 
 
 class CacheResult(Result):

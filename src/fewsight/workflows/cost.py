@@ -1,4 +1,7 @@
-"""``cost``: what a recipe costs by the XTRA supplement's proxy, in FLOPs, and on this machine."""
+"""``cost``: what a recipe costs by the XTRA supplement's proxy, in FLOPs, and on this machine.
+
+The cost proxy of the supplement to "Sample- and Parameter-Efficient Auto-Regressive Image Models".
+"""
 
 import math
 from dataclasses import replace
@@ -7,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import computed_field
 
 from fewsight.core.config import Overrides, build_config
 from fewsight.core.devices import resolve_device
@@ -15,21 +19,50 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_count
 from fewsight.core.results import Record, Result
 from fewsight.data.loading import Data, load_images
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.methods.base import Method
 from fewsight.nn.build import build_backbone
-from fewsight.stats.cost_proxy import TABLE_8, ProxyCost
-from fewsight.train.measuring import counted_flops, peak_memory
-from fewsight.train.pacing import seconds_per_step
-from fewsight.workflows.recipe import Recipe, Request
-from fewsight.workflows.resolving import resolve
-from fewsight.workflows.sizing import DataFacts
-from fewsight.workflows.training import Training, describe
+from fewsight.training.defaults import DataFacts
+from fewsight.training.measuring import counted_flops, peak_memory
+from fewsight.training.pacing import seconds_per_step
+from fewsight.training.recipe import Recipe, Request
+from fewsight.training.resolving import resolve
+from fewsight.training.setup import Training, describe
 
 _ASSUMED = DataFacts(images=10_000, side=64, bands=3, is_framed=True)
 _ASSUMED_CLASSES = 10
 _SECONDS_TO_TIME = 2.0
 _MOST_FLOPS_IN_A_CPU_TRIAL = 2e11
+
+
+class ProxyCost(Record):
+    """Parameters · samples · epochs · views² · tokens².
+
+    It is no FLOP count: real cost is linear in views and nearly so in tokens, and the proxy ignores
+    local crops, teachers, decoders and dropped tokens.
+    """
+
+    name: str
+    parameters: float
+    samples: float
+    epochs: float
+    views: float
+    tokens: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cost(self) -> float:
+        return self.parameters * self.samples * self.epochs * self.views**2 * self.tokens**2
+
+
+TABLE_8 = [
+    ProxyCost(name="DINO", parameters=85e6, samples=1.2e6, epochs=800, views=2, tokens=768),
+    ProxyCost(name="iBOT", parameters=307e6, samples=1.2e6, epochs=250, views=2, tokens=196),
+    ProxyCost(name="BEiT", parameters=307e6, samples=14e6, epochs=150, views=1, tokens=256),
+    ProxyCost(name="MAE", parameters=632e6, samples=1.2e6, epochs=1600, views=1, tokens=256),
+    ProxyCost(name="AIM", parameters=632e6, samples=2e9, epochs=2.5, views=1, tokens=256),
+    ProxyCost(name="XTRA", parameters=632e6, samples=14e6, epochs=100, views=1, tokens=256),
+]
 
 
 class Measured(Record):

@@ -12,9 +12,9 @@ from fewsight.core.config import Overrides
 from fewsight.core.csv_text import csv_text
 from fewsight.core.files import atomic_path
 from fewsight.core.messages import say
-from fewsight.core.run_result import RunResult
-from fewsight.data.cache import make_root
-from fewsight.workflows.run import run
+from fewsight.data.io.cache import make_root
+from fewsight.workflows.run.api import run
+from fewsight.workflows.run.result import RunResult
 
 # Only files inside scikit-image's wheel: its other samples are downloaded.
 _PHOTOGRAPHS = (

@@ -10,12 +10,12 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_whole
 from fewsight.core.results import Result, Skipped
+from fewsight.core.wording import counted
+from fewsight.curation.features import pool_features
 from fewsight.curation.vendi import nonzero_rows, sampled_vendi, vendi
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, load_data
-from fewsight.data.wording import counted
 from fewsight.stats.means import mean_interval
-from fewsight.workflows.pool_features import pool_features
 
 
 class Diversity(Result):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import ConfigDict, Field
 
-from fewsight.core import team
+from fewsight.core import distributed
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, unknown_name
@@ -14,12 +14,12 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
-from fewsight.data.feature_set import write_features
+from fewsight.data.feature_dataset import write_features
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.stamp import stamp_of
+from fewsight.training.recipe import Request
 from fewsight.workflows.fitted_encoder import fitted_encoder
-from fewsight.workflows.recipe import Request
 
 
 class Embedding(Result):
@@ -59,8 +59,8 @@ def embed(
     request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
     with (
         collect_notices() as notices,
-        team.assembled(resolve_device(device)),
-        claim_files("embed", None if team.rank() else path),
+        distributed.assembled(resolve_device(device)),
+        claim_files("embed", None if distributed.rank() else path),
     ):
         images = load_images(data, group=group)
         loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
@@ -73,8 +73,8 @@ def embed(
                     f"{loaded.name} gains nothing from bf16 on this device, so it runs in fp32.",
                     kind="bf16 not used",
                 )
-        shard = images.subset(np.arange(len(images))[team.own_rows(len(images))])
-        shards = team.collected(features_in_pieces(loaded, shard) if len(shard) else None)
+        shard = images.subset(np.arange(len(images))[distributed.own_rows(len(images))])
+        shards = distributed.collected(features_in_pieces(loaded, shard) if len(shard) else None)
         embedded = (
             shards[0] if len(shards) == 1 else np.concatenate([part for part in shards if part is not None])
         )
@@ -84,7 +84,7 @@ def embed(
                 "with those of other data. Embed everything in one command.",
                 kind="features depend on their own set",
             )
-        if path is not None and not team.rank():
+        if path is not None and not distributed.rank():
             write_features(path, images, embedded, stamp)
     return Embedding(
         encoder=loaded.name,

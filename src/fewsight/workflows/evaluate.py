@@ -11,23 +11,22 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.loading import Data, GroupColumns, load_together
-from fewsight.data.scaling import PixelScaling
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
-from fewsight.data.suites.catalogue import Suite
+from fewsight.data.suites.published import Suite
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
 from fewsight.encoders.pixels import PixelEncoder
-from fewsight.encoders.resolve import load_encoder
-from fewsight.stats.suite_means import RowT, mean_row, task_groups
-from fewsight.workflows.readouts import obstacle
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.resolving import probe_settings, untrained_backbone
-from fewsight.workflows.scoring import Scorer, checked_fractions, checked_protocols
-from fewsight.workflows.seen_images import seen_by, seen_not_to_score, was_seen
-from fewsight.workflows.splitting import Split, split_data
-from fewsight.workflows.suite_tasks import suite_at, task_split
+from fewsight.evaluation.readouts import obstacle
+from fewsight.evaluation.scoring import Scorer, checked_fractions, checked_protocols
+from fewsight.evaluation.seen_images import seen_by, seen_not_to_score, was_seen
+from fewsight.evaluation.splitting import Split, split_data
+from fewsight.evaluation.suites import RowT, mean_row, suite_at, task_groups, task_split
+from fewsight.training.recipe import Request
+from fewsight.training.resolving import probe_settings, untrained_backbone
 
 
 def evaluate(

@@ -6,14 +6,14 @@ from typing import Any
 
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
-from fewsight.data.image_set import ImageSet
+from fewsight.core.wording import counted, examples
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.loading import load_images
-from fewsight.data.scaling import PixelScaling
-from fewsight.data.wording import counted, examples
+from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.resolve import load_encoder
-from fewsight.workflows.recipe import Request
-from fewsight.workflows.resolving import untrained_backbone
+from fewsight.encoders.loading import load_encoder
+from fewsight.training.recipe import Request
+from fewsight.training.resolving import untrained_backbone
 
 
 def fitted_encoder(

@@ -6,15 +6,15 @@ from pathlib import Path
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import Result
 from fewsight.core.run_folder import MANIFEST, RunFolder, writing_in
-from fewsight.core.study_record import LAYOUT, RESULTS
+from fewsight.workflows.study.result import LAYOUT, RESULTS
 
 _DRAWERS = {
-    "run": "training_report",
-    "pretrain": "training_report",
-    "compare": "compare_report",
-    "sensitivity": "sensitivity_report",
-    "scaling": "scaling_report",
-    "study": "study_report",
+    "run": "run.report",
+    "pretrain": "pretrain.report",
+    "compare": "compare.report",
+    "sensitivity": "sensitivity.report",
+    "scaling": "scaling.report",
+    "study": "study.report.page",
 }
 
 
@@ -37,6 +37,6 @@ def report(folder: str | Path, *, images: bool = True) -> Redrawn:
     stored = RunFolder(path, "study", {}) if is_bare_table else RunFolder.open(path)
     if stored.kind not in _DRAWERS:
         raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
-    drawer = import_module(f"fewsight.reporting.{_DRAWERS[stored.kind]}")
+    drawer = import_module(f"fewsight.workflows.{_DRAWERS[stored.kind]}")
     with writing_in(stored, [RESULTS, LAYOUT] if is_bare_table else None):
         return Redrawn(report=drawer.draw(stored.path, shareable=not images))

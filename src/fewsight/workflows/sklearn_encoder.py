@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from fewsight.core.config import Overrides
 from fewsight.data.bands import parse_bands
 from fewsight.encoders.cache import features_in_pieces
+from fewsight.training.recipe import Request
 from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
-from fewsight.workflows.recipe import Request
 
 
 class SklearnEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):

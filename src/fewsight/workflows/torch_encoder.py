@@ -15,18 +15,18 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.bands import parse_bands, to_rgb8
 from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
 from fewsight.data.loading import Data, load_images
-from fewsight.data.scaling import PixelScaling
-from fewsight.data.views_input import standardise, unit_images
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.tensors import standardise, unit_images
 from fewsight.encoders.base import CONTROLS
+from fewsight.encoders.hub.parts import pool
+from fewsight.encoders.hub.pretrained import PretrainedEncoder
+from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.pooling_suffix import Pooling
-from fewsight.encoders.pretrained import PretrainedEncoder
-from fewsight.encoders.pretrained_parts import pool
-from fewsight.encoders.resolve import load_encoder
+from fewsight.training.recipe import Request
 from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
-from fewsight.workflows.recipe import Request
 
 _EIGHT_BIT = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=(1,) * 3, reading=Reading())
 

@@ -7,7 +7,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.reporting.compare_record import CompareResult
+    from fewsight.workflows.compare.result import CompareResult
 
 
 def command(
@@ -46,7 +46,7 @@ def command(
 
     With no --encoder: a supervised ViT, SigLIP2, MAE and DINO (a 2.5 GB download), and two controls.
     """
-    from fewsight.workflows.compare import compare
+    from fewsight.workflows.compare.api import compare
 
     result = compare(
         data,
@@ -65,8 +65,8 @@ def command(
 
 
 def _show(result: "CompareResult") -> None:
-    from fewsight.reporting.compare_tables import gaps_table, probe_caption, probe_table
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.compare.summary import gaps_table, probe_caption, probe_table
 
     for probe in result.permutations:
         show_text(f"{probe_caption(result, probe)}; 95% intervals in brackets")

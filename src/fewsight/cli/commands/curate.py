@@ -9,7 +9,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.reporting.curation_record import CurateResult
+    from fewsight.workflows.curate.result import CurateResult
 
 
 def command(
@@ -61,8 +61,8 @@ def _show_to_label(data: str, result: "CurateResult") -> None:
 
 
 def _show(result: "CurateResult") -> None:
-    from fewsight.reporting.curation_report import class_cautions, subset_table
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.curate.report import class_cautions, subset_table
 
     show_table(*subset_table(result))
     show_text(" ".join([result.summary, *class_cautions(result)]))

@@ -9,7 +9,7 @@ from fewsight.cli.output import emit
 from fewsight.core.messages import say
 
 if TYPE_CHECKING:
-    from fewsight.workflows.export import Exported
+    from fewsight.workflows.export.api import Exported
 
 
 def command(

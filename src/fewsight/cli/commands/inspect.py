@@ -8,7 +8,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.workflows.inspect import InspectResult
+    from fewsight.workflows.inspect.api import InspectResult
 
 _ROWS_SHOWN = 50
 
@@ -28,7 +28,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""
-    from fewsight.workflows.inspect import inspect
+    from fewsight.workflows.inspect.api import inspect
 
     emit(inspect(data, out=out, group=group, bands=bands, seed=seed), as_json, _show)
 

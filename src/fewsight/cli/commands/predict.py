@@ -8,7 +8,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.workflows.predict import PredictResult
+    from fewsight.workflows.predict.api import PredictResult
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
-    from fewsight.workflows.predict import predict
+    from fewsight.workflows.predict.api import predict
 
     emit(predict(folder, data, out=out, map=map, device=device), as_json, _show)
 

@@ -8,7 +8,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.reporting.scaling_record import ScalingResult
+    from fewsight.workflows.scaling.result import ScalingResult
 
 
 def command(
@@ -42,8 +42,8 @@ def command(
 
 
 def _show(result: "ScalingResult") -> None:
-    from fewsight.reporting.scaling_report import agreement_table, forecast_table, parameter_table
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.scaling.report import agreement_table, forecast_table, parameter_table
 
     for series, part in result.by_series().items():
         if series:

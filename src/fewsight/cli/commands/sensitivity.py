@@ -7,7 +7,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.reporting.sensitivity_record import SensitivityResult
+    from fewsight.workflows.sensitivity.result import SensitivityResult
 
 
 def command(
@@ -37,7 +37,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Measure how far an edit moves images towards another class, beside a sham edit."""
-    from fewsight.workflows.sensitivity import sensitivity
+    from fewsight.workflows.sensitivity.api import sensitivity
 
     shared: dict[str, Any] = {"bands": bands, "seed": seed, "device": device, "settings": settings}
     emit(
@@ -48,8 +48,8 @@ def command(
 
 
 def _show(result: "SensitivityResult") -> None:
-    from fewsight.reporting.sensitivity_tables import SHAMS, TITLES, edit_table, edits_of
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.sensitivity.result import SHAMS, TITLES, edit_table, edits_of
 
     for edit in edits_of(result.results):
         show_text(f"{TITLES[edit]}; the sham is {SHAMS[edit]}; 95% intervals in brackets")

@@ -8,7 +8,7 @@ from fewsight.cli import options
 from fewsight.cli.output import emit
 
 if TYPE_CHECKING:
-    from fewsight.core.study_record import StudyResult
+    from fewsight.workflows.study.result import StudyResult
 
 
 def command(
@@ -36,9 +36,9 @@ def command(
 
 
 def _show(result: "StudyResult") -> None:
-    from fewsight.reporting.study_report import cell_table, views_of
-    from fewsight.reporting.study_tables import score_tables
     from fewsight.reporting.terminal import show_table, show_text
+    from fewsight.workflows.study.report.page import cell_table, views_of
+    from fewsight.workflows.study.report.tables import score_tables
 
     if result.out is None:
         show_table(*cell_table(result.cells))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from fewsight.data.file_names import on_disk, with_retries
+from fewsight.data.io.file_names import on_disk, with_retries
 
 _SAMPLED = 20
 _BYTES_READ = 2**18

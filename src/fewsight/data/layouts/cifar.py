@@ -8,10 +8,10 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.core.wording import examples
+from fewsight.data.io.listing import Listing, Stacks
 from fewsight.data.layouts.list_files import reading_index
-from fewsight.data.listing import Listing, Stacks
 from fewsight.data.names import as_text
-from fewsight.data.wording import examples
 
 _VERSIONS = (
     ("batches.meta", [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"], "label"),

@@ -12,6 +12,7 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify, repeat_notice
 from fewsight.core.notices import Notice
 from fewsight.core.results import Skipped
+from fewsight.core.wording import counted
 from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
     has_image_suffix,
@@ -20,8 +21,9 @@ from fewsight.data.decoding.files import (
     read_file,
 )
 from fewsight.data.decoding.picture import Unreadable
-from fewsight.data.file_names import as_unicode, on_disk, with_retries
 from fewsight.data.findings import Findings, with_groups
+from fewsight.data.io.file_names import as_unicode, on_disk, with_retries
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.annotations import Annotation, annotation_files, names_other_classes
 from fewsight.data.layouts.cifar import list_cifar
 from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
@@ -32,10 +34,8 @@ from fewsight.data.layouts.tiny_imagenet import list_tiny_imagenet
 from fewsight.data.layouts.vtab import list_vtab, refuse_vtab_suite
 from fewsight.data.layouts.walk import children, walk
 from fewsight.data.layouts.wilds import list_wilds
-from fewsight.data.listing import Files, Listing
 from fewsight.data.names import is_serial
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.wording import counted
 
 _KNOWN_LAYOUTS = (list_tiny_imagenet, list_cifar, list_pcam, list_vtab, list_wilds)
 """Each gives ``None`` for a folder that is not its own."""

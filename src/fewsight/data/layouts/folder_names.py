@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from fewsight.core.messages import notify
 from fewsight.core.notices import Notice
+from fewsight.core.wording import counted, examples
 from fewsight.data.names import is_serial, split_in
-from fewsight.data.wording import counted, examples
 
 Folder: TypeAlias = tuple[str, ...]
 

@@ -7,17 +7,17 @@ from typing import TypeAlias
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
-from fewsight.data.file_names import as_unicode
+from fewsight.core.wording import counted, examples
 from fewsight.data.findings import Findings
+from fewsight.data.io.file_names import as_unicode
+from fewsight.data.io.listing import Listing
 from fewsight.data.layouts.own_outputs import holds_guesses, is_subset
 from fewsight.data.layouts.walk import children, walk
-from fewsight.data.listing import Listing
 from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.file_index import FileIndex, with_slashes
 from fewsight.data.tables.label_table import LabelTable, is_table_name, read_tables
 from fewsight.data.tables.matching import match_entries
 from fewsight.data.tables.merging import Statement, agreed_labels, stated
-from fewsight.data.wording import counted, examples
 
 Round: TypeAlias = tuple[str, LabelTable]
 """A file's name, and its table."""

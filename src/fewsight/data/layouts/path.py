@@ -5,15 +5,15 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.run_folder import MANIFEST, RunFolder
-from fewsight.data.archives import is_archive, unpack
 from fewsight.data.decoding.files import looks_like_image
-from fewsight.data.file_names import as_unicode, with_retries
 from fewsight.data.findings import Findings
+from fewsight.data.io.archives import is_archive, unpack
+from fewsight.data.io.file_names import as_unicode, with_retries
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.folder import read_folder
 from fewsight.data.layouts.labelling_rounds import apply_rounds, rounds_beside
 from fewsight.data.layouts.table import read_table
 from fewsight.data.layouts.walk import children
-from fewsight.data.listing import Files, Listing
 from fewsight.data.rasters.scenes import TABLE
 from fewsight.data.tables.label_table import is_table_name
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.data.io.listing import Listing, Stacks
 from fewsight.data.layouts.list_files import reading_index, records_of
-from fewsight.data.listing import Listing, Stacks
 
 _PREFIX = "camelyonpatch_level_2_split_"
 _SPLITS = {"train": "train", "valid": "val", "test": "test"}

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.core.wording import counted, examples
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.findings import Findings, with_groups
+from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.walk import children, walk
-from fewsight.data.listing import Files, Listing
 from fewsight.data.tables.file_index import FileIndex, is_absolute, with_slashes
 from fewsight.data.tables.label_table import LabelTable, read_tables
 from fewsight.data.tables.matching import Entry, match_entries
 from fewsight.data.tables.merging import merge_tables
-from fewsight.data.wording import counted, examples
 
 _ROWS_SAMPLED = 200
 

@@ -9,12 +9,13 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.core.outputs import written_by
 from fewsight.core.results import Skipped
+from fewsight.core.wording import counted, examples
 from fewsight.data import limits
-from fewsight.data.file_names import on_disk
 from fewsight.data.findings import Findings
+from fewsight.data.io.file_names import on_disk
+from fewsight.data.io.listing import Listing
 from fewsight.data.layouts import own_outputs, unmatched_tables
 from fewsight.data.layouts.labelling_rounds import apply_rounds
-from fewsight.data.listing import Listing
 from fewsight.data.names import is_serial, split_in, unify_labels
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key, columns_by_role
@@ -24,7 +25,6 @@ from fewsight.data.tables.matching import Matched, match_entries
 from fewsight.data.tables.meaning import are_zero_one
 from fewsight.data.tables.merging import merge_tables
 from fewsight.data.tables.subject_titles import subject_titled
-from fewsight.data.wording import counted, examples
 
 _TABLES_NAMED = 3
 _OUR_OUTPUT = "written by fewsight or another model, so not taken as labels"

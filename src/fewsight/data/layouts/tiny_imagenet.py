@@ -4,11 +4,11 @@ from pathlib import Path
 
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
+from fewsight.core.wording import counted
 from fewsight.data.decoding.files import NOT_AN_IMAGE, looks_like_image
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import lines_of, reading_index
 from fewsight.data.layouts.walk import walk
-from fewsight.data.listing import Files, Listing
-from fewsight.data.wording import counted
 
 _ANNOTATIONS = "val_annotations.txt"
 

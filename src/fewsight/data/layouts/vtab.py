@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.core.wording import examples
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import lines_of, reading_index
-from fewsight.data.listing import Files, Listing
 from fewsight.data.names import unique_names
-from fewsight.data.wording import examples
 
 
 def is_task(folder: Path) -> bool:

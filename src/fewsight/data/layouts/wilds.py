@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fewsight.core.messages import notify
+from fewsight.core.wording import counted
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import reading_index, records_of
-from fewsight.data.listing import Files, Listing
 from fewsight.data.names import split_named, unique_names
-from fewsight.data.wording import counted
 
 
 class _Item(NamedTuple):

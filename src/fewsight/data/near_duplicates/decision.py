@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.data.catalogue import components
+from fewsight.data.dataset import components
 from fewsight.data.near_duplicates.alignment import is_tilted, is_turned_in_place, is_unmoved, zooms
 from fewsight.data.near_duplicates.verification import (
     ALIKE_OUTLINES,

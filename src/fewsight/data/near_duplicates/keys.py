@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.messages import notify
-from fewsight.data.cache import write_entry
+from fewsight.data.io.cache import write_entry
+from fewsight.data.io.store import Shelf
 from fewsight.data.near_duplicates.roboflow import stems
 from fewsight.data.near_duplicates.search import search
 from fewsight.data.near_duplicates.thumbnails import Thumbnails
-from fewsight.data.store import Shelf
 
 _VERSION = 7
 """Raise it when the same images would give other families."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fewsight.data.listing import Files
-from fewsight.data.store import Shelf
+from fewsight.data.io.listing import Files
+from fewsight.data.io.store import Shelf
 
 SIDES = (32, 64, 128)
 _SHORTEST_SIDE = 16

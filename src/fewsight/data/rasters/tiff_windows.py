@@ -11,9 +11,9 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
-from fewsight.data.cache import writing_cache
 from fewsight.data.decoding.picture import Unreadable
-from fewsight.data.survey import scratch_file
+from fewsight.data.io.cache import writing_cache
+from fewsight.data.io.survey import scratch_file
 
 _LARGEST_SEGMENT = 2**26
 _BYTES_AT_ONCE = 2**22

@@ -16,13 +16,13 @@ from fewsight.core.extras import require_extra
 from fewsight.core.files import disk_faults_explained, is_disk_fault
 from fewsight.core.messages import notify, say
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.assembly import assemble
-from fewsight.data.image_set import ImageSet
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.assembly import assemble
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.vtab import is_task
 from fewsight.data.layouts.walk import children
-from fewsight.data.listing import Files, Listing
-from fewsight.data.ranking import seeded_order
-from fewsight.data.suites.catalogue import SUITES, Suite, SuiteTask
+from fewsight.data.splits import seeded_order
+from fewsight.data.suites.published import SUITES, Suite, SuiteTask
 
 CATEGORY_FILE = "category.txt"
 _ROUNDING = 0.005

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.folder import list_folder
 from fewsight.data.layouts.list_files import lines_of, reading_index
-from fewsight.data.listing import Files, Listing
 from fewsight.data.names import unique_names
 
 Reader = Callable[[Path], Listing]

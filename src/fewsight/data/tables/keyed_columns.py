@@ -9,8 +9,8 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.catalogue import Catalogue
-from fewsight.data.feature_set import KNOWN_ARRAYS
+from fewsight.data.dataset import Catalogue
+from fewsight.data.feature_dataset import KNOWN_ARRAYS
 from fewsight.data.findings import Findings
 from fewsight.data.names import as_text, unify_labels
 from fewsight.data.tables.columns import columns_by_role

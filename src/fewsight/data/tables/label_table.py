@@ -9,16 +9,16 @@ from pathlib import Path
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
+from fewsight.core.wording import examples
 from fewsight.data import limits
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.file_names import as_unicode, with_retries
+from fewsight.data.io.file_names import as_unicode, with_retries
 from fewsight.data.layouts.walk import walk
 from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
 from fewsight.data.tables.delimited import delimited_rows
 from fewsight.data.tables.encodings import decode_text
 from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
 from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets, xls_or_ods_sheets
-from fewsight.data.wording import examples
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
 _OTHER_SPREADSHEETS = (".numbers",)

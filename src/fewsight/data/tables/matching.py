@@ -10,12 +10,12 @@ from typing import NamedTuple
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
+from fewsight.core.wording import counted, examples
 from fewsight.data.findings import Findings
 from fewsight.data.missing import names_nobody
 from fewsight.data.names import group_key, unify_labels
 from fewsight.data.tables.label_table import LabelTable
 from fewsight.data.tables.meaning import Meaning
-from fewsight.data.wording import counted, examples
 
 _RARE = 2
 _MOST_CLASSES_COMPARED = 200

@@ -1,0 +1,144 @@
+"""The processes that ``torchrun`` or Slurm started for one command.
+
+The first leads: it alone decides, scores, prints and writes. The others wait for its word, and join in each
+step. So whatever goes wrong between steps leaves them in step with it.
+"""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify, team_rank, team_size
+
+# Followers wait for as long as the leader takes to read and score.
+_PATIENCE = timedelta(days=7)
+# Within a step they wait only for the slowest to compile. NCCL may not notice that a process has died.
+_PATIENCE_WITHIN_A_STEP = timedelta(minutes=30)
+
+
+@dataclass
+class _State:
+    is_assembled: bool = False
+    is_out_of_step: bool = False
+    nccl_group: Any = None
+
+
+_state = _State()
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def size() -> int:
+    """1 outside :func:`assembled`."""
+    return dist.get_world_size() if _state.is_assembled else 1
+
+
+def is_out_of_step() -> bool:
+    return _state.is_out_of_step
+
+
+@contextmanager
+def in_step() -> Iterator[None]:
+    """For work that all do together. After an error the others are still in it, and can be told nothing."""
+    try:
+        yield
+    except BaseException:
+        _state.is_out_of_step = size() > 1
+        raise
+
+
+@contextmanager
+def assembled(device: torch.device) -> Iterator[bool]:
+    """Join the other processes, if there are any. Yields whether this is the outermost such block.
+
+    Where the caller has a process group of its own, each process works alone.
+    """
+    if team_size() == 1 or dist.is_initialized():
+        yield False
+        return
+    if device.type == "mps":
+        raise FewsightError("Several processes cannot share an Apple GPU. Use one process, or --device cpu.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # PyTorch imports this later anyway, and its default arguments would then keep the group alive. The
+    # group's threads would outlive the interpreter, which now and then aborts the process as it exits.
+    import_module("torch.distributed.nn.functional")
+    dist.init_process_group("gloo", timeout=_PATIENCE)
+    # Ctrl-C reaches every process, and the leader needs the others to finish its step.
+    ignores_ctrl_c = team_rank() > 0 and threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if ignores_ctrl_c else None
+    _state.is_assembled = True
+    try:
+        _state.nccl_group = _nccl_group(device)
+        yield True
+    finally:
+        _state.is_assembled = _state.is_out_of_step = False
+        _state.nccl_group = None
+        dist.destroy_process_group()
+        if previous is not None:
+            signal.signal(signal.SIGINT, previous)
+
+
+def _nccl_group(device: torch.device) -> Any:
+    """Return an NCCL group if every process has a GPU to itself, as NCCL demands, and otherwise ``None``."""
+    # Slurm may show each process a different GPU as cuda:0, so an index does not tell them apart.
+    own = None
+    if device.type == "cuda" and dist.is_nccl_available():
+        own = (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))
+    gpus = collected(own)
+    if None in gpus:
+        return None
+    if len(set(gpus)) < len(gpus):
+        notify(
+            "Some processes share a GPU, so their gradients go through the host, which is slow. "
+            "Start one process for each GPU.",
+            kind="processes share a GPU",
+        )
+        return None
+    return dist.new_group(backend="nccl", timeout=_PATIENCE_WITHIN_A_STEP)
+
+
+def group_for(device: torch.device) -> Any:
+    """Return the process group that sums tensors on this device. ``None`` is the default one, of gloo."""
+    return _state.nccl_group if device.type == "cuda" else None
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0")) if team_size() > 1 else 0
+
+
+def tell(*message: Any) -> None:
+    """From the leader to the others. In any other process it does nothing."""
+    if size() > 1 and rank() == 0 and not is_out_of_step():
+        dist.broadcast_object_list([message], device=torch.device("cpu"))
+
+
+def listen() -> tuple[Any, ...]:
+    box: list[Any] = [None]
+    dist.broadcast_object_list(box, device=torch.device("cpu"))
+    return box[0]
+
+
+def collected(part: Any) -> list[Any]:
+    """Every process's ``part``, in order."""
+    parts = [part] * size()
+    if size() > 1:
+        dist.all_gather_object(parts, part)
+    return parts
+
+
+def own_rows(count: int) -> slice:
+    return slice(count * rank() // size(), count * (rank() + 1) // size())

@@ -1,0 +1,212 @@
+"""Features in place of images: the ``.npz`` that ``embed`` writes and other commands accept as DATA."""
+
+import hashlib
+import json
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.outputs import output_path
+from fewsight.core.results import Record
+from fewsight.core.wording import counted, examples
+from fewsight.data.band_names import positions
+from fewsight.data.dataset import Catalogue
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
+
+_COLUMNS = ("paths", "labels", "groups", "splits")
+_ENCODER = "fewsight_encoder"
+KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, *_COLUMNS)
+# A file without this entry, which is any that this version writes, has format 1.
+_FORMAT, _NEWEST = "fewsight_format", 1
+_SMALLEST_MAPPED = 2**26
+_LENGTHS_IN_ZIP_HEADER = 26
+
+
+class EncoderStamp(Record):
+    """What made a set of features."""
+
+    name: str
+    fingerprint: str
+    background: int | None = None
+    """What transparent images were laid on, if there were any."""
+    band_names: tuple[str, ...] = ()
+
+    def difference_from(self, other: "EncoderStamp") -> str | None:
+        """Say why these features cannot stand in for those of ``other``, if they cannot."""
+        if self.fingerprint != other.fingerprint:
+            if self.name == other.name:
+                return f"'{self.name}' with other weights, settings or pixel statistics"
+            return f"the encoder '{self.name}'"
+        if None not in (self.background, other.background) and self.background != other.background:
+            return "transparent images on another background"
+        in_order = list(range(len(self.band_names)))
+        if self.band_names and other.band_names and positions(other.band_names, self.band_names) != in_order:
+            return f"images with the bands {', '.join(self.band_names)}"
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSet(Catalogue):
+    features: np.ndarray
+    """[n, D] float32, all finite. A large matrix is mapped from its file."""
+    root: str | None = None
+    """The folder that the paths start from, if it is known."""
+    encoder: EncoderStamp | None = None
+    """``None`` for a file that does not record it, such as a user's own."""
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
+        rows = np.asarray(indices, dtype=np.int64)
+        return replace(super().subset(rows), features=self.features[rows])
+
+    def content_fingerprint(self) -> str:
+        # The digests may be those of the images, which every encoder's features share.
+        content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
+        content.update(np.ascontiguousarray(self.features).data)
+        return content.hexdigest()
+
+
+def write_features(
+    path: str | Path, catalogue: Catalogue, features: np.ndarray, encoder: EncoderStamp | None = None
+) -> None:
+    """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
+    if len(features) != len(catalogue):
+        raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
+    arrays: dict[str, Any] = {"features": np.asarray(features, np.float32), "digests": catalogue.digests}
+    arrays["copies"] = catalogue.copy_keys()
+    for name in _COLUMNS:
+        if any(column := getattr(catalogue, name)):
+            arrays[name] = np.array([cell or "" for cell in column], dtype=str)
+    if root := _root_of(catalogue):
+        arrays["root"] = np.array(root)
+    if encoder is None and isinstance(catalogue, FeatureSet):
+        encoder = catalogue.encoder
+    if encoder is not None:
+        arrays[_ENCODER] = np.array(json.dumps(encoder.model_dump()))
+    with output_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def _root_of(catalogue: Catalogue) -> str | None:
+    if isinstance(catalogue, FeatureSet):
+        return catalogue.root
+    if isinstance(catalogue, ImageSet) and (file := catalogue.file(0)) and file.endswith(catalogue.paths[0]):
+        return file.removesuffix(catalogue.paths[0]) or os.path.dirname(file)  # noqa: PTH120
+    return None
+
+
+def read_features(path: Path) -> FeatureSet:
+    arrays = _arrays(path)
+    root = str(arrays.pop("root", "")) or None
+    encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
+    features = _checked_features(path, arrays.pop("features"))
+    for name, array in arrays.items():
+        if array.shape not in ((len(features),), (len(features), 1)):
+            raise FewsightError(
+                f"In {path}, '{name}' has shape {list(array.shape)}, but 'features' has "
+                f"{counted(len(features), 'row')}. Give one value for each row."
+            )
+    columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
+    columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
+    digests = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
+    copy_keys = arrays["copies"].ravel() if "copies" in arrays else None
+    for name, hashes in (("digests", digests), ("copies", copy_keys)):
+        if hashes is not None and hashes.dtype != np.uint64:
+            raise FewsightError(f"In {path}, '{name}' is not of type uint64. Leave it out, or embed again.")
+    return FeatureSet(
+        name=path.stem,
+        paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
+        labels=unify_labels(columns["labels"]),
+        groups=unify_groups(columns["groups"]),
+        splits=[split and split_named(split, str(path)) for split in columns["splits"]],
+        digests=digests,
+        skipped=[],
+        stored_copy_keys=copy_keys,
+        features=features,
+        root=root,
+        encoder=encoder,
+    )
+
+
+def _stamp(path: Path, text: np.ndarray) -> EncoderStamp:
+    try:
+        return EncoderStamp.model_validate(json.loads(str(text)))
+    except ValueError:
+        raise FewsightError(f"In {path}, the record of the encoder is damaged. Embed again.") from None
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+            if _FORMAT in saved and (version := int(saved[_FORMAT].item())) > _NEWEST:
+                raise FewsightError(
+                    f"{path} has format {version}, and this fewsight reads up to {_NEWEST}. Upgrade fewsight."
+                )
+            names = [name for name in saved if name != _FORMAT]
+            mapped = _mapped_features(path, saved.zip) if "features" in names else {}
+            wanted = [name for name in KNOWN_ARRAYS if name in names and name not in mapped]
+            arrays = {name: np.asarray(saved[name]) for name in wanted}
+            arrays |= mapped
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise FewsightError(
+                f"{path} holds pickled objects, which can run code when loaded. Save text as "
+                "np.array(values, dtype=str)."
+            ) from None
+        raise FewsightError(f"Cannot read {path} as an .npz file: {error}. Save it again.") from None
+    if "features" not in arrays:
+        raise FewsightError(
+            f"{path} has no array called 'features' (it has: {examples(names, 6) or 'none'}). "
+            "Save one of shape [images, dimensions]."
+        )
+    return arrays
+
+
+def _mapped_features(path: Path, archive: Any) -> dict[str, np.ndarray]:
+    """The matrix in place on disk, if it is large and not compressed."""
+    member = archive.getinfo("features.npy" if "features.npy" in archive.namelist() else "features")
+    if member.compress_type != zipfile.ZIP_STORED or member.file_size < _SMALLEST_MAPPED:
+        return {}
+    with archive.open(member) as stream, path.open("rb") as file:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            return {}
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        if is_fortran or dtype != np.float32:
+            return {}
+        header = stream.tell()
+        while stream.read(2**22):
+            pass  # Reading to the end checks the CRC.
+        file.seek(member.header_offset + _LENGTHS_IN_ZIP_HEADER)
+        start = sum(struct.unpack("<HH", file.read(4))) + file.tell() + header
+    return {"features": np.asarray(np.memmap(path, np.float32, "c", start, shape))}
+
+
+def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
+    if features.ndim != 2 or not features.size or features.dtype.kind not in "buif":
+        raise FewsightError(
+            f"In {path}, 'features' is {features.dtype} of shape {list(features.shape)}. "
+            "It must be numbers of shape [images, dimensions]."
+        )
+    with np.errstate(over="ignore"):
+        features = np.ascontiguousarray(features, np.float32)
+    pieces = np.array_split(features, features.size // 2**22 + 1)
+    if bad := np.flatnonzero(np.concatenate([~np.isfinite(piece).all(axis=1) for piece in pieces])).tolist():
+        raise FewsightError(
+            f"In {path}, 'features' has NaN or infinite values in {counted(len(bad), 'row')} "
+            f"({examples(bad)}, counted from 0). Mend or remove them."
+        )
+    return features
+
+
+def _row_digests(features: np.ndarray) -> np.ndarray:
+    # Adding zero turns -0.0 into 0.0, so that equal rows are equal bytes.
+    hashes = (hashlib.sha256((row + np.float32(0)).tobytes()).digest()[:8] for row in features)
+    return np.frombuffer(b"".join(hashes), "<u8").astype(np.uint64)

@@ -1,0 +1,1 @@
+"""Reads files, archives and Python objects, and caches what was decoded."""

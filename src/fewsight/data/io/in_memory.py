@@ -1,0 +1,264 @@
+"""Images handed over from Python: arrays, tensors, lists of paths or images, and torch data sets."""
+
+import bisect
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_file
+from fewsight.data.decoding.picture import Picture, Unreadable, to_picture
+from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
+from fewsight.data.io.listing import Files, Listing
+from fewsight.data.names import as_text, unique_names
+from fewsight.data.tables.columns import columns_by_role
+from fewsight.data.tables.meaning import SEVERAL_VALUES, Column
+
+_ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
+_ALIKE = 0.5
+
+Cells: TypeAlias = dict[str, list[str | None]]
+"""What the items say besides their images: for each key, a value for each row."""
+
+
+def list_objects(data: Any) -> tuple[Listing, Cells]:
+    """List the images. A data set's cells are filled only as its images are decoded."""
+    if isinstance(data, tuple) and len(data) == 2 and _is_label_matrix(*data):
+        data = data[0], _one_hot_classes(np.asarray(data[1]))
+    if isinstance(data, tuple) and len(data) == 2 and _is_column(data[1]) and not _is_single(data[0]):
+        labels = [_cell(label) for label in data[1]]
+        listing, cells = _list_images(_indexable(data[0], len(labels)), with_labels=False)
+        if len(labels) != len(listing.paths):
+            raise FewsightError(
+                f"There are {len(listing.paths):,} images and {len(labels):,} labels. Give one for each "
+                "image, with None for no label."
+            )
+        cells["label"] = labels
+        return listing, cells
+    return _list_images(_indexable(data), with_labels=True)
+
+
+def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
+    return [Column(title, [values[row] for row in rows]) for title, values in cells.items()]
+
+
+def _list_images(items: Any, with_labels: bool) -> tuple[Listing, Cells]:
+    if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
+        files = [_file(item) for item in items]
+        location = hashlib.sha256(ascii(files).encode()).hexdigest()
+        names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
+        return Listing(Files(Path(), files, location), names), {}
+    source = _Items(items, len(items), with_labels)
+    return Listing(source, [str(row) for row in range(len(items))]), source.cells
+
+
+def _file(path: str | os.PathLike[str]) -> str:
+    whole = as_unicode(str(Path(path).expanduser().absolute()))
+    return on_disk(whole if whole.isascii() else existing_file(Path(), whole) or whole)
+
+
+def _is_single(item: Any) -> bool:
+    """Whether this is one image, or one ``(image, label)``, rather than several images."""
+    if isinstance(item, tuple) and len(item) == 2:
+        return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
+    return isinstance(item, str | os.PathLike | Image.Image)
+
+
+def _is_label_matrix(images: Any, labels: Any) -> bool:
+    """Whether a pair is many images with a row of labels each, and not two images."""
+    shape = tuple(getattr(labels, "shape", ()))
+    if len(shape) != 2 or shape[1] == 1 or _is_single(images) or len(getattr(images, "shape", ())) == 2:
+        return False
+    is_one_colour_image = len(getattr(images, "shape", ())) == 3 and tuple(images.shape[:2]) == shape
+    return hasattr(images, "__len__") and len(images) == shape[0] and not is_one_colour_image
+
+
+def _one_hot_classes(rows: np.ndarray) -> list[int | None]:
+    if not np.isin(rows, (0, 1)).all() or rows.sum(axis=1).max() > 1:
+        raise FewsightError(
+            f"The labels have the shape {list(rows.shape)}, and are not one-hot. Give each image one class."
+        )
+    return [int(row.argmax()) if row.any() else None for row in rows]
+
+
+def _is_column(values: Any) -> bool:
+    if hasattr(values, "shape"):
+        return len(values.shape) == 1 or tuple(values.shape[1:]) == (1,)
+    return isinstance(values, Sequence) and not isinstance(values, str)
+
+
+def _indexable(data: Any, label_count: int | None = None) -> Any:
+    if isinstance(data, Image.Image):
+        return [data]
+    if hasattr(data, "shape"):
+        shape = list(data.shape)
+        if len(shape) == 1:
+            return list(data)  # Paths, or arrays of different sizes.
+        if len(shape) == 3 and label_count != shape[0] and _is_one_image(data):
+            notify(
+                f"An array of shape {shape} is taken as one colour image. If it is three grey images, put "
+                "them in a list.",
+                kind="an array taken as one image",
+            )
+            return [data]
+        if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (3, 4)):
+            raise FewsightError(
+                f"An array of shape {shape} is not a stack of images. Give it the shape [n, height, width] "
+                "or [n, height, width, bands]; put a single image in a list, and features in an .npz."
+            )
+    elif isinstance(data, Mapping | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise FewsightError(f"Cannot read images from a {type(data).__name__}. Give {_ACCEPTED}.")
+    return data
+
+
+def _is_one_image(array: Any) -> bool:
+    """Whether [3, H, W] is one colour image. For a tensor, that is PyTorch's own convention."""
+    if array.shape[0] != 3 or min(array.shape[1:]) <= 4:
+        return False
+    if hasattr(array, "detach"):
+        return True
+    # NumPy has no convention. But the bands of one picture have their edges in the same places.
+    edges = np.diff(np.asarray(array, np.float32), axis=2).reshape(3, -1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return bool(np.corrcoef(edges).min() > _ALIKE)
+
+
+@dataclass(frozen=True)
+class _Items:
+    items: Any
+    count: int
+    with_labels: bool
+    """If not, the labels were given apart, and those of the items do not count."""
+    cells: Cells = field(default_factory=dict)
+    """Filled while decoding: a data set gives image and label together, and should be asked only once."""
+    _class_names: dict[int, dict[int, str]] = field(default_factory=dict)
+    """By the ``id`` of the data set that has them."""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def identity(self) -> None:
+        return None
+
+    def decode(self, row: int) -> Picture:
+        try:
+            item = self.items[row]
+        except Exception as error:
+            raise Unreadable(f"the data set raised {type(error).__name__}: {error}") from error
+        image, values = _image_and_values(item, row)
+        titles = list(values)
+        label_titles = [titles[at] for at in columns_by_role(titles).get("label", [])]
+        for title, value in values.items():
+            is_label = title in label_titles or title == "y"
+            if self.with_labels or not is_label:
+                if title not in self.cells:
+                    self.cells[title] = [None] * self.count
+                self.cells[title][row] = _cell(value, self._names_for(row) if is_label else None)
+        if isinstance(image, str | os.PathLike):
+            return read_file(_file(image))
+        with as_unreadable():
+            return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
+
+    def _names_for(self, row: int) -> dict[int, str]:
+        dataset = _innermost(self.items, row)
+        if id(dataset) not in self._class_names:
+            self._class_names[id(dataset)] = _class_names(dataset)
+        return self._class_names[id(dataset)]
+
+
+def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
+    """Part an item into its image and the rest, which is keyed as a table's columns are."""
+    if isinstance(item, Mapping):
+        values = {str(key): value for key, value in item.items()}
+        titles = list(values)
+        titled = [titles[at] for at in columns_by_role(titles).get("path", [])]
+        # Pixels come before a file's name, which may be there only to say where they came from.
+        keys = [key for key in (*titled, *titles) if _holds_pixels(values[key])]
+        keys += [key for key in titled if isinstance(values[key], str | os.PathLike)]
+        keys += ["image"] if "image" in values else []
+        if not keys:
+            raise FewsightError(f"Item {row} has the keys {titles}. Call its image 'image'.")
+        key = "image" if "image" in keys else keys[0]
+        return values.pop(key), values
+    if isinstance(item, tuple) and item:
+        further = getattr(item, "_fields", [f"value {at + 1}" for at in range(len(item))])[2:]
+        titles = ["label", *further]
+        return item[0], dict(zip(titles, item[1:], strict=False))
+    return item, {}
+
+
+def _holds_pixels(value: Any) -> bool:
+    return isinstance(value, Image.Image) or len(getattr(value, "shape", ())) >= 2
+
+
+def _from_array(item: Any) -> Picture:
+    is_tensor = hasattr(item, "detach")
+    if is_tensor:
+        item = item.detach().cpu()
+        item = item.float() if item.is_floating_point() else item
+    values = np.asarray(item.numpy() if is_tensor else item)
+    if values.ndim == 2:
+        return to_picture(values[..., None])
+    if values.ndim != 3:
+        raise Unreadable(
+            f"an array of shape {list(values.shape)}, not [height, width] or [height, width, bands]"
+        )
+    first, middle, last = values.shape
+    if first == last:
+        bands_first = is_tensor
+    elif min(first, last) > 4 and middle in (first, last):
+        bands_first = middle == last
+    else:
+        bands_first = first < last
+    order = "[bands, height, width]" if bands_first else "[height, width, bands]"
+    notes = () if bands_first == is_tensor else (f"the axes are taken as {order}",)
+    return to_picture(np.moveaxis(values, 0, 2) if bands_first else values, notes)
+
+
+def _innermost(dataset: Any, row: int) -> Any:
+    """Find the data set that a row comes from, through ``Subset`` and ``ConcatDataset``."""
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+        return _innermost(dataset.dataset, int(dataset.indices[row]))
+    if hasattr(dataset, "cumulative_sizes"):
+        part = bisect.bisect_right(dataset.cumulative_sizes, row)
+        return _innermost(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset
+
+
+def _class_names(dataset: Any) -> dict[int, str]:
+    """Give torchvision's name for each number. ``class_to_idx`` need not follow the order of ``classes``."""
+    if getattr(dataset, "target_transform", None):
+        return {}
+    numbers = getattr(dataset, "class_to_idx", None)
+    if isinstance(numbers, Mapping) and numbers:
+        names: dict[int, list[str]] = {}
+        for name, number in numbers.items():
+            names.setdefault(number, []).append(as_text(name) or "")
+        return {number: " + ".join(merged) for number, merged in names.items()}
+    classes = getattr(dataset, "classes", None)
+    return {} if classes is None else {at: as_text(name) or "" for at, name in enumerate(classes)}
+
+
+def _cell(value: Any, class_names: Mapping[int, str] | None = None) -> str | None:
+    if isinstance(value, Mapping | Image.Image):
+        return SEVERAL_VALUES
+    if isinstance(value, list | tuple):
+        return _cell(value[0], class_names) if len(value) == 1 else SEVERAL_VALUES
+    if hasattr(value, "shape"):
+        if np.prod(tuple(value.shape)) != 1:
+            return SEVERAL_VALUES
+        value = value.item()
+    if class_names and isinstance(value, int):
+        if value in class_names:
+            return class_names[value] or None
+        if value < 0:
+            return None
+    return as_text(value)

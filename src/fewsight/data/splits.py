@@ -1,0 +1,97 @@
+"""The seeded order behind every split. It follows what the images show, and not their rows or names.
+
+An image's rank is a hash of the seed and its content. So reordering or renaming changes no split, and
+new images fall in between the old ones without moving them.
+
+Stratified hold-outs and nested subsets, drawn by the seed and the images' content.
+"""
+
+import numpy as np
+
+from fewsight.core.seeds import derive_seed
+from fewsight.data import splits_0_1
+from fewsight.data.dataset import Catalogue
+
+
+def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray:
+    """Return the positions of the integer ``keys`` [n], sorted by a hash of the seed and each key."""
+    if splits_0_1.in_force():
+        return splits_0_1.shuffled_rows(len(keys), seed, *purpose)
+    salt = np.uint64(derive_seed(seed, *purpose))
+    hashes = _mixed(_mixed(keys.astype(np.uint64)) ^ salt)
+    return np.argsort(hashes, kind="stable")
+
+
+def unit_keys(items: Catalogue, units: np.ndarray | None = None) -> np.ndarray:
+    """Return [n] int64 names for the items' units, by content: the lowest digest in each unit.
+
+    Args:
+        units: The unit of each item, if other images than these may join them.
+    """
+    if splits_0_1.in_force():
+        return items.units(near_duplicates=False) if units is None else units
+    names, ids = np.unique(items.units() if units is None else units, return_inverse=True)
+    lowest = np.full(len(names), np.iinfo(np.uint64).max, dtype=np.uint64)
+    np.minimum.at(lowest, ids, items.digests)
+    return lowest[ids].view(np.int64)
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """Apply SplitMix64's finaliser, a bijection in which every input bit affects every output bit."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def hold_out(
+    labels: np.ndarray, units: np.ndarray, fraction: float, seed: int, eligible: np.ndarray | None = None
+) -> np.ndarray:
+    """Return [n] bool for about ``fraction`` of each class, in whole units.
+
+    No class loses its last unit, so nothing may be held out.
+
+    Args:
+        units: [n] as from :func:`unit_keys`.
+        eligible: [n] bool. A unit is held out only if all of its rows are eligible.
+    """
+    counts = np.bincount(labels).tolist()
+    wanted = [max(1, round(fraction * count)) for count in counts]
+    taken = [0] * len(counts)
+    keys, ids = np.unique(units, return_inverse=True)
+    contents: list[dict[int, int]] = [{} for _ in keys]
+    for unit, label in zip(ids.tolist(), labels.tolist(), strict=True):
+        contents[unit][label] = contents[unit].get(label, 0) + 1
+    order = seeded_order(keys, seed, "hold out")
+    if eligible is not None:
+        order = order[~np.isin(order, ids[~eligible])]
+    held = np.zeros(len(keys), dtype=bool)
+    for unit in order.tolist():
+        after = {label: taken[label] + size for label, size in contents[unit].items()}
+        nearer = sum(abs(after[c] - wanted[c]) - abs(taken[c] - wanted[c]) for c in after) < 0
+        if all(after[c] < counts[c] for c in after) and (nearer or not any(taken[c] for c in after)):
+            held[unit] = True
+            for label, total in after.items():
+                taken[label] = total
+    return held[ids]
+
+
+def label_subset(
+    labels: np.ndarray, digests: np.ndarray, fraction: float, seed: int, draw: int = 0
+) -> np.ndarray:
+    """Return the sorted rows of ``fraction`` of each class, rounded down but at least one.
+
+    For one seed and draw, a smaller fraction gives a subset of a larger one.
+    """
+    order = seeded_order(digests, seed, "label subset", draw)
+    by_class = (order[labels[order] == label] for label in np.unique(labels))
+    return np.sort(np.concatenate([rows[: max(1, int(len(rows) * fraction + 1e-9))] for rows in by_class]))
+
+
+def even_subset(labels: np.ndarray, digests: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Return ``size`` sorted rows, one of each class in turn. A smaller size gives a subset of a larger."""
+    order = seeded_order(digests, seed, "even subset")
+    turns = np.zeros(len(order), dtype=np.int64)
+    for label in np.unique(labels):
+        is_member = labels[order] == label
+        turns[is_member] = np.arange(is_member.sum())
+    return np.sort(order[np.argsort(turns, kind="stable")[:size]])

@@ -1,0 +1,1 @@
+"""Resizes images, and makes random views of them in batches."""

@@ -1,0 +1,176 @@
+"""Random views of a batch, made on its device, with separate draws for every image."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch.nn import functional
+
+from fewsight.core.config import Config, ExtensibleConfig
+from fewsight.data.transforms import colour, geometry
+from fewsight.data.transforms.plugins import VIEW_CHANGES, changed
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+_Share = Annotated[float, Field(gt=0, le=1)]
+_CROP_ATTEMPTS = 10
+_UNCHANGED = [[1.0], [0.0], [0.0]]
+
+
+class ViewsConfig(ExtensibleConfig):
+    """The defaults are DINO's."""
+
+    global_area: tuple[_Share, _Share] = (0.4, 1.0)
+    local_area: tuple[_Share, _Share] = (0.05, 0.4)
+    aspect: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    global_size: int = Field(0, ge=0)
+    """For a convolutional backbone: train on crops of this side, smaller than the whole images that it
+    will embed but at a like magnification. 0 is the backbone's size."""
+    source_size: int = Field(0, ge=0)
+    """The side that images are stored at for cropping; 0 takes their own, up to twice a global view's."""
+    pad: float = Field(0.0, ge=0, le=1)
+    """A black border added before cropping, as a share of the side."""
+    local_crops: int = Field(0, ge=0)
+    local_size: int = Field(32, ge=4)
+    upsample_local: bool = False
+    """Enlarge local crops to the backbone's size, in place of running it on fewer patches."""
+    flip: Probability = 0.5
+    quarter_turns: bool = False
+    jitter: Probability = 0.8
+    brightness: float = Field(0.4, ge=0)
+    contrast: float = Field(0.4, ge=0)
+    saturation: float = Field(0.2, ge=0)
+    hue: float = Field(0.1, ge=0, le=0.5)
+    grey: Probability = 0.2
+    blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)
+    """For the first global view, the second, and local views; so is ``solarise``."""
+    blur_sigma: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
+    solarise: tuple[Probability, Probability, Probability] = (0.0, 0.2, 0.0)
+
+    @classmethod
+    def table_types(cls) -> Mapping[str, type[Config]]:
+        return VIEW_CHANGES
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plugins(cls, given: Any) -> Any:
+        return cls.with_checked_tables(given)
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for name in ("global_area", "local_area", "aspect", "blur_sigma"):
+            low, high = getattr(self, name)
+            if low > high:
+                raise ValueError(f"{name} must be [lowest, highest]")
+        return self
+
+    def global_views(self, size: int, count: int) -> list["View"]:
+        size = self.global_size or size
+        return [
+            View(self, size, size, self.global_area, self.blur[i], self.solarise[i]) for i in range(count)
+        ]
+
+    def local_views(self, size: int) -> list["View"]:
+        view = View(self, self.local_size, self.local_size, self.local_area, self.blur[2], self.solarise[2])
+        return [
+            replace(view, output_size=self.global_size or size) if self.upsample_local else view
+        ] * self.local_crops
+
+
+@dataclass(frozen=True)
+class View:
+    """Crop, flip, turn, jitter, greyscale, blur, solarise and any plugins' changes, in that order."""
+
+    version: ClassVar[int] = 1
+    """Raise it whenever the same settings and draws come to give other views."""
+
+    config: ViewsConfig
+    crop_size: int
+    output_size: int
+    area: tuple[float, float]
+    blur: float
+    solarise: float
+
+    def __call__(
+        self, images: torch.Tensor, rng: np.random.Generator, count: int = 0, rows: slice = slice(None)
+    ) -> torch.Tensor:
+        """``images`` [B, C, S, S] in 0..1 to [B, C, output_size, output_size] in 0..1.
+
+        If they are ``rows`` of a batch of ``count``, they get the draws that they would get within it.
+        """
+        config, count, is_colour = self.config, count or len(images), images.shape[1] == 3
+
+        def chosen(probability: float) -> np.ndarray:
+            return rng.random(count) < probability
+
+        if border := round(config.pad * images.shape[-1]):
+            images = functional.pad(images, (border,) * 4)
+        boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
+        views = geometry.resized_crop(images, boxes[rows], self.crop_size, chosen(config.flip)[rows])
+        if config.quarter_turns:
+            views = geometry.quarter_turn(views, rng.integers(4, size=count)[rows])
+        blends, hues, hue_turns = draw_jitter(rng, chosen(config.jitter), config, is_colour)
+        if config.grey and is_colour:
+            greyscale = np.where(chosen(config.grey), [[0.0], [1.0], [0.0]], _UNCHANGED)
+            blends = np.concatenate([blends, greyscale[None]])
+        views = _recoloured(views, blends[..., rows], hues[rows], hue_turns[rows])
+        sigmas = (rng.uniform(*config.blur_sigma, count) * chosen(self.blur))[rows]
+        radius = math.ceil(3 * config.blur_sigma[1])
+        views = geometry.on_some(views, sigmas > 0, lambda some, at: geometry.blur(some, sigmas[at], radius))
+        views = geometry.on_some(views, chosen(self.solarise)[rows], lambda some, _: colour.solarise(some))
+        # Last, so that switching a plugin on leaves every other draw as it was.
+        for change in config.tables.values():
+            views = changed(change, views, rng, count, rows)
+        return geometry.resize(views, self.output_size)
+
+
+def draw_jitter(
+    rng: np.random.Generator, is_chosen: np.ndarray, config: ViewsConfig, is_colour: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Brightness, contrast, saturation and hue, in a random order for each chosen image.
+
+    Gives the weights of each blend [turns, 3, B]; the hue shifts [B]; and how many blends precede each.
+    """
+    count = len(is_chosen)
+    # Saturation and hue mean nothing unless the bands are red, green and blue.
+    changes = [
+        (config.brightness, (0, 0)),
+        (config.contrast, (0, 1)),
+        (config.saturation * is_colour, (1, 0)),
+    ]
+    changes = [change for change in changes if change[0] and config.jitter]
+    blends = np.empty((len(changes), 3, count))
+    for weights, (strength, towards) in zip(blends, changes, strict=True):
+        weights[0] = np.where(is_chosen, rng.uniform(max(0.0, 1 - strength), 1 + strength, count), 1)
+        weights[1:] = np.outer(towards, 1 - weights[0])
+    order = rng.random((len(changes), 1, count)).argsort(axis=0)
+    hues = rng.uniform(-config.hue, config.hue, count) * is_chosen * is_colour
+    return np.take_along_axis(blends, order, axis=0), hues, rng.integers(len(changes) + 1, size=count)
+
+
+def _recoloured(
+    views: torch.Tensor, blends: np.ndarray, hues: np.ndarray, hue_turns: np.ndarray
+) -> torch.Tensor:
+    def shifted(some: torch.Tensor, at: np.ndarray | slice) -> torch.Tensor:
+        return colour.hue(some, geometry.like(some, hues[at, None, None, None]))
+
+    weights = geometry.like(views, blends[..., None, None, None])
+    for turn in range(len(blends) + 1):
+        views = geometry.on_some(views, (hue_turns == turn) & (hues != 0), shifted)
+        views = colour.blend(views, *weights[turn]) if turn < len(blends) else views
+    return views
+
+
+def draw_boxes(
+    rng: np.random.Generator, count: int, side: int, area: tuple[float, float], aspect: tuple[float, float]
+) -> np.ndarray:
+    """[count, 4] top, left, height, width: the first of ten draws that fits, or else the whole image."""
+    areas = side**2 * rng.uniform(*area, (count, _CROP_ATTEMPTS))
+    ratios = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), (count, _CROP_ATTEMPTS)))
+    shapes = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)).round().astype(np.int64)
+    fits = (shapes.min(axis=-1) >= 1) & (shapes.max(axis=-1) <= side)
+    shapes = np.where(fits.any(axis=1)[:, None], shapes[np.arange(count), fits.argmax(axis=1)], side)
+    return np.hstack([rng.integers(side - shapes + 1), shapes])

@@ -1,0 +1,1 @@
+"""Loads pretrained models of transformers and timm."""

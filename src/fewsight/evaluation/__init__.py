@@ -1,0 +1,1 @@
+"""Splits data, makes held-out predictions, and turns them into result rows."""

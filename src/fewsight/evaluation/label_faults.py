@@ -1,0 +1,148 @@
+"""Labels that would make a score meaningless: contradictions, placeholders and misspellings."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.core.results import Skipped
+from fewsight.core.wording import counted, examples
+from fewsight.data.dataset import Catalogue
+
+SetT = TypeVar("SetT", bound=Catalogue)
+
+_SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d_])")
+_LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
+# Shorter words that differ by a letter are mostly different words, as are "bear" and "boar".
+_SHORTEST_PLURAL_STEM, _SHORTEST_WORD_WITH_A_SLIP = 3, 5
+
+
+def contradicted_digests(sets: Sequence[Catalogue]) -> np.ndarray:
+    """Return the digests of the images that appear in ``sets`` under more than one label."""
+    first_labels: dict[int, str] = {}
+    contradicted = set()
+    for items in sets:
+        for digest, label in zip(items.digests.tolist(), items.labels, strict=True):
+            if label is not None and first_labels.setdefault(digest, label) != label:
+                contradicted.add(digest)
+    return np.array(sorted(contradicted), dtype=np.uint64)
+
+
+def without_labels_of(items: SetT, contradicted: np.ndarray) -> SetT:
+    """Return ``items`` with no label on the ``contradicted`` images."""
+    if not len(contradicted):
+        return items
+    is_contradicted = np.isin(items.digests, contradicted).tolist()
+    labels = [None if drop else label for label, drop in zip(items.labels, is_contradicted, strict=True)]
+    return replace(items, labels=labels)
+
+
+def report_contradictions(sets: Sequence[Catalogue], contradicted: np.ndarray) -> list[Skipped]:
+    """Tell the user of the ``contradicted`` images, and return a record of each for the result."""
+    twins: dict[int, dict[str, str]] = {digest: {} for digest in contradicted.tolist()}
+    for items in sets:
+        for row in np.flatnonzero(np.isin(items.digests, contradicted)).tolist():
+            path = items.paths[row] if len(sets) == 1 else f"{items.name}/{items.paths[row]}"
+            if (label := items.labels[row]) is not None:
+                twins[int(items.digests[row])][path] = label
+    skipped = [
+        Skipped(path=path, reason="an identical image has another label")
+        for labels in twins.values()
+        for path in labels
+    ]
+    if skipped:
+        notify(
+            f"{counted(len(skipped), 'image')} are identical to an image with another label, so their labels "
+            "are neither learned from nor scored",
+            kind="identical images with different labels left out",
+            count=len(skipped),
+            examples=[
+                " = ".join(f"{path} ({label})" for path, label in labels.items()) for labels in twins.values()
+            ],
+        )
+    return skipped
+
+
+def has_placeholder_labels(held: Catalogue, training_classes: Sequence[str]) -> bool:
+    """Return whether one label stands on all of ``held``, as in the test table of a competition.
+
+    Images in a folder that is named after a training class were sorted there, so their label is real.
+    """
+    if len(held.classes) != 1 or len(training_classes) < 2:
+        return False
+    label = held.classes[0]
+    in_own_folder = all(
+        _plain(label) in map(_plain, PurePosixPath(held.name, path).parent.parts) for path in held.paths
+    )
+    is_known = any(label == name or _is_misspelling(label, name) for name in training_classes)
+    return not (in_own_folder and is_known)
+
+
+def refuse_misspelt_classes(training: Catalogue, held: Catalogue) -> None:
+    """Stop if a class of ``held`` that is never trained on looks like another spelling of one that is."""
+    training_classes, held_classes = set(training.classes), set(held.classes)
+    pairs = []
+    for new in sorted(held_classes - training_classes):
+        for known in training.classes:
+            # Where both spellings are in one set, whoever wrote them may have meant two words.
+            if _is_misspelling(new, known, allow_slip=known not in held_classes):
+                pairs.append(f"'{new}' in {held.name} and '{known}' in the training images")
+    if pairs:
+        raise FewsightError(
+            f"{examples(pairs, 3, '; ')} look like two spellings of one class, whose images would all count "
+            "as wrong. If they are one class, spell them alike. If they are two, give one of them a name "
+            "that differs more."
+        )
+
+
+def _is_misspelling(first: str, second: str, allow_slip: bool = True) -> bool:
+    # Names that still differ only in case were told apart on reading, as letters or genotypes.
+    if first.casefold() == second.casefold():
+        return False
+    if _plain(first) == _plain(second):
+        return True
+    words = [re.findall(r"[^\W\d_]+|\d+|[^\w\s-]", _unaccented(name)) for name in (first, second)]
+    if len(words[0]) != len(words[1]):
+        return False
+    differing = [sorted(pair, key=len) for pair in zip(*words, strict=True) if pair[0] != pair[1]]
+    if len(differing) != 1 or not all(word.isalpha() for word in differing[0]):
+        return False
+    shorter, longer = differing[0]
+    return _is_plural(shorter, longer) or (allow_slip and _is_one_slip(shorter, longer))
+
+
+def _is_plural(singular: str, plural: str) -> bool:
+    forms = (f"{singular}s", f"{singular}es", f"{singular.removesuffix('y')}ies")
+    return len(singular) >= _SHORTEST_PLURAL_STEM and plural in forms
+
+
+def _is_one_slip(shorter: str, longer: str) -> bool:
+    """Return whether one letter was dropped, changed or swapped inside a word.
+
+    A first or last letter often carries the meaning, as in ``atypical`` or ``gradeb``.
+    """
+    if len(longer) < _SHORTEST_WORD_WITH_A_SLIP or shorter[0] != longer[0] or shorter[-1] != longer[-1]:
+        return False
+    if len(longer) == len(shorter) + 1:
+        return any(longer[:place] + longer[place + 1 :] == shorter for place in range(len(longer)))
+    if len(longer) != len(shorter):
+        return False
+    places = [place for place in range(len(longer)) if longer[place] != shorter[place]]
+    is_swap = len(places) == 2 and places[1] == places[0] + 1 and sorted(longer) == sorted(shorter)
+    return len(places) == 1 or is_swap
+
+
+def _plain(name: str) -> str:
+    """Return ``name`` without case, accents, separators between words, or zeros in front of numbers."""
+    return _LEADING_ZEROS.sub("", _SEPARATORS.sub("", _unaccented(name)))
+
+
+def _unaccented(name: str) -> str:
+    # Only these marks are accents; others, such as Japanese voicing marks, make another word.
+    return re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name)).casefold()

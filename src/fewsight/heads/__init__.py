@@ -1,0 +1,1 @@
+"""Fits models on frozen features, and scores new features with them."""

@@ -1,0 +1,1 @@
+"""Solves linear heads for many labellings at once, for permutation tests."""

@@ -1,1 +1,0 @@
-"""Extra losses that compose with any method that has two full views."""

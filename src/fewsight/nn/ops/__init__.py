@@ -1,0 +1,1 @@
+"""Holds every operation that depends on the hardware."""

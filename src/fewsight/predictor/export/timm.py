@@ -1,0 +1,79 @@
+"""An encoder of ours as files that timm loads."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+
+from fewsight.core.outputs import write_bytes, write_json
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.nn.patches import block_ids, causal_mask
+from fewsight.nn.transformer import NORM_EPS
+from fewsight.predictor.export.snippet import folded_statistics, write_checked_snippet
+
+_IMPORTS = "import timm\nimport torch\nfrom safetensors.torch import load_file"
+_LOADING = """\
+config = json.loads((folder / "config.json").read_text("utf-8"))
+model = {constructor}**config["model_args"]).eval()
+model.load_state_dict(load_file(folder / "model.safetensors"))"""
+_OTHER_EPS = """
+for module in model.modules():
+    if isinstance(module, torch.nn.LayerNorm):
+        module.eps = config["norm_eps"]"""
+_MASK = ', attn_mask=torch.tensor(config["attention_mask"], dtype=torch.float32).log()'
+_WHITENING = '\nwhitening = load_file(folder / "whitening.safetensors")'
+
+
+def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
+    """Write the files, and return the loading snippet and how far its features are from ours."""
+    config = encoder.backbone.config
+    kind, arguments, weights = encoder.backbone.timm_model()
+    described: dict[str, Any] = {"model_args": arguments}
+    if config.kind == "timm":
+        constructor = 'timm.create_model(config["architecture"], '
+        described |= _for_create_model(encoder, kind)
+    else:
+        constructor = f"timm.models.{kind}("
+    loading, mask = _LOADING.format(constructor=constructor), ""
+    if config.kind == "vit" and config.norm_eps != NORM_EPS:
+        described["norm_eps"], loading = config.norm_eps, loading + _OTHER_EPS
+    if config.kind == "vit" and config.causal_block:
+        order = block_ids(config.grid, config.grid, config.causal_block)
+        described["attention_mask"], mask = causal_mask(order).int().tolist(), _MASK
+    elif config.kind == "vit":
+        described |= _for_create_model(encoder, "vit_tiny_patch16_224")
+    write_bytes(
+        folder / "model.safetensors", save({key: value.contiguous() for key, value in weights.items()})
+    )
+    write_json(folder / "config.json", described)
+    whitening, running = torch_ending(encoder, folder, f"model(torch.from_numpy(batch){mask})")
+    return write_checked_snippet(encoder, folder, "timm", _IMPORTS, loading + whitening, running)
+
+
+def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[str, str]:
+    """The code that loads any whitening, whose file is written here, and that gives the features."""
+    running = f"    with torch.no_grad():\n        features = {features}\n"
+    if encoder.whitening is None:
+        return "", f"{running}    return features"
+    tensors = {key: value.contiguous() for key, value in encoder.whitening.state_dict().items()}
+    write_bytes(folder / "whitening.safetensors", save(tensors))
+    return _WHITENING, f'{running}    return features @ whitening["weight"].T + whitening["bias"]'
+
+
+def pretrained_cfg(encoder: NetworkEncoder) -> dict[str, Any]:
+    """Our preprocessing, as timm describes it."""
+    size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
+    return {
+        "input_size": [encoder.backbone.bands, size, size],
+        "mean": mean,
+        "std": std,
+        "interpolation": "bicubic",
+        "crop_pct": 1.0,
+        "crop_mode": "squash",
+    }
+
+
+def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
+    """What ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides every size of the base."""
+    headless = {"num_classes": 0}
+    return {"architecture": architecture, **headless, "pretrained_cfg": pretrained_cfg(encoder) | headless}

@@ -1,1 +1,0 @@
-"""The one training loop, with its optimiser, schedules, checkpoints and health checks."""

@@ -1,0 +1,83 @@
+"""The batch of any step, from the seed and the step alone, so that resuming needs no loader state."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fewsight.core.memory import is_device_out_of_memory
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.io.store import ImageStore
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.geometry import to_device
+from fewsight.data.transforms.tensors import as_unit, sendable, standardise
+from fewsight.methods.base import Batch, Method
+
+_IMAGES_SENT_AT_ONCE = 1024
+
+
+class BatchFeed:
+    def __init__(
+        self,
+        store: ImageStore,
+        labels: np.ndarray,
+        scaling: PixelScaling,
+        batch_size: int,
+        seed: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """``dtype`` is what 8-bit images are cropped in."""
+        self.dtype = dtype
+        self.store, self.labels, self.scaling = store, labels, scaling
+        self.batch_size, self.seed, self.device = batch_size, seed, device
+        self._epoch, self._order = -1, np.arange(0)
+        self.resident: torch.Tensor | None = None
+
+    def rows(self, step: int) -> np.ndarray:
+        """Every epoch is a fresh shuffle, without its last partial batch."""
+        epoch, place = divmod(step, len(self.store) // self.batch_size)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = numpy_generator(self.seed, "order", epoch).permutation(len(self.store))
+        return self._order[place * self.batch_size : (place + 1) * self.batch_size]
+
+    def batch(self, method: Method[Any], step: int, part: slice = slice(None)) -> Batch:
+        """``part`` of the step's batch is exactly what it is within the whole."""
+        rows, views = self.rows(step)[part], []
+        images = self._images(rows)
+        for index, view in enumerate(method.views):
+            rng = numpy_generator(self.seed, "view", step, index)
+            views.append(standardise(view(images, rng, self.batch_size, part), self.scaling))
+        drawn = method.draw(self.batch_size, numpy_generator(self.seed, "draw", step))
+        moved = {name: to_device(values[part], self.device) for name, values in drawn.items()}
+        masks = {name: values[part] for name, values in drawn.items() if values.dtype == bool}
+        counts = {name: mask.reshape(len(rows), -1).sum(axis=1) for name, mask in masks.items()}
+        labels = to_device(self.labels[rows], self.device)
+        return Batch(views, labels, moved, to_device(rows, self.device), counts)
+
+    def make_resident(self, most_bytes: float) -> None:
+        """Keep every image on the device, if they take no more than this."""
+
+        def piece(rows: np.ndarray) -> torch.Tensor:
+            return sendable(self.store.take(rows), self.scaling, self.device)
+
+        first, count = piece(np.arange(1)), len(self.store)
+        if first.nbytes * count > most_bytes:
+            return
+        try:
+            resident = first.new_empty(count, *first.shape[1:])
+            for start in range(0, count, _IMAGES_SENT_AT_ONCE):
+                stop = min(count, start + _IMAGES_SENT_AT_ONCE)
+                resident[start:stop] = piece(np.arange(start, stop))
+        except RuntimeError as error:
+            # Another program may have taken the memory since it was measured. The batches are the same.
+            if not is_device_out_of_memory(error):
+                raise
+        else:
+            self.resident = resident
+
+    def _images(self, rows: np.ndarray) -> torch.Tensor:
+        if self.resident is None:
+            return as_unit(sendable(self.store.take(rows), self.scaling, self.device), self.dtype)
+        return as_unit(self.resident.index_select(0, to_device(rows, self.device)), self.dtype)

@@ -1,0 +1,185 @@
+"""The default recipe: a backbone, views and an optimiser sized to the data, the device and the budget."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fewsight.core.budget import Budget
+from fewsight.core.devices import has_fast_bf16
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.pixel_scaling import PixelScaling
+
+_IMAGES_TO_INSPECT = 512
+_FRAMED_EFFECT = 0.2
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    images: int
+    side: int
+    """The typical shorter side, in pixels."""
+    bands: int
+    is_framed: bool
+    """Photographs of a subject, as against tiles of a larger field, such as land or tissue."""
+
+    @classmethod
+    def of(cls, images: ImageSet, scaling: PixelScaling) -> "DataFacts":
+        sample = images.sample(_IMAGES_TO_INSPECT)
+        thumbnails = scaling.to_unit(sample.store(16).take(np.arange(len(sample))))
+        return cls(
+            len(images), int(np.median(images.sizes.min(axis=1))), images.bands, _are_framed(thumbnails)
+        )
+
+
+def _are_framed(thumbnails: np.ndarray) -> bool:
+    """People centre what they photograph, so detail gathers in the middle. In tiles it lies anywhere."""
+    detail = np.abs(np.diff(thumbnails, axis=2)).mean(axis=3)
+    excess = detail[:, 4:12, 4:11].mean(axis=(1, 2)) / (detail.mean(axis=(1, 2)) + 1e-6) - 1
+    return bool(excess.mean() > _FRAMED_EFFECT * excess.std())
+
+
+class Tier(NamedTuple):
+    gflop: float
+    """Roughly, for each image of a two-view step."""
+    batch_size: int
+    view_size: int
+    stages: tuple[tuple[int, int], ...]
+    vit_grid: int
+    vit_width: int
+    vit_depth: int
+
+
+_TIERS = (
+    Tier(0.08, 64, 32, ((32, 1), (64, 1), (128, 2)), 4, 96, 3),
+    Tier(0.25, 128, 40, ((32, 1), (64, 1), (128, 1), (256, 2)), 6, 128, 6),
+    Tier(3.0, 256, 64, ((48, 1), (96, 2), (192, 3), (384, 2)), 8, 192, 8),
+    Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
+)
+_WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
+# Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
+_GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
+_BF16_GAIN = 2.5
+NOMINAL_SECONDS = 600
+
+_FEWEST_EXPOSURES = 500_000
+_EPOCHS_WANTED = 100
+# The probes run on the CPU. A bank of this many images for each second of budget takes under a third of it.
+_SCORED_PER_SECOND = 100
+_SMALLEST_BANK = 2000
+
+# A subject has to stay in view, and its lighting is chance. In a tile any part stands for the whole, and
+# colour is usually measured, so it is signal.
+_FRAMED_VIEWS = {
+    "global_area": (0.3, 1.0),
+    "brightness": 0.4,
+    "contrast": 0.4,
+    "saturation": 0.3,
+    "hue": 0.03,
+    "grey": 0.1,
+}
+_TILE_VIEWS = {
+    "global_area": (0.12, 0.5),
+    "local_area": (0.04, 0.12),
+    "brightness": 0.1,
+    "contrast": 0.1,
+    "saturation": 0.1,
+    "hue": 0.0,
+    "grey": 0.0,
+}
+_FIXED_TARGET_VIEWS = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.0, "grey": 0.0}
+
+
+def nominal_flops(device: torch.device, budget: Budget) -> float:
+    """What the budget buys. A count is sized as ten minutes, on any CPU as on two plain cores."""
+    each_second = 1e9 * _GFLOPS[device.type]
+    if device.type == "cpu":
+        each_second *= (
+            torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1) if budget.is_time else 2
+        )
+    return each_second * (budget.amount if budget.is_time else NOMINAL_SECONDS)
+
+
+def bank_limit(budget: Budget) -> int:
+    return max(_SMALLEST_BANK, int(budget.amount * _SCORED_PER_SECOND)) if budget.is_time else 0
+
+
+def choose_tier(images: int, device: torch.device, budget: Budget, has_fixed_targets: bool = False) -> Tier:
+    """The largest network that the budget can train for long enough."""
+    affordable = nominal_flops(device, budget) / 1e9
+    # Fixed targets take one view in place of two, and teach in a fraction of the exposures.
+    exposures = max(_FEWEST_EXPOSURES, _EPOCHS_WANTED * images) / (12 if has_fixed_targets else 1)
+    return [tier for tier in _TIERS if tier is _TIERS[0] or tier.gflop * exposures <= affordable][-1]
+
+
+def sized_settings(
+    facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any], has_fixed_targets: bool
+) -> dict[str, Any]:
+    """Defaults that fit around the kind of backbone, and any size, patch or width, that is ``given``."""
+
+    def chosen(key: str, default: int) -> int:
+        value = given.get(key)
+        return value if isinstance(value, int) and value > 0 else default
+
+    tier = choose_tier(facts.images, device, budget, has_fixed_targets)
+    views: dict[str, Any] = dict(_FRAMED_VIEWS if facts.is_framed else _TILE_VIEWS)
+    # A convolutional net embeds whole images at the magnification of its crops, so it trains on smaller
+    # inputs than it later reads. A ViT's positions tie it to one size, so its crops have to be larger.
+    is_conv = given["backbone.kind"] == "conv"
+    whole_to_crop = (1.25 if facts.is_framed else 2.0) if is_conv else 1.0
+    if not is_conv:
+        views["global_area"] = (views["global_area"][0], 1.0)
+    if has_fixed_targets:
+        is_zoomed = is_conv and not facts.is_framed
+        whole_to_crop = 1.6 if is_zoomed else 1.0
+        views |= _FIXED_TARGET_VIEWS | {"quarter_turns": not facts.is_framed}
+        views["global_area"] = (0.25, 0.6) if is_zoomed else (0.6, 1.0)
+    patch = chosen("backbone.patch", 8)
+    size = chosen(
+        "backbone.size",
+        # timm's architectures mostly shrink their input 32 times.
+        max(
+            int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch * patch,
+            64 if given["backbone.kind"] == "timm" else 4 * patch,
+        ),
+    )
+    view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
+    if is_conv and given.get("whiten") and tier is _TIERS[0] and not (facts.is_framed or has_fixed_targets):
+        # Whitening makes every feature count, so tiles gain more from many features than from deep ones,
+        # and from many steps than from large crops.
+        tier, view_size = tier._replace(stages=_WIDE_STAGES, batch_size=128), min(size, 16)
+        views["global_area"] = tuple(min(1.0, share * (view_size / size) ** 2) for share in (0.64, 2.4))
+    # An even grid can be cut into blocks, and a map of at least 2×2 can carry a graph.
+    patch = chosen("backbone.patch", _nearest_divisor(max(1, size // 2), size / tier.vit_grid))
+    stages = tier.stages[: max(2, view_size.bit_length() - 2)]
+    width = chosen("backbone.width", tier.vit_width)
+    return {
+        "backbone": {
+            "size": size,
+            "stages": stages,
+            "patch": patch,
+            "width": width,
+            "depth": tier.vit_depth,
+            "heads": _nearest_divisor(width, width / (32 if width < 192 else 64)),
+        },
+        "views": {
+            **views,
+            "global_size": view_size if is_conv else 0,
+            "local_size": max(8, view_size // 2) if is_conv else max(patch, size // 2 // patch * patch, 4),
+            "blur": (0.0, 0.0, 0.0),
+            "solarise": (0.0, 0.0, 0.0),
+        },
+        "optim": {
+            "name": "muon" if is_conv else "adamw",
+            "batch_size": min(tier.batch_size, max(2, facts.images)),
+            "lr": (6e-3 if is_conv else 2e-3) / (1 if tier in _TIERS[:2] else 3),
+            "lr_scaling": "none",
+            "warmup": "5%",
+        },
+        "probe.bank_limit": bank_limit(budget),
+    }
+
+
+def _nearest_divisor(number: int, target: float) -> int:
+    return min((d for d in range(1, number + 1) if number % d == 0), key=lambda d: abs(d - target))

@@ -1,0 +1,148 @@
+"""A frozen encoder as the teacher of ``distil``."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fewsight.core.devices import on_device_or_cpu
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
+from fewsight.core.run_folder import MANIFEST
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.tensors import standardise, unstandardise
+from fewsight.encoders.base import Encoder
+from fewsight.encoders.cache import features_in_pieces
+from fewsight.encoders.hub.parts import pool
+from fewsight.encoders.hub.pretrained import PretrainedEncoder
+from fewsight.encoders.hub.released import NotTrainableError, Released
+from fewsight.encoders.loading import CONTROLS, load_encoder
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.methods.distil import DistilConfig, Teacher
+from fewsight.nn.backbone import Encoded
+from fewsight.nn.flops import inference_flops
+from fewsight.nn.whitening import fit_whitening
+from fewsight.training.defaults import nominal_flops
+from fewsight.training.recipe import Request
+
+_TEACHERS_SHARE, _MOST_FOR_TEACHER = 0.3, 0.5
+_USUAL_TOKENS = 200
+
+
+def with_teacher(
+    request: Request,
+    spec: str | Path,
+    images: ImageSet,
+    scaling: PixelScaling,
+    bands: Sequence[int] | None,
+    device: torch.device,
+) -> tuple[Request, Encoder]:
+    """The teacher, and the request with what follows from it. A time budget may shrink its input."""
+    config: DistilConfig = request.method_config()
+    is_paced = request.auto and request.budget.is_time and config.targets == "cached"
+    affordable = nominal_flops(device, request.budget) if is_paced else np.inf
+    each = _TEACHERS_SHARE * affordable / len(images)
+    teacher = _load(str(spec), config.teacher_size, each, scaling, bands, device)
+    decided: dict[str, object] = {}
+    if isinstance(teacher, NetworkEncoder):
+        flops = inference_flops(teacher.backbone.config, teacher.backbone.bands)
+        decided["distil.teacher_size"] = teacher.backbone.config.size
+    else:
+        flops = 2 * _USUAL_TOKENS * teacher.parameter_count
+    if flops * len(images) > _MOST_FOR_TEACHER * affordable:
+        decided["distil.images"] = max(2, int(_MOST_FOR_TEACHER * affordable / flops))
+    if config.teacher_size not in (0, decided.get("distil.teacher_size")):
+        raise FewsightError(f"{spec} takes images at one size only. Leave distil.teacher_size unset.")
+    settings = decided | request.settings | {"distil.teacher_width": teacher_width(teacher, images, config)}
+    return replace(request, settings=settings), teacher
+
+
+def _load(
+    spec: str,
+    size: int,
+    flops_for_each: float,
+    scaling: PixelScaling,
+    bands: Sequence[int] | None,
+    device: torch.device,
+) -> Encoder:
+    if spec not in CONTROLS and not (Path(spec).expanduser() / MANIFEST).exists():
+        try:
+            released = Released.open(spec)
+        except NotTrainableError:
+            return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
+        return released.encoder(size or released.largest_size_within(flops_for_each), scaling, bands, device)
+    return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
+
+
+def teacher_width(teacher: Encoder, images: ImageSet, config: DistilConfig) -> tuple[int, int]:
+    first = images.subset([0])
+    width = teacher.embed(first).shape[1]
+    if config.targets == "cached":
+        return width, width
+    if not isinstance(teacher, NetworkEncoder | PretrainedEncoder):
+        raise FewsightError(
+            f"Online targets need a network, and {teacher.name} is none. Set distil.targets=cached."
+        )
+    return width, teacher.tokens(first).shape[-1]
+
+
+def outside_weights(encoder: Encoder) -> tuple[str, ...]:
+    if isinstance(encoder, NetworkEncoder):
+        return encoder.outside
+    return (encoder.name,) if isinstance(encoder, PretrainedEncoder) else ()
+
+
+def taught_images(images: ImageSet, count: int) -> ImageSet:
+    if not 0 < count < len(images):
+        return images
+    notify(
+        f"The teacher has time for {count} of the {len(images)} images, so only those are trained on.",
+        kind="images left out for the teacher's time",
+        count=len(images) - count,
+    )
+    is_unlabelled = images.codes(images.classes) < 0
+    return images.subset(np.sort(np.lexsort((images.digests, is_unlabelled))[:count]))
+
+
+def lend(
+    teacher: Encoder,
+    images: ImageSet,
+    config: DistilConfig,
+    student_scaling: PixelScaling,
+    is_bf16: bool,
+    device: torch.device,
+) -> Teacher:
+    if config.targets == "online":
+        return Teacher(encode=lambda views: _encode(teacher, unstandardise(views, student_scaling)))
+    quick = teacher.quick() if is_bf16 and isinstance(teacher, NetworkEncoder) else teacher
+    found = features_in_pieces(quick, images)
+    targets = fit_whitening(found, config.whiten_targets)(torch.from_numpy(found))
+    return Teacher(features=on_device_or_cpu(targets.to, device, "the table of the teacher's features"))
+
+
+@torch.no_grad()
+def _encode(teacher: Encoder, views: torch.Tensor) -> Encoded:
+    """``views`` is [B, bands, S, S] in 0..1."""
+    if isinstance(teacher, NetworkEncoder):
+        views = _resized(views, teacher.backbone.config.size, teacher.backbone.bands)
+        pooled, tokens = teacher.backbone(standardise(views, teacher.scaling))
+        return Encoded(pooled if teacher.whitening is None else teacher.whitening(pooled), tokens)
+    assert isinstance(teacher, PretrainedEncoder)
+    preparation, shape = teacher.preprocessing, teacher.input_shape
+    if len(shape) != 4 or (views.shape[1] not in (1, 3) and teacher.bands is None):
+        raise FewsightError(
+            f"{teacher.name} cannot take these views. Give --bands, or set distil.targets=cached."
+        )
+    views = _resized(views[:, list(teacher.bands)] if teacher.bands else views, shape[-1], 3)
+    statistics = teacher.scaling.model_copy(update={"mean": preparation.mean, "std": preparation.std})
+    hidden = teacher.backbone(pixel_values=standardise(views, statistics))
+    return Encoded(pool(hidden, teacher.pooling), hidden.patches)
+
+
+def _resized(views: torch.Tensor, size: int, bands: int) -> torch.Tensor:
+    views = functional.interpolate(views, size=size, mode="bicubic", antialias=True).clamp(0, 1)
+    return views.mean(dim=1, keepdim=True) if bands == 1 else views.expand(-1, bands, -1, -1)

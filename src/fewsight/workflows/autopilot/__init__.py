@@ -1,1 +1,0 @@
-"""How ``run`` spends a budget: ``policy`` decides, and the rest carries it out."""

@@ -1,0 +1,1 @@
+"""``compare`` ranks encoders by cross-validation on a small labelled set."""

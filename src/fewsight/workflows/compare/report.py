@@ -1,0 +1,135 @@
+"""The figures of the ``compare`` report.
+
+The report of ``compare``.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from fewsight.core.records import read_picture, read_record
+from fewsight.core.results import ResultRow
+from fewsight.reporting.page import (
+    ACCENT,
+    MUTED,
+    PANEL_WIDTH,
+    SMALL_PANEL,
+    WIDEST,
+    figure_uri,
+    new_figure,
+    picture_uri,
+    plain,
+    write_report,
+)
+from fewsight.reporting.privacy import for_sharing
+from fewsight.workflows.compare import summary
+from fewsight.workflows.compare.result import (
+    DETAIL_FILE,
+    RESULT_FILE,
+    CompareDetail,
+    CompareResult,
+    LearningPoint,
+    NullDistribution,
+    RocCurve,
+)
+
+MOST_CLASSES_DRAWN = 12
+
+
+def ranking(rows: Sequence[ResultRow], chosen: str) -> Figure:
+    ordered = sorted(rows, key=lambda row: row.value or 0)
+    figure, axes = new_figure(WIDEST, 0.7 + 0.28 * len(rows))
+    for height, row in enumerate(ordered):
+        colour = ACCENT if row.encoder == chosen else MUTED
+        axes.plot(np.array([row.low, row.high]), [height, height], color=colour, linewidth=2)
+        axes.plot(row.value or 0, height, "o", color=colour, clip_on=False)
+    axes.axvline(0.5, color=MUTED, linestyle=":")
+    axes.set_yticks(range(len(rows)), [plain(row.encoder, 36) for row in ordered])
+    axes.set(xlabel="macro AUC (0.5 is chance)", ylim=(-0.6, len(rows) - 0.4))
+    axes.set_xlim(right=1)
+    return figure
+
+
+def null_distribution(null: NullDistribution) -> Figure:
+    figure, axes = new_figure(SMALL_PANEL, 1.7)
+    axes.hist(null.shuffled, bins=40, range=(0, 1), color=MUTED)
+    axes.axvline(null.observed, color=ACCENT, linewidth=2)
+    axes.set_title(f"{plain(null.encoder, 32)}\n{len(null.shuffled):,} shuffles", fontsize=8.5)
+    axes.set(xlim=(-0.02, 1.02), yticks=[], xlabel="macro AUC")
+    axes.spines["left"].set_visible(False)
+    return figure
+
+
+def roc_curves(curves: Sequence[RocCurve], chosen: str) -> list[Figure]:
+    """One figure a class, and last their legend."""
+    labels = list(dict.fromkeys(curve.label for curve in curves))[:MOST_CLASSES_DRAWN]
+    styles: dict[str, dict[str, Any]] = {
+        encoder: {"color": f"C{1 + place % 9}", "linewidth": 1}
+        for place, encoder in enumerate(dict.fromkeys(curve.encoder for curve in curves))
+    }
+    styles[chosen] = {"color": ACCENT, "linewidth": 2.4, "zorder": 3}
+    figures = []
+    for label in labels:
+        figure, axes = new_figure(SMALL_PANEL, SMALL_PANEL)
+        for curve in (curve for curve in curves if curve.label == label):
+            axes.plot(curve.false_positives, curve.true_positives, **styles[curve.encoder])
+        axes.plot([0, 1], [0, 1], color=MUTED, linestyle=":")
+        axes.set_title(plain(label, 22), fontsize=9)
+        axes.set(xlabel="false positive rate", ylabel="true positive rate")
+        axes.set(xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+        figures.append(figure)
+    legend = Figure(figsize=(SMALL_PANEL, 0.4 + 0.19 * len(styles)))
+    lines = [Line2D([], [], **style) for style in styles.values()]
+    names = [plain(encoder, 30) for encoder in styles]
+    legend.legend(lines, names, loc="center left", fontsize=8, frameon=False, handlelength=1.2)
+    return [*figures, legend]
+
+
+def learning_curve(points: Sequence[LearningPoint], chance: float) -> Figure:
+    figure, axes = new_figure(PANEL_WIDTH, 2.6)
+    sizes = [point.images for point in points]
+    axes.fill_between(
+        sizes, [p.low for p in points], [p.high for p in points], color=ACCENT, alpha=0.15, linewidth=0
+    )
+    axes.plot(sizes, [point.value for point in points], "o-", color=ACCENT)
+    axes.axhline(chance, color=MUTED, linestyle=":")
+    axes.set(xlabel="training images", ylabel="balanced accuracy", ylim=(0, 1.03))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def draw(folder: Path, shareable: bool = False) -> Path:
+    """Write ``html`` from the results stored in ``folder``."""
+    result = read_record(folder / RESULT_FILE, CompareResult)
+    detail = read_record(folder / DETAIL_FILE, CompareDetail)
+    if shareable:
+        detail = for_sharing(detail, models_of=result)
+        result = for_sharing(result)
+    figures, roc = {}, []
+    if chosen := result.chosen:
+        aucs = [row for row in result.results if (row.protocol, row.metric) == (chosen.probe, "auc")]
+        chance = next(row.baseline for row in chosen.results if row.metric == "balanced_accuracy")
+        figures["ranking"] = ranking(aucs, chosen.encoder)
+        roc = roc_curves(detail.roc, chosen.encoder)
+        figures["learning"] = learning_curve(detail.learning, chance or 0)
+    nulls: dict[str, list[str]] = {}
+    for null in detail.nulls:
+        nulls.setdefault(null.probe, []).append(figure_uri(null_distribution(null)))
+    return write_report(
+        folder,
+        "workflows/compare/template.html",
+        shareable,
+        result=result,
+        detail=detail,
+        figures={name: figure_uri(figure) for name, figure in figures.items()},
+        nulls=nulls,
+        roc=list(map(figure_uri, roc)),
+        tables=summary,
+        most_classes=MOST_CLASSES_DRAWN,
+        picture=lambda name: picture_uri(read_picture(folder, name)),
+    )

@@ -1,0 +1,1 @@
+"""``curate`` draws a balanced subset of a pool."""

@@ -1,0 +1,238 @@
+"""``curate``: a subset of a pool, as a table that every command takes as DATA."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+from fewsight.core.config import Overrides, build_config
+from fewsight.core.devices import resolve_device
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.messages import collect_notices, notify
+from fewsight.core.numbers import parse_whole
+from fewsight.core.recipe_files import read_recipe
+from fewsight.core.run_folder import claim_files
+from fewsight.core.seeds import derive_seed
+from fewsight.core.wording import counted
+from fewsight.curation.features import pool_features
+from fewsight.curation.hierarchy import CurationConfig
+from fewsight.curation.sampling import random_sample, stratified_sample
+from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.data.bands import parse_bands
+from fewsight.data.dataset import Catalogue
+from fewsight.data.feature_dataset import FeatureSet
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.stats.means import prediction_interval
+from fewsight.workflows.curate.curator import Curator
+from fewsight.workflows.curate.result import CurateResult, Subset, Versus
+from fewsight.workflows.curate.subset_table import check_subset_path, write_subset
+
+METHODS = ("balanced", "random", "stratified")
+_RANDOM_SUBSETS = 10
+_MOST_MEASURED = 20_000
+
+
+def curate(
+    data: Data,
+    size: int | str | Sequence[int | str],
+    out: str | Path | None = None,
+    *,
+    encoder: str | Path | None = None,
+    method: str = "balanced",
+    to_label: bool = False,
+    recipe: str | Path | None = None,
+    group: GroupColumns = None,
+    bands: str | Sequence[int] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    settings: Overrides = None,
+) -> CurateResult:
+    """Choose ``size`` of the training images of ``data``, and compare them with a random choice.
+
+    Args:
+        size: A count such as ``750k``. Several share one hierarchy, and each gets a table ``OUT-size.csv``.
+        out: A ``.csv`` table, or an ``.npz`` for the subset's features. A report is written beside it.
+        encoder: Whose features are clustered; by default DINOv2-small's.
+        method: ``balanced`` over a k-means hierarchy; or the nested baselines ``random`` and ``stratified``.
+        to_label: Choose the unlabelled images that are most worth labelling next.
+    """
+    if method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if to_label and method != "balanced":
+        raise FewsightError("--to-label chooses by the hierarchy. Leave out --method.")
+    sizes = sorted(
+        {parse_whole("size", each) for each in ([size] if isinstance(size, str) else np.ravel(size).tolist())}
+    )
+    config = build_config(
+        CurationConfig, None if recipe is None else read_recipe(recipe, "curation"), settings
+    )
+    outs, chosen_bands = _outputs(out, sizes, data), parse_bands(bands)
+    report = None if out is None else Path(out).expanduser().with_suffix(".html")
+    with collect_notices() as notices, claim_files("curate", *outs, report):
+        pool = _training_pool(load_data(data, group=group), sizes[-1])
+        name, matrix, curator = None, None, None
+        if method == "stratified" and not pool.classes:
+            raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
+        wants_features = isinstance(pool, FeatureSet) or (
+            out is not None and str(out).lower().endswith(".npz")
+        )
+        stamp = None
+        if method == "balanced" or encoder is not None or wants_features:
+            name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device)
+        if method == "balanced" and matrix is not None:
+            curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
+        draws = [_draw(pool, curator, method, to_label, count, seed) for count in sizes]
+        judge = _Judge(pool, matrix, seed)
+        subsets = [judge.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
+        for rows, path in zip(draws, outs, strict=True):
+            if path is not None:
+                write_subset(path, pool, rows, matrix, with_empty_labels=to_label, encoder=stamp)
+        result = CurateResult(
+            method="to-label" if to_label else method,
+            encoder=name,
+            pool=len(pool),
+            duplicates=len(pool) - len(pool.distinct_rows()),
+            near_duplicates=0 if curator is None else int((curator.twins >= 0).sum()),
+            levels=[] if curator is None else curator.hierarchy.levels,
+            classes=_class_counts(pool, range(len(pool))),
+            subsets=subsets,
+            paths=[pool.paths[row] for row in draws[-1]],
+            summary="",
+            report=report,
+            skipped=list(pool.skipped),
+            notices=notices,
+        )
+        result = result.model_copy(update={"summary": _summary(result)})
+        if result.report is not None:
+            from fewsight.workflows.curate.report import draw_report
+
+            draw_report(result, pool, curator, draws[-1], chosen_bands, seed)
+    return result
+
+
+def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path | None]:
+    if not sizes:
+        raise FewsightError("Give --size: how many images to choose.")
+    if out is None:
+        return [None] * len(sizes)
+    path = Path(out).expanduser()
+    paths = [path] if len(sizes) == 1 else [path.with_name(f"{path.stem}-{n}{path.suffix}") for n in sizes]
+    for each in paths:
+        check_subset_path(each, data if isinstance(data, str | Path) else None)
+    return [*paths]
+
+
+def _training_pool(items: ImageSet | FeatureSet, largest: int) -> ImageSet | FeatureSet:
+    rows = [row for row, split in enumerate(items.splits) if split in (None, "train")]
+    if not rows:
+        raise FewsightError(
+            f"Every image in {items.name} is in a validation or test split, so the pool is empty."
+        )
+    if largest > len(rows):
+        raise FewsightError(
+            f"--size is {largest:,}, and the pool in {items.name} has only {counted(len(rows), 'image')}. "
+            f"Ask for {len(rows):,} or fewer."
+        )
+    if len(rows) == len(items):
+        return items
+    notify(
+        f"The {len(items) - len(rows):,} validation and test images of {items.name} take no part, and "
+        f"are not in the subset. Score on them with --test.",
+        kind="validation and test images left out of the pool",
+        count=len(items) - len(rows),
+    )
+    return items.subset(rows)
+
+
+def _draw(
+    pool: Catalogue, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
+) -> np.ndarray:
+    codes = pool.codes(pool.classes)
+    if curator is not None:
+        return curator.to_label(size, codes >= 0) if to_label else curator.balanced(size)
+    if method == "random":
+        return random_sample(len(pool), size, seed)
+    if unlabelled := int((codes < 0).sum()):
+        notify(
+            f"The {counted(unlabelled, 'image')} without a label count as one more class.",
+            kind="unlabelled images taken as a class",
+            count=unlabelled,
+        )
+    return stratified_sample(codes, size, seed)
+
+
+def _class_counts(pool: Catalogue, rows: Sequence[int] | np.ndarray) -> dict[str, int]:
+    return dict(Counter(label for row in rows if (label := pool.labels[row]) is not None))
+
+
+class _Judge:
+    """Measures a subset beside random ones of the same size."""
+
+    def __init__(self, pool: Catalogue, matrix: np.ndarray | None, seed: int) -> None:
+        self.pool, self.matrix, self.seed = pool, matrix, seed
+        self.codes = pool.codes(pool.classes)
+        self.has_direction = np.zeros(len(pool), bool)
+        if matrix is not None:
+            self.has_direction[nonzero_rows(matrix)] = True
+            if zeros := int((~self.has_direction).sum()):
+                notify(
+                    f"Left out of the Vendi scores, as zero features have no direction: "
+                    f"{counted(zeros, 'row')}.",
+                    kind="zero features left out of the Vendi scores",
+                    count=zeros,
+                )
+
+    def subset(self, rows: np.ndarray, out: Path | None) -> Subset:
+        is_labelled = bool((self.codes >= 0).all()) and len(self.pool.classes) > 1
+        return Subset(
+            size=len(rows),
+            out=out,
+            vendi=self._versus(self._vendi, rows) if self.has_direction.any() else None,
+            class_entropy=self._versus(self._entropy, rows) if is_labelled else None,
+            classes=_class_counts(self.pool, rows),
+        )
+
+    def _vendi(self, rows: np.ndarray) -> float:
+        assert self.matrix is not None
+        if len(rows) > _MOST_MEASURED:
+            notify(
+                f"The Vendi scores of larger subsets are of a random {_MOST_MEASURED:,} of their images.",
+                kind="Vendi scores taken on a sample",
+            )
+        rows = rows[random_sample(len(rows), _MOST_MEASURED, self.seed)]
+        return vendi(self.matrix, rows) if len(rows := rows[self.has_direction[rows]]) else 1.0
+
+    def _entropy(self, rows: np.ndarray) -> float:
+        return float(special.entr(np.bincount(self.codes[rows]) / len(rows)).sum())
+
+    def _versus(self, measure: Callable[[np.ndarray], float], rows: np.ndarray) -> Versus:
+        seeds = (derive_seed(self.seed, "rival", draw) for draw in range(_RANDOM_SUBSETS))
+        rivals = np.array([measure(random_sample(len(self.pool), len(rows), seed)) for seed in seeds])
+        mean, low, high = prediction_interval(rivals)
+        return Versus(value=measure(rows), random=mean, random_low=max(0, low), random_high=high)
+
+
+def _summary(result: CurateResult) -> str:
+    largest = result.subsets[-1]
+    how = {"to-label": "to label next", "random": "at random", "stratified": "evenly over the classes"}
+    manner = how.get(result.method) or f"evenly over {counted(result.levels[-1], 'cluster')}"
+    sentences = [f"Chose {largest.size:,} of {counted(result.pool, 'image')} {manner}."]
+    if result.levels:
+        sentences.append(
+            f"The pool holds {counted(result.duplicates, 'duplicate')} and "
+            f"{counted(result.near_duplicates, 'near-duplicate')}."
+        )
+    if result.method != "to-label" and (score := largest.vendi) is not None:
+        finding = "about as diverse as"
+        if score.value > score.random_high + 1e-9:
+            finding = "more diverse than"
+        elif score.value < score.random_low - 1e-9:
+            finding = "less diverse than"
+        sentences.append(
+            f"The subset is {finding} a random one: Vendi {score.value:.3g} against {score.random:.3g} "
+            f"({score.random_low:.3g} to {score.random_high:.3g})."
+        )
+    return " ".join(sentences)

@@ -1,0 +1,109 @@
+"""A pool with its hierarchy and its redundant images, from which subsets of any size are drawn."""
+
+import hashlib
+import json
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices, notify, repeat_notice
+from fewsight.core.notices import Notice, as_notice
+from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarchy
+from fewsight.curation.near_duplicates import earlier_twins
+from fewsight.curation.points import Points
+from fewsight.curation.sampling import balanced_sample, random_sample, worth_labelling
+from fewsight.data.dataset import Catalogue
+from fewsight.data.io.cache import entry_path, write_entry
+
+
+@dataclass(frozen=True)
+class Curator:
+    distinct: np.ndarray
+    """The first row of each set of identical images. The hierarchy's points are these rows."""
+    point_of: np.ndarray
+    """[n] the point that each row is, or is a copy of."""
+    hierarchy: Hierarchy
+    twins: np.ndarray
+    """For each point, the point that it nearly duplicates, or -1."""
+    config: CurationConfig
+    seed: int
+
+    @classmethod
+    def of(
+        cls, pool: Catalogue, matrix: np.ndarray, config: CurationConfig, seed: int, device: torch.device
+    ) -> "Curator":
+        distinct = pool.distinct_rows()
+        order = np.argsort(pool.digests[distinct])
+        point_of = order[pool.digests[distinct][order].searchsorted(pool.digests)]
+        points = Points.centred(matrix, device, distinct)
+        hierarchy = _cached_hierarchy(points, config, seed)
+        # Of two near-duplicates, the one farther from the centre stays.
+        twins = earlier_twins(points, hierarchy.parents[0], -hierarchy.distances, config.near_duplicate)
+        if config.near_duplicate:
+            originals = _first_of_each(pool.copies()[distinct], -hierarchy.distances)
+            twins = np.where(originals != np.arange(len(distinct)), originals, twins)
+        return cls(distinct, point_of, hierarchy, twins, config, seed)
+
+    def balanced(self, size: int) -> np.ndarray:
+        """Sorted rows. Near-duplicates, and after them copies, are drawn only to make up the size."""
+        is_twin = self.twins >= 0
+        if size > (original := int((~is_twin).sum())):
+            notify(
+                f"Only {original:,} images are neither duplicates nor near-duplicates, so a subset of "
+                f"{size:,} holds {size - original:,} that are.",
+                kind="copies drawn to make up the size",
+                count=size - original,
+            )
+        rows = self.distinct[
+            balanced_sample(self.hierarchy, size, is_twin, self.seed, self.config.pick == "nearest")
+        ]
+        copies = np.setdiff1d(np.arange(len(self.point_of)), self.distinct)
+        return np.union1d(rows, copies[random_sample(len(copies), size - len(rows), self.seed)])
+
+    def to_label(self, size: int, is_labelled: np.ndarray) -> np.ndarray:
+        known = np.bincount(self.point_of, weights=is_labelled) > 0
+        if size > (left := int((~known).sum())):
+            raise FewsightError(
+                f"--size is {size:,}, and only {left:,} distinct images have no label. Lower it."
+            )
+        is_spare = self.twins >= 0
+        is_spare[self.twins[is_spare & known]] = True  # A labelled near-duplicate answers for its original.
+        return self.distinct[worth_labelling(self.hierarchy, size, is_spare, known)]
+
+    def top_clusters(self) -> np.ndarray:
+        """[n], numbered from the largest."""
+        top = self.hierarchy.top()[self.point_of]
+        return np.argsort(np.argsort(-np.bincount(top), kind="stable"))[top]
+
+
+def _first_of_each(families: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return, for each point, the member of its family that comes first by ``order``."""
+    ranked = np.argsort(order, kind="stable")
+    _, first, family = np.unique(families[ranked], return_index=True, return_inverse=True)
+    return ranked[first[family]][np.argsort(ranked)]
+
+
+def _cached_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierarchy:
+    """Kept on disk, so that later commands draw other sizes from the same one."""
+    settings = config.model_dump_json(exclude={"near_duplicate", "pick"})
+    digest = hashlib.sha256(f"hierarchy 2 {settings} {seed} {points.matrix.shape}".encode())
+    for array in (points.rows, np.ascontiguousarray(points.matrix)):
+        digest.update(array.data)
+    path = entry_path("features", f"{digest.hexdigest()[:32]}.npz")
+    # A missing or damaged entry is simply made again.
+    with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(path) as saved:
+        parents = [saved[f"level {level}"] for level in range(int(saved["levels"]))]
+        for text, record in json.loads(saved["notices"].item()):
+            repeat_notice(Notice.from_record(text, record))
+        return Hierarchy(parents, saved["distances"], saved["top"])
+    with collect_notices() as notices:
+        built = build_hierarchy(points, config, seed)
+    arrays = {f"level {level}": parents for level, parents in enumerate(built.parents)}
+    arrays |= {"distances": built.distances, "top": built.top_centres}
+    arrays["notices"] = np.array(json.dumps([(notice, as_notice(notice).record()) for notice in notices]))
+    write_entry(path, lambda file: np.savez(file, allow_pickle=False, levels=len(built.parents), **arrays))
+    return built

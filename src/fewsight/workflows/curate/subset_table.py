@@ -1,0 +1,72 @@
+"""A subset written so that it can be read again as DATA."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.csv_text import write_csv
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import cache_root
+from fewsight.core.messages import notify
+from fewsight.data.decoding.picture import Depth, saved_values
+from fewsight.data.feature_dataset import EncoderStamp, FeatureSet, write_features
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.io.file_names import as_unicode
+from fewsight.data.rasters.writing import image_suffix, write_image
+
+
+def check_subset_path(path: Path, source: str | Path | None) -> None:
+    """Refuse, before any slow work, a place that cannot take a subset."""
+    if path.suffix.lower() not in (".csv", ".npz") or path.is_dir():
+        raise FewsightError(
+            f"A subset is written as a .csv or .npz file, and {path} is neither. Try --out subset.csv."
+        )
+    if source is not None and path.resolve() == Path(source).expanduser().resolve():
+        raise FewsightError(f"--out would overwrite DATA itself ({path}). Name another file.")
+
+
+def write_subset(
+    path: Path,
+    pool: ImageSet | FeatureSet,
+    rows: np.ndarray,
+    matrix: np.ndarray | None,
+    with_empty_labels: bool,
+    encoder: EncoderStamp | None = None,
+) -> None:
+    if path.suffix.lower() == ".npz":
+        assert matrix is not None
+        write_features(path, pool.subset(rows), matrix[rows], encoder)
+        return
+    columns = {"path": _places(path, pool, rows)}
+    for name, column in (("label", pool.labels), ("group", pool.groups)):
+        if any(cells := [column[row] or "" for row in rows]) or with_empty_labels:
+            columns[name] = cells
+    if with_empty_labels:
+        columns["note"] = [""] * len(rows)
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[str]:
+    """Whole paths. Images that have no lasting file of their own are saved beside the table."""
+    if isinstance(pool, FeatureSet):
+        if pool.root is None:
+            notify(
+                f"{pool.name} does not say where its images are, so put {table.name} where its paths start.",
+                kind="features without the place of their images",
+            )
+        return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
+    files, cache = [pool.file(row) for row in rows], os.path.join(cache_root(), "archives")  # noqa: PTH118
+    if all(file and not file.startswith(cache) for file in files):
+        return [as_unicode(file) for file in files if file]
+    folder, names = table.with_name(f"{table.stem}-images"), []
+    for row in rows:
+        values = saved_values(pool.read(row), Depth(pool.depths[row]))
+        names.append(f"{folder.name}/{row}-{pool.digests[row]:016x}{image_suffix(values)}")
+        write_image(table.parent / names[-1], values)
+    notify(
+        f"The images of {pool.name} are not files of their own, so the subset's are saved in {folder}.",
+        kind="images saved beside the subset",
+        count=len(rows),
+    )
+    return names

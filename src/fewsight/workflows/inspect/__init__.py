@@ -1,0 +1,1 @@
+"""``inspect`` says what is in a data set, and what in it would mislead."""

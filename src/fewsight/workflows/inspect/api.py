@@ -1,0 +1,225 @@
+"""What is in a data set, and what in it would mislead."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices
+from fewsight.core.results import Record, Result, Skipped
+from fewsight.core.run_folder import check_available, claim, claim_files
+from fewsight.core.wording import counted, examples
+from fewsight.data.bands import parse_bands
+from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, check_near_duplicates
+from fewsight.data.decoding.picture import Depth
+from fewsight.data.feature_dataset import FeatureSet
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.loading import Data, GroupColumns, load_data, load_images
+from fewsight.reporting.tables import TextTable
+
+_PAGE_SUFFIXES = (".html", ".htm")
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+class Sizes(Record):
+    """Height and width in pixels, of the images with the least, the median and the most area."""
+
+    smallest: tuple[int, int]
+    median: tuple[int, int]
+    largest: tuple[int, int]
+    distinct: int
+
+
+class InspectResult(NearDuplicates, DataFaults, Result):
+    dataset: str
+    summary: str
+    images: int
+    classes: dict[str, int]
+    unlabelled: int
+    splits: dict[str, int]
+    classes_by_split: dict[str, dict[str, int]]
+    groups: int
+    sizes: Sizes | None
+    """``None`` for features, as ``bands`` is."""
+    bands: int | None
+    depths: dict[str, int]
+    skipped: list[Skipped]
+    contact_sheets: list[Path]
+
+    def tables(self) -> list[TextTable]:
+        """The classes, the files left out and the duplicates, where there are any."""
+        by_split = self.classes_by_split
+        classes = [
+            [
+                name,
+                f"{count:,}",
+                f"{count / self.images:.1%}",
+                *(f"{of.get(name, 0):,}" for of in by_split.values()),
+            ]
+            for name, count in self.classes.items()
+        ]
+        tables = [
+            TextTable(["class", "images", "share", *by_split], classes),
+            TextTable(["left out", "reason"], [[skip.path, skip.reason] for skip in self.skipped]),
+            _table_of_sets("identical images", self.duplicates, self.conflicting_duplicates, self.leaks),
+            _table_of_sets(
+                "near-duplicates",
+                self.near_duplicates,
+                self.conflicting_near_duplicates,
+                self.near_duplicate_leaks,
+            ),
+        ]
+        return [table for table in tables if table.rows]
+
+
+def _table_of_sets(
+    title: str, sets: list[list[str]], conflicting: list[list[str]], leaking: list[list[str]]
+) -> TextTable:
+    """Give a row for each set of copies, those with a fault first."""
+    faults = {
+        "different labels": {paths[0] for paths in conflicting},
+        "across splits": {paths[0] for paths in leaking},
+    }
+    rows = [
+        [examples(paths, 6), ", ".join(fault for fault, firsts in faults.items() if paths[0] in firsts)]
+        for paths in sets
+    ]
+    return TextTable([title, "fault"], sorted(rows, key=lambda row: not row[1]))
+
+
+def inspect(
+    data: Data,
+    *,
+    out: str | Path | None = None,
+    group: GroupColumns = None,
+    bands: str | Sequence[int] | None = None,
+    seed: int = 0,
+) -> InspectResult:
+    """Count and check the images in ``data``, read exactly as every other command reads them.
+
+    Args:
+        data: A folder, archive, label table or ``.npz``; or arrays, lists or a torch data set.
+        out: Where to write a contact sheet: a ``.html`` or ``.png`` file, or a folder for both.
+        bands: The bands that the sheet shows as red, green and blue.
+        seed: Decides which images the sheet shows.
+    """
+    shown_bands = parse_bands(bands)
+    target = None if out is None else _checked_target(Path(out).expanduser(), data)
+    with collect_notices() as notices:
+        loaded = load_data(data, group=group)
+        checks = check(loaded)
+        checks.notify()
+        near_duplicates = check_near_duplicates(loaded)
+    result = _describe(loaded, checks, near_duplicates, notices)
+    if target is None:
+        return result
+    sheets = _write_sheets(target, load_images(loaded), result, shown_bands, seed)
+    return result.model_copy(update={"contact_sheets": sheets})
+
+
+def _checked_target(out: Path, data: Data) -> Path:
+    if out.suffix.lower() in _PICTURE_SUFFIXES:
+        if isinstance(data, str | os.PathLike) and out.resolve().is_relative_to(
+            Path(data).expanduser().resolve()
+        ):
+            raise FewsightError(f"{out} would become one of the images in {data}. Give --out another place.")
+    elif out.suffix.lower() not in _PAGE_SUFFIXES:
+        check_available(out, "inspect")
+    return out
+
+
+def _tally(names: Sequence[str | None]) -> dict[str, int]:
+    return dict(sorted(Counter(name for name in names if name is not None).items()))
+
+
+def _describe(
+    data: ImageSet | FeatureSet, checks: DataChecks, near_duplicates: NearDuplicates, notices: list[str]
+) -> InspectResult:
+    images = data if isinstance(data, ImageSet) else None
+    splits = dict(
+        sorted(_tally(data.splits).items(), key=lambda item: (item[0] != "train", item[0] != "val"))
+    )
+    result = InspectResult(
+        **dict(checks),
+        **dict(near_duplicates),
+        notices=notices,
+        dataset=data.name,
+        summary="",
+        images=len(data),
+        classes=_tally(data.labels),
+        unlabelled=data.labels.count(None),
+        splits=splits,
+        classes_by_split={
+            split: _tally(
+                [label for label, own in zip(data.labels, data.splits, strict=True) if own == split]
+            )
+            for split in splits
+        },
+        groups=len(set(data.groups) - {None}),
+        sizes=_sizes(images.sizes) if images else None,
+        bands=images.bands if images else None,
+        depths={str(Depth(depth)): n for depth, n in Counter(images.depths.tolist()).items()}
+        if images
+        else {},
+        skipped=list(data.skipped),
+        contact_sheets=[],
+    )
+    return result.model_copy(update={"summary": _summary(result, data)})
+
+
+def _sizes(sizes: np.ndarray) -> Sizes:
+    smallest, median, largest = sizes[np.argsort(sizes.prod(axis=1))[[0, len(sizes) // 2, -1]]].tolist()
+    return Sizes(smallest=smallest, median=median, largest=largest, distinct=len(np.unique(sizes, axis=0)))
+
+
+def _summary(result: InspectResult, data: ImageSet | FeatureSet) -> str:
+    if isinstance(data, FeatureSet):
+        form = f"{counted(data.features.shape[1], 'feature')} each"
+    else:
+        form = f"{counted(data.bands, 'band')}, {' and '.join(result.depths)}"
+    sentences = [f"{result.dataset}: {counted(result.images, 'image')}, {form}"]
+    if sizes := result.sizes:
+        least, median, most = (f"{h} x {w}" for h, w in (sizes.smallest, sizes.median, sizes.largest))
+        spread = f"from {least} to {most}, median {median}" if sizes.distinct > 1 else median
+        sentences.append(f"Height x width {spread}")
+    if counts := sorted(result.classes.values()):
+        balance = f"{counts[0]:,}" if counts[0] == counts[-1] else f"{counts[0]:,} to {counts[-1]:,}"
+        unlabelled = f"; {result.unlabelled:,} unlabelled" if result.unlabelled else ""
+        sentences.append(f"{counted(len(counts), 'class', 'classes')} of {balance}{unlabelled}")
+    else:
+        sentences.append("No labels")
+    if result.splits:
+        sentences.append("Splits: " + ", ".join(f"{name} {count:,}" for name, count in result.splits.items()))
+    if result.groups:
+        sentences.append(counted(result.groups, "group"))
+    sentences.append(f"{counted(len(result.duplicates), 'set')} of duplicates")
+    if isinstance(data, FeatureSet) and data.stored_copy_keys is None:
+        sentences.append("Near-duplicates are not recorded in this file")
+    else:
+        sentences.append(f"{counted(len(result.near_duplicates), 'set')} of near-duplicates")
+    sentences.append(f"{counted(len(result.skipped), 'file')} left out")
+    return ". ".join(sentences) + "."
+
+
+def _write_sheets(
+    out: Path, images: ImageSet, result: InspectResult, bands: Sequence[int] | None, seed: int
+) -> list[Path]:
+    from fewsight.workflows.inspect import contact_sheet
+
+    faulty = {paths[0] for paths in (*result.near_duplicate_leaks, *result.conflicting_near_duplicates)}
+    near_duplicates = sorted(result.near_duplicates, key=lambda paths: paths[0] not in faulty)
+    sheet = contact_sheet.choose_pictures(images, result.duplicates, near_duplicates, bands, seed)
+
+    def write(path: Path) -> Path:
+        if path.suffix.lower() in _PICTURE_SUFFIXES:
+            return contact_sheet.write_picture(path, sheet)
+        return contact_sheet.write_html(path, sheet, result.summary, result.notices, result.tables())
+
+    if out.suffix.lower() in _PAGE_SUFFIXES + _PICTURE_SUFFIXES:
+        with claim_files("inspect", out):
+            return [write(out)]
+    with claim(out, "inspect", {}):
+        return [write(out / "workflows/inspect/contact_sheet.html"), write(out / "contact_sheet.png")]

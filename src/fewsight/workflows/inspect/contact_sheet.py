@@ -1,0 +1,113 @@
+"""A sample of each class as fewsight reads it, so that a misread or a wrong label is seen at a glance."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib import font_manager
+from PIL import Image, ImageDraw, ImageFont
+
+from fewsight.core.messages import printable
+from fewsight.core.outputs import write_bytes
+from fewsight.core.seeds import numpy_generator
+from fewsight.data.bands import preview, to_rgb8
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.reporting.assets import Strip
+from fewsight.reporting.page import write_page
+from fewsight.reporting.tables import TextTable
+
+_SIDE, _GAP, _TITLE_HEIGHT = 112, 6, 26
+_COLUMNS = 8
+_MOST_CLASSES = 50
+_MOST_DUPLICATE_SETS = 20
+_LINES_OF_ONE_CLASS = 6
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    classes: list[Strip]
+    classes_not_shown: int
+    duplicates: list[Strip]
+    near_duplicates: list[Strip]
+
+
+def choose_pictures(
+    images: ImageSet,
+    duplicates: Sequence[Sequence[str]],
+    near_duplicates: Sequence[Sequence[str]],
+    bands: Sequence[int] | None,
+    seed: int,
+) -> Sheet:
+    scaling = PixelScaling.fit(images)
+    members: dict[str | None, list[int]] = {}
+    for index in numpy_generator(seed, "contact sheet").permutation(len(images)).tolist():
+        members.setdefault(images.labels[index], []).append(index)
+    labels = sorted(members, key=lambda label: label or "")
+    each = _COLUMNS * max(1, _LINES_OF_ONE_CLASS // len(labels))
+    classes = {
+        f"{label or 'No label'} ({len(members[label]):,})": members[label][:each]
+        for label in labels[:_MOST_CLASSES]
+    }
+    position = {path: index for index, path in enumerate(images.paths)}
+
+    def rows_of(sets: Sequence[Sequence[str]]) -> list[list[int]]:
+        return [[position[path] for path in paths[:_COLUMNS]] for paths in sets[:_MOST_DUPLICATE_SETS]]
+
+    identical, alike = rows_of(duplicates), rows_of(near_duplicates)
+
+    shown = sorted({index for indices in (*classes.values(), *identical, *alike) for index in indices})
+    batch = images.subset(shown).store(_SIDE).take(np.arange(len(shown)))
+    pictures = dict(zip(shown, (to_rgb8 if bands else preview)(batch, scaling, bands), strict=True))
+
+    def strip(title: str, indices: Sequence[int]) -> Strip:
+        rows = sorted(indices)
+        return Strip(
+            "", title, np.stack([pictures[row] for row in rows]), [images.paths[row] for row in rows]
+        )
+
+    def strip_of_copies(sign: str, indices: Sequence[int]) -> Strip:
+        return strip(sign.join(images.labels[index] or "no label" for index in indices), indices)
+
+    return Sheet(
+        images.name,
+        [strip(title, indices) for title, indices in classes.items()],
+        len(labels) - len(classes),
+        [strip_of_copies(" = ", indices) for indices in identical],
+        [strip_of_copies(" ≈ ", indices) for indices in alike],
+    )
+
+
+def write_html(
+    path: Path, sheet: Sheet, summary: str, notices: Sequence[str], tables: Sequence[TextTable]
+) -> Path:
+    return write_page(
+        path,
+        "workflows/inspect/contact_sheet.html",
+        sheet=sheet,
+        summary=summary,
+        notices=notices,
+        tables=tables,
+    )
+
+
+def write_picture(path: Path, sheet: Sheet) -> Path:
+    step = _SIDE + _GAP
+    strips = sheet.classes
+    if sheet.classes_not_shown:
+        strips = [*strips, Strip("", f"{sheet.classes_not_shown:,} more classes are not shown", np.empty(0))]
+    heights = [_TITLE_HEIGHT + step * -(-len(strip.pictures) // _COLUMNS) for strip in strips]
+    canvas = Image.new("RGB", (_GAP + step * _COLUMNS, sum(heights)), "white")
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)
+    for strip, top in zip(strips, np.cumsum([0, *heights]).tolist(), strict=False):
+        ImageDraw.Draw(canvas).text((_GAP, top + _GAP), printable(strip.title)[:200], "black", font)
+        for number, picture in enumerate(strip.pictures):
+            line, column = divmod(number, _COLUMNS)
+            canvas.paste(Image.fromarray(picture), (_GAP + column * step, top + _TITLE_HEIGHT + line * step))
+    buffer = io.BytesIO()
+    canvas.save(buffer, format="PNG" if path.suffix.lower() == ".png" else "JPEG")
+    write_bytes(path, buffer.getvalue())
+    return path

@@ -1,0 +1,1 @@
+"""``predict`` applies a stored predictor to new images."""

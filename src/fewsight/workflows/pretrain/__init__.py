@@ -1,0 +1,1 @@
+"""``pretrain`` trains one encoder, and scores it against its start."""

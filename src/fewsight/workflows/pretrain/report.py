@@ -1,0 +1,155 @@
+"""The figures of a training report.
+
+``report.html`` of ``run`` and ``pretrain``, from stored results alone.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import read_json
+from fewsight.core.results import ResultRow
+from fewsight.core.run_folder import RESULT
+from fewsight.reporting.assets import Exhibits
+from fewsight.reporting.page import (
+    ACCENT,
+    MUTED,
+    PANEL_WIDTH,
+    SMALL_PANEL,
+    WIDEST,
+    figure_uri,
+    new_figure,
+    plain,
+    write_report,
+)
+from fewsight.reporting.privacy import for_sharing
+from fewsight.workflows.pretrain.result import TrainingResult
+
+_MOST_NAMED_CLASSES = 20
+_CURVE_POINTS = 300
+_CURVES = {
+    "loss": "loss",
+    "lr": "learning rate",
+    "gradient_norm": "gradient norm",
+    "feature_spread": "feature spread (0 is collapse)",
+    "teacher_entropy": "teacher entropy / ln K",
+    "prototypes_in_use": "prototypes in use",
+}
+
+
+def scores_figure(rows: Sequence[ResultRow]) -> Figure:
+    ordered = sorted(rows, key=lambda row: [other.protocol for other in rows].index(row.protocol))
+    figure, axes = new_figure(WIDEST, 0.7 + 0.26 * len(rows))
+    for place, row in enumerate(ordered):
+        colour = ACCENT if row.encoder in ("trained", "chosen") else MUTED
+        axes.plot(np.array([row.low, row.high]), [place, place], color=colour, linewidth=2)
+        axes.plot(np.array([row.value]), [place], "o", color=colour, markersize=5, clip_on=False)
+    axes.axvline(rows[0].baseline or 0, color=MUTED, linestyle=":")
+    axes.set_yticks(range(len(rows)), [f"{plain(row.encoder, 30)}, {row.protocol}" for row in ordered])
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="test accuracy")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x", alpha=0.25)
+    return figure
+
+
+def curve_figures(metrics: Sequence[Mapping[str, float]]) -> list[Figure]:
+    stretches = np.array_split(np.arange(len(metrics)), min(len(metrics), _CURVE_POINTS))
+
+    def curve(name: str) -> list[float]:
+        return [float(np.mean([metrics[step][name] for step in stretch])) for stretch in stretches]
+
+    steps, figures = curve("step"), []
+    for name in (name for name in _CURVES if name in metrics[0]):
+        figure, axes = new_figure(SMALL_PANEL, 2.0)
+        axes.plot(steps, curve(name), color=ACCENT, marker="." if len(steps) < 30 else None, linewidth=1.2)
+        if parts := [part for part in metrics[0] if part.startswith(f"{name}_")]:
+            for index, part in enumerate(parts, start=1):
+                axes.plot(steps, curve(part), color=f"C{index}", linewidth=0.8, label=part.partition("_")[2])
+            axes.legend(frameon=False, fontsize=8)
+        figure.suptitle(_CURVES[name], fontsize=9)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+        figures.append(figure)
+    return figures
+
+
+def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
+    figure, axes = new_figure(WIDEST, 4.9)
+    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1 if len(classes) <= _MOST_NAMED_CLASSES else None)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= _MOST_NAMED_CLASSES:
+        names = [plain(name, 22) for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(
+                column, row, str(counts[row, column]), ha="center", va="center", fontsize=8, color=colour
+            )
+    return figure
+
+
+def map_figure(title: str, points: np.ndarray, codes: np.ndarray, classes: Sequence[str]) -> Figure:
+    present = np.unique(codes)
+    is_named = 1 < len(present) <= _MOST_NAMED_CLASSES
+    figure, axes = new_figure(PANEL_WIDTH, 3.6 + 0.18 * -(-len(present) // 3) * is_named)
+    palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
+    colours = np.where((codes >= 0)[:, None], palette(codes % palette.N), to_rgba(MUTED))
+    axes.scatter(points[:, 0], points[:, 1], s=12, c=colours)
+    axes.set_title(title, fontsize=10)
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color=MUTED)
+    if is_named:
+        dots = [Line2D([], [], marker="o", linestyle="", color=colours[codes == code][0]) for code in present]
+        names = [plain(classes[code], 20) if code >= 0 else "other" for code in present]
+        layout = {"ncols": 3, "handletextpad": 0, "columnspacing": 0.4}
+        figure.legend(dots, names, loc="outside lower center", frameon=False, fontsize=8, **layout)
+    return figure
+
+
+def draw(folder: Path, shareable: bool = False) -> Path:
+    """Draw the report of ``pretrain``."""
+    return draw_training(folder, TrainingResult.load(folder), "workflows/pretrain/template.html", shareable)
+
+
+def draw_training(folder: Path, result: TrainingResult, template: str, shareable: bool, **more: Any) -> Path:
+    """Draw a page that is, or extends, the report of ``pretrain``. The template is also given ``more``."""
+    exhibits = Exhibits.load(folder)
+    if shareable:
+        result = for_sharing(result)
+        exhibits = Exhibits(strips=[], arrays=exhibits.arrays)
+    metrics, recipe = [], ""
+    try:
+        if result.steps:
+            metrics = [
+                json.loads(line) for line in (folder / "metrics.jsonl").read_text("utf-8").splitlines()
+            ]
+            recipe = (folder / "recipe.toml").read_text("utf-8")
+    except (OSError, ValueError) as error:
+        raise FewsightError(
+            f"A file of the run in {folder} is missing or damaged ({error}). Restore it."
+        ) from error
+    arrays = exhibits.arrays
+    drawn = {
+        "scores": [scores_figure(result.results)] if result.results else [],
+        "curves": curve_figures(metrics) if metrics else [],
+        "confusion": [confusion_figure(arrays["confusion"], result.classes)] if "confusion" in arrays else [],
+        "maps": [
+            map_figure(name, arrays[f"map/{name}"], arrays["map/codes"], result.classes)
+            for name in result.effective_rank
+        ],
+    }
+    sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
+    context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
+    made_in = Path(read_json(folder / RESULT)["out"])
+    return write_report(folder, template, shareable, made_in, **context, **more)

@@ -1,0 +1,1 @@
+"""``run`` searches for the best predictor that a budget allows."""

@@ -1,0 +1,1 @@
+"""``scaling`` fits scaling laws to a table of runs."""

@@ -1,0 +1,171 @@
+"""Fitting a scaling law from many starts, and finding what the runs cannot tell about it."""
+
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+from scipy import optimize, special
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.workflows.scaling.laws import EXPONENTS, Law, Parameters, Runs
+
+_HUBER_DELTA = 1e-3
+_STARTS_DRAWN = 10
+"""For each start that is followed to its end."""
+_MOST_OPTIMA, _APART = 4, np.log(1.5)
+_LOOSEST = np.log(10) / 2
+"""The standard error, in logarithms, at which a 95% interval spans a factor of a hundred."""
+
+
+def rows_of(runs: Runs, rows: np.ndarray) -> Runs:
+    return {name: column[rows] for name, column in runs.items()}
+
+
+def settings_of(law: Law, runs: Runs) -> np.ndarray:
+    """[n] ids from 0. Runs that differ in none of the law's inputs, as seeds do, share one."""
+    return np.unique(np.column_stack([runs[name] for name in law.inputs]), axis=0, return_inverse=True)[
+        1
+    ].ravel()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Least squares for a score, and the published Huber loss of logarithms for a loss.
+
+    The search is over logarithms, except for E. An amplitude is searched as the size of its term in a typical
+    run: A itself is that size at C = 1, far outside any data, and would swing with every change of exponent.
+    """
+
+    law: Law
+    runs: Runs
+
+    @property
+    def truth(self) -> np.ndarray:
+        return self.runs[self.law.target]
+
+    @property
+    def errors(self) -> np.ndarray:
+        return 1 - self.truth if self.law.target == "score" else self.truth
+
+    def bounds(self) -> np.ndarray:
+        """[2, free]"""
+        scale = 1.0 if self.law.target == "score" else float(self.errors.max())
+
+        def of(name: str) -> tuple[float, ...]:
+            if name == "E":
+                return 0.0, scale
+            ends = (1e-3, 5.0) if name in EXPONENTS else (1e-3, 1e7)
+            return tuple(np.log((1e-7 * scale, 10 * scale) if name in self.law.amplitudes else ends))
+
+        return np.array([of(name) for name in self.law.free]).T
+
+    def parameters(self, point: np.ndarray) -> dict[str, float]:
+        searched = zip(self.law.free, point.tolist(), np.exp(point).tolist(), strict=True)
+        found = {**self.law.held, **{name: raw if name == "E" else value for name, raw, value in searched}}
+        terms = (self.law.base_terms or self.law.terms)(found, self.runs)
+        for name, term in zip(self.law.amplitudes, terms, strict=True):
+            if name not in self.law.held:
+                found[name] /= float(np.exp(np.log(term).mean()))
+        return {name: found[name] for name in self.law.parameters}
+
+    def residuals(self, point: np.ndarray) -> np.ndarray:
+        predicted = self.law.predict(self.parameters(point), self.runs)
+        return predicted - self.truth if self.law.target == "score" else np.log(predicted / self.truth)
+
+    def objective(self, point: np.ndarray) -> float:
+        residuals = self.residuals(point)
+        if self.law.target == "score":
+            return float((residuals**2).sum() / 2)
+        return float(special.huber(_HUBER_DELTA, residuals).sum())
+
+    def solve(
+        self, start: np.ndarray, rows: np.ndarray | slice = slice(None), steps: int = 200
+    ) -> optimize.OptimizeResult:
+        robust = {} if self.law.target == "score" else {"loss": "huber", "f_scale": _HUBER_DELTA}
+        low, high = self.bounds()
+        with np.errstate(all="ignore"):
+            return optimize.least_squares(
+                lambda point: self.residuals(point)[rows],
+                start.clip(low + 1e-9, high - 1e-9),
+                bounds=(low, high),
+                max_nfev=steps,
+                ftol=1e-10,
+                gtol=1e-13,
+                **robust,
+            )
+
+    def best(self, starts: int, seed: int) -> np.ndarray:
+        return self.optima(starts, seed)[0]
+
+    def optima(self, starts: int, seed: int) -> list[np.ndarray]:
+        """The distinct optima that fit equally well, with the least extreme exponents and limits first.
+
+        Two fit equally well if their objectives differ by less than one run's share of it.
+        """
+        rng = numpy_generator(seed, "scaling starts", self.law.name)
+        drawn = [self._start(rng) for _ in range(_STARTS_DRAWN * starts)]
+        drawn.sort(key=lambda point: np.abs(self.residuals(point)).mean())
+        # The best-looking starts tend to share a valley, so some of the others are followed too.
+        followed = drawn[: starts // 2] + drawn[starts // 2 :: 2 * _STARTS_DRAWN]
+        rough = self._distinct([self.solve(point, steps=40) for point in followed])[:_MOST_OPTIMA]
+        found = self._distinct([self.solve(each.x, steps=300) for each in rough])
+        tied = [each.x for each in found if each.cost <= found[0].cost * (1 + 1 / len(self.truth))]
+        return sorted(tied, key=lambda point: np.linalg.norm(self._shapes(point)))
+
+    def _shapes(self, point: np.ndarray) -> np.ndarray:
+        return point[np.isin(self.law.free, self.law.shapes)]
+
+    def _distinct(self, found: list[optimize.OptimizeResult]) -> list[optimize.OptimizeResult]:
+        kept: list[optimize.OptimizeResult] = []
+        for each in sorted(found, key=lambda each: each.cost):
+            if all(np.abs(self._shapes(each.x - other.x)).max() > _APART for other in kept):
+                kept.append(each)
+        return kept
+
+    def _start(self, rng: np.random.Generator) -> np.ndarray:
+        floor = rng.uniform(0, max(1e-6, self.errors.min()))
+        left = max(1e-6, self.errors.mean() - floor) * rng.dirichlet(np.ones(len(self.law.amplitudes)))
+        drawn = {"E": floor} | dict(zip(self.law.amplitudes, np.log(left), strict=True))
+        for name in self.law.shapes:
+            drawn[name] = rng.uniform(*np.log((0.05, 1.5) if name in EXPONENTS else (0.5, 1e4)))
+        return np.array([drawn[name] for name in self.law.free])
+
+    def resampled(self, optima: list[np.ndarray], draws: int, seed: int) -> list[Parameters]:
+        """Refits on resamplings of whole settings, because seeds of one setting share the law's own error."""
+        rng, settings = numpy_generator(seed, "scaling bootstrap"), settings_of(self.law, self.runs)
+        if settings.max() < len(self.law.free):
+            # The law passes through so few settings exactly, however they are resampled.
+            settings = np.arange(len(settings))
+        count = int(settings.max()) + 1
+        times = rng.multinomial(count, np.full(count, 1 / count), draws)[:, settings]
+        rows = np.arange(len(settings))
+        fits = (self.solve(start, rows.repeat(each), steps=40) for start, each in zip(cycle(optima), times))
+        return [self.parameters(found.x) for found in fits]
+
+    def tail(self) -> float:
+        """The bootstrap quantile for a 95% interval. With few settings, 2.5% itself would be too narrow."""
+        count = int(settings_of(self.law, self.runs).max()) + 1
+        spare = max(1, count - len(self.law.free))
+        return float(special.ndtr(special.stdtrit(spare, 0.025) * (count / spare) ** 0.5))
+
+    def undetermined(self, point: np.ndarray) -> dict[str, str]:
+        """The parameters that these runs do not pin down, with the sign of it."""
+        jacobian = optimize.approx_fprime(point, self.residuals, 1e-6).reshape(len(self.truth), -1)
+        _, singular, directions = np.linalg.svd(jacobian, full_matrices=False)
+        residuals = self.residuals(point)
+        # Even runs without noise cannot settle what moves no prediction by a thousandth of their range.
+        noise = max(
+            np.linalg.norm(residuals) / max(1, len(residuals) - len(point)) ** 0.5, 1e-3 * self.spread()
+        )
+        errors = noise * np.linalg.norm(directions / singular.clip(min=1e-12)[:, None], axis=0)
+        found, (low, high) = {}, self.bounds()
+        for name, value, error, least, most in zip(self.law.free, point, errors, low, high, strict=True):
+            if name != "E" and min(value - least, most - value) < 0.05:
+                found[name] = "ran to the edge of its range"
+            elif error > (self.errors.mean() / 2 if name == "E" else _LOOSEST):
+                found[name] = "can change greatly with little effect on the fit"
+        return found
+
+    def spread(self) -> float:
+        """The range of the measured values, on the scale of the residuals."""
+        return float(np.ptp(self.truth if self.law.target == "score" else np.log(self.truth)))

@@ -1,0 +1,1 @@
+"""``sensitivity`` tests whether an encoder responds to the cue that should decide."""

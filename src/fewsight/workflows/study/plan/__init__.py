@@ -1,0 +1,1 @@
+"""Turns a study file into cells that are known to work."""

@@ -1,0 +1,177 @@
+"""Every cell of a study, and where each stands."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.files import read_json
+from fewsight.core.messages import notify
+from fewsight.core.outputs import write_json
+from fewsight.core.records import read_record
+from fewsight.core.run_folder import format_of
+from fewsight.core.wording import counted, examples
+from fewsight.data import splits_0_1
+from fewsight.workflows.study.cells import END, CellFolder, Job, what_changed
+from fewsight.workflows.study.execute.scoring import Scores
+from fewsight.workflows.study.plan.grid import Arm, shown
+from fewsight.workflows.study.plan.jobs import Plan, Planner
+from fewsight.workflows.study.result import Status
+
+INDEX = "cells.json"
+
+
+@dataclass(frozen=True)
+class Cell:
+    arm: Arm
+    plan: Plan
+    job: Job
+    tuned: dict[str, Any]
+    is_candidate: bool = False
+    """It competed on validation data, and has not won."""
+    is_waiting: bool = False
+    """Its settings are still to be chosen."""
+
+    @property
+    def name(self) -> str:
+        seeds = dict.fromkeys((self.job.data_seed, self.job.model_seed))
+        return f"{self.arm.experiment.name}: {self.arm.name}, seed {'/'.join(map(str, seeds))}{self._tuning}"
+
+    @property
+    def _tuning(self) -> str:
+        if self.is_waiting:
+            return ", to be tuned"
+        return f", {self.tuned_text}" if self.tuned else ""
+
+    @property
+    def tuned_text(self) -> str:
+        return " ".join(f"{key}={shown(value)}" for key, value in self.tuned.items())
+
+
+@dataclass
+class Roster:
+    plans: list[tuple[Arm, list[tuple[dict[str, Any], Plan]]]]
+    folder: Path | None
+    keeps_stale: bool
+    index: dict[str, Any] = field(default_factory=dict)
+    """The job that each cell's name last finished as."""
+
+    @classmethod
+    def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "Roster":
+        plans, problems = [], dict[str, list[str]]()
+        # New cells of an old study take its split too, or they could not be paired with its cells.
+        is_old = folder is not None and format_of(folder) == 1
+        for arm in planner.arms:
+            try:
+                with splits_0_1.applied(is_old):
+                    plans.append((arm, [(tuned, planner.plan(arm, tuned)) for tuned in arm.candidates()]))
+            except FewsightError as error:
+                problems.setdefault(str(error), []).append(f"{arm.experiment.name}: {arm.name}")
+        if problems:
+            lines = [f"  {problem} ({examples(names, 2, '; ')})" for problem, names in problems.items()]
+            count = sum(map(len, problems.values()))
+            raise FewsightError(
+                "\n".join([f"Nothing was run, because {counted(count, 'arm')} cannot be:", *lines])
+            )
+        index = read_json(folder / INDEX) if folder and (folder / INDEX).exists() else {}
+        return cls(plans, folder, keeps_stale, index)
+
+    def missing(self) -> list[str]:
+        return list(
+            dict.fromkeys(line for _, plans in self.plans for _, plan in plans for line in plan.missing)
+        )
+
+    def cells(self) -> list[Cell]:
+        return [cell for arm, plans in self.plans for cell in self._cells_of(arm, plans)]
+
+    def _cells_of(self, arm: Arm, plans: list[tuple[dict[str, Any], Plan]]) -> Iterator[Cell]:
+        """The first seed tries every candidate, and the others take the best on validation data."""
+        first = [Cell(arm, plan, plan.seeded(*arm.seeds[0]), tuned) for tuned, plan in plans]
+        winner = 0 if len(first) == 1 else self._winner(first)
+        for place, cell in enumerate(first):
+            yield Cell(arm, cell.plan, cell.job, cell.tuned, is_candidate=place != winner)
+        tuned, plan = plans[winner or 0]
+        for seeds in arm.seeds[1:]:
+            yield Cell(arm, plan, plan.seeded(*seeds), tuned, is_waiting=winner is None)
+
+    def _winner(self, candidates: list[Cell]) -> int | None:
+        scores = [self.validation(cell) for cell in candidates]
+        if any(
+            score is None and self.status(cell)[0] != "failed"
+            for cell, score in zip(candidates, scores, strict=True)
+        ):
+            return None
+        ranked = [(-score, place) for place, score in enumerate(scores) if score is not None]
+        return min(ranked)[1] if ranked else None
+
+    def validation(self, cell: Cell) -> float | None:
+        """The mean over the first evaluation's data sets, each at its best k."""
+        if (job := self.finished_job(cell)) is None:
+            return None
+        best: dict[str, float] = {}
+        for score in read_record(self.cell_folder(job).scores(END, job.scorings[0]), Scores).scores:
+            if score.row.protocol == job.scorings[0].evaluation.protocol[0]:
+                if score.validation is None:
+                    raise FewsightError(
+                        f"{score.row.dataset} has too few labels to hold any out, so nothing can be tuned on "
+                        "it. Remove [tune], or put a larger set first in [[evaluate]]."
+                    )
+                best[score.row.dataset] = max(best.get(score.row.dataset, 0.0), score.validation)
+        return mean(best.values())
+
+    def cell_folder(self, job: Job) -> CellFolder:
+        assert self.folder is not None
+        return CellFolder.of(self.folder, job.key)
+
+    def _earlier(self, cell: Cell) -> Job | None:
+        job = Job.model_validate(self.index[cell.name]) if cell.name in self.index else None
+        return job if job and self.cell_folder(job).is_done(job) else None
+
+    def finished_job(self, cell: Cell) -> Job | None:
+        """The job whose results stand for this cell."""
+        status = self.status(cell)[0]
+        if status == "done":
+            return cell.job
+        return self._earlier(cell) if status == "stale" and self.keeps_stale else None
+
+    def status(self, cell: Cell) -> tuple[Status, str]:
+        if cell.plan.missing:
+            return "missing data", ""
+        if cell.is_waiting:
+            return "waiting", ""
+        if self.folder is None:
+            return "new", ""
+        folder = self.cell_folder(cell.job)
+        if folder.is_done(cell.job):
+            return "done", ""
+        if failure := folder.failure():
+            return "failed", failure
+        if (earlier := self._earlier(cell)) and earlier.key != cell.job.key:
+            return "stale", what_changed(earlier.identity, cell.job.identity)
+        return ("started" if folder.log.exists() else "new"), ""
+
+    def remember(self) -> None:
+        """Note what each name now stands for, so that a later change shows as stale."""
+        assert self.folder is not None
+        self.index |= {
+            cell.name: cell.job.model_dump(mode="json")
+            for cell in self.cells()
+            if not cell.is_waiting and self.status(cell)[0] != "stale"
+        }
+        write_json(self.folder / INDEX, self.index)
+
+    def notify_of_choices(self) -> None:
+        for cell in self.cells():
+            tune = cell.arm.experiment.tune
+            edges = [
+                key
+                for key, value in cell.tuned.items()
+                if len(tune[key]) > 1 and value in (tune[key][0], tune[key][-1])
+            ]
+            if edges and not (cell.is_candidate or cell.is_waiting):
+                notify(
+                    f"For {cell.arm.name}, {cell.tuned_text} did best, which is at the edge of those tried.",
+                    kind="the best setting is at the edge of those tried",
+                )

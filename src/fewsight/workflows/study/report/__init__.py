@@ -1,0 +1,1 @@
+"""Draws a study's tables, figures and page from its results alone."""

@@ -1,0 +1,234 @@
+"""A study's figures: ours with intervals and baselines, and the published ones in a panel of their own."""
+
+import textwrap
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation, offset_copy
+
+from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, log_ticks, new_panels, plain
+from fewsight.workflows.study.report.panels import SHAM, Panel, Point, View
+from fewsight.workflows.study.report.wording import as_number, column_name, value_name
+
+# Grey is kept for baselines.
+_COLOURS = [ACCENT, *(f"C{place}" for place in (1, 2, 3, 4, 5, 6, 8, 9)), "#393b79", "#637939", "#843c39"]
+_MARKERS = "osD^vPX"
+_INK = "#39424e"
+# As a share of the axis; closer labels would touch.
+_LEAST_TICK_GAP = 0.11
+_LEGEND_CHARACTERS = 58
+_MOST_BANDS = 3
+
+Style = dict[str, Any]
+
+
+def study_figure(view: View, panels: Sequence[Panel]) -> Figure:
+    """``panels`` are those of ``view`` to draw; each looks the same alone as beside the others."""
+    styles = _styles(view)
+    legends = [_legend_entries(view, panel, styles) for panel in panels]
+    height = max(
+        (
+            _height(view, panel) + 0.18 * -(-len(legend) // _legend_columns(legend))
+            for panel, legend in zip(panels, legends, strict=True)
+        ),
+        default=1,
+    )
+    figure, grid = new_panels(len(panels), PANEL_WIDTH, height)
+    for axes, panel, legend in zip(grid, panels, legends, strict=True):
+        is_line = _is_line(view, panel)
+        (_lines if is_line else _dots)(axes, view, panel, styles)
+        _baselines(axes, view, panel, styles, is_line)
+        (axes.set_ylim if is_line else axes.set_xlim)(*_limits(view, panel))
+        (axes.set_ylabel if is_line else axes.set_xlabel)(textwrap.fill(plain(panel.unit, 72), 38))
+        axes.grid(axis="y" if is_line else "x", alpha=0.2)
+        axes.set_title(plain(panel.title or "This study" * bool(view.published), 44), fontsize=10)
+        if panel.is_published:
+            axes.set_facecolor("#f4f6f8")
+        if legend:
+            # Under the panel, where it can hide no point.
+            axes.legend(
+                handles=legend,
+                labels=[str(entry.get_label()) for entry in legend],
+                loc="upper center" if is_line else "upper right",
+                bbox_to_anchor=(0.5 if is_line else 1, 0),
+                bbox_transform=offset_copy(axes.transAxes, figure, y=-34, units="points"),
+                ncols=_legend_columns(legend),
+                frameon=False,
+                fontsize=8,
+                columnspacing=1.2,
+            )
+    return figure
+
+
+def _styles(view: View) -> dict[str, Style]:
+    """A series keeps its look and its name in every panel, however the published figures spell it."""
+    looks = cycle({"color": colour, "marker": mark} for colour, mark in zip(_COLOURS, cycle(_MARKERS)))
+    by_key: dict[str, Style] = {}
+    styles = {}
+    for name in (name for panel in view.every_panel for name in panel.series):
+        if (key := name.replace("_", " ").lower()) not in by_key:
+            by_key[key] = next(looks) | {"text": name}
+        styles[name] = by_key[key]
+    return styles
+
+
+def _is_line(view: View, panel: Panel) -> bool:
+    return view.spec.kind == "line" and all(as_number(point.x) is not None for point in panel.points)
+
+
+def _height(view: View, panel: Panel) -> float:
+    if _is_line(view, panel):
+        return 3.1
+    return min(14, 1.1 + len({point.x for point in panel.points}) * (0.2 + 0.08 * len(panel.series)))
+
+
+def _sharing(view: View, panel: Panel) -> list[Panel]:
+    return view.panels if view.is_one_scale and not panel.is_published else [panel]
+
+
+def _extent(view: View, panel: Panel) -> list[float]:
+    """Every score and end of an interval on the panel's axis."""
+    panels = _sharing(view, panel)
+    points = [point for each in panels for point in (*each.points, *(level.point for level in each.levels))]
+    ends = [end for point in points for end in (point.value, point.low, point.high) if end is not None]
+    return ends + [0] * _has_zero_line(view, panel)
+
+
+def _has_zero_line(view: View, panel: Panel) -> bool:
+    return view.spec.y == "gain" or panel.floor_name == SHAM
+
+
+def _floor_marks(view: View, panel: Panel) -> Literal["line", "crosses", "none"]:
+    """How to draw the blind guess. Far below every score it would squash their differences."""
+    floors, extent = panel.floors, _extent(view, panel)
+    if not floors or (panel.floor_name != SHAM and max(floors) < min(extent) - 0.5 * np.ptp(extent)):
+        return "none"
+    if panel.floor_name != SHAM and np.ptp(floors) < 0.05:
+        return "line"
+    return "none" if _is_line(view, panel) else "crosses"
+
+
+def _limits(view: View, panel: Panel) -> tuple[float, float]:
+    drawn = [each for each in _sharing(view, panel) if _floor_marks(view, each) != "none"]
+    ends = _extent(view, panel) + [floor for each in drawn for floor in each.floors]
+    margin = 0.06 * (max(ends) - min(ends)) or 1
+    return min(ends) - margin, max(ends) + margin
+
+
+def _errors(points: list[Point]) -> np.ndarray:
+    return np.array(
+        [[0, 0] if p.low is None or p.high is None else [p.value - p.low, p.high - p.value] for p in points]
+    ).T.clip(min=0)
+
+
+def _marks(axes: Axes, xs: Any, ys: Any, points: list[Point], style: Style, **options: Any) -> None:
+    faces = ["white" if point.has_fewer_seeds else style["color"] for point in points]
+    axes.scatter(xs, ys, 24, faces, marker=style["marker"], edgecolors=style["color"], zorder=3, **options)
+
+
+def _lines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+    places = sorted({float(point.x) for point in panel.points})
+    is_log = view.spec.log_x and places[0] > 0
+    # Series that share an x are drawn a little apart, or their intervals would hide one another.
+    step = min(3, 14 / len(panel.series)) * (len(places) < len(panel.points) and not panel.is_published)
+    for place, (name, points) in enumerate(panel.series.items()):
+        points, style = sorted(points, key=lambda point: float(point.x)), styles[name]
+        xs, values = [float(point.x) for point in points], [point.value for point in points]
+        shift = step * (place - (len(panel.series) - 1) / 2)
+        moved = axes.transData + ScaledTranslation(shift / 72, 0, axes.figure.dpi_scale_trans)
+        axes.errorbar(xs, values, _errors(points), color=style["color"], elinewidth=0.9, transform=moved)
+        _marks(axes, xs, values, points, style, transform=moved)
+    scaled = np.log10(places) if is_log else np.array(places)
+    ends = scaled[[0, -1]] + np.array([-1, 1]) * (0.08 * np.ptp(scaled) or 0.5)
+    axes.set_xscale("log" if is_log else "linear")
+    axes.set_xlim(*(10**ends if is_log else ends))
+    axes.xaxis.set_major_locator(_ticks(places, scaled, is_log))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: value_name(view.spec.x, f"{value:.10g}")))
+    axes.set_xlabel(plain(column_name(view.spec.x), 40) + " (log scale)" * is_log)
+
+
+def _ticks(places: list[float], scaled: np.ndarray, is_log: bool) -> Locator:
+    if len(places) == 1 or np.diff(scaled).min() >= _LEAST_TICK_GAP * np.ptp(scaled):
+        return FixedLocator(places)
+    return log_ticks(np.ptp(scaled)) if is_log else MaxNLocator(5, steps=[1, 2, 5, 10])
+
+
+def _dots(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+    """Dots, since bars would have to start at zero and so hide small differences."""
+    names, step = list(dict.fromkeys(point.x for point in panel.points)), 0.75 / len(panel.series)
+    for place, (name, points) in enumerate(panel.series.items()):
+        at = [names.index(point.x) + step * (place - (len(panel.series) - 1) / 2) for point in points]
+        values = [point.value for point in points]
+        axes.errorbar(
+            values, at, xerr=_errors(points), fmt="none", ecolor=styles[name]["color"], linewidth=1.2
+        )
+        _marks(axes, values, at, points, styles[name])
+        if _floor_marks(view, panel) == "crosses":
+            floors = np.array([point.floor for point in points], dtype=float)
+            axes.plot(floors, at, "x", color=_INK, markersize=5, zorder=4)
+    for row in range(1, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color=MUTED, alpha=0.07, linewidth=0)
+    axes.set_yticks(range(len(names)), [plain(value_name(view.spec.x, name), 34) for name in names])
+    axes.tick_params(axis="y", length=0)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def _level_style(encoder: str, series: str, panel: Panel, styles: dict[str, Style]) -> Style:
+    colour = styles[series]["color"] if series in panel.series and len(panel.series) > 1 else _INK
+    return {"color": colour, "linestyle": "--" if encoder == "untrained" else "-.", "linewidth": 1}
+
+
+def _baselines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style], is_line: bool) -> None:
+    line, band = (axes.axhline, axes.axhspan) if is_line else (axes.axvline, axes.axvspan)
+    for encoder, series, point in panel.levels:
+        style = _level_style(encoder, series, panel, styles)
+        line(point.value, **style)
+        if point.low is not None and point.high is not None and len(panel.levels) <= _MOST_BANDS:
+            band(point.low, point.high, color=style["color"], alpha=0.07, linewidth=0)
+    if _floor_marks(view, panel) == "line":
+        line(panel.floors[0], color=_INK, linestyle=":", linewidth=1.2)
+    if _has_zero_line(view, panel):
+        line(0, color=_INK, linewidth=0.8)
+
+
+def _legend_entries(view: View, panel: Panel, styles: dict[str, Style]) -> list[Line2D]:
+    def entry(text: str, **style: Any) -> Line2D:
+        line = Line2D([], [], label=plain(text, _LEGEND_CHARACTERS), linestyle="", markersize=5, color=_INK)
+        line.set(**style)
+        return line
+
+    entries = [entry(**styles[name]) for name in panel.series if name and name != panel.title]
+    levels: dict[str, Style] = {}
+    for encoder, series, point in panel.levels:
+        style = _level_style(encoder, series, panel, styles)
+        if style["color"] == _INK:
+            name = f"{encoder}, {series}" if series not in ("", panel.title) else encoder
+            levels[f"{name}: {point.value:.{panel.digits}f}"] = style
+        else:
+            levels[f"{encoder}, by colour"] = style | {"color": _INK}
+    entries += [entry(text, **style) for text, style in levels.items()]
+    if any(point.has_fewer_seeds for point in panel.points):
+        entries.append(entry("one seed only", marker="o", markerfacecolor="white"))
+    if panel.floors:
+        ends = dict.fromkeys(f"{floor:.{panel.digits}f}" for floor in (panel.floors[0], panel.floors[-1]))
+        text = f"{panel.floor_name}: {' to '.join(ends)}"
+        ways = {
+            "line": entry(text, linestyle=":"),
+            "crosses": entry(panel.floor_name, marker="x"),
+            "none": entry(f"{text}, not drawn"),
+        }
+        entries.append(ways[_floor_marks(view, panel)])
+    return entries
+
+
+def _legend_columns(entries: list[Line2D]) -> int:
+    lengths = [len(str(entry.get_label())) for entry in entries]
+    half = -(-len(lengths) // 2)
+    return 2 if max(lengths[:half], default=0) + max(lengths[half:], default=0) < _LEGEND_CHARACTERS else 1

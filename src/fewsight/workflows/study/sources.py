@@ -1,0 +1,159 @@
+"""The data that a study names: found, loaded once, and split in the same way for every cell."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError, check_known, unknown_name
+from fewsight.data import splits_0_1
+from fewsight.data.image_dataset import ImageSet
+from fewsight.data.loading import load_images_together
+from fewsight.data.suites.finding import how_to_get, task_folder
+from fewsight.data.suites.published import SUITES, Suite, SuiteTask
+from fewsight.evaluation.leaks import apart_from, is_too_little, nothing_to_train_on, notify_of_leak
+from fewsight.evaluation.splitting import Split, split_data
+from fewsight.evaluation.suites import suite_at, task_split
+from fewsight.workflows.study.spec import CellOptions, Evaluation
+from fewsight.workflows.study.stand_ins import MADE, made_folder
+
+_TEST_SHARE = 0.2
+
+
+class MissingData(FewsightError):
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(lines))
+        self.lines = lines
+
+
+@contextmanager
+def noting_missing(missing: list[str]) -> Iterator[None]:
+    """Missing data are listed and planning goes on, so that all of them can be named at once."""
+    try:
+        yield
+    except MissingData as error:
+        missing += error.lines
+
+
+@dataclass
+class Sources:
+    home: Path | None
+    data_root: Path | None
+    _splits: dict[tuple[object, ...], Split[ImageSet]] = field(default_factory=dict)
+    _made: dict[str, Path] = field(default_factory=dict)
+
+    def path(self, name: str) -> Path:
+        """Beside the study file, or else under FEWSIGHT_DATA, or else here."""
+        if name.startswith("made:"):
+            return self._made_folder(name.removeprefix("made:"))
+        if (found := self.existing(name)) is None:
+            root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
+            beside = "beside the study or " if self.home else ""
+            raise MissingData(f"{name} is not {beside}under {root}.")
+        return found
+
+    def existing(self, name: str) -> Path | None:
+        places = (base / Path(name).expanduser() for base in (self.home, self.data_root, Path.cwd()) if base)
+        return next(filter(Path.exists, places), None)
+
+    def file_or_name(self, name: str) -> str:
+        """Of a recipe or a model, which may lie beside the study."""
+        return str(self.home / name) if name and self.home and (self.home / name).exists() else name
+
+    def _made_folder(self, name: str) -> Path:
+        if name not in MADE:
+            raise unknown_name("made data set", name, MADE)
+        if name not in self._made:
+            for source in MADE[name][1]:
+                if not (self._root() / source).is_dir():
+                    raise MissingData(f"{source} is not under FEWSIGHT_DATA ({self.data_root or 'not set'}).")
+            self._made[name] = made_folder(name, self._root())
+        return self._made[name]
+
+    def _root(self) -> Path:
+        return self.data_root or self.home or Path.cwd()
+
+    def split(self, data: str, test: str = "") -> Split[ImageSet]:
+        """``data`` is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves what is held out."""
+        if (task := named_task(data)) is not None:
+            if test:
+                raise FewsightError(f'{data} has a test split of its own. Leave out test = "{test}".')
+            return self._task_split(task, self._root())
+        if (key := (data, test, splits_0_1.in_force())) not in self._splits:
+            images, held = load_images_together(self.path(data), self.path(test) if test else None)
+            assert images is not None
+            split = split_data(images, None, held, _TEST_SHARE, seed=0)
+            is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))
+            name = images.name.removesuffix("/train") if is_own else Path(test).as_posix()
+            self._splits[key] = replace(split, test=replace(split.test, name=name))
+        return self._splits[key]
+
+    def training_split(self, options: CellOptions, evaluations: Sequence[Evaluation]) -> Split[ImageSet]:
+        """Return a cell's own split, less the training images that any of its evaluations is scored on."""
+        split = self.split(options.data, options.test)
+        # The cells of release 0.1.0 are trained already, so their test sets give way instead.
+        if splits_0_1.in_force():
+            return split
+        for evaluation in evaluations:
+            with suppress(MissingData):
+                for scored in self.scored_splits(evaluation, options):
+                    split = self._apart(split, scored.test)
+        return split
+
+    def _apart(self, split: Split[ImageSet], test: ImageSet) -> Split[ImageSet]:
+        if test is split.test:
+            return split
+        # Both are kept in _splits, so that their ids stay their own.
+        if (key := (id(split), id(test))) not in self._splits:
+            whole = [split.pool, split.bank]
+            pool, bank = apart_from(whole, test)
+            if not len(pool) or is_too_little(bank, split.bank):
+                # Unrelated data sets often number their groups alike.
+                pool, bank = apart_from(whole, test, groups=False)
+            if not len(pool):
+                raise nothing_to_train_on(test)
+            notify_of_leak(whole, [pool, bank], test)
+            self._splits[key] = replace(split, pool=pool, bank=bank)
+        return self._splits[key]
+
+    def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageSet]:
+        if task_folder(task, root) is None:
+            raise MissingData(how_to_get(task, root))
+        if (key := (task.name, task.folders, root, splits_0_1.in_force())) not in self._splits:
+            self._splits[key] = task_split(task, root)
+        return self._splits[key]
+
+    def suite(self, evaluation: Evaluation) -> tuple[Suite, Path] | None:
+        if not evaluation.suite:
+            return None
+        if evaluation.suite in SUITES:
+            return SUITES[evaluation.suite], self._root()
+        if (found := suite_at(root := self.path(evaluation.suite), None)) is None:
+            raise FewsightError(
+                f"{root} holds no tasks in VTAB's layout. Name such a folder, or one of {', '.join(SUITES)}."
+            )
+        return found, root
+
+    def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageSet]]:
+        if (found := self.suite(evaluation)) is None:
+            if evaluation.data:
+                return [self.split(evaluation.data, evaluation.test)]
+            return [self.split(options.data, evaluation.test or options.test)]
+        if evaluation.data or evaluation.test:
+            raise FewsightError("An [[evaluate]] names a suite, and data or a test too. Give each its own.")
+        suite, root = found
+        check_known(f"task of {suite.name}", evaluation.tasks, [task.name for task in suite.tasks])
+        tasks = [task for task in suite.tasks if task.name in evaluation.tasks or not evaluation.tasks]
+        if absent := [how_to_get(task, root) for task in tasks if task_folder(task, root) is None]:
+            raise MissingData(*absent)
+        return [self._task_split(task, root) for task in tasks]
+
+
+def named_task(name: str) -> SuiteTask | None:
+    suite, colon, task = name.partition(":")
+    if not colon or suite not in SUITES:
+        return None
+    tasks = {each.name: each for each in SUITES[suite].tasks}
+    if task not in tasks:
+        raise unknown_name(f"task of {suite}", task, tasks)
+    return tasks[task]

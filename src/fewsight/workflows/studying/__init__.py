@@ -1,1 +1,0 @@
-"""How ``study`` plans its cells, runs one, and collects what they found."""

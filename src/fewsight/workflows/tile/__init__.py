@@ -1,0 +1,1 @@
+"""``tile`` cuts large rasters into tiles."""

@@ -1,0 +1,277 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import errors
+
+import fewsight
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.network import NetworkEncoder, untrained_encoder
+from fewsight.evaluation.validation import Standing
+from fewsight.heads.linear import LinearModel
+from fewsight.nn.backbone import BackboneConfig
+from fewsight.training.step import Trainer
+from fewsight.workflows.run import policy
+from fewsight.workflows.run.validator import Entry
+from tests.pictures import striped, write_class_folders
+from tests.released_models import save_released
+from tests.tiny import CONV, make_images
+
+STORED = ("encoder.safetensors", "classifier.safetensors", "classifier.json")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [save_released(tmp_path_factory.mktemp(family), family) for family in ("dinov2", "timm")]
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """A run that sees a minute as over once a few steps are done, and so races as a long one would."""
+    for name, value in {"_SHORTEST_TRAINING": 0, "_FEWEST_EXPOSURES": 0, "TRIAL_SHARE": 0.001}.items():
+        monkeypatch.setattr(policy, name, value)
+    monkeypatch.setattr("fewsight.training.setup.seconds_per_step", lambda *_: 8.0)
+    monkeypatch.setattr("fewsight.training.pacing.Pacer.review", lambda self, timeline, *_: timeline)
+
+
+def stripes(count, seed=0, shift=0, bands=3):
+    rng = np.random.default_rng(seed)
+    pixels = np.stack([striped(rng, index % 3, 16, bands) for index in range(count)])
+    return pixels, ["abc"[(index + shift) % 3] for index in range(count)]
+
+
+def stored(folder):
+    return [(Path(folder) / name).read_bytes() for name in STORED]
+
+
+def test_a_tiny_set_keeps_a_frozen_encoder_with_the_statistics_of_compare(
+    class_folders, models, cli, tmp_path
+):
+    words = [word for model in models for word in ("--encoder", model)]
+    result = cli("run", class_folders, "--out", tmp_path / "out", "--budget", "1m", *words, "--json").json
+    assert {each["kind"] for each in result["candidates"]} == {"frozen"} and result["steps"] == 0
+    assert [each["outcome"] for each in result["candidates"]].count("chosen") == 1
+    assert all(row["p_adjusted"] < 0.05 for row in result["cross_validation"] if row["metric"] == "auc")
+    assert (result["results"][0]["encoder"], result["results"][0]["protocol"]) == ("chosen", "classifier")
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert all(
+        text in page for text in ("Outside weights were used", "beats shuffled labels", "More labels: with")
+    )
+    assert {row.label for row in fewsight.predict(tmp_path / "out", class_folders / "ash").predictions} == {
+        "ash"
+    }
+    assert fewsight.export(tmp_path / "out", tmp_path / "timm").largest_difference < 1e-4
+    again = cli(*shlex.split(result["exact_command"])[1:], "--json").json
+    assert stored(again["out"]) == stored(result["out"])
+
+
+@pytest.mark.parametrize("labels", [450, pytest.param(30, marks=pytest.mark.sweep)])
+def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels, models, hurried, tmp_path):
+    pixels, names = stripes(1000 if labels == 30 else labels)
+    options = {
+        "labelled": (pixels[:labels], names[:labels]),
+        "encoder": models,
+        "budget": "1m",
+        "settings": CONV,
+    }
+    first = fewsight.run(pixels, tmp_path / "first", test=stripes(30, seed=1), **options)
+    wrong = fewsight.run(
+        pixels, tmp_path / "wrong", test=stripes(30, seed=1, shift=1), replay=first.out, **options
+    )
+    kinds = {"frozen", "fine-tuned"} if labels == 450 else {"frozen", "distilled", "adapted"}
+    assert {each.kind for each in first.candidates} == kinds
+    assert {"dropped in screening", "dropped after its trial", "went on"} <= {
+        c.outcome for c in first.candidates
+    }
+    assert (first.candidates, first.reason) == (wrong.candidates, wrong.reason)
+    assert (
+        stored(first.out) == stored(wrong.out) and first.results[0].value > 0.9 > 0.1 > wrong.results[0].value
+    )
+    logs = [sorted(Path(out).glob("candidates/*/metrics.jsonl")) for out in (first.out, wrong.out)]
+    losses = [
+        [[json.loads(line)["loss"] for line in log.read_text().splitlines()] for log in each] for each in logs
+    ]
+    assert losses[0] == losses[1] and len(losses[0]) == 3
+
+
+def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_path, monkeypatch):
+    options = {"test": stripes(30, seed=1), "encoder": models[0], "budget": "2steps"}
+    kept = fewsight.run(stripes(450), tmp_path / "kept", **options)
+    assert [each.outcome for each in kept.candidates if each.kind == "fine-tuned"] == [
+        "not shown to be better"
+    ]
+    assert kept.method == "frozen" and "frozen encoder is kept" in kept.reason
+    lead = Standing.lead_over
+    monkeypatch.setattr(Standing, "lead_over", lambda *a: lead(*a)._replace(is_shown=True))
+    beaten = fewsight.run(stripes(450), tmp_path / "beaten", **options)
+    assert beaten.method == "supervised"
+    assert beaten.differences[0].reference == kept.winner
+    assert len(NetworkEncoder.load(beaten.out, "cpu").seen) == 450 - policy.validation_size(450) + 1
+
+
+def test_a_stopped_run_carries_on_to_the_same_weights(models, hurried, tmp_path, monkeypatch):
+    options = {"test": stripes(30, seed=1), "encoder": models, "budget": "1m"}
+    options["settings"] = {"speed.checkpoint_seconds": 0}
+    step, taken = Trainer.step, []
+
+    def stopping(self, clock):
+        taken.append(clock.step)
+        return 1 / 0 if taken.count(0) == 3 and taken[-2:] == [1, 2] else step(self, clock)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "step", stopping)
+        fewsight.run(stripes(450), tmp_path / "stopped", **options)
+    taken.clear()
+    monkeypatch.setattr(Trainer, "step", lambda self, clock: taken.append(clock.step) or step(self, clock))
+    resumed = fewsight.run(stripes(450), tmp_path / "stopped", **options)
+    assert taken[0] == 2
+    whole = fewsight.run(stripes(450), tmp_path / "whole", replay=resumed.out, **options)
+    assert resumed.candidates == whole.candidates and stored(resumed.out) == stored(whole.out)
+
+
+def test_a_size_limit_gives_a_student_whose_classifier_learns_from_the_pool(models, tmp_path):
+    pixels, names = stripes(600)
+    table = (pixels, [name if row < 12 else None for row, name in enumerate(names)])
+    result = fewsight.run(
+        table, tmp_path, test=stripes(30, seed=1), encoder=models[0], max_params="8k", budget="9steps"
+    )
+    assert (
+        result.method == "distil"
+        and 4000 < result.parameters <= 8000
+        and result.outside_weights == models[:1]
+    )
+    assert result.results[0].note == "12 labels spread to 588 more images" and result.results[0].value > 0.9
+
+
+def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, monkeypatch):
+    def offline(*_):
+        raise errors.LocalEntryNotFoundError("no network")
+
+    monkeypatch.setattr("fewsight.encoders.hub.source.hf_hub_download", offline)
+    result = fewsight.run(class_folders, tmp_path, budget="2steps", settings=CONV)
+    assert "No released model could be had, so the run goes on from scratch." in result.notices
+    assert (result.method, result.outside_weights) == (
+        "simclr",
+        [],
+    ) and "uses no outside" in result.report.read_text()
+
+
+@pytest.mark.sweep
+def test_weights_that_fail_to_load_do_not_end_the_run(class_folders, models, tmp_path):
+    broken = shutil.copytree(models[0], tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut off")
+    result = fewsight.run(class_folders, tmp_path / "out", encoder=broken, budget="2steps", settings=CONV)
+    assert result.method == "simclr" and any("is left out" in notice for notice in result.notices)
+
+
+def test_without_labels_a_frozen_encoder_is_kept_and_no_score_is_claimed(class_folders, models, tmp_path):
+    result = fewsight.run(class_folders / "ash", tmp_path, encoder=models[0], budget="1m")
+    assert (result.results, result.method) == ([], "frozen") and "not known" in result.summary
+
+
+def test_many_bands_are_all_used(models, tmp_path):
+    result = fewsight.run(stripes(450, bands=5), tmp_path, encoder=models[0], bands="2,1,0", budget="2steps")
+    assert NetworkEncoder.load(tmp_path, "cpu").backbone.bands == 5 and result.results[0].value > 0.9
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--max-params", "few"], "like 800, 1.2M"),
+        (["--max-params", "10"], "smallest backbone has"),
+        (["--max-params", "1k", "--set", "backbone.stages=[[32,1],[64,1]]"], "chosen backbone has"),
+        (["--from-scratch", "--encoder", "x"], "Drop one"),
+        (["--encoder", "./absent"], "does not exist"),
+        (["--bands", "3,2,1"], "names band 3"),
+        (["--set", "distil.label_weight=1"], "Leave distil.label_weight unset"),
+        (["--from-scratch", "--replay", "absent"], "is not a folder"),
+        (["--set", "method=supervised"], "use fewsight pretrain"),
+    ],
+)
+def test_a_mistake_exits_2_and_writes_nothing(extra, message, cli, tmp_path):
+    refused = cli(
+        "run", write_class_folders(tmp_path / "data", per_class=3), "--out", tmp_path / "out", *extra
+    )
+    assert refused.code == 2 and message in refused.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.sweep
+def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
+    result = fewsight.run(stripes(600), tmp_path / "a", budget="2steps", settings=CONV | {"method": "byol"})
+    assert (result.method, len(result.candidates)) == ("byol", 1)
+    with pytest.raises(fewsight.FewsightError, match=r"another command \(max_params"):
+        fewsight.run(
+            stripes(600),
+            tmp_path / "b",
+            budget="2steps",
+            settings=CONV | {"method": "byol"},
+            max_params="9M",
+            replay=result.out,
+        )
+
+
+@pytest.mark.sweep
+def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.workflows.run.api.hold_out", lambda labels, *_: np.zeros(len(labels), bool))
+    result = fewsight.run(stripes(600), tmp_path, encoder=models[0], budget="2steps")
+    assert {each.scored_on for each in result.candidates} == {"cross-validation on 399 labels"}
+    assert result.candidates[-1].kind == "adapted"
+
+
+@pytest.mark.parametrize(
+    ("pool_bands", "labelled_bands", "is_released"),
+    [
+        (1, 3, False),
+        *(pytest.param(*case, marks=pytest.mark.sweep) for case in [(1, 1, True), (3, 1, False)]),
+    ],
+)
+def test_deep_grey_and_colour_images_mix(
+    pool_bands, labelled_bands, is_released, models, tmp_path, monkeypatch
+):
+    lead = Standing.lead_over
+    monkeypatch.setattr(Standing, "lead_over", lambda *pair: lead(*pair)._replace(is_shown=True))
+    (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
+    pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
+    source = {"encoder": models[0]} if is_released else {"from_scratch": True, "settings": CONV}
+    result = fewsight.run(pool, tmp_path, labelled=(pixels, names), budget="2steps", **source)
+    assert result.method == "supervised" and len(fewsight.predict(tmp_path, pixels[:2]).predictions) == 2
+
+
+@pytest.mark.sweep
+def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer,
+        "step",
+        lambda self, clock: None if self.method.student.config.kind == "vit" else step(self, clock),
+    )
+    result = fewsight.run(
+        stripes(600), tmp_path / "one", encoder=models[:1], budget="1m", settings={"optim.batch_size": 8}
+    )
+    assert result.method == "frozen" and "name what failed" in result.reason
+    both = fewsight.run(
+        stripes(600), tmp_path / "both", encoder=models, budget="1m", settings={"optim.batch_size": 8}
+    )
+    assert [each.name for each in both.candidates if each.kind == "fine-tuned"] == [
+        f"fine-tuned {models[1]}{end}" for end in (" (trial)", "")
+    ]
+
+
+def test_a_budget_too_short_for_anything_still_trains_and_says_that_it_overran(class_folders, tmp_path):
+    result = fewsight.run(class_folders, tmp_path, budget="1s", from_scratch=True, settings=CONV)
+    assert result.steps > 0 and any("was overrun" in notice for notice in result.notices)
+
+
+def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it():
+    images = make_images(30)
+    plain = untrained_encoder(
+        "e", BackboneConfig(kind="conv", size=16), PixelScaling.fit(images), 0, torch.device("cpu")
+    )
+    entry, model = Entry("e", "frozen", plain.whitened(images, 1)), LinearModel(np.eye(3, 128), np.ones(3), 0)
+    np.testing.assert_allclose(entry.plain(images), plain.embed(images), atol=1e-5)
+    logits = entry.on_features(model).logits(entry.features.embed(images))
+    np.testing.assert_allclose(logits, model.logits(plain.embed(images)), atol=1e-5)
