@@ -19,7 +19,7 @@ from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import unit_keys
+from fewsight.data.splits import group_keys
 from fewsight.encoders.hub.pretrained import load_pretrained
 from fewsight.evaluation.splitting import split_data
 from fewsight.heads.linear import fit_linear
@@ -50,12 +50,12 @@ def rival(name: str) -> dict[str, Any]:
         split = split_data(load_images(data_for(name, Path(scratch))), None, None, 0.2, seed=0)
     encoder = load_pretrained("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool), by_own_vit=False)
     with torch.autocast("cpu", enabled=has_fast_bf16(torch.device("cpu"))):
-        bank, test = encoder.embed(split.bank), encoder.embed(split.test)
-    model = fit_linear(bank, split.bank.codes(split.classes), len(split.classes), unit_keys(split.bank), 0)
+        bank, test = encoder.embed(split.train), encoder.embed(split.test)
+    model = fit_linear(bank, split.train.codes(split.classes), len(split.classes), group_keys(split.train), 0)
     correct = model.logits(test).argmax(axis=1) == split.test.codes(split.classes)
     return {
         "correct": dict(zip(split.test.paths, correct.tolist(), strict=True)),
-        "units": split.test.units().tolist(),
+        "units": split.test.group_ids().tolist(),
     }
 
 

@@ -27,7 +27,7 @@ from benchmarks.autopilot import knn_with_every_label, write_pool
 from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_interval
 from fewsight.core.devices import has_fast_bf16
 from fewsight.core.memory import keep_freed_memory
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import IMAGENET, NetworkEncoder
@@ -77,7 +77,7 @@ def train_peer(config: BackboneConfig, rate: float, seconds: float) -> Backbone:
 
 
 def knn(
-    backbone: Backbone, size: int, bank: ImageSet, queries: ImageSet, whiten: float = 0
+    backbone: Backbone, size: int, bank: ImageDataset, queries: ImageDataset, whiten: float = 0
 ) -> dict[str, float]:
     backbone.config = backbone.config.model_copy(update={"size": size})
     scaling = PixelScaling(low=(0,) * 3, high=(1,) * 3, **IMAGENET)

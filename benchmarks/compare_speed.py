@@ -64,7 +64,7 @@ def largest_gaps(features: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     gaps = {}
     for probe, (kind, method) in peers.items():
         ours = CrossValidation(probe, Representation(features), task, ProbeSettings()).scores(
-            folds_of(task.units)
+            folds_of(task.groups)
         )
         for tolerance in (1e-4, 1e-8):
             theirs = loop(features, labels, kind(tol=tolerance, max_iter=100_000, random_state=0), method)

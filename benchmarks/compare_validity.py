@@ -23,7 +23,7 @@ from fewsight.data.folds import Scheme
 from fewsight.evaluation.comparison import Comparison, pick_winner
 from fewsight.evaluation.cross_validation import Representation
 from fewsight.evaluation.task import Task
-from fewsight.stats.score_intervals import Gap
+from fewsight.stats.score_intervals import PairedDifference
 
 NULL_SETS, POWER_SETS, COVERAGE_SETS = 500, 100, 200
 PERMUTATIONS = 99
@@ -151,7 +151,7 @@ def coverage(world: World) -> dict[str, object]:
         checks["auc_within_folds"] = comparison.auc_within_folds(strong), true["strong"]["auc"]
         checks["winner's auc"] = corrected["auc"], true[winner.encoder]["auc"]
         for name in ("auc", "accuracy"):
-            gap = Gap(strong.estimates[name], weak.estimates[name])
+            gap = PairedDifference(strong.estimates[name], weak.estimates[name])
             checks[f"{name} difference"] = gap, true["strong"][name] - true["weak"][name]
         for name, (estimate, target) in checks.items():
             low, high = estimate.limits()

@@ -47,8 +47,10 @@ def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
     """What ``run`` does to a pool without labels."""
     images = load_images(pool)
     bare = load_images([images.file(row) for row in range(len(images))])
-    kept = thinned(bare).pool.digests if is_thinned else images.digests
-    return trained(images.subset(np.flatnonzero(np.isin(images.digests, kept))), seed) | {"images": len(kept)}
+    kept = thinned(bare).pool.content_hashes if is_thinned else images.content_hashes
+    return trained(images.subset(np.flatnonzero(np.isin(images.content_hashes, kept))), seed) | {
+        "images": len(kept)
+    }
 
 
 def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:

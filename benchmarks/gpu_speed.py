@@ -22,7 +22,7 @@ from benchmarks.harness import Ledger, verdict
 from fewsight.core.devices import resolve_device
 from fewsight.data.loading import load_images
 from fewsight.training.loop import METRICS
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 
 SECONDS_EACH, TARGET_ON_AN_H100 = 100, 10_000
@@ -33,7 +33,7 @@ def train(device_name: str, batch_size: int, steps: int, compilation: str) -> di
     images = load_images(
         np.random.default_rng(0).integers(256, size=(16 * batch_size, 64, 64, 3), dtype=np.uint8)
     )
-    request = Request.read(
+    request = UserSettings.read(
         None, "dino-tiny-imagenet", f"{steps}steps", batch_size, {"speed.compile": compilation}
     )
     with tempfile.TemporaryDirectory() as out:

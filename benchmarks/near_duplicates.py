@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks.harness import RESULTS, Ledger, data_root, verdict
 from benchmarks.planted_copies import EDITS
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 
 SETS = {
@@ -88,7 +88,7 @@ def pairs(name: str) -> dict[str, int]:
     return {"images": len(images), "pairs": len(found), "sets": len(families), "largest": int(sizes.max())}
 
 
-def contact_sheet(images: ImageSet, shown: list[tuple[int, int]]) -> Image.Image:
+def contact_sheet(images: ImageDataset, shown: list[tuple[int, int]]) -> Image.Image:
     width, height = 2 * _SIDE + 16, _SIDE + 18
     sheet = Image.new("RGB", (_COLUMNS * width, -(-len(shown) // _COLUMNS) * height), "white")
     for number, pair in enumerate(shown):

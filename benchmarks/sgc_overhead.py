@@ -9,7 +9,7 @@ import torch
 from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
 from fewsight.training.pacing import trial_timeline
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 from fewsight.training.step import Trainer
 
@@ -17,7 +17,7 @@ BATCH, TURNS, TARGET = 32, 5, 0.15
 
 
 def build(method: str) -> Trainer:
-    request = Request.read(method, "dino-tiny-imagenet", batch_size=BATCH)
+    request = UserSettings.read(method, "dino-tiny-imagenet", batch_size=BATCH)
     images = load_images(data_root() / "tiny-imagenet-200" / "val" / "images")
     training = Training.of(request, images, [], 0, torch.device("cpu"))
     trainer = training.trainer(training.recipe())

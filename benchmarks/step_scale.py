@@ -19,7 +19,7 @@ from benchmarks.data_scale import link_images, watch
 from benchmarks.harness import Ledger, verdict
 from fewsight.data.loading import load_images
 from fewsight.training.pacing import trial_timeline
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 
 COUNTS, TURNS, WARM_UP, STEPS = (5_000, 50_000), 3, 20, 300
@@ -27,7 +27,7 @@ COUNTS, TURNS, WARM_UP, STEPS = (5_000, 50_000), 3, 20, 300
 
 def train(folder: str) -> None:
     training = Training.of(
-        Request.read("simclr", budget="1000steps"), load_images(folder), [], 0, torch.device("cpu")
+        UserSettings.read("simclr", budget="1000steps"), load_images(folder), [], 0, torch.device("cpu")
     )
     trainer = training.trainer(training.recipe())
     timeline, times = trial_timeline(trainer), []

@@ -16,7 +16,7 @@ import fewsight
 from fewsight import FewsightError, extend
 from fewsight.core import plugins
 from fewsight.methods.registry import METHODS
-from fewsight.training.recipe import Request, plugin_versions
+from fewsight.training.recipe import UserSettings, plugin_versions
 from fewsight.training.setup import Training
 from fewsight.workflows.study.result import read_study_rows
 from tests.pictures import write_class_folders
@@ -55,7 +55,7 @@ def edit(file, old, new):
 
 
 def training_of(method, settings):
-    request = Request.read(method, budget="4steps", overrides={"optim.batch_size": 6} | settings)
+    request = UserSettings.read(method, budget="4steps", overrides={"optim.batch_size": 6} | settings)
     return Training.of(request, make_images(), CLASSES, 0, torch.device("cpu"))
 
 
@@ -202,7 +202,7 @@ def test_an_installed_package_is_found_and_a_broken_one_stops_nothing(home, caps
     (site / "own_lab-1.dist-info/entry_points.txt").write_text(points)
     sys.path.append(str(site))
     forget_plugins()
-    assert Request.read("vicreg+sgc", overrides=["vicreg.variance=2"]).method_config().variance == 2
+    assert UserSettings.read("vicreg+sgc", overrides=["vicreg.variance=2"]).method_config().variance == 2
     assert "own_lab.gone cannot be loaded" in capsys.readouterr().err
     del sys.modules["own_lab"]
 
@@ -211,7 +211,7 @@ def test_a_recipe_names_plugins_beside_itself_and_shadows_no_library(home):
     (home / "lab").mkdir()
     shutil.move("vicreg.py", "lab/random.py")
     Path("lab/recipe.toml").write_text('plugins = ["random.py"]\nmethod = "vicreg"\n')
-    assert Request.read(recipe="lab/recipe.toml").method == "vicreg"
+    assert UserSettings.read(recipe="lab/recipe.toml").method == "vicreg"
     assert hasattr(sys.modules["random"], "shuffle")
 
 

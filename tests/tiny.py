@@ -9,7 +9,7 @@ from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.training.batches import BatchFeed
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 from tests.pictures import striped
 
@@ -57,7 +57,9 @@ def make_images(count=12, bands=3, identical=False):
 
 
 def make_training(method, settings=None, *, backbone=None, images=None, budget="6steps", device="cpu"):
-    request = Request.read(method, budget=budget, overrides=settings_for(method, backbone) | (settings or {}))
+    request = UserSettings.read(
+        method, budget=budget, overrides=settings_for(method, backbone) | (settings or {})
+    )
     images, device, teacher = images or make_images(), torch.device(device), None
     if method == "distil":
         teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, device)

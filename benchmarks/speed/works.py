@@ -19,7 +19,7 @@ from fewsight.heads.sgd_linear import sgd_linear_logits
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
-from fewsight.training.recipe import Recipe, Request
+from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.setup import Training
 
 CPU = torch.device("cpu")
@@ -61,12 +61,12 @@ class Train:
     settings: dict[str, Any]
     peer_options: dict[str, list[Any]] = field(default_factory=dict)
 
-    def _plan(self, scratch: Path, stage: str) -> tuple[Path, Request, Recipe, int]:
+    def _plan(self, scratch: Path, stage: str) -> tuple[Path, UserSettings, Recipe, int]:
         epochs = self.epochs if stage == "turn" else 1
         folder = copied(self.source, self.batches[stage] * self.settings["optim.batch_size"], scratch)
         # Schedules in epochs would outlast so short a run.
         settings = self.settings | {"optim.warmup": "10%"}
-        request = Request.read(self.method, self.recipe, f"{epochs}epochs", overrides=settings)
+        request = UserSettings.read(self.method, self.recipe, f"{epochs}epochs", overrides=settings)
         # From other files, so that those to be timed are not yet in our cache.
         sample = load_images(copied(self.source, 256, scratch / "sample"))
         recipe = Training.of(request, sample, [], 0, CPU).recipe()

@@ -121,11 +121,11 @@ print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 def test_a_compiled_run_gets_pieces_of_one_size(monkeypatch):
     from fewsight.training.defaults import DataFacts
-    from fewsight.training.recipe import Request
+    from fewsight.training.recipe import UserSettings
     from fewsight.training.resolving import resolve
 
     settings = {"speed.compile": "on", "optim.precision": "bf16"}
-    request = Request.read(recipe="dino-imagenet", overrides=settings)
+    request = UserSettings.read(recipe="dino-imagenet", overrides=settings)
     facts = DataFacts(images=10**6, side=256, bands=3, is_framed=True)
     optim = resolve(request, facts, torch.device("cuda")).optim
     assert optim.accumulate > 1

@@ -165,11 +165,14 @@ def test_a_model_of_the_last_release_is_guarded_too(last_release):
 
 @pytest.mark.parametrize("folder", ["run", pytest.param("compare", marks=sweep)])
 def test_a_model_of_the_last_release_ignores_profiles_as_it_did(last_release, folder):
-    before, digests = fewsight.predict(folder, "images").predictions, load_images("images").digests
+    before, content_hashes = (
+        fewsight.predict(folder, "images").predictions,
+        load_images("images").content_hashes,
+    )
     for file in Path("images").rglob("*.png"):
         Image.open(file).copy().save(file, icc_profile=icc.adobe_profile())
     assert fewsight.predict(folder, "images").predictions == before
-    assert np.array_equal(load_images("images").digests, digests)
+    assert np.array_equal(load_images("images").content_hashes, content_hashes)
 
 
 # Values on different scales
@@ -418,7 +421,7 @@ def test_shapes_are_laid_on_a_background_on_which_they_show(tmp_path, colours, b
     found = features(shapes(tmp_path, 0, colours))
     assert np.ptp(found, axis=1).min() > 0.4
     assert set(as_bytes(found[6:, 0])) == {background}
-    assert len(set(load_images(tmp_path).digests)) == len(found)
+    assert len(set(load_images(tmp_path).content_hashes)) == len(found)
 
 
 def test_predict_uses_the_background_of_the_training_images(tmp_path):

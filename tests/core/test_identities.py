@@ -15,7 +15,7 @@ from fewsight.methods.sgc import Sgc
 from fewsight.nn.backbone import BUILT_IN_KINDS, BackboneConfig
 from fewsight.nn.build import backbone_type
 from fewsight.nn.conv import ConvNet
-from fewsight.training.recipe import Request, raised_versions, recipe_type
+from fewsight.training.recipe import UserSettings, raised_versions, recipe_type
 from fewsight.workflows.study.spec import CellOptions
 
 
@@ -88,7 +88,9 @@ def test_a_subclass_is_a_plugin_whatever_its_module_is_called():
 )
 def test_a_raised_version_changes_the_identity_of_its_users_alone(monkeypatch, part, name, users):
     kinds = {"dino": "conv", "dino+sgc": "conv", "ibot": "conv", "mae": "vit"}
-    requests = {method: Request.read(method, overrides={"backbone.kind": kinds[method]}) for method in kinds}
+    requests = {
+        method: UserSettings.read(method, overrides={"backbone.kind": kinds[method]}) for method in kinds
+    }
     before = {method: request.identity() for method, request in requests.items()}
     monkeypatch.setattr(part, "version", 99)
     assert {method for method in kinds if requests[method].identity() != before[method]} == users

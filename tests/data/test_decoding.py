@@ -166,7 +166,7 @@ def test_copies_turned_by_their_tag_are_duplicates_but_share_no_cached_features(
         image.getexif()[274] = orientation
         image.save(tmp_path / f"{orientation}.jpg", exif=image.getexif())
     images = load_images(tmp_path)
-    assert len(set(images.digests)) == 1
+    assert len(set(images.content_hashes)) == 1
     assert len({images.subset([index]).content_fingerprint() for index in range(8)}) == 8
 
 
@@ -180,7 +180,7 @@ def test_what_lies_under_transparent_pixels_does_not_matter(tmp_path, kind):
     images, notices = load(tmp_path)
     expected = Image.alpha_composite(Image.new("RGBA", (8, 6), "white"), Image.fromarray(layers))
     assert np.abs(images.read(0) - np.asarray(expected, int)[..., :3]).max() <= 1
-    assert images.digests[0] == images.digests[1]
+    assert images.content_hashes[0] == images.content_hashes[1]
     assert "white" in notices
 
 

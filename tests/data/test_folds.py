@@ -50,8 +50,8 @@ def test_most_units_keep_their_fold_as_data_grow():
 
 
 def test_even_subsets_are_level_and_nested():
-    labels, digests = np.repeat([0, 1, 2], [30, 9, 2]), np.arange(41)
-    small, large = (even_subset(labels, digests, size, 0) for size in (6, 16))
+    labels, content_hashes = np.repeat([0, 1, 2], [30, 9, 2]), np.arange(41)
+    small, large = (even_subset(labels, content_hashes, size, 0) for size in (6, 16))
     assert np.bincount(labels[small]).tolist() == [2, 2, 2] and np.bincount(labels[large]).tolist() == [
         7,
         7,

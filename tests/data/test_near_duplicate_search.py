@@ -4,7 +4,7 @@ from PIL import Image
 from scipy import ndimage
 
 from fewsight.data.dataset import joined_by
-from fewsight.data.grouping import units_across
+from fewsight.data.grouping import groups_across
 from fewsight.data.loading import load_images
 from fewsight.data.near_duplicates import filters, keys, neighbours
 from fewsight.data.near_duplicates.alignment import align
@@ -73,14 +73,14 @@ def test_keys_depend_on_neither_the_order_nor_the_subset():
     assert images.copies().tolist() == [*range(10)] * 2
     assert load_images(pixels[order]).copy_keys().tolist() == images.copy_keys()[order].tolist()
     assert images.subset([13, 4]).copy_keys().tolist() == images.copy_keys()[[3, 14]].tolist()
-    assert images.units(near_duplicates=False).tolist() == [*range(20)]
+    assert images.group_ids(near_duplicates=False).tolist() == [*range(20)]
 
 
 def test_units_hold_across_sets_of_other_bands():
     pixels = noisy_pairs(6)
     grey = load_images([Image.fromarray(picture).convert("L") for picture in pixels[9:]])
     colour = load_images(pixels[:6])
-    first, nothing, second = units_across([colour, colour.subset([]), grey])
+    first, nothing, second = groups_across([colour, colour.subset([]), grey])
     assert (first.tolist(), nothing.tolist(), second.tolist()) == ([0, 1, 2, 3, 4, 5], [], [3, 4, 5])
 
 

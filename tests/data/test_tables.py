@@ -188,7 +188,7 @@ def test_spellings_of_a_label_or_group_are_joined_and_marks_for_nothing_are_miss
     images, notices = load(
         table(root, "path,label,scene\nimg/a.png,NA,P1\nimg/b.png,Oak,p1\nimg/c.png,oak.,p2\n")
     )
-    assert (images.labels, images.units().tolist()) == ([None, "Oak", "Oak"], [0, 0, 1])
+    assert (images.labels, images.group_ids().tolist()) == ([None, "Oak", "Oak"], [0, 0, 1])
     assert "'Oak' = 'oak.'" in notices
     assert "1 image taken as unlabelled, as the label is 'NA'" in notices
 

@@ -1,13 +1,13 @@
 import numpy as np
 from sklearn.datasets import make_moons
 
-from fewsight.evaluation.validation import Standing, cross_validated_probe
-from fewsight.heads.propagation import LabelGraph
+from fewsight.evaluation.validation import HeldOut, cross_validated_probe
+from fewsight.heads.propagation import LabelPropagation
 
 
-def standing(rng, truth, skill, units=None):
+def held_out(rng, truth, skill, units=None):
     logits = rng.normal(size=(len(truth), 3)) + skill * np.eye(3)[truth]
-    return Standing(logits, truth, np.arange(len(truth)) if units is None else units)
+    return HeldOut(logits, truth, np.arange(len(truth)) if units is None else units)
 
 
 def test_an_equal_rival_is_seldom_shown_better_and_a_better_one_usually():
@@ -15,7 +15,7 @@ def test_an_equal_rival_is_seldom_shown_better_and_a_better_one_usually():
 
     def rate(skill):
         return np.mean(
-            [standing(rng, truth, skill).lead_over(standing(rng, truth, 1.5)).is_shown for _ in range(40)]
+            [held_out(rng, truth, skill).lead_over(held_out(rng, truth, 1.5)).is_shown for _ in range(40)]
         )
 
     assert rate(1.5) <= 0.075 and rate(2.5) >= 0.9 and rate(0.5) == 0
@@ -23,10 +23,10 @@ def test_an_equal_rival_is_seldom_shown_better_and_a_better_one_usually():
 
 def test_copies_in_a_group_do_not_count_as_evidence():
     rng, truth = np.random.default_rng(1), np.arange(6) % 3
-    better, worse = (standing(rng, truth, skill) for skill in (3, 1))
+    better, worse = (held_out(rng, truth, skill) for skill in (3, 1))
 
     def copied(one, units):
-        return Standing(one.logits.repeat(50, axis=0), truth.repeat(50), units)
+        return HeldOut(one.logits.repeat(50, axis=0), truth.repeat(50), units)
 
     loose, grouped = np.arange(300), np.arange(4).repeat(75)
     assert copied(better, loose).lead_over(copied(worse, loose)).is_shown
@@ -50,7 +50,7 @@ def test_two_labels_spread_along_two_moons():
     rows = np.concatenate([np.flatnonzero(truth == label)[:1] for label in (0, 1)])
     nearest_label = np.linalg.norm(points[:, None] - points[rows], axis=2).argmin(axis=1)
     assert (
-        (LabelGraph(features).spread(rows, truth[rows], 2) == truth).mean()
+        (LabelPropagation(features).spread(rows, truth[rows], 2) == truth).mean()
         > 0.99
         > (nearest_label == truth).mean()
     )

@@ -16,7 +16,7 @@ from fewsight.nn.build import build_backbone
 from fewsight.predictor.export.timm import export_timm
 from fewsight.training.defaults import DataFacts
 from fewsight.training.measuring import counted_flops
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import resolve
 from fewsight.training.step import Trainer
 from tests.tiny import CONV, VIT, assert_same_tensors, make_images, make_trainer, make_training, snapshot
@@ -166,7 +166,7 @@ def test_an_accelerator_gives_the_cpus_loss(name, device):
 
 @pytest.mark.parametrize("recipe", built_in_recipes())
 def test_published_recipes_resolve_to_what_they_say(recipe):
-    resolved = resolve(Request.read(recipe=recipe), DataFacts(10**6, 400, 3, is_framed=True), CPU)
+    resolved = resolve(UserSettings.read(recipe=recipe), DataFacts(10**6, 400, 3, is_framed=True), CPU)
     dumped = json.loads(resolved.model_dump_json())
     for key, value in read_recipe(recipe).items():
         table, _, leaf = key.rpartition(".")
@@ -179,7 +179,7 @@ def test_every_method_has_a_published_recipe():
 
 def test_the_multi_crop_recipe_is_the_papers_table_1():
     recipe = resolve(
-        Request.read(recipe="dino-tiny-imagenet"), DataFacts(100_000, 64, 3, is_framed=True), CPU
+        UserSettings.read(recipe="dino-tiny-imagenet"), DataFacts(100_000, 64, 3, is_framed=True), CPU
     )
     method = recipe.build_method(build_backbone(recipe.backbone, 3, 0), 0, 0)
     shapes = [tuple(p.shape) for p in method.criterion.head.parameters() if p.ndim == 2 and p.requires_grad]

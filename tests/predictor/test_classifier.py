@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 from fewsight import FewsightError
-from fewsight.heads.calibration import fit_sharpness
+from fewsight.heads.calibration import fit_inverse_temperature
 from fewsight.predictor.classifier import ARRAYS, Classifier, calibrated_linear
 
 NAMES = ["a", "b", "c"]
@@ -37,7 +37,7 @@ def test_sharpness_recovers_a_known_temperature():
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(6000, 3)) * 2
     labels = rng.multinomial(1, special.softmax(logits, axis=1)).argmax(1)
-    assert fit_sharpness(5 * logits, labels) == pytest.approx(0.2, rel=0.08)
+    assert fit_inverse_temperature(5 * logits, labels) == pytest.approx(0.2, rel=0.08)
 
 
 def test_a_few_right_answers_do_not_pass_for_certainty():

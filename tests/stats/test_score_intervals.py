@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from fewsight.stats.jackknife import jackknife_interval
-from fewsight.stats.score_intervals import Estimate, Gap, bootstrap_weights, independent_count
+from fewsight.stats.score_intervals import Estimate, PairedDifference, bootstrap_weights, independent_count
 from fewsight.stats.selection import corrected_for_selection
 
 
@@ -28,7 +28,7 @@ def test_copies_do_not_narrow_an_interval():
 def test_pairing_finds_a_gap_that_the_separate_intervals_hide():
     better, worse = rate(np.arange(200) < 130), rate(np.arange(200) < 112)
     assert better.limits()[0] < worse.limits()[1]
-    gap = Gap(better, worse)
+    gap = PairedDifference(better, worse)
     assert gap.limits()[0] > 0
     assert gap.p() < 0.05
     assert gap.limits(stats.norm.isf(gap.p() / 2))[0] == pytest.approx(0, abs=1e-6)
@@ -36,7 +36,7 @@ def test_pairing_finds_a_gap_that_the_separate_intervals_hide():
 
 @pytest.mark.parametrize("right", [15, 20])
 def test_equal_predictions_are_no_proof_of_equal_encoders(right):
-    same = Gap(rate(np.arange(20) < right), rate(np.arange(20) < right))
+    same = PairedDifference(rate(np.arange(20) < right), rate(np.arange(20) < right))
     assert same.limits()[1] > 0.08
     assert same.p() == 1
 

@@ -10,7 +10,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import read_recipe
 from fewsight.training import loop, pacing
 from fewsight.training.optimiser import OptimConfig, build_optimiser, clip_gradients
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 from fewsight.training.step import Trainer
 from tests.tiny import VIT, assert_same_tensors, make_trainer, make_training, poison
@@ -140,7 +140,7 @@ def test_a_time_budget_holds_when_the_speed_changes_and_its_recipe_repeats_it(
     assert now[0] == pytest.approx(60, rel=0.1)
     assert bool(recipe.optim.replanned) == (later_seconds != 1)
     assert read_recipe(tmp_path / "timed" / "recipe.toml")["budget"] == f"{state.steps}steps"
-    request = Request.read(recipe=tmp_path / "timed" / "recipe.toml")
+    request = UserSettings.read(recipe=tmp_path / "timed" / "recipe.toml")
     Training.of(request, training.images, [], 0, training.device).run(tmp_path / "again", lambda: 0)
     assert_same_tensors(weights(tmp_path / "timed"), weights(tmp_path / "again"))
 

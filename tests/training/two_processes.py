@@ -9,8 +9,8 @@ from fewsight.core import distributed
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import method_names
-from fewsight.training.followers import as_a_team
-from fewsight.training.recipe import Request
+from fewsight.training.followers import run_distributed
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 from tests import tiny
 
@@ -35,14 +35,14 @@ def training_of(case):
     if method == "distil":
         teacher = untrained_encoder("teacher", tiny.TEACHER, PixelScaling.fit(images), 7, CPU)
         settings |= {"distil.teacher_width": [24, 24]}
-    request = Request.read(method, budget="4steps", overrides=settings)
+    request = UserSettings.read(method, budget="4steps", overrides=settings)
     return Training.of(request, images, tiny.CLASSES, 0, CPU, teacher=teacher)
 
 
 def outcomes():
     found = {}
     for case in CASES:
-        distributed.tell("training", case)
+        distributed.broadcast_message("training", case)
         training = training_of(case)
         trainer = training.trainer(recipe := training.recipe())
         trainer.prepare()
@@ -59,6 +59,6 @@ def outcomes():
 
 
 if __name__ == "__main__":
-    as_a_team(CPU, lambda: torch.save(outcomes(), sys.argv[1]), training_of)
+    run_distributed(CPU, lambda: torch.save(outcomes(), sys.argv[1]), training_of)
     # Only Linux lists them. Any that is left may abort the process as it exits.
     assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]

@@ -56,8 +56,8 @@ def test_the_table_is_data_wherever_the_pool_came_from(source, class_folders, tm
     }[source]()
     result = fewsight.curate(pool, 9, tmp_path / "deep" / "subset.csv", encoder="pixels")
     original, subset = load_data(pool), load_images(result.subsets[0].out)
-    labels = dict(zip(original.digests.tolist(), original.labels, strict=True))
-    assert len(subset) == 9 and [labels[digest] for digest in subset.digests.tolist()] == subset.labels
+    labels = dict(zip(original.content_hashes.tolist(), original.labels, strict=True))
+    assert len(subset) == 9 and [labels[digest] for digest in subset.content_hashes.tolist()] == subset.labels
     assert "Vendi" in result.report.read_text("utf-8")
 
 

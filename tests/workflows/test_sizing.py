@@ -6,7 +6,7 @@ from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.methods.registry import method_names
 from fewsight.training.defaults import DataFacts, choose_tier
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import resolve
 
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def test_real_photographs_are_told_from_real_tiles(real_data, name, expected):
 
 def test_more_compute_buys_a_larger_network():
     def gflop(device, budget):
-        return choose_tier(10_000, torch.device(device), Request.read(budget=budget).budget).gflop
+        return choose_tier(10_000, torch.device(device), UserSettings.read(budget=budget).budget).gflop
 
     assert gflop("cpu", "1m") < gflop("cuda", "10m") < gflop("cuda", "2h")
 
@@ -42,12 +42,12 @@ def test_more_compute_buys_a_larger_network():
 @pytest.mark.parametrize("side", [8, 50, 500])
 def test_defaults_suit_every_method_at_every_size(budget, side):
     for method in {name for name in method_names() if "+" not in name or name == "dino+sgc"}:
-        recipe = resolve(Request.read(method, budget=budget), DataFacts(37, side, 3, side == 50), CPU)
+        recipe = resolve(UserSettings.read(method, budget=budget), DataFacts(37, side, 3, side == 50), CPU)
         assert recipe.optim.batch_size == 37 and recipe.backbone.size <= max(64, side)
 
 
 def test_a_vit_setting_chooses_a_vit_and_the_rest_fits_around_it():
     backbone = resolve(
-        Request.read(overrides=["backbone.patch=7"]), DataFacts(500, 64, 3, True), CPU
+        UserSettings.read(overrides=["backbone.patch=7"]), DataFacts(500, 64, 3, True), CPU
     ).backbone
     assert (backbone.kind, backbone.size) == ("vit", 28)

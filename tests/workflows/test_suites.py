@@ -87,7 +87,7 @@ def test_each_usual_layout_is_read_with_its_split(name, tmp_path):
     task = task_named("recognition-15", name)
     lay_out(name, tmp_path / task.folders[0])
     split = task_split(task, tmp_path)
-    assert split.bank.codes(split.classes).tolist() == [0, 0, 1, 1]
+    assert split.train.codes(split.classes).tolist() == [0, 0, 1, 1]
     assert split.test.codes(split.classes).tolist() == [0, 1] and "a_2" in split.test.paths[0]
 
 
@@ -98,7 +98,7 @@ def test_unpublished_classes_and_splits_are_seeded_and_said(tmp_path):
     write_class_folders(tmp_path / "NWPU-RESISC45", per_class=10)
     with collect_notices() as notices:
         drawn, split = (task_split(task_named("sgc", name), tmp_path) for name in ("imagenet-25", "resisc45"))
-    assert len(drawn.classes) == len(drawn.test) == 25 and (len(split.bank), len(split.test)) == (24, 6)
+    assert len(drawn.classes) == len(drawn.test) == 25 and (len(split.train), len(split.test)) == (24, 6)
     assert sum("seeded" in notice for notice in notices) == 2
 
 

@@ -15,7 +15,7 @@ from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import disk_faults_explained
 from fewsight.core.memory import memory_faults_explained
-from fewsight.core.messages import say, team_size
+from fewsight.core.messages import launch_size, say
 
 _FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
 _INTERRUPTED = 130
@@ -37,7 +37,7 @@ def _root(
     ] = False,
 ) -> None:
     """The best image encoder your budget allows, and an honest answer to whether it is really better."""
-    if team_size() > 1 and context.invoked_subcommand not in _FOR_SEVERAL_PROCESSES:
+    if launch_size() > 1 and context.invoked_subcommand not in _FOR_SEVERAL_PROCESSES:
         raise FewsightError(
             f"{context.invoked_subcommand} runs in one process. Start it without torchrun, which is for "
             f"{', '.join(_FOR_SEVERAL_PROCESSES)}."

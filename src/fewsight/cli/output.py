@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fewsight.core.messages import team_rank
+from fewsight.core.messages import launch_rank
 
 if TYPE_CHECKING:
     from fewsight.core.results import Result
@@ -16,7 +16,7 @@ ResultT = TypeVar("ResultT", bound="Result")
 
 def emit(result: ResultT, as_json: bool, show: Callable[[ResultT], None]) -> None:
     """Write the result to stdout: exactly one JSON object, or whatever ``show`` prints."""
-    if team_rank():
+    if launch_rank():
         return
     if as_json:
         print(json.dumps(result.model_dump(), default=str, allow_nan=False))

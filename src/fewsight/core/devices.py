@@ -9,7 +9,7 @@ import torch
 from fewsight.core.distributed import local_rank
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import is_device_out_of_memory
-from fewsight.core.messages import notify, team_size
+from fewsight.core.messages import launch_size, notify
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def resolve_device(name: str = "auto") -> torch.device:
     if int(index or 0) >= _count(kind):
         raise FewsightError(f"PyTorch finds no device '{name}' on this machine. Use --device cpu or auto.")
     if kind == "cuda":
-        if not colon and team_size() > 1:
+        if not colon and launch_size() > 1:
             index = str(local_rank() % _count(kind))
             name = f"cuda:{index}"
         fault = _cuda_fault(int(index or 0))

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify, team_rank, team_size
+from fewsight.core.messages import launch_rank, launch_size, notify
 
 # Followers wait for as long as the leader takes to read and score.
 _PATIENCE = timedelta(days=7)
@@ -42,7 +42,7 @@ def rank() -> int:
 
 
 def size() -> int:
-    """1 outside :func:`assembled`."""
+    """1 outside :func:`process_group`."""
     return dist.get_world_size() if _state.is_assembled else 1
 
 
@@ -61,12 +61,12 @@ def in_step() -> Iterator[None]:
 
 
 @contextmanager
-def assembled(device: torch.device) -> Iterator[bool]:
+def process_group(device: torch.device) -> Iterator[bool]:
     """Join the other processes, if there are any. Yields whether this is the outermost such block.
 
     Where the caller has a process group of its own, each process works alone.
     """
-    if team_size() == 1 or dist.is_initialized():
+    if launch_size() == 1 or dist.is_initialized():
         yield False
         return
     if device.type == "mps":
@@ -78,7 +78,7 @@ def assembled(device: torch.device) -> Iterator[bool]:
     import_module("torch.distributed.nn.functional")
     dist.init_process_group("gloo", timeout=_PATIENCE)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
-    ignores_ctrl_c = team_rank() > 0 and threading.current_thread() is threading.main_thread()
+    ignores_ctrl_c = launch_rank() > 0 and threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if ignores_ctrl_c else None
     _state.is_assembled = True
     try:
@@ -98,7 +98,7 @@ def _nccl_group(device: torch.device) -> Any:
     own = None
     if device.type == "cuda" and dist.is_nccl_available():
         own = (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))
-    gpus = collected(own)
+    gpus = all_gather_objects(own)
     if None in gpus:
         return None
     if len(set(gpus)) < len(gpus):
@@ -117,22 +117,22 @@ def group_for(device: torch.device) -> Any:
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0")) if team_size() > 1 else 0
+    return int(os.environ.get("LOCAL_RANK", "0")) if launch_size() > 1 else 0
 
 
-def tell(*message: Any) -> None:
+def broadcast_message(*message: Any) -> None:
     """From the leader to the others. In any other process it does nothing."""
     if size() > 1 and rank() == 0 and not is_out_of_step():
         dist.broadcast_object_list([message], device=torch.device("cpu"))
 
 
-def listen() -> tuple[Any, ...]:
+def receive_message() -> tuple[Any, ...]:
     box: list[Any] = [None]
     dist.broadcast_object_list(box, device=torch.device("cpu"))
     return box[0]
 
 
-def collected(part: Any) -> list[Any]:
+def all_gather_objects(part: Any) -> list[Any]:
     """Every process's ``part``, in order."""
     parts = [part] * size()
     if size() > 1:

@@ -18,14 +18,14 @@ _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors",
 _hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
 
 
-def team_size() -> int:
+def launch_size() -> int:
     """How many processes ``torchrun`` or Slurm started for this command."""
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
-def team_rank() -> int:
+def launch_rank() -> int:
     """Which of them this is. Only the first, 0, prints."""
-    return int(os.environ["RANK"]) if team_size() > 1 else 0
+    return int(os.environ["RANK"]) if launch_size() > 1 else 0
 
 
 def printable(text: str) -> str:
@@ -44,7 +44,7 @@ def _console() -> Console:
 
 def say(text: str) -> None:
     """Tell the user what is going on."""
-    if not team_rank():
+    if not launch_rank():
         _console().print(printable(text))
 
 
@@ -94,7 +94,7 @@ def without_progress() -> Iterator[None]:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar with the time left, or a line now and then in a log. Yields ``advance(count, new_total)``."""
-    if _hides_progress.get() or team_rank():
+    if _hides_progress.get() or launch_rank():
         yield lambda *_: None
         return
     console = _console()

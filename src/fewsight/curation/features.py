@@ -10,8 +10,8 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.curation.vendi import nonzero_rows, vendi
-from fewsight.data.feature_dataset import EncoderStamp, FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.cache import features_in_pieces
@@ -30,14 +30,14 @@ class PoolFeatures(NamedTuple):
 
 
 def pool_features(
-    pool: ImageSet | FeatureSet,
+    pool: ImageDataset | FeatureDataset,
     encoder: str | Path | None,
     bands: Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
 ) -> PoolFeatures:
     """``None`` or ``default`` is DINOv2-small, at the least size that keeps the images' detail."""
-    if isinstance(pool, FeatureSet):
+    if isinstance(pool, FeatureDataset):
         if encoder is not None:
             notify(
                 f"{pool.name} already holds features, so --encoder is not used.",
@@ -53,7 +53,7 @@ def pool_features(
 
 
 def _default_encoder(
-    pool: ImageSet, scaling: PixelScaling, bands: Sequence[int] | None, seed: int, device: str
+    pool: ImageDataset, scaling: PixelScaling, bands: Sequence[int] | None, seed: int, device: str
 ) -> tuple[str, Encoder]:
     where = resolve_device(device)
     try:
@@ -72,7 +72,9 @@ def _default_encoder(
     return f"{DEFAULT} at {size} px", released.encoder(size, scaling, bands, where).quick()
 
 
-def diversity_of(images: ImageSet, encoder: str, bands: Sequence[int] | None, device: str) -> float | None:
+def diversity_of(
+    images: ImageDataset, encoder: str, bands: Sequence[int] | None, device: str
+) -> float | None:
     """V of a run's training images, if an encoder to measure it by was named."""
     if not encoder:
         return None

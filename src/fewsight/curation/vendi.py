@@ -48,8 +48,8 @@ def vendi(features: np.ndarray, rows: np.ndarray, order: float = 1.0) -> float:
     if len(rows) <= features.shape[1]:
         unit = _unit(features[rows])
         return kernel_vendi(unit @ unit.T, order)
-    units = (_unit(features[piece]) for piece in pieces_of(rows, features.shape[1]))
-    return vendi_of_spectrum(np.linalg.eigvalsh(sum(unit.T @ unit for unit in units) / len(rows)), order)
+    groups = (_unit(features[piece]) for piece in pieces_of(rows, features.shape[1]))
+    return vendi_of_spectrum(np.linalg.eigvalsh(sum(unit.T @ unit for unit in groups) / len(rows)), order)
 
 
 def sampled_vendi(

@@ -8,7 +8,7 @@ from fewsight.core.messages import repeat_notice
 from fewsight.core.notices import Notice
 from fewsight.core.results import Record
 from fewsight.core.wording import counted, examples
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
 _LEAK = "in more than one split, which is a leak"
 
@@ -67,9 +67,9 @@ class NearDuplicates(Record):
     """Those sets whose members lie in different splits."""
 
 
-def check(data: Catalogue) -> DataChecks:
+def check(data: Dataset) -> DataChecks:
     splits = _splits(data)
-    sets = _equal_rows(data.digests)
+    sets = _equal_rows(data.content_hashes)
 
     first_split: dict[str, str] = {}
     leaking = {
@@ -88,9 +88,11 @@ def check(data: Catalogue) -> DataChecks:
     )
 
 
-def check_near_duplicates(data: Catalogue) -> NearDuplicates:
+def check_near_duplicates(data: Dataset) -> NearDuplicates:
     """List the near-duplicates in ``data``, and tell the user of them."""
-    sets = [rows for rows in _equal_rows(data.copy_keys()) if len(set(data.digests[rows].tolist())) > 1]
+    sets = [
+        rows for rows in _equal_rows(data.copy_keys()) if len(set(data.content_hashes[rows].tolist())) > 1
+    ]
     splits = _splits(data)
     found = NearDuplicates(
         near_duplicates=_paths(data, sets),
@@ -108,21 +110,21 @@ def check_near_duplicates(data: Catalogue) -> NearDuplicates:
     return found
 
 
-def conflicting_rows(data: Catalogue) -> list[list[int]]:
+def conflicting_rows(data: Dataset) -> list[list[int]]:
     """Return the rows of each set of identical images whose labels differ."""
-    return [rows for rows in _equal_rows(data.digests) if _differ(data.labels, rows)]
+    return [rows for rows in _equal_rows(data.content_hashes) if _differ(data.labels, rows)]
 
 
 def _notice_of_sets(text: str, kind: str, sets: Sequence[Sequence[str]], sign: str) -> Notice:
     return Notice.of(text, kind, examples=[examples(paths, 3, sign) for paths in sets])
 
 
-def _splits(data: Catalogue) -> list[str]:
+def _splits(data: Dataset) -> list[str]:
     # Images of no split are trained on.
     return [split or "train" for split in data.splits]
 
 
-def _paths(data: Catalogue, sets: Iterable[list[int]]) -> list[list[str]]:
+def _paths(data: Dataset, sets: Iterable[list[int]]) -> list[list[str]]:
     return [[data.paths[row] for row in rows] for rows in sets]
 
 

@@ -13,7 +13,7 @@ from fewsight.core.results import Skipped
 
 
 @dataclass(frozen=True, eq=False)
-class Catalogue:
+class Dataset:
     name: str
     paths: Sequence[str]
     """Unique, as shown to the user: relative to DATA, with forward slashes."""
@@ -21,7 +21,7 @@ class Catalogue:
     groups: Sequence[str | None]
     splits: Sequence[str | None]
     """``train``, ``val``, ``test``, or ``None`` where the data do not say."""
-    digests: np.ndarray
+    content_hashes: np.ndarray
     """[n] uint64 hash of the decoded content; equal digests are duplicates."""
     skipped: Sequence[Skipped]
     stored_copy_keys: np.ndarray | None = field(default=None, kw_only=True)
@@ -43,17 +43,17 @@ class Catalogue:
             labels=[self.labels[row] for row in rows],
             groups=[self.groups[row] for row in rows],
             splits=[self.splits[row] for row in rows],
-            digests=self.digests[rows],
+            content_hashes=self.content_hashes[rows],
             stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
         )
 
     def sample(self, count: int) -> Self:
         """Up to ``count`` items, as good as random, that depend on the content alone and not on the order."""
-        return self.subset(np.argsort(self.digests, kind="stable")[:count])
+        return self.subset(np.argsort(self.content_hashes, kind="stable")[:count])
 
     def distinct_rows(self) -> np.ndarray:
         """The first row of each set of duplicates, in order."""
-        return np.sort(np.unique(self.digests, return_index=True)[1])
+        return np.sort(np.unique(self.content_hashes, return_index=True)[1])
 
     def labelled(self) -> Self:
         return self.subset([row for row, label in enumerate(self.labels) if label is not None])
@@ -68,22 +68,22 @@ class Catalogue:
 
         They are sought in the whole set as it was loaded, so a subset keeps the keys that it had there.
         """
-        return self.digests if self.stored_copy_keys is None else self.stored_copy_keys
+        return self.content_hashes if self.stored_copy_keys is None else self.stored_copy_keys
 
     def copies(self) -> np.ndarray:
         """Return [n] ids from 0 that duplicates and near-duplicates share. Groups play no part."""
         return joined_by(self.copy_keys())
 
-    def units(self, near_duplicates: bool = True) -> np.ndarray:
+    def group_ids(self, near_duplicates: bool = True) -> np.ndarray:
         """Return [n] ids from 0 for the items that must stay on one side of a split.
 
         Items share an id if they share a group or are copies of one picture, even through a chain.
         """
-        return joined_by(self.copy_keys() if near_duplicates else self.digests, self.groups)
+        return joined_by(self.copy_keys() if near_duplicates else self.content_hashes, self.groups)
 
     def content_fingerprint(self) -> str:
         """Changes when the content or order of the items does."""
-        return hashlib.blake2b(self.digests.tobytes(), digest_size=12).hexdigest()
+        return hashlib.blake2b(self.content_hashes.tobytes(), digest_size=12).hexdigest()
 
     def fingerprint(self) -> str:
         """Also changes when a label, group or split does."""

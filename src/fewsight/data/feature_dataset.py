@@ -18,8 +18,8 @@ from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
 from fewsight.core.wording import counted, examples
 from fewsight.data.band_names import positions
-from fewsight.data.dataset import Catalogue
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
@@ -55,7 +55,7 @@ class EncoderStamp(Record):
 
 
 @dataclass(frozen=True, eq=False)
-class FeatureSet(Catalogue):
+class FeatureDataset(Dataset):
     features: np.ndarray
     """[n, D] float32, all finite. A large matrix is mapped from its file."""
     root: str | None = None
@@ -75,19 +75,22 @@ class FeatureSet(Catalogue):
 
 
 def write_features(
-    path: str | Path, catalogue: Catalogue, features: np.ndarray, encoder: EncoderStamp | None = None
+    path: str | Path, catalogue: Dataset, features: np.ndarray, encoder: EncoderStamp | None = None
 ) -> None:
     """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
     if len(features) != len(catalogue):
         raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
-    arrays: dict[str, Any] = {"features": np.asarray(features, np.float32), "digests": catalogue.digests}
+    arrays: dict[str, Any] = {
+        "features": np.asarray(features, np.float32),
+        "digests": catalogue.content_hashes,
+    }
     arrays["copies"] = catalogue.copy_keys()
     for name in _COLUMNS:
         if any(column := getattr(catalogue, name)):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
     if root := _root_of(catalogue):
         arrays["root"] = np.array(root)
-    if encoder is None and isinstance(catalogue, FeatureSet):
+    if encoder is None and isinstance(catalogue, FeatureDataset):
         encoder = catalogue.encoder
     if encoder is not None:
         arrays[_ENCODER] = np.array(json.dumps(encoder.model_dump()))
@@ -95,15 +98,19 @@ def write_features(
         np.savez(file, **arrays)
 
 
-def _root_of(catalogue: Catalogue) -> str | None:
-    if isinstance(catalogue, FeatureSet):
+def _root_of(catalogue: Dataset) -> str | None:
+    if isinstance(catalogue, FeatureDataset):
         return catalogue.root
-    if isinstance(catalogue, ImageSet) and (file := catalogue.file(0)) and file.endswith(catalogue.paths[0]):
+    if (
+        isinstance(catalogue, ImageDataset)
+        and (file := catalogue.file(0))
+        and file.endswith(catalogue.paths[0])
+    ):
         return file.removesuffix(catalogue.paths[0]) or os.path.dirname(file)  # noqa: PTH120
     return None
 
 
-def read_features(path: Path) -> FeatureSet:
+def read_features(path: Path) -> FeatureDataset:
     arrays = _arrays(path)
     root = str(arrays.pop("root", "")) or None
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
@@ -116,18 +123,18 @@ def read_features(path: Path) -> FeatureSet:
             )
     columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
     columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
-    digests = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
+    content_hashes = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
     copy_keys = arrays["copies"].ravel() if "copies" in arrays else None
-    for name, hashes in (("digests", digests), ("copies", copy_keys)):
+    for name, hashes in (("digests", content_hashes), ("copies", copy_keys)):
         if hashes is not None and hashes.dtype != np.uint64:
             raise FewsightError(f"In {path}, '{name}' is not of type uint64. Leave it out, or embed again.")
-    return FeatureSet(
+    return FeatureDataset(
         name=path.stem,
         paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
         labels=unify_labels(columns["labels"]),
         groups=unify_groups(columns["groups"]),
         splits=[split and split_named(split, str(path)) for split in columns["splits"]],
-        digests=digests,
+        content_hashes=content_hashes,
         skipped=[],
         stored_copy_keys=copy_keys,
         features=features,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import notify
 from fewsight.core.wording import examples
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
 from fewsight.data.tables.columns import column_key
@@ -53,7 +53,7 @@ class Findings:
             )
 
 
-def groups_of(sets: Sequence[tuple[Catalogue | Listing, Findings]]) -> list[list[str | None]]:
+def groups_of(sets: Sequence[tuple[Dataset | Listing, Findings]]) -> list[list[str | None]]:
     """Give the groups of each set's images. A subject that several sets know has one name in them all."""
     columns: dict[SubjectColumn, list[Mention]] = defaultdict(list)
     labels: list[str | None] = []
@@ -90,7 +90,7 @@ def check_named_columns(named: Sequence[str], findings: Sequence[Findings]) -> N
             raise unknown_name("--group column", name, titles)
 
 
-def refuse_unread_labels(sets: Sequence[tuple[Catalogue, Findings]]) -> None:
+def refuse_unread_labels(sets: Sequence[tuple[Dataset, Findings]]) -> None:
     """Stop if labels lie unread, unless those that were read are whole and can train a classifier."""
     unread = list(dict.fromkeys(text for _, findings in sets for text in findings.unread_labels))
     classes = {

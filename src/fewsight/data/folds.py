@@ -21,24 +21,24 @@ def folds_of(assignment: np.ndarray) -> list[Fold]:
     ]
 
 
-def unit_table(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+def unit_table(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """[units, C] how many images of each class each unit holds."""
-    ids = np.unique(units, return_inverse=True)[1]
+    ids = np.unique(groups, return_inverse=True)[1]
     table = np.zeros((ids.max() + 1, labels.max() + 1), dtype=np.int32)
     np.add.at(table, (ids, labels), 1)
     return table
 
 
-def units_per_class(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
-    return (unit_table(labels, units) > 0).sum(0)
+def groups_per_class(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return (unit_table(labels, groups) > 0).sum(0)
 
 
-def unit_strata(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+def unit_strata(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return [units] a number for each unit's commonest label.
 
     Units in which labels tie form a stratum of their own, as picking one would go by the classes' names.
     """
-    table = unit_table(labels, units)
+    table = unit_table(labels, groups)
     strata = table.argmax(axis=1)
     is_commonest = table == table.max(axis=1, keepdims=True)
     is_tied = is_commonest.sum(axis=1) > 1
@@ -49,18 +49,18 @@ def unit_strata(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def stratified_assignment(
-    labels: np.ndarray, units: np.ndarray, folds: int, seed: int, repeat: int = 0
+    labels: np.ndarray, groups: np.ndarray, folds: int, seed: int, repeat: int = 0
 ) -> np.ndarray:
     """Return [n] fold numbers that spread each class's units evenly.
 
     Nothing but a unit's commonest label and its seeded rank is looked at. That makes labels exchangeable
     within a fold, and so the permutation test exact.
     """
-    keys, ids = np.unique(units, return_inverse=True)
+    keys, ids = np.unique(groups, return_inverse=True)
     order = seeded_order(keys, seed, "folds", repeat)
     if splits_0_1.in_force():
-        return splits_0_1.dealt_folds(unit_table(labels, units).argmax(axis=1), order, folds)[ids]
-    strata = unit_strata(labels, units)[order]
+        return splits_0_1.dealt_folds(unit_table(labels, groups).argmax(axis=1), order, folds)[ids]
+    strata = unit_strata(labels, groups)[order]
     assignment = np.zeros(len(keys), dtype=np.int64)
     dealt = 0
     # The strata take their turns by their first units, and not by their names.
@@ -80,15 +80,15 @@ class Scheme:
     leaves_one_out: bool
 
     @classmethod
-    def leave_one_out(cls, units: np.ndarray) -> "Scheme":
-        return cls(units[None], True)
+    def leave_one_out(cls, groups: np.ndarray) -> "Scheme":
+        return cls(groups[None], True)
 
     @classmethod
     def stratified(
-        cls, labels: np.ndarray, units: np.ndarray, folds: int, repeats: int, seed: int
+        cls, labels: np.ndarray, groups: np.ndarray, folds: int, repeats: int, seed: int
     ) -> "Scheme":
         return cls(
-            np.stack([stratified_assignment(labels, units, folds, seed, r) for r in range(repeats)]), False
+            np.stack([stratified_assignment(labels, groups, folds, seed, r) for r in range(repeats)]), False
         )
 
     def __str__(self) -> str:
@@ -99,7 +99,7 @@ class Scheme:
         return f"{folds} stratified folds" + (f", repeated {repeats} times" if repeats > 1 else "")
 
 
-def suits_leave_one_out(units: np.ndarray) -> bool:
+def suits_leave_one_out(groups: np.ndarray) -> bool:
     """Whether one fit a unit is affordable."""
-    count = len(np.unique(units))
-    return count <= 10 or (count <= 100 and count * len(units) <= 20_000)
+    count = len(np.unique(groups))
+    return count <= 10 or (count <= 100 and count * len(groups) <= 20_000)

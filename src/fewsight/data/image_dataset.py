@@ -10,7 +10,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Files
 from fewsight.data.io.store import ImageStore, Shelf
 from fewsight.data.io.survey import DECODER_VERSION
@@ -19,7 +19,7 @@ from fewsight.data.transforms.resizing import conform
 
 
 @dataclass(frozen=True, eq=False)
-class ImageSet(Catalogue):
+class ImageDataset(Dataset):
     bands: int
     dtype: np.dtype
     """Of what :meth:`read` and the store give: uint8 if that holds every image loaded, else float32."""
@@ -38,7 +38,7 @@ class ImageSet(Catalogue):
         )
 
     def copy_keys(self) -> np.ndarray:
-        return copy_keys(self.shelves, self.digests)
+        return copy_keys(self.shelves, self.content_hashes)
 
     def read(self, index: int) -> np.ndarray:
         """[H, W, bands] at full size: uint8, or float32 in nominal units with NaN for no data.

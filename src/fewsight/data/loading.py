@@ -10,9 +10,9 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.wording import counted
-from fewsight.data.feature_dataset import FeatureSet, read_features
+from fewsight.data.feature_dataset import FeatureDataset, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import columns_of, list_objects
@@ -30,13 +30,13 @@ class Indexed(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-Data: TypeAlias = str | os.PathLike[str] | Indexed | ImageSet | FeatureSet
+Data: TypeAlias = str | os.PathLike[str] | Indexed | ImageDataset | FeatureDataset
 GroupColumns: TypeAlias = str | Sequence[str] | None
 
 
 def load_data(
     data: Data, *, group: GroupColumns = None, ignore_labels: bool = False
-) -> ImageSet | FeatureSet:
+) -> ImageDataset | FeatureDataset:
     """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
 
     Args:
@@ -47,7 +47,7 @@ def load_data(
     return _load([data], group, ignore_labels)[0][0]
 
 
-def load_images(data: Data, *, group: GroupColumns = None) -> ImageSet:
+def load_images(data: Data, *, group: GroupColumns = None) -> ImageDataset:
     return _images(load_data(data, group=group))
 
 
@@ -74,8 +74,8 @@ def load_images_together(
     return [None if each is None else next(sets) for each in data]
 
 
-def _images(loaded: ImageSet | FeatureSet) -> ImageSet:
-    if isinstance(loaded, FeatureSet):
+def _images(loaded: ImageDataset | FeatureDataset) -> ImageDataset:
+    if isinstance(loaded, FeatureDataset):
         raise FewsightError(
             f"{loaded.name} holds features, and this needs images. Name a folder, archive or label table."
         )
@@ -84,11 +84,11 @@ def _images(loaded: ImageSet | FeatureSet) -> ImageSet:
 
 def _load(
     given: Sequence[Data], group: GroupColumns, ignore_labels: bool = False
-) -> list[tuple[ImageSet | FeatureSet, Findings]]:
+) -> list[tuple[ImageDataset | FeatureDataset, Findings]]:
     named = [as_unicode(title) for title in ([group] if isinstance(group, str) else group or [])]
     findings = [Findings(named, ignore_labels) for _ in given]
     sets = [(_read(data, found), found) for data, found in zip(given, findings, strict=True)]
-    if not all(isinstance(data, ImageSet | FeatureSet) for data in given):
+    if not all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
         check_named_columns(named, findings)
     if ignore_labels or not any(found.subjects for found in findings):
         return sets
@@ -98,8 +98,8 @@ def _load(
     ]
 
 
-def _read(data: Data, findings: Findings) -> ImageSet | FeatureSet:
-    if isinstance(data, ImageSet | FeatureSet):
+def _read(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
+    if isinstance(data, ImageDataset | FeatureDataset):
         return data
     if not isinstance(data, str | os.PathLike):
         listing, cells = list_objects(data)
@@ -132,7 +132,7 @@ def _short_name(path: Path) -> str:
     return f"{path.parent.name}/{name}" if mention and not mention[1] else name
 
 
-def concatenate(sets: Sequence[ImageSet]) -> ImageSet:
+def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
     """One set after another. If paths would clash, each gets its set's name in front."""
     if len(sets) == 1:
         return sets[0]
@@ -144,13 +144,13 @@ def concatenate(sets: Sequence[ImageSet]) -> ImageSet:
     if len(set(paths)) < len(paths):
         paths = unique_names([f"{images.name}/{path}" for images in sets for path in images.paths])
     first_shelves = np.cumsum([0, *(len(images.shelves) for images in sets)])
-    joined = ImageSet(
+    joined = ImageDataset(
         name=" + ".join(dict.fromkeys(images.name for images in sets)),
         paths=paths,
         labels=unify_labels([label for images in sets for label in images.labels]),
         groups=[group for images in sets for group in images.groups],
         splits=[split for images in sets for split in images.splits],
-        digests=np.concatenate([images.digests for images in sets]),
+        content_hashes=np.concatenate([images.content_hashes for images in sets]),
         skipped=list(dict.fromkeys(skip for images in sets for skip in images.skipped)),
         bands=max(counts),
         dtype=np.result_type(*(images.dtype for images in sets)),

@@ -12,7 +12,7 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.core.wording import counted
 from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.reading import is_far_outside, read_as_stored, read_like, reading_of
 from fewsight.data.value_ranges import ValueRange
 
@@ -43,7 +43,7 @@ class PixelScaling(Config):
         return self
 
     @classmethod
-    def fit(cls, images: ImageSet) -> "PixelScaling":
+    def fit(cls, images: ImageDataset) -> "PixelScaling":
         """From a fixed sample of ``images``, with no-data left out."""
         values = _sample(images)
         reading = reading_of(images)
@@ -91,7 +91,7 @@ class PixelScaling(Config):
         np.copyto(unit, np.array(self.mean, np.float32), where=np.isnan(unit))
         return unit.clip(0, 1, out=unit)
 
-    def adapt(self, images: ImageSet) -> ImageSet:
+    def adapt(self, images: ImageDataset) -> ImageDataset:
         """Read ``images`` as the training images were read. Every encoder does this first.
 
         It changes nothing the second time, and takes no longer for a large set than for a small one.
@@ -112,7 +112,7 @@ class PixelScaling(Config):
             depth=depth, count=1, least=least, peak=peak, usual_least=least, usual_peak=peak, dimmest_peak=0
         )
 
-    def notify_if_unsuited(self, images: ImageSet) -> None:
+    def notify_if_unsuited(self, images: ImageDataset) -> None:
         """Say so when images are on the model's scale, as far as can be told, and yet outside its range."""
         if self.is_identity and images.dtype == np.uint8:
             return
@@ -127,7 +127,7 @@ class PixelScaling(Config):
                 )
 
 
-def _sample(images: ImageSet, most: int = _SAMPLED_IMAGES) -> np.ndarray:
+def _sample(images: ImageDataset, most: int = _SAMPLED_IMAGES) -> np.ndarray:
     """[pixels, bands] float64 in nominal units. It depends on the content, not on the order."""
     if not len(images):
         raise FewsightError(f"{images.name} has no images to train on. Add some, or name other data.")

@@ -14,19 +14,19 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.band_names import positions
 from fewsight.data.conversion import Conversion, Reading
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.transparency import BACKGROUNDS, WHITE
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.store import Shelf
 from fewsight.data.traits import HIDDEN_ON, Trait, having
 from fewsight.data.value_ranges import ValueRange, gain_towards
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 THE_MODEL = "the model's training data"
 
 
-def reading_of(images: ImageSet) -> Reading:
+def reading_of(images: ImageDataset) -> Reading:
     """How these images are being read."""
     conversions = [shelf.conversion for shelf in images.shelves]
     ranges = [
@@ -41,7 +41,7 @@ def reading_of(images: ImageSet) -> Reading:
     )
 
 
-def read_like(images: ImageSet, reading: Reading, whose: str = THE_MODEL) -> ImageSet:
+def read_like(images: ImageDataset, reading: Reading, whose: str = THE_MODEL) -> ImageDataset:
     """These images on the background, in the band order and on the scale that ``reading`` records.
 
     It rests on the whole of each set as it was loaded, so a subset is read as the whole would be.
@@ -49,7 +49,7 @@ def read_like(images: ImageSet, reading: Reading, whose: str = THE_MODEL) -> Ima
     return _converted(images, {shelf: _conversion(images, shelf, reading, whose) for shelf in _open(images)})
 
 
-def read_as_stored(images: ImageSet, low: float, high: float, assumed: ValueRange) -> ImageSet:
+def read_as_stored(images: ImageDataset, low: float, high: float, assumed: ValueRange) -> ImageDataset:
     """These images for a model of version 0.1.0, which applied no profile, mask, scale, offset or band name.
 
     Only values far outside its nominal range, ``low`` to ``high``, are brought to the ``assumed`` scale.
@@ -71,7 +71,7 @@ def is_far_outside(values: ValueRange, gain: float, low: float, high: float) -> 
     return values.peak * factor < low + 0.07 * span or values.usual_peak * factor > high + 2 * span
 
 
-def on_one_scale(joined: ImageSet, first: ImageSet) -> ImageSet:
+def on_one_scale(joined: ImageDataset, first: ImageDataset) -> ImageDataset:
     """``joined`` starts with the shelves of ``first``. The others are read as those are."""
     reading = reading_of(first)
     conversions = {}
@@ -86,25 +86,25 @@ def on_one_scale(joined: ImageSet, first: ImageSet) -> ImageSet:
 def read_like_the_first(sets: Sequence[SetT]) -> list[SetT]:
     """Sets that one command uses together, such as DATA and its test set. Features stay as they are."""
     first = sets[0]
-    if not isinstance(first, ImageSet):
+    if not isinstance(first, ImageDataset):
         return list(sets)
     reading = reading_of(first)
     return [first] + [
-        cast(SetT, read_like(each, reading, first.name)) if isinstance(each, ImageSet) else each
+        cast(SetT, read_like(each, reading, first.name)) if isinstance(each, ImageDataset) else each
         for each in sets[1:]
     ]
 
 
-def as_edited_copies(copies: ImageSet) -> ImageSet:
+def as_edited_copies(copies: ImageDataset) -> ImageDataset:
     """Mark arrays that were made from the pixels of a set, and so are in its form already."""
     return replace(copies, shelves=tuple(replace(shelf, is_final=True) for shelf in copies.shelves))
 
 
-def _open(images: ImageSet) -> list[Shelf]:
+def _open(images: ImageDataset) -> list[Shelf]:
     return [shelf for shelf in images.shelves if not shelf.is_final]
 
 
-def _converted(images: ImageSet, conversions: dict[Shelf, Conversion]) -> ImageSet:
+def _converted(images: ImageDataset, conversions: dict[Shelf, Conversion]) -> ImageDataset:
     shelves = tuple(shelf.converted(conversions.get(shelf, shelf.conversion)) for shelf in images.shelves)
     if shelves == images.shelves:
         return images
@@ -117,7 +117,7 @@ def _converted(images: ImageSet, conversions: dict[Shelf, Conversion]) -> ImageS
     )
 
 
-def _conversion(images: ImageSet, shelf: Shelf, reading: Reading, whose: str) -> Conversion:
+def _conversion(images: ImageDataset, shelf: Shelf, reading: Reading, whose: str) -> Conversion:
     own = shelf.reading
     gain = _gain(images.name, own.ranges[0], reading.ranges, whose) if reading.ranges else 1.0
     return Conversion(

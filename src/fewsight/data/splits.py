@@ -10,7 +10,7 @@ import numpy as np
 
 from fewsight.core.seeds import derive_seed
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
 
 def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray:
@@ -22,17 +22,17 @@ def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray
     return np.argsort(hashes, kind="stable")
 
 
-def unit_keys(items: Catalogue, units: np.ndarray | None = None) -> np.ndarray:
+def group_keys(items: Dataset, groups: np.ndarray | None = None) -> np.ndarray:
     """Return [n] int64 names for the items' units, by content: the lowest digest in each unit.
 
     Args:
         units: The unit of each item, if other images than these may join them.
     """
     if splits_0_1.in_force():
-        return items.units(near_duplicates=False) if units is None else units
-    names, ids = np.unique(items.units() if units is None else units, return_inverse=True)
+        return items.group_ids(near_duplicates=False) if groups is None else groups
+    names, ids = np.unique(items.group_ids() if groups is None else groups, return_inverse=True)
     lowest = np.full(len(names), np.iinfo(np.uint64).max, dtype=np.uint64)
-    np.minimum.at(lowest, ids, items.digests)
+    np.minimum.at(lowest, ids, items.content_hashes)
     return lowest[ids].view(np.int64)
 
 
@@ -44,20 +44,20 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 
 def hold_out(
-    labels: np.ndarray, units: np.ndarray, fraction: float, seed: int, eligible: np.ndarray | None = None
+    labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int, eligible: np.ndarray | None = None
 ) -> np.ndarray:
     """Return [n] bool for about ``fraction`` of each class, in whole units.
 
     No class loses its last unit, so nothing may be held out.
 
     Args:
-        units: [n] as from :func:`unit_keys`.
+        units: [n] as from :func:`group_keys`.
         eligible: [n] bool. A unit is held out only if all of its rows are eligible.
     """
     counts = np.bincount(labels).tolist()
     wanted = [max(1, round(fraction * count)) for count in counts]
     taken = [0] * len(counts)
-    keys, ids = np.unique(units, return_inverse=True)
+    keys, ids = np.unique(groups, return_inverse=True)
     contents: list[dict[int, int]] = [{} for _ in keys]
     for unit, label in zip(ids.tolist(), labels.tolist(), strict=True):
         contents[unit][label] = contents[unit].get(label, 0) + 1
@@ -76,20 +76,20 @@ def hold_out(
 
 
 def label_subset(
-    labels: np.ndarray, digests: np.ndarray, fraction: float, seed: int, draw: int = 0
+    labels: np.ndarray, content_hashes: np.ndarray, fraction: float, seed: int, draw: int = 0
 ) -> np.ndarray:
     """Return the sorted rows of ``fraction`` of each class, rounded down but at least one.
 
     For one seed and draw, a smaller fraction gives a subset of a larger one.
     """
-    order = seeded_order(digests, seed, "label subset", draw)
+    order = seeded_order(content_hashes, seed, "label subset", draw)
     by_class = (order[labels[order] == label] for label in np.unique(labels))
     return np.sort(np.concatenate([rows[: max(1, int(len(rows) * fraction + 1e-9))] for rows in by_class]))
 
 
-def even_subset(labels: np.ndarray, digests: np.ndarray, size: int, seed: int) -> np.ndarray:
+def even_subset(labels: np.ndarray, content_hashes: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Return ``size`` sorted rows, one of each class in turn. A smaller size gives a subset of a larger."""
-    order = seeded_order(digests, seed, "even subset")
+    order = seeded_order(content_hashes, seed, "even subset")
     turns = np.zeros(len(order), dtype=np.int64)
     for label in np.unique(labels):
         is_member = labels[order] == label

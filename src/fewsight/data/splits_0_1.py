@@ -16,9 +16,9 @@ import numpy as np
 
 from fewsight.core.run_folder import RunFolder
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 _in_force: ContextVar[bool] = ContextVar("splits_of_0_1", default=False)
 
@@ -54,9 +54,9 @@ def as_first_read(items: SetT, folder: str | Path, role: str) -> SetT:
     return next((reading for reading in readings if reading.fingerprint() == stored), items)
 
 
-def is_sound_for(items: Catalogue) -> bool:
+def is_sound_for(items: Dataset) -> bool:
     """Return whether folds by the old rule keep every set of near-duplicates among ``items`` whole."""
-    return np.array_equal(items.units(), items.units(near_duplicates=False))
+    return np.array_equal(items.group_ids(), items.group_ids(near_duplicates=False))
 
 
 def shuffled_rows(count: int, seed: int, *purpose: str | int) -> np.ndarray:

@@ -4,9 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 
-CONTROLS = ("random", "pixels", "gaussian", "classical")
+BASELINES = ("random", "pixels", "gaussian", "classical")
 
 
 class Encoder(Protocol):
@@ -20,5 +20,5 @@ class Encoder(Protocol):
     def fingerprint(self) -> str | None:
         """Changes with anything but the images that changes the features. ``None``: do not cache."""
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         """[n, D] float32 features."""

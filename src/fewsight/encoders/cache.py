@@ -7,7 +7,7 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, progress, without_progress
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import entry_path, write_entry
 from fewsight.data.io.survey import scratch_file
 from fewsight.encoders.base import Encoder
@@ -15,7 +15,7 @@ from fewsight.encoders.base import Encoder
 _IMAGES_IN_A_PIECE = 2000
 
 
-def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
+def features(encoder: Encoder, images: ImageDataset) -> np.ndarray:
     """[n, D] finite float32 features."""
     scaling = getattr(encoder, "scaling", None)
     if scaling is not None:
@@ -37,7 +37,7 @@ def features(encoder: Encoder, images: ImageSet) -> np.ndarray:
     return embedded
 
 
-def features_in_pieces(encoder: Encoder, images: ImageSet) -> np.ndarray:
+def features_in_pieces(encoder: Encoder, images: ImageDataset) -> np.ndarray:
     """As :func:`features`, but a stopped command loses little, and a large matrix stays on disk."""
     pieces = np.array_split(np.arange(len(images)), -(-len(images) // _IMAGES_IN_A_PIECE))
     first = features(encoder, images.subset(pieces[0]))
@@ -56,7 +56,7 @@ def features_in_pieces(encoder: Encoder, images: ImageSet) -> np.ndarray:
         return np.asarray(np.memmap(file, np.float32, "c", shape=(len(images), first.shape[1])))
 
 
-def _checked(encoder: Encoder, images: ImageSet) -> np.ndarray:
+def _checked(encoder: Encoder, images: ImageDataset) -> np.ndarray:
     embedded = encoder.embed(images)
     broken = np.flatnonzero(~np.isfinite(embedded).all(axis=1))
     if len(broken):

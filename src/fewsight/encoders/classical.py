@@ -13,7 +13,7 @@ from PIL import Image
 from skimage.feature import graycomatrix, graycoprops
 
 from fewsight.data.bands import to_rgb8
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.parallel import map_rows
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.reference_distances import HISTOGRAM_BINS
@@ -46,7 +46,7 @@ class ClassicalEncoder:
     def fingerprint(self) -> str:
         return f"classical 1 {self.scaling.low} {self.scaling.high} {self.bands}"
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         store = self.scaling.adapt(images).store(_SIDE)
 
         def measure(row: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
 WIDTH = 768
 
@@ -20,8 +20,8 @@ class GaussianEncoder:
     def fingerprint(self) -> None:
         """Drawing again is quicker than reading a cache."""
 
-    def embed(self, images: Catalogue) -> np.ndarray:
+    def embed(self, images: Dataset) -> np.ndarray:
         features = np.empty((len(images), WIDTH), dtype=np.float32)
-        for row, digest in zip(features, images.digests.tolist(), strict=True):
+        for row, digest in zip(features, images.content_hashes.tolist(), strict=True):
             numpy_generator(self.seed, "gaussian", digest).standard_normal(out=row, dtype=np.float32)
         return features

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fewsight.core.run_folder import MANIFEST
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.base import CONTROLS, Encoder
+from fewsight.encoders.base import BASELINES, Encoder
 from fewsight.encoders.gaussian import GaussianEncoder
 from fewsight.encoders.pixels import PixelEncoder
 from fewsight.encoders.pooling_suffix import split_pooling
@@ -54,7 +54,7 @@ def load_encoder(
 
 def encoder_version(spec: str) -> str:
     """Changes with a local model's files. It fetches no weights, but refuses a model that cannot be had."""
-    if spec in CONTROLS:
+    if spec in BASELINES:
         return spec
     name = split_pooling(spec)[0]
     if not (Path(name).expanduser() / MANIFEST).exists():

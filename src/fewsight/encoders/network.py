@@ -18,7 +18,7 @@ from fewsight.core.messages import notify, progress
 from fewsight.core.plugins import HOW_TO_LOAD
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import RunFolder
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.tensors import standardise, unit_images
 from fewsight.encoders.shrinking_batches import ShrinkingBatches
@@ -79,13 +79,13 @@ class NetworkEncoder:
         features = self.backbone.pooled(batch)
         return features if self.whitening is None else self.whitening(features)
 
-    def whitened(self, images: ImageSet, power: float) -> "NetworkEncoder":
+    def whitened(self, images: ImageDataset, power: float) -> "NetworkEncoder":
         """With whitening fitted on a sample of ``images``; with none if ``power`` is 0."""
         plain = replace(self, whitening=None, whitening_power=0.0)
         if not power:
             return plain
         sample = images.sample(IMAGES_TO_WHITEN_ON)
-        seen = np.union1d(self.seen, sample.digests)
+        seen = np.union1d(self.seen, sample.content_hashes)
         return replace(
             self, whitening=fit_whitening(plain.embed(sample), power), whitening_power=power, seen=seen
         )
@@ -111,15 +111,15 @@ class NetworkEncoder:
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
         return digest.hexdigest()[:32]
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         return self.read_out(images, lambda _, batch: self.pooled(batch))
 
-    def tokens(self, images: ImageSet) -> np.ndarray:
+    def tokens(self, images: ImageDataset) -> np.ndarray:
         return self.read_out(images, lambda backbone, batch: backbone.probe_tokens(batch))
 
     def read_out(
         self,
-        images: ImageSet,
+        images: ImageDataset,
         readout: Readout,
         view: Callable[[torch.Tensor], torch.Tensor] | None = None,
         source_size: int | None = None,
@@ -150,8 +150,8 @@ class NetworkEncoder:
         return output
 
     def save(self, folder: Path) -> None:
-        digests = torch.from_numpy(self.seen.view(np.int64))
-        write_tensors(folder / SEEN, {"digests": digests}, {"used_labels": self.used_labels})
+        content_hashes = torch.from_numpy(self.seen.view(np.int64))
+        write_tensors(folder / SEEN, {"digests": content_hashes}, {"used_labels": self.used_labels})
         description = {"backbone": self.backbone.config.model_dump(), "scaling": self.scaling.model_dump()}
         description |= {"code": dict(self.backbone.code)} if self.backbone.code else {}
         tensors = self.backbone.state_dict()

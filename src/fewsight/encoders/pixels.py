@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 
 _SIDE = 16
@@ -20,6 +20,6 @@ class PixelEncoder:
     def fingerprint(self) -> None:
         return None
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         store = self.scaling.adapt(images).with_bands(self.scaling.bands).store(_SIDE)
         return self.scaling.to_unit(store.take(np.arange(len(store)))).reshape(len(store), -1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
 
@@ -20,15 +20,15 @@ class RememberingEncoder:
     def fingerprint(self) -> None:
         return None
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         return self._through(self._quick, images)
 
-    def embed_exactly(self, images: ImageSet) -> np.ndarray:
+    def embed_exactly(self, images: ImageDataset) -> np.ndarray:
         """As ``predict`` and ``embed`` would, provided that these images are new to it."""
         return self._through(self.encoder, images)
 
-    def _through(self, encoder: NetworkEncoder, images: ImageSet) -> np.ndarray:
-        keys = list(zip(images.digests.tolist(), images.paths, strict=True))
+    def _through(self, encoder: NetworkEncoder, images: ImageDataset) -> np.ndarray:
+        keys = list(zip(images.content_hashes.tolist(), images.paths, strict=True))
         missing = [row for row, key in enumerate(keys) if key not in self._rows]
         for start in range(0, len(missing), _CACHED_AT_ONCE):
             rows = missing[start : start + _CACHED_AT_ONCE]

@@ -4,12 +4,12 @@ import copy
 from typing import Any
 
 from fewsight.data.feature_dataset import EncoderStamp
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.reading import reading_of
 from fewsight.encoders.base import Encoder
 
 
-def stamp_of(encoder: Encoder, images: ImageSet | None = None) -> EncoderStamp:
+def stamp_of(encoder: Encoder, images: ImageDataset | None = None) -> EncoderStamp:
     """Describe the features that ``encoder`` gives for ``images``, or for images like its training ones."""
     scaling = getattr(encoder, "scaling", None)
     reading = None

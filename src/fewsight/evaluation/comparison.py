@@ -9,7 +9,7 @@ from fewsight.core.messages import progress
 from fewsight.core.seeds import derive_seed
 from fewsight.core.threads import worker_count
 from fewsight.data import splits_0_1
-from fewsight.data.folds import Scheme, folds_of, units_per_class
+from fewsight.data.folds import Scheme, folds_of, groups_per_class
 from fewsight.evaluation.cross_validation import CrossValidation, Representation
 from fewsight.evaluation.task import Task
 from fewsight.heads.settings import LINEAR_PROBES, PROBES, ProbeSettings
@@ -63,11 +63,11 @@ class Comparison:
     def _shuffles(self, count: int) -> np.ndarray:
         """Return [count, n] shuffled labels, drawn unit by unit so that the order of the rows has no say."""
         task = self.task
-        copies = np.arange(len(task.units)) if task.copies is None else task.copies
-        rows = np.arange(len(task.units)) if splits_0_1.in_force() else np.lexsort((copies, task.units))
+        copies = np.arange(len(task.groups)) if task.copies is None else task.copies
+        rows = np.arange(len(task.groups)) if splits_0_1.in_force() else np.lexsort((copies, task.groups))
         strata = None if self.scheme.leaves_one_out else self.scheme.assignments[0][rows]
         shuffles = permutation.shuffled_labels(
-            task.labels[rows], task.units[rows], count, task.seed, strata, copies[rows]
+            task.labels[rows], task.groups[rows], count, task.seed, strata, copies[rows]
         )
         return shuffles[:, np.argsort(rows)]
 
@@ -104,8 +104,8 @@ class Comparison:
         if not self.scheme.leaves_one_out:
             return self.task.auc(trial.scores, self.scheme.assignments)
         task = self.task
-        folds = min(5, int(units_per_class(task.labels, task.units)[task.scorable].min()))
-        assignments = Scheme.stratified(task.labels, task.units, folds, 3, task.seed).assignments
+        folds = min(5, int(groups_per_class(task.labels, task.groups)[task.scorable].min()))
+        assignments = Scheme.stratified(task.labels, task.groups, folds, 3, task.seed).assignments
         return task.auc(
             np.stack([trial.validation.scores(folds_of(row)) for row in assignments]), assignments
         )

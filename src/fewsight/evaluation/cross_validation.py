@@ -124,13 +124,13 @@ class CrossValidation:
         task, settings, classes = self.task, self.settings, self.task.classes
         if self.probe == "forest" and not self.representation.needs_references and self._leave_one_out(folds):
             features = self.representation.features
-            return forest.leave_one_out_votes(features, labels, task.units, settings.trees, task.seed)
+            return forest.leave_one_out_votes(features, labels, task.groups, settings.trees, task.seed)
         scores = np.zeros((len(labels), classes))
         for train, test in folds:
             features = self.representation.finished(train, labels[train], classes)
             if self.probe == "forest":
                 trees = forest.grow_forest(
-                    features[train], labels[train], task.units[train], settings.trees, task.seed
+                    features[train], labels[train], task.groups[train], settings.trees, task.seed
                 )
                 scores[test] = forest.forest_votes(trees, features[test], classes)
             else:
@@ -139,9 +139,9 @@ class CrossValidation:
         return scores
 
     def _leave_one_out(self, folds: Sequence[Fold]) -> bool:
-        units = self.task.units
-        whole = all(len(fold.train) + len(fold.test) == len(units) for fold in folds)
-        return whole and len(folds) == len(np.unique(units))
+        groups = self.task.groups
+        whole = all(len(fold.train) + len(fold.test) == len(groups) for fold in folds)
+        return whole and len(folds) == len(np.unique(groups))
 
 
 def _shape(fold: Fold) -> tuple[int, int]:

@@ -13,9 +13,9 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
 from fewsight.core.wording import counted, examples
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 _SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d_])")
 _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
@@ -23,12 +23,12 @@ _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
 _SHORTEST_PLURAL_STEM, _SHORTEST_WORD_WITH_A_SLIP = 3, 5
 
 
-def contradicted_digests(sets: Sequence[Catalogue]) -> np.ndarray:
+def contradicted_digests(sets: Sequence[Dataset]) -> np.ndarray:
     """Return the digests of the images that appear in ``sets`` under more than one label."""
     first_labels: dict[int, str] = {}
     contradicted = set()
     for items in sets:
-        for digest, label in zip(items.digests.tolist(), items.labels, strict=True):
+        for digest, label in zip(items.content_hashes.tolist(), items.labels, strict=True):
             if label is not None and first_labels.setdefault(digest, label) != label:
                 contradicted.add(digest)
     return np.array(sorted(contradicted), dtype=np.uint64)
@@ -38,19 +38,19 @@ def without_labels_of(items: SetT, contradicted: np.ndarray) -> SetT:
     """Return ``items`` with no label on the ``contradicted`` images."""
     if not len(contradicted):
         return items
-    is_contradicted = np.isin(items.digests, contradicted).tolist()
+    is_contradicted = np.isin(items.content_hashes, contradicted).tolist()
     labels = [None if drop else label for label, drop in zip(items.labels, is_contradicted, strict=True)]
     return replace(items, labels=labels)
 
 
-def report_contradictions(sets: Sequence[Catalogue], contradicted: np.ndarray) -> list[Skipped]:
+def report_contradictions(sets: Sequence[Dataset], contradicted: np.ndarray) -> list[Skipped]:
     """Tell the user of the ``contradicted`` images, and return a record of each for the result."""
     twins: dict[int, dict[str, str]] = {digest: {} for digest in contradicted.tolist()}
     for items in sets:
-        for row in np.flatnonzero(np.isin(items.digests, contradicted)).tolist():
+        for row in np.flatnonzero(np.isin(items.content_hashes, contradicted)).tolist():
             path = items.paths[row] if len(sets) == 1 else f"{items.name}/{items.paths[row]}"
             if (label := items.labels[row]) is not None:
-                twins[int(items.digests[row])][path] = label
+                twins[int(items.content_hashes[row])][path] = label
     skipped = [
         Skipped(path=path, reason="an identical image has another label")
         for labels in twins.values()
@@ -69,7 +69,7 @@ def report_contradictions(sets: Sequence[Catalogue], contradicted: np.ndarray) -
     return skipped
 
 
-def has_placeholder_labels(held: Catalogue, training_classes: Sequence[str]) -> bool:
+def has_placeholder_labels(held: Dataset, training_classes: Sequence[str]) -> bool:
     """Return whether one label stands on all of ``held``, as in the test table of a competition.
 
     Images in a folder that is named after a training class were sorted there, so their label is real.
@@ -84,7 +84,7 @@ def has_placeholder_labels(held: Catalogue, training_classes: Sequence[str]) -> 
     return not (in_own_folder and is_known)
 
 
-def refuse_misspelt_classes(training: Catalogue, held: Catalogue) -> None:
+def refuse_misspelt_classes(training: Dataset, held: Dataset) -> None:
     """Stop if a class of ``held`` that is never trained on looks like another spelling of one that is."""
     training_classes, held_classes = set(training.classes), set(held.classes)
     pairs = []

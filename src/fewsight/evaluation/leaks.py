@@ -10,34 +10,34 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Catalogue
-from fewsight.data.grouping import units_across
-from fewsight.data.splits import hold_out, unit_keys
+from fewsight.data.dataset import Dataset
+from fewsight.data.grouping import groups_across
+from fewsight.data.splits import group_keys, hold_out
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 _LEAST_SHARE_LEFT = 0.1
 """Of the labelled training images. With fewer, a score would say more about their loss than the model."""
 _SHARE_OF_SHARED_UNITS_TO_TEST = 1 / 3
 
 
-def related_to(others: Sequence[Catalogue], items: Catalogue, groups: bool = True) -> np.ndarray:
+def related_to(others: Sequence[Dataset], items: Dataset, groups: bool = True) -> np.ndarray:
     """Return [n] bool: whether each item is a copy or a group mate, even through a chain, of ``others``."""
-    own_units, *other_units = units_across([items, *others], groups=groups)
+    own_units, *other_units = groups_across([items, *others], groups=groups)
     return np.isin(own_units, np.concatenate(other_units))
 
 
-def apart_from(sets: Sequence[SetT], held: Catalogue, groups: bool = True) -> list[SetT]:
+def apart_from(sets: Sequence[SetT], held: Dataset, groups: bool = True) -> list[SetT]:
     """Return ``sets`` without the copies and the group mates, even through a chain, of ``held``."""
     near_duplicates = not splits_0_1.in_force()
-    held_units, *set_units = units_across([held, *sets], groups=groups, near_duplicates=near_duplicates)
+    held_units, *set_units = groups_across([held, *sets], groups=groups, near_duplicates=near_duplicates)
     return [
         part.subset(np.flatnonzero(~np.isin(units, held_units)))
         for part, units in zip(sets, set_units, strict=True)
     ]
 
 
-def is_too_little(kept: Catalogue, whole: Catalogue) -> bool:
+def is_too_little(kept: Dataset, whole: Dataset) -> bool:
     """Return whether what is ``kept`` of some training images can no longer stand for the ``whole``."""
     if len(whole.classes) < 2:
         return bool(len(whole)) and not len(kept)
@@ -55,7 +55,7 @@ def separate(sets: Sequence[SetT], held: SetT, seed: int) -> tuple[list[SetT], S
     if splits_0_1.in_force() or _can_train(kept, sets):
         notify_of_leak(sets, kept, held)
         return kept, held
-    if any(len(part) and np.isin(part.digests, held.digests).all() for part in sets[:2]):
+    if any(len(part) and np.isin(part.content_hashes, held.content_hashes).all() for part in sets[:2]):
         raise nothing_to_train_on(held)
     smaller = _with_fewer_shared_units(held, sets, seed)
     kept = apart_from(sets, smaller)
@@ -79,7 +79,7 @@ def separate(sets: Sequence[SetT], held: SetT, seed: int) -> tuple[list[SetT], S
     return separate([_ungrouped(part) for part in sets], _ungrouped(held), seed)
 
 
-def notify_of_leak(sets: Sequence[Catalogue], kept: Sequence[Catalogue], held: Catalogue) -> None:
+def notify_of_leak(sets: Sequence[Dataset], kept: Sequence[Dataset], held: Dataset) -> None:
     """Name the images of ``sets`` that were not ``kept``."""
     leaked: set[str] = set()
     for whole, part in zip(sets, kept, strict=True):
@@ -94,7 +94,7 @@ def notify_of_leak(sets: Sequence[Catalogue], kept: Sequence[Catalogue], held: C
         )
 
 
-def notify_of_copies(items: Catalogue) -> None:
+def notify_of_copies(items: Dataset) -> None:
     """Name the duplicates and near-duplicates among images that are about to be split."""
     first_paths: dict[int, str] = {}
     pairs = []
@@ -111,15 +111,15 @@ def notify_of_copies(items: Catalogue) -> None:
         )
 
 
-def _can_train(kept: Sequence[Catalogue], sets: Sequence[Catalogue]) -> bool:
+def _can_train(kept: Sequence[Dataset], sets: Sequence[Dataset]) -> bool:
     has_pool = len(kept[0]) > 0
     return has_pool and not is_too_little(kept[1], sets[1])
 
 
 def _with_fewer_shared_units(held: SetT, sets: Sequence[SetT], seed: int) -> SetT:
-    held_units, *set_units = units_across([held, *sets])
+    held_units, *set_units = groups_across([held, *sets])
     is_shared = np.isin(held_units, np.concatenate(set_units))
-    labels, units = held.codes(held.classes), unit_keys(held, held_units)
+    labels, units = held.codes(held.classes), group_keys(held, held_units)
     is_kept = ~is_shared
     is_kept[is_shared] = hold_out(labels[is_shared], units[is_shared], _SHARE_OF_SHARED_UNITS_TO_TEST, seed)
     return held.subset(np.flatnonzero(is_kept))
@@ -129,7 +129,7 @@ def _ungrouped(items: SetT) -> SetT:
     return replace(items, groups=[None] * len(items))
 
 
-def nothing_to_train_on(held: Catalogue) -> FewsightError:
+def nothing_to_train_on(held: Dataset) -> FewsightError:
     return FewsightError(
         f"The training images are also in {held.name}, which is a leak. Keep test images apart, or leave "
         "out the test split and a fair one will be held out."

@@ -22,7 +22,7 @@ from fewsight.heads.sgd_linear import sgd_linear_logits
 class Task:
     features: np.ndarray
     labels: np.ndarray
-    units: np.ndarray
+    groups: np.ndarray
     queries: np.ndarray
     classes: int
     config: ProbeConfig
@@ -40,9 +40,9 @@ class Task:
         """This task with validation rows as its queries, and their labels. There may be none."""
         if self.validation is not None:
             return replace(self, queries=self.validation[0], validation=None), self.validation[1]
-        held = hold_out(self.labels, self.units, 0.2, self.seed) if self.tuned_on is None else self.tuned_on
+        held = hold_out(self.labels, self.groups, 0.2, self.seed) if self.tuned_on is None else self.tuned_on
         cropped = self.cropped
-        kept = {"features": self.features[~held], "labels": self.labels[~held], "units": self.units[~held]}
+        kept = {"features": self.features[~held], "labels": self.labels[~held], "groups": self.groups[~held]}
         cropped_kept = cropped and (lambda epoch: cropped(epoch)[~held])
         part = replace(self, queries=self.features[held], cropped=cropped_kept, tuned_on=None, **kept)
         return part, self.labels[held]
@@ -83,7 +83,7 @@ def linear(task: Task) -> Prediction:
     if task.validation is not None or task.tuned_on is not None:
         part, truth = task.for_validation()
         penalty = choose_penalty(part.features, part.labels, task.classes, part.queries, truth)
-    model = fit_linear(task.features, task.labels, task.classes, task.units, task.seed, penalty)
+    model = fit_linear(task.features, task.labels, task.classes, task.groups, task.seed, penalty)
     return Prediction(model.logits(task.queries).argmax(axis=1), f"penalty {model.penalty:.2g}")
 
 

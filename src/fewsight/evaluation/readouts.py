@@ -7,9 +7,9 @@ import psutil
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.dataset import Catalogue
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.transforms.views import View, ViewsConfig
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.cache import features
@@ -37,10 +37,10 @@ def obstacle(encoder: Encoder | None, protocol: str, crops: bool) -> str | None:
     return None
 
 
-def read(encoder: Encoder | None, items: Catalogue, reads: str) -> np.ndarray:
-    if isinstance(items, FeatureSet):
+def read(encoder: Encoder | None, items: Dataset, reads: str) -> np.ndarray:
+    if isinstance(items, FeatureDataset):
         return items.features
-    assert encoder is not None and isinstance(items, ImageSet)
+    assert encoder is not None and isinstance(items, ImageDataset)
     if reads == "pooled":
         return features(encoder, items)
     if isinstance(encoder, NetworkEncoder):
@@ -57,7 +57,7 @@ def read(encoder: Encoder | None, items: Catalogue, reads: str) -> np.ndarray:
 
 
 def read_cropped(
-    encoder: NetworkEncoder, images: ImageSet, reads: str, area: float, seed: int, epoch: int
+    encoder: NetworkEncoder, images: ImageDataset, reads: str, area: float, seed: int, epoch: int
 ) -> np.ndarray:
     """The readout of one random resized crop and flip of each image."""
     size = encoder.backbone.config.size

@@ -12,7 +12,7 @@ from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import notify
 from fewsight.core.results import Difference, ResultRow
-from fewsight.data.splits import label_subset, unit_keys
+from fewsight.data.splits import group_keys, label_subset
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.reference_distances import with_reference_distances
@@ -53,8 +53,8 @@ def checked_fractions(fractions: float | Iterable[float] | None) -> list[float]:
 class Scorer:
     def __init__(self, split: Split[Any], config: ProbeConfig, seed: int, device: torch.device) -> None:
         self.split, self.config, self.seed, self.device = split, config, seed, device
-        self.labels, self.units = split.bank.codes(split.classes), unit_keys(split.bank)
-        self.truth, self.test_units = split.test.codes(split.classes), split.test.units()
+        self.labels, self.groups = split.train.codes(split.classes), group_keys(split.train)
+        self.truth, self.test_groups = split.test.codes(split.classes), split.test.group_ids()
 
     def score(
         self, encoder: Encoder | None, protocols: Sequence[str], fractions: Sequence[float] = (1.0,)
@@ -89,13 +89,13 @@ class Scorer:
         accuracies, k = validated_ks(_fair_to_control(name, task)), self.config.k
         if accuracies is None:
             notify(
-                f"{self.split.bank.name} has too few labels to choose k by, so it stays {k}.",
+                f"{self.split.train.name} has too few labels to choose k by, so it stays {k}.",
                 kind="too few labels to choose k",
             )
         else:
             k = self.config.k_choices[accuracies.argmax()]
             notify(
-                f"On {self.split.bank.name}, k = {k} did best on validation data for {name}, "
+                f"On {self.split.train.name}, k = {k} did best on validation data for {name}, "
                 "and is kept for all.",
                 kind="k was chosen on validation data",
             )
@@ -103,14 +103,14 @@ class Scorer:
 
     def task(self, encoder: Encoder | None, reads: str) -> Task:
         split, config = self.split, self.config
-        bank, queries = read(encoder, split.bank, reads), read(encoder, split.test, reads)
+        bank, queries = read(encoder, split.train, reads), read(encoder, split.test, reads)
         if bank.shape[1:] != queries.shape[1:]:
             raise FewsightError(
                 f"The training features have {bank.shape[1]} values and the test features "
                 f"{queries.shape[1]}. Embed both with the same encoder."
             )
         task = Task(
-            bank, self.labels, self.units, queries, len(split.classes), config, self.seed, self.device
+            bank, self.labels, self.groups, queries, len(split.classes), config, self.seed, self.device
         )
         if (tuning := split.tuning_rows()).any():
             task = replace(task, tuned_on=tuning)
@@ -118,13 +118,13 @@ class Scorer:
             validation = read(encoder, split.validation, reads), split.validation.codes(split.classes)
             task = replace(task, validation=validation)
         if config.crops and isinstance(encoder, NetworkEncoder):
-            source = (encoder, split.bank, reads, config.crop_area, self.seed)
+            source = (encoder, split.train, reads, config.crop_area, self.seed)
             task = replace(task, cropped=lambda epoch: read_cropped(*source, epoch))
         return task
 
     def _predict(self, name: str, protocol: str, task: Task, fraction: float, draw: int) -> Prediction:
         if fraction < 1:
-            rows = label_subset(self.labels, self.split.bank.digests, fraction, self.seed, draw)
+            rows = label_subset(self.labels, self.split.train.content_hashes, fraction, self.seed, draw)
             cropped = task.cropped
             if (np.bincount(self.labels) * fraction < 1 - 1e-9).any():
                 notify(
@@ -136,7 +136,7 @@ class Scorer:
                 task,
                 features=task.features[rows],
                 labels=task.labels[rows],
-                units=task.units[rows],
+                groups=task.groups[rows],
                 validation=None,
                 tuned_on=None,
                 cropped=cropped and (lambda epoch: cropped(epoch)[rows]),
@@ -156,12 +156,12 @@ class Scorer:
     def row(self, trial: Trial) -> ResultRow:
         correct = trial.predicted == self.truth
         interval = widen_for_draws(
-            accuracy_interval(correct.mean(axis=0), self.test_units), correct.mean(axis=1), 0
+            accuracy_interval(correct.mean(axis=0), self.test_groups), correct.mean(axis=1), 0
         )
         majority = np.unique(np.array(self.split.test.labels), return_counts=True)[1].max() / len(self.truth)
         draws = self.config.bootstrap
         deviation = (
-            bootstrap_deviation(correct.mean(axis=0), self.test_units, draws, self.seed) if draws else None
+            bootstrap_deviation(correct.mean(axis=0), self.test_groups, draws, self.seed) if draws else None
         )
         return ResultRow(
             **self._shared_fields(trial),
@@ -182,7 +182,7 @@ class Scorer:
 
     def difference(self, trial: Trial, reference: Trial) -> Difference:
         ours, theirs = trial.predicted == self.truth, reference.predicted == self.truth
-        interval, p = paired_difference(ours.mean(axis=0), theirs.mean(axis=0), self.test_units)
+        interval, p = paired_difference(ours.mean(axis=0), theirs.mean(axis=0), self.test_groups)
         interval = widen_for_draws(interval, ours.mean(axis=1) - theirs.mean(axis=1), -1)
         # The test knows nothing of the spread between label draws.
         tested = p if len(ours) == 1 else None

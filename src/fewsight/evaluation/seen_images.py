@@ -7,7 +7,7 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST, RunFolder
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 
 NOTHING_SEEN = np.zeros(0, dtype=np.uint64)
 _LEAST_SHARE_UNSEEN = 0.1
@@ -18,13 +18,13 @@ def seen_by(specs: Iterable[str | Path | None]) -> np.ndarray:
 
     Only our own output folders record them. What a pretrained model saw is not known.
     """
-    digests = [_seen_in(Path(spec).expanduser()) for spec in specs if spec]
-    return np.unique(np.concatenate([NOTHING_SEEN, *digests]))
+    content_hashes = [_seen_in(Path(spec).expanduser()) for spec in specs if spec]
+    return np.unique(np.concatenate([NOTHING_SEEN, *content_hashes]))
 
 
-def was_seen(items: Catalogue, seen: np.ndarray) -> np.ndarray:
+def was_seen(items: Dataset, seen: np.ndarray) -> np.ndarray:
     """Return [n] bool: whether each item is among the ``seen`` digests."""
-    return np.isin(items.digests, seen)
+    return np.isin(items.content_hashes, seen)
 
 
 def learned_from_labels(spec: str | Path) -> bool:
@@ -36,7 +36,7 @@ def learned_from_labels(spec: str | Path) -> bool:
 
 
 def seen_not_to_score(
-    specs: Sequence[str | Path | None], labelled: Catalogue, test: Catalogue | None
+    specs: Sequence[str | Path | None], labelled: Dataset, test: Dataset | None
 ) -> np.ndarray:
     """Return the digests of the images on which these encoders must not be scored.
 
@@ -61,7 +61,7 @@ def seen_not_to_score(
     return seen_by(avoided)
 
 
-def _scorable(items: Catalogue) -> Catalogue:
+def _scorable(items: Dataset) -> Dataset:
     labelled = items.labelled()
     for split in ("test", "val"):
         rows = [row for row, own in enumerate(labelled.splits) if own == split]

@@ -11,24 +11,24 @@ from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
 from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Catalogue
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.grouping import units_across
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.grouping import groups_across
 from fewsight.data.names import unify_groups, unify_labels
 from fewsight.data.reading import read_like_the_first
-from fewsight.data.splits import hold_out, label_subset, unit_keys
+from fewsight.data.splits import group_keys, hold_out, label_subset
 from fewsight.evaluation import label_faults
 from fewsight.evaluation.leaks import apart_from, nothing_to_train_on, notify_of_copies, related_to, separate
 from fewsight.evaluation.seen_images import NOTHING_SEEN, was_seen
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 
 @dataclass(frozen=True)
 class Split(Generic[SetT]):
     pool: SetT
     """What an encoder may train on. Nothing in it is a copy of a test image, or shares its group."""
-    bank: SetT
+    train: SetT
     """The labelled images that probes learn from."""
     validation: SetT
     test: SetT
@@ -43,27 +43,29 @@ class Split(Generic[SetT]):
 
     @property
     def classes(self) -> list[str]:
-        return self.bank.classes
+        return self.train.classes
 
     def with_bank_limit(self, limit: int, seed: int) -> "Split[SetT]":
-        if not 0 < limit < len(self.bank):
+        if not 0 < limit < len(self.train):
             return self
-        rows = label_subset(self.bank.codes(self.classes), self.bank.digests, limit / len(self.bank), seed)
+        rows = label_subset(
+            self.train.codes(self.classes), self.train.content_hashes, limit / len(self.train), seed
+        )
         notify(
-            f"The probes learn from {len(rows)} of the {len(self.bank)} labelled images, to leave time for "
+            f"The probes learn from {len(rows)} of the {len(self.train)} labelled images, to leave time for "
             "training. Set probe.bank_limit=0 to use them all.",
             kind="labelled images not used by the probes",
-            count=len(self.bank) - len(rows),
+            count=len(self.train) - len(rows),
         )
-        return replace(self, bank=self.bank.subset(rows))
+        return replace(self, train=self.train.subset(rows))
 
     def tuning_rows(self) -> np.ndarray:
         """Return [n] bool for the bank's ``tuning_paths`` and, unless that takes in all, their copies."""
-        named = np.array([path in self.tuning_paths for path in self.bank.paths], dtype=bool)
+        named = np.array([path in self.tuning_paths for path in self.train.paths], dtype=bool)
         if not named.any():
             return named
-        units = unit_keys(self.bank)
-        whole_units = np.isin(units, units[named])
+        groups = group_keys(self.train)
+        whole_units = np.isin(groups, groups[named])
         return named if whole_units.all() else whole_units
 
     def is_unseen(self, seen: np.ndarray) -> np.ndarray:
@@ -104,7 +106,7 @@ def split_data(
     given = _with_shared_names([each for each in (data, labelled, test) if each is not None])
     given = read_like_the_first(given)
     data = given[0]
-    if len(given) > 1 and isinstance(data, FeatureSet):
+    if len(given) > 1 and isinstance(data, FeatureDataset):
         notify(
             "Near-duplicates cannot be sought between two files of features. To have them left out, give "
             "the images, or embed them all in one go with their splits.",
@@ -141,41 +143,41 @@ def split_data(
 
 def _divided(parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray) -> Split[SetT]:
     """Return ``parts``, whose bank may still hold unlabelled images, with no unit on two sides."""
-    pool, bank, validation, held = parts.pool, parts.bank.labelled(), parts.validation, parts.test
+    pool, train, validation, held = parts.pool, parts.train.labelled(), parts.validation, parts.test
     if not len(held):
         held, validation = validation, held
     if len(held):
-        (pool, bank, validation), held = separate([pool, bank, validation], held, seed)
+        (pool, train, validation), held = separate([pool, train, validation], held, seed)
         if len(validation) and splits_0_1.in_force():
-            (bank,) = apart_from([bank], validation)
+            (train,) = apart_from([train], validation)
         elif len(validation):
-            (pool, bank), validation = separate([pool, bank], validation, seed)
-    elif len(bank.classes) > 1:
-        is_unseen = _is_unseen(bank, parts.given, seen)
-        is_held = hold_out(bank.codes(bank.classes), _units_of_labelled(parts), fraction, seed, is_unseen)
-        held = replace(bank.subset(np.flatnonzero(is_held)), name=f"{parts.bank.name} (held out)")
-        notify_of_copies(bank)
-        pool, bank = apart_from([pool, bank], held)
-        _notify_of_hold_out(held, bank, int((~is_unseen).sum()))
+            (pool, train), validation = separate([pool, train], validation, seed)
+    elif len(train.classes) > 1:
+        is_unseen = _is_unseen(train, parts.given, seen)
+        is_held = hold_out(train.codes(train.classes), _units_of_labelled(parts), fraction, seed, is_unseen)
+        held = replace(train.subset(np.flatnonzero(is_held)), name=f"{parts.train.name} (held out)")
+        notify_of_copies(train)
+        pool, train = apart_from([pool, train], held)
+        _notify_of_hold_out(held, train, int((~is_unseen).sum()))
     if not len(pool):
         raise nothing_to_train_on(held)
-    if len(bank.classes) < 2:
-        _notify_of_too_few_classes(bank, held)
-        bank = held = bank.subset([])
+    if len(train.classes) < 2:
+        _notify_of_too_few_classes(train, held)
+        train = held = train.subset([])
     elif len(held):
-        _check_classes(bank, held)
-    validation = validation.subset(np.flatnonzero(validation.codes(bank.classes) >= 0))
-    return replace(parts, pool=pool, bank=bank, validation=validation, test=held)
+        _check_classes(train, held)
+    validation = validation.subset(np.flatnonzero(validation.codes(train.classes) >= 0))
+    return replace(parts, pool=pool, train=train, validation=validation, test=held)
 
 
 def _units_of_labelled(parts: Split[SetT]) -> np.ndarray:
     """Return the units of the labelled training images, which unlabelled images can link."""
     if splits_0_1.in_force():
-        units = parts.bank.units(near_duplicates=False)
+        groups = parts.train.group_ids(near_duplicates=False)
     else:
-        units, _ = units_across([parts.bank, parts.pool])
-    is_labelled = parts.bank.codes(parts.bank.classes) >= 0
-    return unit_keys(parts.bank.labelled(), units[is_labelled])
+        groups, _ = groups_across([parts.train, parts.pool])
+    is_labelled = parts.train.codes(parts.train.classes) >= 0
+    return group_keys(parts.train.labelled(), groups[is_labelled])
 
 
 def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
@@ -183,14 +185,14 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
     validation = _unless_placeholders(parts.validation, parts.classes)
     held = _unless_placeholders(parts.test, parts.classes)
     for part in (validation, held):
-        label_faults.refuse_misspelt_classes(parts.bank, part)
-    labelled_sets = [part for part in (parts.bank, validation, held) if len(part)]
+        label_faults.refuse_misspelt_classes(parts.train, part)
+    labelled_sets = [part for part in (parts.train, validation, held) if len(part)]
     contradicted = label_faults.contradicted_digests(labelled_sets)
     in_pool = np.union1d(contradicted, label_faults.contradicted_digests([parts.pool]))
     return replace(
         parts,
         pool=label_faults.without_labels_of(parts.pool, in_pool),
-        bank=label_faults.without_labels_of(parts.bank, contradicted),
+        train=label_faults.without_labels_of(parts.train, contradicted),
         validation=label_faults.without_labels_of(validation, contradicted).labelled(),
         test=label_faults.without_labels_of(held, contradicted).labelled(),
         skipped=[*parts.skipped, *label_faults.report_contradictions(labelled_sets, contradicted)],
@@ -200,15 +202,17 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
 def _with_fair_test(split: Split[SetT], parts: Split[SetT], as_read_today: Sequence[SetT]) -> Split[SetT]:
     """Clean the test set of a split by release 0.1.0's rule, whose training images cannot change."""
     held = _unless_placeholders(split.test, split.classes) if len(parts.test) else split.test
-    labelled_sets = [part for part in (parts.bank, parts.validation, parts.test) if len(part)]
-    contradicted = np.intersect1d(label_faults.contradicted_digests(labelled_sets), held.digests)
+    labelled_sets = [part for part in (parts.train, parts.validation, parts.test) if len(part)]
+    contradicted = np.intersect1d(label_faults.contradicted_digests(labelled_sets), held.content_hashes)
     skipped = [*split.skipped, *label_faults.report_contradictions(labelled_sets, contradicted)]
     held = label_faults.without_labels_of(held, contradicted).labelled()
-    training = [split.pool, split.bank, split.validation]
+    training = [split.pool, split.train, split.validation]
     is_copy = related_to(training, held)
-    trained_on = np.concatenate([part.digests for part in training])
+    trained_on = np.concatenate([part.content_hashes for part in training])
     for items in as_read_today:
-        is_copy |= np.isin(held.digests, items.digests[~_is_unseen(items, as_read_today, trained_on)])
+        is_copy |= np.isin(
+            held.content_hashes, items.content_hashes[~_is_unseen(items, as_read_today, trained_on)]
+        )
     if is_copy.any():
         notify(
             "This run keeps the split of fewsight 0.1.0. Any scores that it stored then may be too high; a "
@@ -234,7 +238,7 @@ def _unless_placeholders(held: SetT, training_classes: Sequence[str]) -> SetT:
     return held.subset([])
 
 
-def _is_unseen(items: Catalogue, given: Sequence[Catalogue], seen: np.ndarray) -> np.ndarray:
+def _is_unseen(items: Dataset, given: Sequence[Dataset], seen: np.ndarray) -> np.ndarray:
     if not len(seen) or not len(items):
         return np.ones(len(items), dtype=bool)
     trained_on = [each.subset(np.flatnonzero(was_seen(each, seen))) for each in (items, *given)]
@@ -280,9 +284,9 @@ def _test_part(test: SetT) -> SetT:
     return labelled
 
 
-def _notify_of_other_splits(data: Catalogue, used: Sequence[Catalogue]) -> None:
+def _notify_of_other_splits(data: Dataset, used: Sequence[Dataset]) -> None:
     is_training = np.array([split in (None, "train") for split in data.splits])
-    is_used = np.isin(data.digests, np.concatenate([part.digests for part in used]))
+    is_used = np.isin(data.content_hashes, np.concatenate([part.content_hashes for part in used]))
     if unused := int((~is_training & ~is_used).sum()):
         notify(
             f"{counted(unused, 'image')} in other splits of {data.name} neither train nor are scored.",
@@ -291,22 +295,22 @@ def _notify_of_other_splits(data: Catalogue, used: Sequence[Catalogue]) -> None:
         )
 
 
-def _notify_of_too_few_classes(bank: Catalogue, held: Catalogue) -> None:
+def _notify_of_too_few_classes(train: Dataset, held: Dataset) -> None:
     if len(held):
         notify(
             f"{held.name} is not scored, because the training images have fewer than two classes.",
             kind="test split not scored for lack of training labels",
             count=len(held),
         )
-    if len(bank):
+    if len(train):
         notify(
-            f"All labelled images are of one class, '{bank.classes[0]}', so there is nothing to score and "
+            f"All labelled images are of one class, '{train.classes[0]}', so there is nothing to score and "
             "no classifier to fit.",
             kind="all labels are of one class",
         )
 
 
-def _notify_of_hold_out(held: Catalogue, bank: Catalogue, seen: int) -> None:
+def _notify_of_hold_out(held: Dataset, train: Dataset, seen: int) -> None:
     if seen:
         outcome = "Only the others can be held out to score on" if len(held) else "So nothing is scored"
         notify(
@@ -316,10 +320,10 @@ def _notify_of_hold_out(held: Catalogue, bank: Catalogue, seen: int) -> None:
             count=seen,
         )
     elif not len(held):
-        units = counted(len(set(bank.units())), "separate image or group", "separate images or groups")
+        groups = counted(len(set(train.group_ids())), "separate image or group", "separate images or groups")
         notify(
             "Nothing can be held out to score on, as training would lose a whole class: the "
-            f"{counted(len(bank), 'label')} are on {units}. Label each class in more places.",
+            f"{counted(len(train), 'label')} are on {groups}. Label each class in more places.",
             kind="too few labels to hold any out",
         )
     if not len(held):
@@ -329,7 +333,7 @@ def _notify_of_hold_out(held: Catalogue, bank: Catalogue, seen: int) -> None:
         kind="labelled images held out to score on",
         count=len(held),
     )
-    if absent := sorted(set(bank.classes) - set(held.classes)):
+    if absent := sorted(set(train.classes) - set(held.classes)):
         notify(
             "The scores do not cover the classes with too few images or groups to hold one out",
             kind="classes that the scores do not cover",
@@ -338,12 +342,12 @@ def _notify_of_hold_out(held: Catalogue, bank: Catalogue, seen: int) -> None:
         )
 
 
-def _check_classes(bank: Catalogue, held: Catalogue) -> None:
-    unseen = sorted(set(held.classes) - set(bank.classes))
+def _check_classes(train: Dataset, held: Dataset) -> None:
+    unseen = sorted(set(held.classes) - set(train.classes))
     if len(unseen) == len(held.classes):
         raise FewsightError(
             f"No class of {held.name} ({examples(unseen)}) is among the training classes "
-            f"({examples(bank.classes)}). Labels are matched by name: spell them alike."
+            f"({examples(train.classes)}). Labels are matched by name: spell them alike."
         )
     if unseen:
         notify(

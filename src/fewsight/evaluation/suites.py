@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import ResultRow
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.suites.finding import how_to_get, load_task, named_suite, suite_in_vtab_layout, task_folder
 from fewsight.data.suites.published import Suite, SuiteTask
 from fewsight.evaluation.splitting import Split, split_data
@@ -25,7 +25,7 @@ def suite_at(root: Path, name: str | None) -> Suite | None:
     return named_suite(name)
 
 
-def task_split(task: SuiteTask, root: Path) -> Split[ImageSet]:
+def task_split(task: SuiteTask, root: Path) -> Split[ImageDataset]:
     """Probes are tuned on any validation split, and then learn from it too."""
     if (folder := task_folder(task, root)) is None:
         raise FewsightError(how_to_get(task, root))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fewsight.data.folds import units_per_class
+from fewsight.data.folds import groups_per_class
 from fewsight.stats import metrics
 from fewsight.stats.score_intervals import Estimate, bootstrap_weights, independent_count
 
@@ -16,7 +16,7 @@ CHANCE_AUC = 0.5
 class Task:
     labels: np.ndarray
     """[n] codes from 0, with every class present."""
-    units: np.ndarray
+    groups: np.ndarray
     seed: int = 0
     grades: np.ndarray | None = None
     """[C] each class's place in the order of grades, if they have one."""
@@ -30,17 +30,17 @@ class Task:
     @cached_property
     def scorable(self) -> np.ndarray:
         """[C] bool. A class that sits in one unit is never in training when it is tested."""
-        return units_per_class(self.labels, self.units) > 1
+        return groups_per_class(self.labels, self.groups) > 1
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return bootstrap_weights(self.units, self.seed)
+        return bootstrap_weights(self.groups, self.seed)
 
     @cached_property
     def _balanced_size(self) -> float:
         """The sample size behind a mean over classes, which the smallest classes dominate."""
         sizes = np.array(
-            [independent_count(self.units[self.labels == c]) for c in np.flatnonzero(self.scorable)]
+            [independent_count(self.groups[self.labels == c]) for c in np.flatnonzero(self.scorable)]
         )
         return float(len(sizes) ** 2 / (1 / sizes).sum())
 
@@ -67,7 +67,7 @@ class Task:
     def label_metrics(self, scores: np.ndarray) -> dict[str, Estimate]:
         """The metrics of the predicted labels, as means over the repeats of ``scores`` [R, n, C]."""
         tables = [metrics.confusions(self.labels, s.argmax(1), self.weights, self.classes) for s in scores]
-        overall, balanced = independent_count(self.units), self._balanced_size
+        overall, balanced = independent_count(self.groups), self._balanced_size
         estimates = {
             "accuracy": Estimate.of(np.mean([metrics.accuracy(t) for t in tables], axis=0), overall),
             "balanced_accuracy": Estimate.of(

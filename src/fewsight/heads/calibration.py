@@ -4,7 +4,7 @@ import numpy as np
 from scipy import optimize, special
 
 
-def fit_sharpness(logits: np.ndarray, labels: np.ndarray) -> float:
+def fit_inverse_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """The factor on held-out ``logits`` [n, C] that gives the lowest cross-entropy.
 
     As in Platt's method the targets stop short of 0 and 1, so that a few right answers in a row

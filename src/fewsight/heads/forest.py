@@ -33,10 +33,10 @@ def _random_state(seed: int) -> np.random.RandomState:
 
 
 def grow_forest(
-    features: np.ndarray, labels: np.ndarray, units: np.ndarray, trees: int, seed: int
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray, trees: int, seed: int
 ) -> list[DecisionTreeClassifier]:
     features, state = np.asarray(features, dtype=np.float32), _random_state(seed)
-    names, ids = np.unique(units, return_inverse=True)
+    names, ids = np.unique(groups, return_inverse=True)
     bags = _bags(len(names), len(names), seed)
     return [_grow(features, labels, next(bags)[ids], state) for _ in range(trees)]
 
@@ -50,7 +50,7 @@ def forest_votes(forest: list[DecisionTreeClassifier], features: np.ndarray, cla
 
 
 def leave_one_out_votes(
-    features: np.ndarray, labels: np.ndarray, units: np.ndarray, trees: int, seed: int
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray, trees: int, seed: int
 ) -> np.ndarray:
     """[n, C] votes on each unit by ``trees`` trees that never saw it.
 
@@ -59,7 +59,7 @@ def leave_one_out_votes(
     trees stand for u forests.
     """
     features, state = np.asarray(features, dtype=np.float32), _random_state(seed)
-    names, ids = np.unique(units, return_inverse=True)
+    names, ids = np.unique(groups, return_inverse=True)
     votes = np.zeros((len(labels), labels.max() + 1))
     wanted = np.full(len(names), trees)
     bags = _bags(len(names), len(names) - 1, seed)

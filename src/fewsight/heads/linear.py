@@ -99,7 +99,7 @@ def fit_linear(
     features: np.ndarray,
     labels: np.ndarray,
     classes: int,
-    units: np.ndarray,
+    groups: np.ndarray,
     seed: int,
     penalty: float | None = None,
 ) -> LinearModel:
@@ -109,13 +109,13 @@ def fit_linear(
     to be more than noise it is 1/n, which is scikit-learn's C = 1.
     """
     if penalty is None:
-        held = hold_out(labels, units, 0.2, seed)
+        held = hold_out(labels, groups, 0.2, seed)
         if len(labels) < _FEWEST_TO_TUNE or not held.any():
             penalty = 1 / len(labels)
         else:
             kept = np.flatnonzero(~held)
             if len(kept) > _MOST_TO_TUNE and not splits_0_1.in_force():
-                kept = kept[np.argsort(units[kept], kind="stable")]
+                kept = kept[np.argsort(groups[kept], kind="stable")]
             kept = kept[:: -(-len(kept) // _MOST_TO_TUNE)]
             penalty = choose_penalty(features[kept], labels[kept], classes, features[held], labels[held])
     return _Problem(features, labels, classes).solve(penalty, tolerance=1e-6)

@@ -12,7 +12,7 @@ _NEIGHBOURS, _SHARPNESS, _ITERATIONS = 20, 3, 50
 _REACH = 0.98
 
 
-class LabelGraph:
+class LabelPropagation:
     def __init__(self, features: np.ndarray) -> None:
         centred, count = features - features.mean(axis=0), len(features)
         cosines, rows = nearest(centred, centred, _NEIGHBOURS + 1)

@@ -33,7 +33,7 @@ class StoredProbe:
         probe: str,
         features: np.ndarray,
         labels: np.ndarray,
-        units: np.ndarray,
+        groups: np.ndarray,
         settings: ProbeSettings,
         seed: int,
     ) -> "StoredProbe":
@@ -41,7 +41,7 @@ class StoredProbe:
         if probe in LINEAR_PROBES:
             return cls("linear", _linear_arrays(probe, features.astype(np.float64), labels, settings.c))
         if probe == "forest":
-            return cls("forest", _forest_arrays(features, labels, units, settings.trees, seed))
+            return cls("forest", _forest_arrays(features, labels, groups, settings.trees, seed))
         from fewsight.heads.boosting import fit_booster
 
         booster = fit_booster(features, labels, int(labels.max()) + 1, settings, seed)
@@ -79,12 +79,12 @@ def _linear_arrays(probe: str, features: np.ndarray, labels: np.ndarray, c: floa
 
 
 def _forest_arrays(
-    features: np.ndarray, labels: np.ndarray, units: np.ndarray, count: int, seed: int
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray, count: int, seed: int
 ) -> dict[str, np.ndarray]:
     """All trees' nodes end to end. A leaf has a negative feature."""
     from fewsight.heads.forest import grow_forest
 
-    trees = [tree.tree_ for tree in grow_forest(features, labels, units, count, seed)]
+    trees = [tree.tree_ for tree in grow_forest(features, labels, groups, count, seed)]
     sizes = np.array([tree.node_count for tree in trees])
     roots = np.cumsum(sizes) - sizes
     children = np.concatenate([np.column_stack([tree.children_left, tree.children_right]) for tree in trees])

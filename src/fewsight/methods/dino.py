@@ -23,7 +23,7 @@ from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.ema import follow, make_teacher, quick_momentum
 from fewsight.nn.flops import head_macs
-from fewsight.nn.global_batch import is_spread, log_softmax_over_batch, summed
+from fewsight.nn.global_batch import all_reduce_sum, is_distributed, log_softmax_over_batch
 from fewsight.nn.projectors import DinoHead
 
 _UNIFORM_ENTROPY = 0.998
@@ -85,7 +85,7 @@ def sinkhorn(scores: torch.Tensor, iterations: int = 3) -> torch.Tensor:
     # In logarithms, a prototype that no sample is near cannot give 0/0. After one round none is that far.
     plan = log_softmax_over_batch(scores).log_softmax(dim=1).clamp_(min=_LEAST_LOG_SHARE).exp_()
     for _ in range(iterations - 1):
-        plan /= summed(plan.sum(dim=0))
+        plan /= all_reduce_sum(plan.sum(dim=0))
         plan /= plan.sum(dim=1, keepdim=True)
     return plan
 
@@ -119,8 +119,8 @@ class TeacherTargets(nn.Module):
         return targets.view_as(logits)
 
     def after_step(self) -> Readings:
-        for tally in (self.logit_sum, self.target_sum, self.entropy_sum) if is_spread() else ():
-            tally.copy_(summed(tally))
+        for tally in (self.logit_sum, self.target_sum, self.entropy_sum) if is_distributed() else ():
+            tally.copy_(all_reduce_sum(tally))
         count = self.target_sum.sum().round().clamp(min=1)
         if self.config.balance == "centring":
             self.centre.lerp_(self.logit_sum / count, 1 - self.config.centre_momentum)

@@ -14,7 +14,7 @@ from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
 from fewsight.nn.backbone import Backbone, Encoded
 from fewsight.nn.ema import follow, make_teacher
 from fewsight.nn.flops import backbone_macs, head_macs, trained_backbone_macs
-from fewsight.nn.global_batch import summed
+from fewsight.nn.global_batch import all_reduce_sum
 
 _NO_SPREAD = 1e-5
 
@@ -134,7 +134,8 @@ class JointEmbedding(Method[ConfigT]):
 
     def after_step(self, clock: Clock) -> Readings:
         readings = {
-            "feature_spread": 1 - (summed(self.feature_sum) / summed(self.feature_count)).square().sum()
+            "feature_spread": 1
+            - (all_reduce_sum(self.feature_sum) / all_reduce_sum(self.feature_count)).square().sum()
         }
         self.feature_sum.zero_()
         self.feature_count.zero_()

@@ -29,7 +29,7 @@ def spread_over_processes(own_images: int) -> Iterator[None]:
         _own_images.reset(token)
 
 
-def is_spread() -> bool:
+def is_distributed() -> bool:
     return bool(_own_images.get())
 
 
@@ -45,22 +45,22 @@ class _Summed(torch.autograd.Function):
         return _Summed.forward(context, gradients[0])
 
 
-def summed(x: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(x: torch.Tensor) -> torch.Tensor:
     """Over the processes, with its gradient."""
-    return _Summed.apply(x) if is_spread() else x
+    return _Summed.apply(x) if is_distributed() else x
 
 
 def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
     """Every process's rows, in order, with their gradient."""
-    if not is_spread():
+    if not is_distributed():
         return x
     parts = [x if rank == distributed.rank() else torch.zeros_like(x) for rank in range(distributed.size())]
-    return summed(torch.cat(parts, dim))
+    return all_reduce_sum(torch.cat(parts, dim))
 
 
 def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
     """Down the rows of [n, K], without a gradient. A process may have no rows."""
-    if not is_spread():
+    if not is_distributed():
         shifted = x - x.amax(dim=0)
         return shifted.sub_(shifted.clamp(min=-50).exp_().sum(dim=0).log_())
     return x - gathered(x.logsumexp(dim=0, keepdim=True).clamp(min=-1e30)).logsumexp(dim=0)
@@ -75,8 +75,10 @@ def uniform_rows(count: int) -> torch.Tensor:
 
 
 def average_gradients(gradients: Sequence[torch.Tensor]) -> None:
-    if is_spread():
-        flat = summed(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(distributed.size())
+    if is_distributed():
+        flat = all_reduce_sum(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(
+            distributed.size()
+        )
         for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
             gradient.copy_(mean.view(gradient.shape))
 
@@ -92,10 +94,10 @@ def _batch_norm(
     **_: Any,
 ) -> torch.Tensor:
     axes, shape, values = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)], x.float()
-    totals = summed(functional.pad(values.sum(axes), (0, 1), value=x.numel() / x.shape[1]))
+    totals = all_reduce_sum(functional.pad(values.sum(axes), (0, 1), value=x.numel() / x.shape[1]))
     mean, count = totals[:-1] / totals[-1].detach(), totals[-1].detach()
     centred = values - mean.view(shape)
-    variance = summed(centred.square().sum(axes)) / count
+    variance = all_reduce_sum(centred.square().sum(axes)) / count
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.detach(), momentum)
         running_var.lerp_(variance.detach() * count / (count - 1).clamp(min=1), momentum)

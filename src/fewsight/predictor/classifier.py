@@ -13,10 +13,10 @@ from fewsight.core.files import read_json
 from fewsight.core.outputs import write_bytes, write_json
 from fewsight.data.folds import folds_of, stratified_assignment
 from fewsight.encoders.reference_distances import distances_to
-from fewsight.heads.calibration import fit_sharpness
+from fewsight.heads.calibration import fit_inverse_temperature
 from fewsight.heads.linear import LinearModel, fit_linear
 from fewsight.heads.stored_probe import StoredProbe
-from fewsight.predictor.novelty import Novelty
+from fewsight.predictor.novelty import OutOfDistribution
 
 DESCRIPTION, ARRAYS = "classifier.json", "classifier.safetensors"
 _FOLDS = 10
@@ -24,28 +24,28 @@ _ENOUGH_TO_CALIBRATE = 500
 
 
 def calibrated_linear(
-    features: np.ndarray, labels: np.ndarray, classes: int, units: np.ndarray, seed: int
+    features: np.ndarray, labels: np.ndarray, classes: int, groups: np.ndarray, seed: int
 ) -> tuple[LinearModel, float]:
     """A logistic probe on ``features`` [n, D], and its sharpness from out-of-fold predictions."""
-    model = fit_linear(features, labels, classes, units, seed)
+    model = fit_linear(features, labels, classes, groups, seed)
     logits = np.zeros((len(labels), classes))
     held_out = np.zeros(len(labels), dtype=bool)
-    for train, test in folds_of(stratified_assignment(labels, units, _FOLDS, seed)):
+    for train, test in folds_of(stratified_assignment(labels, groups, _FOLDS, seed)):
         if len(train) and held_out.sum() < _ENOUGH_TO_CALIBRATE:
-            partial = fit_linear(features[train], labels[train], classes, units[train], seed, model.penalty)
+            partial = fit_linear(features[train], labels[train], classes, groups[train], seed, model.penalty)
             logits[test] = partial.logits(features[test])
             # An image whose class the fold never saw says nothing about the finished classifier.
             held_out[test] = np.isin(labels[test], labels[train])
-    return model, fit_sharpness(logits[held_out], labels[held_out])
+    return model, fit_inverse_temperature(logits[held_out], labels[held_out])
 
 
 @dataclass(frozen=True)
 class Classifier:
     classes: list[str]
     probe: StoredProbe
-    sharpness: float
+    inverse_temperature: float
     """The calibrated factor on the probe's logits."""
-    novelty: Novelty
+    novelty: OutOfDistribution
     references: np.ndarray | None = None
     """The classes' reference histograms, for the classical encoder."""
 
@@ -53,21 +53,21 @@ class Classifier:
     def of(
         cls,
         model: LinearModel,
-        sharpness: float,
+        inverse_temperature: float,
         classes: list[str],
         seen: np.ndarray,
-        units: np.ndarray,
+        groups: np.ndarray,
         seed: int,
     ) -> "Classifier":
         """A fitted and calibrated model. ``seen`` [n, D] are the features that count as familiar."""
         probe = StoredProbe("linear", {"weight": model.weight, "bias": model.bias})
-        return cls(list(classes), probe, sharpness, Novelty.fit(seen, units, seed))
+        return cls(list(classes), probe, inverse_temperature, OutOfDistribution.fit(seen, groups, seed))
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """[n, C], in the order of ``classes``."""
         self._check_width(features)
         inputs = features if self.references is None else distances_to(self.references, features)
-        return special.softmax(self.sharpness * self.probe.logits(inputs), axis=1)
+        return special.softmax(self.inverse_temperature * self.probe.logits(inputs), axis=1)
 
     def unfamiliar(self, features: np.ndarray) -> np.ndarray:
         """[n] bool: unlike anything seen in training."""
@@ -89,7 +89,7 @@ class Classifier:
         write_bytes(folder / ARRAYS, save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
         write_json(
             folder / DESCRIPTION,
-            {"classes": self.classes, "kind": self.probe.kind, "sharpness": self.sharpness},
+            {"classes": self.classes, "kind": self.probe.kind, "sharpness": self.inverse_temperature},
         )
 
     @classmethod
@@ -109,7 +109,7 @@ class Classifier:
                 described["classes"],
                 StoredProbe(described["kind"], probe),
                 described["sharpness"],
-                Novelty(arrays["novelty.bank"], arrays["novelty.limits"]),
+                OutOfDistribution(arrays["novelty.bank"], arrays["novelty.limits"]),
                 arrays.get("references"),
             )
         except (OSError, SafetensorError, KeyError, TypeError) as error:

@@ -11,9 +11,9 @@ from fewsight.core.messages import notify
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Record
 from fewsight.core.wording import examples
-from fewsight.data.dataset import Catalogue
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.rasters.georeference import Georeference
 from fewsight.data.rasters.ground import pixel_side
 
@@ -38,7 +38,7 @@ class _Measure(NamedTuple):
     unit: str
 
 
-def record_ground(folder: Path, items: Catalogue) -> None:
+def record_ground(folder: Path, items: Dataset) -> None:
     """Store the ground size of the images that a model learns from, if they are georeferenced."""
     measures = [each for own in _measures_by_folder(items).values() for each in own]
     if measures:
@@ -48,7 +48,7 @@ def record_ground(folder: Path, items: Catalogue) -> None:
         write_record(folder / GROUND_FILE, size)
 
 
-def check_ground(folder: Path, items: Catalogue) -> None:
+def check_ground(folder: Path, items: Dataset) -> None:
     """Stop if the images of some scene cover more or less ground than those that the model learned from.
 
     Their pixel count may differ, because every image is resampled to the encoder's size.
@@ -84,7 +84,7 @@ def _length(value: float, unit: str) -> str:
     return f"{float(f'{value:.3g}'):,g} {unit}"
 
 
-def _measures_by_folder(items: Catalogue) -> dict[Path, list[_Measure]]:
+def _measures_by_folder(items: Dataset) -> dict[Path, list[_Measure]]:
     """Of a sample of each folder's georeferenced files. The tiles of one scene share a folder."""
     files = defaultdict(list)
     for file in _files(items):
@@ -97,10 +97,10 @@ def _measures_by_folder(items: Catalogue) -> dict[Path, list[_Measure]]:
     }
 
 
-def _files(items: Catalogue) -> list[str]:
-    if isinstance(items, ImageSet):
+def _files(items: Dataset) -> list[str]:
+    if isinstance(items, ImageDataset):
         return list(filter(None, map(items.file, range(len(items)))))
-    if isinstance(items, FeatureSet) and items.root:
+    if isinstance(items, FeatureDataset) and items.root:
         return [str(Path(items.root, path)) for path in items.paths]
     return []
 

@@ -14,7 +14,7 @@ EXHIBITS = "exhibits.npz"
 
 
 @dataclass(frozen=True)
-class Strip:
+class ImageRow:
     """A row of pictures."""
 
     section: str
@@ -25,8 +25,8 @@ class Strip:
 
 
 @dataclass
-class Exhibits:
-    strips: list[Strip] = field(default_factory=list)
+class ReportAssets:
+    strips: list[ImageRow] = field(default_factory=list)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """``map/<encoder>`` [m, 2], ``map/codes`` [m], and ``confusion`` [classes, classes]."""
 
@@ -37,12 +37,12 @@ class Exhibits:
             np.savez_compressed(file, allow_pickle=False, strips=json.dumps(described), **arrays)
 
     @classmethod
-    def load(cls, folder: Path) -> "Exhibits":
+    def load(cls, folder: Path) -> "ReportAssets":
         try:
             with np.load(folder / EXHIBITS, allow_pickle=False) as stored:
                 arrays = dict(stored)
             strips = [
-                Strip(section, title, arrays.pop(f"strip/{index}"), captions)
+                ImageRow(section, title, arrays.pop(f"strip/{index}"), captions)
                 for index, (section, title, captions) in enumerate(json.loads(str(arrays.pop("strips"))))
             ]
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:

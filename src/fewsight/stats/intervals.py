@@ -18,37 +18,37 @@ class Interval(NamedTuple):
     high: float
 
 
-def _by_unit(values: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _by_unit(values: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's total and size."""
-    ids = np.arange(len(values)) if units is None else np.unique(units, return_inverse=True)[1]
+    ids = np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1]
     return np.bincount(ids, weights=values), np.bincount(ids).astype(float)
 
 
 def _effective_size(totals: np.ndarray, sizes: np.ndarray) -> float:
     """The number of independent images that would give the same precision (Korn and Graubard)."""
-    images, units = sizes.sum(), len(sizes)
-    if units == images or units == 1:
-        return float(units)
+    images, groups = sizes.sum(), len(sizes)
+    if groups == images or groups == 1:
+        return float(groups)
     # One all-right and one all-wrong unit are added: a few units that happen to agree would
     # otherwise pass for a great many independent images.
-    typical = images / units
+    typical = images / groups
     totals, sizes = np.append(totals, [typical, 0]), np.append(sizes, [typical, typical])
     rate = totals.sum() / sizes.sum()
     design_effect = ((totals - rate * sizes) ** 2).sum() / (sizes.sum() * rate * (1 - rate))
-    return float(images / max(1.0, design_effect) * (_Z / special.stdtrit(units + 1, 0.975)) ** 2)
+    return float(images / max(1.0, design_effect) * (_Z / special.stdtrit(groups + 1, 0.975)) ** 2)
 
 
-def accuracy_interval(correct: np.ndarray, units: np.ndarray | None = None) -> Interval:
+def accuracy_interval(correct: np.ndarray, groups: np.ndarray | None = None) -> Interval:
     """The mean of ``correct`` [n], with Wilson's interval at the effective sample size."""
     rate = float(np.mean(correct))
-    n = _effective_size(*_by_unit(np.asarray(correct, dtype=float), units))
+    n = _effective_size(*_by_unit(np.asarray(correct, dtype=float), groups))
     centre = (rate + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z / (1 + _Z**2 / n) * float(np.sqrt(rate * (1 - rate) / n + _Z**2 / (4 * n**2)))
     return Interval(rate, min(rate, max(0.0, centre - half)), max(rate, min(1.0, centre + half)))
 
 
 def paired_difference(
-    correct: np.ndarray, reference: np.ndarray, units: np.ndarray | None = None, is_tested: bool = True
+    correct: np.ndarray, reference: np.ndarray, groups: np.ndarray | None = None, is_tested: bool = True
 ) -> tuple[Interval, float]:
     """Accuracy minus the reference's on the same images, and a two-sided p-value: 1 if not tested.
 
@@ -56,7 +56,7 @@ def paired_difference(
     has zero width. The test flips the signs of whole units, which for single images is McNemar's.
     """
     gains = np.asarray(correct, dtype=float) - np.asarray(reference, dtype=float)
-    totals, sizes = _by_unit(gains, units)
+    totals, sizes = _by_unit(gains, groups)
     typical = sizes.mean()
     padded, padded_sizes = np.append(totals, [typical, -typical]), np.append(sizes, [typical, typical])
     centre = padded.sum() / padded_sizes.sum()

@@ -11,19 +11,19 @@ _MOST_BLOCKS = 200
 
 
 def jackknife_interval(
-    statistic: Callable[[np.ndarray], float], units: np.ndarray
+    statistic: Callable[[np.ndarray], float], groups: np.ndarray
 ) -> tuple[Interval, float] | None:
     """Student's 95% interval and two-sided p against 0, from leaving out one unit at a time.
 
-    ``statistic`` takes a mask [n] of the images to use. ``units`` is [n], or [n, sources] where an image is
+    ``statistic`` takes a mask [n] of the images to use. ``groups`` is [n], or [n, sources] where an image is
     made from several, and it is left out with any of them. ``None`` where there are too few units.
     """
-    blocks = np.unique(units, return_inverse=True)[1].reshape(len(units), -1) % _MOST_BLOCKS
+    blocks = np.unique(groups, return_inverse=True)[1].reshape(len(groups), -1) % _MOST_BLOCKS
     count = int(blocks.max()) + 1
     kept = [(blocks != block).all(1) for block in range(count)]
     if not all(mask.any() for mask in kept):
         return None
-    value = statistic(np.ones(len(units), dtype=bool))
+    value = statistic(np.ones(len(groups), dtype=bool))
     left_out = np.array([statistic(mask) for mask in kept])
     if not np.isfinite([value, *left_out]).all():
         return None

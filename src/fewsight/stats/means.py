@@ -36,9 +36,9 @@ def deviation_of_mean(deviations: Sequence[float]) -> float:
     return float(np.linalg.norm(deviations)) / len(deviations)
 
 
-def bootstrap_deviation(correct: np.ndarray, units: np.ndarray, draws: int, seed: int) -> float:
+def bootstrap_deviation(correct: np.ndarray, groups: np.ndarray, draws: int, seed: int) -> float:
     """The standard deviation of the mean of ``correct`` [n], over resamplings of whole units."""
-    ids = np.unique(units, return_inverse=True)[1]
+    ids = np.unique(groups, return_inverse=True)[1]
     # Units that are alike in size and score need not be told apart, which makes this quick for any n.
     pairs = np.stack([np.bincount(ids, weights=correct), np.bincount(ids)], axis=1)
     kinds, counts = np.unique(pairs, axis=0, return_counts=True)

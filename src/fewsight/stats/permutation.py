@@ -12,7 +12,7 @@ _FEWEST_UNITS_TO_SWAP_IN = 6
 
 def shuffled_labels(
     labels: np.ndarray,
-    units: np.ndarray,
+    groups: np.ndarray,
     count: int,
     seed: int,
     strata: np.ndarray | None = None,
@@ -26,7 +26,7 @@ def shuffled_labels(
     Args:
         copies: [n] ids that the copies of one picture share.
     """
-    _, first, ids = np.unique(units, return_index=True, return_inverse=True)
+    _, first, ids = np.unique(groups, return_index=True, return_inverse=True)
     mixed = np.bincount(ids, weights=labels != labels[first][ids])[ids] > 0
     strata = np.zeros_like(ids) if strata is None else np.unique(strata, return_inverse=True)[1]
     # Each slot is a pure unit's first image or any image of a mixed unit; slots trade within a pool.
@@ -46,7 +46,7 @@ def shuffled_labels(
 
 
 def _moved_between_blocks(
-    labels: np.ndarray, units: np.ndarray, blocks: np.ndarray, count: int, seed: int
+    labels: np.ndarray, groups: np.ndarray, blocks: np.ndarray, count: int, seed: int
 ) -> np.ndarray:
     """In each unit, line the blocks up at random, and lay the labels along them, one after another.
 
@@ -56,9 +56,11 @@ def _moved_between_blocks(
     generator = numpy_generator(seed, "permutations within units")
 
     def random_line_up(members: np.ndarray) -> np.ndarray:
-        _, first, ids = np.unique([units, members], axis=1, return_index=True, return_inverse=True)
-        draws = generator.random((2, count, len(units)))
-        return np.lexsort((draws[0], draws[1][:, first[ids.ravel()]], np.broadcast_to(units, draws[0].shape)))
+        _, first, ids = np.unique([groups, members], axis=1, return_index=True, return_inverse=True)
+        draws = generator.random((2, count, len(groups)))
+        return np.lexsort(
+            (draws[0], draws[1][:, first[ids.ravel()]], np.broadcast_to(groups, draws[0].shape))
+        )
 
     moved = np.empty((count, len(labels)), labels.dtype)
     np.put_along_axis(moved, random_line_up(blocks), labels[random_line_up(labels)], axis=1)

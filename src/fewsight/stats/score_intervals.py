@@ -18,18 +18,18 @@ FOLD_DEPENDENCE = 1.5
 also trains the models that judge the others: up to twice the variance at chance, less as it rises."""
 
 
-def bootstrap_weights(units: np.ndarray, seed: int) -> np.ndarray:
+def bootstrap_weights(groups: np.ndarray, seed: int) -> np.ndarray:
     """[1 + B, n]: equal weights, then the Bayesian bootstrap over units, which never loses a class."""
-    names, ids = np.unique(units, return_inverse=True)
-    draws = 2000 if len(units) <= 500 else 400
+    names, ids = np.unique(groups, return_inverse=True)
+    draws = 2000 if len(groups) <= 500 else 400
     weights = numpy_generator(seed, "bootstrap").standard_exponential((1 + draws, len(names)))
     weights[0] = 1
     return weights[:, ids]
 
 
-def independent_count(units: np.ndarray) -> float:
+def independent_count(groups: np.ndarray) -> float:
     """Kish's count: how many units of equal size these images are worth."""
-    sizes = np.unique(units, return_counts=True)[1]
+    sizes = np.unique(groups, return_counts=True)[1]
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
@@ -71,7 +71,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Gap:
+class PairedDifference:
     """One estimate minus another, by Newcombe's method: the two intervals combined, allowing for the
     correlation of the scores."""
 

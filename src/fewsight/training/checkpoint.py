@@ -89,5 +89,5 @@ def load_checkpoint(folder: Path, trainer: Trainer) -> TrainingState:
         # Fused optimisers walk memory in order, so state must have its parameter's layout.
         laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
         trainer.optimiser.state[parameter][slot] = laid_out
-    distributed.tell("load", str(folder))
+    distributed.broadcast_message("load", str(folder))
     return TrainingState(**description)

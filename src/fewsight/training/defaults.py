@@ -8,7 +8,7 @@ import torch
 
 from fewsight.core.budget import Budget
 from fewsight.core.devices import has_fast_bf16
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 
 _IMAGES_TO_INSPECT = 512
@@ -25,7 +25,7 @@ class DataFacts:
     """Photographs of a subject, as against tiles of a larger field, such as land or tissue."""
 
     @classmethod
-    def of(cls, images: ImageSet, scaling: PixelScaling) -> "DataFacts":
+    def of(cls, images: ImageDataset, scaling: PixelScaling) -> "DataFacts":
         sample = images.sample(_IMAGES_TO_INSPECT)
         thumbnails = scaling.to_unit(sample.store(16).take(np.arange(len(sample))))
         return cls(

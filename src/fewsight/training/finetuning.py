@@ -11,21 +11,21 @@ from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import unit_keys
+from fewsight.data.splits import group_keys
 from fewsight.encoders.cache import features
 from fewsight.encoders.hub.released import Released
-from fewsight.encoders.loading import CONTROLS
+from fewsight.encoders.loading import BASELINES
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.evaluation.splitting import Split
-from fewsight.evaluation.validation import Standing, cross_validated_probe
+from fewsight.evaluation.validation import HeldOut, cross_validated_probe
 from fewsight.heads.linear import fit_linear
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.flops import inference_flops
 from fewsight.training.defaults import bank_limit, nominal_flops
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 
 # These change how a ViT is trained or read out, but not its weights.
 _FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
@@ -38,14 +38,14 @@ _PASSES_TO_SCORE, _SHARE_TO_SCORE, _SMALLEST_BANK = 4, 0.2, 500
 
 def load_init(
     spec: str | Path,
-    request: Request,
-    images: ImageSet,
+    request: UserSettings,
+    images: ImageDataset,
     tested: int,
     bands: Sequence[int] | None,
     device: torch.device,
 ) -> NetworkEncoder:
     """Released weights get ``backbone.size``, or else the largest size that a time budget can train."""
-    if str(spec) in CONTROLS:
+    if str(spec) in BASELINES:
         raise FewsightError(f"'{spec}' has no weights to start from. Leave out --init to train from scratch.")
     if (Path(spec).expanduser() / MANIFEST).exists():
         return NetworkEncoder.load(spec, device)
@@ -61,7 +61,7 @@ def load_init(
     return released.encoder(size, PixelScaling.fit(images), bands, device)
 
 
-def with_affordable_bank(request: Request, init: NetworkEncoder, device: torch.device) -> Request:
+def with_affordable_bank(request: UserSettings, init: NetworkEncoder, device: torch.device) -> UserSettings:
     """The default limit on the probes' labels is meant for a small network."""
     if not (request.auto and request.budget.is_time):
         return request
@@ -72,7 +72,7 @@ def with_affordable_bank(request: Request, init: NetworkEncoder, device: torch.d
     )
 
 
-def continuing(request: Request, init: NetworkEncoder, is_gentle: bool = True) -> Request:
+def finetuning_settings(request: UserSettings, init: NetworkEncoder, is_gentle: bool = True) -> UserSettings:
     """The request with the backbone of ``init``, and defaults that keep what it knows."""
     config = init.backbone.config
     fixed = flatten({"backbone": config.model_dump()})
@@ -96,10 +96,10 @@ def continuing(request: Request, init: NetworkEncoder, is_gentle: bool = True) -
 
 
 def better_of(
-    start: NetworkEncoder, trained: NetworkEncoder, split: Split[ImageSet], used_labels: bool, seed: int
+    start: NetworkEncoder, trained: NetworkEncoder, split: Split[ImageDataset], used_labels: bool, seed: int
 ) -> NetworkEncoder:
     """The weights to keep, by a linear probe on labels that training did not use. Never by the test split."""
-    bank, held, count = split.bank, split.validation, len(split.classes)
+    bank, held, count = split.train, split.validation, len(split.classes)
     if not len(bank) or (used_labels and not len(held)):
         why = "every label was trained on" if len(bank) else "there are no labels"
         notify(
@@ -107,16 +107,16 @@ def better_of(
             kind="the trained weights were not checked against the start",
         )
         return trained
-    labels, units = bank.codes(split.classes), unit_keys(bank)
+    labels, groups = bank.codes(split.classes), group_keys(bank)
 
-    def standing(encoder: NetworkEncoder) -> Standing:
+    def held_out(encoder: NetworkEncoder) -> HeldOut:
         known = features(encoder, bank)
         if len(held):
-            logits = fit_linear(known, labels, count, units, seed).logits(features(encoder, held))
-            return Standing(logits, held.codes(split.classes), held.units())
-        return cross_validated_probe(known, labels, units, count, seed)
+            logits = fit_linear(known, labels, count, groups, seed).logits(features(encoder, held))
+            return HeldOut(logits, held.codes(split.classes), held.group_ids())
+        return cross_validated_probe(known, labels, groups, count, seed)
 
-    before, after = standing(start), standing(trained)
+    before, after = held_out(start), held_out(trained)
     is_worse = after.errors.mean() > before.errors.mean()
     outcome = "better, so the folder keeps the trained weights."
     if is_worse:

@@ -16,12 +16,12 @@ from fewsight.training.setup import Training
 T = TypeVar("T")
 
 
-def as_a_team(device: torch.device, lead: Callable[[], T], training: Callable[..., Training]) -> T:
+def run_distributed(device: torch.device, lead: Callable[[], T], training: Callable[..., Training]) -> T:
     """``lead()`` in the first process, whose result they all return.
 
     The others call ``training`` with what the leader tells them to train.
     """
-    with distributed.assembled(device) as is_outermost:
+    with distributed.process_group(device) as is_outermost:
         if not is_outermost:
             return lead()
         if distributed.rank():
@@ -29,15 +29,15 @@ def as_a_team(device: torch.device, lead: Callable[[], T], training: Callable[..
         try:
             result = lead()
         except (FewsightError, KeyboardInterrupt) as error:
-            distributed.tell("failed", error)
+            distributed.broadcast_message("failed", error)
             raise
-        distributed.tell("finished", result)
+        distributed.broadcast_message("finished", result)
         return result
 
 
 def _follow(training_for: Callable[..., Training]) -> Any:
     while True:
-        match distributed.listen():
+        match distributed.receive_message():
             case "training", *arguments:
                 training = training_for(*arguments)
             case "trainer", settings:

@@ -122,7 +122,7 @@ def raised_versions(settings: Mapping[str, Any]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Request:
+class UserSettings:
     method: str
     budget: Budget
     auto: bool
@@ -137,7 +137,7 @@ class Request:
         budget: str | None = None,
         batch_size: int | None = None,
         overrides: Overrides = None,
-    ) -> "Request":
+    ) -> "UserSettings":
         """Checks every name, so that a slip is caught before any image is read."""
         from_recipe = {} if recipe is None else recipe_with_plugins(recipe)
         flags = {"method": method, "budget": budget, "optim.batch_size": batch_size}

@@ -10,14 +10,14 @@ from fewsight.core.devices import has_fast_bf16
 from fewsight.core.errors import FewsightError
 from fewsight.core.extras import require_extra
 from fewsight.core.messages import notify
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import NETWORKS, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.training.defaults import DataFacts, sized_settings
-from fewsight.training.recipe import Recipe, Request, recipe_type
+from fewsight.training.recipe import Recipe, UserSettings, recipe_type
 
 _SHARED_BY_BACKBONES = {"kind", "size", "normalise"}
 _VIT_KEYS = {
@@ -30,7 +30,7 @@ _BYTES_IN_A_PIECE = {"cpu": 2**21, "mps": 2**25, "cuda": 2**26}
 
 
 def resolve(
-    request: Request, facts: DataFacts, device: torch.device, timed_steps: int | None = None
+    request: UserSettings, facts: DataFacts, device: torch.device, timed_steps: int | None = None
 ) -> Recipe:
     """``timed_steps`` is what a time budget was measured to buy."""
     if facts.images < 2:
@@ -82,7 +82,7 @@ def resolve(
 
 
 def _layered(
-    request: Request, facts: DataFacts, device: torch.device, steps: int, last: dict[str, Any]
+    request: UserSettings, facts: DataFacts, device: torch.device, steps: int, last: dict[str, Any]
 ) -> Recipe:
     """Later layers win: sized defaults, the method's own, the user's, and what the method requires."""
     kind, method = recipe_type(request.method), parse_method(request.method)[0]
@@ -101,7 +101,7 @@ def _layered(
     return build_config(kind, recipe.model_dump(), required)
 
 
-def _backbone_kind(request: Request) -> Any:
+def _backbone_kind(request: UserSettings) -> Any:
     method, given = parse_method(request.method)[0], request.settings
     vit_keys = sorted(_VIT_KEYS & given.keys())
     prefers_vit = method.needs_vit or vit_keys or not request.auto
@@ -154,14 +154,14 @@ def _pieces(recipe: Recipe, facts: DataFacts, device: torch.device) -> int:
     return next((count for count in range(pieces, 2 * pieces + 1) if images % count == 0), pieces)
 
 
-def probe_settings(request: Request) -> ProbeConfig:
+def probe_settings(request: UserSettings) -> ProbeConfig:
     """The part of a recipe that is needed before the data are split."""
     probe = {key: value for key, value in request.settings.items() if key.startswith("probe.")}
     return build_config(Recipe, probe).probe
 
 
 def untrained_backbone(
-    request: Request, images: ImageSet, scaling: PixelScaling, device: torch.device
+    request: UserSettings, images: ImageDataset, scaling: PixelScaling, device: torch.device
 ) -> BackboneConfig:
     """The backbone that this request would train on these images."""
     return _layered(request, DataFacts.of(images, scaling), device, _STEPS_UNTIL_TIMED, {}).backbone

@@ -15,7 +15,7 @@ from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import say
 from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import write_recipe
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, input_scaling
@@ -25,10 +25,10 @@ from fewsight.nn.build import build_backbone
 from fewsight.training.batches import BatchFeed
 from fewsight.training.checkpoint import TrainingState
 from fewsight.training.defaults import DataFacts
-from fewsight.training.finetuning import continuing
+from fewsight.training.finetuning import finetuning_settings
 from fewsight.training.loop import Milestone, train
 from fewsight.training.pacing import seconds_per_step, trial_timeline
-from fewsight.training.recipe import Recipe, Request, recipe_type
+from fewsight.training.recipe import Recipe, UserSettings, recipe_type
 from fewsight.training.resolving import resolve
 from fewsight.training.step import Trainer
 from fewsight.training.teacher import lend, outside_weights, taught_images
@@ -42,8 +42,8 @@ _SHARE_FOR_IMAGES = 0.2
 
 @dataclass(frozen=True)
 class Training:
-    request: Request
-    images: ImageSet
+    request: UserSettings
+    images: ImageDataset
     classes: list[str]
     scaling: PixelScaling
     seed: int
@@ -56,8 +56,8 @@ class Training:
     @classmethod
     def of(
         cls,
-        request: Request,
-        images: ImageSet,
+        request: UserSettings,
+        images: ImageDataset,
         classes: list[str],
         seed: int,
         device: torch.device,
@@ -66,7 +66,7 @@ class Training:
     ) -> "Training":
         if init is not None:
             request, images = (
-                continuing(request, init),
+                finetuning_settings(request, init),
                 init.scaling.adapt(images).with_bands(init.backbone.bands),
             )
         scaling = PixelScaling.fit(images) if init is None else init.scaling
@@ -103,7 +103,7 @@ class Training:
         """The trained encoder. What its start or teacher had seen or derived from counts for it too."""
         sources = [source for source in (self.init, self.teacher) if source is not None]
         seen = [
-            self.images.digests,
+            self.images.content_hashes,
             *(source.seen for source in sources if isinstance(source, NetworkEncoder)),
         ]
         outside = tuple(dict.fromkeys(model for source in sources for model in outside_weights(source)))
@@ -138,7 +138,7 @@ class Training:
         dtype = torch.bfloat16 if recipe.optim.precision == "bf16" else torch.float32
         feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, data_seed, self.device, dtype)
         # Only now, so that whatever can be refused has been, and the caches are filled for the others.
-        distributed.tell("trainer", recipe.model_dump())
+        distributed.broadcast_message("trainer", recipe.model_dump())
         if self.device.type == "cuda":
             feed.make_resident(_SHARE_FOR_IMAGES * torch.cuda.mem_get_info(self.device)[0])
         trainer = Trainer(method, feed, recipe.optim, self.seed)

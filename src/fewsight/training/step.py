@@ -43,7 +43,7 @@ class Trainer:
         self.runs_ahead = feed.device.type == "cuda" and config.name == "adamw"
 
     def prepare(self) -> None:
-        distributed.tell("prepare")
+        distributed.broadcast_message("prepare")
         self.method.prepare(lambda step: self.feed.batch(self.method, step), self.seed)
 
     def step(self, clock: Clock) -> Metrics | None:
@@ -52,7 +52,7 @@ class Trainer:
 
     def launch(self, clock: Clock) -> Callable[[], Metrics | None]:
         """Take the step, and return a reader of its metrics. With ``runs_ahead``, only that waits for it."""
-        distributed.tell("step", clock)
+        distributed.broadcast_message("step", clock)
         part = distributed.own_rows(self.feed.batch_size)
         rates = apply_schedules(self.optimiser, self.config, clock)
         self._freeze_backbone(clock.within(self.config.freeze_backbone))
@@ -168,8 +168,8 @@ class Trainer:
             for start, stop in pairwise(len(batch) * piece // pieces for piece in range(pieces + 1)):
                 with (
                     torch.autocast(self.feed.device.type, torch.bfloat16, self.config.precision == "bf16"),
-                    global_batch.GlobalBatchNorm() if global_batch.is_spread() else nullcontext(),
-                    global_batch.spread_over_processes((stop - start) * global_batch.is_spread()),
+                    global_batch.GlobalBatchNorm() if global_batch.is_distributed() else nullcontext(),
+                    global_batch.spread_over_processes((stop - start) * global_batch.is_distributed()),
                 ):
                     losses = self.method(batch.part(slice(start, stop)), clock)
                 share = (stop - start) / len(batch)

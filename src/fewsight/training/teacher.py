@@ -12,7 +12,7 @@ from fewsight.core.devices import on_device_or_cpu
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import MANIFEST
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.tensors import standardise, unstandardise
 from fewsight.encoders.base import Encoder
@@ -20,27 +20,27 @@ from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.hub.parts import pool
 from fewsight.encoders.hub.pretrained import PretrainedEncoder
 from fewsight.encoders.hub.released import NotTrainableError, Released
-from fewsight.encoders.loading import CONTROLS, load_encoder
+from fewsight.encoders.loading import BASELINES, load_encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.methods.distil import DistilConfig, Teacher
 from fewsight.nn.backbone import Encoded
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.whitening import fit_whitening
 from fewsight.training.defaults import nominal_flops
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 
 _TEACHERS_SHARE, _MOST_FOR_TEACHER = 0.3, 0.5
 _USUAL_TOKENS = 200
 
 
 def with_teacher(
-    request: Request,
+    request: UserSettings,
     spec: str | Path,
-    images: ImageSet,
+    images: ImageDataset,
     scaling: PixelScaling,
     bands: Sequence[int] | None,
     device: torch.device,
-) -> tuple[Request, Encoder]:
+) -> tuple[UserSettings, Encoder]:
     """The teacher, and the request with what follows from it. A time budget may shrink its input."""
     config: DistilConfig = request.method_config()
     is_paced = request.auto and request.budget.is_time and config.targets == "cached"
@@ -69,7 +69,7 @@ def _load(
     bands: Sequence[int] | None,
     device: torch.device,
 ) -> Encoder:
-    if spec not in CONTROLS and not (Path(spec).expanduser() / MANIFEST).exists():
+    if spec not in BASELINES and not (Path(spec).expanduser() / MANIFEST).exists():
         try:
             released = Released.open(spec)
         except NotTrainableError:
@@ -78,7 +78,7 @@ def _load(
     return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
 
 
-def teacher_width(teacher: Encoder, images: ImageSet, config: DistilConfig) -> tuple[int, int]:
+def teacher_width(teacher: Encoder, images: ImageDataset, config: DistilConfig) -> tuple[int, int]:
     first = images.subset([0])
     width = teacher.embed(first).shape[1]
     if config.targets == "cached":
@@ -96,7 +96,7 @@ def outside_weights(encoder: Encoder) -> tuple[str, ...]:
     return (encoder.name,) if isinstance(encoder, PretrainedEncoder) else ()
 
 
-def taught_images(images: ImageSet, count: int) -> ImageSet:
+def taught_images(images: ImageDataset, count: int) -> ImageDataset:
     if not 0 < count < len(images):
         return images
     notify(
@@ -105,12 +105,12 @@ def taught_images(images: ImageSet, count: int) -> ImageSet:
         count=len(images) - count,
     )
     is_unlabelled = images.codes(images.classes) < 0
-    return images.subset(np.sort(np.lexsort((images.digests, is_unlabelled))[:count]))
+    return images.subset(np.sort(np.lexsort((images.content_hashes, is_unlabelled))[:count]))
 
 
 def lend(
     teacher: Encoder,
-    images: ImageSet,
+    images: ImageDataset,
     config: DistilConfig,
     student_scaling: PixelScaling,
     is_bf16: bool,

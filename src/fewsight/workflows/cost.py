@@ -25,7 +25,7 @@ from fewsight.nn.build import build_backbone
 from fewsight.training.defaults import DataFacts
 from fewsight.training.measuring import counted_flops, peak_memory
 from fewsight.training.pacing import seconds_per_step
-from fewsight.training.recipe import Recipe, Request
+from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
 from fewsight.training.setup import Training, describe
 
@@ -113,7 +113,7 @@ def cost(
         missing = ", ".join(f"--{name}" for name in given if name not in inputs)
         raise FewsightError(f"The proxy of your own figures also needs {missing}.")
     budget = f"{inputs['epochs']:f}epochs" if "epochs" in inputs else budget
-    request, where = Request.read(method, recipe, budget, batch_size, settings), resolve_device(device)
+    request, where = UserSettings.read(method, recipe, budget, batch_size, settings), resolve_device(device)
     if request.method == "distil" and measure:
         raise FewsightError(
             "The time of distil depends on its teacher. Add --no-measure for the student's FLOPs."
@@ -164,7 +164,7 @@ def proxy_cost(recipe: Recipe, method: Method[Any], samples: int, epochs: float)
 
 
 def _measure(
-    request: Request,
+    request: UserSettings,
     recipe: Recipe,
     bands: int,
     classes: int,

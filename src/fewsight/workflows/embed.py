@@ -18,7 +18,7 @@ from fewsight.data.feature_dataset import write_features
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders.cache import features_in_pieces
 from fewsight.encoders.stamp import stamp_of
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.workflows.fitted_encoder import fitted_encoder
 
 
@@ -56,10 +56,10 @@ def embed(
     if precision not in ("fp32", "bf16"):
         raise unknown_name("precision", precision, ("fp32", "bf16"))
     path = None if out is None else _checked_output(Path(out).expanduser())
-    request, chosen_bands = Request.read(recipe=recipe, overrides=settings), parse_bands(bands)
+    request, chosen_bands = UserSettings.read(recipe=recipe, overrides=settings), parse_bands(bands)
     with (
         collect_notices() as notices,
-        distributed.assembled(resolve_device(device)),
+        distributed.process_group(resolve_device(device)),
         claim_files("embed", None if distributed.rank() else path),
     ):
         images = load_images(data, group=group)
@@ -74,7 +74,7 @@ def embed(
                     kind="bf16 not used",
                 )
         shard = images.subset(np.arange(len(images))[distributed.own_rows(len(images))])
-        shards = distributed.collected(features_in_pieces(loaded, shard) if len(shard) else None)
+        shards = distributed.all_gather_objects(features_in_pieces(loaded, shard) if len(shard) else None)
         embedded = (
             shards[0] if len(shards) == 1 else np.concatenate([part for part in shards if part is not None])
         )

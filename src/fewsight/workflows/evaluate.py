@@ -11,7 +11,7 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
@@ -25,7 +25,7 @@ from fewsight.evaluation.scoring import Scorer, checked_fractions, checked_proto
 from fewsight.evaluation.seen_images import seen_by, seen_not_to_score, was_seen
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import RowT, mean_row, suite_at, task_groups, task_split
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings, untrained_backbone
 
 
@@ -64,7 +64,7 @@ def evaluate(
             )
         if found and group:
             raise FewsightError("A suite has its own splits, which --group cannot change. Leave it out.")
-        request = Request.read(recipe=recipe, overrides=settings)
+        request = UserSettings.read(recipe=recipe, overrides=settings)
         if found:
             request = replace(request, settings={**found.settings, **request.settings})
         protocols = checked_protocols(protocol or (found and found.protocol) or None)
@@ -80,7 +80,7 @@ class _Evaluation:
     specs: list[str]
     protocols: list[str]
     fractions: list[float]
-    request: Request
+    request: UserSettings
     bands: tuple[int, ...] | None
     seed: int
     device: str
@@ -91,7 +91,7 @@ class _Evaluation:
         loaded, loaded_test = load_together(data, test, group=group)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        seen = seen_not_to_score(self.specs if isinstance(loaded, ImageSet) else [], loaded, loaded_test)
+        seen = seen_not_to_score(self.specs if isinstance(loaded, ImageDataset) else [], loaded, loaded_test)
         split = split_data(loaded, None, loaded_test, fraction, self.seed, seen)
         if not len(split.test) and (split.withdrawn or was_seen(loaded, seen).any()):
             raise self._nothing_unseen(split)
@@ -152,7 +152,7 @@ class _Evaluation:
         scorer = Scorer(split.with_bank_limit(config.bank_limit, self.seed), config, self.seed, where)
         encoders: list[Encoder | None] = [None]
         controls: list[Encoder] = []
-        if isinstance(split.pool, ImageSet):
+        if isinstance(split.pool, ImageDataset):
             scaling = PixelScaling.fit(split.pool)
             backbone = (
                 untrained_backbone(self.request, split.pool, scaling, where)
@@ -173,7 +173,7 @@ class _Evaluation:
         trials, differences = [trial for group in scored for trial in group], []
         for index, (each, group) in enumerate(zip(encoders, scored, strict=True)):
             references = [trial for later in scored[index + 1 :] for trial in later]
-            if isinstance(each, NetworkEncoder) and len(each.seen) and isinstance(split.pool, ImageSet):
+            if isinstance(each, NetworkEncoder) and len(each.seen) and isinstance(split.pool, ImageDataset):
                 twin = untrained_encoder(
                     f"{each.name} (untrained)", each.backbone.config, each.scaling, self.seed, where
                 ).whitened(split.pool, each.whitening_power)

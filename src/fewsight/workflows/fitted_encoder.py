@@ -7,19 +7,19 @@ from typing import Any
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.wording import counted, examples
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import untrained_backbone
 
 
 def fitted_encoder(
     encoder: str | Path,
-    images: ImageSet,
-    request: Request,
+    images: ImageDataset,
+    request: UserSettings,
     bands: Sequence[int] | None,
     seed: int,
     device: str,
@@ -34,7 +34,7 @@ def fitted_encoder(
     return loaded, scaling
 
 
-def every_image(data: Any) -> ImageSet:
+def every_image(data: Any) -> ImageDataset:
     """For callers that pair rows with labels of their own, where leaving an image out would shift them."""
     if tuple(getattr(data, "shape", ()))[1:] == (1,):
         data = (data.to_numpy() if hasattr(data, "to_numpy") else data)[:, 0]

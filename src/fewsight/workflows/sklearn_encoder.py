@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from fewsight.core.config import Overrides
 from fewsight.data.bands import parse_bands
 from fewsight.encoders.cache import features_in_pieces
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
 
 
@@ -37,7 +37,7 @@ class SklearnEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.device, self.settings = device, settings
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        request, bands = Request.read(overrides=self.settings), parse_bands(self.bands)
+        request, bands = UserSettings.read(overrides=self.settings), parse_bands(self.bands)
         images = every_image(X)
         self.encoder_ = fitted_encoder(self.encoder, images, request, bands, self.seed, self.device)[0]
         self._n_features_out = self.encoder_.embed(images.subset([0])).shape[1]

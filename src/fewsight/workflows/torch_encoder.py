@@ -15,17 +15,17 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.bands import parse_bands, to_rgb8
 from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.tensors import standardise, unit_images
-from fewsight.encoders.base import CONTROLS
+from fewsight.encoders.base import BASELINES
 from fewsight.encoders.hub.parts import pool
 from fewsight.encoders.hub.pretrained import PretrainedEncoder
 from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.pooling_suffix import Pooling
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
 
 _EIGHT_BIT = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=(1,) * 3, reading=Reading())
@@ -47,7 +47,7 @@ class Preprocess:
         batch = self._batch(every_image([images] if is_one else images))
         return batch[0] if is_one else batch
 
-    def _batch(self, images: ImageSet) -> torch.Tensor:
+    def _batch(self, images: ImageDataset) -> torch.Tensor:
         is_eight_bit = (images.depths == Depth.EIGHT).all() and images.bands in (1, 3)
         if self.scaling == _EIGHT_BIT and not is_eight_bit:
             raise FewsightError(
@@ -84,13 +84,13 @@ class TorchEncoder(nn.Module):
         settings: Overrides = None,
     ) -> None:
         super().__init__()
-        if str(encoder) in CONTROLS and encoder != "random":
+        if str(encoder) in BASELINES and encoder != "random":
             raise FewsightError(
                 f"'{encoder}' is not a network. Use SklearnEncoder or embed for its features."
             )
         if encoder == "random" and data is None:
             raise FewsightError("'random' is sized to the images. Give them: TorchEncoder('random', data).")
-        request, chosen = Request.read(overrides=settings), parse_bands(bands)
+        request, chosen = UserSettings.read(overrides=settings), parse_bands(bands)
         if data is None:
             loaded = load_encoder(encoder, scaling=_EIGHT_BIT, device="cpu", bands=chosen)
         else:

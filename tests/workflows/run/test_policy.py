@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.policy import Offer, Situation
+from fewsight.workflows.run.policy import Offer, Resources
 
 
 def offer(name, parameters, gflop):
@@ -16,14 +16,14 @@ def offer(name, parameters, gflop):
 
 
 OFFERS = [offer("small", 22e6, 12), offer("conv", 11e6, 3.6), offer("base", 86e6, 46)]
-LABELLED = Situation(600, 9000, 9000, 1000, 3000, 10, 3, quick_flops=3e11, exact_flops=1.5e11)
+LABELLED = Resources(600, 9000, 9000, 1000, 3000, 10, 3, quick_flops=3e11, exact_flops=1.5e11)
 POOL = replace(LABELLED, pool=10_000, labelled=100, validation=0)
 TINY = replace(POOL, pool=29, labelled=29, test=8, classes=3)
 
 
-def plan(situation, offers=OFFERS):
-    options = policy.frozen_options(situation, offers)
-    trained = policy.challengers(situation, offers, options[0] if options else None, 0.7 * situation.seconds)
+def plan(resources, offers=OFFERS):
+    options = policy.frozen_options(resources, offers)
+    trained = policy.challengers(resources, offers, options[0] if options else None, 0.7 * resources.seconds)
     return [(option.offer.name, option.size) for option in options], [
         challenger.kind for challenger in trained
     ]
@@ -80,12 +80,12 @@ def test_a_slower_machine_runs_smaller_images():
 def test_any_situation_gets_a_plan_within_its_limits(pool, share, seconds, flops, most, bands, offered):
     labels = int(pool * share)
     held = policy.validation_size(labels)
-    situation = Situation(seconds, pool, labels - held, held, labels // 4, 5, bands, flops, flops, most)
-    options = policy.frozen_options(situation, OFFERS[:offered])
-    challengers = policy.challengers(situation, OFFERS[:offered], options[0] if options else None, seconds)
+    resources = Resources(seconds, pool, labels - held, held, labels // 4, 5, bands, flops, flops, most)
+    options = policy.frozen_options(resources, OFFERS[:offered])
+    challengers = policy.challengers(resources, OFFERS[:offered], options[0] if options else None, seconds)
     assert options or challengers
     for option in options:
-        assert option.offer.parameters <= most and situation.scoring_seconds(option.flops, 0) <= seconds
+        assert option.offer.parameters <= most and resources.scoring_seconds(option.flops, 0) <= seconds
     for kind, source in challengers:
         assert held or kind not in ("fine-tuned", "supervised")
         assert kind == "distilled" or source is None or source.offer.parameters <= most

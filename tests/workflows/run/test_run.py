@@ -11,7 +11,7 @@ from huggingface_hub import errors
 import fewsight
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-from fewsight.evaluation.validation import Standing
+from fewsight.evaluation.validation import HeldOut
 from fewsight.heads.linear import LinearModel
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.training.step import Trainer
@@ -105,8 +105,8 @@ def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_pat
         "not shown to be better"
     ]
     assert kept.method == "frozen" and "frozen encoder is kept" in kept.reason
-    lead = Standing.lead_over
-    monkeypatch.setattr(Standing, "lead_over", lambda *a: lead(*a)._replace(is_shown=True))
+    lead = HeldOut.lead_over
+    monkeypatch.setattr(HeldOut, "lead_over", lambda *a: lead(*a)._replace(is_shown=True))
     beaten = fewsight.run(stripes(450), tmp_path / "beaten", **options)
     assert beaten.method == "supervised"
     assert beaten.differences[0].reference == kept.winner
@@ -232,8 +232,8 @@ def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models
 def test_deep_grey_and_colour_images_mix(
     pool_bands, labelled_bands, is_released, models, tmp_path, monkeypatch
 ):
-    lead = Standing.lead_over
-    monkeypatch.setattr(Standing, "lead_over", lambda *pair: lead(*pair)._replace(is_shown=True))
+    lead = HeldOut.lead_over
+    monkeypatch.setattr(HeldOut, "lead_over", lambda *pair: lead(*pair)._replace(is_shown=True))
     (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
     pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
     source = {"encoder": models[0]} if is_released else {"from_scratch": True, "settings": CONV}

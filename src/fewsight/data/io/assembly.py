@@ -15,7 +15,7 @@ from fewsight.data.conversion import Conversion, Reading
 from fewsight.data.decoding.files import NOT_AN_IMAGE
 from fewsight.data.decoding.gdal_metadata import SIDECAR_SUFFIXES
 from fewsight.data.decoding.transparency import BACKGROUNDS
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.io.store import Shelf
 from fewsight.data.io.survey import Survey, survey
@@ -27,7 +27,7 @@ from fewsight.data.value_ranges import ValueRange, gain_towards, kinds_of
 _LARGEST_SHARE_OF_STRAYS = 0.05
 
 
-def assemble(name: str, listing: Listing) -> ImageSet:
+def assemble(name: str, listing: Listing) -> ImageDataset:
     if not listing.paths:
         raise _no_images(name, listing.skipped)
     found = survey(listing.source)
@@ -61,13 +61,13 @@ def assemble(name: str, listing: Listing) -> ImageSet:
         gains=tuple(values.gain for values in ranges),
     )
     shelf = Shelf(found, kinds, reading, conversion, listing.lease)
-    images = ImageSet(
+    images = ImageDataset(
         name=name,
         paths=paths,
         labels=unify_labels(kept(listing.labels)),
         groups=kept(listing.groups),
         splits=kept(listing.splits),
-        digests=facts["digest"].copy(),
+        content_hashes=facts["digest"].copy(),
         skipped=skipped,
         bands=shelf.bands,
         dtype=shelf.dtype,
@@ -164,7 +164,7 @@ def _no_images(name: str, skipped: Sequence[Skipped]) -> FewsightError:
     )
 
 
-def _notify_of_assumptions(images: ImageSet, codes: np.ndarray, remarks: Sequence[Sequence[str]]) -> None:
+def _notify_of_assumptions(images: ImageDataset, codes: np.ndarray, remarks: Sequence[Sequence[str]]) -> None:
     affected: dict[str, list[str]] = {}
     for index in np.flatnonzero(codes).tolist():
         for note in remarks[codes[index]]:
@@ -177,7 +177,7 @@ def _notify_of_assumptions(images: ImageSet, codes: np.ndarray, remarks: Sequenc
         )
 
 
-def _notify_of_background(images: ImageSet, facts: np.ndarray, background: int | None) -> None:
+def _notify_of_background(images: ImageDataset, facts: np.ndarray, background: int | None) -> None:
     if background is None:
         return
     transparent = list(compress(images.paths, having(facts, Trait.TRANSPARENT)))

@@ -21,10 +21,10 @@ _FOUND = np.dtype([("digest", "u8"), ("key", "u8"), ("is_indistinct", "?")])
 _remembered: dict[frozenset[int], np.ndarray] = {}
 
 
-def copy_keys(shelves: Sequence[Shelf], digests: np.ndarray) -> np.ndarray:
-    """Return, for each of ``digests``, the lowest digest among its copies in all of ``shelves``."""
-    if not len(digests):
-        return digests
+def copy_keys(shelves: Sequence[Shelf], content_hashes: np.ndarray) -> np.ndarray:
+    """Return, for each of ``content_hashes``, the lowest digest among its copies in all of ``shelves``."""
+    if not len(content_hashes):
+        return content_hashes
     found = _found_in(list(dict.fromkeys(shelves)))
     if indistinct := int(found["is_indistinct"].sum()):
         notify(
@@ -33,9 +33,9 @@ def copy_keys(shelves: Sequence[Shelf], digests: np.ndarray) -> np.ndarray:
             kind="images that barely differ were not joined",
             count=indistinct,
         )
-    is_searched = np.isin(digests, found["digest"])
-    keys = digests.copy()
-    keys[is_searched] = found["key"][np.searchsorted(found["digest"], digests[is_searched])]
+    is_searched = np.isin(content_hashes, found["digest"])
+    keys = content_hashes.copy()
+    keys[is_searched] = found["key"][np.searchsorted(found["digest"], content_hashes[is_searched])]
     return keys
 
 
@@ -58,9 +58,9 @@ def _cached_search(shelves: Sequence[Shelf]) -> np.ndarray:
 
     families = search(thumbnails)
     found = np.zeros(len(thumbnails), _FOUND)
-    found["digest"] = thumbnails.digests
+    found["digest"] = thumbnails.content_hashes
     # The digests are sorted, so a family's first is its lowest.
-    found["key"] = thumbnails.digests[np.unique(families.ids, return_index=True)[1][families.ids]]
+    found["key"] = thumbnails.content_hashes[np.unique(families.ids, return_index=True)[1][families.ids]]
     found["is_indistinct"] = families.indistinct
     if path is not None:
         write_entry(path, lambda file: np.save(file, found))
@@ -73,6 +73,6 @@ def _cache_path(shelves: Sequence[Shelf], thumbnails: Thumbnails) -> Path | None
     if len(folders) < len(shelves):
         return None
     identity = hashlib.sha256(ascii((_VERSION, sorted(shelf.conversion_key for shelf in shelves))).encode())
-    identity.update(thumbnails.digests.tobytes())
+    identity.update(thumbnails.content_hashes.tobytes())
     identity.update(ascii(stems(thumbnails.names())).encode())
     return min(folders) / f"copies-{identity.hexdigest()[:24]}.npy"

@@ -20,7 +20,7 @@ class Thumbnails:
         self._shelves = shelves
         rows = [_searchable_rows(shelf) for shelf in shelves]
         facts = np.concatenate([shelf.survey.facts[own] for shelf, own in zip(shelves, rows, strict=True)])
-        self.digests, first = np.unique(facts["digest"], return_index=True)
+        self.content_hashes, first = np.unique(facts["digest"], return_index=True)
         self._shelf_of = np.repeat(np.arange(len(shelves)), [len(own) for own in rows])[first]
         self._row_of = np.concatenate(rows)[first]
         self._stores: dict[tuple[int, int], np.ndarray] = {}
@@ -33,7 +33,7 @@ class Thumbnails:
         self.bands = counts.pop() if len(counts) == 1 else 1
 
     def __len__(self) -> int:
-        return len(self.digests)
+        return len(self.content_hashes)
 
     def names(self) -> list[str]:
         """Return each image's file name, or "" for one that is no file."""

@@ -16,7 +16,7 @@ from fewsight.core.extras import require_extra
 from fewsight.core.files import disk_faults_explained, is_disk_fault
 from fewsight.core.messages import notify, say
 from fewsight.core.seeds import numpy_generator
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.vtab import is_task
@@ -117,7 +117,7 @@ def _move_contents(source: Path, target: Path) -> None:
             _move_contents(entry, place)
 
 
-def load_task(task: SuiteTask, folder: Path) -> ImageSet:
+def load_task(task: SuiteTask, folder: Path) -> ImageDataset:
     """Split into ``train``, ``test`` and perhaps ``val``. Any draw has a fixed seed, the same for all."""
     listing = task.read(folder)
     if task.draws_classes:
@@ -172,14 +172,14 @@ def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
     )
 
 
-def _with_drawn_split(task: SuiteTask, images: ImageSet) -> ImageSet:
+def _with_drawn_split(task: SuiteTask, images: ImageDataset) -> ImageDataset:
     notify(
         f"{task.name} comes without a split, so a seeded {task.test_share:.0%} of each class is the "
         "test set.",
         kind="a test set drawn at random",
     )
     codes, splits = images.codes(images.classes), np.full(len(images), "train", object)
-    order = seeded_order(images.digests, 0, "suite split")
+    order = seeded_order(images.content_hashes, 0, "suite split")
     for code in range(len(images.classes)):
         rows = order[codes[order] == code]
         tested, unused = (round(len(rows) * share) for share in (task.test_share, task.validation_share))

@@ -9,14 +9,14 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import KNOWN_ARRAYS
 from fewsight.data.findings import Findings
 from fewsight.data.names import as_text, unify_labels
 from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.meaning import Column, read_columns
 
-SetT = TypeVar("SetT", bound=Catalogue)
+SetT = TypeVar("SetT", bound=Dataset)
 
 
 def with_columns(
@@ -40,7 +40,7 @@ def with_columns(
     )
 
 
-def further_arrays(path: Path, items: Catalogue) -> list[Column]:
+def further_arrays(path: Path, items: Dataset) -> list[Column]:
     """Give all the columns of an ``.npz`` that has more than the usual arrays, and else none."""
     columns = []
     unused = []

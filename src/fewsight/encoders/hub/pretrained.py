@@ -16,7 +16,7 @@ from fewsight.core.generators import seeded
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import progress
 from fewsight.data.bands import to_rgb8
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.hub.parts import Parts, pool
 from fewsight.encoders.hub.source import explained, find_source
@@ -74,7 +74,7 @@ class PretrainedEncoder:
         """Of the ``pixel_values`` that its preprocessing makes of one square picture."""
         return self.preprocessing.apply([Image.new("RGB", (32, 32))])["pixel_values"].shape
 
-    def embed(self, images: ImageSet) -> np.ndarray:
+    def embed(self, images: ImageDataset) -> np.ndarray:
         if self.pooling == "cls" and isinstance(self.backbone.model, VisionTransformer):
             return self._run(images, lambda pixel_values: self.backbone.model.pooled(pixel_values))
         return self._run(images, lambda **inputs: pool(self.backbone(**inputs), self.pooling))
@@ -88,11 +88,11 @@ class PretrainedEncoder:
         twin.backbone = copy.deepcopy(self.backbone).bfloat16()
         return twin
 
-    def tokens(self, images: ImageSet) -> np.ndarray:
+    def tokens(self, images: ImageDataset) -> np.ndarray:
         """[n, N, D] patch tokens."""
         return self._run(images, lambda **inputs: self.backbone(**inputs).patches)
 
-    def _run(self, images: ImageSet, network: Callable[..., Tensor]) -> np.ndarray:
+    def _run(self, images: ImageDataset, network: Callable[..., Tensor]) -> np.ndarray:
         images = self.scaling.adapt(images)
         size = int(np.clip(_PIXELS_AT_ONCE // images.sizes.prod(axis=1).max(), 1, _BATCH[self.device.type]))
         dtype = next(self.backbone.parameters()).dtype

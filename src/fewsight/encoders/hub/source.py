@@ -12,7 +12,7 @@ from huggingface_hub import errors, hf_hub_download
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.files import is_disk_fault
-from fewsight.encoders.base import CONTROLS
+from fewsight.encoders.base import BASELINES
 
 # By name, because the hub's HTTP library differs between its versions.
 _UNREACHABLE = {
@@ -63,13 +63,13 @@ def _timm_repository(name: str) -> str:
     released = timm.list_pretrained()
     if name in released or (name and timm.is_model_pretrained(name)):
         return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
-    if name in CONTROLS:
+    if name in BASELINES:
         raise FewsightError(f"{name} is a baseline with no weights to train. Name a pretrained model here.")
-    nearest = get_close_matches(name, [*CONTROLS, *released], n=1, cutoff=0.7)
+    nearest = get_close_matches(name, [*BASELINES, *released], n=1, cutoff=0.7)
     raise FewsightError(
         f"Unknown encoder '{name}'. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Name a folder, a "
         f"Hugging Face model such as facebook/dinov2-small, a timm model with released weights, or one of "
-        f"{', '.join(CONTROLS)}."
+        f"{', '.join(BASELINES)}."
     )
 
 

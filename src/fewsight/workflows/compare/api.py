@@ -17,8 +17,8 @@ from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import check_claimable, claim, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
-from fewsight.data.dataset import Catalogue
-from fewsight.data.feature_dataset import FeatureSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.encoders import gaussian
 from fewsight.evaluation.comparison import Comparison, Trial, adjusted_floors, pick_winner
@@ -109,7 +109,7 @@ def compare(
                 results=rows,
                 dataset=items.name,
                 classes=dict(zip(items.classes, np.bincount(task.labels).tolist(), strict=True)),
-                units=len(np.unique(task.units)),
+                units=len(np.unique(task.groups)),
                 scheme=str(comparison.scheme),
                 majority_rate=task.baselines()["accuracy"],
                 permutations=counts,
@@ -133,7 +133,7 @@ def compare(
 def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded], bool]:
     """The candidates, and whether the gaussian control is wanted beside them."""
     data, candidates = loader.data, [spec for spec in specs if spec != "gaussian"]
-    if isinstance(data, FeatureSet):
+    if isinstance(data, FeatureDataset):
         embedded = {data.name: given_features(data.name, data.features, data.encoder)}
         embedded |= {spec: loader.embed(spec) for spec in candidates}
     else:
@@ -146,7 +146,7 @@ def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded]
                 f"{name} gives every image the same features, so its scores say nothing about the images.",
                 kind="an encoder gives every image the same features",
             )
-    return embedded, "gaussian" in specs or not (specs or isinstance(data, FeatureSet))
+    return embedded, "gaussian" in specs or not (specs or isinstance(data, FeatureDataset))
 
 
 def _notify_of_floors(floors: Mapping[str, float], counts: Mapping[str, int]) -> None:
@@ -161,7 +161,7 @@ def _notify_of_floors(floors: Mapping[str, float], counts: Mapping[str, int]) ->
 
 
 def _noise_rows(
-    items: Catalogue, comparison: Comparison, maker: RowMaker, draws: Mapping[str, int]
+    items: Dataset, comparison: Comparison, maker: RowMaker, draws: Mapping[str, int]
 ) -> list[ResultRow]:
     def draw(seed: int) -> np.ndarray:
         return gaussian.GaussianEncoder(seed).embed(items)

@@ -12,12 +12,12 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.core.results import Record, Skipped
 from fewsight.core.wording import counted, examples
-from fewsight.data.feature_dataset import EncoderStamp, FeatureSet, read_features
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders import cache
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.loading import CONTROLS, load_encoder
+from fewsight.encoders.loading import BASELINES, load_encoder
 from fewsight.encoders.pooling_suffix import POOLINGS, split_pooling
 from fewsight.evaluation.cross_validation import Representation
 from fewsight.workflows.compare.result import EncoderFacts
@@ -69,7 +69,7 @@ def encoder_specs(encoder: str | Path | Sequence[str | Path] | None) -> list[str
 
 @dataclass
 class EncoderLoader:
-    data: ImageSet | FeatureSet
+    data: ImageDataset | FeatureDataset
     seed: int
     device: str
     bands: tuple[int, ...] | None
@@ -84,7 +84,7 @@ class EncoderLoader:
 
     @cached_property
     def scaling(self) -> PixelScaling:
-        assert isinstance(self.data, ImageSet)
+        assert isinstance(self.data, ImageDataset)
         return PixelScaling.fit(self.data)
 
     def load(self, spec: str) -> Encoder:
@@ -115,7 +115,7 @@ class EncoderLoader:
     def embed(self, spec: str) -> Embedded:
         if spec.lower().endswith(".npz"):
             return self._from_file(spec)
-        if isinstance(self.data, FeatureSet):
+        if isinstance(self.data, FeatureDataset):
             raise FewsightError(
                 f"{self.data.name} holds features, and the encoder '{spec}' needs images. Leave out "
                 "--encoder, or name the images as DATA."
@@ -161,5 +161,5 @@ def _absolute(spec: str) -> str:
     name = split_pooling(spec)[0]
     folder = Path(name).expanduser()
     return (
-        f"{folder.resolve()}{spec.removeprefix(name)}" if spec not in CONTROLS and folder.exists() else spec
+        f"{folder.resolve()}{spec.removeprefix(name)}" if spec not in BASELINES and folder.exists() else spec
     )

@@ -9,14 +9,14 @@ import numpy as np
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted, examples
-from fewsight.data.dataset import Catalogue
-from fewsight.data.splits import unit_keys
+from fewsight.data.dataset import Dataset
+from fewsight.data.splits import group_keys
 from fewsight.evaluation import label_faults
 from fewsight.evaluation.leaks import is_too_little, notify_of_copies, notify_of_leak, related_to
 from fewsight.evaluation.seen_images import learned_from_labels, seen_by, was_seen
 from fewsight.evaluation.task import Task
 
-CatalogueT = TypeVar("CatalogueT", bound=Catalogue)
+CatalogueT = TypeVar("CatalogueT", bound=Dataset)
 
 
 def labelled_training_part(data: CatalogueT) -> CatalogueT:
@@ -75,7 +75,7 @@ def _in_splits(data: CatalogueT, *splits: str | None) -> CatalogueT:
     return data.subset([row for row, split in enumerate(data.splits) if split in splits])
 
 
-def _apart_from_test(items: CatalogueT, test: Catalogue) -> CatalogueT:
+def _apart_from_test(items: CatalogueT, test: Dataset) -> CatalogueT:
     """Leave out the relatives of the test split, which the stored classifier may yet be scored on."""
     for groups in (True, False):
         kept = items.subset(np.flatnonzero(~related_to([test], items, groups)))
@@ -115,7 +115,7 @@ def _new_to(spec: str, items: CatalogueT, data: CatalogueT) -> CatalogueT:
     return kept
 
 
-def task_for(data: Catalogue, seed: int, order: str | Sequence[str] | None = None) -> Task:
+def task_for(data: Dataset, seed: int, order: str | Sequence[str] | None = None) -> Task:
     classes = data.classes
     if len(classes) < 2:
         raise FewsightError(
@@ -123,7 +123,7 @@ def task_for(data: Catalogue, seed: int, order: str | Sequence[str] | None = Non
             "of at least one other class. If the classes are in a table, call their column 'label'."
         )
     task = Task(
-        data.codes(classes), unit_keys(data), seed, _grades(order, classes), unit_keys(data, data.copies())
+        data.codes(classes), group_keys(data), seed, _grades(order, classes), group_keys(data, data.copies())
     )
     if lone := [f"'{classes[code]}'" for code in np.flatnonzero(np.bincount(task.labels) == 1)]:
         raise FewsightError(

@@ -15,17 +15,17 @@ from fewsight.core.records import store_picture, write_record
 from fewsight.core.results import Difference, write_rows
 from fewsight.data.bands import preview
 from fewsight.data.folds import Fold, Scheme, folds_of, unit_strata
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.splits import seeded_order
 from fewsight.encoders.reference_distances import reference_histograms
 from fewsight.evaluation.comparison import Trial
 from fewsight.evaluation.cross_validation import CrossValidation
 from fewsight.evaluation.task import Task
-from fewsight.heads.calibration import fit_sharpness
+from fewsight.heads.calibration import fit_inverse_temperature
 from fewsight.heads.stored_probe import StoredProbe, scores_as_logits
 from fewsight.predictor.classifier import Classifier
 from fewsight.predictor.ground_size import record_ground
-from fewsight.predictor.novelty import Novelty
+from fewsight.predictor.novelty import OutOfDistribution
 from fewsight.stats.metrics import roc_curve
 from fewsight.stats.score_intervals import Estimate
 from fewsight.workflows.compare import result as record
@@ -47,7 +47,7 @@ def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
     """Stratified folds whose training units are thinned to nested shares, at least one of each class."""
     task = validation.task
     scheme = Scheme.stratified(
-        task.labels, task.units, _FOLDS, 4 if len(task.labels) <= 300 else 1, task.seed
+        task.labels, task.groups, _FOLDS, 4 if len(task.labels) <= 300 else 1, task.seed
     )
     points: dict[int, CurvePoint] = {}
     for share in _SHARES:
@@ -63,7 +63,7 @@ def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
 def _thinned_folds(task: Task, assignment: np.ndarray, share: float, repeat: int) -> list[Fold]:
     folds = []
     for number, (train, test) in enumerate(folds_of(assignment)):
-        keys, ids = np.unique(task.units[train], return_inverse=True)
+        keys, ids = np.unique(task.groups[train], return_inverse=True)
         strata = unit_strata(task.labels[train], ids)
         order = seeded_order(keys, task.seed, "curve", repeat, number)
         by_stratum = (order[strata[order] == stratum] for stratum in np.unique(strata))
@@ -100,7 +100,7 @@ class CompareOutput:
                 recipe=embedded.recipe, caution=caution, features_from=embedded.features_from
             )
             write_record(self.folder / RECIPE_FILE, chosen)
-            detail = self._detail(winner, classifier.sharpness)
+            detail = self._detail(winner, classifier.inverse_temperature)
         write_record(self.folder / record.DETAIL_FILE, detail)
         write_record(self.folder / record.RESULT_FILE, result)
         draw(self.folder)
@@ -131,14 +131,16 @@ class CompareOutput:
         return Classifier(
             self.loader.data.classes,
             StoredProbe.fit(
-                winner.probe, inputs, task.labels, task.units, winner.validation.settings, task.seed
+                winner.probe, inputs, task.labels, task.groups, winner.validation.settings, task.seed
             ),
-            fit_sharpness(scores_as_logits(winner.probe, winner.scores[0, fair]), task.labels[fair]),
-            Novelty.fit(representation.features, task.units, task.seed),
+            fit_inverse_temperature(
+                scores_as_logits(winner.probe, winner.scores[0, fair]), task.labels[fair]
+            ),
+            OutOfDistribution.fit(representation.features, task.groups, task.seed),
             references,
         )
 
-    def _detail(self, winner: Trial, sharpness: float) -> record.CompareDetail:
+    def _detail(self, winner: Trial, inverse_temperature: float) -> record.CompareDetail:
         task, classes = winner.validation.task, self.loader.data.classes
         nulls = [
             record.NullDistribution(
@@ -161,23 +163,23 @@ class CompareOutput:
             value, (low, high) = point.balanced_accuracy.value, point.balanced_accuracy.limits()
             learning.append(record.LearningPoint(images=point.images, value=value, low=low, high=high))
         return record.CompareDetail(
-            nulls=nulls, roc=curves, learning=learning, doubts=self._doubts(winner, sharpness)
+            nulls=nulls, roc=curves, learning=learning, doubts=self._doubts(winner, inverse_temperature)
         )
 
-    def _doubts(self, winner: Trial, sharpness: float) -> list[record.Doubt]:
+    def _doubts(self, winner: Trial, inverse_temperature: float) -> list[record.LikelyLabelError]:
         task, data, classes = winner.validation.task, self.loader.data, self.loader.data.classes
         probabilities = special.softmax(
-            sharpness * scores_as_logits(winner.probe, winner.scores), axis=-1
+            inverse_temperature * scores_as_logits(winner.probe, winner.scores), axis=-1
         ).mean(0)
         own = probabilities[np.arange(len(data)), task.labels]
         doubts = []
         for rank, row in enumerate([r for r in np.argsort(own) if task.scorable[task.labels[r]]][:_DOUBTS]):
             picture = None
-            if isinstance(data, ImageSet):
+            if isinstance(data, ImageDataset):
                 pixels = preview(data.read(row), self.loader.scaling, self.loader.bands)
                 picture = store_picture(self.folder, f"doubt-{rank}", pixels)
             doubts.append(
-                record.Doubt(
+                record.LikelyLabelError(
                     path=data.paths[row],
                     label=classes[task.labels[row]],
                     predicted=classes[probabilities[row].argmax()],

@@ -70,7 +70,7 @@ class LearningPoint(Record):
     high: float
 
 
-class Doubt(Record):
+class LikelyLabelError(Record):
     """An image whose label the chosen probe, which had not seen it, found least likely."""
 
     path: str
@@ -84,4 +84,4 @@ class CompareDetail(Record):
     nulls: list[NullDistribution]
     roc: list[RocCurve]
     learning: list[LearningPoint]
-    doubts: list[Doubt]
+    doubts: list[LikelyLabelError]

@@ -11,7 +11,7 @@ from fewsight.evaluation.comparison import Trial
 from fewsight.evaluation.task import CHANCE_AUC, Task
 from fewsight.stats.means import prediction_interval
 from fewsight.stats.permutation import holm
-from fewsight.stats.score_intervals import Estimate, Gap
+from fewsight.stats.score_intervals import Estimate, PairedDifference
 from fewsight.workflows.compare.result import Choice, Verdict
 
 LEVEL = 0.05
@@ -71,7 +71,10 @@ class RowMaker:
             ranked = sorted((t for t in trials if t.probe == probe), key=lambda t: -t.estimates["auc"].value)
             pairs = list(combinations(ranked, 2))
             for metric in ("auc", "accuracy") if pairs else ():
-                gaps = [Gap(first.estimates[metric], second.estimates[metric]) for first, second in pairs]
+                gaps = [
+                    PairedDifference(first.estimates[metric], second.estimates[metric])
+                    for first, second in pairs
+                ]
                 raw = np.array([gap.p() for gap in gaps])
                 for (first, second), gap, p, adjusted in zip(pairs, gaps, raw, holm(raw), strict=True):
                     row = self._row(first.encoder, probe, metric, (gap.value, *gap.limits())).model_dump()
@@ -94,7 +97,9 @@ class RowMaker:
             and _passes(row.p_adjusted)
         }
         beaten -= {
-            t.encoder for t in trials if Gap(winner.estimates["auc"], t.estimates["auc"]).limits()[0] <= 0
+            t.encoder
+            for t in trials
+            if PairedDifference(winner.estimates["auc"], t.estimates["auc"]).limits()[0] <= 0
         }
         others = [name for name in dict.fromkeys(trial.encoder for trial in trials) if name != winner.encoder]
         return Choice(

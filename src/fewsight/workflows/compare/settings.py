@@ -22,11 +22,11 @@ class CompareSettings(ProbeSettings):
     gaussian_draws: int | None = Field(None, ge=3)
 
     def scheme(self, task: Task) -> Scheme:
-        if self.folds == "leave-one-out" or (self.folds == "auto" and suits_leave_one_out(task.units)):
-            return Scheme.leave_one_out(task.units)
+        if self.folds == "leave-one-out" or (self.folds == "auto" and suits_leave_one_out(task.groups)):
+            return Scheme.leave_one_out(task.groups)
         folds = self.folds if isinstance(self.folds, int) else 5
         return Scheme.stratified(
-            task.labels, task.units, folds, self.repeats or _by_size(len(task.labels), 5, 3, 1), task.seed
+            task.labels, task.groups, folds, self.repeats or _by_size(len(task.labels), 5, 3, 1), task.seed
         )
 
     def permutations(self, images: int, probes: Sequence[str], asked: int | None) -> dict[str, int]:

@@ -21,9 +21,9 @@ from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import random_sample, stratified_sample
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.bands import parse_bands
-from fewsight.data.dataset import Catalogue
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.stats.means import prediction_interval
 from fewsight.workflows.curate.curator import Curator
@@ -76,7 +76,7 @@ def curate(
         name, matrix, curator = None, None, None
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
-        wants_features = isinstance(pool, FeatureSet) or (
+        wants_features = isinstance(pool, FeatureDataset) or (
             out is not None and str(out).lower().endswith(".npz")
         )
         stamp = None
@@ -125,7 +125,7 @@ def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path 
     return [*paths]
 
 
-def _training_pool(items: ImageSet | FeatureSet, largest: int) -> ImageSet | FeatureSet:
+def _training_pool(items: ImageDataset | FeatureDataset, largest: int) -> ImageDataset | FeatureDataset:
     rows = [row for row, split in enumerate(items.splits) if split in (None, "train")]
     if not rows:
         raise FewsightError(
@@ -148,7 +148,7 @@ def _training_pool(items: ImageSet | FeatureSet, largest: int) -> ImageSet | Fea
 
 
 def _draw(
-    pool: Catalogue, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
+    pool: Dataset, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
 ) -> np.ndarray:
     codes = pool.codes(pool.classes)
     if curator is not None:
@@ -164,14 +164,14 @@ def _draw(
     return stratified_sample(codes, size, seed)
 
 
-def _class_counts(pool: Catalogue, rows: Sequence[int] | np.ndarray) -> dict[str, int]:
+def _class_counts(pool: Dataset, rows: Sequence[int] | np.ndarray) -> dict[str, int]:
     return dict(Counter(label for row in rows if (label := pool.labels[row]) is not None))
 
 
 class _Judge:
     """Measures a subset beside random ones of the same size."""
 
-    def __init__(self, pool: Catalogue, matrix: np.ndarray | None, seed: int) -> None:
+    def __init__(self, pool: Dataset, matrix: np.ndarray | None, seed: int) -> None:
         self.pool, self.matrix, self.seed = pool, matrix, seed
         self.codes = pool.codes(pool.classes)
         self.has_direction = np.zeros(len(pool), bool)

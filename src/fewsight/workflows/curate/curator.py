@@ -16,7 +16,7 @@ from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarc
 from fewsight.curation.near_duplicates import earlier_twins
 from fewsight.curation.points import Points
 from fewsight.curation.sampling import balanced_sample, random_sample, worth_labelling
-from fewsight.data.dataset import Catalogue
+from fewsight.data.dataset import Dataset
 from fewsight.data.io.cache import entry_path, write_entry
 
 
@@ -34,11 +34,11 @@ class Curator:
 
     @classmethod
     def of(
-        cls, pool: Catalogue, matrix: np.ndarray, config: CurationConfig, seed: int, device: torch.device
+        cls, pool: Dataset, matrix: np.ndarray, config: CurationConfig, seed: int, device: torch.device
     ) -> "Curator":
         distinct = pool.distinct_rows()
-        order = np.argsort(pool.digests[distinct])
-        point_of = order[pool.digests[distinct][order].searchsorted(pool.digests)]
+        order = np.argsort(pool.content_hashes[distinct])
+        point_of = order[pool.content_hashes[distinct][order].searchsorted(pool.content_hashes)]
         points = Points.centred(matrix, device, distinct)
         hierarchy = _cached_hierarchy(points, config, seed)
         # Of two near-duplicates, the one farther from the centre stays.

@@ -16,10 +16,10 @@ from matplotlib.ticker import MaxNLocator
 from fewsight.core.seeds import numpy_generator
 from fewsight.core.wording import examples
 from fewsight.data.bands import preview
-from fewsight.data.dataset import Catalogue
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.dataset import Dataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.reporting.assets import Strip
+from fewsight.reporting.assets import ImageRow
 from fewsight.reporting.page import ACCENT, MUTED, WIDEST, figure_uri, new_figure, picture_uri, write_page
 from fewsight.reporting.tables import TextTable
 from fewsight.workflows.curate.curator import Curator
@@ -41,14 +41,14 @@ class ClusterSizes(NamedTuple):
 
 def draw_report(
     result: CurateResult,
-    pool: Catalogue,
+    pool: Dataset,
     curator: Curator | None,
     kept: np.ndarray,
     bands: Sequence[int] | None,
     seed: int,
 ) -> None:
     assert result.report is not None
-    if result.method == "to-label" and isinstance(pool, ImageSet):
+    if result.method == "to-label" and isinstance(pool, ImageDataset):
         shown = pool.subset(kept[:MOST_SHOWN])
         pixels = shown.store(_SIDE_TO_LABEL).take(np.arange(len(shown)))
         pictures = preview(pixels, PixelScaling.fit(pool), bands)
@@ -60,7 +60,7 @@ def draw_report(
     if curator is not None:
         top = curator.top_clusters()
         sizes = ClusterSizes(np.bincount(top), np.bincount(top[kept], minlength=top.max() + 1))
-        if isinstance(pool, ImageSet):
+        if isinstance(pool, ImageDataset):
             strips = _strips(pool, curator, top, sizes, bands, seed)
     _draw_subsets(result.report, result, sizes, strips)
 
@@ -73,19 +73,19 @@ def brightened(pictures: np.ndarray) -> np.ndarray:
 
 
 def _strips(
-    pool: ImageSet,
+    pool: ImageDataset,
     curator: Curator,
     top: np.ndarray,
     sizes: ClusterSizes,
     bands: Sequence[int] | None,
     seed: int,
-) -> list[Strip]:
+) -> list[ImageRow]:
     rng, scaling = numpy_generator(seed, "curation report"), PixelScaling.fit(pool)
 
-    def strip(section: str, title: str, rows: np.ndarray) -> Strip:
+    def strip(section: str, title: str, rows: np.ndarray) -> ImageRow:
         shown = pool.subset(rows)
         pictures = preview(shown.store(_SIDE).take(np.arange(len(rows))), scaling, bands)
-        return Strip(section, title, pictures, list(shown.paths))
+        return ImageRow(section, title, pictures, list(shown.paths))
 
     count = len(sizes.pool)
     clusters = np.unique(np.linspace(0, count - 1, min(count, MOST_CLUSTERS_SHOWN)).round())
@@ -163,7 +163,7 @@ def _clusters_figure(sizes: ClusterSizes) -> Figure:
 
 
 def _draw_subsets(
-    path: Path, result: CurateResult, sizes: ClusterSizes | None, strips: Sequence[Strip]
+    path: Path, result: CurateResult, sizes: ClusterSizes | None, strips: Sequence[ImageRow]
 ) -> Path:
     return write_page(
         path,

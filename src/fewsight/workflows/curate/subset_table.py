@@ -10,8 +10,8 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
 from fewsight.data.decoding.picture import Depth, saved_values
-from fewsight.data.feature_dataset import EncoderStamp, FeatureSet, write_features
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, write_features
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.rasters.writing import image_suffix, write_image
 
@@ -28,7 +28,7 @@ def check_subset_path(path: Path, source: str | Path | None) -> None:
 
 def write_subset(
     path: Path,
-    pool: ImageSet | FeatureSet,
+    pool: ImageDataset | FeatureDataset,
     rows: np.ndarray,
     matrix: np.ndarray | None,
     with_empty_labels: bool,
@@ -47,9 +47,9 @@ def write_subset(
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
-def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[str]:
+def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) -> list[str]:
     """Whole paths. Images that have no lasting file of their own are saved beside the table."""
-    if isinstance(pool, FeatureSet):
+    if isinstance(pool, FeatureDataset):
         if pool.root is None:
             notify(
                 f"{pool.name} does not say where its images are, so put {table.name} where its paths start.",
@@ -62,7 +62,7 @@ def _places(table: Path, pool: ImageSet | FeatureSet, rows: np.ndarray) -> list[
     folder, names = table.with_name(f"{table.stem}-images"), []
     for row in rows:
         values = saved_values(pool.read(row), Depth(pool.depths[row]))
-        names.append(f"{folder.name}/{row}-{pool.digests[row]:016x}{image_suffix(values)}")
+        names.append(f"{folder.name}/{row}-{pool.content_hashes[row]:016x}{image_suffix(values)}")
         write_image(table.parent / names[-1], values)
     notify(
         f"The images of {pool.name} are not files of their own, so the subset's are saved in {folder}.",

@@ -15,8 +15,8 @@ from fewsight.core.wording import counted, examples
 from fewsight.data.bands import parse_bands
 from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, check_near_duplicates
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data, load_images
 from fewsight.reporting.tables import TextTable
 
@@ -136,9 +136,12 @@ def _tally(names: Sequence[str | None]) -> dict[str, int]:
 
 
 def _describe(
-    data: ImageSet | FeatureSet, checks: DataChecks, near_duplicates: NearDuplicates, notices: list[str]
+    data: ImageDataset | FeatureDataset,
+    checks: DataChecks,
+    near_duplicates: NearDuplicates,
+    notices: list[str],
 ) -> InspectResult:
-    images = data if isinstance(data, ImageSet) else None
+    images = data if isinstance(data, ImageDataset) else None
     splits = dict(
         sorted(_tally(data.splits).items(), key=lambda item: (item[0] != "train", item[0] != "val"))
     )
@@ -175,8 +178,8 @@ def _sizes(sizes: np.ndarray) -> Sizes:
     return Sizes(smallest=smallest, median=median, largest=largest, distinct=len(np.unique(sizes, axis=0)))
 
 
-def _summary(result: InspectResult, data: ImageSet | FeatureSet) -> str:
-    if isinstance(data, FeatureSet):
+def _summary(result: InspectResult, data: ImageDataset | FeatureDataset) -> str:
+    if isinstance(data, FeatureDataset):
         form = f"{counted(data.features.shape[1], 'feature')} each"
     else:
         form = f"{counted(data.bands, 'band')}, {' and '.join(result.depths)}"
@@ -196,7 +199,7 @@ def _summary(result: InspectResult, data: ImageSet | FeatureSet) -> str:
     if result.groups:
         sentences.append(counted(result.groups, "group"))
     sentences.append(f"{counted(len(result.duplicates), 'set')} of duplicates")
-    if isinstance(data, FeatureSet) and data.stored_copy_keys is None:
+    if isinstance(data, FeatureDataset) and data.stored_copy_keys is None:
         sentences.append("Near-duplicates are not recorded in this file")
     else:
         sentences.append(f"{counted(len(result.near_duplicates), 'set')} of near-duplicates")
@@ -205,7 +208,7 @@ def _summary(result: InspectResult, data: ImageSet | FeatureSet) -> str:
 
 
 def _write_sheets(
-    out: Path, images: ImageSet, result: InspectResult, bands: Sequence[int] | None, seed: int
+    out: Path, images: ImageDataset, result: InspectResult, bands: Sequence[int] | None, seed: int
 ) -> list[Path]:
     from fewsight.workflows.inspect import contact_sheet
 

@@ -13,9 +13,9 @@ from fewsight.core.messages import printable
 from fewsight.core.outputs import write_bytes
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.bands import preview, to_rgb8
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.reporting.assets import Strip
+from fewsight.reporting.assets import ImageRow
 from fewsight.reporting.page import write_page
 from fewsight.reporting.tables import TextTable
 
@@ -29,14 +29,14 @@ _LINES_OF_ONE_CLASS = 6
 @dataclass(frozen=True)
 class Sheet:
     name: str
-    classes: list[Strip]
+    classes: list[ImageRow]
     classes_not_shown: int
-    duplicates: list[Strip]
-    near_duplicates: list[Strip]
+    duplicates: list[ImageRow]
+    near_duplicates: list[ImageRow]
 
 
 def choose_pictures(
-    images: ImageSet,
+    images: ImageDataset,
     duplicates: Sequence[Sequence[str]],
     near_duplicates: Sequence[Sequence[str]],
     bands: Sequence[int] | None,
@@ -63,13 +63,13 @@ def choose_pictures(
     batch = images.subset(shown).store(_SIDE).take(np.arange(len(shown)))
     pictures = dict(zip(shown, (to_rgb8 if bands else preview)(batch, scaling, bands), strict=True))
 
-    def strip(title: str, indices: Sequence[int]) -> Strip:
+    def strip(title: str, indices: Sequence[int]) -> ImageRow:
         rows = sorted(indices)
-        return Strip(
+        return ImageRow(
             "", title, np.stack([pictures[row] for row in rows]), [images.paths[row] for row in rows]
         )
 
-    def strip_of_copies(sign: str, indices: Sequence[int]) -> Strip:
+    def strip_of_copies(sign: str, indices: Sequence[int]) -> ImageRow:
         return strip(sign.join(images.labels[index] or "no label" for index in indices), indices)
 
     return Sheet(
@@ -98,7 +98,10 @@ def write_picture(path: Path, sheet: Sheet) -> Path:
     step = _SIDE + _GAP
     strips = sheet.classes
     if sheet.classes_not_shown:
-        strips = [*strips, Strip("", f"{sheet.classes_not_shown:,} more classes are not shown", np.empty(0))]
+        strips = [
+            *strips,
+            ImageRow("", f"{sheet.classes_not_shown:,} more classes are not shown", np.empty(0)),
+        ]
     heights = [_TITLE_HEIGHT + step * -(-len(strip.pictures) // _COLUMNS) for strip in strips]
     canvas = Image.new("RGB", (_GAP + step * _COLUMNS, sum(heights)), "white")
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)

@@ -14,8 +14,8 @@ from fewsight.core.results import Record, Result, Skipped, write_rows
 from fewsight.core.run_folder import RunFolder, claim_files
 from fewsight.core.wording import counted, examples
 from fewsight.data.conversion import Reading
-from fewsight.data.feature_dataset import EncoderStamp, FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_data
 from fewsight.encoders import cache
 from fewsight.encoders.base import Encoder
@@ -79,7 +79,7 @@ def predict(
         chosen = read_record(source.path / RECIPE_FILE, ChosenEncoder) if source.kind == "compare" else None
         if chosen and chosen.caution:
             notify(chosen.caution, kind="the classifier was not shown to beat luck")
-        if isinstance(items, FeatureSet):
+        if isinstance(items, FeatureDataset):
             _check_encoder_of(items, source.path, chosen)
             features = items.features
         elif chosen:
@@ -118,7 +118,7 @@ def _stored_encoder(folder: Path, device: str) -> Encoder:
     return NetworkEncoder.load(str(folder), resolve_device(device))
 
 
-def _check_encoder_of(items: FeatureSet, folder: Path, chosen: ChosenEncoder | None) -> None:
+def _check_encoder_of(items: FeatureDataset, folder: Path, chosen: ChosenEncoder | None) -> None:
     """Refuse features that another encoder made. On those the classifier is confident and wrong."""
     expected = None if items.encoder is None else _expected_stamp(folder, chosen, items.encoder)
     if items.encoder is None or expected is None:
@@ -158,7 +158,7 @@ def _loaded(recipe: EncoderRecipe, device: str) -> Encoder:
 
 
 def _embed_as_compared(
-    folder: Path, recipe: EncoderRecipe | None, images: ImageSet, device: str
+    folder: Path, recipe: EncoderRecipe | None, images: ImageDataset, device: str
 ) -> np.ndarray:
     if recipe is None:
         raise FewsightError(

@@ -16,8 +16,8 @@ from fewsight.core.messages import notify
 from fewsight.core.records import read_record
 from fewsight.core.wording import counted
 from fewsight.data.decoding.gdal_metadata import BandMetadata
-from fewsight.data.feature_dataset import FeatureSet
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.loading import Data, concatenate
@@ -105,10 +105,10 @@ class Mapper:
             self.out if len(self.tiling.scenes) == 1 else self.out.with_stem(f"{self.out.stem}-{scene.name}")
         )
 
-    def with_border_tiles(self, items: ImageSet | FeatureSet) -> ImageSet | FeatureSet:
+    def with_border_tiles(self, items: ImageDataset | FeatureDataset) -> ImageDataset | FeatureDataset:
         """DATA and the tiles that its table leaves out, without which the maps would have gaps."""
         names = sorted(set(self.tiling.border_tiles) - set(items.paths))
-        if not (names and self.is_whole and isinstance(items, ImageSet)):
+        if not (names and self.is_whole and isinstance(items, ImageDataset)):
             return items
         files = Files(self.folder, names, str(self.folder / SCENES))
         return concatenate([items, assemble(items.name, Listing(files, names))])

@@ -25,7 +25,7 @@ from fewsight.core.run_folder import MANIFEST, check_available, claim, format_of
 from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.splits import label_subset
@@ -39,15 +39,15 @@ from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import parse_method
 from fewsight.training.branching import BRANCHES, Branch, branches_of, start_from_fork
 from fewsight.training.finetuning import better_of, load_init, with_affordable_bank
-from fewsight.training.followers import as_a_team
+from fewsight.training.followers import run_distributed
 from fewsight.training.loop import Milestone
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings
 from fewsight.training.setup import RECIPE, Training, describe
 from fewsight.training.step import Trainer
 from fewsight.training.teacher import with_teacher
 from fewsight.workflows.pretrain import report
-from fewsight.workflows.pretrain.collecting import ExhibitCollector, saliency_kind
+from fewsight.workflows.pretrain.collecting import AssetCollector, saliency_kind
 from fewsight.workflows.pretrain.result import BranchResult, Exposure, TrainingResult
 from fewsight.workflows.pretrain.verdict import label_free_verdict, training_verdict
 
@@ -84,12 +84,14 @@ class TrainingJob:
         # A branch goes on from its trunk's weights, so it keeps the trunk's split.
         is_old = splits_0_1.in_force() if self.fork else format_of(self.out) == 1
         with command_clock(), splits_0_1.applied(is_old):
-            return as_a_team(resolve_device(self.device), self._lead, lambda: self._load(self._request())[0])
+            return run_distributed(
+                resolve_device(self.device), self._lead, lambda: self._load(self._request())[0]
+            )
 
-    def _request(self) -> Request:
+    def _request(self) -> UserSettings:
         named = {} if self.backbone is None else {"backbone.name": self.backbone}
         method = self.method or (None if self.teacher is None or self.recipe or self.fork else "distil")
-        return Request.read(
+        return UserSettings.read(
             method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
         )
 
@@ -104,7 +106,7 @@ class TrainingJob:
             check_available(self.out, "pretrain")
             training, split, fingerprints = self._load(request)
             if self.fork is None:
-                distributed.tell("training")
+                distributed.broadcast_message("training")
             # Resolving refuses what cannot work, before the folder is made.
             limit = training.recipe().probe.bank_limit
             budgets = [self.branch] if isinstance(self.branch, str) else self.branch or []
@@ -137,7 +139,7 @@ class TrainingJob:
         shutil.rmtree(fork, ignore_errors=True)
         return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
 
-    def _load(self, request: Request) -> tuple[Training, Split[ImageSet], dict[str, str | None]]:
+    def _load(self, request: UserSettings) -> tuple[Training, Split[ImageDataset], dict[str, str | None]]:
         device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
         loaded = load_images_together(self.data, self.labelled, self.test, group=self.group)
         roles = ("data", "labelled", "test")
@@ -165,7 +167,7 @@ class TrainingJob:
                     "distil.label_weight needs labels in DATA itself. Add some, or leave it at 0."
                 )
         training = Training.of(request, pool, split.classes, self.seed, device, init, teacher)
-        for images in (split.bank, split.test):
+        for images in (split.train, split.test):
             images.with_bands(training.images.bands)
         given = {"data": data, "labelled": labelled, "test": test, "init": init, "teacher": teacher}
         fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
@@ -174,7 +176,7 @@ class TrainingJob:
     def _train_and_score(
         self,
         training: Training,
-        split: Split[ImageSet],
+        split: Split[ImageDataset],
         protocols: list[str],
         folder: Path,
         elapsed: Callable[[], float],
@@ -183,8 +185,8 @@ class TrainingJob:
         recipe, budget, is_scored = training.recipe(), training.request.budget, bool(len(split.test))
         scorer = Scorer(split, recipe.probe, self.seed, training.device)
         protocols = protocols if is_scored else []
-        gallery, bands = split.bank if is_scored else training.images, parse_bands(self.bands)
-        collector = ExhibitCollector(gallery, split.test, split.classes, training.scaling, bands, self.seed)
+        gallery, bands = split.train if is_scored else training.images, parse_bands(self.bands)
+        collector = AssetCollector(gallery, split.test, split.classes, training.scaling, bands, self.seed)
 
         def assess(encoder: NetworkEncoder) -> list[Trial]:
             collector.add_encoder(encoder)
@@ -216,7 +218,7 @@ class TrainingJob:
             trials = _head_trials(trainer, trained, split.test) + trials
             collector.add_confusion(scorer.truth, trials[0].predicted[0])
             scorer.write_predictions(folder / "predictions.csv", trials + baselines)
-        collector.exhibits.save(folder)
+        collector.assets.save(folder)
         notify_of_overrun(budget, elapsed(), state.seconds)
 
         rows = [scorer.row(trial) for trial in trials + baselines]
@@ -299,7 +301,7 @@ def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> 
         )
 
 
-def _head_trials(trainer: Trainer, trained: NetworkEncoder, test: ImageSet) -> list[Trial]:
+def _head_trials(trainer: Trainer, trained: NetworkEncoder, test: ImageDataset) -> list[Trial]:
     """The score of the layer that a method trained on labels, which reads features before any whitening."""
     if (head := trainer.method.classifier()) is None:
         return []
@@ -307,7 +309,7 @@ def _head_trials(trainer: Trainer, trained: NetworkEncoder, test: ImageSet) -> l
     return [Trial("trained", "head", head(plain).argmax(dim=1).cpu().numpy()[None])]
 
 
-def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split[ImageSet]:
+def _labelled_only(split: Split[ImageDataset], request: UserSettings, seed: int) -> Split[ImageDataset]:
     """For supervised training: both the pool and the probes' bank are the labels that it may use."""
     if len(split.classes) < 2:
         raise FewsightError(
@@ -315,8 +317,8 @@ def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split
             "table or --labelled, or choose a method that needs none, such as dino."
         )
     fraction = request.method_config().label_fraction
-    rows = label_subset(split.bank.codes(split.classes), split.bank.digests, fraction, seed)
-    bank = split.bank.subset(rows)
+    rows = label_subset(split.train.codes(split.classes), split.train.content_hashes, fraction, seed)
+    bank = split.train.subset(rows)
     if len(bank) < len(split.pool):
         notify(
             f"Training and the probes use {len(bank)} labelled images of {len(split.pool)}.",
@@ -324,7 +326,7 @@ def _labelled_only(split: Split[ImageSet], request: Request, seed: int) -> Split
             count=len(split.pool) - len(bank),
         )
     validation = split.validation if fraction == 1 else split.validation.subset([])
-    return replace(split, pool=bank, bank=bank, validation=validation)
+    return replace(split, pool=bank, train=bank, validation=validation)
 
 
 def pretrain(

@@ -17,7 +17,7 @@ from sklearn.manifold import TSNE
 from fewsight.core.seeds import numpy_generator
 from fewsight.core.threads import limited_threads
 from fewsight.data.bands import preview
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.tensors import unstandardise
 from fewsight.encoders.base import Encoder
@@ -26,7 +26,7 @@ from fewsight.heads.knn import nearest
 from fewsight.methods.graph_layers import nearest_tokens
 from fewsight.methods.sgc import Sgc
 from fewsight.nn.backbone import BackboneConfig
-from fewsight.reporting.assets import Exhibits, Strip
+from fewsight.reporting.assets import ImageRow, ReportAssets
 from fewsight.training.step import Trainer
 
 _GRAPH_SIDE = 192
@@ -79,13 +79,13 @@ _SIDE = 96
 _GALLERY, _MAPPED, _QUERIES, _NEIGHBOURS, _SAMPLES, _EDGES_DRAWN = 2000, 400, 4, 4, 6, 2
 
 
-class ExhibitCollector:
+class AssetCollector:
     """Shows the same randomly chosen images for every encoder, so that nothing is picked for its looks."""
 
     def __init__(
         self,
-        training: ImageSet,
-        test: ImageSet,
+        training: ImageDataset,
+        test: ImageDataset,
         classes: list[str],
         scaling: PixelScaling,
         bands: tuple[int, ...] | None,
@@ -95,7 +95,7 @@ class ExhibitCollector:
         self.gallery = training.subset(rng.permutation(len(training))[:_GALLERY])
         self.shown = test.subset(rng.permutation(len(test))[:_MAPPED]) if len(test) else None
         self.classes, self.scaling, self.bands = classes, scaling, bands
-        self.exhibits = Exhibits()
+        self.assets = ReportAssets()
         self.effective_ranks: dict[str, float] = {}
 
     def add_encoder(self, encoder: Encoder) -> None:
@@ -108,8 +108,8 @@ class ExhibitCollector:
             found = self.gallery.subset([row for row in rows if self.shown or row != query][:_NEIGHBOURS])
             pictures = np.concatenate([self._pictures(shown.subset([query])), self._pictures(found)])
             captions = [label or "" for label in (shown.labels[query], *found.labels)]
-            self.exhibits.strips.append(Strip("neighbours", encoder.name, pictures, captions))
-        self.exhibits.arrays |= {
+            self.assets.strips.append(ImageRow("neighbours", encoder.name, pictures, captions))
+        self.assets.arrays |= {
             f"map/{encoder.name}": _layout(features),
             "map/codes": shown.codes(self.classes),
         }
@@ -122,7 +122,7 @@ class ExhibitCollector:
         heated = np.stack(
             [with_heat(picture, values) for picture, values in zip(pictures, maps, strict=True)]
         )
-        self.exhibits.strips += [Strip("saliency", "", pictures), Strip("saliency", "", heated)]
+        self.assets.strips += [ImageRow("saliency", "", pictures), ImageRow("saliency", "", heated)]
 
     @torch.no_grad()
     def add_task(self, trainer: Trainer) -> None:
@@ -136,28 +136,28 @@ class ExhibitCollector:
         def pictures(views: torch.Tensor) -> np.ndarray:
             return self._drawn(unstandardise(views, scaling).permute(0, 2, 3, 1).cpu().numpy(), plain)
 
-        strips = [Strip("views", "Training images", sources)]
+        strips = [ImageRow("views", "Training images", sources)]
         for index, view in enumerate(batch.views[:3]):
             strips.append(
-                Strip("views", f"View {index + 1}" if index < 2 else "A local view", pictures(view))
+                ImageRow("views", f"View {index + 1}" if index < 2 else "A local view", pictures(view))
             )
-        strips += [Strip("task", title, pictures(row)) for title, row in method.illustrate(batch).items()]
+        strips += [ImageRow("task", title, pictures(row)) for title, row in method.illustrate(batch).items()]
         regulariser: Any = getattr(method, "regulariser", None)
         if isinstance(regulariser, Sgc) and regulariser.config.depth:
             tokens, config = method.encoder()(batch.views[0]).tokens, regulariser.config
             edges = nearest_tokens(tokens, min(_EDGES_DRAWN, config.neighbours), config.metric).cpu().numpy()
             drawn = [with_graph(*pair) for pair in zip(pictures(batch.views[0]), edges, strict=True)]
             strips.append(
-                Strip("graph", f"Each patch joined to its {edges.shape[-1]} nearest", np.stack(drawn))
+                ImageRow("graph", f"Each patch joined to its {edges.shape[-1]} nearest", np.stack(drawn))
             )
-        self.exhibits.strips += strips
+        self.assets.strips += strips
 
     def add_confusion(self, truth: np.ndarray, predicted: np.ndarray) -> None:
         counts = np.zeros((len(self.classes),) * 2, dtype=np.int64)
         np.add.at(counts, (truth[truth >= 0], predicted[truth >= 0]), 1)
-        self.exhibits.arrays["confusion"] = counts
+        self.assets.arrays["confusion"] = counts
 
-    def _pictures(self, images: ImageSet) -> np.ndarray:
+    def _pictures(self, images: ImageDataset) -> np.ndarray:
         store = self.scaling.adapt(images).with_bands(self.scaling.bands).store(_SIDE)
         return self._drawn(store.take(np.arange(len(images))), self.scaling)
 

@@ -19,7 +19,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import RESULT
-from fewsight.reporting.assets import Exhibits
+from fewsight.reporting.assets import ReportAssets
 from fewsight.reporting.page import (
     ACCENT,
     MUTED,
@@ -124,10 +124,10 @@ def draw(folder: Path, shareable: bool = False) -> Path:
 
 def draw_training(folder: Path, result: TrainingResult, template: str, shareable: bool, **more: Any) -> Path:
     """Draw a page that is, or extends, the report of ``pretrain``. The template is also given ``more``."""
-    exhibits = Exhibits.load(folder)
+    assets = ReportAssets.load(folder)
     if shareable:
         result = for_sharing(result)
-        exhibits = Exhibits(strips=[], arrays=exhibits.arrays)
+        assets = ReportAssets(strips=[], arrays=assets.arrays)
     metrics, recipe = [], ""
     try:
         if result.steps:
@@ -139,7 +139,7 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         raise FewsightError(
             f"A file of the run in {folder} is missing or damaged ({error}). Restore it."
         ) from error
-    arrays = exhibits.arrays
+    arrays = assets.arrays
     drawn = {
         "scores": [scores_figure(result.results)] if result.results else [],
         "curves": curve_figures(metrics) if metrics else [],
@@ -150,6 +150,6 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         ],
     }
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
-    context = {"result": result, "strips": exhibits.strips, "recipe": recipe, "figures": sources}
+    context = {"result": result, "strips": assets.strips, "recipe": recipe, "figures": sources}
     made_in = Path(read_json(folder / RESULT)["out"])
     return write_report(folder, template, shareable, made_in, **context, **more)

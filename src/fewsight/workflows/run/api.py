@@ -22,10 +22,10 @@ from fewsight.core.run_folder import check_available, claim, format_of
 from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, concatenate, load_images_together
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import hold_out, unit_keys
+from fewsight.data.splits import group_keys, hold_out
 from fewsight.evaluation.leaks import apart_from
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import parse_method
@@ -40,9 +40,9 @@ from fewsight.workflows.run.finalise import Closing, drop_checkpoints
 from fewsight.workflows.run.plan import OLD_SPLIT, Journal, has_old_split, recorded_entries
 from fewsight.workflows.run.pretrained import Shelf
 from fewsight.workflows.run.result import RunResult
-from fewsight.workflows.run.search import Pilot
+from fewsight.workflows.run.search import Search
 from fewsight.workflows.run.trainings import Stable, names_a_method, read_wishes
-from fewsight.workflows.run.validator import Judge
+from fewsight.workflows.run.validator import Validator
 
 _FEWEST_TO_VALIDATE_ON = 100
 # A count is planned as the time that the smallest released model would take to train for it.
@@ -133,7 +133,7 @@ class _Run:
                 shelf.scaling, limit, self.seed, device, shelf.load,
             )  # fmt: skip
             # What cannot work is refused before the folder is made.
-            for images in (split.bank, split.test):
+            for images in (split.train, split.test):
                 images.with_bands(pool.bands)
             check_bands(bands, pool.bands)
             stable.training(policy.Challenger("self-supervised"), wishes.budget)
@@ -153,13 +153,13 @@ class _Run:
                     if splits_0_1.in_force():
                         journal.recall(OLD_SPLIT, lambda: True)
                     # A plan that was begun counted on the test images that have since been withdrawn.
-                    situation = _situation(stable, judge, len(split.test) + split.withdrawn, journal)
-                    situation = replace(situation, has_recipe=self._has_recipe)
+                    resources = _situation(stable, judge, len(split.test) + split.withdrawn, journal)
+                    resources = replace(resources, has_recipe=self._has_recipe)
                     offers = shelf.offers(names, journal)
-                    pilot = Pilot(situation, wishes.budget, offers, judge, stable, journal, folder.path)
+                    search = Search(resources, wishes.budget, offers, judge, stable, journal, folder.path)
                     if "probe.bank_limit" not in wishes.settings:
                         probes = probes.model_copy(update={"bank_limit": bank_limit(wishes.budget)})
-                    result = Closing(pilot, pilot.fly(), split, probes, bands).result(
+                    result = Closing(search, search.fly(), split, probes, bands).result(
                         near_duplicates=near_duplicates, thinned=left_out, **self._commands(folder.path)
                     )
                     notify_of_overrun(wishes.budget, journal.spent(), result.seconds)
@@ -169,8 +169,8 @@ class _Run:
                 return RunResult.load(folder.path)
 
     def _split(
-        self, sets: dict[str, ImageSet], fraction: float
-    ) -> tuple[Split[ImageSet], dict[str, ImageSet]]:
+        self, sets: dict[str, ImageDataset], fraction: float
+    ) -> tuple[Split[ImageDataset], dict[str, ImageDataset]]:
         """Return the split, and the sets as the folder is to know them."""
         as_read_today = list(sets.values())
         if splits_0_1.in_force():
@@ -215,7 +215,7 @@ class _Run:
         }
 
 
-def _refuse_unusable_labels(split: Split[ImageSet], has_labelled: bool) -> None:
+def _refuse_unusable_labels(split: Split[ImageDataset], has_labelled: bool) -> None:
     """Stop a run that was given classes and would end without a classifier."""
     given = sorted({name for images in split.given for name in images.classes})
     if split.classes or splits_0_1.in_force() or (len(given) < 2 and not has_labelled):
@@ -228,27 +228,27 @@ def _refuse_unusable_labels(split: Split[ImageSet], has_labelled: bool) -> None:
     )
 
 
-def _judge_and_pool(split: Split[ImageSet], seed: int) -> tuple[Judge, ImageSet]:
+def _judge_and_pool(split: Split[ImageDataset], seed: int) -> tuple[Validator, ImageDataset]:
     """Labels are set aside for validation only if there are enough; the pool then loses those images."""
-    bank, validation, pool = split.bank, split.validation, split.pool
+    bank, validation, pool = split.train, split.validation, split.pool
     if 0 < len(validation) < _FEWEST_TO_VALIDATE_ON:
         bank, validation = concatenate([bank, validation]), validation.subset([])
     if not len(validation) and (size := policy.validation_size(len(bank))):
-        held = hold_out(bank.codes(split.classes), unit_keys(bank), size / len(bank), seed)
+        held = hold_out(bank.codes(split.classes), group_keys(bank), size / len(bank), seed)
         bank, validation = bank.subset(np.flatnonzero(~held)), bank.subset(np.flatnonzero(held))
         (pool,) = apart_from([pool], validation)
-    return Judge(bank, validation, split.classes, seed), _with_labels_of(bank, pool)
+    return Validator(bank, validation, split.classes, seed), _with_labels_of(bank, pool)
 
 
-def _with_labels_of(bank: ImageSet, pool: ImageSet) -> ImageSet:
+def _with_labels_of(bank: ImageDataset, pool: ImageDataset) -> ImageDataset:
     """The pool, joined by any labelled images that it lacks, and carrying no labels but the bank's."""
-    known = dict(zip(bank.digests.tolist(), bank.labels, strict=True))
-    pool = replace(pool, labels=[known.get(digest) for digest in pool.digests.tolist()])
-    lacking = bank.subset(np.flatnonzero(~np.isin(bank.digests, pool.digests)))
+    known = dict(zip(bank.content_hashes.tolist(), bank.labels, strict=True))
+    pool = replace(pool, labels=[known.get(digest) for digest in pool.content_hashes.tolist()])
+    lacking = bank.subset(np.flatnonzero(~np.isin(bank.content_hashes, pool.content_hashes)))
     return concatenate([pool, lacking.with_bands(pool.bands)]) if len(lacking) else pool
 
 
-def _situation(stable: Stable, judge: Judge, test: int, journal: Journal) -> policy.Situation:
+def _situation(stable: Stable, judge: Validator, test: int, journal: Journal) -> policy.Resources:
     budget, device, exposures = stable.wishes.budget, stable.device, None
     if budget.is_time:
         seconds, (quick, exact) = budget.amount, journal.recall("flops", lambda: measured_flops(device))
@@ -257,6 +257,6 @@ def _situation(stable: Stable, judge: Judge, test: int, journal: Journal) -> pol
         seconds = max(_SHORTEST_NOMINAL_SECONDS, exposures / _NOMINAL_IMAGES_A_SECOND)
         quick = exact = nominal_flops(device, budget) / NOMINAL_SECONDS
     counts = (len(stable.pool), len(judge.labelled), len(judge.validation), test, len(judge.classes))
-    return policy.Situation(
+    return policy.Resources(
         seconds, *counts, stable.pool.bands, quick, exact, stable.max_parameters, exposures
     )

@@ -6,26 +6,28 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 
 _SHARE_WORTH_THINNING = 0.1
 
 
 class Thinned(NamedTuple):
-    pool: ImageSet
+    pool: ImageDataset
     near_duplicates: int
     left_out: int
 
 
-def thinned(pool: ImageSet) -> Thinned:
+def thinned(pool: ImageDataset) -> Thinned:
     """Keep every labelled image, and the largest copy of each picture that has no label."""
     is_labelled = pool.codes(pool.classes) >= 0
     copies = pool.copies()
-    order = np.lexsort((pool.digests, -pool.sizes.prod(axis=1), ~is_labelled))
+    order = np.lexsort((pool.content_hashes, -pool.sizes.prod(axis=1), ~is_labelled))
     originals = order[np.unique(copies[order], return_index=True)[1]]
 
     distinct = pool.distinct_rows()
-    near_duplicates = distinct[pool.digests[distinct] != pool.digests[originals[copies[distinct]]]]
+    near_duplicates = distinct[
+        pool.content_hashes[distinct] != pool.content_hashes[originals[copies[distinct]]]
+    ]
     # The split has already told of the labelled ones.
     unlabelled = near_duplicates[~is_labelled[near_duplicates]]
     if len(unlabelled):

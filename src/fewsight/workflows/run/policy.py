@@ -35,7 +35,7 @@ _FLOPS_TO_FIT = 2000
 
 
 @dataclass(frozen=True)
-class Situation:
+class Resources:
     seconds: float
     pool: int
     """Images to train on, labelled or not."""
@@ -117,106 +117,106 @@ def validation_size(labelled: int) -> int:
     return 0 if labelled <= FEW_LABELS else min(labelled // 4, max(1000, labelled // 20))
 
 
-def frozen_options(situation: Situation, offers: Sequence[Offer]) -> list[Frozen]:
+def frozen_options(resources: Resources, offers: Sequence[Offer]) -> list[Frozen]:
     """Each model at the largest size that could be scored in time; then, as time allows, at half of that."""
-    bank, allowed = min(situation.labelled, _SMALLEST_BANK), situation.frozen_share * situation.seconds
+    bank, allowed = min(resources.labelled, _SMALLEST_BANK), resources.frozen_share * resources.seconds
     largest, halved = [], []
     for offer in offers:
         sizes = [
-            size for size, cost in offer.flops.items() if situation.scoring_seconds(cost, bank) <= allowed
+            size for size, cost in offer.flops.items() if resources.scoring_seconds(cost, bank) <= allowed
         ]
-        if sizes and offer.parameters <= situation.max_parameters:
+        if sizes and offer.parameters <= resources.max_parameters:
             largest.append(Frozen(offer, sizes[0]))
             halved += [Frozen(offer, size) for size in sizes if 2 * size <= sizes[0]][:1]
-    if not situation.labelled:
+    if not resources.labelled:
         # Nothing could tell them apart, and they would miss any band beyond three.
-        return largest[:1] if situation.bands <= 3 else []
+        return largest[:1] if resources.bands <= 3 else []
     options, spent = list[Frozen](), 0.0
     for option in largest[:2] + halved[:2] + largest[2:]:
-        cost = situation.embedding_seconds(option.flops, situation.screened)
-        if not options or spent + cost <= situation.screening_seconds:
+        cost = resources.embedding_seconds(option.flops, resources.screened)
+        if not options or spent + cost <= resources.screening_seconds:
             options.append(option)
             spent += cost
     return options
 
 
-def bank_size(situation: Situation, flops: float, seconds: float) -> int:
+def bank_size(resources: Resources, flops: float, seconds: float) -> int:
     """How many labelled images an encoder can learn from, if scoring it may take ``seconds``."""
-    spare = seconds - situation.scoring_seconds(flops, 0)
-    return min(situation.labelled, max(_SMALLEST_BANK, int(spare / situation.embedding_seconds(flops, 1))))
+    spare = seconds - resources.scoring_seconds(flops, 0)
+    return min(resources.labelled, max(_SMALLEST_BANK, int(spare / resources.embedding_seconds(flops, 1))))
 
 
-def pool_sample(situation: Situation, flops: float) -> int:
+def pool_sample(resources: Resources, flops: float) -> int:
     """How many unlabelled images the classifier also learns from: none unless labels are far fewer."""
-    count = min(situation.pool, _LARGEST_POOL_SAMPLE)
-    count = min(count, int(0.12 * situation.seconds / situation.embedding_seconds(flops, 1)))
-    return count if situation.labelled and count >= max(500, 5 * situation.labelled) else 0
+    count = min(resources.pool, _LARGEST_POOL_SAMPLE)
+    count = min(count, int(0.12 * resources.seconds / resources.embedding_seconds(flops, 1)))
+    return count if resources.labelled and count >= max(500, 5 * resources.labelled) else 0
 
 
-def permutation_test(situation: Situation, candidates: int) -> PermutationTest:
+def permutation_test(resources: Resources, candidates: int) -> PermutationTest:
     """As many shuffles of a few labels as fit in a twentieth of the time; none if too few for a finding."""
-    images = 0 if situation.validation else situation.screened
+    images = 0 if resources.validation else resources.screened
     folds = images if images <= _MOST_TO_LEAVE_ONE_OUT else 5
-    each = candidates * folds * _FLOPS_TO_FIT * images**2 * situation.classes / situation.exact_flops
-    count = next((count for count in (199, 99, 39) if count * each <= 0.05 * situation.seconds), 0)
+    each = candidates * folds * _FLOPS_TO_FIT * images**2 * resources.classes / resources.exact_flops
+    count = next((count for count in (199, 99, 39) if count * each <= 0.05 * resources.seconds), 0)
     return PermutationTest(count, folds == images, count * each)
 
 
 def challengers(
-    situation: Situation, offers: Sequence[Offer], leader: Frozen | None, seconds: float
+    resources: Resources, offers: Sequence[Offer], leader: Frozen | None, seconds: float
 ) -> list[Challenger]:
     """What is worth training in ``seconds``, the most promising first. ``leader`` won the screening."""
-    if leader is not None and (not situation.labelled or seconds < _SHORTEST_TRAINING):
+    if leader is not None and (not resources.labelled or seconds < _SHORTEST_TRAINING):
         return []
-    if situation.has_recipe:
+    if resources.has_recipe:
         return [Challenger("self-supervised")]
     ranked = sorted(offers, key=lambda offer: leader is None or offer.name != leader.offer.name)
-    small_enough = [offer for offer in ranked if offer.parameters <= situation.max_parameters]
+    small_enough = [offer for offer in ranked if offer.parameters <= resources.max_parameters]
     found: list[Challenger] = []
-    if situation.validation:
-        wanted = min(4 * situation.labelled, 12_000)
-        starts = [_trainable(situation, offer, seconds, 4.5, wanted) for offer in small_enough]
+    if resources.validation:
+        wanted = min(4 * resources.labelled, 12_000)
+        starts = [_trainable(resources, offer, seconds, 4.5, wanted) for offer in small_enough]
         found += [Challenger("fine-tuned", start) for start in starts if start][:2]
-    has_few_labels = situation.pool > 2 * (situation.labelled + situation.validation) or not found
-    if leader is None and not situation.labelled and situation.bands > 3:
+    has_few_labels = resources.pool > 2 * (resources.labelled + resources.validation) or not found
+    if leader is None and not resources.labelled and resources.bands > 3:
         return [Challenger("self-supervised")]
-    if ranked and has_few_labels and situation.pool >= (_FEWEST_TO_DISTIL if leader else _FEWEST_TO_ADAPT):
-        found.append(Challenger("distilled", _teacher(situation, ranked, seconds)))
-    if leader and has_few_labels and situation.pool >= _FEWEST_TO_ADAPT:
-        start = _trainable(situation, leader.offer, seconds, 9, min(10 * situation.pool, 10_000))
+    if ranked and has_few_labels and resources.pool >= (_FEWEST_TO_DISTIL if leader else _FEWEST_TO_ADAPT):
+        found.append(Challenger("distilled", _teacher(resources, ranked, seconds)))
+    if leader and has_few_labels and resources.pool >= _FEWEST_TO_ADAPT:
+        start = _trainable(resources, leader.offer, seconds, 9, min(10 * resources.pool, 10_000))
         # Adapting gains too little to make up for much smaller images.
         found += [Challenger("adapted", start)] if start and 2 * start.size >= leader.size else []
     # Released weights know three bands, so with more there is a case for starting afresh.
-    if not (leader or found) or situation.bands > 3:
-        found += [Challenger("supervised")] if situation.validation else []
+    if not (leader or found) or resources.bands > 3:
+        found += [Challenger("supervised")] if resources.validation else []
         found += (
-            [Challenger("self-supervised")] if situation.labelled < 0.5 * situation.pool or not found else []
+            [Challenger("self-supervised")] if resources.labelled < 0.5 * resources.pool or not found else []
         )
-    can_race = situation.labelled and situation.exposures is None
+    can_race = resources.labelled and resources.exposures is None
     return found[: 3 if can_race and TRIAL_SHARE * seconds >= _SHORTEST_TRAINING else 1]
 
 
 def _trainable(
-    situation: Situation, offer: Offer, seconds: float, passes: float, wanted: int
+    resources: Resources, offer: Offer, seconds: float, passes: float, wanted: int
 ) -> Frozen | None:
     """The largest size at which it sees ``wanted`` images, each costing as much as ``passes`` embeddings."""
-    seen = {size: seconds / situation.embedding_seconds(cost, passes) for size, cost in offer.flops.items()}
-    enough = [size for size, count in seen.items() if count >= (situation.exposures or wanted)]
+    seen = {size: seconds / resources.embedding_seconds(cost, passes) for size, cost in offer.flops.items()}
+    enough = [size for size, count in seen.items() if count >= (resources.exposures or wanted)]
     if enough:
         return Frozen(offer, enough[0])
-    return Frozen(offer, min(seen)) if situation.exposures or seen[min(seen)] >= _FEWEST_EXPOSURES else None
+    return Frozen(offer, min(seen)) if resources.exposures or seen[min(seen)] >= _FEWEST_EXPOSURES else None
 
 
-def _teacher(situation: Situation, offers: Sequence[Offer], seconds: float) -> Frozen:
+def _teacher(resources: Resources, offers: Sequence[Offer], seconds: float) -> Frozen:
     """A teacher is of little use at the smallest sizes, so it may leave some images unseen in their place."""
     offer, allowed = offers[0], _TEACHERS_SHARE * seconds
     sizes = [size for size in offer.flops if 3 * size >= max(offer.flops)]
     fitting = [
-        size for size in sizes if situation.embedding_seconds(offer.flops[size], situation.pool) <= allowed
+        size for size in sizes if resources.embedding_seconds(offer.flops[size], resources.pool) <= allowed
     ]
     return Frozen(offer, fitting[0] if fitting else sizes[-1])
 
 
-def taught_images(situation: Situation, teacher: Frozen, seconds: float) -> int:
-    affordable = 1.5 * _TEACHERS_SHARE * seconds / situation.embedding_seconds(teacher.flops, 1)
-    return min(situation.pool, max(_FEWEST_TO_ADAPT, int(affordable)))
+def taught_images(resources: Resources, teacher: Frozen, seconds: float) -> int:
+    affordable = 1.5 * _TEACHERS_SHARE * seconds / resources.embedding_seconds(teacher.flops, 1)
+    return min(resources.pool, max(_FEWEST_TO_ADAPT, int(affordable)))

@@ -13,16 +13,16 @@ from fewsight.heads.linear import LinearModel
 from fewsight.nn.flops import inference_flops
 from fewsight.reporting.tables import percent
 from fewsight.training.defaults import bank_limit
-from fewsight.training.finetuning import continuing
+from fewsight.training.finetuning import finetuning_settings
 from fewsight.training.health import DivergedError
 from fewsight.training.loop import METRICS
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training, describe
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.plan import Journal
-from fewsight.workflows.run.policy import Challenger, Frozen, Offer, Situation
+from fewsight.workflows.run.policy import Challenger, Frozen, Offer, Resources
 from fewsight.workflows.run.trainings import Stable
-from fewsight.workflows.run.validator import Entry, Judge, Trained
+from fewsight.workflows.run.validator import Entry, Trained, Validator
 
 CANDIDATES = "candidates"
 # Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
@@ -31,11 +31,11 @@ _LEAST_SHARE = 0.1
 
 
 @dataclass
-class Pilot:
-    situation: Situation
+class Search:
+    resources: Resources
     budget: Budget
     offers: Sequence[Offer]
-    judge: Judge
+    judge: Validator
     stable: Stable
     journal: Journal
     folder: Path
@@ -52,19 +52,19 @@ class Pilot:
         """The winner."""
         leader = self._screen()
         seconds = self.left("before training") - self._closing_seconds()
-        seconds = seconds if leader else max(seconds, _LEAST_SHARE * self.situation.seconds)
-        challengers = policy.challengers(self.situation, self.offers, leader, seconds)
+        seconds = seconds if leader else max(seconds, _LEAST_SHARE * self.resources.seconds)
+        challengers = policy.challengers(self.resources, self.offers, leader, seconds)
         self.contender = self._race(challengers, seconds)
         if not (self.frozen or self.contender) and any(challenger.source for challenger in challengers):
             notify(
                 "No released model could be used, so the run goes on from scratch.",
                 kind="no pretrained model could be used",
             )
-            self.contender = self._race(policy.challengers(self.situation, [], None, seconds)[:1], seconds)
+            self.contender = self._race(policy.challengers(self.resources, [], None, seconds)[:1], seconds)
         if (winner := self.frozen or self.contender) is None:
             raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
-        if self.frozen and self.contender and self.contender.standing and self.frozen.standing:
-            is_shown = self.contender.standing.lead_over(self.frozen.standing).is_shown
+        if self.frozen and self.contender and self.contender.held_out and self.frozen.held_out:
+            is_shown = self.contender.held_out.lead_over(self.frozen.held_out).is_shown
             winner = self.contender if is_shown else self.frozen
             self.frozen.outcome, self.contender.outcome = "beaten", "not shown to be better"
         winner.outcome = "chosen"
@@ -72,16 +72,16 @@ class Pilot:
 
     def left(self, moment: str) -> float:
         """Of the budget. A count is planned as a nominal time, and never looks at the clock."""
-        seconds = self.situation.seconds
+        seconds = self.resources.seconds
         return self.journal.recall(
             f"left {moment}", lambda: seconds - (self.journal.spent() if self.budget.is_time else 0.0)
         )
 
     def _screen(self) -> Frozen | None:
-        situation, screened, at_first = self.situation, dict[Entry, Frozen](), self.left("before screening")
-        for option in policy.frozen_options(situation, self.offers):
+        resources, screened, at_first = self.resources, dict[Entry, Frozen](), self.left("before screening")
+        for option in policy.frozen_options(resources, self.offers):
             name = f"{option.offer.name} at {option.size} px"
-            if screened and at_first - self.left(f"before {name}") > 1.3 * situation.screening_seconds:
+            if screened and at_first - self.left(f"before {name}") > 1.3 * resources.screening_seconds:
                 notify(
                     f"Screening ran out of time before {name}.",
                     kind="an encoder was not tried for lack of time",
@@ -93,15 +93,15 @@ class Pilot:
                 self.offers = [offer for offer in self.offers if offer.name != option.offer.name]
                 continue
             entry = Entry(name, "frozen", self.stable.load(option), outcome="dropped in screening")
-            if situation.labelled:
-                self.judge.screen(entry, situation.screened)
+            if resources.labelled:
+                self.judge.screen(entry, resources.screened)
             screened[self._enter(entry, started)] = option
         if not screened:
             return None
         self.frozen, started = min(screened, key=lambda entry: entry.error), self.journal.spent()
-        if situation.validation:
-            allowed = situation.frozen_share * situation.seconds
-            self.judge.validate(self.frozen, policy.bank_size(situation, self.frozen.flops, allowed))
+        if resources.validation:
+            allowed = resources.frozen_share * resources.seconds
+            self.judge.validate(self.frozen, policy.bank_size(resources, self.frozen.flops, allowed))
             self._announce(self.frozen, started)
         return screened[self.frozen]
 
@@ -120,14 +120,14 @@ class Pilot:
 
     def _closing_seconds(self) -> float:
         """What the end of the run takes, whichever trained candidate there may be."""
-        situation, frozen = self.situation, self.frozen
+        resources, frozen = self.resources, self.frozen
         seconds = _CLOSING_SECONDS + _CLOSING_SECONDS_AN_IMAGE * (
-            min(situation.labelled, bank_limit(Budget(situation.seconds, "seconds"))) + situation.test
+            min(resources.labelled, bank_limit(Budget(resources.seconds, "seconds"))) + resources.test
         )
-        seconds += policy.permutation_test(situation, len(self.entries) + 1).seconds
+        seconds += policy.permutation_test(resources, len(self.entries) + 1).seconds
         if frozen is not None:
-            seconds += situation.embedding_seconds(frozen.flops, situation.test, is_exact=True)
-            seconds += situation.embedding_seconds(frozen.flops, policy.pool_sample(situation, frozen.flops))
+            seconds += resources.embedding_seconds(frozen.flops, resources.test, is_exact=True)
+            seconds += resources.embedding_seconds(frozen.flops, policy.pool_sample(resources, frozen.flops))
         return seconds
 
     def _race(self, challengers: list[Challenger], seconds: float) -> Entry | None:
@@ -147,32 +147,32 @@ class Pilot:
     ) -> Entry | None:
         kind, source = challenger
         name = f"{challenger.name} (trial)" if is_trial else challenger.name
-        started, situation, key = self.journal.spent(), self.situation, f"failure of {name}"
+        started, resources, key = self.journal.spent(), self.resources, f"failure of {name}"
         self._trainings += 1
         if failure := self.journal.recall(key, lambda: self._failure(source) if source else ""):
             self._leave_out(name, failure)
             return None
         say(f"Next: {name}.")
         budget = Budget(max(1, round(seconds)), "seconds") if self.budget.is_time else self.budget
-        taught = policy.taught_images(situation, source, seconds) if source and self.budget.is_time else 0
+        taught = policy.taught_images(resources, source, seconds) if source and self.budget.is_time else 0
         training = self.stable.training(challenger, budget, taught)
         if trial is not None:
             training = _going_on(training, trial)
         recipe = training.recipe()
         flops = inference_flops(recipe.backbone, training.images.bands)
-        bank = self.frozen.learnt_from if self.frozen else policy.bank_size(situation, flops, 0.05 * seconds)
-        kept_back = self._closing_seconds() + situation.scoring_seconds(flops, bank)
-        kept_back += situation.embedding_seconds(flops, policy.pool_sample(situation, flops))
+        bank = self.frozen.learnt_from if self.frozen else policy.bank_size(resources, flops, 0.05 * seconds)
+        kept_back = self._closing_seconds() + resources.scoring_seconds(flops, bank)
+        kept_back += resources.embedding_seconds(flops, policy.pool_sample(resources, flops))
         if kind not in ("fine-tuned", "adapted"):
             # Its untrained twin is scored too, and both may be whitened.
-            whitened = 2 * min(situation.pool, IMAGES_TO_WHITEN_ON) if recipe.whiten else 0
-            kept_back += situation.scoring_seconds(flops, bank) + situation.embedding_seconds(flops, whitened)
+            whitened = 2 * min(resources.pool, IMAGES_TO_WHITEN_ON) if recipe.whiten else 0
+            kept_back += resources.scoring_seconds(flops, bank) + resources.embedding_seconds(flops, whitened)
 
         def seconds_left() -> float:
             return (
                 policy.TRIAL_SHARE * seconds
                 if is_trial
-                else situation.seconds - self.journal.spent() - kept_back
+                else resources.seconds - self.journal.spent() - kept_back
             )
 
         try:
@@ -183,13 +183,13 @@ class Pilot:
             return None
         entry.trial, entry.outcome = trial, "dropped after its trial"
         # A trial has only to rank the challengers, which a few labels can do.
-        self.judge.validate(entry, bank if situation.validation and not is_trial else situation.screened)
+        self.judge.validate(entry, bank if resources.validation and not is_trial else resources.screened)
         return self._enter(entry, started)
 
     def _trained(self, name: str, kind: str, training: Training, seconds_left: Callable[[], float]) -> Entry:
         folder, key = self.folder / CANDIDATES / f"{self._trainings}-{kind}", f"recipe of {name}"
         if key in self.journal.entries:
-            training = replace(training, request=Request.read(overrides=self.journal.entries[key]))
+            training = replace(training, request=UserSettings.read(overrides=self.journal.entries[key]))
         elif (log := folder / METRICS).exists():
             self.journal.catch_up(_seconds_in(log))
         trainer, recipe, state = training.run(folder, seconds_left)
@@ -210,15 +210,15 @@ class Pilot:
     def _announce(self, entry: Entry, started: float) -> None:
         key = f"seconds of {entry.name} on {entry.scored_on}"
         entry.seconds += self.journal.recall(key, lambda: self.journal.spent() - started)
-        if entry.standing is not None:
-            value, low, high = map(percent, entry.standing.accuracy)
+        if entry.held_out is not None:
+            value, low, high = map(percent, entry.held_out.accuracy)
             say(f"{entry.name}: {value} ({low} to {high}) by {entry.scored_on}.")
 
 
 def _going_on(training: Training, trial: Entry) -> Training:
     """The same training again, from where its trial ended."""
     init = replace(trial.encoder, whitening=None)
-    return replace(training, request=continuing(training.request, init, is_gentle=False), init=init)
+    return replace(training, request=finetuning_settings(training.request, init, is_gentle=False), init=init)
 
 
 def _seconds_in(log: Path) -> float:

@@ -9,13 +9,13 @@ import torch
 
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.methods.registry import METHODS, parse_method
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import parameter_count
-from fewsight.training.recipe import Request
+from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
 from fewsight.training.teacher import teacher_width
 from fewsight.workflows.run.policy import Challenger, Frozen, Kind
@@ -43,7 +43,7 @@ def names_a_method(recipe: str | Path | None, settings: Mapping[str, Any]) -> bo
     return recipe is not None or "method" in settings
 
 
-def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping[str, Any]) -> Request:
+def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping[str, Any]) -> UserSettings:
     """The user's settings, as a request for the method that they name or whose table they use."""
     if "distil.label_weight" in settings:
         raise FewsightError(
@@ -53,17 +53,17 @@ def read_wishes(recipe: str | Path | None, budget: str | None, settings: Mapping
     method = None
     if not names_a_method(recipe, settings):
         method = tables[0] if tables else _METHODS["self-supervised"]
-    return Request.read(method, recipe, budget, None, settings)
+    return UserSettings.read(method, recipe, budget, None, settings)
 
 
 @dataclass(frozen=True)
 class Stable:
     """Makes the training of any challenger."""
 
-    wishes: Request
-    pool: ImageSet
+    wishes: UserSettings
+    pool: ImageDataset
     """Without the validation images."""
-    labelled: ImageSet
+    labelled: ImageDataset
     classes: list[str]
     has_validation: bool
     """Only then may a candidate learn from labels, because only then can it still be judged."""
@@ -91,7 +91,7 @@ class Stable:
         )
         return self._within_limit(training.taught())
 
-    def _request(self, kind: Kind, budget: Budget) -> Request:
+    def _request(self, kind: Kind, budget: Budget) -> UserSettings:
         method, wished = _METHODS[kind], self.wishes.method
         is_label_free = not parse_method(wished)[0].needs_labels and wished != "distil"
         if kind in ("self-supervised", "adapted") and is_label_free:
@@ -100,7 +100,7 @@ class Stable:
         if kind in ("fine-tuned", "adapted"):
             settings = {key: value for key, value in settings.items() if not key.startswith("backbone.")}
         own = _SETTINGS[kind] | {"speed.checkpoint_seconds": 30.0} if self.wishes.auto else {}
-        return Request(method, budget, self.wishes.auto, own | settings)
+        return UserSettings(method, budget, self.wishes.auto, own | settings)
 
     def _wished(self, method: str) -> dict[str, Any]:
         others = {*METHODS, "sgc"} - set(method.split("+"))

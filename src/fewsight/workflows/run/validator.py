@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fewsight.data.image_dataset import ImageSet
-from fewsight.data.splits import label_subset, unit_keys
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.splits import group_keys, label_subset
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.remembering import RememberingEncoder
-from fewsight.evaluation.validation import Standing, cross_validated_probe
+from fewsight.evaluation.validation import HeldOut, cross_validated_probe
 from fewsight.heads.linear import LinearModel, fit_linear
 from fewsight.nn.flops import inference_flops
 from fewsight.training.checkpoint import TrainingState
 from fewsight.training.step import Trainer
-from fewsight.workflows.run.policy import Situation
+from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.result import Candidate
 
 _SLOW_FLOPS = 2e8
@@ -27,7 +27,7 @@ class Trained:
     state: TrainingState
     method: str
     described: str
-    images: ImageSet
+    images: ImageDataset
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class Entry:
     trained: Trained | None = None
     head: LinearModel | None = None
     """Of a candidate that learnt from the labels."""
-    standing: Standing | None = None
+    held_out: HeldOut | None = None
     scored_on: str = ""
     learnt_from: int = 0
     """How many labels its classifier had."""
@@ -52,7 +52,7 @@ class Entry:
         self.flops = inference_flops(self.encoder.backbone.config, self.encoder.backbone.bands)
         self.features = RememberingEncoder(self.name, self.encoder, is_quick=self.flops > _SLOW_FLOPS)
 
-    def plain(self, images: ImageSet) -> np.ndarray:
+    def plain(self, images: ImageDataset) -> np.ndarray:
         """Features with any whitening undone. It blows up weak directions, which few labels would overfit."""
         features = self.features.embed(images)
         if self.encoder.whitening is None:
@@ -75,13 +75,13 @@ class Entry:
 
     @property
     def error(self) -> float:
-        return np.inf if self.standing is None else float(self.standing.errors.mean())
+        return np.inf if self.held_out is None else float(self.held_out.errors.mean())
 
-    def record(self, situation: Situation) -> Candidate:
+    def record(self, resources: Resources) -> Candidate:
         scores = {}
-        if self.standing is not None:
-            truth = self.standing.truth
-            scores = self.standing.accuracy._asdict() | {"baseline": np.bincount(truth).max() / len(truth)}
+        if self.held_out is not None:
+            truth = self.held_out.truth
+            scores = self.held_out.accuracy._asdict() | {"baseline": np.bincount(truth).max() / len(truth)}
         return Candidate(
             name=self.name,
             kind=self.kind,
@@ -89,7 +89,7 @@ class Entry:
             scored_on=self.scored_on,
             parameters=self.encoder.parameter_count,
             size=self.encoder.backbone.config.size,
-            images_per_second=1 / situation.embedding_seconds(self.flops, 1, is_exact=True),
+            images_per_second=1 / resources.embedding_seconds(self.flops, 1, is_exact=True),
             seconds=self.seconds,
             outside_weights=list(self.encoder.outside),
             **scores,
@@ -97,23 +97,25 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Judge:
-    labelled: ImageSet
-    validation: ImageSet
+class Validator:
+    labelled: ImageDataset
+    validation: ImageDataset
     """Empty when the labels are few, and cross-validation takes its place."""
     classes: list[str]
     seed: int
 
-    def sample(self, count: int) -> ImageSet:
+    def sample(self, count: int) -> ImageDataset:
         """About ``count`` labelled images, stratified. A smaller sample lies within a larger one."""
         if count >= len(self.labelled):
             return self.labelled
         codes = self.labelled.codes(self.classes)
-        return self.labelled.subset(label_subset(codes, self.labelled.digests, count / len(codes), self.seed))
+        return self.labelled.subset(
+            label_subset(codes, self.labelled.content_hashes, count / len(codes), self.seed)
+        )
 
     def screen(self, entry: Entry, count: int) -> None:
         sample = self.sample(count)
-        entry.standing, entry.learnt_from = self.cross_validate(entry, sample), len(sample)
+        entry.held_out, entry.learnt_from = self.cross_validate(entry, sample), len(sample)
         entry.scored_on = f"cross-validation on {len(sample)} labels"
 
     def validate(self, entry: Entry, bank: int) -> None:
@@ -122,29 +124,29 @@ class Judge:
                 self.screen(entry, bank)
             return
         sample = self.labelled if entry.head else self.sample(bank)
-        entry.standing, entry.learnt_from = self.on_validation(entry, sample, entry.head), len(sample)
+        entry.held_out, entry.learnt_from = self.on_validation(entry, sample, entry.head), len(sample)
         entry.scored_on = f"{len(self.validation)} validation images"
         if entry.head:
             # A head that had few steps, or few labels in each, may have learnt less than a probe can.
             probe = self.probe(entry, self.sample(bank))
-            if (standing := self.on_validation(entry, sample, probe)).errors.mean() < entry.error:
-                entry.head, entry.standing = probe, standing
+            if (held_out := self.on_validation(entry, sample, probe)).errors.mean() < entry.error:
+                entry.head, entry.held_out = probe, held_out
 
-    def probe(self, entry: Entry, sample: ImageSet) -> LinearModel:
+    def probe(self, entry: Entry, sample: ImageDataset) -> LinearModel:
         features, labels = entry.plain(sample), sample.codes(self.classes)
         return entry.on_features(
-            fit_linear(features, labels, len(self.classes), unit_keys(sample), self.seed)
+            fit_linear(features, labels, len(self.classes), group_keys(sample), self.seed)
         )
 
-    def on_validation(self, entry: Entry, sample: ImageSet, head: LinearModel | None = None) -> Standing:
+    def on_validation(self, entry: Entry, sample: ImageDataset, head: LinearModel | None = None) -> HeldOut:
         model, held = head or self.probe(entry, sample), self.validation
-        return Standing(model.logits(entry.features.embed(held)), held.codes(self.classes), held.units())
+        return HeldOut(model.logits(entry.features.embed(held)), held.codes(self.classes), held.group_ids())
 
-    def cross_validate(self, entry: Entry, sample: ImageSet, share: float = 1.0) -> Standing:
+    def cross_validate(self, entry: Entry, sample: ImageDataset, share: float = 1.0) -> HeldOut:
         features, labels = entry.plain(sample), sample.codes(self.classes)
 
         def thinned(rows: np.ndarray) -> np.ndarray:
-            return rows[label_subset(labels[rows], sample.digests[rows], share, self.seed)]
+            return rows[label_subset(labels[rows], sample.content_hashes[rows], share, self.seed)]
 
-        units = unit_keys(sample)
-        return cross_validated_probe(features, labels, units, len(self.classes), self.seed, thinned)
+        groups = group_keys(sample)
+        return cross_validated_probe(features, labels, groups, len(self.classes), self.seed, thinned)

@@ -18,7 +18,7 @@ from fewsight.core.results import write_rows
 from fewsight.core.run_folder import check_claimable, claim, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands, preview
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders import cache
 from fewsight.evaluation.cross_validation import Representation
@@ -103,7 +103,7 @@ def sensitivity(
         for index, each in enumerate(copies):
             for name, margins in measured.items():
                 names = {"encoder": name, "dataset": originals.name, "protocol": each.name}
-                own, beyond = margin_rows(margins[index], task.units[each.sources], **names)
+                own, beyond = margin_rows(margins[index], task.groups[each.sources], **names)
                 rows += own
                 differences.append(beyond)
                 pairs += _pairs(name, each, margins[index], originals)
@@ -143,7 +143,7 @@ def _known(kind: str, given: str | Sequence[str] | None, known: Sequence[str]) -
     return names
 
 
-def _editable(originals: ImageSet, task: Task, labels: list[str]) -> np.ndarray:
+def _editable(originals: ImageDataset, task: Task, labels: list[str]) -> np.ndarray:
     wanted = (task.scorable & np.isin(originals.classes, labels or originals.classes))[task.labels]
     if not wanted.any():
         raise FewsightError(
@@ -152,7 +152,9 @@ def _editable(originals: ImageSet, task: Task, labels: list[str]) -> np.ndarray:
     return wanted
 
 
-def _edits_of(originals: ImageSet, given: ImageSet, supplied: ImageSet | None) -> ImageSet | None:
+def _edits_of(
+    originals: ImageDataset, given: ImageDataset, supplied: ImageDataset | None
+) -> ImageDataset | None:
     """Return ``supplied`` without the edits of those ``given`` images that were left out of ``originals``."""
     if supplied is None:
         return None
@@ -161,7 +163,7 @@ def _edits_of(originals: ImageSet, given: ImageSet, supplied: ImageSet | None) -
     return supplied.subset([row for row, source in enumerate(sources) if given.paths[source] in kept])
 
 
-def _make_copies(editor: Editor, supplied: ImageSet | None, built_in: list[str]) -> list[EditedCopies]:
+def _make_copies(editor: Editor, supplied: ImageDataset | None, built_in: list[str]) -> list[EditedCopies]:
     copies = [] if supplied is None else [editor.supplied(supplied)]
     if "spots" in built_in:
         copies.append(editor.spots())
@@ -176,7 +178,7 @@ def _make_copies(editor: Editor, supplied: ImageSet | None, built_in: list[str])
 
 
 def _pairs(
-    encoder: str, copies: EditedCopies, margins: Margins, originals: ImageSet
+    encoder: str, copies: EditedCopies, margins: Margins, originals: ImageDataset
 ) -> list[record.PairMargins]:
     return [
         record.PairMargins(

@@ -12,8 +12,8 @@ from fewsight.core.messages import notify
 from fewsight.core.seeds import numpy_generator
 from fewsight.core.wording import counted, examples
 from fewsight.data.bands import preview
-from fewsight.data.folds import Fold, folds_of, stratified_assignment, suits_leave_one_out, units_per_class
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.folds import Fold, folds_of, groups_per_class, stratified_assignment, suits_leave_one_out
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.parallel import map_rows
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
@@ -37,9 +37,9 @@ class EditedCopies:
     name: str
     rows: np.ndarray
     """[k] the original of each copy."""
-    clean: ImageSet
-    edited: ImageSet
-    sham: ImageSet
+    clean: ImageDataset
+    edited: ImageDataset
+    sham: ImageDataset
     folds: list[Fold]
     donors: np.ndarray | None = None
     """[k, 2] the originals that lent their backdrops."""
@@ -52,7 +52,7 @@ class EditedCopies:
 
 @dataclass(frozen=True)
 class Editor:
-    originals: ImageSet
+    originals: ImageDataset
     task: Task
     scaling: PixelScaling
     bands: tuple[int, ...] | None
@@ -60,14 +60,14 @@ class Editor:
     """[n] bool: the originals that may be edited."""
     most: int
 
-    def supplied(self, edited: ImageSet) -> EditedCopies:
+    def supplied(self, edited: ImageDataset) -> EditedCopies:
         sources = pair(self.originals.paths, edited)
         is_wanted = self.wanted[sources]
         if not is_wanted.any():
             raise FewsightError(
                 f"No image in {edited.name} is an edit of a class that can be tested. Add some."
             )
-        is_edited = edited.digests != self.originals.digests[sources]
+        is_edited = edited.content_hashes != self.originals.content_hashes[sources]
         if not (is_wanted & is_edited).any():
             raise FewsightError(
                 f"The images in {edited.name} are identical to their originals. Give the edited copies."
@@ -122,24 +122,24 @@ class Editor:
 
         Both donors come from the object's own fold, or the probe would know their backdrops by heart.
         """
-        labels, units = self.task.labels, self.task.units
+        labels, groups = self.task.labels, self.task.groups
 
         def has_object(row: int) -> bool:
             return self._with_mask(row)[1] is not None
 
         found = np.array(list(map_rows("Finding objects", has_object, range(len(labels)))))
-        folds = int(np.clip(units_per_class(labels, units)[self.task.scorable].min() // 2, 2, _FOLDS))
+        folds = int(np.clip(groups_per_class(labels, groups)[self.task.scorable].min() // 2, 2, _FOLDS))
         # Images without a backdrop are dealt apart, so that each fold gets its share of donors.
-        assignment = stratified_assignment(labels + ~found * self.task.classes, units, folds, self.task.seed)
+        assignment = stratified_assignment(labels + ~found * self.task.classes, groups, folds, self.task.seed)
         donors = {}
         for row in np.flatnonzero(self.wanted & found).tolist():
-            usable = found & (assignment == assignment[row]) & (units != units[row])
+            usable = found & (assignment == assignment[row]) & (groups != groups[row])
             pools = [
                 np.flatnonzero(usable & (labels != labels[row])),
                 np.flatnonzero(usable & (labels == labels[row])),
             ]
             if all(map(len, pools)) and labels[row] in labels[assignment != assignment[row]]:
-                by_content = [pool[np.argsort(self.originals.digests[pool])] for pool in pools]
+                by_content = [pool[np.argsort(self.originals.content_hashes[pool])] for pool in pools]
                 donors[row] = [self._generator("donors", row).choice(pool) for pool in by_content]
         if len(donors) < 2:
             raise NotApplicable(
@@ -167,11 +167,11 @@ class Editor:
         return replace(copies, donors=np.array([donors[row] for row in rows]))
 
     def _folds(self) -> list[Fold]:
-        labels, units = self.task.labels, self.task.units
+        labels, groups = self.task.labels, self.task.groups
         return folds_of(
-            units
-            if suits_leave_one_out(units)
-            else stratified_assignment(labels, units, _FOLDS, self.task.seed)
+            groups
+            if suits_leave_one_out(groups)
+            else stratified_assignment(labels, groups, _FOLDS, self.task.seed)
         )
 
     def _with_mask(self, row: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -179,9 +179,9 @@ class Editor:
         return pixels, object_mask(preview(pixels, self.scaling, self.bands))
 
     def _generator(self, purpose: str, row: int) -> np.random.Generator:
-        return numpy_generator(self.task.seed, purpose, int(self.originals.digests[row]))
+        return numpy_generator(self.task.seed, purpose, int(self.originals.content_hashes[row]))
 
-    def _at_most(self, rows: np.ndarray, images: ImageSet) -> np.ndarray:
+    def _at_most(self, rows: np.ndarray, images: ImageDataset) -> np.ndarray:
         if len(rows) <= self.most:
             return rows
         notify(
@@ -190,7 +190,7 @@ class Editor:
             kind="edits not scored for their number",
             count=len(rows) - self.most,
         )
-        order = seeded_order(images.digests[rows], self.task.seed, "edited rows")
+        order = seeded_order(images.content_hashes[rows], self.task.seed, "edited rows")
         return np.sort(rows[order[: self.most]])
 
     def _copies(
@@ -203,7 +203,7 @@ class Editor:
         return EditedCopies(name, rows, clean, edited, sham, folds)
 
 
-def pair(originals: Sequence[str], edited: ImageSet) -> np.ndarray:
+def pair(originals: Sequence[str], edited: ImageDataset) -> np.ndarray:
     """[k] the original of each edited image: the one with the same path, or else the longest same ending.
 
     Extensions are ignored, as editors often save in another format.

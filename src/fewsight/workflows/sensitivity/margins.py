@@ -53,13 +53,13 @@ def held_out_margins(
 _UNDEFINED = {"value": None, "low": None, "high": None}
 
 
-def margin_rows(margins: Margins, units: np.ndarray, **names: Any) -> tuple[list[ResultRow], Difference]:
+def margin_rows(margins: Margins, groups: np.ndarray, **names: Any) -> tuple[list[ResultRow], Difference]:
     """The edit's rows, each with the sham's value as its baseline, and the edit less the sham.
 
-    ``units`` [k, sources] are those that went into each copy, its own first.
+    ``groups`` [k, sources] are those that went into each copy, its own first.
     """
     drop, sham_drop = margins.clean - margins.edited, margins.clean - margins.sham
-    everything = np.ones(len(units), dtype=bool)
+    everything = np.ones(len(groups), dtype=bool)
 
     def scaled(drops: np.ndarray) -> Callable[[np.ndarray], float]:
         # Logits have no common scale across encoders; the spread of the clean margins gives one.
@@ -68,15 +68,15 @@ def margin_rows(margins: Margins, units: np.ndarray, **names: Any) -> tuple[list
         )
 
     def estimated(statistic: Callable[[np.ndarray], float]) -> tuple[dict[str, Any], float | None]:
-        if found := jackknife_interval(statistic, units):
-            return found[0]._asdict() | {"n": len(units)}, found[1]
+        if found := jackknife_interval(statistic, groups):
+            return found[0]._asdict() | {"n": len(groups)}, found[1]
         value = _defined(statistic(everything))
-        return _UNDEFINED | {"value": value, "n": len(units), "note": "too few images for an interval"}, None
+        return _UNDEFINED | {"value": value, "n": len(groups), "note": "too few images for an interval"}, None
 
     right = margins.clean > 0
     flips: dict[str, Any] = _UNDEFINED | {"note": "no original was classified rightly"}
     if right.any():
-        flips = accuracy_interval(margins.edited[right] <= 0, units[right, 0])._asdict()
+        flips = accuracy_interval(margins.edited[right] <= 0, groups[right, 0])._asdict()
         flips["baseline"] = float((margins.sham[right] <= 0).mean())
     plain = estimated(lambda kept: float(drop[kept].mean()))[0]
     plain["note"] = plain.get("note") or f"standard deviation {drop.std(ddof=1):.3g}"

@@ -17,7 +17,7 @@ from fewsight.stats.means import mean_over_sets
 from fewsight.workflows.study.cells import END, Job, Scoring
 from fewsight.workflows.study.execute.scoring import Scores
 from fewsight.workflows.study.plan.grid import matches, shown
-from fewsight.workflows.study.plan.index import Cell, Roster
+from fewsight.workflows.study.plan.index import Cell, CellIndex
 from fewsight.workflows.study.report.wording import is_percent
 from fewsight.workflows.study.result import COSTS, FigureSpec, Row
 
@@ -25,7 +25,7 @@ from fewsight.workflows.study.result import COSTS, FigureSpec, Row
 class _Scored(NamedTuple):
     row: ResultRow
     correct: np.ndarray | None
-    units: np.ndarray | None
+    groups: np.ndarray | None
 
 
 _ByKey = dict[tuple[Any, ...], _Scored]
@@ -33,8 +33,8 @@ _ByKey = dict[tuple[Any, ...], _Scored]
 
 
 @dataclass
-class Collator:
-    roster: Roster
+class Aggregator:
+    roster: CellIndex
     cells: list[Cell]
     _ks: dict[tuple[str, str], int] = field(default_factory=dict)
     _headlined: set[str] = field(default_factory=set)
@@ -188,8 +188,8 @@ def _gain(ours: _Scored, theirs: _Scored | None) -> Interval | None:
     both = np.isfinite(ours.correct) & np.isfinite(theirs.correct)
     if not both.any():
         return None
-    units = None if ours.units is None else ours.units[both]
-    return paired_difference(ours.correct[both], theirs.correct[both], units, is_tested=False)[0]
+    groups = None if ours.groups is None else ours.groups[both]
+    return paired_difference(ours.correct[both], theirs.correct[both], groups, is_tested=False)[0]
 
 
 def published_rows(figure: FigureSpec) -> Iterator[Row]:

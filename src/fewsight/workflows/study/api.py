@@ -15,15 +15,15 @@ from fewsight.core.records import write_record
 from fewsight.core.run_folder import check_available, claim
 from fewsight.core.wording import counted
 from fewsight.training.cost_model import measured_flops
-from fewsight.training.followers import as_a_team
+from fewsight.training.followers import run_distributed
 from fewsight.workflows.scaling.api import scaling
-from fewsight.workflows.study.aggregation import Collator, published_rows
+from fewsight.workflows.study.aggregation import Aggregator, published_rows
 from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
 from fewsight.workflows.study.plan.estimates import cell_reports, dry_summary
 from fewsight.workflows.study.plan.grid import arms_of
-from fewsight.workflows.study.plan.index import Roster
+from fewsight.workflows.study.plan.index import CellIndex
 from fewsight.workflows.study.plan.jobs import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows, summarise
@@ -80,7 +80,7 @@ def study(
     )
     runner = _Runner(spec, folder, executor, workers, device, where)
     lead = partial(runner.run, dry_run, keep_stale)
-    return as_a_team(where, lead, partial(followed_training, where))
+    return run_distributed(where, lead, partial(followed_training, where))
 
 
 class _Runner:
@@ -102,7 +102,7 @@ class _Runner:
         with collect_notices() as notices:
             arms = [arm for experiment in self.spec.experiments for arm in arms_of(experiment)]
             _check_figures(self.spec)
-            roster = Roster.of(Planner(self.sources, self.where, arms), self.folder, keeps_stale)
+            roster = CellIndex.of(Planner(self.sources, self.where, arms), self.folder, keeps_stale)
             if is_dry:
                 speed = measured_flops(resolve_device(self.device))[0] if self.executor == "local" else None
                 cells = cell_reports(roster, self.where, speed)
@@ -122,7 +122,7 @@ class _Runner:
                 roster.notify_of_choices()
                 return self._collect(roster, ran, notices)
 
-    def _collect(self, roster: Roster, ran: int, notices: list[str]) -> StudyResult:
+    def _collect(self, roster: CellIndex, ran: int, notices: list[str]) -> StudyResult:
         assert self.folder is not None
         spec, cells = self.spec, cell_reports(roster, self.where)
         for cell in (cell for cell in cells if cell.status in ("failed", "waiting")):
@@ -131,7 +131,7 @@ class _Runner:
                 kind="cell failed",
             )
         rows = [
-            *Collator(roster, roster.cells()).rows(),
+            *Aggregator(roster, roster.cells()).rows(),
             *(row for figure in spec.figures for row in published_rows(figure)),
         ]
         axes = list(dict.fromkeys(axis for experiment in spec.experiments for axis in experiment.axes))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.data import splits_0_1
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images_together
 from fewsight.data.suites.finding import how_to_get, task_folder
 from fewsight.data.suites.published import SUITES, Suite, SuiteTask
@@ -39,7 +39,7 @@ def noting_missing(missing: list[str]) -> Iterator[None]:
 class Sources:
     home: Path | None
     data_root: Path | None
-    _splits: dict[tuple[object, ...], Split[ImageSet]] = field(default_factory=dict)
+    _splits: dict[tuple[object, ...], Split[ImageDataset]] = field(default_factory=dict)
     _made: dict[str, Path] = field(default_factory=dict)
 
     def path(self, name: str) -> Path:
@@ -73,7 +73,7 @@ class Sources:
     def _root(self) -> Path:
         return self.data_root or self.home or Path.cwd()
 
-    def split(self, data: str, test: str = "") -> Split[ImageSet]:
+    def split(self, data: str, test: str = "") -> Split[ImageDataset]:
         """``data`` is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves what is held out."""
         if (task := named_task(data)) is not None:
             if test:
@@ -88,7 +88,7 @@ class Sources:
             self._splits[key] = replace(split, test=replace(split.test, name=name))
         return self._splits[key]
 
-    def training_split(self, options: CellOptions, evaluations: Sequence[Evaluation]) -> Split[ImageSet]:
+    def training_split(self, options: CellOptions, evaluations: Sequence[Evaluation]) -> Split[ImageDataset]:
         """Return a cell's own split, less the training images that any of its evaluations is scored on."""
         split = self.split(options.data, options.test)
         # The cells of release 0.1.0 are trained already, so their test sets give way instead.
@@ -100,23 +100,23 @@ class Sources:
                     split = self._apart(split, scored.test)
         return split
 
-    def _apart(self, split: Split[ImageSet], test: ImageSet) -> Split[ImageSet]:
+    def _apart(self, split: Split[ImageDataset], test: ImageDataset) -> Split[ImageDataset]:
         if test is split.test:
             return split
         # Both are kept in _splits, so that their ids stay their own.
         if (key := (id(split), id(test))) not in self._splits:
-            whole = [split.pool, split.bank]
+            whole = [split.pool, split.train]
             pool, bank = apart_from(whole, test)
-            if not len(pool) or is_too_little(bank, split.bank):
+            if not len(pool) or is_too_little(bank, split.train):
                 # Unrelated data sets often number their groups alike.
                 pool, bank = apart_from(whole, test, groups=False)
             if not len(pool):
                 raise nothing_to_train_on(test)
             notify_of_leak(whole, [pool, bank], test)
-            self._splits[key] = replace(split, pool=pool, bank=bank)
+            self._splits[key] = replace(split, pool=pool, train=bank)
         return self._splits[key]
 
-    def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageSet]:
+    def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageDataset]:
         if task_folder(task, root) is None:
             raise MissingData(how_to_get(task, root))
         if (key := (task.name, task.folders, root, splits_0_1.in_force())) not in self._splits:
@@ -134,7 +134,7 @@ class Sources:
             )
         return found, root
 
-    def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageSet]]:
+    def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageDataset]]:
         if (found := self.suite(evaluation)) is None:
             if evaluation.data:
                 return [self.split(evaluation.data, evaluation.test)]

@@ -20,7 +20,7 @@ from fewsight.workflows.study.execute.local import run_in_workers
 from fewsight.workflows.study.execute.slurm import run_on_slurm
 from fewsight.workflows.study.execute.training import shared_features, training_split
 from fewsight.workflows.study.execute.worker import run_cell, run_cell_elsewhere
-from fewsight.workflows.study.plan.index import Cell, Roster
+from fewsight.workflows.study.plan.index import Cell, CellIndex
 from fewsight.workflows.study.sources import Sources
 from fewsight.workflows.study.spec import Study
 
@@ -39,7 +39,7 @@ class Dispatcher:
     where: torch.device
     sources: Sources
 
-    def run_cells(self, roster: Roster) -> int:
+    def run_cells(self, roster: CellIndex) -> int:
         """Run all that are due, in rounds, as tuning frees further ones. Returns how many were tried."""
         tried: set[str] = set()
         if stale := [cell for cell in roster.cells() if roster.status(cell)[0] == "stale"]:
@@ -128,7 +128,7 @@ class Dispatcher:
 
 
 class _Announcer:
-    def __init__(self, roster: Roster, jobs: dict[str, Job], names: dict[str, str]) -> None:
+    def __init__(self, roster: CellIndex, jobs: dict[str, Job], names: dict[str, str]) -> None:
         self.roster, self.jobs, self.names, self.count = roster, jobs, names, 0
 
     def __call__(self, key: str, death: str) -> None:

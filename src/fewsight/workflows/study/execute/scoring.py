@@ -17,7 +17,7 @@ from fewsight.core.records import write_record
 from fewsight.core.results import Record, ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder
@@ -54,7 +54,7 @@ class Scores(Record):
 class _Found(NamedTuple):
     score: Score
     correct: np.ndarray
-    units: np.ndarray
+    groups: np.ndarray
 
 
 def score_point(
@@ -86,9 +86,9 @@ def score_point(
             # Arms may have seen different test images, and are paired on those that both were scored on.
             correct = np.full(len(split.test), np.nan, dtype=np.float32)
             correct[is_scored] = each.correct
-            found.append(_Found(each.score, correct, split.test.units()))
+            found.append(_Found(each.score, correct, split.test.group_ids()))
     arrays: dict[str, Any] = {f"correct {index}": each.correct for index, each in enumerate(found)}
-    arrays |= {f"units {each.score.row.dataset}": each.units for each in found}
+    arrays |= {f"units {each.score.row.dataset}": each.groups for each in found}
     with output_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, **arrays)
     scores = Scores(scores=[each.score for each in found], facts=facts)
@@ -101,7 +101,7 @@ def score_point(
 def _scored(scorer: Scorer, encoder: Encoder, scoring: Scoring, folder: Path, job: Job) -> Iterator[_Found]:
     def found(trial: Trial, **extra: Any) -> _Found:
         correct = (trial.predicted == scorer.truth).mean(axis=0).astype(np.float32)
-        return _Found(Score(row=scorer.row(trial), **extra), correct, scorer.test_units)
+        return _Found(Score(row=scorer.row(trial), **extra), correct, scorer.test_groups)
 
     tasks = {}
     for place, protocol in enumerate(scoring.evaluation.protocol):
@@ -125,7 +125,9 @@ def _scored(scorer: Scorer, encoder: Encoder, scoring: Scoring, folder: Path, jo
                 yield found(scorer.trial(encoder, protocol, task, fraction), k=k, validation=validation)
 
 
-def _by_head(encoder: NetworkEncoder, folder: Path, split: Split[ImageSet], images: ImageSet) -> np.ndarray:
+def _by_head(
+    encoder: NetworkEncoder, folder: Path, split: Split[ImageDataset], images: ImageDataset
+) -> np.ndarray:
     weights, described = read_tensors(
         folder / HEAD, "Only a method that learns from labels has a head to score."
     )
@@ -138,7 +140,7 @@ def _by_head(encoder: NetworkEncoder, folder: Path, split: Split[ImageSet], imag
     ).argmax(axis=1)
 
 
-def _head_on_validation(encoder: NetworkEncoder, folder: Path, split: Split[ImageSet]) -> float:
+def _head_on_validation(encoder: NetworkEncoder, folder: Path, split: Split[ImageDataset]) -> float:
     held = validation_images(split)
     return float((_by_head(encoder, folder, split, held) == held.codes(split.classes)).mean())
 

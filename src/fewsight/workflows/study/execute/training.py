@@ -26,10 +26,10 @@ from fewsight.curation.sampling import stratified_sample
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import writing_cache
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import even_subset, hold_out, label_subset, seeded_order, unit_keys
+from fewsight.data.splits import even_subset, group_keys, hold_out, label_subset, seeded_order
 from fewsight.evaluation.splitting import Split
 from fewsight.methods.registry import parse_method
 from fewsight.nn.weights import write_tensors
@@ -37,7 +37,7 @@ from fewsight.training.branching import BRANCHES, branches_of, start_from_fork
 from fewsight.training.checkpoint import CHECKPOINT, TrainingState
 from fewsight.training.finetuning import load_init
 from fewsight.training.loop import Milestone
-from fewsight.training.recipe import Recipe, Request
+from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.setup import Training
 from fewsight.training.step import Trainer
 from fewsight.training.teacher import with_teacher
@@ -51,8 +51,8 @@ from fewsight.workflows.study.spec import CellOptions
 FACTS, HEAD = "facts.json", "head.safetensors"
 
 
-def request_of(settings: dict[str, Any]) -> Request:
-    return Request.read(
+def request_of(settings: dict[str, Any]) -> UserSettings:
+    return UserSettings.read(
         overrides={key: value for key, value in settings.items() if not key.startswith("curation.")}
     )
 
@@ -69,34 +69,34 @@ def curation_of(options: CellOptions, settings: dict[str, Any], sources: Sources
     return build_config(CurationConfig, recipe, own)
 
 
-def usable_pool(split: Split[ImageSet], request: Request, holds_out: bool) -> ImageSet:
+def usable_pool(split: Split[ImageDataset], request: UserSettings, holds_out: bool) -> ImageDataset:
     """For a method that learns from labels: the labelled images, less any that a choice is to be made on."""
     if not parse_method(request.method)[0].needs_labels:
         return split.pool
-    bank = split.bank
+    bank = split.train
     if len(split.classes) < 2:
         raise FewsightError(
             f"{request.method} needs labels of two or more classes, and {split.pool.name} lacks them."
         )
     return (
-        bank.subset(np.flatnonzero(~np.isin(bank.digests, validation_images(split).digests)))
+        bank.subset(np.flatnonzero(~np.isin(bank.content_hashes, validation_images(split).content_hashes)))
         if holds_out
         else bank
     )
 
 
-def validation_images(split: Split[ImageSet]) -> ImageSet:
+def validation_images(split: Split[ImageDataset]) -> ImageDataset:
     """Those that a study's probes are validated on."""
     if len(split.validation):
         return split.validation
-    bank = split.bank
+    bank = split.train
     held = split.tuning_rows()
     if not held.any():
-        held = hold_out(bank.codes(split.classes), unit_keys(bank), 0.2, 0)
+        held = hold_out(bank.codes(split.classes), group_keys(bank), 0.2, 0)
     return bank.subset(np.flatnonzero(held))
 
 
-def baseline_rows(pool: ImageSet, options: CellOptions, request: Request, seed: int) -> np.ndarray:
+def baseline_rows(pool: ImageDataset, options: CellOptions, request: UserSettings, seed: int) -> np.ndarray:
     """The subset, by any selection that needs no features."""
     if options.subset > len(pool):
         raise FewsightError(
@@ -104,17 +104,19 @@ def baseline_rows(pool: ImageSet, options: CellOptions, request: Request, seed: 
         )
     size, codes = options.subset or len(pool), pool.codes(pool.classes)
     if options.selection != "stratified":
-        rows = np.sort(seeded_order(pool.digests, seed, "random sample")[:size])
+        rows = np.sort(seeded_order(pool.content_hashes, seed, "random sample")[:size])
     elif splits_0_1.in_force():
         rows = stratified_sample(codes, size, seed)
     else:
-        rows = even_subset(codes, pool.digests, size, seed)
+        rows = even_subset(codes, pool.content_hashes, size, seed)
     fraction = getattr(request.method_config(), "label_fraction", 1)
-    return rows if fraction == 1 else rows[label_subset(codes[rows], pool.digests[rows], fraction, seed)]
+    return (
+        rows if fraction == 1 else rows[label_subset(codes[rows], pool.content_hashes[rows], fraction, seed)]
+    )
 
 
 def shared_features(
-    pool: ImageSet, encoder: str, options: CellOptions, sources: Sources, device: torch.device
+    pool: ImageDataset, encoder: str, options: CellOptions, sources: Sources, device: torch.device
 ) -> np.ndarray:
     """Of the whole pool. The first cell to need them computes them, and the others wait."""
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
@@ -130,10 +132,10 @@ def shared_features(
 
 
 def training_on(
-    images: ImageSet,
+    images: ImageDataset,
     classes: list[str],
     options: CellOptions,
-    request: Request,
+    request: UserSettings,
     seed: int,
     sources: Sources,
     device: torch.device,
@@ -147,7 +149,7 @@ def training_on(
     return Training.of(request, images, classes, seed, device, init, teacher)
 
 
-def training_split(job: Job, sources: Sources) -> Split[ImageSet]:
+def training_split(job: Job, sources: Sources) -> Split[ImageDataset]:
     return sources.training_split(job.options, [scoring.evaluation for scoring in job.scorings])
 
 
@@ -213,7 +215,7 @@ def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -
     training_split(job, sources)
     with collect_notices() as doubts:
         training, score = training_for(job, sources, device)
-    distributed.tell("training", cell.path)
+    distributed.broadcast_message("training", cell.path)
     recipe, folder = training.recipe(), cell.path / "training"
     keep = partial(_keep, training, recipe, score, doubts)
     branches = branches_of(recipe, len(training.images), job.options.branches)
@@ -228,7 +230,7 @@ def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -
     for branch in branches:
         if not ((point := cell.point(branch_point(branch.budget))) / FACTS).exists():
             start_from_fork(branch.fork_folder(folder), own := folder / BRANCHES / branch.budget)
-            request = Request.read(overrides=branch.recipe.model_dump(exclude_none=True))
+            request = UserSettings.read(overrides=branch.recipe.model_dump(exclude_none=True))
             trainer, _, state = replace(training, request=request).run(own, lambda: 0)
             keep(point, trainer, state)
         shutil.rmtree(branch.fork_folder(folder), ignore_errors=True)

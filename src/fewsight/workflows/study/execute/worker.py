@@ -18,7 +18,7 @@ from fewsight.core.messages import collect_notices
 from fewsight.core.plugins import load_plugins, plugin_files
 from fewsight.core.run_folder import format_of
 from fewsight.data import splits_0_1
-from fewsight.training.followers import as_a_team
+from fewsight.training.followers import run_distributed
 from fewsight.training.recipe import plugin_versions
 from fewsight.training.setup import Training
 from fewsight.workflows.study.cells import CellFolder, Job
@@ -43,7 +43,7 @@ def run_cell(study: Path, device: str, key: str, sources: Sources | None = None)
     """A failure is written to the cell's folder, and stops nothing else."""
     cell, where = CellFolder.of(study, key), resolve_device(device)
     with splits_0_1.applied(format_of(study) == 1):
-        as_a_team(where, partial(_lead, cell, where, sources), partial(followed_training, where))
+        run_distributed(where, partial(_lead, cell, where, sources), partial(followed_training, where))
 
 
 def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fewsight.core.wording import counted
-from fewsight.workflows.study.plan.index import Cell, Roster
+from fewsight.workflows.study.plan.index import Cell, CellIndex
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.result import (
     CellReport,
@@ -15,7 +15,7 @@ from fewsight.workflows.study.result import (
 _TRAINING_EFFICIENCY, _SECONDS_FOR_AN_IMAGE = 0.6, {"cpu": 4e-4, "mps": 1e-4, "cuda": 2e-5}
 
 
-def cell_reports(roster: Roster, where: torch.device, speed: float | None = None) -> list[CellReport]:
+def cell_reports(roster: CellIndex, where: torch.device, speed: float | None = None) -> list[CellReport]:
     """With ``speed``, the FLOPs that this machine does in a second, each cell gets a time too."""
 
     def report(cell: Cell) -> CellReport:
@@ -44,7 +44,7 @@ def cell_reports(roster: Roster, where: torch.device, speed: float | None = None
     return list(map(report, roster.cells()))
 
 
-def dry_summary(cells: Sequence[CellReport], roster: Roster) -> str:
+def dry_summary(cells: Sequence[CellReport], roster: CellIndex) -> str:
     # A cell that several experiments share is trained once.
     distinct = {
         (cell.job.key, cell.job.options.data if cell.plan.missing else ""): report

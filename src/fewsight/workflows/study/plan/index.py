@@ -51,7 +51,7 @@ class Cell:
 
 
 @dataclass
-class Roster:
+class CellIndex:
     plans: list[tuple[Arm, list[tuple[dict[str, Any], Plan]]]]
     folder: Path | None
     keeps_stale: bool
@@ -59,7 +59,7 @@ class Roster:
     """The job that each cell's name last finished as."""
 
     @classmethod
-    def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "Roster":
+    def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "CellIndex":
         plans, problems = [], dict[str, list[str]]()
         # New cells of an old study take its split too, or they could not be paired with its cells.
         is_old = folder is not None and format_of(folder) == 1

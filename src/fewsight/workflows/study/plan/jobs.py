@@ -10,7 +10,7 @@ from fewsight.core.budget import Budget
 from fewsight.core.config import build_config, flatten, identity
 from fewsight.core.errors import FewsightError
 from fewsight.data import splits_0_1
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.encoders.loading import encoder_version
 from fewsight.evaluation.label_faults import contradicted_digests
@@ -112,7 +112,7 @@ class Planner:
         versions |= self._frozen_versions(options, recipe) if split else {}
         seen = seen_by(map(self.sources.file_or_name, (options.init, options.teacher, options.encoder)))
         if split and not options.encoder:
-            seen = np.union1d(seen, split.pool.digests)
+            seen = np.union1d(seen, split.pool.content_hashes)
         scorings = [
             plan_scoring(
                 self.sources, evaluation, options, recipe, settings, bool(tuned) and not place, seen, missing
@@ -217,7 +217,7 @@ class Planner:
         )
 
 
-def _was_misjudged(images: ImageSet) -> bool:
+def _was_misjudged(images: ImageDataset) -> bool:
     """Return whether release 0.1.0 cross-validated these images with copies on both sides, or at odds."""
     return not splits_0_1.is_sound_for(images) or bool(len(contradicted_digests([images])))
 

@@ -37,7 +37,7 @@ def plan_scoring(
                 )
             data += [
                 split.test.name,
-                *(part.fingerprint() for part in (split.bank, split.validation, split.test)),
+                *(part.fingerprint() for part in (split.train, split.validation, split.test)),
             ]
             is_unseen = split.is_unseen(seen)
             if not is_unseen.any():

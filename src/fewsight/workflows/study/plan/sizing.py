@@ -10,13 +10,13 @@ import torch
 from fewsight.core.budget import Budget
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError
-from fewsight.data.image_dataset import ImageSet
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.evaluation.splitting import Split
 from fewsight.methods.registry import method_names, parse_method
 from fewsight.nn.build import build_backbone
 from fewsight.training.defaults import DataFacts
-from fewsight.training.recipe import Recipe, Request
+from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
 from fewsight.workflows.study.execute import training as cell_training
 from fewsight.workflows.study.plan.grid import Arm
@@ -35,7 +35,7 @@ class Sizer:
     arms: list[Arm]
     _facts: dict[tuple[str, str], DataFacts] = field(default_factory=dict)
 
-    def facts_of(self, options: CellOptions, split: Split[ImageSet] | None, expected: int) -> DataFacts:
+    def facts_of(self, options: CellOptions, split: Split[ImageDataset] | None, expected: int) -> DataFacts:
         if split is None:
             return DataFacts(expected or options.subset or _NOMINAL_IMAGES, 224, 3, is_framed=True)
         if (options.data, options.test) not in self._facts:
@@ -46,10 +46,10 @@ class Sizer:
         self,
         arm: Arm,
         options: CellOptions,
-        request: Request,
-        split: Split[ImageSet] | None,
+        request: UserSettings,
+        split: Split[ImageDataset] | None,
         facts: DataFacts,
-    ) -> tuple[Request, dict[str, Any]]:
+    ) -> tuple[UserSettings, dict[str, Any]]:
         """With the defaults for the whole data at the study's first budget, so that no axis moves them."""
         first = str(self.arms[0].settings.get("budget", NOMINAL_BUDGET))
         with suppress(FewsightError):
@@ -77,9 +77,11 @@ class Sizer:
                 if each
             }
         resolved = resolve(request, facts, self.device).model_dump(exclude_none=True)
-        return Request.read(overrides=resolved), versions
+        return UserSettings.read(overrides=resolved), versions
 
-    def _shared_backbone(self, experiment: Experiment, request: Request, facts: DataFacts) -> dict[str, Any]:
+    def _shared_backbone(
+        self, experiment: Experiment, request: UserSettings, facts: DataFacts
+    ) -> dict[str, Any]:
         """The same for every method, so that all arms start from the same weights."""
         given = {key: value for key, value in request.settings.items() if key.startswith("backbone.")}
         methods = {
@@ -88,11 +90,11 @@ class Sizer:
         needs_vit = any(name in method_names() and parse_method(name)[0].needs_vit for name in methods)
         if needs_vit and "backbone.stages" not in given:
             given = {"backbone.kind": "vit"} | given
-        backbone = resolve(Request("dino", request.budget, True, given), facts, self.device).backbone
+        backbone = resolve(UserSettings("dino", request.budget, True, given), facts, self.device).backbone
         used = {"vit": set(_SIZES) - {"stages"}, "conv": set(_SIZES[:3])}.get(backbone.kind, set(_SIZES[:2]))
         return flatten({"backbone": backbone.model_dump(include=used)})
 
-    def with_budget(self, sized: Request, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
+    def with_budget(self, sized: UserSettings, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
         """Also the FLOPs for each image of a step."""
         in_flops = FLOPS_BUDGET.fullmatch(budget)
         recipe = resolve(
