@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from fewsight.train.step import Trainer
 from PIL import Image, ImageCms
 
 import fewsight
+from fewsight.training.step import Trainer
 from tests.pictures import striped, write_class_folders
 
 HOME = "@HOME@"

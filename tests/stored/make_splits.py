@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from fewsight.train.step import Trainer
 from PIL import Image
 
 import fewsight
@@ -63,6 +62,8 @@ def _write_table_of_participants():
 
 
 def _stop_early(command, *arguments, **options):
+    from fewsight.train.step import Trainer  # Where release 0.1.0 has it.
+
     backward = Trainer.backward
 
     def stopping(self, batch, clock):

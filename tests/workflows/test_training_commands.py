@@ -191,7 +191,7 @@ _KILLED_IN_MID_WRITE = """
 import os, sys
 from contextlib import contextmanager
 from fewsight.cli.app import main
-from fewsight.train import checkpoint
+from fewsight.training import checkpoint
 atomic_path, saved = checkpoint.atomic_path, []
 @contextmanager
 def die_at_step_seven(path):
