@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices
 from fewsight.data import limits
+from fewsight.data.io.archives import unpack
 from fewsight.data.loading import load_images
 from tests.data.samples import by_path, pixels_of, reasons, write_images
 
@@ -32,6 +34,36 @@ def test_an_archive_reads_as_its_folder(tmp_path, kind):
     images, folder = load_images(pack(tmp_path, kind)), load_images(tmp_path / "pets")
     assert (images.name, images.paths, images.skipped) == ("packed", NAMES, [])
     assert images.fingerprint() == folder.fingerprint()
+
+
+def zip_with_unmarked_name(folder, name, encoding):
+    """Python flags every name beyond ASCII as UTF-8, so the name's bytes replace a placeholder."""
+    raw = name.encode(encoding)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as packed:
+        packed.writestr("#" * len(raw), b"")
+    (folder / "packed.zip").write_bytes(buffer.getvalue().replace(b"#" * len(raw), raw))
+    return folder / "packed.zip"
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "named"),
+    [("chêne.png", "utf-8", None), ("берёза.png", "cp866", None), ("表示.png", "cp932", "cp932")],
+)
+def test_a_zips_names_are_decoded_and_the_reading_is_stated_every_time(tmp_path, name, written, named):
+    archive = zip_with_unmarked_name(tmp_path, name, written)
+    for _ in range(2):
+        with collect_notices() as notices:
+            root = unpack(archive, named)[0]
+        assert [file.name for file in root.iterdir()] == [name]
+        assert [name[:-4] in notice for notice in notices] == ([] if written == "utf-8" else [True])
+
+
+def test_another_encoding_unpacks_a_zip_again(tmp_path):
+    archive = zip_with_unmarked_name(tmp_path, "é.png", "cp850")
+    assert (unpack(archive, "cp866")[0] / "В.png").exists()
+    assert (unpack(archive, "cp850")[0] / "é.png").exists()
+    with pytest.raises(FewsightError, match="cannot be read as utf-8"):
+        unpack(archive, "utf-8")
 
 
 def test_a_changed_archive_is_unpacked_again(tmp_path, png):

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.data import limits
+from fewsight.data.layouts.folder import list_folder
+from fewsight.data.layouts.table import list_table
 from fewsight.data.loading import load_data, load_images
 from tests.data.samples import by_path, load, pixels_of, reasons, write_images
 
@@ -23,10 +25,7 @@ EXPECTED = {
 HEADER, BODY = CLEAN.split("\n", 1)
 SAVED = {
     **{name: CLEAN.replace(",", separator) for name, separator in zip("cstp", ",;\t|", strict=True)},
-    **{
-        name: CLEAN.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman")
-    },
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "doubled line ends": CLEAN.replace("\n", "\r\r\n"),
@@ -86,21 +85,43 @@ def test_every_way_of_saving_gives_the_same_result(root, way):
     assert np.array_equal(images.read(1), pixels_of("img/b.png"))
 
 
+@pytest.mark.parametrize(("encoding", "label"), [("cp1252", "beschädigt"), ("cp1251", "берёза")])
+def test_a_guessed_encoding_is_stated_with_a_label(root, encoding, label):
+    images, notices = load(table(root, f"path,label\nimg/a.png,{label}\n".encode(encoding)))
+    assert images.labels == [label]
+    assert f"giving words like {label}" in notices
+    assert "--encoding" in notices
+
+
+def test_utf_8_is_known_by_one_accent_after_many_rows(root):
+    rows = f"img/a.png,ash,{'x' * 1000}\n" * 300
+    images, notices = load(table(root, f"path,label,note\n{rows}img/b.png,frêne,\n"))
+    assert images.labels == ["ash", "frêne"]
+    assert "read as" not in notices
+
+
 @pytest.mark.parametrize(
     ("encoding", "name"),
+    [("cp932", "さくらの木"), ("gbk", "松"), ("cp1250", "dřín"), ("cp949", "소나무"), ("mac_roman", "chêne")],
+)
+def test_a_named_encoding_overrides_the_guess(tmp_path, encoding, name):
+    write_images(tmp_path, f"{name}.png")
+    path = table(tmp_path, f"path,label\n{name}.png,{name}\n".encode(encoding))
+    assert list_table(path, encoding).labels == [name]
+    assert list_folder(tmp_path, encoding).labels == [name]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
     [
-        ("cp1251", "берёза"),
-        ("cp932", "さくらの木"),
-        ("gb18030", "松树"),
-        ("cp1250", "dřín"),
-        ("cp949", "소나무"),
+        ("utf-8", "line 2 is not valid utf-8"),
+        ("latin-99", "Unknown --encoding"),
+        ("hex", "Unknown --encoding"),
     ],
 )
-def test_file_names_settle_a_legacy_encoding(tmp_path, encoding, name):
-    write_images(tmp_path, f"{name}.png")
-    images, notices = load(table(tmp_path, f"path,label\n{name}.png,{name}\n".encode(encoding)))
-    assert images.labels == [name]
-    assert "not UTF-8" in notices
+def test_an_encoding_that_cannot_be_right_is_refused(root, encoding, message):
+    with pytest.raises(FewsightError, match=message):
+        list_table(table(root, "path,label\nimg/a.png,frêne\n".encode("cp1252")), encoding)
 
 
 def test_a_workbook_with_numbers_and_merged_cells(tmp_path):

@@ -1,6 +1,5 @@
 """Writes that either finish or leave the old file alone, and the place for caches."""
 
-import codecs
 import errno
 import glob
 import json
@@ -17,13 +16,6 @@ from platformdirs import user_cache_path
 from fewsight.core.errors import FewsightError, MachineFault
 
 PARTIAL_SUFFIX = ".partial"
-MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-"""By the mark that opens a text file. UTF-32 goes first, as its little-endian mark starts like UTF-16's."""
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _PAUSES_FOR_A_BUSY_FILE = (0.05, 0.25, 1.0)
 

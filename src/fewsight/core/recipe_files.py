@@ -9,8 +9,9 @@ import tomli_w
 
 from fewsight.core.config import flatten, parse_toml
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.files import MARKED_ENCODINGS
+from fewsight.core.messages import notify
 from fewsight.core.outputs import write_text
+from fewsight.core.text import decode_text
 
 
 def built_in_recipes(shelf: str = "") -> list[str]:
@@ -33,7 +34,8 @@ def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict
             content = path.read_bytes()
         else:
             raise unknown_name(kind, str(recipe), built_in_recipes(shelf))
-        return parse_toml(_text(content), f"The {kind} {recipe}")
+        name = f"The {kind} {recipe}"
+        return parse_toml(_text(content, name), name)
     except OSError as error:
         raise FewsightError(f"Cannot read the {kind} {recipe}: {error.strerror}. Check the path.") from None
     except ValueError as error:
@@ -43,13 +45,12 @@ def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict
         ) from None
 
 
-def _text(content: bytes) -> str:
-    """As any editor saves it. Keys and values are ASCII, so a stray byte is harmless in a comment."""
-    encoding = next(
-        (name for mark, name in MARKED_ENCODINGS.items() if content.startswith(mark)), "utf-8-sig"
-    )
-    text = content.decode(encoding, errors="replace").replace("\N{NO-BREAK SPACE}", " ")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _text(content: bytes, name: str) -> str:
+    """Decode a recipe, and replace the spaces and line ends that editors write and TOML forbids."""
+    decoded = decode_text(content)
+    if reading := decoded.reading():
+        notify(f"{name} is {reading}. If they look wrong, save it as UTF-8.", kind="a recipe's encoding")
+    return decoded.text.replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_recipe(path: Path, settings: Mapping[str, Any]) -> None:

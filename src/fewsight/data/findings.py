@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import notify
+from fewsight.core.text import check_encoding
 from fewsight.core.wording import examples
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Listing
@@ -20,6 +21,8 @@ class Findings:
     """The titles that the user gave as ``--group``."""
     ignore_labels: bool = False
     """Whether only the images are wanted, so that a fault in a table beside them does not matter."""
+    encoding: str | None = None
+    """The user's ``--encoding`` for tables and a zip's names. If it is ``None``, each one's is detected."""
     titles: list[str] = field(default_factory=list)
     """Those of every table that describes the images."""
     subjects: dict[SubjectColumn, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
@@ -28,6 +31,9 @@ class Findings:
     """For each place that holds labels which cannot be read: what it is, and what to do."""
     is_read_in_part: bool = False
     """Whether some of those belong with the labels that were read, so that a run would lack them."""
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
 
     def add_unread_labels(self, text: str) -> None:
         """Record, and say, that there are labels which are not read."""

@@ -3,6 +3,7 @@
 import errno
 import json
 import lzma
+import os
 import shutil
 import stat
 import tarfile
@@ -15,8 +16,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import say
+from fewsight.core.messages import notify, say
 from fewsight.core.results import Skipped
+from fewsight.core.text import decode_text
 from fewsight.core.wording import counted
 from fewsight.data import limits
 from fewsight.data.decoding.system_faults import raise_if_system_fault
@@ -37,18 +39,25 @@ _DAMAGE = (
 )
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.EILSEQ)
 _BLOCK = 2**20
+_UTF8_FLAG = 0x800
+_VERSION = 2
+"""Raise it when the same archive would be unpacked differently."""
 
 
 class _Member(NamedTuple):
     name: str
     open: Callable[[], IO[bytes] | None] | None
     """``None`` for a link or a device."""
+    reading: str | None = None
+    """How its name was read, if that was not as UTF-8."""
 
 
 class _Contents(NamedTuple):
     stamps: dict[str, str]
     """The size and time of each unpacked file, by its path, from which a lost or changed one is known."""
     skipped: list[dict[str, str]]
+    reading: str | None
+    """How names that are not UTF-8 were read. It is stored, so that every command can state it."""
 
 
 class _Damaged(Exception):
@@ -61,18 +70,27 @@ def is_archive(path: Path) -> bool:
     return False
 
 
-def unpack(archive: Path) -> tuple[Path, list[Skipped], Lease]:
+def unpack(archive: Path, encoding: str | None) -> tuple[Path, list[Skipped], Lease]:
     """The folder with the archive's files, the entries that were left out, and a lease on the folder."""
-    folder = version_folder("archives", str(archive), file_stamp(archive).decode())
+    folder = version_folder("archives", str(archive), f"{file_stamp(archive).decode()} {_VERSION} {encoding}")
     root, record = folder / "files", folder / "contents.json"
     with locked(folder):
         # The record is written last, so a killed unpacking starts again.
         saved = _read_contents(record) if root.is_dir() else None
-        contents = _unpack_all(archive, root) if saved is None else _restore(archive, root, saved)
+        if saved is None:
+            contents = _unpack_all(archive, root, encoding)
+        else:
+            contents = _restore(archive, root, saved, encoding)
         if contents != saved:
             with writing_entry(record) as file:
                 file.write(json.dumps(contents._asdict()).encode())
         lease = Lease(folder)
+    if contents.reading:
+        notify(
+            f"The names in {archive.name} are {contents.reading}. If they look wrong, name their encoding "
+            "with --encoding.",
+            kind="an archive's encoding guessed",
+        )
     folders, files = children(root)
     if len(folders) == 1 and not files and not split_in(folders[0]):
         root /= folders[0]  # The folder that was packed, whose name is not a class.
@@ -86,14 +104,15 @@ def _read_contents(record: Path) -> _Contents | None:
         return None
 
 
-def _unpack_all(archive: Path, root: Path) -> _Contents:
+def _unpack_all(archive: Path, root: Path, encoding: str | None) -> _Contents:
     say(f"Unpacking {archive.name}")
     shutil.rmtree(root, ignore_errors=True)
     root.mkdir(0o700)
-    contents = _Contents({}, [])
+    contents = _Contents({}, [], None)
     try:
-        for member in _members(archive):
+        for member in _members(archive, encoding):
             parts = _parts(member.name)
+            contents = contents._replace(reading=member.reading)
             if not parts or ".." in parts or "\0" in member.name or Path(*parts).anchor:
                 reason: str | None = "its path leads outside the archive"
             elif any(map(is_litter, parts)):
@@ -110,14 +129,14 @@ def _unpack_all(archive: Path, root: Path) -> _Contents:
     return contents
 
 
-def _restore(archive: Path, root: Path, contents: _Contents) -> _Contents:
+def _restore(archive: Path, root: Path, contents: _Contents, encoding: str | None) -> _Contents:
     """Unpack again the files that were lost or changed. The rest stay, as a command may be reading them."""
     lost = {name for name, stamp in contents.stamps.items() if _stamp(_place(root, name)) != stamp}
     if not lost:
         return contents
     say(f"Unpacking {counted(len(lost), 'file')} of {archive.name} again")
     stamps = dict(contents.stamps)
-    for member in _members(archive):
+    for member in _members(archive, encoding):
         name = "/".join(_parts(member.name))
         if name in lost:
             target = _place(root, name)
@@ -125,7 +144,7 @@ def _restore(archive: Path, root: Path, contents: _Contents) -> _Contents:
             if _write(member, target) is None:
                 stamps[name] = _stamp(target)
                 lost.remove(name)
-    return _unpack_all(archive, root) if lost else _Contents(stamps, contents.skipped)
+    return _unpack_all(archive, root, encoding) if lost else contents._replace(stamps=stamps)
 
 
 def _parts(name: str) -> list[str]:
@@ -180,18 +199,16 @@ def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
         raise _Damaged(error) from error
 
 
-def _members(archive: Path) -> Iterator[_Member]:
+def _members(archive: Path, encoding: str | None) -> Iterator[_Member]:
     try:
-        with archive.open("rb") as file:
-            is_zip = file.read(2) == b"PK"
-        yield from _zip_members(archive) if is_zip else _tar_members(archive)
+        yield from _zip_members(archive, encoding) if _is_zip(archive) else _tar_members(archive)
     except (OSError, *_DAMAGE) as error:
         raise_if_system_fault(error, archive)
         cause = str(error).partition("\n")[0].rstrip(":")
         raise FewsightError(f"{archive} is damaged or cut off ({cause}). Copy or pack it again.") from None
 
 
-def _zip_members(archive: Path) -> Iterator[_Member]:
+def _zip_members(archive: Path, encoding: str | None) -> Iterator[_Member]:
     with zipfile.ZipFile(archive) as packed:
         entries = [entry for entry in packed.infolist() if not entry.filename.endswith(("/", "\\"))]
         _check_limits(archive, len(entries), sum(entry.file_size for entry in entries))
@@ -199,15 +216,41 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
             _check_depth(archive, entry.filename)
         if any(entry.flag_bits & 0x1 for entry in entries):
             raise FewsightError(f"{archive} needs a password. Unpack it, and name the folder.")
+        decoded, reading = _decode_names(archive, entries, encoding)
         for entry in entries:
-            name = entry.filename
-            if not entry.flag_bits & 0x800:
-                # macOS and Linux write UTF-8 without the flag that says so.
-                with suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
-            yield _Member(
-                name, None if stat.S_ISLNK(entry.external_attr >> 16) else partial(packed.open, entry)
-            )
+            is_link = stat.S_ISLNK(entry.external_attr >> 16)
+            name = decoded.get(entry, entry.filename)
+            yield _Member(name, None if is_link else partial(packed.open, entry), reading)
+
+
+def _decode_names(
+    archive: Path, entries: list[zipfile.ZipInfo], encoding: str | None
+) -> tuple[dict[zipfile.ZipInfo, str], str | None]:
+    """Decode, all together, the names whose encoding the zip does not state. Also say how they were read."""
+    unmarked = [entry for entry in entries if not entry.filename.isascii() and not _states_encoding(entry)]
+    # zipfile has read each as cp437, which keeps every byte. On Windows it also turns a backslash, which
+    # may be half of a character, into a slash, but not in orig_filename.
+    names = [entry.orig_filename.replace("\n", " ").encode("cp437") for entry in unmarked]
+    try:
+        decoded = decode_text(b"\n".join(names), encoding)
+        lines = decoded.text.split("\n") if names else []
+        return dict(zip(unmarked, lines, strict=True)), decoded.reading()
+    except ValueError:
+        raise FewsightError(
+            f"The names in {archive.name} cannot be read as {encoding or 'text'}. Name their encoding with "
+            "--encoding, or unpack it and name the folder."
+        ) from None
+
+
+def _states_encoding(entry: zipfile.ZipInfo) -> bool:
+    """Tell whether a name is flagged as UTF-8, or came from the Unicode field that Python 3.12 reads."""
+    has_unicode_field = entry.filename != entry.orig_filename.replace(os.sep, "/")
+    return bool(entry.flag_bits & _UTF8_FLAG) or has_unicode_field
+
+
+def _is_zip(archive: Path) -> bool:
+    with archive.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def _tar_members(archive: Path) -> Iterator[_Member]:

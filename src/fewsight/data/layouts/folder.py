@@ -44,9 +44,9 @@ _MASK = "a mask, not an image"
 _SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
 
 
-def list_folder(root: Path) -> Listing:
+def list_folder(root: Path, encoding: str | None = None) -> Listing:
     """List a folder that is used alone, so that its groups can be settled at once."""
-    findings = Findings()
+    findings = Findings(encoding=encoding)
     return with_groups(read_folder(root, findings), findings)
 
 

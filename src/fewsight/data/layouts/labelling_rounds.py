@@ -38,7 +38,7 @@ def rounds_beside(main: Path, findings: Findings) -> list[Round]:
     for name in tables_beside(main):
         path = main.parent / name
         try:
-            tables = read_tables(path)
+            tables = read_tables(path, findings.encoding)
         except MachineFault:
             raise
         except FewsightError as error:

@@ -52,7 +52,7 @@ def _list_file(path: Path, findings: Findings) -> Listing:
         if looks_like_image(str(path)):
             return Listing(Files(path.parent, [path.name], str(path)), [as_unicode(path.name)])
         if is_archive(path):
-            root, skipped, lease = unpack(path)
+            root, skipped, lease = unpack(path, findings.encoding)
             listing = _list_folder(root, findings)
             return replace(listing, skipped=[*skipped, *listing.skipped], lease=lease)
     raise FewsightError(

@@ -20,14 +20,14 @@ from fewsight.data.tables.merging import merge_tables
 _ROWS_SAMPLED = 200
 
 
-def list_table(path: Path) -> Listing:
+def list_table(path: Path, encoding: str | None = None) -> Listing:
     """List a table that is used alone, so that its groups can be settled at once."""
-    findings = Findings()
+    findings = Findings(encoding=encoding)
     return with_groups(read_table(path, findings), findings)
 
 
 def read_table(path: Path, findings: Findings) -> Listing:
-    sheets = read_tables(path)
+    sheets = read_tables(path, findings.encoding)
     # A sheet of notes may have a column called name. The longest sheet of file names is surely about images.
     main = max(sheets, key=lambda sheet: (any(map(has_image_suffix, _sample(sheet))), len(sheet.rows)))
     root, search = _root(path, _sample(main))

@@ -104,7 +104,7 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
     for name in names:
         path = root / on_disk(str(name))
         try:
-            sheets = read_tables(path)
+            sheets = read_tables(path, findings.encoding)
         except (NoHeader, NoPathColumn) as error:
             tables.unmatched[str(name)] = str(error) if isinstance(error, NoPathColumn) else ""
             continue
@@ -156,7 +156,7 @@ def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], fin
     names = unmatched_tables.names_in(listing.paths)
     unread = []
     for name, reason in unmatched.items():
-        for sheet in unmatched_tables.examine(root / on_disk(name), names):
+        for sheet in unmatched_tables.examine(root / on_disk(name), names, findings.encoding):
             classes = {label for label in listing.labels or [] if label}
             if sheet.contradicts(classes):
                 listing = _without_folder_labels(listing, name)

@@ -58,10 +58,10 @@ def names_in(images: Sequence[str]) -> set[str]:
     return {group_key(name) for name in names if name}
 
 
-def examine(path: Path, names: set[str]) -> list[Unmatched]:
+def examine(path: Path, names: set[str], encoding: str | None) -> list[Unmatched]:
     """Find out what each sheet could have said about the images, whose :func:`names_in` are given."""
     try:
-        sheets = read_sheets(path, [], LABEL_TITLES)
+        sheets = read_sheets(path, encoding, [], LABEL_TITLES)
     except FewsightError:
         return []
     return [_examine_sheet(rows, names) for rows in sheets.values() if len(rows) > 1]

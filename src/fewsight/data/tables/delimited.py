@@ -14,7 +14,9 @@ _SEPARATORS = ",\t;|"
 
 
 def delimited_rows(text: str, name: str, titles: Collection[str] = ()) -> Iterator[Row]:
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", re.sub(r"\r\n?", "\n", text.replace("\0", "")))
+    text = re.sub(
+        r"(?m)^```\w*[ \t]*$", "", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").replace("\0", ""))
+    )
     separator, header_number = _separator_and_header(text, titles)
     if separator != " ":
         # The parser must be strict to notice an open quote, and would then refuse a space after a closed one.

@@ -1,6 +1,5 @@
 """A table file to its header and rows."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -9,14 +8,12 @@ from pathlib import Path
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.core.wording import examples
+from fewsight.core.text import decode_text
 from fewsight.data import limits
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.io.file_names import as_unicode, with_retries
-from fewsight.data.layouts.walk import walk
 from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
 from fewsight.data.tables.delimited import delimited_rows
-from fewsight.data.tables.encodings import decode_text
 from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
 from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets, xls_or_ods_sheets
 
@@ -99,10 +96,10 @@ def is_table_name(path: Path) -> bool:
     return path.suffix.lower() in (*TABLE_SUFFIXES, *_OTHER_SPREADSHEETS)
 
 
-def read_tables(path: Path) -> list[LabelTable]:
+def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
     """Read a text table, or each sheet of a workbook that has a column of images."""
     guesses: list[str] = []
-    sheets = read_sheets(path, guesses)
+    sheets = read_sheets(path, encoding, guesses)
     headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
     if not headers:
         raise _no_header(path.name, list(sheets.values()))
@@ -119,12 +116,18 @@ def read_tables(path: Path) -> list[LabelTable]:
     return tables
 
 
-def read_sheets(path: Path, notices: list[str], titles: Collection[str] = ()) -> dict[str, list[Row]]:
+def read_sheets(
+    path: Path, encoding: str | None, notices: list[str], titles: Collection[str] = ()
+) -> dict[str, list[Row]]:
     """The rows that hold anything. ``titles`` are columns to expect, if it is not a table of images."""
-    return {title: _filled(rows, path.name) for title, rows in _sheets(path, notices, titles).items()}
+    return {
+        title: _filled(rows, path.name) for title, rows in _sheets(path, encoding, notices, titles).items()
+    }
 
 
-def _sheets(path: Path, notices: list[str], titles: Collection[str]) -> dict[str, Iterable[Row]]:
+def _sheets(
+    path: Path, encoding: str | None, notices: list[str], titles: Collection[str]
+) -> dict[str, Iterable[Row]]:
     if path.suffix.lower() in _OTHER_SPREADSHEETS:
         raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
     try:
@@ -140,14 +143,18 @@ def _sheets(path: Path, notices: list[str], titles: Collection[str]) -> dict[str
         return dict(xls_or_ods_sheets(content, path.name))
     if content.startswith(b"PK\3\4") or path.suffix.lower().startswith(".xls"):
         return dict(workbook_sheets(content, path.name))
-    text, guessed = decode_text(content, lambda: map(as_unicode, walk(path.parent)[0]))
-    if guessed:
-        words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text[:100_000])))
+    try:
+        decoded = decode_text(content, encoding)
+    except ValueError as error:
+        raise FewsightError(
+            f"Cannot read {path.name}: {error}. Save it as CSV UTF-8, or name its encoding with --encoding."
+        ) from None
+    if reading := decoded.reading():
         notices.append(
-            f"{path.name} is not UTF-8 and is read as {guessed}, giving words like {examples(words[:3])}. "
-            "If they look wrong, save it as CSV UTF-8."
+            f"{path.name} is {reading}. If they look wrong, save it as CSV UTF-8, or name its encoding "
+            "with --encoding."
         )
-    return {"": delimited_rows(text, path.name, titles)}
+    return {"": delimited_rows(decoded.text, path.name, titles)}
 
 
 def _filled(rows: Iterable[Row], name: str) -> list[Row]:

@@ -13,6 +13,7 @@ import numpy as np
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, repeat_notice
+from fewsight.core.text import check_encoding
 from fewsight.data.tables.columns import Row, column_key, find_header
 from fewsight.data.tables.label_table import read_sheets
 
@@ -35,14 +36,15 @@ class NumberTable:
     rows: list[Row]
 
     @classmethod
-    def read(cls, path: Path, titles: Collection[str]) -> "NumberTable":
+    def read(cls, path: Path, titles: Collection[str], encoding: str | None = None) -> "NumberTable":
         """The header is the row that holds most of ``titles``.
 
         Sheets with the same header are joined, and a column ``sheet`` then tells their rows apart.
         """
+        check_encoding(encoding)
         notices: list[str] = []
         wanted = [column_key(title) for title in titles]
-        sheets = {name: rows for name, rows in read_sheets(path, notices, wanted).items() if rows}
+        sheets = {name: rows for name, rows in read_sheets(path, encoding, notices, wanted).items() if rows}
         if not sheets:
             raise FewsightError(f"{path.name} is empty. Write a header, and a row for each run.")
         for notice in notices:
