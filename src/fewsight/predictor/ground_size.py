@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from fewsight.data.rasters.ground import pixel_side
 GROUND_FILE = "ground.json"
 _TOLERANCE = 1.25
 """Scales within this factor count as one. Cutting at a whole number of pixels can miss by as much."""
-_FILES_MEASURED, _FEWEST_IN_A_FOLDER = 400, 2
+_FILES_MEASURED = 400
+_FEWEST_IN_A_FOLDER = 2
 
 
 class GroundSize(Record):
@@ -33,22 +35,25 @@ class GroundSize(Record):
 
 
 class _Measure(NamedTuple):
+    """The lengths on the ground of one image's side and of one of its pixels."""
+
     side: float
     pixel: float
     unit: str
 
 
-def record_ground(folder: Path, items: Dataset) -> None:
+def record_ground(folder: Path, images: Dataset) -> None:
     """Store the ground size of the images that a model learns from, if they are georeferenced."""
-    measures = [each for own in _measures_by_folder(items).values() for each in own]
-    if measures:
-        unit = statistics.mode(each.unit for each in measures)
-        sides = [each.side for each in measures if each.unit == unit]
-        size = GroundSize(least=min(sides), usual=statistics.median_low(sides), most=max(sides), unit=unit)
-        write_record(folder / GROUND_FILE, size)
+    measures = list(chain.from_iterable(_measures_by_folder(images).values()))
+    if not measures:
+        return
+    unit = statistics.mode(measure.unit for measure in measures)
+    sides = [measure.side for measure in measures if measure.unit == unit]
+    size = GroundSize(least=min(sides), usual=statistics.median_low(sides), most=max(sides), unit=unit)
+    write_record(folder / GROUND_FILE, size)
 
 
-def check_ground(folder: Path, items: Dataset) -> None:
+def check_ground(folder: Path, images: Dataset) -> None:
     """Stop if the images of some scene cover more or less ground than those that the model learned from.
 
     Their pixel count may differ, because every image is resampled to the encoder's size.
@@ -56,52 +61,62 @@ def check_ground(folder: Path, items: Dataset) -> None:
     if not (folder / GROUND_FILE).exists():
         return
     trained = read_record(folder / GROUND_FILE, GroundSize)
-    faults, is_checked = [], False
-    for scene, measures in _measures_by_folder(items).items():
-        if comparable := sorted(each for each in measures if each.unit == trained.unit):
-            is_checked = True
-            side, pixel, unit = comparable[len(comparable) // 2]
-            if not trained.least / _TOLERANCE <= side <= trained.most * _TOLERANCE:
-                size = round(trained.usual / pixel)
-                fix = f"cut it with --size {size}" if size >= 2 else "it is too coarse for this model"
-                found = f"images of {_length(side, unit)}, at {_length(pixel, unit)} a pixel"
-                faults.append(f"{scene.name} has {found}: {fix}")
     learned = f"The model learned from images that are {_length(trained.usual, trained.unit)} across"
+    medians = {}
+    for scene, measures in _measures_by_folder(images).items():
+        comparable = [measure for measure in measures if measure.unit == trained.unit]
+        if comparable:
+            medians[scene] = sorted(comparable)[len(comparable) // 2]
+    if not medians:
+        notify(
+            f"{learned}. These images do not say how much ground they cover, so that is not checked.",
+            kind="ground size not checked",
+        )
+    faults = [
+        _describe_fault(scene, measure, trained)
+        for scene, measure in medians.items()
+        if not trained.least / _TOLERANCE <= measure.side <= trained.most * _TOLERANCE
+    ]
     if faults:
         raise FewsightError(
             f"{learned}, and its answers at another ground resolution would be wrong. "
             f"{examples(faults, separator='; ')}. Give `fewsight tile` that size and a new --out; tiles of "
             "the same ground size are resampled to suit the model."
         )
-    if not is_checked:
-        notify(
-            f"{learned}. These images do not say how much ground they cover, so that is not checked.",
-            kind="ground size not checked",
-        )
+
+
+def _describe_fault(scene: Path, measure: _Measure, trained: GroundSize) -> str:
+    size = round(trained.usual / measure.pixel)
+    fix = f"cut it with --size {size}" if size >= 2 else "it is too coarse for this model"
+    side = _length(measure.side, measure.unit)
+    pixel = _length(measure.pixel, measure.unit)
+    return f"{scene.name} has images of {side}, at {pixel} a pixel: {fix}"
 
 
 def _length(value: float, unit: str) -> str:
-    return f"{float(f'{value:.3g}'):,g} {unit}"
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,g} {unit}"
 
 
-def _measures_by_folder(items: Dataset) -> dict[Path, list[_Measure]]:
-    """Of a sample of each folder's georeferenced files. The tiles of one scene share a folder."""
-    files = defaultdict(list)
-    for file in _files(items):
+def _measures_by_folder(images: Dataset) -> dict[Path, list[_Measure]]:
+    """Measure a sample of each folder's georeferenced files. The tiles of one scene share a folder."""
+    files_by_folder = defaultdict(list)
+    for file in _files(images):
         if file.lower().endswith((".tif", ".tiff")):
-            files[Path(file).parent].append(file)
-    count = max(_FEWEST_IN_A_FOLDER, _FILES_MEASURED // max(1, len(files)))
-    return {
-        folder: list(filter(None, map(_measure, own[:: math.ceil(len(own) / count)])))
-        for folder, own in files.items()
-    }
+            files_by_folder[Path(file).parent].append(file)
+    measures = {}
+    for folder, files in files_by_folder.items():
+        wanted = max(_FEWEST_IN_A_FOLDER, _FILES_MEASURED // len(files_by_folder))
+        sample = files[:: math.ceil(len(files) / wanted)]
+        measures[folder] = [measure for measure in map(_measure, sample) if measure is not None]
+    return measures
 
 
-def _files(items: Dataset) -> list[str]:
-    if isinstance(items, ImageDataset):
-        return list(filter(None, map(items.file, range(len(items)))))
-    if isinstance(items, FeatureDataset) and items.root:
-        return [str(Path(items.root, path)) for path in items.paths]
+def _files(images: Dataset) -> list[str]:
+    if isinstance(images, ImageDataset):
+        return [file for file in map(images.file, range(len(images))) if file]
+    if isinstance(images, FeatureDataset) and images.root:
+        return [str(Path(images.root, path)) for path in images.paths]
     return []
 
 

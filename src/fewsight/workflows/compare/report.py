@@ -1,7 +1,4 @@
-"""The figures of the ``compare`` report.
-
-The report of ``compare``.
-"""
+"""The report of ``compare``, and its figures."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +38,8 @@ from fewsight.workflows.compare.result import (
 MOST_CLASSES_DRAWN = 12
 
 
-def ranking(rows: Sequence[ResultRow], chosen: str) -> Figure:
+def _ranking(rows: Sequence[ResultRow], chosen: str) -> Figure:
+    """Draw each encoder's AUC with its interval, the best on top."""
     ordered = sorted(rows, key=lambda row: row.value or 0)
     figure, axes = new_figure(WIDEST, 0.7 + 0.28 * len(rows))
     for height, row in enumerate(ordered):
@@ -55,7 +53,8 @@ def ranking(rows: Sequence[ResultRow], chosen: str) -> Figure:
     return figure
 
 
-def null_distribution(null: NullDistribution) -> Figure:
+def _null_distribution(null: NullDistribution) -> Figure:
+    """Draw the AUCs under shuffled labels, beside that of the real labels."""
     figure, axes = new_figure(SMALL_PANEL, 1.7)
     axes.hist(null.shuffled, bins=40, range=(0, 1), color=MUTED)
     axes.axvline(null.observed, color=ACCENT, linewidth=2)
@@ -65,8 +64,8 @@ def null_distribution(null: NullDistribution) -> Figure:
     return figure
 
 
-def roc_curves(curves: Sequence[RocCurve], chosen: str) -> list[Figure]:
-    """One figure a class, and last their legend."""
+def _roc_curves(curves: Sequence[RocCurve], chosen: str) -> list[Figure]:
+    """Draw a figure for each class, and last a legend for them all."""
     labels = list(dict.fromkeys(curve.label for curve in curves))[:MOST_CLASSES_DRAWN]
     styles: dict[str, dict[str, Any]] = {
         encoder: {"color": f"C{1 + place % 9}", "linewidth": 1}
@@ -76,8 +75,9 @@ def roc_curves(curves: Sequence[RocCurve], chosen: str) -> list[Figure]:
     figures = []
     for label in labels:
         figure, axes = new_figure(SMALL_PANEL, SMALL_PANEL)
-        for curve in (curve for curve in curves if curve.label == label):
-            axes.plot(curve.false_positives, curve.true_positives, **styles[curve.encoder])
+        for curve in curves:
+            if curve.label == label:
+                axes.plot(curve.false_positives, curve.true_positives, **styles[curve.encoder])
         axes.plot([0, 1], [0, 1], color=MUTED, linestyle=":")
         axes.set_title(plain(label, 22), fontsize=9)
         axes.set(xlabel="false positive rate", ylabel="true positive rate")
@@ -90,12 +90,13 @@ def roc_curves(curves: Sequence[RocCurve], chosen: str) -> list[Figure]:
     return [*figures, legend]
 
 
-def learning_curve(points: Sequence[LearningPoint], chance: float) -> Figure:
+def _learning_curve(points: Sequence[LearningPoint], chance: float) -> Figure:
+    """Draw balanced accuracy against the number of training images."""
     figure, axes = new_figure(PANEL_WIDTH, 2.6)
     sizes = [point.images for point in points]
-    axes.fill_between(
-        sizes, [p.low for p in points], [p.high for p in points], color=ACCENT, alpha=0.15, linewidth=0
-    )
+    lows = [point.low for point in points]
+    highs = [point.high for point in points]
+    axes.fill_between(sizes, lows, highs, color=ACCENT, alpha=0.15, linewidth=0)
     axes.plot(sizes, [point.value for point in points], "o-", color=ACCENT)
     axes.axhline(chance, color=MUTED, linestyle=":")
     axes.set(xlabel="training images", ylabel="balanced accuracy", ylim=(0, 1.03))
@@ -104,22 +105,24 @@ def learning_curve(points: Sequence[LearningPoint], chance: float) -> Figure:
 
 
 def draw(folder: Path, shareable: bool = False) -> Path:
-    """Write ``html`` from the results stored in ``folder``."""
+    """Write ``report.html`` from the results stored in ``folder``."""
     result = read_record(folder / RESULT_FILE, CompareResult)
     detail = read_record(folder / DETAIL_FILE, CompareDetail)
     if shareable:
         detail = for_sharing(detail, models_of=result)
         result = for_sharing(result)
-    figures, roc = {}, []
-    if chosen := result.chosen:
+    figures = {}
+    roc = []
+    chosen = result.chosen
+    if chosen is not None:
         aucs = [row for row in result.results if (row.protocol, row.metric) == (chosen.probe, "auc")]
         chance = next(row.baseline for row in chosen.results if row.metric == "balanced_accuracy")
-        figures["ranking"] = ranking(aucs, chosen.encoder)
-        roc = roc_curves(detail.roc, chosen.encoder)
-        figures["learning"] = learning_curve(detail.learning, chance or 0)
+        figures["ranking"] = _ranking(aucs, chosen.encoder)
+        roc = _roc_curves(detail.roc, chosen.encoder)
+        figures["learning"] = _learning_curve(detail.learning, chance or 0)
     nulls: dict[str, list[str]] = {}
     for null in detail.nulls:
-        nulls.setdefault(null.probe, []).append(figure_uri(null_distribution(null)))
+        nulls.setdefault(null.probe, []).append(figure_uri(_null_distribution(null)))
     return write_report(
         folder,
         "workflows/compare/template.html",

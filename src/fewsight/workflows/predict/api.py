@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.files import check_writable
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.outputs import is_stream
 from fewsight.core.records import read_record
@@ -24,7 +23,7 @@ from fewsight.encoders.stamp import stamp_of
 from fewsight.predictor.classifier import Classifier
 from fewsight.predictor.ground_size import check_ground
 from fewsight.workflows.compare.encoders import RECIPE_FILE, ChosenEncoder, EncoderRecipe
-from fewsight.workflows.predict.maps import Mapper
+from fewsight.workflows.predict.maps import MapWriter
 
 
 class Prediction(Record):
@@ -66,9 +65,7 @@ def predict(
         raise FewsightError(
             f"Predictions are written as .csv or .xlsx, and {table} is neither. Try --out predictions.csv."
         )
-    if map is not None:
-        check_writable(Path(map).expanduser().parent)
-    mapper = None if map is None else Mapper.of(map, data)
+    mapper = None if map is None else MapWriter.of(map, data)
     with collect_notices() as notices, claim_files("predict", table, *(mapper.files if mapper else ())):
         source.check_model_files()
         classifier = Classifier.load(source.path)

@@ -1,7 +1,4 @@
-"""The classes of a scene's tiles as one georeferenced raster.
-
-``predict --map``: the classes of tiles, put back on their scenes.
-"""
+"""``predict --map``: the classes of tiles, put back on their scenes as georeferenced rasters."""
 
 import colorsys
 import json
@@ -12,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import check_writable
 from fewsight.core.messages import notify
 from fewsight.core.records import read_record
 from fewsight.core.wording import counted
@@ -24,103 +22,89 @@ from fewsight.data.loading import Data, concatenate
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling, tile_at
 from fewsight.data.rasters.writing import write_image
 
-
-def write_class_map(
-    path: Path,
-    tiling: Tiling,
-    scene: Scene,
-    corners: Sequence[tuple[int, int]],
-    probabilities: np.ndarray,
-    classes: Sequence[str],
-) -> None:
-    """One cell for each stride. It holds 1 + the likeliest class of the tiles over its centre, or else 0."""
-    step = tiling.stride
-    down, across = (
-        np.minimum(np.arange(0, length, step) + step / 2, length - 0.5)
-        for length in (scene.height, scene.width)
-    )
-    votes = np.zeros((len(down), len(across), len(classes)), np.float32)
-    for (top, left), shares in zip(corners, probabilities, strict=True):
-        rows, columns = (
-            down.searchsorted([top, top + tiling.size]),
-            across.searchsorted([left, left + tiling.size]),
-        )
-        votes[slice(*rows), slice(*columns)] += shares
-    dtype = np.uint8 if len(classes) < 256 else np.uint16
-    codes = np.where(votes.any(axis=2), votes.argmax(axis=2) + 1, 0).astype(dtype)
-    palette = np.zeros((3, np.iinfo(dtype).max + 1), np.uint16)
-    for code in range(len(classes)):
-        # Steps of the golden ratio keep any number of hues apart.
-        palette[:, code + 1] = 65535 * np.array(
-            colorsys.hsv_to_rgb(code * 0.618 % 1, 0.65, 0.9 - code % 2 / 5)
-        )
-    legend = json.dumps(dict(enumerate(classes, start=1)))
-    place = scene.place and scene.place.window(0, 0, step)
-    zero_is_no_tile = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
-    write_image(
-        path,
-        codes[..., None],
-        place,
-        zero_is_no_tile,
-        photometric="palette",
-        colormap=palette,
-        description=legend,
-    )
+_ZERO_IS_NO_TILE = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
+_NEEDS_TILES = (
+    "--map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained on, and name its "
+    f"--out or its {TABLE} as DATA."
+)
 
 
 @dataclass(frozen=True)
-class Mapper:
+class MapWriter:
+    """Writes a class map for each scene that one output of ``tile`` was cut from."""
+
     out: Path
     tiling: Tiling
-    folder: Path
-    is_whole: bool
-    """Whether DATA is all of the tiles, and not a table of some."""
+    tiles_folder: Path
+    has_all_tiles: bool
+    """Whether DATA is the whole output of ``tile``, and not a table of some of its tiles."""
 
     @classmethod
-    def of(cls, out: str | Path, data: Data) -> "Mapper":
+    def of(cls, out: str | Path, data: Data) -> "MapWriter":
+        """Check, before any slow work, that ``data`` are tiles and that their maps can go to ``out``."""
         path = Path(out).expanduser()
+        check_writable(path.parent)
         if path.suffix.lower() not in (".tif", ".tiff") or path.is_dir():
             raise FewsightError(f"A class map is a .tif file, and {path} is not one. Try --map classes.tif.")
-        given = Path(data).expanduser().absolute() if isinstance(data, str | Path) else None
-        folder = given and (given if given.is_dir() else given.parent)
-        if folder is None or not (folder / SCENES).exists():
-            raise FewsightError(
-                "--map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained on, "
-                f"and name its --out or its {TABLE} as DATA."
-            )
-        mapper = cls(path, read_record(folder / SCENES, Tiling), folder, given in (folder, folder / TABLE))
-        sources = {Path(scene.source).resolve() for scene in mapper.tiling.scenes}
-        for file in (path, *mapper.files):
-            if file.resolve() in sources:
+        if not isinstance(data, str | Path):
+            raise FewsightError(_NEEDS_TILES)
+        given = Path(data).expanduser().absolute()
+        folder = given if given.is_dir() else given.parent
+        if not (folder / SCENES).exists():
+            raise FewsightError(_NEEDS_TILES)
+        tiling = read_record(folder / SCENES, Tiling)
+        writer = cls(path, tiling, folder, has_all_tiles=given in (folder, folder / TABLE))
+        scene_files = {Path(scene.source).resolve() for scene in tiling.scenes}
+        for file in (path, *writer.files):
+            if file.resolve() in scene_files:
                 raise FewsightError(f"--map would overwrite the scene {file}. Name another file.")
-        return mapper
+        return writer
 
     @property
     def files(self) -> list[Path]:
-        """Every file that :meth:`write` may make."""
+        """Return every file that :meth:`write` may make."""
         return [self._file_of(scene) for scene in self.tiling.scenes]
 
     def _file_of(self, scene: Scene) -> Path:
-        return (
-            self.out if len(self.tiling.scenes) == 1 else self.out.with_stem(f"{self.out.stem}-{scene.name}")
-        )
+        if len(self.tiling.scenes) == 1:
+            return self.out
+        return self.out.with_stem(f"{self.out.stem}-{scene.name}")
 
-    def with_border_tiles(self, items: ImageDataset | FeatureDataset) -> ImageDataset | FeatureDataset:
-        """DATA and the tiles that its table leaves out, without which the maps would have gaps."""
-        names = sorted(set(self.tiling.border_tiles) - set(items.paths))
-        if not (names and self.is_whole and isinstance(items, ImageDataset)):
-            return items
-        files = Files(self.folder, names, str(self.folder / SCENES))
-        return concatenate([items, assemble(items.name, Listing(files, names))])
+    def with_border_tiles(self, tiles: ImageDataset | FeatureDataset) -> ImageDataset | FeatureDataset:
+        """Add the tiles that the table of ``tile`` leaves out, without which the maps would have gaps."""
+        names = sorted(set(self.tiling.border_tiles) - set(tiles.paths))
+        if not (names and self.has_all_tiles and isinstance(tiles, ImageDataset)):
+            return tiles
+        files = Files(self.tiles_folder, names, str(self.tiles_folder / SCENES))
+        return concatenate([tiles, assemble(tiles.name, Listing(files, names))])
 
     def write(self, paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str]) -> list[Path]:
-        """One file for each scene that has tiles among ``paths``."""
+        """Write a map for each scene that has tiles among ``paths``, and return the files."""
+        corners_by_scene = self._corners_by_scene(paths)
+        scenes = [scene for scene in self.tiling.scenes if corners_by_scene[scene.name]]
+        for scene in scenes:
+            corners = corners_by_scene[scene.name]
+            cells = self._cells(scene, list(corners.values()), probabilities[list(corners)])
+            self._write_map(scene, cells, classes)
+        unplaced = [scene.name for scene in scenes if scene.place is None]
+        if unplaced:
+            notify(
+                "A scene that had no georeferencing has a map with none",
+                kind="maps without georeferencing",
+                count=len(unplaced),
+                examples=unplaced,
+            )
+        return [self._file_of(scene) for scene in scenes]
+
+    def _corners_by_scene(self, paths: Sequence[str]) -> dict[str, dict[int, tuple[int, int]]]:
+        """Return, for each scene, the top and left of its tiles by their rows in ``paths``."""
         corners: dict[str, dict[int, tuple[int, int]]] = {scene.name: {} for scene in self.tiling.scenes}
         strays = []
         for row, path in enumerate(paths):
-            found = tile_at(path)
-            if found and found[0] in corners:
-                corners[found[0]][row] = found[1:]
+            tile = tile_at(path)
+            if tile is not None and tile[0] in corners:
+                scene_name, top, left = tile
+                corners[scene_name][row] = (top, left)
             else:
                 strays.append(path)
         if strays:
@@ -130,22 +114,46 @@ class Mapper:
                 count=len(strays),
                 examples=strays,
             )
-        scenes = [scene for scene in self.tiling.scenes if corners[scene.name]]
-        for scene in scenes:
-            own = corners[scene.name]
-            write_class_map(
-                self._file_of(scene),
-                self.tiling,
-                scene,
-                list(own.values()),
-                probabilities[list(own)],
-                classes,
-            )
-        if unplaced := [scene.name for scene in scenes if scene.place is None]:
-            notify(
-                "A scene that had no georeferencing has a map with none",
-                kind="maps without georeferencing",
-                count=len(unplaced),
-                examples=unplaced,
-            )
-        return [self._file_of(scene) for scene in scenes]
+        return corners
+
+    def _cells(
+        self, scene: Scene, corners: Sequence[tuple[int, int]], probabilities: np.ndarray
+    ) -> np.ndarray:
+        """Return a cell for each stride: 1 + the likeliest class of the tiles over its centre, or else 0."""
+        size = self.tiling.size
+        row_centres = _cell_centres(scene.height, self.tiling.stride)
+        column_centres = _cell_centres(scene.width, self.tiling.stride)
+        votes = np.zeros((len(row_centres), len(column_centres), probabilities.shape[1]), np.float32)
+        for (top, left), shares in zip(corners, probabilities, strict=True):
+            rows = slice(*row_centres.searchsorted([top, top + size]))
+            columns = slice(*column_centres.searchsorted([left, left + size]))
+            votes[rows, columns] += shares
+        return np.where(votes.any(axis=2), votes.argmax(axis=2) + 1, 0)
+
+    def _write_map(self, scene: Scene, cells: np.ndarray, classes: Sequence[str]) -> None:
+        dtype = np.uint8 if len(classes) < 256 else np.uint16
+        write_image(
+            self._file_of(scene),
+            cells[..., None].astype(dtype),
+            None if scene.place is None else scene.place.window(0, 0, self.tiling.stride),
+            _ZERO_IS_NO_TILE,
+            photometric="palette",
+            colormap=_palette(len(classes), entries=np.iinfo(dtype).max + 1),
+            description=json.dumps(dict(enumerate(classes, start=1))),
+        )
+
+
+def _cell_centres(length: int, stride: int) -> np.ndarray:
+    """Return the cells' centres along one side of a scene. The last is kept inside the scene."""
+    return np.minimum(np.arange(0, length, stride) + stride / 2, length - 0.5)
+
+
+def _palette(classes: int, entries: int) -> np.ndarray:
+    """Return a TIFF colour map [3, entries]: black for no tile, and then a colour for each class."""
+    palette = np.zeros((3, entries), np.uint16)
+    for index in range(classes):
+        # Steps of the golden ratio keep any number of hues apart.
+        hue = index * 0.618 % 1
+        brightness = 0.9 - index % 2 / 5
+        palette[:, index + 1] = 65535 * np.array(colorsys.hsv_to_rgb(hue, 0.65, brightness))
+    return palette

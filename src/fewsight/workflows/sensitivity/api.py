@@ -27,7 +27,13 @@ from fewsight.heads.settings import Strength
 from fewsight.workflows.compare.encoders import PAPER_ENCODERS, EncoderLoader, encoder_specs
 from fewsight.workflows.compare.inputs import fairly_scorable, labelled_training_part, task_for
 from fewsight.workflows.sensitivity import result as record
-from fewsight.workflows.sensitivity.copies import BUILT_IN, EditedCopies, Editor, NotApplicable, pair
+from fewsight.workflows.sensitivity.copies import (
+    BUILT_IN,
+    EditedCopies,
+    Editor,
+    NotApplicable,
+    find_originals,
+)
 from fewsight.workflows.sensitivity.margins import Margins, held_out_margins, margin_rows, with_adjusted_p
 from fewsight.workflows.sensitivity.report import draw
 from fewsight.workflows.sensitivity.result import summarise
@@ -159,7 +165,7 @@ def _edits_of(
     if supplied is None:
         return None
     kept = set(originals.paths)
-    sources = pair(given.paths, supplied)
+    sources = find_originals(given.paths, supplied)
     return supplied.subset([row for row, source in enumerate(sources) if given.paths[source] in kept])
 
 

@@ -26,10 +26,14 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     result = read_record(folder / record.RESULT_FILE, record.SensitivityResult)
     if shareable:
         result = for_sharing(result)
-    figures = {
-        edit: figure_uri(_drops([pair for pair in result.margins if pair.edit == edit]))
-        for edit in record.edits_of(result.results)
-    }
+    figures = {}
+    for edit in record.edits_of(result.results):
+        pairs = [pair for pair in result.margins if pair.edit == edit]
+        figures[edit] = figure_uri(_drops(pairs))
+
+    def picture(edit: str, example: int, version: str) -> str:
+        return picture_uri(read_picture(folder, record.picture_name(edit, example, version)))
+
     return write_report(
         folder,
         "workflows/sensitivity/template.html",
@@ -38,17 +42,19 @@ def draw(folder: Path, shareable: bool = False) -> Path:
         figures=figures,
         tables=record,
         versions=record.VERSIONS,
-        picture=lambda *key: picture_uri(read_picture(folder, record.picture_name(*key))),
+        picture=picture,
     )
 
 
 def _drops(pairs: Sequence[record.PairMargins]) -> Figure:
+    """Draw a dot for each image's scaled margin drop, under the edit and under the sham."""
     encoders = list(dict.fromkeys(pair.encoder for pair in pairs))
     figure, axes = new_figure(WIDEST, 0.8 + 0.45 * len(encoders))
     for height, encoder in enumerate(encoders):
-        original, edited, sham = np.array(
-            [(p.original, p.edited, p.sham) for p in pairs if p.encoder == encoder]
-        ).T
+        own = [pair for pair in pairs if pair.encoder == encoder]
+        original = np.array([pair.original for pair in own])
+        edited = np.array([pair.edited for pair in own])
+        sham = np.array([pair.sham for pair in own])
         for margins, shift, colour in ((edited, -0.15, ACCENT), (sham, 0.15, MUTED)):
             drops = (original - margins) / (original.std() or 1)
             axes.plot(drops, np.full(len(drops), height + shift), "o", color=colour, alpha=0.5, markersize=4)
