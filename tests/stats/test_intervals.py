@@ -47,4 +47,4 @@ def test_intervals_cover_the_truth_when_images_come_in_groups(units, size, liken
 def test_the_spread_of_label_draws_widens_an_interval():
     draws = np.array([0.4, 0.5, 0.6, 0.5])
     expected = stats.ttest_1samp(draws, 0).confidence_interval()
-    assert widen_for_draws(Interval(0.5, 0.5, 0.5), draws, 0)[1:] == pytest.approx(tuple(expected))
+    assert widen_for_draws(Interval(0.5, 0.5, 0.5), draws, (0, 1))[1:] == pytest.approx(tuple(expected))

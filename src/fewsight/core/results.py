@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, WrapValidator, computed_field, model_validator
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.display import as_html, one_line
 from fewsight.core.notices import Notice, as_notice
+
+LEVEL = 0.05
+"""The significance level of every test. Every interval covers 1 - LEVEL."""
+
+ShownAs = Literal["percent", "number"]
+"""A ``percent`` is stored as a fraction, and its differences are shown in points."""
 
 
 class Record(BaseModel):
@@ -18,7 +24,7 @@ class Record(BaseModel):
 
 
 class ResultRow(Record):
-    """One score with its 95% interval, as fractions."""
+    """One score with its 95% interval."""
 
     encoder: str
     dataset: str
@@ -37,12 +43,35 @@ class ResultRow(Record):
     note: str = ""
     deviation: float | None = None
     """The standard deviation of ``value`` over bootstrap samples of the test set, if asked for."""
+    higher_is_better: bool = True
+    shown_as: ShownAs = "percent"
+
+    def gain(self, difference: float) -> float:
+        """Return a ``difference`` in this row's metric with the sign that makes an improvement positive."""
+        return difference if self.higher_is_better else -difference
+
+    @property
+    def beats_baseline(self) -> bool:
+        """Whether the whole interval lies on the better side of the baseline."""
+        if self.low is None or self.high is None or self.baseline is None:
+            return False
+        return min(self.gain(self.low - self.baseline), self.gain(self.high - self.baseline)) > 0
 
 
 class Difference(ResultRow):
     """``encoder`` minus ``reference``, paired on the same images."""
 
     reference: str
+
+    @property
+    def direction(self) -> Literal["better", "worse", "unclear"]:
+        """How ``encoder`` stands to ``reference``: unclear unless the interval and any test show it."""
+        p = self.p if self.p_adjusted is None else self.p_adjusted
+        if p is not None and p >= LEVEL:
+            return "unclear"
+        if self.low is None or self.high is None or self.low <= 0 <= self.high:
+            return "unclear"
+        return "better" if self.gain(self.low) > 0 else "worse"
 
 
 class Skipped(Record):
@@ -96,6 +125,8 @@ class Result(WithNotices):
 
 
 class ScoredResult(Result):
+    """A result that holds scores."""
+
     summary: str = ""
     """The finding, in plain words."""
     results: list[ResultRow] = []
@@ -104,5 +135,6 @@ class ScoredResult(Result):
 
 
 def write_rows(path: Path, rows: Sequence[Record], kind: type[Record] = ResultRow) -> None:
+    """Write ``rows`` as a CSV table with a column for each field of ``kind``."""
     columns = list(kind.model_fields)
     write_csv(path, columns, ([getattr(row, column) for column in columns] for row in rows))

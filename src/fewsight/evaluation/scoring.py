@@ -20,8 +20,12 @@ from fewsight.evaluation.protocols import PROTOCOLS, Prediction, Task, validated
 from fewsight.evaluation.readouts import read, read_cropped
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import Split
-from fewsight.stats.intervals import accuracy_interval, paired_difference, widen_for_draws
-from fewsight.stats.means import bootstrap_deviation
+from fewsight.stats.intervals import (
+    accuracy_interval,
+    bootstrap_deviation,
+    paired_difference,
+    widen_for_draws,
+)
 
 DEFAULT_PROTOCOLS = ("knn", "linear")
 
@@ -156,7 +160,7 @@ class Scorer:
     def row(self, trial: Trial) -> ResultRow:
         correct = trial.predicted == self.truth
         interval = widen_for_draws(
-            accuracy_interval(correct.mean(axis=0), self.test_groups), correct.mean(axis=1), 0
+            accuracy_interval(correct.mean(axis=0), self.test_groups), correct.mean(axis=1), (0, 1)
         )
         majority = np.unique(np.array(self.split.test.labels), return_counts=True)[1].max() / len(self.truth)
         draws = self.config.bootstrap
@@ -183,7 +187,7 @@ class Scorer:
     def difference(self, trial: Trial, reference: Trial) -> Difference:
         ours, theirs = trial.predicted == self.truth, reference.predicted == self.truth
         interval, p = paired_difference(ours.mean(axis=0), theirs.mean(axis=0), self.test_groups)
-        interval = widen_for_draws(interval, ours.mean(axis=1) - theirs.mean(axis=1), -1)
+        interval = widen_for_draws(interval, ours.mean(axis=1) - theirs.mean(axis=1), (-1, 1))
         # The test knows nothing of the spread between label draws.
         tested = p if len(ours) == 1 else None
         return Difference(

@@ -1,90 +1,170 @@
-"""95% intervals for an accuracy and for a paired difference of accuracies.
+"""95% intervals for scores on a test set, for their paired differences, and for their means.
 
-Images of one unit (a group, or duplicates) are not independent, so units are what is sampled.
+The images of one group are not independent, so groups are what is sampled.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-_Z = float(special.ndtri(0.975))
+from fewsight.core.results import LEVEL
+from fewsight.core.seeds import numpy_generator
+
+Z95 = float(special.ndtri(1 - LEVEL / 2))
+SMALLEST_P = 1e-6
+"""A p-value that rests on a normal or Student's approximation is never given as smaller."""
+
 _SIGN_FLIPS = 9999
+_MOST_JACKKNIFE_BLOCKS = 200
+
+Bounds = tuple[float, float]
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% limits."""
+
     value: float
     low: float
     high: float
 
+    def within(self, bounds: Bounds) -> "Interval":
+        """Return this interval without what lies beyond ``bounds``. It always holds its value."""
+        low = min(self.value, max(self.low, bounds[0]))
+        high = max(self.value, min(self.high, bounds[1]))
+        return Interval(self.value, float(low), float(high))
 
-def _by_unit(values: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's total and size."""
+
+def t_quantile(degrees_of_freedom: float) -> float:
+    """Return how many standard errors Student's 95% interval reaches to each side."""
+    return float(special.stdtrit(degrees_of_freedom, 1 - LEVEL / 2))
+
+
+def t_test_p(value: float, error: float, degrees_of_freedom: float) -> float:
+    """Return Student's two-sided p-value for a ``value`` with this standard ``error``, against 0."""
+    p = 2 * special.stdtr(degrees_of_freedom, -abs(value) / max(error, 1e-12))
+    return max(float(p), SMALLEST_P)
+
+
+def wilson_limit(rate: float, size: float, z: float) -> float:
+    """Return a limit of Wilson's interval for a ``rate`` in ``size`` trials: the lower for negative ``z``."""
+    pull = z**2 / size
+    reach = z * float(np.sqrt((rate * (1 - rate) + pull / 4) / size))
+    return (rate + pull / 2 + reach) / (1 + pull)
+
+
+def independent_count(groups: np.ndarray) -> float:
+    """Return Kish's count: how many groups of equal size these images are worth."""
+    sizes = np.unique(groups, return_counts=True)[1]
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def accuracy_interval(correct: np.ndarray, groups: np.ndarray | None = None) -> Interval:
+    """Return the mean of ``correct`` [n], with Wilson's interval at the effective sample size."""
+    rate = float(np.mean(correct))
+    size = _effective_size(*_totals_and_sizes(np.asarray(correct, dtype=float), groups))
+    return Interval(rate, wilson_limit(rate, size, -Z95), wilson_limit(rate, size, Z95)).within((0, 1))
+
+
+def _totals_and_sizes(values: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return each group's sum of ``values`` and its number of images."""
     ids = np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1]
     return np.bincount(ids, weights=values), np.bincount(ids).astype(float)
 
 
 def _effective_size(totals: np.ndarray, sizes: np.ndarray) -> float:
-    """The number of independent images that would give the same precision (Korn and Graubard)."""
-    images, groups = sizes.sum(), len(sizes)
-    if groups == images or groups == 1:
+    """Return the number of independent images that would give the same precision (Korn and Graubard)."""
+    images = sizes.sum()
+    groups = len(sizes)
+    if groups in (images, 1):
         return float(groups)
-    # One all-right and one all-wrong unit are added: a few units that happen to agree would
+    # One all-right and one all-wrong group are added: a few groups that happen to agree would
     # otherwise pass for a great many independent images.
     typical = images / groups
-    totals, sizes = np.append(totals, [typical, 0]), np.append(sizes, [typical, typical])
+    totals = np.append(totals, [typical, 0])
+    sizes = np.append(sizes, [typical, typical])
     rate = totals.sum() / sizes.sum()
     design_effect = ((totals - rate * sizes) ** 2).sum() / (sizes.sum() * rate * (1 - rate))
-    return float(images / max(1.0, design_effect) * (_Z / special.stdtrit(groups + 1, 0.975)) ** 2)
-
-
-def accuracy_interval(correct: np.ndarray, groups: np.ndarray | None = None) -> Interval:
-    """The mean of ``correct`` [n], with Wilson's interval at the effective sample size."""
-    rate = float(np.mean(correct))
-    n = _effective_size(*_by_unit(np.asarray(correct, dtype=float), groups))
-    centre = (rate + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    half = _Z / (1 + _Z**2 / n) * float(np.sqrt(rate * (1 - rate) / n + _Z**2 / (4 * n**2)))
-    return Interval(rate, min(rate, max(0.0, centre - half)), max(rate, min(1.0, centre + half)))
+    return float(images / max(1.0, design_effect) * (Z95 / t_quantile(groups + 1)) ** 2)
 
 
 def paired_difference(
     correct: np.ndarray, reference: np.ndarray, groups: np.ndarray | None = None, is_tested: bool = True
 ) -> tuple[Interval, float]:
-    """Accuracy minus the reference's on the same images, and a two-sided p-value: 1 if not tested.
+    """Return an accuracy minus the reference's on the same images, and a two-sided p: 1 if not tested.
 
-    The interval is Bonett and Price's, over units: one unit won and one lost are added, so it never
-    has zero width. The test flips the signs of whole units, which for single images is McNemar's.
+    The interval is Bonett and Price's, over groups: one group won and one lost are added, so it never
+    has zero width.
     """
     gains = np.asarray(correct, dtype=float) - np.asarray(reference, dtype=float)
-    totals, sizes = _by_unit(gains, groups)
+    totals, sizes = _totals_and_sizes(gains, groups)
     typical = sizes.mean()
-    padded, padded_sizes = np.append(totals, [typical, -typical]), np.append(sizes, [typical, typical])
-    centre = padded.sum() / padded_sizes.sum()
-    error = np.sqrt(((padded - centre * padded_sizes) ** 2).sum()) / padded_sizes.sum()
-    half = error * (_Z if typical == 1 else special.stdtrit(len(sizes) + 1, 0.975))
-    value = float(gains.mean())
-    low, high = max(-1.0, float(centre - half)), min(1.0, float(centre + half))
-    p = _sign_flip_p(totals[totals != 0]) if is_tested else 1.0
-    return Interval(value, min(value, low), max(value, high)), p
+    padded_totals = np.append(totals, [typical, -typical])
+    padded_sizes = np.append(sizes, [typical, typical])
+    centre = padded_totals.sum() / padded_sizes.sum()
+    error = np.sqrt(((padded_totals - centre * padded_sizes) ** 2).sum()) / padded_sizes.sum()
+    reach = error * (Z95 if typical == 1 else t_quantile(len(sizes) + 1))
+    interval = Interval(float(gains.mean()), centre - reach, centre + reach).within((-1, 1))
+    return interval, sign_flip_p(gains, groups) if is_tested else 1.0
 
 
-def _sign_flip_p(totals: np.ndarray) -> float:
+def sign_flip_p(gains: np.ndarray, groups: np.ndarray | None = None) -> float:
+    """Return the two-sided p-value that paired ``gains`` [n], on any scale, centre on 0.
+
+    The test flips the signs of whole groups. For right or wrong on single images it is McNemar's.
+    """
+    totals = _totals_and_sizes(gains, groups)[0]
+    totals = totals[totals != 0]
     if len(totals) == 0:
         return 1.0
     magnitudes, counts = np.unique(np.abs(totals), return_counts=True)
     if len(magnitudes) == 1:
         fewer = int(min((totals > 0).sum(), (totals < 0).sum()))
         return float(np.clip(2 * special.bdtr(fewer, len(totals), 0.5), np.finfo(float).tiny, 1))
-    heads = np.random.default_rng(0).binomial(counts, 0.5, (_SIGN_FLIPS, len(counts)))
-    null = (2 * heads - counts) @ magnitudes
-    return float((1 + (np.abs(null) >= abs(totals.sum()) - 1e-9).sum()) / (1 + _SIGN_FLIPS))
+    positives = np.random.default_rng(0).binomial(counts, 0.5, (_SIGN_FLIPS, len(counts)))
+    null = (2 * positives - counts) @ magnitudes
+    rounding = 1e-9 * magnitudes[-1]
+    return float((1 + (np.abs(null) >= abs(totals.sum()) - rounding).sum()) / (1 + _SIGN_FLIPS))
 
 
-def widen_for_draws(interval: Interval, draws: np.ndarray, floor: float) -> Interval:
+def widen_for_draws(interval: Interval, draws: np.ndarray, bounds: Bounds) -> Interval:
     """Add, in quadrature, the uncertainty of the mean of ``draws``: one value for each label subset."""
     if len(draws) < 2:
         return interval
-    extra = special.stdtrit(len(draws) - 1, 0.975) * draws.std(ddof=1) / np.sqrt(len(draws))
+    extra = t_quantile(len(draws) - 1) * draws.std(ddof=1) / np.sqrt(len(draws))
     value, low, high = interval
-    below, above = float(np.hypot(value - low, extra)), float(np.hypot(high - value, extra))
-    return Interval(value, max(floor, value - below), min(1.0, value + above))
+    below = np.hypot(value - low, extra)
+    above = np.hypot(high - value, extra)
+    return Interval(value, value - below, value + above).within(bounds)
+
+
+def jackknife_interval(
+    statistic: Callable[[np.ndarray], float], groups: np.ndarray
+) -> tuple[Interval, float] | None:
+    """Return Student's 95% interval and two-sided p against 0, from leaving out one group at a time.
+
+    ``statistic`` takes a mask [n] of the images to use. ``groups`` is [n], or [n, sources] where an image is
+    made from several, and it is left out with any of them. The result is ``None`` for too few groups.
+    """
+    blocks = np.unique(groups, return_inverse=True)[1].reshape(len(groups), -1) % _MOST_JACKKNIFE_BLOCKS
+    count = int(blocks.max()) + 1
+    kept = [(blocks != block).all(1) for block in range(count)]
+    if not all(mask.any() for mask in kept):
+        return None
+    value = statistic(np.ones(len(groups), dtype=bool))
+    left_out = np.array([statistic(mask) for mask in kept])
+    if not np.isfinite([value, *left_out]).all():
+        return None
+    error = float(np.sqrt((count - 1) * left_out.var()))
+    reach = error * t_quantile(count - 1)
+    return Interval(value, value - reach, value + reach), t_test_p(value, error, count - 1)
+
+
+def bootstrap_deviation(correct: np.ndarray, groups: np.ndarray, draws: int, seed: int) -> float:
+    """Return the standard deviation of the mean of ``correct`` [n], over resamplings of whole groups."""
+    # Groups that are alike in size and score need not be told apart, which makes this quick for any n.
+    pairs = np.column_stack(_totals_and_sizes(correct, groups))
+    kinds, counts = np.unique(pairs, axis=0, return_counts=True)
+    totals = numpy_generator(seed, "bootstrap").multinomial(len(pairs), counts / len(pairs), draws) @ kinds
+    return float((totals[:, 0] / totals[:, 1]).std())

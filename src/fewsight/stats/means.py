@@ -1,46 +1,36 @@
-"""Means over repeats and over data sets, and the bootstrap of an accuracy."""
+"""Means over repeats and over data sets, with their 95% intervals."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
-from fewsight.core.seeds import numpy_generator
-from fewsight.stats.intervals import Interval
+from fewsight.stats.intervals import Interval, t_quantile
 
 
 def mean_interval(values: np.ndarray) -> Interval:
-    """Student's 95% interval, for two or more independent repeats."""
-    mean, error = float(values.mean()), float(values.std(ddof=1)) / len(values) ** 0.5
-    half = float(special.stdtrit(len(values) - 1, 0.975)) * error
-    return Interval(mean, mean - half, mean + half)
+    """Return the mean of two or more independent repeats, with Student's interval."""
+    mean = float(values.mean())
+    error = float(values.std(ddof=1)) / len(values) ** 0.5
+    reach = t_quantile(len(values) - 1) * error
+    return Interval(mean, mean - reach, mean + reach)
 
 
 def prediction_interval(values: np.ndarray) -> Interval:
-    """The mean of independent repeats, and the 95% interval in which one more would fall."""
-    mean, count = values.mean(), len(values)
-    half = special.stdtrit(count - 1, 0.975) * values.std(ddof=1) * np.sqrt(1 + 1 / count)
-    return Interval(float(mean), float(mean - half), float(mean + half))
+    """Return the mean of independent repeats, and the interval in which one more would fall."""
+    mean = float(values.mean())
+    reach = t_quantile(len(values) - 1) * float(values.std(ddof=1) * np.sqrt(1 + 1 / len(values)))
+    return Interval(mean, mean - reach, mean + reach)
 
 
 def mean_over_sets(intervals: Sequence[Interval]) -> Interval:
-    """The unweighted mean of scores on independent test sets. Each side's widths add in quadrature."""
+    """Return the unweighted mean of scores on independent test sets. Their widths add in quadrature."""
     values, lows, highs = np.array(intervals).T
-    mean, count = float(values.mean()), len(intervals)
-    below, above = (float(np.linalg.norm(ends - values)) / count for ends in (lows, highs))
+    mean = float(values.mean())
+    below = float(np.linalg.norm(lows - values)) / len(intervals)
+    above = float(np.linalg.norm(highs - values)) / len(intervals)
     return Interval(mean, mean - below, mean + above)
 
 
 def deviation_of_mean(deviations: Sequence[float]) -> float:
-    """√Σσ² / n, as in "Beyond Data Size"."""
+    """Return the standard deviation of a mean of independent scores: √Σσ² / n, as in "Beyond Data Size"."""
     return float(np.linalg.norm(deviations)) / len(deviations)
-
-
-def bootstrap_deviation(correct: np.ndarray, groups: np.ndarray, draws: int, seed: int) -> float:
-    """The standard deviation of the mean of ``correct`` [n], over resamplings of whole units."""
-    ids = np.unique(groups, return_inverse=True)[1]
-    # Units that are alike in size and score need not be told apart, which makes this quick for any n.
-    pairs = np.stack([np.bincount(ids, weights=correct), np.bincount(ids)], axis=1)
-    kinds, counts = np.unique(pairs, axis=0, return_counts=True)
-    totals = numpy_generator(seed, "bootstrap").multinomial(len(pairs), counts / len(pairs), draws) @ kinds
-    return float((totals[:, 0] / totals[:, 1]).std())

@@ -1,0 +1,209 @@
+"""The metrics of classes. Scores are [n, C], and the predicted class is the one with the highest.
+
+``scorable`` [C] marks the classes that enter a mean over classes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from fewsight.stats.estimates import Estimate
+from fewsight.stats.intervals import (
+    Interval,
+    accuracy_interval,
+    bootstrap_deviation,
+    independent_count,
+    paired_difference,
+)
+from fewsight.stats.metric import Metric
+
+CHANCE_AUC = 0.5
+
+
+class Accuracy(Metric):
+    """The share of images whose class is predicted. On a test set its intervals need no bootstrap."""
+
+    name = "accuracy"
+    bounds = (0.0, 1.0)
+    shown_as = "percent"
+    baseline_is = "always naming the commonest class"
+
+    def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (scores.argmax(axis=1) == y).astype(np.float64)
+
+    def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return weights @ records / weights.sum(axis=1)
+
+    def baseline(self, y: np.ndarray) -> float:
+        return float(np.unique(y, return_counts=True)[1].max() / len(y))
+
+    def interval(self, repeats: Sequence[np.ndarray], groups: np.ndarray) -> Interval:
+        return accuracy_interval(np.mean(repeats, axis=0), groups)
+
+    def difference(
+        self,
+        repeats: Sequence[np.ndarray],
+        reference: Sequence[np.ndarray],
+        groups: np.ndarray,
+        is_tested: bool = True,
+    ) -> tuple[Interval, float]:
+        return paired_difference(np.mean(repeats, axis=0), np.mean(reference, axis=0), groups, is_tested)
+
+    def deviation(self, repeats: Sequence[np.ndarray], groups: np.ndarray, draws: int, seed: int) -> float:
+        return bootstrap_deviation(np.mean(repeats, axis=0), groups, draws, seed)
+
+
+@dataclass(eq=False)
+class _MeanOverClasses(Metric):
+    """A metric in which each scorable class counts alike. A record starts with the true class."""
+
+    scorable: np.ndarray
+
+    bounds = (0.0, 1.0)
+    shown_as = "percent"
+
+    def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.column_stack([y, scores.argmax(axis=1)])
+
+    def baseline(self, y: np.ndarray) -> float:
+        return 1 / int(self.scorable.sum())
+
+    def most_size(self, records: np.ndarray, groups: np.ndarray) -> float:
+        # The smallest classes dominate the variance of a mean over classes.
+        y = records[:, 0]
+        sizes = np.array([independent_count(groups[y == label]) for label in np.flatnonzero(self.scorable)])
+        return float(len(sizes) ** 2 / (1 / sizes).sum())
+
+    def _totals(self, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return [B, C]: the total of ``weights`` [B, n] in each of the ``classes`` [n]."""
+        places = (np.arange(len(classes)), classes)
+        members = sparse.csr_array((np.ones(len(classes)), places), (len(classes), len(self.scorable)))
+        return weights @ members
+
+
+class BalancedAccuracy(_MeanOverClasses):
+    """The mean of the classes' recalls."""
+
+    name = "balanced_accuracy"
+
+    def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        y, predicted = records.T
+        hits = self._totals(y, weights * (y == predicted))[:, self.scorable]
+        return (hits / self._totals(y, weights)[:, self.scorable]).mean(axis=1)
+
+
+class MacroF1(_MeanOverClasses):
+    """The mean of the classes' F1 scores."""
+
+    name = "f1"
+
+    def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        y, predicted = records.T
+        hits = self._totals(y, weights * (y == predicted))[:, self.scorable]
+        true_and_predicted = self._totals(y, weights) + self._totals(predicted, weights)
+        return (2 * hits / true_and_predicted[:, self.scorable]).mean(axis=1)
+
+
+@dataclass(eq=False)
+class WeightedKappa(_MeanOverClasses):
+    """Cohen's kappa, with each error weighted by the square of its distance in grades."""
+
+    grades: np.ndarray
+    """[C] each class's place in the order of grades."""
+
+    name = "kappa"
+    bounds = (-1.0, 1.0)
+
+    def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        y, predicted = records.T
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        cost = (self.grades[:, None] - self.grades) ** 2
+        by_chance = ((self._totals(y, shares) @ cost) * self._totals(predicted, shares)).sum(axis=1)
+        return 1 - shares @ cost[y, predicted] / by_chance
+
+    def baseline(self, y: np.ndarray) -> float:
+        return 0.0
+
+    def estimate(self, repeats: Sequence[np.ndarray], groups: np.ndarray, seed: int) -> Estimate:
+        return replace(super().estimate(repeats, groups, seed), runs_low=True)
+
+
+class MacroAuc(_MeanOverClasses):
+    """The mean over classes of the area under the ROC curve of that class against the rest.
+
+    A record holds the true class, a block, and the scores. Only images of one block are ranked against each
+    other, and all are in the same block unless :meth:`records_within` says otherwise.
+    """
+
+    name = "auc"
+
+    def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return self.records_within(scores, y, np.zeros(len(y)))
+
+    def records_within(self, scores: np.ndarray, y: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        """Return records in which an image is ranked only against those of its own of ``blocks`` [n]."""
+        return np.column_stack([y, blocks, scores]).astype(np.float64)
+
+    def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        y = records[:, 0]
+        blocks = records[:, 1]
+        scores = records[:, 2:]
+        wins = np.zeros((scores.shape[1], len(weights)))
+        pairs = np.zeros_like(wins)
+        for block in np.unique(blocks):
+            rows = blocks == block
+            inside = weights[:, rows]
+            for label in np.flatnonzero(self.scorable):
+                is_positive = y[rows] == label
+                positives = _totals_by_value(scores[rows, label], inside * is_positive)
+                negatives = _totals_by_value(scores[rows, label], inside * ~is_positive)
+                wins[label] += (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
+                pairs[label] += positives.sum(1) * negatives.sum(1)
+        is_ranked = pairs[:, 0] > 0
+        if not is_ranked.any():
+            return np.full(len(weights), CHANCE_AUC)
+        return (wins[is_ranked] / pairs[is_ranked]).mean(0)
+
+    def of_labellings(self, scores: np.ndarray, labellings: np.ndarray) -> np.ndarray:
+        """Return [P]: the unweighted AUC of ``scores`` [P, n, C] for each of ``labellings`` [P, n]."""
+        total = np.zeros(len(scores))
+        for label in np.flatnonzero(self.scorable):
+            is_positive = labellings == label
+            count = is_positive.sum(1)
+            wins = (_midranks(scores[..., label]) * is_positive).sum(1) - count * (count + 1) / 2
+            total += wins / (count * (labellings.shape[1] - count))
+        return total / self.scorable.sum()
+
+    def baseline(self, y: np.ndarray) -> float:
+        return CHANCE_AUC
+
+    def most_size(self, records: np.ndarray, groups: np.ndarray) -> float:
+        # The factor follows from the variance of Mann and Whitney's statistic at chance.
+        return super().most_size(records, groups) * 3 * (1 - 1 / int(self.scorable.sum())) ** 2
+
+    def estimate(self, repeats: Sequence[np.ndarray], groups: np.ndarray, seed: int) -> Estimate:
+        # Holding an image out tilts the model against its class, so a score below chance is no finding.
+        return replace(super().estimate(repeats, groups, seed), reaches=CHANCE_AUC, runs_low=True)
+
+
+def _totals_by_value(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return [B, distinct values]: the total weight at each value, from low to high."""
+    order = np.argsort(values)
+    starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
+    return np.add.reduceat(weights[:, order], starts, axis=1)
+
+
+def _midranks(values: np.ndarray) -> np.ndarray:
+    """Return ``scipy.stats.rankdata`` on the last axis, whose import takes longer than a permutation test."""
+    order = np.argsort(values, axis=-1)
+    ranked = np.take_along_axis(values, order, axis=-1)
+    places = np.arange(values.shape[-1])
+    opens_a_tie = np.diff(ranked, prepend=-np.inf) > 0
+    closes_a_tie = np.diff(ranked, append=np.inf) > 0
+    first = np.maximum.accumulate(np.where(opens_a_tie, places, 0), axis=-1)
+    last = np.minimum.accumulate(np.where(closes_a_tie, places, len(places))[..., ::-1], axis=-1)[..., ::-1]
+    ranks = np.empty(values.shape)
+    np.put_along_axis(ranks, order, (first + last) / 2 + 1, axis=-1)
+    return ranks

@@ -1,0 +1,117 @@
+"""One class for each image. y [n] holds class indices, and scores [n, C] are logits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+
+from fewsight.stats.classification import Accuracy
+from fewsight.targets.base import Calibration, Target
+
+UNKNOWN = -1
+"""The index of an image that has no label, or one that is not among the names."""
+
+
+@dataclass(frozen=True)
+class Classes(Target):
+    """Classification."""
+
+    names: Sequence[str] = ()
+
+    kind = "classification"
+    metrics = (Accuracy(),)
+    head = "linear"
+    supervised_method = "supervised"
+    semi_supervised_head = "propagation"
+    comparison_heads = ("logistic", "svm", "forest", "xgboost")
+    labels_are_names = True
+    # Of two candidates that are both all but perfect, one can be a little closer on every image.
+    least_gain = 1e-3
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", list(self.names))
+
+    @classmethod
+    def recognises(cls, labels: Sequence[Any]) -> bool:
+        return all(label is None or isinstance(label, str) for label in labels)
+
+    @classmethod
+    def of(cls, labels: Sequence[Any]) -> Self:
+        return cls(sorted({label for label in labels if label is not None}))
+
+    def encode(self, labels: Sequence[Any]) -> np.ndarray:
+        indices = {name: index for index, name in enumerate(self.names)}
+        return np.array([indices.get(label, UNKNOWN) for label in labels], dtype=np.int64)
+
+    def losses(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Return halved Brier scores, in 0..1. They tell close candidates apart sooner than accuracy does."""
+        misses = self.probabilities(scores, self.calibrate(scores, y))
+        misses -= y[:, None] == np.arange(len(self.names))
+        return (misses**2).sum(axis=1) / 2
+
+    def decide(self, scores: np.ndarray, calibration: Calibration) -> dict[str, Sequence[Any]]:
+        return {
+            "label": self.predicted_labels(scores),
+            "probability": self.probabilities(scores, calibration).max(axis=1).tolist(),
+        }
+
+    def calibrate(self, scores: np.ndarray, y: np.ndarray) -> Calibration:
+        is_known = self.is_known(y)
+        return {"inverse_temperature": fit_inverse_temperature(scores[is_known], y[is_known])}
+
+    def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        """Return [..., C] calibrated probabilities, in the order of ``names``."""
+        return special.softmax(calibration["inverse_temperature"] * scores, axis=-1)
+
+    def strata(self, y: np.ndarray) -> np.ndarray:
+        return y
+
+    def is_known(self, y: np.ndarray) -> np.ndarray:
+        return y >= 0
+
+    def predicted_labels(self, scores: np.ndarray) -> list[Any]:
+        return [self.names[index] for index in scores.argmax(axis=1).tolist()]
+
+    @property
+    def can_be_learned(self) -> bool:
+        return len(self.names) > 1
+
+    @property
+    def protocols(self) -> tuple[str, ...]:
+        return ("knn", "linear", "linear-sgd", "linear-last4", "attentive")
+
+    @property
+    def default_protocols(self) -> tuple[str, ...]:
+        return ("knn", "linear")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, "names": list(self.names)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(stored["names"])
+
+
+def fit_inverse_temperature(logits: np.ndarray, y: np.ndarray) -> float:
+    """Return the factor on held-out ``logits`` [n, C] that gives the lowest cross-entropy.
+
+    As in Platt's method the targets stop short of 0 and 1, so that a few right answers in a row
+    cannot pass for certainty. With no held-out rows at all the result is near 0: no confidence.
+    """
+    # This is slow to import, and commands that only read data never come here.
+    from scipy import optimize
+
+    rows, classes = logits.shape
+    spread = float(np.median(np.ptp(logits, axis=1))) if rows else 0.0
+    if spread < 1e-9:
+        return 1e-6
+    doubt = 1 / (rows + 2)
+    targets = np.full((rows, classes), doubt / (classes - 1))
+    targets[np.arange(rows), y] = 1 - doubt
+
+    def loss(log_factor: float) -> float:
+        return -float((targets * special.log_softmax(logits * np.exp(log_factor) / spread, axis=1)).sum())
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-7, 7), method="bounded").x) / spread)
