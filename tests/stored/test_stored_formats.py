@@ -104,7 +104,7 @@ def test_a_finished_search_is_known(expected, capsys):
 
 @pytest.mark.parametrize("command", ["compare", "sensitivity"])
 def test_a_new_setting_at_its_default_makes_no_other_run(expected, monkeypatch, command):
-    module, name = import_module(f"fewsight.workflows.{command}"), f"{command.title()}Settings"
+    module, name = import_module(f"fewsight.workflows.{command}.api"), f"{command.title()}Settings"
     grown = create_model(name, __base__=getattr(module, name), novel=(Annotated[int, ADDED_LATER], 1))
     monkeypatch.setattr(module, name, grown)
     options = {"encoder": "pretrain", "edit": "spots", "label": "ash"}
