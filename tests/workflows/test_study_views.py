@@ -3,8 +3,8 @@
 import pytest
 
 from fewsight.workflows.study.report.figures import study_figure
-from fewsight.workflows.study.report.findings import findings
 from fewsight.workflows.study.report.means import summarise
+from fewsight.workflows.study.report.page import findings
 from fewsight.workflows.study.report.panels import View, default_figures
 from fewsight.workflows.study.report.tables import score_tables
 from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec

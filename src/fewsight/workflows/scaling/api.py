@@ -16,8 +16,7 @@ from fewsight.core.records import write_record
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
 from fewsight.data.tables.number_table import NumberTable
-from fewsight.workflows.scaling.fits import Fitter
-from fewsight.workflows.scaling.fitting import Problem, rows_of
+from fewsight.workflows.scaling.fitting import Fitter, Problem, rows_of
 from fewsight.workflows.scaling.laws import (
     C4_CONSTANTS,
     LAWS,
@@ -29,15 +28,16 @@ from fewsight.workflows.scaling.laws import (
 )
 from fewsight.workflows.scaling.result import RESULT_FILE, Fit, ScalingResult, SeriesResult
 from fewsight.workflows.scaling.runs import (
+    Series,
     can_fit,
     extrapolation_split,
+    find_series,
     open_table,
     read_runs,
     refuse_unidentifiable,
     settings_needed,
     title_of,
 )
-from fewsight.workflows.scaling.series import Series, find_series
 
 _LARGEST_USUAL_MISS, _LARGEST_OBJECTIVE_RATIO = 0.1, 3.0
 """The published constants miss the published runs by 7.6%, with 2.4 times the objective of a free fit."""

@@ -15,11 +15,11 @@ from fewsight.evaluation.suites import mean_row, task_groups
 from fewsight.stats.intervals import Interval, paired_difference
 from fewsight.stats.means import mean_over_sets
 from fewsight.workflows.study.cells import END, Job, Scoring
-from fewsight.workflows.study.execute.scoring import Scores
-from fewsight.workflows.study.plan.grid import matches, shown
-from fewsight.workflows.study.plan.index import Cell, CellIndex
+from fewsight.workflows.study.grid import matches, shown
+from fewsight.workflows.study.index import Cell, CellIndex
 from fewsight.workflows.study.report.wording import is_percent
 from fewsight.workflows.study.result import COSTS, FigureSpec, Row
+from fewsight.workflows.study.scoring import Scores
 
 
 class _Scored(NamedTuple):

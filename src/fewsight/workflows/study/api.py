@@ -21,10 +21,9 @@ from fewsight.workflows.study.aggregation import Aggregator, published_rows
 from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
-from fewsight.workflows.study.plan.estimates import cell_reports, dry_summary
-from fewsight.workflows.study.plan.grid import arms_of
-from fewsight.workflows.study.plan.index import CellIndex
-from fewsight.workflows.study.plan.jobs import Planner
+from fewsight.workflows.study.grid import arms_of
+from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary
+from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows, summarise
 from fewsight.workflows.study.result import (

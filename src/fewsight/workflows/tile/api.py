@@ -21,8 +21,7 @@ from fewsight.data.layouts.labelling_rounds import tables_beside
 from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling
-from fewsight.workflows.tile.cutting import Cut, Cutter
-from fewsight.workflows.tile.earlier_tiles import is_as_written, remove_tiles, shows_the_same
+from fewsight.workflows.tile.cutting import Cut, Cutter, is_as_written, remove_tiles, shows_the_same
 from fewsight.workflows.tile.scenes import find_scenes
 from fewsight.workflows.tile.sites import SITES_ENOUGH, Site, divide_sites, find_sites
 

@@ -17,7 +17,7 @@ from fewsight.data.layouts.walk import walk
 from fewsight.data.rasters.opening import GDAL_SUFFIXES, open_raster
 from fewsight.data.rasters.scenes import Scene
 from fewsight.data.rasters.sidecars import sidecars_of
-from fewsight.workflows.tile.earlier_tiles import content_digest
+from fewsight.workflows.tile.cutting import content_digest
 
 _POLYGON_SUFFIXES = (".geojson", ".geojsonl", ".shp", ".gpkg", ".kml", ".kmz", ".gml", ".fgb")
 _SAMPLES_A_SIDE, _SAMPLED_SIDE = 3, 256

@@ -18,11 +18,11 @@ from fewsight.data import splits_0_1
 from fewsight.workflows.study.cells import Job
 from fewsight.workflows.study.execute.local import run_in_workers
 from fewsight.workflows.study.execute.slurm import run_on_slurm
-from fewsight.workflows.study.execute.training import shared_features, training_split
 from fewsight.workflows.study.execute.worker import run_cell, run_cell_elsewhere
-from fewsight.workflows.study.plan.index import Cell, CellIndex
+from fewsight.workflows.study.index import Cell, CellIndex
 from fewsight.workflows.study.sources import Sources
 from fewsight.workflows.study.spec import Study
+from fewsight.workflows.study.training import shared_features, training_split
 
 # Below this, starting a worker takes longer than the work.
 _LEAST_FLOPS_FOR_WORKERS = 3e11

@@ -23,9 +23,9 @@ from fewsight.training.recipe import plugin_versions
 from fewsight.training.setup import Training
 from fewsight.workflows.study.cells import CellFolder, Job
 from fewsight.workflows.study.execute.local import serve
-from fewsight.workflows.study.execute.scoring import run_comparison, score_point
-from fewsight.workflows.study.execute.training import request_of, train_cell, training_for
+from fewsight.workflows.study.scoring import run_comparison, score_point
 from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.training import request_of, train_cell, training_for
 
 # A worker keeps the code that it began with, so that an edit does not fail the cells that are still to come.
 _loaded: set[str] = set()

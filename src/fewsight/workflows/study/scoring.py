@@ -31,8 +31,8 @@ from fewsight.nn.weights import read_tensors
 from fewsight.workflows.compare.api import compare
 from fewsight.workflows.sensitivity.api import sensitivity
 from fewsight.workflows.study.cells import CellFolder, Job, Scoring
-from fewsight.workflows.study.execute.training import FACTS, HEAD, training_for, validation_images
 from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.training import FACTS, HEAD, training_for, validation_images
 
 
 class Score(Record):

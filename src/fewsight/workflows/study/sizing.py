@@ -18,8 +18,8 @@ from fewsight.nn.build import build_backbone
 from fewsight.training.defaults import DataFacts
 from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
-from fewsight.workflows.study.execute import training as cell_training
-from fewsight.workflows.study.plan.grid import Arm
+from fewsight.workflows.study import training as cell_training
+from fewsight.workflows.study.grid import Arm
 from fewsight.workflows.study.sources import Sources
 from fewsight.workflows.study.spec import CellOptions, Experiment
 

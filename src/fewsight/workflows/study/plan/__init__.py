@@ -1,1 +1,0 @@
-"""Turns a study file into cells that are known to work."""
