@@ -62,5 +62,5 @@ def test_near_duplicates_match_a_naive_loop(monkeypatch):
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     cosines = np.where((clusters[:, None] == clusters) & (order[:, None] > order), unit @ unit.T, -1)
     expected = np.where(cosines.max(axis=1) > 0.95, cosines.argmax(axis=1), -1)
-    twins = near_duplicates.earlier_twins(Points.plain(rows, torch.device("cpu")), clusters, order, 0.05)
+    twins = near_duplicates.find_originals(Points.plain(rows, torch.device("cpu")), clusters, order, 0.05)
     assert twins.tolist() == expected.tolist() and 10 < (twins >= 0).sum() < 80

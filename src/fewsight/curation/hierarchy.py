@@ -20,10 +20,13 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.curation.kmeans import Clusters, assign, kmeans, without_empty
 from fewsight.curation.points import Points
 
-_LARGEST_TOP, _BRANCHING = 32, 4.5
+_LARGEST_TOP = 32
+_BRANCHING = 4.5
 
 
 class CurationConfig(Config):
+    """The keys of a curation recipe."""
+
     levels: tuple[PositiveInt, ...] = ()
     """The number of clusters at each level, from the data upwards. Empty follows the data."""
     resample: tuple[PositiveInt, ...] = ()
@@ -49,7 +52,10 @@ class CurationConfig(Config):
 
 
 def default_levels(points: int) -> tuple[int, ...]:
-    """Balance comes from a small top level, and fine distinctions from a large first one."""
+    """Return the number of clusters at each level, for this many points.
+
+    Balance comes from a small top level, and fine distinctions from a large first one.
+    """
     levels = [max(min(2, points), min(points // 6, max(600, 2 * math.isqrt(points))))]
     while levels[-1] > _LARGEST_TOP:
         levels.append(max(_LARGEST_TOP // 2, round(levels[-1] / _BRANCHING)))
@@ -58,6 +64,8 @@ def default_levels(points: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Hierarchy:
+    """Clusters of points, clusters of those clusters, and so on."""
+
     parents: list[np.ndarray]
     """The first gives each point's cluster, the second each of those clusters' own, and so on."""
     distances: np.ndarray
@@ -66,10 +74,11 @@ class Hierarchy:
 
     @property
     def levels(self) -> list[int]:
+        """The number of clusters at each level."""
         return [int(parents.max()) + 1 for parents in self.parents]
 
     def top(self) -> np.ndarray:
-        """[n] each point's cluster at the highest level."""
+        """Return each point's cluster at the highest level."""
         found = self.parents[0]
         for parents in self.parents[1:]:
             found = parents[found]
@@ -77,15 +86,17 @@ class Hierarchy:
 
 
 def build_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierarchy:
-    levels, built = config.levels or default_levels(len(points)), list[Clusters]()
+    """Cluster the points, and then each level's centres in turn."""
+    levels = config.levels or default_levels(len(points))
+    built: list[Clusters] = []
     with progress("Clustering", len(levels)) as advance:
         for level, k in enumerate(levels):
             inputs = Points.plain(built[-1].centres.cpu().numpy(), points.device) if built else points
             kept = max(2, round(len(inputs) / k / 2)) if level else 1
-            kept = config.resample[level] if config.resample else kept
-            built.append(
-                _level(inputs, k, kept, config, numpy_generator(seed, "hierarchy", level), not level)
-            )
+            if config.resample:
+                kept = config.resample[level]
+            rng = numpy_generator(seed, "hierarchy", level)
+            built.append(_level(inputs, k, kept, config, rng, may_sample=level == 0))
             advance(1)
     found = [len(clusters.centres) for clusters in built]
     if any(count < 0.9 * k for count, k in zip(found, levels, strict=True)):
@@ -100,6 +111,8 @@ def build_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierar
 def _level(
     inputs: Points, k: int, kept: int, config: CurationConfig, rng: np.random.Generator, may_sample: bool
 ) -> Clusters:
+    """Fit one level, and then again and again on the ``kept`` points nearest to each centre."""
+
     def fitted_on(places: np.ndarray) -> Clusters:
         clusters = kmeans(inputs.subset(places), k, rng, config.iterations)
         if len(places) == len(inputs):
@@ -110,13 +123,15 @@ def _level(
     if may_sample and config.fit_per_cluster:
         sampled = min(sampled, config.fit_per_cluster * k)
     clusters = fitted_on(np.sort(rng.permutation(len(inputs))[:sampled]))
-    for _ in range(config.resamplings if kept > 1 else 0):
+    if kept == 1:
+        return clusters
+    for _ in range(config.resamplings):
         clusters = fitted_on(np.flatnonzero(ranks_within(clusters.members, clusters.distances) < kept))
     return clusters
 
 
 def ranks_within(clusters: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """[n] from 0: each point's place in its own cluster, by rising key."""
+    """Return each point's rank in its own cluster, from 0 and by rising key."""
     order = np.lexsort((keys, clusters))
     ranks = np.empty(len(order), np.int64)
     ranks[order] = np.arange(len(order)) - clusters[order].searchsorted(clusters[order])
@@ -124,6 +139,6 @@ def ranks_within(clusters: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def members_by_cluster(clusters: np.ndarray, keys: np.ndarray | None = None) -> list[np.ndarray]:
-    """The points of each cluster in turn, by rising key."""
+    """Return the points of each cluster in turn, by rising key."""
     order = np.argsort(clusters, kind="stable") if keys is None else np.lexsort((keys, clusters))
     return np.split(order, np.bincount(clusters).cumsum()[:-1])

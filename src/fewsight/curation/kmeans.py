@@ -15,6 +15,8 @@ _ROUNDING = 4e-6
 
 
 class Clusters(NamedTuple):
+    """The result of k-means."""
+
     centres: torch.Tensor
     """[k, D]. None of them is without members."""
     members: np.ndarray
@@ -24,9 +26,10 @@ class Clusters(NamedTuple):
 
 
 def assign(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's nearest centre, and its squared distance from it."""
+    """Return each point's nearest centre, and its squared distance from it."""
     bias = -0.5 * centres.square().sum(dim=1)
-    members, distances = np.empty(len(points), np.int64), np.empty(len(points), np.float32)
+    members = np.empty(len(points), np.int64)
+    distances = np.empty(len(points), np.float32)
     for where, piece in points.pieces(len(centres)):
         closeness = linear(piece, centres, bias)
         # NumPy's argmax is vectorised, and PyTorch's on a CPU is not.
@@ -39,7 +42,7 @@ def assign(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarra
 
 
 def plus_plus(points: Points, k: int, rng: np.random.Generator) -> torch.Tensor:
-    """Up to ``k`` centres, each drawn in proportion to its squared distance from those before it.
+    """Draw up to ``k`` centres, each in proportion to its squared distance from those before it.
 
     Candidates are drawn by distances that may be out of date, and accepted with the ratio of the true
     distance to that one. So the law is exactly that of k-means++, with a few passes in place of k.
@@ -50,18 +53,22 @@ def plus_plus(points: Points, k: int, rng: np.random.Generator) -> torch.Tensor:
     while True:
         settled.append(fresh)
         wanted = k - sum(map(len, settled))
-        if not wanted or not (stale := np.minimum(stale, assign(points, fresh)[1])).any():
+        if wanted:
+            stale = np.minimum(stale, assign(points, fresh)[1])
+        if not wanted or not stale.any():
             return torch.cat(settled)
         fresh = _accepted(points, stale, wanted, rng)
 
 
 def _accepted(points: Points, stale: np.ndarray, wanted: int, rng: np.random.Generator) -> torch.Tensor:
-    """New centres, for as long as the stale distances stay near enough to the true ones."""
-    totals, fresh = stale.cumsum(), points.take(np.arange(0))
+    """Draw centres by rejection sampling, while the ``stale`` distances stay near the true ones."""
+    totals = stale.cumsum()
+    fresh = points.take(np.arange(0))
     while len(fresh) < wanted:
         count = min(_CANDIDATES_AT_ONCE, 2 * wanted)
         drawn = totals.searchsorted(rng.random(count) * totals[-1], side="right").clip(max=len(stale) - 1)
-        candidates, bars = points.take(drawn), rng.random(count) * stale[drawn]
+        candidates = points.take(drawn)
+        thresholds = rng.random(count) * stale[drawn]
         among = torch.cdist(candidates, candidates).square_().cpu().numpy()
         among[drawn[:, None] == drawn] = 0
         current = stale[drawn]
@@ -69,7 +76,7 @@ def _accepted(points: Points, stale: np.ndarray, wanted: int, rng: np.random.Gen
             current = np.minimum(current, torch.cdist(candidates, fresh).amin(dim=1).square_().cpu().numpy())
         taken: list[int] = []
         for place in range(count):
-            if current[place] > bars[place] and len(fresh) + len(taken) < wanted:
+            if current[place] > thresholds[place] and len(fresh) + len(taken) < wanted:
                 taken.append(place)
                 current = np.minimum(current, among[place])
         fresh = torch.cat([fresh, candidates[taken]])
@@ -79,13 +86,15 @@ def _accepted(points: Points, stale: np.ndarray, wanted: int, rng: np.random.Gen
 
 
 def kmeans(points: Points, k: int, rng: np.random.Generator, iterations: int = 50) -> Clusters:
-    """Fewer than ``k`` clusters come back if the points have fewer distinct values."""
+    """Cluster the points. There are fewer than ``k`` clusters if they have fewer distinct values."""
     points = points.resident()
     centres = plus_plus(points, min(k, len(points)), rng)
     members, distances = assign(points, centres)
-    sums, before = torch.zeros_like(centres), np.full(len(points), -1)
+    sums = torch.zeros_like(centres)
+    before = np.full(len(points), -1)
     for _ in range(iterations):
-        if not len(moved := np.flatnonzero(members != before)):
+        moved = np.flatnonzero(members != before)
+        if not len(moved):
             break
         _shift(sums, points, moved, before, members)
         counts = torch.from_numpy(np.bincount(members, minlength=len(centres))).to(points.device)[:, None]
@@ -98,7 +107,8 @@ def kmeans(points: Points, k: int, rng: np.random.Generator, iterations: int = 5
 
 def _shift(sums: torch.Tensor, points: Points, moved: np.ndarray, old: np.ndarray, new: np.ndarray) -> None:
     """Carry the points that moved from one cluster's sum to another's."""
-    for where, piece in (points if len(moved) == len(points) else points.subset(moved)).pieces():
+    movers = points if len(moved) == len(points) else points.subset(moved)
+    for where, piece in movers.pieces():
         sums.index_add_(0, torch.from_numpy(new[moved[where]]).to(sums.device), piece)
         if old[moved[0]] >= 0:
             sums.index_add_(0, torch.from_numpy(old[moved[where]]).to(sums.device), piece, alpha=-1)
@@ -107,18 +117,24 @@ def _shift(sums: torch.Tensor, points: Points, moved: np.ndarray, old: np.ndarra
 def _reassigned(
     points: Points, centres: torch.Tensor, changed: np.ndarray, members: np.ndarray, distances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A point can only leave for a centre that changed, unless its own has drawn away from it."""
+    """Assign the points again after the centres ``changed`` have moved.
+
+    A point can only leave for one of those, unless its own centre has drawn away from it.
+    """
     if len(changed) > 0.6 * len(centres):
         return assign(points, centres)
-    rivals, to_rivals = assign(points, centres[changed])
-    is_nearer, is_own_changed = to_rivals <= distances, np.isin(members, changed)
-    members = np.where(is_nearer, changed[rivals], members)
-    distances = np.where(is_nearer, to_rivals, distances)
-    if len(unsure := np.flatnonzero(is_own_changed & ~is_nearer)):
+    nearest, to_nearest = assign(points, centres[changed])
+    is_nearer = to_nearest <= distances
+    is_own_changed = np.isin(members, changed)
+    members = np.where(is_nearer, changed[nearest], members)
+    distances = np.where(is_nearer, to_nearest, distances)
+    unsure = np.flatnonzero(is_own_changed & ~is_nearer)
+    if len(unsure):
         members[unsure], distances[unsure] = assign(points.subset(unsure), centres)
     return members, distances
 
 
 def without_empty(centres: torch.Tensor, members: np.ndarray, distances: np.ndarray) -> Clusters:
+    """Drop the centres that have no members, and number the others from 0."""
     used, members = np.unique(members, return_inverse=True)
     return Clusters(centres[used], members, distances)

@@ -13,13 +13,19 @@ from fewsight.nn.ops.matmul import linear
 _BLOCK = 2048
 
 
-def earlier_twins(points: Points, clusters: np.ndarray, order: np.ndarray, epsilon: float) -> np.ndarray:
-    """[n] the nearest point that is earlier by ``order`` and has a cosine above 1 − ε; or else -1."""
-    twins = np.full(len(points), -1)
-    for members in members_by_cluster(clusters, order) if epsilon else ():
+def find_originals(points: Points, clusters: np.ndarray, order: np.ndarray, epsilon: float) -> np.ndarray:
+    """Return, for each point, the one that it nearly duplicates, or -1.
+
+    That is the nearest point that is earlier by ``order``, if their cosine is above 1 − ε.
+    """
+    originals = np.full(len(points), -1)
+    if not epsilon:
+        return originals
+    for members in members_by_cluster(clusters, order):
         for start in range(0, len(members), _BLOCK):
             later = members[start : start + _BLOCK]
-            own, best = functional.normalize(points.take(later), dim=1), np.full(len(later), 1 - epsilon)
+            own = functional.normalize(points.take(later), dim=1)
+            best = np.full(len(later), 1 - epsilon)
             for before in range(0, start + 1, _BLOCK):
                 earlier = members[before : before + _BLOCK]
                 if before == start:
@@ -28,6 +34,6 @@ def earlier_twins(points: Points, clusters: np.ndarray, order: np.ndarray, epsil
                     cosines = linear(own, functional.normalize(points.take(earlier), dim=1)).cpu().numpy()
                 nearest = cosines.argmax(axis=1)
                 closest = cosines[np.arange(len(later)), nearest]
-                twins[later] = np.where(closest > best, earlier[nearest], twins[later])
+                originals[later] = np.where(closest > best, earlier[nearest], originals[later])
                 best = np.maximum(best, closest)
-    return twins
+    return originals

@@ -9,7 +9,7 @@ from fewsight.curation.points import pieces_of
 
 
 def vendi_of_spectrum(eigenvalues: np.ndarray, order: float = 1.0) -> float:
-    """The exponential of the Rényi entropy of eigenvalues that sum to 1."""
+    """Return the exponential of the Rényi entropy of eigenvalues that sum to 1."""
     # Below order 1, eigenvalues that are only rounding would each count as a sizeable part of an item.
     shares = eigenvalues[eigenvalues > 10 * len(eigenvalues) * np.finfo(float).eps * eigenvalues.max()]
     shares = shares / shares.sum()
@@ -24,7 +24,7 @@ def vendi_of_spectrum(eigenvalues: np.ndarray, order: float = 1.0) -> float:
 
 
 def kernel_vendi(similarities: np.ndarray, order: float = 1.0, weights: np.ndarray | None = None) -> float:
-    """Of ``similarities`` [n, n] with a unit diagonal; ``weights`` [n] are the items' probabilities."""
+    """Return the score of ``similarities`` [n, n] with a unit diagonal; ``weights`` are probabilities."""
     roots = np.sqrt(np.full(len(similarities), 1 / len(similarities)) if weights is None else weights)
     return vendi_of_spectrum(np.linalg.eigvalsh(similarities * roots * roots[:, None]), order)
 
@@ -35,27 +35,27 @@ def _unit(rows: np.ndarray) -> np.ndarray:
 
 
 def nonzero_rows(features: np.ndarray) -> np.ndarray:
-    """The rows that have a direction."""
+    """Return the rows that have a direction, and so a cosine with others."""
     pieces = pieces_of(np.arange(len(features)), features.shape[1])
     return np.concatenate([piece[features[piece].any(axis=1)] for piece in pieces])
 
 
 def vendi(features: np.ndarray, rows: np.ndarray, order: float = 1.0) -> float:
-    """Exact, for the cosines of these non-zero rows.
+    """Return the exact score for the cosines of these non-zero rows.
 
     With more rows than columns it streams through XᵀX / n, which has the non-zero eigenvalues of XXᵀ / n.
     """
     if len(rows) <= features.shape[1]:
         unit = _unit(features[rows])
         return kernel_vendi(unit @ unit.T, order)
-    groups = (_unit(features[piece]) for piece in pieces_of(rows, features.shape[1]))
-    return vendi_of_spectrum(np.linalg.eigvalsh(sum(unit.T @ unit for unit in groups) / len(rows)), order)
+    pieces = (_unit(features[piece]) for piece in pieces_of(rows, features.shape[1]))
+    return vendi_of_spectrum(np.linalg.eigvalsh(sum(unit.T @ unit for unit in pieces) / len(rows)), order)
 
 
 def sampled_vendi(
     features: np.ndarray, rows: np.ndarray, size: int, repeats: int, seed: int, order: float = 1.0
 ) -> np.ndarray:
-    """[repeats] the score of random samples of ``size`` rows. It grows with n, so compare at equal sizes."""
+    """Return the scores of ``repeats`` random samples of ``size`` rows."""
     draws = (
         numpy_generator(seed, "vendi", repeat).choice(rows, size, replace=False) for repeat in range(repeats)
     )

@@ -10,7 +10,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.outputs import output_path
 
-EXHIBITS = "exhibits.npz"
+ASSETS_FILE = "exhibits.npz"
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,24 @@ class ImageRow:
 
 @dataclass
 class ReportAssets:
+    """The pictures and arrays that a report shows."""
+
     strips: list[ImageRow] = field(default_factory=list)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """``map/<encoder>`` [m, 2], ``map/codes`` [m], and ``confusion`` [classes, classes]."""
 
     def save(self, folder: Path) -> None:
+        """Write the assets into an output folder."""
         described = [[strip.section, strip.title, strip.captions] for strip in self.strips]
         arrays = self.arrays | {f"strip/{index}": strip.pictures for index, strip in enumerate(self.strips)}
-        with output_path(folder / EXHIBITS) as scratch, scratch.open("wb") as file:
+        with output_path(folder / ASSETS_FILE) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, strips=json.dumps(described), **arrays)
 
     @classmethod
     def load(cls, folder: Path) -> "ReportAssets":
+        """Read the assets of an output folder."""
         try:
-            with np.load(folder / EXHIBITS, allow_pickle=False) as stored:
+            with np.load(folder / ASSETS_FILE, allow_pickle=False) as stored:
                 arrays = dict(stored)
             strips = [
                 ImageRow(section, title, arrays.pop(f"strip/{index}"), captions)
@@ -47,6 +51,7 @@ class ReportAssets:
             ]
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise FewsightError(
-                f"{folder / EXHIBITS} is missing or damaged. Delete result.json there and repeat the command."
+                f"{folder / ASSETS_FILE} is missing or damaged. Delete result.json there and repeat the "
+                "command."
             ) from error
         return cls(strips, arrays)

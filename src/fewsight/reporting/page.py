@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import threading
 import unicodedata
 from pathlib import Path
@@ -20,10 +21,12 @@ from fewsight.core.threads import ignoring_warnings
 from fewsight.reporting import tables
 from fewsight.reporting.privacy import with_relative_paths, without_paths
 
-ACCENT, MUTED = "#0b6bcb", "#7a8591"
+ACCENT = "#0b6bcb"
+MUTED = "#7a8591"
 PANEL_WIDTH = 4.6
 """In inches. The text of a figure much wider is too small to read on a phone."""
-WIDEST, SMALL_PANEL = 5.2, 2.4
+WIDEST = 5.2
+SMALL_PANEL = 2.4
 # All threads share the parser that Matplotlib labels a log axis with.
 _DRAWING = threading.Lock()
 
@@ -75,9 +78,9 @@ def _write(path: Path, template: str, base: Path, context: dict[str, Any]) -> Pa
 
 
 def new_panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
-    """Panels of ``width`` × ``height`` inches in the reports' style, without pyplot's global state."""
+    """Make a figure with panels of ``width`` × ``height`` inches, without pyplot's global state."""
     across = 2 if count == 4 else max(1, min(3, count))
-    down = max(1, -(-count // across))
+    down = max(1, math.ceil(count / across))
     figure = Figure(figsize=(width * across, height * down), layout="constrained")
     panels = [figure.add_subplot(down, across, place + 1) for place in range(count)]
     for axes in panels:
@@ -89,19 +92,20 @@ def new_panels(count: int, width: float, height: float) -> tuple[Figure, list[Ax
 
 
 def new_figure(width: float = PANEL_WIDTH, height: float = 3.0) -> tuple[Figure, Axes]:
+    """Make a figure with one panel."""
     figure, (axes,) = new_panels(1, width, height)
     return figure, axes
 
 
 def log_ticks(decades: float) -> Locator:
-    """By itself a log axis names only powers of ten, and there may be none within it."""
+    """Return ticks for a log axis that spans ``decades``, within which there may be no power of ten."""
     if decades <= 0.7:
         return MaxNLocator(4, steps=[1, 2, 5, 10])
     return LogLocator(subs=(1, 2, 5) if decades < 1.8 else (1,), numticks=7)
 
 
 def plain(text: str, limit: int = 28) -> str:
-    """Users' text for a figure: shortened, and never read as mathtext."""
+    """Shorten a user's text for a figure, and keep it from being read as mathtext."""
     shown = "".join(char if char.isprintable() else "?" for char in with_relative_paths(text))
     # The limit counts ordinary letters; as many wide ones would push the axes out of the figure.
     wide = sum(char in "MW@" or unicodedata.east_asian_width(char) in "WF" for char in shown)
@@ -124,17 +128,18 @@ def _rendered(figure: Figure, kind: str, **options: Any) -> bytes:
 
 
 def figure_uri(figure: Figure) -> str:
+    """Return a figure as the source of an ``img``."""
     return _uri("png", _rendered(figure, "png", dpi=130))
 
 
 def save_figure(figure: Figure, stem: Path) -> None:
-    """As SVG, PDF and PNG."""
+    """Save a figure as SVG, PDF and PNG."""
     for kind in ("svg", "pdf", "png"):
         write_bytes(stem.with_name(f"{stem.name}.{kind}"), _rendered(figure, kind, dpi=160), durable=False)
 
 
 def picture_uri(pixels: np.ndarray) -> str:
-    """[H, W, 3] uint8 as the source of an ``img``."""
+    """Return [H, W, 3] uint8 pixels as the source of an ``img``."""
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, format="JPEG", quality=90, subsampling=0)
     return _uri("jpeg", buffer.getvalue())

@@ -1,4 +1,4 @@
-"""Keeping this machine's paths out of every page, and the user's names out of what is made for sharing."""
+"""Keeps this machine's paths out of every page, and the user's names out of what is made for sharing."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -78,6 +78,7 @@ def _is_local(model: str) -> bool:
 
 
 def _anonymous(value: Any, aliases: dict[str, str], field: str = "") -> Any:
+    """Copy a value of the named ``field`` without anything that names the user's data or models."""
     if field == "notices":
         return shareable_lines(value)
     if field == "dataset":

@@ -16,11 +16,12 @@ _LATEX = {
 
 
 def markdown_text(text: str) -> str:
-    """Users' text, with nothing left that Markdown or HTML would act on."""
+    """Escape everything in a user's text that Markdown or HTML would act on."""
     return re.sub(r"([\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
 def markdown_table(table: TextTable) -> str:
+    """Return a table in GitHub's Markdown."""
     lines = [
         map(markdown_text, table.header),
         ["---"] * len(table.header),
@@ -29,30 +30,26 @@ def markdown_table(table: TextTable) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def _latex_text(text: str) -> str:
+    return re.sub(
+        r"[\\~^<>|\[&%$#_{}]", lambda mark: _LATEX.get(mark[0], f"\\{mark[0]}"), " ".join(text.split())
+    )
+
+
 def latex_table(table: TextTable) -> str:
-    """For the package booktabs."""
+    """Return a table in LaTeX, for the package booktabs."""
 
     def line(cells: list[str]) -> str:
-        escaped = (
-            re.sub(
-                r"[\\~^<>|\[&%$#_{}]",
-                lambda mark: _LATEX.get(mark[0], f"\\{mark[0]}"),
-                " ".join(cell.split()),
-            )
-            for cell in cells
-        )
-        return " & ".join(escaped) + r" \\"
+        return " & ".join(map(_latex_text, cells)) + r" \\"
 
-    opening = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
-    return "\n".join(
-        [
-            opening,
-            r"\toprule",
-            line(table.header),
-            r"\midrule",
-            *map(line, table.rows),
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+    alignment = "l" + "r" * (len(table.header) - 1)
+    lines = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        line(table.header),
+        r"\midrule",
+        *map(line, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""Show or clear the cache."""
+"""``cache`` shows or clears the cache."""
 
 import gc
 from pathlib import Path
@@ -11,6 +11,8 @@ from fewsight.data.io.cache import SECTIONS, bytes_used, clear_section
 
 
 class CacheResult(Result):
+    """Where the cache is, and how much it holds."""
+
     path: Path
     used: dict[str, int]
     """Bytes on disk, for decoded ``images``, unpacked ``archives`` and ``features``."""
@@ -18,7 +20,7 @@ class CacheResult(Result):
 
 
 def cache(*, clear: bool = False) -> CacheResult:
-    """Where the cache is and how much it holds. With ``clear``, empty it of all that no command is using."""
+    """Report where the cache is and what it holds. With ``clear``, first delete all that is not in use."""
     before = sum(map(bytes_used, SECTIONS)) if clear else 0
     with collect_notices() as notices:
         if clear:

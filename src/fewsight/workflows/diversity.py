@@ -1,4 +1,4 @@
-"""``diversity``: the Vendi score of a set."""
+"""``diversity`` gives the Vendi score of a set of images."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from fewsight.stats.means import mean_interval
 
 
 class Diversity(Result):
+    """The Vendi score of a set, and how it was taken."""
+
     vendi: float
     """The effective number of distinct images: 1 if all are alike, and at most ``ceiling``."""
     low: float
@@ -28,7 +30,7 @@ class Diversity(Result):
     order: str
     encoder: str
     images: int
-    """In each score."""
+    """How many images each score is of."""
     samples: list[float]
     skipped: list[Skipped]
     summary: str
@@ -45,7 +47,7 @@ def diversity(
     seed: int = 0,
     device: str = "auto",
 ) -> Diversity:
-    """The Vendi score of ``data``, on the cosines of its features.
+    """Return the Vendi score of ``data``, on the cosines of its features.
 
     Args:
         encoder: By default DINOv2-small. Scores under different encoders cannot be compared.
@@ -74,10 +76,15 @@ def diversity(
             )
         if size is not None and size > len(rows):
             raise _too_few(size, len(rows), items.name)
-        samples = [] if size is None else sampled_vendi(matrix, rows, size, repeats, seed, order).tolist()
-        value, low, high = mean_interval(np.array(samples)) if samples else (vendi(matrix, rows, order),) * 3
+        if size is None:
+            samples = []
+            value = low = high = vendi(matrix, rows, order)
+        else:
+            samples = sampled_vendi(matrix, rows, size, repeats, seed, order).tolist()
+            value, low, high = mean_interval(np.array(samples))
     count = size or len(rows)
-    ceiling, how = min(count, matrix.shape[1]), f"exactly, for all {count:,} images"
+    ceiling = min(count, matrix.shape[1])
+    how = f"exactly, for all {count:,} images"
     if samples:
         how = f"95% interval {low:.4g} to {high:.4g}, over {repeats} samples of {count:,} images"
     return Diversity(

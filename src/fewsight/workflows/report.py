@@ -1,4 +1,4 @@
-"""``report``: draw an output folder's report again."""
+"""``report`` draws an output folder's report again."""
 
 from importlib import import_module
 from pathlib import Path
@@ -8,17 +8,24 @@ from fewsight.core.results import Result
 from fewsight.core.run_folder import MANIFEST, RunFolder, writing_in
 from fewsight.workflows.study.result import LAYOUT, RESULTS
 
-_DRAWERS = {
-    "run": "run.report",
-    "pretrain": "pretrain.report",
-    "compare": "compare.report",
-    "sensitivity": "sensitivity.report",
-    "scaling": "scaling.report",
-    "study": "study.report.page",
+_REPORT_MODULES = {
+    "run": "fewsight.workflows.run.report",
+    "pretrain": "fewsight.workflows.pretrain.report",
+    "compare": "fewsight.workflows.compare.report",
+    "sensitivity": "fewsight.workflows.sensitivity.report",
+    "scaling": "fewsight.workflows.scaling.report",
+    "study": "fewsight.workflows.study.report.page",
 }
+"""For each command that a folder's manifest may name, the module that draws its report.
+
+Each has ``draw(folder: Path, shareable: bool) -> Path``. Only the one that is needed is imported, as some
+of them load PyTorch.
+"""
 
 
 class Redrawn(Result):
+    """The page that ``report`` wrote."""
+
     report: Path
 
 
@@ -32,11 +39,14 @@ def report(folder: str | Path, *, images: bool = True) -> Redrawn:
             and none of the images, file names, paths or groups.
     """
     path = Path(folder).expanduser()
-    path = path.parent if path.name == RESULTS and path.is_file() else path
+    if path.name == RESULTS and path.is_file():
+        path = path.parent
     is_bare_table = (path / RESULTS).exists() and not (path / MANIFEST).exists()
     stored = RunFolder(path, "study", {}) if is_bare_table else RunFolder.open(path)
-    if stored.kind not in _DRAWERS:
-        raise FewsightError(f"The output of {stored.kind} has no report. Name that of {', '.join(_DRAWERS)}.")
-    drawer = import_module(f"fewsight.workflows.{_DRAWERS[stored.kind]}")
+    if stored.kind not in _REPORT_MODULES:
+        raise FewsightError(
+            f"The output of {stored.kind} has no report. Name that of {', '.join(_REPORT_MODULES)}."
+        )
+    draw = import_module(_REPORT_MODULES[stored.kind]).draw
     with writing_in(stored, [RESULTS, LAYOUT] if is_bare_table else None):
-        return Redrawn(report=drawer.draw(stored.path, shareable=not images))
+        return Redrawn(report=draw(stored.path, shareable=not images))

@@ -1,4 +1,4 @@
-"""``curate``: a subset of a pool, as a table that every command takes as DATA."""
+"""``curate`` chooses a subset of a pool, and writes it as a table that every command takes as DATA."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.stats.means import prediction_interval
 from fewsight.workflows.curate.curator import Curator
-from fewsight.workflows.curate.result import CurateResult, Subset, Versus
+from fewsight.workflows.curate.result import CurateResult, Subset, VersusRandom
 from fewsight.workflows.curate.subset_table import check_subset_path, write_subset
 
 METHODS = ("balanced", "random", "stratified")
@@ -63,30 +63,30 @@ def curate(
         raise unknown_name("method", method, METHODS)
     if to_label and method != "balanced":
         raise FewsightError("--to-label chooses by the hierarchy. Leave out --method.")
-    sizes = sorted(
-        {parse_whole("size", each) for each in ([size] if isinstance(size, str) else np.ravel(size).tolist())}
-    )
+    given_sizes = [size] if isinstance(size, str) else np.ravel(size).tolist()
+    sizes = sorted({parse_whole("size", each) for each in given_sizes})
     config = build_config(
         CurationConfig, None if recipe is None else read_recipe(recipe, "curation"), settings
     )
-    outs, chosen_bands = _outputs(out, sizes, data), parse_bands(bands)
+    outs = _outputs(out, sizes, data)
+    chosen_bands = parse_bands(bands)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
         pool = _training_pool(load_data(data, group=group), sizes[-1])
-        name, matrix, curator = None, None, None
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
         wants_features = isinstance(pool, FeatureDataset) or (
             out is not None and str(out).lower().endswith(".npz")
         )
-        stamp = None
+        name, matrix, stamp = None, None, None
         if method == "balanced" or encoder is not None or wants_features:
             name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device)
+        curator = None
         if method == "balanced" and matrix is not None:
             curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
         draws = [_draw(pool, curator, method, to_label, count, seed) for count in sizes]
-        judge = _Judge(pool, matrix, seed)
-        subsets = [judge.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
+        scorer = _SubsetScorer(pool, matrix, seed)
+        subsets = [scorer.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
         for rows, path in zip(draws, outs, strict=True):
             if path is not None:
                 write_subset(path, pool, rows, matrix, with_empty_labels=to_label, encoder=stamp)
@@ -95,7 +95,7 @@ def curate(
             encoder=name,
             pool=len(pool),
             duplicates=len(pool) - len(pool.distinct_rows()),
-            near_duplicates=0 if curator is None else int((curator.twins >= 0).sum()),
+            near_duplicates=0 if curator is None else int((curator.originals >= 0).sum()),
             levels=[] if curator is None else curator.hierarchy.levels,
             classes=_class_counts(pool, range(len(pool))),
             subsets=subsets,
@@ -114,6 +114,7 @@ def curate(
 
 
 def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path | None]:
+    """Return the file of each size's subset, or ``None`` for each if nothing is to be written."""
     if not sizes:
         raise FewsightError("Give --size: how many images to choose.")
     if out is None:
@@ -126,6 +127,7 @@ def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path 
 
 
 def _training_pool(items: ImageDataset | FeatureDataset, largest: int) -> ImageDataset | FeatureDataset:
+    """Return the images that are in no validation or test split."""
     rows = [row for row, split in enumerate(items.splits) if split in (None, "train")]
     if not rows:
         raise FewsightError(
@@ -150,6 +152,7 @@ def _training_pool(items: ImageDataset | FeatureDataset, largest: int) -> ImageD
 def _draw(
     pool: Dataset, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
 ) -> np.ndarray:
+    """Return the sorted rows of one subset."""
     codes = pool.codes(pool.classes)
     if curator is not None:
         return curator.to_label(size, codes >= 0) if to_label else curator.balanced(size)
@@ -168,11 +171,13 @@ def _class_counts(pool: Dataset, rows: Sequence[int] | np.ndarray) -> dict[str, 
     return dict(Counter(label for row in rows if (label := pool.labels[row]) is not None))
 
 
-class _Judge:
+class _SubsetScorer:
     """Measures a subset beside random ones of the same size."""
 
     def __init__(self, pool: Dataset, matrix: np.ndarray | None, seed: int) -> None:
-        self.pool, self.matrix, self.seed = pool, matrix, seed
+        self.pool = pool
+        self.matrix = matrix
+        self.seed = seed
         self.codes = pool.codes(pool.classes)
         self.has_direction = np.zeros(len(pool), bool)
         if matrix is not None:
@@ -203,16 +208,17 @@ class _Judge:
                 kind="Vendi scores taken on a sample",
             )
         rows = rows[random_sample(len(rows), _MOST_MEASURED, self.seed)]
-        return vendi(self.matrix, rows) if len(rows := rows[self.has_direction[rows]]) else 1.0
+        rows = rows[self.has_direction[rows]]
+        return vendi(self.matrix, rows) if len(rows) else 1.0
 
     def _entropy(self, rows: np.ndarray) -> float:
         return float(special.entr(np.bincount(self.codes[rows]) / len(rows)).sum())
 
-    def _versus(self, measure: Callable[[np.ndarray], float], rows: np.ndarray) -> Versus:
+    def _versus(self, measure: Callable[[np.ndarray], float], rows: np.ndarray) -> VersusRandom:
         seeds = (derive_seed(self.seed, "rival", draw) for draw in range(_RANDOM_SUBSETS))
-        rivals = np.array([measure(random_sample(len(self.pool), len(rows), seed)) for seed in seeds])
-        mean, low, high = prediction_interval(rivals)
-        return Versus(value=measure(rows), random=mean, random_low=max(0, low), random_high=high)
+        at_random = np.array([measure(random_sample(len(self.pool), len(rows), seed)) for seed in seeds])
+        mean, low, high = prediction_interval(at_random)
+        return VersusRandom(value=measure(rows), random=mean, random_low=max(0, low), random_high=high)
 
 
 def _summary(result: CurateResult) -> str:
@@ -225,7 +231,8 @@ def _summary(result: CurateResult) -> str:
             f"The pool holds {counted(result.duplicates, 'duplicate')} and "
             f"{counted(result.near_duplicates, 'near-duplicate')}."
         )
-    if result.method != "to-label" and (score := largest.vendi) is not None:
+    score = largest.vendi
+    if result.method != "to-label" and score is not None:
         finding = "about as diverse as"
         if score.value > score.random_high + 1e-9:
             finding = "more diverse than"

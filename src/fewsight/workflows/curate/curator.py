@@ -13,7 +13,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, repeat_notice
 from fewsight.core.notices import Notice, as_notice
 from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarchy
-from fewsight.curation.near_duplicates import earlier_twins
+from fewsight.curation.near_duplicates import find_originals
 from fewsight.curation.points import Points
 from fewsight.curation.sampling import balanced_sample, random_sample, worth_labelling
 from fewsight.data.dataset import Dataset
@@ -22,12 +22,14 @@ from fewsight.data.io.cache import entry_path, write_entry
 
 @dataclass(frozen=True)
 class Curator:
+    """Draws subsets of a pool from one hierarchy of its features."""
+
     distinct: np.ndarray
     """The first row of each set of identical images. The hierarchy's points are these rows."""
     point_of: np.ndarray
     """[n] the point that each row is, or is a copy of."""
     hierarchy: Hierarchy
-    twins: np.ndarray
+    originals: np.ndarray
     """For each point, the point that it nearly duplicates, or -1."""
     config: CurationConfig
     seed: int
@@ -36,22 +38,24 @@ class Curator:
     def of(
         cls, pool: Dataset, matrix: np.ndarray, config: CurationConfig, seed: int, device: torch.device
     ) -> "Curator":
+        """Cluster the pool's features ``matrix``, and find its near-duplicates."""
         distinct = pool.distinct_rows()
         order = np.argsort(pool.content_hashes[distinct])
         point_of = order[pool.content_hashes[distinct][order].searchsorted(pool.content_hashes)]
         points = Points.centred(matrix, device, distinct)
         hierarchy = _cached_hierarchy(points, config, seed)
         # Of two near-duplicates, the one farther from the centre stays.
-        twins = earlier_twins(points, hierarchy.parents[0], -hierarchy.distances, config.near_duplicate)
+        originals = find_originals(points, hierarchy.parents[0], -hierarchy.distances, config.near_duplicate)
         if config.near_duplicate:
-            originals = _first_of_each(pool.copies()[distinct], -hierarchy.distances)
-            twins = np.where(originals != np.arange(len(distinct)), originals, twins)
-        return cls(distinct, point_of, hierarchy, twins, config, seed)
+            by_pixels = _first_of_each(pool.copies()[distinct], -hierarchy.distances)
+            originals = np.where(by_pixels != np.arange(len(distinct)), by_pixels, originals)
+        return cls(distinct, point_of, hierarchy, originals, config, seed)
 
     def balanced(self, size: int) -> np.ndarray:
-        """Sorted rows. Near-duplicates, and after them copies, are drawn only to make up the size."""
-        is_twin = self.twins >= 0
-        if size > (original := int((~is_twin).sum())):
+        """Draw sorted rows. Near-duplicates, and after them copies, are drawn only to make up the size."""
+        is_redundant = self.originals >= 0
+        original = int((~is_redundant).sum())
+        if size > original:
             notify(
                 f"Only {original:,} images are neither duplicates nor near-duplicates, so a subset of "
                 f"{size:,} holds {size - original:,} that are.",
@@ -59,23 +63,26 @@ class Curator:
                 count=size - original,
             )
         rows = self.distinct[
-            balanced_sample(self.hierarchy, size, is_twin, self.seed, self.config.pick == "nearest")
+            balanced_sample(self.hierarchy, size, is_redundant, self.seed, self.config.pick == "nearest")
         ]
         copies = np.setdiff1d(np.arange(len(self.point_of)), self.distinct)
         return np.union1d(rows, copies[random_sample(len(copies), size - len(rows), self.seed)])
 
     def to_label(self, size: int, is_labelled: np.ndarray) -> np.ndarray:
+        """Choose the unlabelled rows that are most worth labelling next."""
         known = np.bincount(self.point_of, weights=is_labelled) > 0
-        if size > (left := int((~known).sum())):
+        left = int((~known).sum())
+        if size > left:
             raise FewsightError(
                 f"--size is {size:,}, and only {left:,} distinct images have no label. Lower it."
             )
-        is_spare = self.twins >= 0
-        is_spare[self.twins[is_spare & known]] = True  # A labelled near-duplicate answers for its original.
-        return self.distinct[worth_labelling(self.hierarchy, size, is_spare, known)]
+        is_redundant = self.originals >= 0
+        # A labelled near-duplicate answers for its original.
+        is_redundant[self.originals[is_redundant & known]] = True
+        return self.distinct[worth_labelling(self.hierarchy, size, is_redundant, known)]
 
     def top_clusters(self) -> np.ndarray:
-        """[n], numbered from the largest."""
+        """Return each row's cluster at the highest level, numbered from the largest."""
         top = self.hierarchy.top()[self.point_of]
         return np.argsort(np.argsort(-np.bincount(top), kind="stable"))[top]
 
@@ -88,7 +95,7 @@ def _first_of_each(families: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 
 def _cached_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierarchy:
-    """Kept on disk, so that later commands draw other sizes from the same one."""
+    """Build the hierarchy or read it from the cache, so that later commands draw from the same one."""
     settings = config.model_dump_json(exclude={"near_duplicate", "pick"})
     digest = hashlib.sha256(f"hierarchy 2 {settings} {seed} {points.matrix.shape}".encode())
     for array in (points.rows, np.ascontiguousarray(points.matrix)):

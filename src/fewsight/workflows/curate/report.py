@@ -1,8 +1,6 @@
-"""Collecting the pictures for the report of ``curate``.
+"""Draws the page that ``curate`` writes beside its table.
 
-The page that ``curate`` writes beside its table.
-
-The page beside a table to fill in. No image viewer shows a 13-band tile, so this one does.
+With ``--to-label`` it shows the images to label, since no image viewer shows a tile of 13 bands.
 """
 
 from collections.abc import Sequence
@@ -25,15 +23,17 @@ from fewsight.reporting.tables import TextTable
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.curate.result import CurateResult
 
-_SIDE, _MEMBERS, _PAIRS = 96, 6, 6
-_SIDE_TO_LABEL, _MID_TONE = 160, 0.4
-
-
-MOST_CLUSTERS_SHOWN = 32
+_SIDE = 96
+_SIDE_TO_LABEL = 160
+_MEMBERS_SHOWN = 6
+_PAIRS_SHOWN = 6
+_MOST_CLUSTERS_SHOWN = 32
+_MOST_SHOWN_TO_LABEL = 1000
+_MID_TONE = 0.4
 
 
 class ClusterSizes(NamedTuple):
-    """For each top cluster, largest first."""
+    """How many images each top cluster has in the pool and in the subset, largest first."""
 
     pool: np.ndarray
     kept: np.ndarray
@@ -47,32 +47,34 @@ def draw_report(
     bands: Sequence[int] | None,
     seed: int,
 ) -> None:
+    """Write the page of a result whose largest subset is the rows ``kept``."""
     assert result.report is not None
     if result.method == "to-label" and isinstance(pool, ImageDataset):
-        shown = pool.subset(kept[:MOST_SHOWN])
+        shown = pool.subset(kept[:_MOST_SHOWN_TO_LABEL])
         pixels = shown.store(_SIDE_TO_LABEL).take(np.arange(len(shown)))
         pictures = preview(pixels, PixelScaling.fit(pool), bands)
-        _draw_to_label(
-            result.report, result, list(pictures if pixels.dtype == np.uint8 else brightened(pictures))
-        )
+        if pixels.dtype != np.uint8:
+            pictures = brightened(pictures)
+        _draw_to_label(result.report, result, list(pictures))
         return
-    sizes, strips = None, []
+    sizes = None
+    image_rows = []
     if curator is not None:
         top = curator.top_clusters()
         sizes = ClusterSizes(np.bincount(top), np.bincount(top[kept], minlength=top.max() + 1))
         if isinstance(pool, ImageDataset):
-            strips = _strips(pool, curator, top, sizes, bands, seed)
-    _draw_subsets(result.report, result, sizes, strips)
+            image_rows = _image_rows(pool, curator, top, sizes, bands, seed)
+    _draw_subsets(result.report, result, sizes, image_rows)
 
 
 def brightened(pictures: np.ndarray) -> np.ndarray:
-    """A sensor's linear values look too dark to label. One curve serves all, so that they compare."""
+    """Brighten a sensor's linear values, which look too dark to label, all by the same curve."""
     median = np.clip(np.median(pictures) / 255, 0.05, _MID_TONE)
     curve = 255 * np.linspace(0, 1, 256) ** (np.log(_MID_TONE) / np.log(median))
     return curve.round().astype(np.uint8)[pictures]
 
 
-def _strips(
+def _image_rows(
     pool: ImageDataset,
     curator: Curator,
     top: np.ndarray,
@@ -80,30 +82,37 @@ def _strips(
     bands: Sequence[int] | None,
     seed: int,
 ) -> list[ImageRow]:
-    rng, scaling = numpy_generator(seed, "curation report"), PixelScaling.fit(pool)
+    """Return random members of each top cluster, and random pairs of near-duplicates."""
+    rng = numpy_generator(seed, "curation report")
+    scaling = PixelScaling.fit(pool)
 
-    def strip(section: str, title: str, rows: np.ndarray) -> ImageRow:
+    def image_row(section: str, title: str, rows: np.ndarray) -> ImageRow:
         shown = pool.subset(rows)
         pictures = preview(shown.store(_SIDE).take(np.arange(len(rows))), scaling, bands)
         return ImageRow(section, title, pictures, list(shown.paths))
 
     count = len(sizes.pool)
-    clusters = np.unique(np.linspace(0, count - 1, min(count, MOST_CLUSTERS_SHOWN)).round())
-    strips = [
-        strip(
+    clusters = np.unique(np.linspace(0, count - 1, min(count, _MOST_CLUSTERS_SHOWN)).round())
+    image_rows = [
+        image_row(
             "clusters",
             f"Cluster {cluster + 1}: {sizes.kept[cluster]:,} of {sizes.pool[cluster]:,} kept",
-            rng.permutation(np.flatnonzero(top == cluster))[:_MEMBERS],
+            rng.permutation(np.flatnonzero(top == cluster))[:_MEMBERS_SHOWN],
         )
         for cluster in clusters.astype(int).tolist()
     ]
-    for point in rng.permutation(np.flatnonzero(curator.twins >= 0))[:_PAIRS]:
-        rows = curator.distinct[[curator.twins[point], point]]
-        strips.append(strip("twins", " and ".join(pool.paths[row].rpartition("/")[2] for row in rows), rows))
-    return strips
+    for point in rng.permutation(np.flatnonzero(curator.originals >= 0))[:_PAIRS_SHOWN]:
+        rows = curator.distinct[[curator.originals[point], point]]
+        image_rows.append(
+            image_row(
+                "near-duplicates", " and ".join(pool.paths[row].rpartition("/")[2] for row in rows), rows
+            )
+        )
+    return image_rows
 
 
 def subset_table(result: CurateResult) -> TextTable:
+    """Tabulate each subset's diversity and class entropy beside those of random subsets."""
     rows = [
         [
             name,
@@ -119,13 +128,15 @@ def subset_table(result: CurateResult) -> TextTable:
 
 
 def class_cautions(result: CurateResult) -> list[str]:
-    """A subset can be more diverse to the encoder, and yet have lost what the labels care about."""
-    largest, cautions = result.subsets[-1], []
+    """Warn of lost or uneven classes, which a subset can have although the encoder finds it diverse."""
+    largest = result.subsets[-1]
+    cautions = []
     # Only the unlabelled are offered for labelling.
     lost = [name for name in result.classes if name not in largest.classes and result.method != "to-label"]
     if lost:
         cautions.append(f"The subset has no image of {examples(lost, 5)}.")
-    if (entropy := largest.class_entropy) and entropy.value < entropy.random_low - 1e-9:
+    entropy = largest.class_entropy
+    if entropy and entropy.value < entropy.random_low - 1e-9:
         cautions.append(
             "Its classes are less even than those of a random subset. If they matter, try another "
             "--encoder, or --method stratified."
@@ -163,7 +174,7 @@ def _clusters_figure(sizes: ClusterSizes) -> Figure:
 
 
 def _draw_subsets(
-    path: Path, result: CurateResult, sizes: ClusterSizes | None, strips: Sequence[ImageRow]
+    path: Path, result: CurateResult, sizes: ClusterSizes | None, image_rows: Sequence[ImageRow]
 ) -> Path:
     return write_page(
         path,
@@ -173,15 +184,12 @@ def _draw_subsets(
         subsets=subset_table(result),
         classes=_class_table(result),
         clusters=sizes and figure_uri(_clusters_figure(sizes)),
-        strips=strips,
+        image_rows=image_rows,
     )
 
 
-MOST_SHOWN = 1000
-
-
 def _draw_to_label(path: Path, result: CurateResult, pictures: Sequence[np.ndarray]) -> Path:
-    """``pictures`` are those of the first rows of the largest table."""
+    """Write the page of images to label. ``pictures`` are the first rows of the largest table."""
     table = result.subsets[-1].out
     assert table is not None
     # A spreadsheet counts the header as row 1.

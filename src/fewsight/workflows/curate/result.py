@@ -5,7 +5,7 @@ from pathlib import Path
 from fewsight.core.results import Record, Result, Skipped
 
 
-class Versus(Record):
+class VersusRandom(Record):
     """A measure of the subset, beside the same measure of random subsets of its size."""
 
     value: float
@@ -16,15 +16,19 @@ class Versus(Record):
 
 
 class Subset(Record):
+    """One subset, and how it compares with random ones."""
+
     size: int
     out: Path | None
-    vendi: Versus | None
-    class_entropy: Versus | None
+    vendi: VersusRandom | None
+    class_entropy: VersusRandom | None
     """In nats, where the pool has labels."""
     classes: dict[str, int]
 
 
 class CurateResult(Result):
+    """The subsets that were drawn, and what the pool holds."""
+
     method: str
     encoder: str | None
     pool: int
@@ -35,7 +39,7 @@ class CurateResult(Result):
     classes: dict[str, int]
     subsets: list[Subset]
     paths: list[str]
-    """Of the largest subset, as the pool names them."""
+    """The images of the largest subset, as the pool names them."""
     summary: str
     report: Path | None
     skipped: list[Skipped]

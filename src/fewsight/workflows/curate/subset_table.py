@@ -1,4 +1,4 @@
-"""A subset written so that it can be read again as DATA."""
+"""Writes a subset so that it can be read again as DATA."""
 
 import os
 from pathlib import Path
@@ -34,13 +34,15 @@ def write_subset(
     with_empty_labels: bool,
     encoder: EncoderStamp | None = None,
 ) -> None:
+    """Write the ``rows`` of the pool as a table of paths, or as an ``.npz`` of their features."""
     if path.suffix.lower() == ".npz":
         assert matrix is not None
         write_features(path, pool.subset(rows), matrix[rows], encoder)
         return
     columns = {"path": _places(path, pool, rows)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):
-        if any(cells := [column[row] or "" for row in rows]) or with_empty_labels:
+        cells = [column[row] or "" for row in rows]
+        if any(cells) or with_empty_labels:
             columns[name] = cells
     if with_empty_labels:
         columns["note"] = [""] * len(rows)
@@ -48,7 +50,7 @@ def write_subset(
 
 
 def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) -> list[str]:
-    """Whole paths. Images that have no lasting file of their own are saved beside the table."""
+    """Return the images' paths. Those that have no lasting file of their own are saved beside the table."""
     if isinstance(pool, FeatureDataset):
         if pool.root is None:
             notify(
@@ -56,10 +58,12 @@ def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) 
                 kind="features without the place of their images",
             )
         return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
-    files, cache = [pool.file(row) for row in rows], os.path.join(cache_root(), "archives")  # noqa: PTH118
+    files = [pool.file(row) for row in rows]
+    cache = str(cache_root() / "archives")
     if all(file and not file.startswith(cache) for file in files):
         return [as_unicode(file) for file in files if file]
-    folder, names = table.with_name(f"{table.stem}-images"), []
+    folder = table.with_name(f"{table.stem}-images")
+    names = []
     for row in rows:
         values = saved_values(pool.read(row), Depth(pool.depths[row]))
         names.append(f"{folder.name}/{row}-{pool.content_hashes[row]:016x}{image_suffix(values)}")

@@ -1,4 +1,4 @@
-"""What is in a data set, and what in it would mislead."""
+"""Counts and checks a data set, as every other command would read it."""
 
 import os
 from collections import Counter
@@ -34,6 +34,8 @@ class Sizes(Record):
 
 
 class InspectResult(NearDuplicates, DataFaults, Result):
+    """What a data set holds, and the faults that were found in it."""
+
     dataset: str
     summary: str
     images: int
@@ -50,7 +52,7 @@ class InspectResult(NearDuplicates, DataFaults, Result):
     contact_sheets: list[Path]
 
     def tables(self) -> list[TextTable]:
-        """The classes, the files left out and the duplicates, where there are any."""
+        """Tabulate the classes, the files left out and the duplicates, where there are any."""
         by_split = self.classes_by_split
         classes = [
             [
@@ -107,24 +109,23 @@ def inspect(
         seed: Decides which images the sheet shows.
     """
     shown_bands = parse_bands(bands)
-    target = None if out is None else _checked_target(Path(out).expanduser(), data)
+    destination = None if out is None else _checked_destination(Path(out).expanduser(), data)
     with collect_notices() as notices:
         loaded = load_data(data, group=group)
         checks = check(loaded)
         checks.notify()
         near_duplicates = check_near_duplicates(loaded)
     result = _describe(loaded, checks, near_duplicates, notices)
-    if target is None:
+    if destination is None:
         return result
-    sheets = _write_sheets(target, load_images(loaded), result, shown_bands, seed)
+    sheets = _write_sheets(destination, load_images(loaded), result, shown_bands, seed)
     return result.model_copy(update={"contact_sheets": sheets})
 
 
-def _checked_target(out: Path, data: Data) -> Path:
+def _checked_destination(out: Path, data: Data) -> Path:
     if out.suffix.lower() in _PICTURE_SUFFIXES:
-        if isinstance(data, str | os.PathLike) and out.resolve().is_relative_to(
-            Path(data).expanduser().resolve()
-        ):
+        source = Path(data).expanduser().resolve() if isinstance(data, str | os.PathLike) else None
+        if source and out.resolve().is_relative_to(source):
             raise FewsightError(f"{out} would become one of the images in {data}. Give --out another place.")
     elif out.suffix.lower() not in _PAGE_SUFFIXES:
         check_available(out, "inspect")
@@ -142,9 +143,11 @@ def _describe(
     notices: list[str],
 ) -> InspectResult:
     images = data if isinstance(data, ImageDataset) else None
-    splits = dict(
-        sorted(_tally(data.splits).items(), key=lambda item: (item[0] != "train", item[0] != "val"))
-    )
+    counts = _tally(data.splits)
+    splits = {
+        name: counts[name] for name in sorted(counts, key=lambda name: (name != "train", name != "val"))
+    }
+    depths = Counter(images.depths.tolist() if images else [])
     result = InspectResult(
         **dict(checks),
         **dict(near_duplicates),
@@ -164,9 +167,7 @@ def _describe(
         groups=len(set(data.groups) - {None}),
         sizes=_sizes(images.sizes) if images else None,
         bands=images.bands if images else None,
-        depths={str(Depth(depth)): n for depth, n in Counter(images.depths.tolist()).items()}
-        if images
-        else {},
+        depths={str(Depth(depth)): count for depth, count in depths.items()},
         skipped=list(data.skipped),
         contact_sheets=[],
     )
@@ -225,4 +226,4 @@ def _write_sheets(
         with claim_files("inspect", out):
             return [write(out)]
     with claim(out, "inspect", {}):
-        return [write(out / "workflows/inspect/contact_sheet.html"), write(out / "contact_sheet.png")]
+        return [write(out / "contact_sheet.html"), write(out / "contact_sheet.png")]

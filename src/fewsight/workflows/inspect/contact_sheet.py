@@ -1,6 +1,7 @@
 """A sample of each class as fewsight reads it, so that a misread or a wrong label is seen at a glance."""
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,9 @@ from fewsight.reporting.assets import ImageRow
 from fewsight.reporting.page import write_page
 from fewsight.reporting.tables import TextTable
 
-_SIDE, _GAP, _TITLE_HEIGHT = 112, 6, 26
+_SIDE = 112
+_GAP = 6
+_TITLE_HEIGHT = 26
 _COLUMNS = 8
 _MOST_CLASSES = 50
 _MOST_DUPLICATE_SETS = 20
@@ -28,6 +31,8 @@ _LINES_OF_ONE_CLASS = 6
 
 @dataclass(frozen=True)
 class Sheet:
+    """The rows of pictures on a contact sheet."""
+
     name: str
     classes: list[ImageRow]
     classes_not_shown: int
@@ -42,14 +47,15 @@ def choose_pictures(
     bands: Sequence[int] | None,
     seed: int,
 ) -> Sheet:
+    """Draw a sample of each class, and take the first sets of duplicates and near-duplicates."""
     scaling = PixelScaling.fit(images)
     members: dict[str | None, list[int]] = {}
     for index in numpy_generator(seed, "contact sheet").permutation(len(images)).tolist():
         members.setdefault(images.labels[index], []).append(index)
     labels = sorted(members, key=lambda label: label or "")
-    each = _COLUMNS * max(1, _LINES_OF_ONE_CLASS // len(labels))
+    per_class = _COLUMNS * max(1, _LINES_OF_ONE_CLASS // len(labels))
     classes = {
-        f"{label or 'No label'} ({len(members[label]):,})": members[label][:each]
+        f"{label or 'No label'} ({len(members[label]):,})": members[label][:per_class]
         for label in labels[:_MOST_CLASSES]
     }
     position = {path: index for index, path in enumerate(images.paths)}
@@ -57,33 +63,36 @@ def choose_pictures(
     def rows_of(sets: Sequence[Sequence[str]]) -> list[list[int]]:
         return [[position[path] for path in paths[:_COLUMNS]] for paths in sets[:_MOST_DUPLICATE_SETS]]
 
-    identical, alike = rows_of(duplicates), rows_of(near_duplicates)
+    identical = rows_of(duplicates)
+    alike = rows_of(near_duplicates)
 
     shown = sorted({index for indices in (*classes.values(), *identical, *alike) for index in indices})
     batch = images.subset(shown).store(_SIDE).take(np.arange(len(shown)))
-    pictures = dict(zip(shown, (to_rgb8 if bands else preview)(batch, scaling, bands), strict=True))
+    render = to_rgb8 if bands else preview
+    pictures = dict(zip(shown, render(batch, scaling, bands), strict=True))
 
-    def strip(title: str, indices: Sequence[int]) -> ImageRow:
+    def image_row(title: str, indices: Sequence[int]) -> ImageRow:
         rows = sorted(indices)
         return ImageRow(
             "", title, np.stack([pictures[row] for row in rows]), [images.paths[row] for row in rows]
         )
 
-    def strip_of_copies(sign: str, indices: Sequence[int]) -> ImageRow:
-        return strip(sign.join(images.labels[index] or "no label" for index in indices), indices)
+    def row_of_copies(sign: str, indices: Sequence[int]) -> ImageRow:
+        return image_row(sign.join(images.labels[index] or "no label" for index in indices), indices)
 
     return Sheet(
         images.name,
-        [strip(title, indices) for title, indices in classes.items()],
+        [image_row(title, indices) for title, indices in classes.items()],
         len(labels) - len(classes),
-        [strip_of_copies(" = ", indices) for indices in identical],
-        [strip_of_copies(" ≈ ", indices) for indices in alike],
+        [row_of_copies(" = ", indices) for indices in identical],
+        [row_of_copies(" ≈ ", indices) for indices in alike],
     )
 
 
 def write_html(
     path: Path, sheet: Sheet, summary: str, notices: Sequence[str], tables: Sequence[TextTable]
 ) -> Path:
+    """Write the sheet as a page, under the summary, notices and tables of ``inspect``."""
     return write_page(
         path,
         "workflows/inspect/contact_sheet.html",
@@ -95,19 +104,20 @@ def write_html(
 
 
 def write_picture(path: Path, sheet: Sheet) -> Path:
+    """Write the classes of the sheet as one PNG or JPEG file."""
     step = _SIDE + _GAP
-    strips = sheet.classes
+    rows = sheet.classes
     if sheet.classes_not_shown:
-        strips = [
-            *strips,
+        rows = [
+            *rows,
             ImageRow("", f"{sheet.classes_not_shown:,} more classes are not shown", np.empty(0)),
         ]
-    heights = [_TITLE_HEIGHT + step * -(-len(strip.pictures) // _COLUMNS) for strip in strips]
+    heights = [_TITLE_HEIGHT + step * math.ceil(len(row.pictures) / _COLUMNS) for row in rows]
     canvas = Image.new("RGB", (_GAP + step * _COLUMNS, sum(heights)), "white")
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)
-    for strip, top in zip(strips, np.cumsum([0, *heights]).tolist(), strict=False):
-        ImageDraw.Draw(canvas).text((_GAP, top + _GAP), printable(strip.title)[:200], "black", font)
-        for number, picture in enumerate(strip.pictures):
+    for row, top in zip(rows, np.cumsum([0, *heights]).tolist(), strict=False):
+        ImageDraw.Draw(canvas).text((_GAP, top + _GAP), printable(row.title)[:200], "black", font)
+        for number, picture in enumerate(row.pictures):
             line, column = divmod(number, _COLUMNS)
             canvas.paste(Image.fromarray(picture), (_GAP + column * step, top + _TITLE_HEIGHT + line * step))
     buffer = io.BytesIO()

@@ -16,7 +16,7 @@ from fewsight.core.records import write_record
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
 from fewsight.data.tables.number_table import NumberTable
-from fewsight.workflows.scaling.fitting import Fitter, Problem, rows_of
+from fewsight.workflows.scaling.fitting import Fitter, Problem, can_fit, settings_needed
 from fewsight.workflows.scaling.laws import (
     C4_CONSTANTS,
     LAWS,
@@ -25,27 +25,29 @@ from fewsight.workflows.scaling.laws import (
     Parameters,
     Runs,
     repetitions,
+    rows_of,
 )
 from fewsight.workflows.scaling.result import RESULT_FILE, Fit, ScalingResult, SeriesResult
 from fewsight.workflows.scaling.runs import (
     Series,
-    can_fit,
     extrapolation_split,
     find_series,
     open_table,
     read_runs,
     refuse_unidentifiable,
-    settings_needed,
     title_of,
 )
 
-_LARGEST_USUAL_MISS, _LARGEST_OBJECTIVE_RATIO = 0.1, 3.0
-"""The published constants miss the published runs by 7.6%, with 2.4 times the objective of a free fit."""
+# The published constants miss the published runs by 7.6%, with 2.4 times the objective of a free fit.
+_LARGEST_USUAL_MISS = 0.1
+_LARGEST_OBJECTIVE_RATIO = 3.0
 
 Planned = str | Mapping[str, float]
 
 
 class ScalingSettings(Config):
+    """The keys that ``scaling`` takes through ``--set``."""
+
     separate_exponents: bool = False
     max_repetitions: float = Field(20.0, gt=0)
     max_vendi: float = Field(80.0, gt=0)
@@ -79,13 +81,15 @@ def scaling(
         where: Use only rows with these values, like ``protocol=knn``.
         out: A folder for the report and figures.
     """
-    config, path = build_config(ScalingSettings, settings), Path(runs).expanduser()
+    config = build_config(ScalingSettings, settings)
+    path = Path(runs).expanduser()
     names = list(dict.fromkeys([law] if isinstance(law, str) else law or ()))
     check_known("law", names, LAWS)
     if out is not None:
         check_available(out, "scaling")
-    if ((home := path if path.is_dir() else path.parent) / MANIFEST).exists():
-        # Only to refuse a newer format.
+    home = path if path.is_dir() else path.parent
+    if (home / MANIFEST).exists():
+        # Opening the folder refuses a newer format.
         RunFolder.open(home)
     with collect_notices() as notices:
         chosen = {title: str(value) for title, value in parse_overrides(where).items()}
@@ -93,7 +97,7 @@ def scaling(
         laws = _laws(names, table, config)
         columns, table, skipped = read_runs(table, laws)
         planned = _planned(predict, laws)
-        # Any of several laws would show that series differ. The one with most inputs has the fewest excuses.
+        # Under a law with fewer inputs, the effect of one that it lacks could pass for a series.
         fullest = max(laws, key=lambda each: len(each.inputs))
         every_series = find_series(table, columns, fullest, config.series, seed)
         if len(every_series) == 1:
@@ -112,7 +116,7 @@ def scaling(
 
 
 def _laws(names: Sequence[str], table: NumberTable, config: ScalingSettings) -> list[Law]:
-    """Those that were named, or else those that suit the table's columns."""
+    """Return the laws that were named, or else those that suit the table's columns."""
     if not names and (title_of(table, "loss") or table.has("tokens")) and not table.has("exposures"):
         names = ["chinchilla", "data-constrained"] if table.has("unique_tokens") else ["chinchilla"]
     if not names and table.has("exposures") and not (table.has("vendi") and any(table.texts("vendi"))):
@@ -137,14 +141,19 @@ def _fitted_apart(
     config: ScalingSettings,
     seed: int,
 ) -> ScalingResult:
-    """The laws of each series. One that has too few runs is left out, and does not stop the others."""
+    """Fit each series. One that has too few runs is left out, and does not stop the others."""
     notify(
         f"The table holds {len(every_series)} series of runs, and each is fitted apart",
         kind="series fitted apart",
         count=len(every_series),
         examples=[series.name for series in every_series],
     )
-    fits, described, held_out, rows, skipped, refusals = [], [], [], list[int](), [], []
+    fits = []
+    described = []
+    held_out = []
+    rows: list[int] = []
+    skipped = []
+    refusals = []
     for series in every_series:
         try:
             part = _fitted(rows_of(runs, series.rows), series.name, laws, planned, config, seed)
@@ -185,7 +194,7 @@ def _fitted(
     config: ScalingSettings,
     seed: int,
 ) -> ScalingResult:
-    """The laws of one series, whose name is empty if it is the whole table."""
+    """Fit the laws to one series, whose name is empty if it is the whole table."""
     opening = f"For {series}: " if series else ""
     laws = [_with_base(law, runs, config, seed, opening) for law in laws]
     for law in laws:
@@ -198,7 +207,8 @@ def _fitted(
         )
     held, split = extrapolation_split(laws, runs, config.max_repetitions, config.max_vendi)
     fitter = Fitter(runs, held, planned, config.starts, config.bootstrap, seed, series)
-    fits, baseline = [fitter.fit(law) for law in laws], None
+    fits = [fitter.fit(law) for law in laws]
+    baseline = None
     if "score" in runs and LAWS["compute"] not in laws:
         baseline = replace(fitter, planned=[]).fit(LAWS["compute"])
     for fit in fits:
@@ -235,7 +245,7 @@ def _notify_of_doubts(fit: Fit, opening: str) -> None:
 
 
 def _with_base(law: Law, runs: Runs, config: ScalingSettings, seed: int, opening: str) -> Law:
-    """The data-constrained law keeps its published constants only if asked to, or if the runs follow them."""
+    """Fix the data-constrained law's published constants, if that is asked or the runs follow them."""
     if law.name != "data-constrained" or config.published_base is False:
         return law
     published = replace(law, held=C4_CONSTANTS)
@@ -251,14 +261,15 @@ def _with_base(law: Law, runs: Runs, config: ScalingSettings, seed: int, opening
 
 
 def _follows(published: Law, free: Law, runs: Runs, starts: int, seed: int) -> bool:
-    """Whether the published constants suit these runs about as well as they do the published runs."""
+    """Return whether the published constants suit these runs about as well as the published runs."""
     if not can_fit(free, runs):
         raise FewsightError(
             f"Too few runs to fit the {len(free.free)} parameters of the data-constrained law. Give at least "
             f"{settings_needed(free)} that differ in {', '.join(free.inputs)}. If these are language models "
             "trained on C4, --set published_base=true keeps the published constants and fits only two."
         )
-    held, own = Problem(published, runs), Problem(free, runs)
+    held = Problem(published, runs)
+    own = Problem(free, runs)
     point = held.best(starts, seed)
     if np.median(np.abs(held.residuals(point))) > _LARGEST_USUAL_MISS:
         return False
@@ -266,8 +277,12 @@ def _follows(published: Law, free: Law, runs: Runs, starts: int, seed: int) -> b
 
 
 def _planned(predict: Planned | Sequence[Planned] | None, laws: Sequence[Law]) -> list[dict[str, float]]:
-    needed, planned = list(dict.fromkeys(name for law in laws for name in law.inputs)), []
-    for each in [predict] if isinstance(predict, str | Mapping) else predict or ():
+    """Parse the planned runs, and check that each has every input of the laws."""
+    needed = list(dict.fromkeys(name for law in laws for name in law.inputs))
+    if isinstance(predict, str | Mapping):
+        predict = [predict]
+    planned = []
+    for each in predict or ():
         given = parse_overrides(each.split(",") if isinstance(each, str) else each)
         if lacking := [name for name in needed if name not in given]:
             example = ",".join(f"{name}=..." for name in needed)
@@ -279,9 +294,11 @@ def _planned(predict: Planned | Sequence[Planned] | None, laws: Sequence[Law]) -
 
 
 def _summary(fits: Sequence[Fit], baseline: Fit | None, split: str) -> str:
+    """Say which law predicts best, and by how much it beats the baselines."""
     tested = [(fit.test.mse, fit.law, fit) for fit in fits if fit.test]
     best = min(tested)[2] if tested else min(fits, key=lambda fit: fit.agreement.mse)
-    found, on = best.test or best.agreement, "held-out" if tested else "fitted"
+    found = best.test or best.agreement
+    on = "held-out" if tested else "fitted"
     sentence = (
         f"On the {found.runs} {on} runs, the {best.law} law "
         f"{'does best, with' if len(fits) > 1 else 'has'} an MSE of {found.mse:.2g} (95% interval "
@@ -289,8 +306,9 @@ def _summary(fits: Sequence[Fit], baseline: Fit | None, split: str) -> str:
         f"predicting the mean"
     )
     compute = baseline or next((fit for fit in fits if fit.law == "compute" and fit is not best), None)
-    if rival := compute and (compute.test if tested else compute.agreement):
-        sentence += f" and {rival.mse:.2g} for compute alone"
+    by_compute = compute and (compute.test if tested else compute.agreement)
+    if by_compute:
+        sentence += f" and {by_compute.mse:.2g} for compute alone"
     cautions = [] if tested else [split]
     if compute and tested and not compute.test:
         cautions.append(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 Runs = Mapping[str, np.ndarray]
+"""The columns of a table of runs, by name."""
 Parameters = Mapping[str, float]
 
 EXPONENTS = ("alpha", "beta", "gamma", "delta", "nu", "rho")
@@ -20,6 +21,8 @@ C4_CONSTANTS = {"E": 1.869144, "A": 520.825, "B": 1487.716, "alpha": 0.3526596, 
 
 @dataclass(frozen=True)
 class Law:
+    """A scaling law: the columns that it reads, its parameters, and how it predicts its ``target``."""
+
     name: str
     formula: str
     inputs: tuple[str, ...]
@@ -35,24 +38,33 @@ class Law:
 
     @property
     def parameters(self) -> tuple[str, ...]:
+        """The names of all its parameters."""
         return ("E", *self.amplitudes, *self.shapes)
 
     @property
     def free(self) -> list[str]:
+        """The names of the parameters that are fitted."""
         return [name for name in self.parameters if name not in self.held]
 
     def predict(self, parameters: Parameters, runs: Runs) -> np.ndarray:
+        """Return the score or the loss that the law gives each run."""
         pairs = zip(self.amplitudes, self.terms(parameters, runs), strict=True)
         error = np.asarray(parameters["E"] + sum(parameters[name] * term for name, term in pairs))
         return 1 - error if self.target == "score" else error
 
 
+def rows_of(runs: Runs, rows: np.ndarray) -> Runs:
+    """Return the runs that ``rows`` selects."""
+    return {name: column[rows] for name, column in runs.items()}
+
+
 def repetitions(runs: Runs) -> np.ndarray:
+    """Return R, the number of passes that each run made over its unique images."""
     return runs["exposures"] / runs["unique"]
 
 
 def with_repetitions(runs: Runs) -> Runs:
-    """With a column of passes over the data, where the runs tell it."""
+    """Add a column of passes over the data, if the runs have the columns to compute it from."""
     for seen, unique in (("exposures", "unique"), ("tokens", "unique_tokens")):
         if seen in runs and unique in runs:
             return {**runs, "repetitions": runs[seen] / runs[unique]}
@@ -60,7 +72,7 @@ def with_repetitions(runs: Runs) -> Runs:
 
 
 def _with_repeats(unique: np.ndarray, repeats: np.ndarray, limit: float) -> np.ndarray:
-    """Each repeat is worth less than the last, and all of them together ``limit`` passes."""
+    """Return the effective amount of data, where all repeats together are worth ``limit`` passes."""
     return unique * (1 - limit * np.expm1(-repeats / limit))
 
 
@@ -84,7 +96,8 @@ def _chinchilla(p: Parameters, runs: Runs) -> list[np.ndarray]:
 
 
 def _data_constrained(p: Parameters, runs: Runs) -> list[np.ndarray]:
-    alpha, beta, unique = p["alpha"], p["beta"], np.minimum(runs["unique_tokens"], runs["tokens"])
+    alpha, beta = p["alpha"], p["beta"]
+    unique = np.minimum(runs["unique_tokens"], runs["tokens"])
     # The size that would be compute-optimal for the unique tokens; parameters beyond it count as repeats.
     balance = (alpha * p["A"] / (beta * p["B"])) ** (1 / (alpha + beta))
     useful = np.minimum(runs["params"], balance * (balance * unique) ** (beta / alpha))

@@ -1,7 +1,4 @@
-"""The figures of ``scaling``. They follow Figures 1 to 3 of "Beyond Data Size".
-
-The tables and page of ``scaling``.
-"""
+"""Draws the tables, figures and page of ``scaling``, after Figures 1 to 3 of "Beyond Data Size"."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,42 +41,47 @@ _NAMES = {
 _FITTED = {"marker": "o", "linewidths": 0}
 _HELD_OUT = {"marker": "s", "linewidths": 0.7, "edgecolors": "black"}
 
-Panel = Callable[[Axes], None]
+_DrawPanel = Callable[[Axes], None]
 
 
-def figure_of(panels: Sequence[Panel]) -> Figure:
+def _figure_of(panels: Sequence[_DrawPanel]) -> Figure:
     figure, grid = new_panels(len(panels), PANEL_WIDTH, 3.5)
     for panel, axes in zip(panels, grid, strict=True):
         panel(axes)
     return figure
 
 
-def scaling_panels(result: ScalingResult) -> dict[str, list[Panel]]:
-    """By the name of their file."""
-    columns, target = {name: np.array(each) for name, each in result.runs.items()}, result.fits[0].target
+def _panels(result: ScalingResult) -> dict[str, list[_DrawPanel]]:
+    """Return the panels of each figure, by the name of its file."""
+    columns = {name: np.array(each) for name, each in result.runs.items()}
+    target = result.fits[0].target
     budget, data = ("exposures", "unique") if target == "score" else ("tokens", "unique_tokens")
     if data in columns:
         columns["repetitions"] = columns[budget] / columns[data]
-    runs = _Runs(columns, np.array(result.held_out), target, budget)
-    panels: dict[str, list[Panel]] = {
-        "predicted": [partial(runs.predicted, fit) for fit in result.every_fit],
-        "curves": [partial(runs.curves, data if data in columns else None)],
+    plots = _RunPlots(columns, np.array(result.held_out), target, budget)
+    panels: dict[str, list[_DrawPanel]] = {
+        "predicted": [partial(plots.predicted, fit) for fit in result.every_fit],
+        "curves": [partial(plots.curves, data if data in columns else None)],
     }
-    if len(names := [name for name in ("vendi", "params", "repetitions", data) if name in columns]) == 3:
+    names = [name for name in ("vendi", "params", "repetitions", data) if name in columns]
+    if len(names) == 3:
         first, second, third = names
         orders = ((first, second, third), (third, second, first), (first, third, second))
-        panels["design"] = [partial(runs.design, x, y, shade) for x, y, shade in orders]
+        panels["design"] = [partial(plots.design, x, y, shade) for x, y, shade in orders]
     return panels
 
 
 @dataclass(frozen=True)
-class _Runs:
+class _RunPlots:
+    """Scatter plots of the runs, in which those that are held out have another marker."""
+
     columns: dict[str, np.ndarray]
     held: np.ndarray
     target: str
     budget: str
 
     def predicted(self, fit: Fit, axes: Axes) -> None:
+        """Plot the predicted values against the measured ones."""
         self._scatter(axes, self.columns[self.target], np.array(fit.predicted), self.budget)
         # One range for both axes, so that the diagonal is the diagonal.
         ends = (*axes.get_xlim(), *axes.get_ylim())
@@ -88,12 +90,16 @@ class _Runs:
         axes.set(
             xlim=limits, ylim=limits, xlabel=f"measured {self.target}", ylabel=f"predicted {self.target}"
         )
-        saw_all = self.held.any() and fit.test is None
-        axes.set_title(f"{fit.law} law{', fitted on every run' * bool(saw_all)}", fontsize=10)
+        title = f"{fit.law} law"
+        if self.held.any() and fit.test is None:
+            title += ", fitted on every run"
+        axes.set_title(title, fontsize=10)
         axes.locator_params(nbins=5)
 
     def curves(self, data: str | None, axes: Axes) -> None:
-        budgets, scores = self.columns[self.budget], self.columns[self.target]
+        """Plot the measured values against the budget, with a line for each amount of data."""
+        budgets = self.columns[self.budget]
+        scores = self.columns[self.target]
         norm = self._scatter(axes, budgets, scores, data)
         sizes = self.columns[data] if data else np.ones(len(scores))
         for size in np.unique(sizes):
@@ -104,6 +110,7 @@ class _Runs:
         _plain_ticks(axes.xaxis, budgets)
 
     def design(self, x: str, y: str, shade: str, axes: Axes) -> None:
+        """Plot two inputs against each other, to show what the runs cover."""
         self._scatter(axes, self.columns[x], self.columns[y], shade)
         axes.set(xlabel=_NAMES[x], ylabel=_NAMES[y], xscale="linear" if x == "vendi" else "log", yscale="log")
         _plain_ticks(axes.yaxis, self.columns[y])
@@ -152,17 +159,22 @@ def _digits(value: float, count: int) -> str:
 
 
 def parameter_table(result: ScalingResult) -> TextTable:
+    """Tabulate each law's parameters with their intervals."""
     rows = []
     for fit in result.every_fit:
         for name, value in fit.parameters.items():
             ends = fit.intervals.get(name)
-            note = "not identified" if name in fit.unidentified else "" if ends else "held fixed"
+            note = "" if ends else "held fixed"
+            if name in fit.unidentified:
+                note = "not identified"
             between = " to ".join(_digits(end, 3) for end in ends or ())
             rows.append([fit.law, name, _digits(value, 4), between, note])
     return TextTable(["law", "parameter", "value", "95% interval", "note"], rows)
 
 
 def agreement_table(result: ScalingResult) -> TextTable:
+    """Tabulate how well each law predicts all runs, the fitted ones and the held-out ones."""
+
     def cells(found: Agreement) -> list[str]:
         correlations = [
             "undefined" if each is None else f"{each:.3f}" for each in (found.pearson, found.spearman)
@@ -182,13 +194,14 @@ def agreement_table(result: ScalingResult) -> TextTable:
 
 
 def forecast_table(result: ScalingResult) -> TextTable:
+    """Tabulate each law's predictions for the planned runs."""
     rows = [
         [
             fit.law,
             ", ".join(f"{name} {compact(value)}" for name, value in each.run.items()),
             f"{each.value:.4g}",
             f"{each.low:.4g} to {each.high:.4g}",
-            f"outside the fitted {', '.join(each.outside)}" * bool(each.outside),
+            f"outside the fitted {', '.join(each.outside)}" if each.outside else "",
         ]
         for fit in result.fits
         for each in fit.predictions
@@ -197,16 +210,17 @@ def forecast_table(result: ScalingResult) -> TextTable:
 
 
 def draw(folder: Path, shareable: bool = False) -> Path:
+    """Write the figures and the page from the stored result; or, to share, only a page."""
     result = read_record(folder / RESULT_FILE, ScalingResult)
     if shareable:
         result = for_sharing(result)
     sections = []
     for number, (series, part) in enumerate(result.by_series().items(), start=1):
         shown = {}
-        for name, panels in scaling_panels(part).items():
+        for name, panels in _panels(part).items():
             if not shareable:
-                save_figure(figure_of(panels), folder / "figures" / (f"{name}-{number}" if series else name))
-            shown[name] = [figure_uri(figure_of([panel])) for panel in panels]
+                save_figure(_figure_of(panels), folder / "figures" / (f"{name}-{number}" if series else name))
+            shown[name] = [figure_uri(_figure_of([panel])) for panel in panels]
         sections.append(
             {
                 "name": series,

@@ -8,19 +8,21 @@ RESULT_FILE = "results.json"
 
 
 class Agreement(Record):
-    """Between predicted and measured values."""
+    """How well predicted values agree with measured ones."""
 
     runs: int
     mse: float
     mse_low: float
     mse_high: float
     baseline_mse: float
-    """Of always predicting the mean of the fitted runs."""
+    """The error of always predicting the mean of the fitted runs."""
     pearson: float | None
     spearman: float | None
 
 
 class Forecast(Record):
+    """What a law predicts for a planned run."""
+
     run: dict[str, float]
     value: float
     low: float
@@ -31,6 +33,8 @@ class Forecast(Record):
 
 
 class Fit(Record):
+    """One law, fitted to one series of runs and checked."""
+
     series: str = ""
     """The runs that it is of, like ``dataset = eurosat``, where the table holds several series."""
     law: str
@@ -47,7 +51,7 @@ class Fit(Record):
     agreement: Agreement
     train: Agreement | None
     test: Agreement | None
-    """Of a second fit, on the runs that are not held out; and of that fit on those that are."""
+    """A second fit sees only the runs that are not held out. These score it on both kinds of run."""
     predicted: list[float]
     """For each run of the series: by the second fit, if there is one."""
     predictions: list[Forecast]
@@ -65,6 +69,8 @@ class SeriesResult(Record):
 
 
 class ScalingResult(Result):
+    """The fitted laws, with the runs that they were fitted to."""
+
     fits: list[Fit]
     baseline: Fit | None
     """The compute-only law, where it is not among ``fits``. Several series each have their own instead."""
@@ -79,12 +85,13 @@ class ScalingResult(Result):
 
     @property
     def every_fit(self) -> list[Fit]:
+        """The fits of all series, and their baselines."""
         if self.series:
             return [fit for part in self.by_series().values() for fit in part.every_fit]
         return [*self.fits, *filter(None, [self.baseline])]
 
     def by_series(self) -> dict[str, "ScalingResult"]:
-        """By name, each series as if it had been the whole table. A lone series has the name ``""``."""
+        """Return each series as if it had been the whole table. A lone one has the name ``""``."""
         parts = {
             series.name: ScalingResult(
                 fits=[fit for fit in self.fits if fit.series == series.name],

@@ -1,6 +1,6 @@
-"""The table of runs that ``scaling`` fits, and which of them are held out.
+"""Reads the table of runs, chooses the runs to hold out, and divides it into series.
 
-Dividing a table of runs into series, such as data sets, each of which follows a law of its own.
+A series, such as the runs on one data set, follows a law of its own.
 """
 
 import re
@@ -19,27 +19,50 @@ from fewsight.core.results import Skipped
 from fewsight.core.wording import counted, examples
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.number_table import SHEET, NumberTable
-from fewsight.workflows.scaling.fitting import Problem, rows_of, settings_of
-from fewsight.workflows.scaling.laws import LAWS, Law, Runs, repetitions, with_repetitions
+from fewsight.workflows.scaling.fitting import Problem, can_fit, settings_needed
+from fewsight.workflows.scaling.laws import LAWS, Law, Runs, repetitions, rows_of, with_repetitions
 
 _TITLES = {"score": ("score", "value"), "loss": ("loss", "val_loss")}
 _COUNTS = ("unique", "exposures", "params", "tokens", "unique_tokens")
-NUMBER_TITLES = (*_COUNTS, "vendi", *_TITLES["score"], *_TITLES["loss"])
-_FEWEST_HELD_OUT, _SPARE_SETTINGS = 3, 1
+_NUMBER_TITLES = (*_COUNTS, "vendi", *_TITLES["score"], *_TITLES["loss"])
+_FEWEST_HELD_OUT = 3
+
+_ALWAYS_SERIES = (
+    "series",
+    "dataset",
+    "corpus",
+    "task",
+    "benchmark",
+    "protocol",
+    "metric",
+    "label_fraction",
+    SHEET,
+)
+"""These columns say what was measured. Scores of different things share no law, however alike they look."""
+_NEVER_SERIES = ("seed", "random seed", "repeat", "replicate", "rep", "trial", "fold", "low", "high")
+_MOST_SERIES = 12
+_FEWEST_RUNS_A_SERIES = 3
+_LEVEL = 0.001
+"""The significance level at which any other column divides the runs into series."""
+_LEAST_GAIN = 0.25
+"""The share of the squared error that separate laws must remove. Among many runs, any gain is significant."""
+_STARTS = 6
 
 
 def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
+    """Read a table of runs, and keep the rows that have the values ``where``."""
     if not path.is_file():
         raise FewsightError(
             f"{path} is not a file. Name a table with a row for each run, such as a study's results.csv."
         )
-    table = NumberTable.read(path, NUMBER_TITLES)
+    table = NumberTable.read(path, _NUMBER_TITLES)
     if table.has("headline"):
         table = _finished_runs(table, where)
     for title, value in where.items():
         if not table.has(title):
             raise FewsightError(f"{table.name} has no column '{title}' to choose rows by.")
-        values, table = sorted(set(table.texts(title))), table.where(title, value)
+        values = sorted(set(table.texts(title)))
+        table = table.where(title, value)
         if not table.rows:
             raise FewsightError(
                 f"No row of {table.name} has {title} = '{value}'. It has {examples(values, 8)}."
@@ -48,31 +71,34 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
 
 
 def _finished_runs(table: NumberTable, where: Mapping[str, str]) -> NumberTable:
-    """A study's table has many scores for each run. Its headline stands for it, unless another is named."""
+    """Keep one score for each run of a study: its headline, unless ``where`` names another."""
     asked = {title.casefold() for title in where}
     if not asked & {"dataset", "protocol", "part", "label_fraction", "point", "headline"}:
         return table.where("headline", "true")
-    table = table if "encoder" in asked else table.where("encoder", "trained")
-    scores = zip(
-        *map(table.texts, ("cell", "point", "dataset", "protocol", "metric", "label_fraction")), strict=True
-    )
-    # A checkpoint has not had its decay, and a cell that two experiments share is one run.
-    rows = {
-        (*score, experiment if "experiment" in asked else ""): row
-        for score, experiment, row in zip(scores, table.texts("experiment"), table.rows, strict=True)
-        if "point" in asked or score[1] == "end" or score[1].startswith("branch-")
-    }
+    if "encoder" not in asked:
+        table = table.where("encoder", "trained")
+    # A cell that two experiments share is one run.
+    titles = ["cell", "point", "dataset", "protocol", "metric", "label_fraction"]
+    if "experiment" in asked:
+        titles.append("experiment")
+    keys = zip(*map(table.texts, titles), strict=True)
+    rows = {}
+    for key, point, row in zip(keys, table.texts("point"), table.rows, strict=True):
+        # At a checkpoint the learning rate has not decayed, so it is no finished run.
+        if "point" in asked or point == "end" or point.startswith("branch-"):
+            rows[key] = row
     return replace(table, rows=list(rows.values()))
 
 
 def title_of(table: NumberTable, column: str) -> str | None:
+    """Return the title under which the table holds ``column``, if it does."""
     return next(filter(table.has, _TITLES.get(column, [column])), None)
 
 
 def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, NumberTable, list[Skipped]]:
-    """The columns that these laws need, the rows that have them all, and the rows that do not.
+    """Return the columns that these laws need, the rows that have them all, and the rows that do not.
 
-    Any other columns that the figures can use come too, if they are whole.
+    Any other columns that the figures can use come too, if they have no gaps.
     """
     runs = {}
     for law in laws:
@@ -92,13 +118,12 @@ def read_runs(table: NumberTable, laws: Sequence[Law]) -> tuple[Runs, NumberTabl
             count=len(skipped),
             examples=[f"{skip.path} ({skip.reason})" for skip in skipped],
         )
-    for column in ("unique", "vendi") if "score" in runs else ("unique_tokens",):
-        if (
-            column not in runs
-            and table.has(column)
-            and (extra := table.numbers(column, column in _COUNTS))[is_whole].min(initial=1) > 0
-        ):
-            runs[column] = extra
+    optional = ("unique", "vendi") if "score" in runs else ("unique_tokens",)
+    for column in optional:
+        if column not in runs and table.has(column):
+            values = table.numbers(column, column in _COUNTS)
+            if values[is_whole].min(initial=1) > 0:
+                runs[column] = values
     whole = replace(table, rows=list(compress(table.rows, is_whole)))
     numbers = np.array([row.number for row in whole.rows])
     return _checked(dict(rows_of(runs, is_whole)), numbers, table.name), whole, skipped
@@ -115,6 +140,7 @@ def _missing(table: NumberTable, law: Law, column: str) -> FewsightError:
 
 
 def _checked(runs: dict[str, np.ndarray], numbers: np.ndarray, name: str) -> Runs:
+    """Turn percentages into shares, and refuse values that are out of range."""
     if "score" in runs and len(numbers) and runs["score"].min() > 1 and runs["score"].max() <= 100:
         notify("Every score is above 1, so they are read as percentages.", kind="scores read as percentages")
         runs["score"] = runs["score"] / 100
@@ -129,15 +155,8 @@ def _checked(runs: dict[str, np.ndarray], numbers: np.ndarray, name: str) -> Run
     return runs
 
 
-def settings_needed(law: Law) -> int:
-    return len(law.free) + _SPARE_SETTINGS
-
-
-def can_fit(law: Law, runs: Runs) -> bool:
-    return len(runs[law.target]) > 0 and settings_of(law, runs).max() + 1 >= settings_needed(law)
-
-
 def refuse_unidentifiable(law: Law, runs: Runs) -> None:
+    """Raise an error if the runs are too few for ``law``, or all have one value."""
     values = runs[law.target]
     if len(values) < max(4, settings_needed(law)):
         raise FewsightError(
@@ -155,14 +174,16 @@ def refuse_unidentifiable(law: Law, runs: Runs) -> None:
 def extrapolation_split(
     laws: Sequence[Law], runs: Runs, most_repetitions: float, most_vendi: float
 ) -> tuple[np.ndarray, str]:
-    """[n] bool, and how it was chosen: the paper's rule where it can be used, or else the costliest runs."""
+    """Return which runs to hold out, and a sentence that says how they were chosen.
 
-    # A grid has few budgets, and the baseline's want of them should not keep the others from being tested.
-    rivals = [law for law in laws if law.name != "compute"] or laws
+    It is the paper's rule where that leaves enough runs on both sides, and otherwise the costliest runs.
+    """
+    # The compute-only baseline needs more budgets than a grid may have. The others are tested even so.
+    tested = [law for law in laws if law.name != "compute"] or laws
 
     def is_usable(held: np.ndarray) -> bool:
         kept = rows_of(runs, ~held)
-        is_enough = (can_fit(law, kept) and (~held).sum() > settings_needed(law) for law in rivals)
+        is_enough = (can_fit(law, kept) and (~held).sum() > settings_needed(law) for law in tested)
         return held.sum() >= _FEWEST_HELD_OUT and all(is_enough)
 
     opening = ""
@@ -175,23 +196,16 @@ def extrapolation_split(
             return held, f"The {held.sum()} runs with {rule} are held out."
         opening = f"Holding out {rule} would leave too few runs on one side. "
     cost = runs["exposures"] if "score" in runs else runs["params"] * runs["tokens"]
-    if is_usable(held := cost >= np.quantile(cost, 0.8, method="higher")):
+    held = cost >= np.quantile(cost, 0.8, method="higher")
+    if is_usable(held):
         return held, f"{opening}The {held.sum()} runs with the most compute are held out."
     return np.zeros_like(held), f"{opening}There are too few runs to test extrapolation."
 
 
-_ALWAYS = ("series", "dataset", "corpus", "task", "benchmark", "protocol", "metric", "label_fraction", SHEET)
-"""What was measured. Scores of different things share no law, however alike they look."""
-_NEVER = ("seed", "random seed", "repeat", "replicate", "rep", "trial", "fold", "low", "high")
-_MOST_SERIES, _FEWEST_RUNS_A_SERIES = 12, 3
-_LEVEL = 0.001
-_LEAST_GAIN = 0.25
-"""The share of the squared error that separate laws must remove. Among many runs, any gain is significant."""
-_STARTS = 6
-
-
 @dataclass(frozen=True)
 class Series:
+    """The runs that follow one law."""
+
     rows: np.ndarray
     values: Mapping[str, str]
     """What its runs have in each column that tells series apart."""
@@ -204,17 +218,21 @@ class Series:
 def find_series(
     table: NumberTable, runs: Runs, law: Law, titles: Sequence[str] | None, seed: int
 ) -> list[Series]:
-    """``table`` has a row for each of ``runs``. ``titles`` are the user's choice of columns, if any."""
+    """Divide the runs into series: by the columns ``titles``, or if that is ``None``, by those found.
+
+    ``table`` has a row for each of ``runs``.
+    """
     for title in titles or ():
         if not table.has(title):
             raise FewsightError(f"{table.name} has no column '{title}' to tell series apart by.")
     found = [Series(np.arange(len(table.rows)), {})]
-    for title in filter(table.has, _ALWAYS) if titles is None else titles:
+    dividing = filter(table.has, _ALWAYS_SERIES) if titles is None else titles
+    for title in dividing:
         cells = _filled_down(table.texts(title))
         found = [part for series in found for part in _divided(series, title, cells)]
     if titles is not None:
         return found
-    known = {column_key(title) for title in (*NUMBER_TITLES, *_ALWAYS, *_NEVER)}
+    known = {column_key(title) for title in (*_NUMBER_TITLES, *_ALWAYS_SERIES, *_NEVER_SERIES)}
     others = {
         title: table.texts(title)
         for title in table.titles
@@ -224,7 +242,7 @@ def find_series(
 
 
 def _filled_down(cells: list[str]) -> list[str]:
-    """A name that was typed once, above a block of empty cells, stands for the whole block."""
+    """Repeat a name that was typed once, above a block of empty cells, for the whole block."""
     typed = [cell for cell in cells if cell]
     if not (cells and cells[0]) or len(set(typed)) < len(typed):
         return cells
@@ -235,7 +253,7 @@ def _filled_down(cells: list[str]) -> list[str]:
 
 
 def _spelling_key(cell: str) -> str:
-    """CIFAR-10 and cifar10 are one name, but 0.1 and 01 are not."""
+    """Return a key under which CIFAR-10 and cifar10 are one name, but 0.1 and 01 are not."""
     return re.sub(r"\s|(?<=[^\W\d])[_-]|\.$", "", unicodedata.normalize("NFKC", cell).casefold())
 
 
@@ -256,9 +274,9 @@ def _divided_by_evidence(
     divisions = [parts for parts in divisions if _could_be_series(parts, runs, law)]
     if not divisions:
         return [series]
-    misses = np.zeros(len(runs[law.target]))
-    misses[series.rows] = _misses(law, rows_of(runs, series.rows), seed)
-    p_values = [_p_of_one_law(parts, misses, runs, law, seed) for parts in divisions]
+    residuals = np.zeros(len(runs[law.target]))
+    residuals[series.rows] = _residuals(law, rows_of(runs, series.rows), seed)
+    p_values = [_p_of_one_law(parts, residuals, runs, law, seed) for parts in divisions]
     if min(p_values) > _LEVEL:
         return [series]
     parts = divisions[int(np.argmin(p_values))]
@@ -266,7 +284,7 @@ def _divided_by_evidence(
 
 
 def _could_be_series(parts: Sequence[Series], runs: Runs, law: Law) -> bool:
-    """Names of single runs are not series, and nor are names for an input's values, like `small`."""
+    """Return false for a column that names single runs, or an input's values, like `small`."""
     count = sum(len(part.rows) for part in parts)
     if not 2 <= len(parts) <= min(_MOST_SERIES, count // _FEWEST_RUNS_A_SERIES):
         return False
@@ -281,31 +299,35 @@ def _varies(values: np.ndarray) -> bool:
     return bool(values.max() > 1.01 * values.min())
 
 
-def _misses(law: Law, runs: Runs, seed: int) -> np.ndarray:
+def _residuals(law: Law, runs: Runs, seed: int) -> np.ndarray:
     problem = Problem(law, runs)
     return problem.residuals(problem.best(_STARTS, seed))
 
 
-def _p_of_one_law(parts: Sequence[Series], misses: np.ndarray, runs: Runs, law: Law, seed: int) -> float:
-    """Chow's F test of one law, which leaves ``misses``, against a law for each part.
+def _p_of_one_law(parts: Sequence[Series], residuals: np.ndarray, runs: Runs, law: Law, seed: int) -> float:
+    """Return the p of Chow's F test of one law, which leaves ``residuals``, against a law for each part.
 
     A part with too few runs for a law of its own gets the common law, shifted to its mean.
     """
-    apart, own_laws, shifts = 0.0, 0, 0
+    apart = 0.0
+    own_laws = 0
+    shifts = 0
     for part in parts:
-        own, shifted = rows_of(runs, part.rows), misses[part.rows] - misses[part.rows].mean()
+        own = rows_of(runs, part.rows)
+        shifted = residuals[part.rows] - residuals[part.rows].mean()
         if can_fit(law, own):
-            apart += min((_misses(law, own, seed) ** 2).sum(), (shifted**2).sum())
+            apart += min((_residuals(law, own, seed) ** 2).sum(), (shifted**2).sum())
             own_laws += 1
         else:
             apart += (shifted**2).sum()
             shifts += 1
     rows = np.concatenate([part.rows for part in parts])
     parameters = max(1, own_laws) * len(law.free) + shifts - (0 if own_laws else 1)
-    added, spare = parameters - len(law.free), len(rows) - parameters
+    added = parameters - len(law.free)
+    spare = len(rows) - parameters
     # Without a floor, runs that have no noise would be divided by the optimiser's rounding.
     apart = max(apart, len(rows) * (1e-3 * Problem(law, rows_of(runs, rows)).spread()) ** 2)
-    together = (misses[rows] ** 2).sum()
+    together = (residuals[rows] ** 2).sum()
     if spare < 1 or apart >= (1 - _LEAST_GAIN) * together:
         return 1.0
     return float(stats.f.sf((together - apart) / added / (apart / spare), added, spare))

@@ -1,4 +1,4 @@
-"""``tile``: huge rasters to tiles, with a table that keeps neighbours together."""
+"""``tile`` cuts large rasters into tiles, with a table whose groups keep neighbours together."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,8 @@ Starts = tuple[list[int], list[int]]
 
 
 class TileResult(Result):
+    """Where the tiles are, and how many were kept and dropped."""
+
     out: Path
     table: Path
     tiles: int
@@ -59,7 +61,7 @@ def tile(
 ) -> TileResult:
     """Cut ``rasters`` (files or folders) into tiles of ``size`` pixels. ``out`` can then be used as DATA.
 
-    Calling again carries on. A scene that has changed is cut again, unless its tiles may have labels.
+    Calling again resumes. A scene that has changed is cut again, unless its tiles may have labels.
 
     Args:
         overlap: The pixels that neighbouring tiles share.
@@ -85,7 +87,9 @@ def tile(
             "drops": {"max_no_data": max_no_data, "keep_blank": keep_blank},
         }
         with claim(out, "tile", request) as folder:
-            job = _Job(Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover")
+            job = _TilingRun(
+                Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover"
+            )
             result = job.run(scenes, sites, skipped)
     return result.model_copy(update={"notices": notices})
 
@@ -104,7 +108,7 @@ def _check_options(size: int, overlap: int, edges: str, max_no_data: float, bloc
 
 
 def _usable_shares(scenes: Sequence[Scene]) -> dict[str, float]:
-    """Blocks of bare glass or no data make no groups, so a mostly empty scene needs smaller ones."""
+    """Return the share of each scene that is not empty, since empty blocks make no groups."""
     shares = {}
     for scene in scenes:
         # A damaged scene is reported when it is cut.
@@ -114,7 +118,9 @@ def _usable_shares(scenes: Sequence[Scene]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _TilingRun:
+    """One call's work in its output folder, which may hold tiles and labels already."""
+
     cutter: Cutter
     stride: int
     covers_edges: bool
@@ -128,6 +134,7 @@ class _Job:
         return self.folder / TABLE
 
     def run(self, scenes: list[Scene], sites: Sequence[Site], skipped: list[Skipped]) -> TileResult:
+        """Cut what is missing, and write the table unless the user has edited it."""
         is_finished = self.table.exists() and (self.folder / SCENES).exists()
         earlier = read_record(self.folder / SCENES, Tiling).scenes if is_finished else []
         is_users = self.table.exists() and not is_as_written(self.table, Ledger.inside(self.folder))
@@ -162,9 +169,12 @@ class _Job:
     ) -> None:
         """Stop rather than put other pixels under labels, which are in the tables of this folder."""
         tables = tables_beside(self.table)
-        tables = [TABLE, *tables] if is_users else tables
+        if is_users:
+            tables = [TABLE, *tables]
+        if not tables:
+            return
         before = {scene.name: scene for scene in earlier}
-        for scene in scenes if tables else ():
+        for scene in scenes:
             if scene.name in before and not shows_the_same(self.cutter, before[scene.name], scene):
                 raise FewsightError(
                     f"{Path(scene.source).name} no longer gives the tiles in {self.folder}, and any labels "
@@ -175,7 +185,7 @@ class _Job:
     def _as_first_release_cut(
         self, earlier: Sequence[Scene], scenes: Sequence[Scene], skipped: list[Skipped]
     ) -> TileResult:
-        """A finished folder of release 0.1.0 keeps its tiles and groups. Only lost tiles are cut again."""
+        """Keep the tiles and groups of a finished folder of release 0.1.0, and cut only lost tiles again."""
         notify(
             f"The tiles in {self.folder} are kept as fewsight 0.1.0 cut them, without their scenes' scale, "
             "offset, band names or masks, and with its groups. To cut them afresh, give --out a new folder.",
@@ -194,7 +204,7 @@ class _Job:
     def _cut(
         self, scenes: Sequence[Scene], starts: Mapping[str, Starts], skipped: list[Skipped]
     ) -> dict[str, list[Cut]]:
-        """The cuts of each scene that can be read to its end. The others are added to ``skipped``."""
+        """Return the cuts of each scene that can be read to its end, and add the others to ``skipped``."""
         cuts = {}
         for scene in scenes:
             try:
@@ -222,7 +232,8 @@ class _Job:
         groups: int,
         skipped: list[Skipped],
     ) -> TileResult:
-        size, outcomes = self.cutter.size, _outcomes(cuts)
+        size = self.cutter.size
+        outcomes = _outcomes(cuts)
         pixels = sum(scene.height * scene.width for scene in scenes)
         covered = [[_covered(along, size) for along in starts[scene.name]] for scene in scenes]
         uncovered = pixels - sum(rows * columns for rows, columns in covered)
@@ -253,7 +264,7 @@ def _outcomes(cuts: Mapping[str, list[Cut]]) -> Counter[str]:
 
 
 def _covered(starts: Sequence[int], size: int) -> int:
-    """How many pixels along one axis lie in a tile."""
+    """Return how many pixels along one axis lie in a tile."""
     return sum(min(size, later - start) for start, later in pairwise(starts)) + (size if starts else 0)
 
 

@@ -1,6 +1,6 @@
-"""Cutting one scene into tiles, a window at a time, with a journal to carry on from.
+"""Cuts a scene into tiles, a window at a time, and checks the tiles that an earlier call left.
 
-The tiles that a folder holds already: whether they still show their scenes, and which may go.
+A journal for each scene lets a stopped call resume.
 """
 
 import hashlib
@@ -34,6 +34,8 @@ _JOURNAL = re.compile(rb"[0-9a-f]*(?:\s*+\[.*+)*+[\s\0]*")
 
 
 class Cut(NamedTuple):
+    """What became of the tile at one place. A dropped tile has no ``path``."""
+
     top: int
     left: int
     outcome: Literal["kept", "blank", "no data"]
@@ -50,13 +52,14 @@ class Strip(NamedTuple):
     mask: np.ndarray
 
     def tile(self, left: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values and the mask of the tile at ``left``."""
         start = left - self.lefts[0]
         columns = slice(start, start + len(self.values))
         return self.values[:, columns], self.mask[:, columns]
 
 
 def strips(raster: Raster, size: int, top: int, lefts: Sequence[int]) -> Iterator[Strip]:
-    """The tiles of one row, whose ``lefts`` are in order, in as few reads as bounded memory allows."""
+    """Yield the tiles of one row, whose ``lefts`` are in order, in as few reads as memory allows."""
     most_columns = _BYTES_IN_A_WINDOW // (size * raster.read(0, 0, 1, 1).nbytes) if lefts else 0
     while lefts:
         run = [left for left in lefts if left == lefts[0] or left + size - lefts[0] <= most_columns]
@@ -67,6 +70,8 @@ def strips(raster: Raster, size: int, top: int, lefts: Sequence[int]) -> Iterato
 
 @dataclass(frozen=True)
 class Cutter:
+    """Writes tiles of one size into a folder, and drops those that are blank or lack data."""
+
     folder: Path
     size: int
     most_no_data: float
@@ -99,11 +104,13 @@ class Cutter:
         return [done[top, left] for top in tops for left in lefts]
 
     def recorded(self, scene: Scene) -> list[Cut]:
-        """What the journal holds, if its first line is this scene's digest."""
+        """Return the cuts in the scene's journal, if its first line is this scene's digest."""
         journal = self._journal(scene)
         lines = journal.read_text("ascii", "replace").splitlines() if journal.exists() else []
+        if lines[:1] != [scene.digest]:
+            return []
         cuts = []
-        for line in lines[1:] if lines[:1] == [scene.digest] else ():
+        for line in lines[1:]:
             with suppress(ValueError, TypeError):
                 cuts += [Cut(*fields) for fields in json.loads(line)]
         return cuts
@@ -120,6 +127,7 @@ class Cutter:
     def outcome(
         self, raster: Raster, values: np.ndarray, mask: np.ndarray
     ) -> Literal["kept", "blank", "no data"]:
+        """Return whether a tile is kept, or why it is dropped."""
         absent = raster.absent(values, mask)
         if absent.all() or absent.mean() > self.most_no_data:
             return "no data"
@@ -153,6 +161,7 @@ class Cutter:
 
 
 def tile_suffix(raster: Raster) -> str:
+    """Return the suffix of a file format that can hold this raster's tiles."""
     needs_tags = bool(raster.place or raster.mask or raster.alpha or gdal_tags(raster.metadata))
     return image_suffix(raster.window(0, 0, 1, 1), needs_tags)
 
@@ -164,11 +173,12 @@ def _premultiplied(values: np.ndarray) -> np.ndarray:
 
 
 def content_digest(raster: Raster) -> str:
-    """Of every byte, since a scene can be replaced by another of the same size and time."""
+    """Hash every byte of a raster, since it can be replaced by another of the same size and time."""
     return hashlib.sha256("".join(map(file_hash, raster.files)).encode()).hexdigest()
 
 
 def is_as_written(path: Path, ledger: Ledger) -> bool:
+    """Return whether fewsight wrote this file, and nobody has changed it since."""
     versions = ledger.versions(path)
     return bool(versions) and path.is_file() and file_hash(path) in versions
 
@@ -182,7 +192,7 @@ def remove_tiles(folder: Path, wanted: Collection[str]) -> None:
 
 
 def shows_the_same(cutter: Cutter, before: Scene, now: Scene) -> bool:
-    """Whether a scene still gives the pixels of its tiles, as it does if it was only saved again."""
+    """Return whether a scene still gives the pixels of its tiles, as it does if it was only resaved."""
     if before.digest == now.digest:
         return True
     if (before.height, before.width) != (now.height, now.width) or not _is_one_place(before, now):
@@ -202,7 +212,8 @@ def shows_the_same(cutter: Cutter, before: Scene, now: Scene) -> bool:
         suffix = tile_suffix(raster)
         for strip in (each for top in rows for each in strips(raster, cutter.size, top, sorted(rows[top]))):
             for left in strip.lefts:
-                file, (values, mask) = files.get((strip.top, left)), strip.tile(left)
+                file = files.get((strip.top, left))
+                values, mask = strip.tile(left)
                 is_kept = cutter.outcome(raster, values, mask) == "kept"
                 is_cut_alike = (is_kept and file.suffix == suffix) if file else not is_kept
                 # Tiles from before scenes had digests are kept as they are, so only their pixels count.
@@ -220,6 +231,7 @@ def _is_one_place(before: Scene, now: Scene) -> bool:
 
 
 def _holds(file: Path, raster: Raster, values: np.ndarray, mask: np.ndarray) -> bool:
+    """Return whether a tile's file has these values wherever the raster has data."""
     with open_raster(file) as tile:
         stored = tile.read(0, 0, tile.height, tile.width)
     if stored.shape[:2] != values.shape[:2]:

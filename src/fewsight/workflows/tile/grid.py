@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable
 from itertools import pairwise
 
-_BLOCKS_WANTED, _FEWEST_BLOCKS = 50, 25
-"""A fifth is held out, and an interval needs about ten groups, or at the very least five."""
+# A fifth is held out, and an interval needs about ten groups, or at the very least five.
+_BLOCKS_WANTED = 50
+_FEWEST_BLOCKS = 25
 _SMALLEST_USUAL_SIDE = 2
 LARGEST_SIDE = 32
 
 
 def default_side(tiles: float) -> float:
-    """The mean side of a block, in tiles, on ground that holds this many tiles without overlap.
+    """Return the mean side of a block, in tiles, on ground that holds this many tiles without overlap.
 
     Larger blocks keep more neighbours together, so they shrink below 2 x 2 only to make enough groups.
     """
@@ -22,7 +23,7 @@ def default_side(tiles: float) -> float:
 
 
 def even_borders(length: int, size: int, stride: int, side: float) -> list[int]:
-    """Borders between blocks that are about ``side`` times ``size`` long."""
+    """Return the borders between blocks that are about ``side`` times ``size`` long."""
     if stride < size:
         # Tiles can overlap only within a block, so it holds at least two.
         return fixed_borders(length, size, stride, max(2, 1 + round((side - 1) * size / stride)))
@@ -32,13 +33,16 @@ def even_borders(length: int, size: int, stride: int, side: float) -> list[int]:
 
 
 def fixed_borders(length: int, size: int, stride: int, block: int) -> list[int]:
-    """Borders between blocks of ``block`` tiles (0: any number). The last block takes what is left over."""
+    """Return the borders between blocks of ``block`` tiles (0: any number). The last takes the rest."""
     span = size + (block - 1) * stride
     return list(range(span, length - span + 1, span)) if block else []
 
 
 def tile_starts(length: int, size: int, stride: int, borders: Iterable[int], covers_edge: bool) -> list[int]:
-    """Each block starts afresh, so that no tile crosses a border. One too short for a tile joins the next."""
+    """Return where each tile starts.
+
+    Each block starts afresh, so that no tile crosses a border. One too short for a tile joins the next.
+    """
     edges = [0]
     for border in sorted(borders):
         if edges[-1] + size <= border <= length - size:

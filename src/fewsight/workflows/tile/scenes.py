@@ -1,4 +1,4 @@
-"""Which of the files that ``tile`` is given are scenes."""
+"""Finds the scenes among the files that ``tile`` is given."""
 
 import os
 import re
@@ -20,14 +20,16 @@ from fewsight.data.rasters.sidecars import sidecars_of
 from fewsight.workflows.tile.cutting import content_digest
 
 _POLYGON_SUFFIXES = (".geojson", ".geojsonl", ".shp", ".gpkg", ".kml", ".kmz", ".gml", ".fgb")
-_SAMPLES_A_SIDE, _SAMPLED_SIDE = 3, 256
+_SAMPLES_A_SIDE = 3
+_SAMPLED_SIDE = 256
 
 
 def find_scenes(rasters: str | Path | Sequence[str | Path], size: int) -> tuple[list[Scene], list[Skipped]]:
-    """The scenes that can be cut into tiles of ``size``, and the rasters that cannot."""
+    """Return the scenes that can be cut into tiles of ``size``, and the rasters that cannot."""
     files, skipped = _files(rasters)
     masks = _masks(files)
-    scenes, names = [], set[str]()
+    scenes = []
+    names: set[str] = set()
     with progress("Reading scenes", len(files)) as advance:
         for file in files:
             try:
@@ -42,11 +44,13 @@ def find_scenes(rasters: str | Path | Sequence[str | Path], size: int) -> tuple[
 
 
 def _files(rasters: str | Path | Sequence[str | Path]) -> tuple[list[Path], list[Skipped]]:
-    """The files that may be rasters, and the folders that cannot be opened."""
+    """Return the files that may be rasters, and the folders that cannot be opened."""
     files: list[Path] = []
     others: list[Path] = []
     skipped: list[Skipped] = []
-    for given in [rasters] if isinstance(rasters, str | Path) else rasters:
+    if isinstance(rasters, str | Path):
+        rasters = [rasters]
+    for given in rasters:
         path = Path(given).expanduser().absolute()
         if not path.exists():
             raise FewsightError(f"'{given}' does not exist. Name raster files, or a folder of them.")
@@ -79,7 +83,7 @@ def _files(rasters: str | Path | Sequence[str | Path]) -> tuple[list[Path], list
 
 
 def _masks(files: Sequence[Path]) -> set[Path]:
-    """Files that were named one by one are judged as if their folder had been."""
+    """Return the files that are masks. Those named one by one are judged as if their folder had been."""
     names = {file.as_posix(): file for file in files}
     parts = [name.split("/")[:-1] for name in names]
     depth = len(os.path.commonprefix(parts))  # noqa: RUF071  # Of lists, so it compares whole names.
@@ -88,7 +92,7 @@ def _masks(files: Sequence[Path]) -> set[Path]:
 
 
 def _sample(file: Path) -> np.ndarray | None:
-    """Windows from all over a raster, one under another, as it may be too large to read whole."""
+    """Return windows from all over a raster, one under another, as it may be too large to read whole."""
     try:
         with open_raster(file) as raster:
             high, wide = min(_SAMPLED_SIDE, raster.height), min(_SAMPLED_SIDE, raster.width)
@@ -116,6 +120,7 @@ def _scene(file: Path, name: str, size: int) -> Scene:
 
 
 def _unique_name(file: Path, taken: set[str]) -> str:
+    """Return a name for the scene's folder of tiles, which any file system takes."""
     stem = re.sub(r"[^\w-]+", "_", file.stem).strip("_-")[:60] or "scene"
     if os.name == "nt" and re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", stem, re.IGNORECASE):
         stem = f"{stem}-scene"  # These name devices there.

@@ -15,7 +15,7 @@ from fewsight.data.rasters.scenes import Scene
 from fewsight.workflows.tile.grid import LARGEST_SIDE, default_side, even_borders, fixed_borders, tile_starts
 
 SITES_ENOUGH = 10
-"""From this many, whole sites are groups enough."""
+"""With this many sites, each can be one group."""
 _SLACK = 0.49
 """A tile's edge is drawn in by this much of a pixel, as borders fall on whole pixels of each scene."""
 _SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
@@ -32,6 +32,7 @@ class Site:
 
     @cached_property
     def reference(self) -> Scene:
+        """The scene with the coarsest pixels."""
         if len(self.scenes) == 1:
             return self.scenes[0]
         # Rounding lets the first of nearly equal scenes win, whatever its coordinate system.
@@ -44,13 +45,13 @@ class Site:
 
     @cached_property
     def _outlines(self) -> dict[str, np.ndarray]:
-        """[4, 2] corners, clockwise from each scene's first pixel."""
+        """Each scene's corners [4, 2], clockwise from its first pixel."""
         return {
             scene.name: self._points(scene, _SQUARE * (scene.width, scene.height)) for scene in self.scenes
         }
 
     def _axes(self, scene: Scene) -> tuple[np.ndarray, np.ndarray] | None:
-        """The origin and pixel size of a scene whose rows and columns run along the borders."""
+        """Return the origin and pixel size of a scene, if its rows and columns run along the borders."""
         outline = self._outlines[scene.name]
         extent = outline[2] - outline[0]
         step = extent / (scene.width, scene.height)
@@ -58,15 +59,16 @@ class Site:
         return (outline[0], step) if is_aligned else None
 
     def tile_count(self, usable: Mapping[str, float]) -> float:
-        """About how many tiles its ground holds, given the share of each scene that is worth cutting."""
+        """Estimate how many tiles the site holds, given the share of each scene that is worth cutting."""
         areas = [abs(np.linalg.det(corners[[1, 3]] - corners[0])) for corners in self._outlines.values()]
         box = np.ptp(np.concatenate(list(self._outlines.values())), axis=0).prod()
         share = np.average([usable.get(name, 1.0) for name in self._outlines], weights=areas)
         return float(min(sum(areas), box) * share / self.size**2)
 
     def divided(self, stride: int, block: int | None, side: float) -> "Site":
-        """Into blocks of ``block`` tiles a side, or else of about ``side`` times the tile's size."""
-        corners, borders = np.concatenate(list(self._outlines.values())), []
+        """Divide the site into blocks of ``block`` tiles a side, or else of about ``side`` tile sizes."""
+        corners = np.concatenate(list(self._outlines.values()))
+        borders = []
         for axis in range(2):
             # Whole tiles before the reference scene, so that its own tiles stay on their grid.
             first = math.floor(round(corners[:, axis].min()) / self.size) * self.size
@@ -96,6 +98,7 @@ class Site:
         return kept if 2 * len(kept) >= len(borders) else borders
 
     def _in_scene(self, scene: Scene, borders: ArrayLike, axis: int) -> np.ndarray | None:
+        """Return borders in a scene's own pixels, or ``None`` if the scene is askew."""
         axes = self._axes(scene)
         if axes is None:
             return None
@@ -103,7 +106,7 @@ class Site:
         return ((np.array(borders) - origin[axis]) / step[axis]).round().astype(int)
 
     def starts(self, scene: Scene, stride: int, covers_edges: bool) -> tuple[list[int], list[int]]:
-        """The tops and the lefts of a scene's tiles. They keep within blocks, unless the scene is askew."""
+        """Return the tops and lefts of a scene's tiles. They keep within blocks, unless it is askew."""
 
         def along(axis: int, length: int) -> list[int]:
             own = self._in_scene(scene, self.borders[axis], axis)
@@ -112,7 +115,7 @@ class Site:
         return along(1, scene.height), along(0, scene.width)
 
     def groups(self, corners: Mapping[str, Sequence[tuple[int, int]]]) -> list[str | None]:
-        """The group of each tile, given each scene's tops and lefts. Tiles of two groups share no ground.
+        """Return each tile's group, given each scene's tops and lefts. Two groups share no ground.
 
         A tile across a border joins the tiles that it overlaps. If those are of two groups, it gets none.
         """
@@ -148,7 +151,8 @@ def _place_crossing_tiles(outlines: np.ndarray, blocks: np.ndarray, is_placed: n
     from scipy.spatial import KDTree
 
     centres = outlines.mean(axis=1)
-    tree, radii = KDTree(centres), np.abs(outlines - centres[:, None]).max(axis=(1, 2))
+    tree = KDTree(centres)
+    radii = np.abs(outlines - centres[:, None]).max(axis=(1, 2))
     largest = radii.max()
     for row in np.flatnonzero(~is_placed):
         near = np.array(tree.query_ball_point(centres[row], radii[row] + largest, p=np.inf))
@@ -160,7 +164,7 @@ def _place_crossing_tiles(outlines: np.ndarray, blocks: np.ndarray, is_placed: n
 
 
 def _overlaps(one: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[m] whether the parallelogram ``one`` [4, 2] meets each of ``others`` [m, 4, 2].
+    """Return whether the parallelogram ``one`` [4, 2] meets each of ``others`` [m, 4, 2].
 
     Two convex shapes are apart exactly if their shadows are, on the normal of some edge.
     """
@@ -186,7 +190,7 @@ def find_sites(scenes: Sequence[Scene], size: int) -> list[Site]:
 
 
 def _first_overlapping(scenes: Sequence[Scene]) -> np.ndarray:
-    """For each scene, the first that a chain of overlaps joins it to."""
+    """Return, for each scene, the first that a chain of overlaps joins it to."""
     numbers: dict[object, int] = {}
     systems = np.array([numbers.setdefault(_place(scene).system, len(numbers)) for scene in scenes])
     own = np.array([bounds(_place(scene), scene.height, scene.width) for scene in scenes])
@@ -204,7 +208,7 @@ def _first_overlapping(scenes: Sequence[Scene]) -> np.ndarray:
 
 
 def _boxes_meet(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Sheets that only touch do not meet, though rounding may make them overlap by a hair."""
+    """Return which ``boxes`` overlap ``box``. Those that only touch it, to within rounding, do not."""
     shared = np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2])
     smaller = np.minimum(box[2:] - box[:2], boxes[:, 2:] - boxes[:, :2])
     return (shared > 1e-6 * smaller).all(axis=1)
@@ -213,7 +217,7 @@ def _boxes_meet(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 def divide_sites(
     sites: Sequence[Site], stride: int, block: int | None, usable: Mapping[str, float]
 ) -> list[Site]:
-    """Into blocks of ``block`` tiles a side. By default small sites stay whole, if there are enough."""
+    """Divide sites into blocks of ``block`` tiles a side. By default, many small sites stay whole."""
     counts = [site.tile_count(usable) for site in sites]
     side = default_side(sum(counts))
     return [
