@@ -18,7 +18,7 @@ from fewsight.reporting.tables import TextTable
 from fewsight.training.step import Trainer
 from fewsight.workflows.scaling.laws import LAWS
 from fewsight.workflows.scaling.runs import open_table, read_runs
-from fewsight.workflows.study.result import StudyLayout, read_study_rows
+from fewsight.workflows.study.result import read_study_rows
 from tests.pictures import write_class_folders, write_vtab_task
 from tests.studies import write_study
 
@@ -132,8 +132,7 @@ def test_a_cells_encoder_is_an_output_folder(grid):
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """Drawing takes longer than these studies do, so it is left out."""
-    layout = StudyLayout(title="", about="", figures=[], notices=[])
-    monkeypatch.setattr("fewsight.workflows.study.report.page.views_of", lambda *_: (layout, []))
+    monkeypatch.setattr("fewsight.workflows.study.report.page.StoredStudy.figures", lambda _: [])
     write_class_folders(tmp_path / "images")
     return tmp_path
 

@@ -5,7 +5,7 @@ import pytest
 from fewsight.workflows.study.report.figures import study_figure
 from fewsight.workflows.study.report.means import summarise
 from fewsight.workflows.study.report.page import findings
-from fewsight.workflows.study.report.panels import View, default_figures
+from fewsight.workflows.study.report.panels import FigureData, default_figures
 from fewsight.workflows.study.report.tables import score_tables
 from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
 
@@ -34,7 +34,7 @@ GRID = [
 
 
 def view_of(table, **spec):
-    return View.of(FigureSpec(name="figure", **spec), AXES, summarise(AXES, table), [])
+    return FigureData.of(FigureSpec(name="figure", **spec), AXES, summarise(AXES, table), [])
 
 
 def drawn(view):
@@ -102,7 +102,7 @@ def test_each_metric_keeps_its_own_unit():
         *rows(0.25, encoder="mae", metric="reclassification_rate"),
     ]
     summary = summarise(AXES, table)
-    view = View.of(default_figures(AXES, summary)[0], AXES, summary, [])
+    view = FigureData.of(default_figures(AXES, summary)[0], AXES, summary, [])
     assert [(panel.unit, panel.points[0].value) for panel in view.panels] == [
         ("margin drop", 3.0),
         ("share reclassified, %", 25.0),

@@ -16,7 +16,7 @@ from fewsight.core.records import write_record
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, check_available, claim
 from fewsight.data.tables.number_table import NumberTable
-from fewsight.workflows.scaling.fitting import Fitter, Problem, can_fit, settings_needed
+from fewsight.workflows.scaling.fitting import Fitter, LawProblem, can_fit, settings_needed
 from fewsight.workflows.scaling.laws import (
     C4_CONSTANTS,
     LAWS,
@@ -268,8 +268,8 @@ def _follows(published: Law, free: Law, runs: Runs, starts: int, seed: int) -> b
             f"{settings_needed(free)} that differ in {', '.join(free.inputs)}. If these are language models "
             "trained on C4, --set published_base=true keeps the published constants and fits only two."
         )
-    held = Problem(published, runs)
-    own = Problem(free, runs)
+    held = LawProblem(published, runs)
+    own = LawProblem(free, runs)
     point = held.best(starts, seed)
     if np.median(np.abs(held.residuals(point))) > _LARGEST_USUAL_MISS:
         return False

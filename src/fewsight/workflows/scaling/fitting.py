@@ -44,7 +44,7 @@ def can_fit(law: Law, runs: Runs) -> bool:
 
 
 @dataclass(frozen=True)
-class Problem:
+class LawProblem:
     """The optimisation problem of fitting a law to runs. A ``point`` holds the free parameters.
 
     It is least squares for a score, and the published Huber loss of logarithms for a loss.
@@ -211,7 +211,7 @@ class Fitter:
 
     def fit(self, law: Law) -> Fit:
         """Fit ``law`` to all runs, and once more without those that are held out."""
-        problem = Problem(law, self.runs)
+        problem = LawProblem(law, self.runs)
         optima = problem.optima(self.starts, self.seed)
         parameters = problem.parameters(optima[0])
         resampled = problem.resampled(optima, self.draws, self.seed)
@@ -225,7 +225,7 @@ class Fitter:
         train, test = None, None
         training_runs = rows_of(self.runs, ~self.held_out)
         if self.held_out.any() and can_fit(law, training_runs):
-            second = Problem(law, training_runs)
+            second = LawProblem(law, training_runs)
             predicted = law.predict(second.parameters(second.best(self.starts, self.seed)), self.runs)
             train = self._agreement(law, predicted, ~self.held_out, second.truth.mean())
             test = self._agreement(law, predicted, self.held_out, second.truth.mean())

@@ -19,7 +19,7 @@ from fewsight.core.results import Skipped
 from fewsight.core.wording import counted, examples
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.number_table import SHEET, NumberTable
-from fewsight.workflows.scaling.fitting import Problem, can_fit, settings_needed
+from fewsight.workflows.scaling.fitting import LawProblem, can_fit, settings_needed
 from fewsight.workflows.scaling.laws import LAWS, Law, Runs, repetitions, rows_of, with_repetitions
 
 _TITLES = {"score": ("score", "value"), "loss": ("loss", "val_loss")}
@@ -300,7 +300,7 @@ def _varies(values: np.ndarray) -> bool:
 
 
 def _residuals(law: Law, runs: Runs, seed: int) -> np.ndarray:
-    problem = Problem(law, runs)
+    problem = LawProblem(law, runs)
     return problem.residuals(problem.best(_STARTS, seed))
 
 
@@ -326,7 +326,7 @@ def _p_of_one_law(parts: Sequence[Series], residuals: np.ndarray, runs: Runs, la
     added = parameters - len(law.free)
     spare = len(rows) - parameters
     # Without a floor, runs that have no noise would be divided by the optimiser's rounding.
-    apart = max(apart, len(rows) * (1e-3 * Problem(law, rows_of(runs, rows)).spread()) ** 2)
+    apart = max(apart, len(rows) * (1e-3 * LawProblem(law, rows_of(runs, rows)).spread()) ** 2)
     together = (residuals[rows] ** 2).sum()
     if spare < 1 or apart >= (1 - _LEAST_GAIN) * together:
         return 1.0

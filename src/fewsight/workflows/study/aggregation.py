@@ -14,12 +14,11 @@ from fewsight.core.results import ResultRow
 from fewsight.evaluation.suites import mean_row, task_groups
 from fewsight.stats.intervals import Interval, paired_difference
 from fewsight.stats.means import mean_over_sets
-from fewsight.workflows.study.cells import END, Job, Scoring
-from fewsight.workflows.study.grid import matches, shown
+from fewsight.workflows.study.cells import END, Job, Scores, Scoring
+from fewsight.workflows.study.grid import axis_value, matches
 from fewsight.workflows.study.index import Cell, CellIndex
 from fewsight.workflows.study.report.wording import is_percent
 from fewsight.workflows.study.result import COSTS, FigureSpec, Row
-from fewsight.workflows.study.scoring import Scores
 
 
 class _Scored(NamedTuple):
@@ -34,7 +33,7 @@ _ByKey = dict[tuple[Any, ...], _Scored]
 
 @dataclass
 class Aggregator:
-    roster: CellIndex
+    index: CellIndex
     cells: list[Cell]
     _ks: dict[tuple[str, str], int] = field(default_factory=dict)
     _headlined: set[str] = field(default_factory=set)
@@ -44,8 +43,8 @@ class Aggregator:
 
     def _rows_of(self, cell: Cell) -> Iterator[Row]:
         (status, reason), job, options = (
-            self.roster.status(cell),
-            self.roster.finished_job(cell),
+            self.index.status(cell),
+            self.index.finished_job(cell),
             cell.job.options,
         )
         shared = {
@@ -67,7 +66,7 @@ class Aggregator:
             yield shared | {
                 "part": "tuning",
                 "metric": "validation_accuracy",
-                "value": self.roster.validation(cell),
+                "value": self.index.validation(cell),
             }
         # The test scores of a candidate that lost are never shown, so nothing can be chosen by them.
         for point in () if cell.is_candidate else job.points:
@@ -101,7 +100,7 @@ class Aggregator:
             yield fields
 
     def _read(self, job: Job, point: str, scoring: Scoring) -> tuple[Scores, _ByKey]:
-        path = self.roster.cell_folder(job).scores(point, scoring)
+        path = self.index.cell_folder(job).scores(point, scoring)
         stored, arrays, found = read_record(path, Scores), {}, {}
         if job.options.task == "pretrain":
             try:
@@ -111,7 +110,7 @@ class Aggregator:
                 raise FewsightError(
                     f"{path.with_suffix('.npz')} is damaged. Delete {path}, and repeat the command."
                 ) from error
-        for index, score in enumerate(stored.scores):
+        for place, score in enumerate(stored.scores):
             row = score.row
             if score.k is None or score.k == self._k(scoring, row.dataset):
                 key = (
@@ -121,15 +120,15 @@ class Aggregator:
                     row.label_fraction,
                     "" if arrays else row.encoder,
                 )
-                found[key] = _Scored(row, arrays.get(f"correct {index}"), arrays.get(f"units {row.dataset}"))
+                found[key] = _Scored(row, arrays.get(f"correct {place}"), arrays.get(f"units {row.dataset}"))
         return stored, found
 
     def _k(self, scoring: Scoring, dataset: str) -> int:
         """Chosen once for a data set: on validation data, by the study's first finished cell."""
         if (scoring.key, dataset) not in self._ks:
-            jobs = (self.roster.finished_job(cell) for cell in self.cells if not cell.is_candidate)
+            jobs = (self.index.finished_job(cell) for cell in self.cells if not cell.is_candidate)
             first = next(job for job in jobs if job and scoring.key in [each.key for each in job.scorings])
-            scores = read_record(self.roster.cell_folder(first).scores(END, scoring), Scores).scores
+            scores = read_record(self.index.cell_folder(first).scores(END, scoring), Scores).scores
             best = max(
                 (each for each in scores if each.k and each.row.dataset == dataset),
                 key=lambda each: each.validation or 0,
@@ -143,7 +142,7 @@ class Aggregator:
         rule = experiment.versus or {axis: values[0] for axis, values in list(experiment.axes.items())[:1]}
         if cell.arm.baseline or matches(rule, cell.arm.axes):
             return "", {}
-        wanted = cell.arm.axes | {axis: shown(value) for axis, value in rule.items()}
+        wanted = cell.arm.axes | {axis: axis_value(value) for axis, value in rule.items()}
         for other in self.cells:
             is_twin = (
                 other.arm.experiment is experiment and other.arm.axes == wanted and not other.arm.baseline
@@ -152,9 +151,7 @@ class Aggregator:
                 cell.job.data_seed,
                 cell.job.model_seed,
             )
-            job = (
-                self.roster.finished_job(other) if is_twin and is_paired and not other.is_candidate else None
-            )
+            job = self.index.finished_job(other) if is_twin and is_paired and not other.is_candidate else None
             # Only scores of the very same test images can be paired.
             if (
                 job
@@ -200,7 +197,7 @@ def published_rows(figure: FigureSpec) -> Iterator[Row]:
                 yield {
                     "experiment": figure.name,
                     "encoder": series,
-                    "point": shown(x),
+                    "point": axis_value(x),
                     "value": round(value / (100 if is_percent(figure.where.get("metric")) else 1), 9),
                     "source": "published",
                 }

@@ -1,4 +1,4 @@
-"""``study``: a grid of runs over seeds, with its tables and figures."""
+"""``study`` runs the cells that its folder lacks, and then aggregates and draws them all."""
 
 import os
 from collections import Counter
@@ -14,7 +14,6 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.records import write_record
 from fewsight.core.run_folder import check_available, claim
 from fewsight.core.wording import counted
-from fewsight.training.cost_model import measured_flops
 from fewsight.training.followers import run_distributed
 from fewsight.workflows.scaling.api import scaling
 from fewsight.workflows.study.aggregation import Aggregator, published_rows
@@ -25,7 +24,7 @@ from fewsight.workflows.study.grid import arms_of
 from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
-from fewsight.workflows.study.report.means import as_result_rows, summarise
+from fewsight.workflows.study.report.means import as_result_rows
 from fewsight.workflows.study.result import (
     COSTS,
     LAYOUT,
@@ -33,10 +32,9 @@ from fewsight.workflows.study.result import (
     SCORED,
     StudyLayout,
     StudyResult,
-    read_study_rows,
     write_study_rows,
 )
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import Study, read_study
 
 _EXECUTORS = ("local", "slurm")
@@ -66,120 +64,95 @@ def study(
         raise unknown_name("executor", executor, _EXECUTORS)
     if (out is None and not dry_run) or (workers is not None and workers < 1):
         raise FewsightError("Give --out a folder for the study, and --workers 1 or more.")
-    spec, folder = read_study(study, settings), None if out is None else Path(out).expanduser().absolute()
+    spec = read_study(study, settings)
+    folder = None if out is None else Path(out).expanduser().absolute()
     if folder is not None:
         check_available(folder, "study")
-    if executor == "slurm" and not dry_run:
-        check_slurm()
-    # A login node may lack the GPU that the jobs will have.
-    where = (
-        torch.device("cuda" if spec.slurm.asks_for_gpus else "cpu")
-        if executor == "slurm"
-        else resolve_device(device)
-    )
-    runner = _Runner(spec, folder, executor, workers, device, where)
-    lead = partial(runner.run, dry_run, keep_stale)
+    if executor == "slurm":
+        if not dry_run:
+            check_slurm()
+        # A login node may lack the GPU that the jobs will have.
+        where = torch.device("cuda" if spec.slurm.asks_for_gpus else "cpu")
+    else:
+        where = resolve_device(device)
+    root = os.environ.get("FEWSIGHT_DATA")
+    sources = StudyData(spec.home, Path(root).expanduser().absolute() if root else None)
+
+    def lead() -> StudyResult:
+        with collect_notices() as notices:
+            arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
+            _check_figures(spec)
+            index = CellIndex.of(Planner(sources, where, arms), folder, keep_stale)
+            if dry_run:
+                cells = cell_reports(index, where if executor == "local" else None)
+                summary = dry_summary(cells, index)
+                return StudyResult(summary=summary, cells=cells, missing=index.missing(), notices=notices)
+            if missing := index.missing():
+                raise FewsightError("\n  ".join(["Nothing was run, because data are missing:", *missing]))
+            assert folder is not None
+            with claim(folder, "study", {}):
+                ran = Dispatcher(spec, folder, executor, workers, device, where, sources).run_cells(index)
+                index.notify_of_choices()
+                return _collect(spec, folder, index, ran, notices)
+
     return run_distributed(where, lead, partial(followed_training, where))
 
 
-class _Runner:
-    def __init__(
-        self,
-        spec: Study,
-        folder: Path | None,
-        executor: str,
-        workers: int | None,
-        device: str,
-        where: torch.device,
-    ) -> None:
-        self.spec, self.folder, self.executor = spec, folder, executor
-        self.workers, self.device, self.where = workers, device, where
-        root = os.environ.get("FEWSIGHT_DATA")
-        self.sources = Sources(spec.home, Path(root).expanduser().absolute() if root else None)
+def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: list[str]) -> StudyResult:
+    """Write the study's table from its cells, and draw everything else from that table."""
+    cells = cell_reports(index)
+    for cell in cells:
+        if cell.status in ("failed", "waiting"):
+            reason = cell.reason or "none of the candidates for its settings finished."
+            notify(f"{cell.name} failed: {reason}", kind="cell failed")
+    rows = Aggregator(index, index.cells()).rows()
+    rows += [row for figure in spec.figures for row in published_rows(figure)]
+    write_study_rows(folder / RESULTS, _axes(spec), rows)
+    layout = StudyLayout(
+        title=spec.title,
+        about=spec.about,
+        figures=[figure.model_copy(update={"published": {}}) for figure in spec.figures],
+        scaling=_fit_scaling_laws(folder) if spec.scaling else "",
+        notices=notices,
+    )
+    write_record(folder / LAYOUT, layout)
+    stored = page.StoredStudy.read(folder)
+    report = page.write_outputs(folder, stored)
 
-    def run(self, is_dry: bool, keeps_stale: bool) -> StudyResult:
-        with collect_notices() as notices:
-            arms = [arm for experiment in self.spec.experiments for arm in arms_of(experiment)]
-            _check_figures(self.spec)
-            roster = CellIndex.of(Planner(self.sources, self.where, arms), self.folder, keeps_stale)
-            if is_dry:
-                speed = measured_flops(resolve_device(self.device))[0] if self.executor == "local" else None
-                cells = cell_reports(roster, self.where, speed)
-                return StudyResult(
-                    summary=dry_summary(cells, roster),
-                    cells=cells,
-                    missing=roster.missing(),
-                    notices=notices,
-                )
-            if missing := roster.missing():
-                raise FewsightError("\n  ".join(["Nothing was run, because data are missing:", *missing]))
-            assert self.folder is not None
-            with claim(self.folder, "study", {}):
-                ran = Dispatcher(
-                    self.spec, self.folder, self.executor, self.workers, self.device, self.where, self.sources
-                ).run_cells(roster)
-                roster.notify_of_choices()
-                return self._collect(roster, ran, notices)
+    counts = Counter(cell.status for cell in cells)
+    if not counts["done"] + counts["stale"]:
+        raise FewsightError(f"Every cell failed. The first said: {cells[0].reason}")
+    statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
+    results, differences = as_result_rows(stored.axes, stored.summary)
+    return StudyResult(
+        summary=f"{spec.title}: {statuses} of {counted(len(cells), 'cell')}.",
+        results=results,
+        differences=differences,
+        cells=cells,
+        missing=[],
+        ran=ran,
+        out=folder,
+        report=report,
+        notices=notices,
+    )
 
-    def _collect(self, roster: CellIndex, ran: int, notices: list[str]) -> StudyResult:
-        assert self.folder is not None
-        spec, cells = self.spec, cell_reports(roster, self.where)
-        for cell in (cell for cell in cells if cell.status in ("failed", "waiting")):
-            notify(
-                f"{cell.name} failed: {cell.reason or 'none of the candidates for its settings finished.'}",
-                kind="cell failed",
-            )
-        rows = [
-            *Aggregator(roster, roster.cells()).rows(),
-            *(row for figure in spec.figures for row in published_rows(figure)),
-        ]
-        axes = list(dict.fromkeys(axis for experiment in spec.experiments for axis in experiment.axes))
-        write_study_rows(self.folder / RESULTS, axes, rows)
-        layout = StudyLayout(
-            title=spec.title,
-            about=spec.about,
-            figures=[figure.model_copy(update={"published": {}}) for figure in spec.figures],
-            scaling=self._laws(),
-            notices=notices,
-        )
-        write_record(self.folder / LAYOUT, layout)
-        report, counts = page.draw(self.folder), Counter(cell.status for cell in cells)
-        if not counts["done"] + counts["stale"]:
-            raise FewsightError(f"Every cell failed. The first said: {cells[0].reason}")
-        axes, stored = read_study_rows(self.folder / RESULTS)
-        results, differences = as_result_rows(axes, summarise(axes, stored))
-        return StudyResult(
-            summary=f"{spec.title}: {', '.join(f'{count} {status}' for status, count in counts.items())} of "
-            f"{counted(len(cells), 'cell')}.",
-            results=results,
-            differences=differences,
-            cells=cells,
-            missing=[],
-            ran=ran,
-            out=self.folder,
-            report=report,
-            notices=notices,
-        )
 
-    def _laws(self) -> str:
-        assert self.folder is not None
-        if not self.spec.scaling:
-            return ""
-        try:
-            return scaling(self.folder / RESULTS, out=self.folder / "scaling").summary
-        except FewsightError as error:
-            notify(f"No scaling law was fitted. {error}", kind="no scaling law fitted")
-            return ""
+def _fit_scaling_laws(folder: Path) -> str:
+    """Fit scaling laws to the study's table, and return their summary or an empty text."""
+    try:
+        return scaling(folder / RESULTS, out=folder / "scaling").summary
+    except FewsightError as error:
+        notify(f"No scaling law was fitted. {error}", kind="no scaling law fitted")
+        return ""
+
+
+def _axes(spec: Study) -> list[str]:
+    return list(dict.fromkeys(axis for experiment in spec.experiments for axis in experiment.axes))
 
 
 def _check_figures(spec: Study) -> None:
     names = [experiment.name for experiment in spec.experiments]
-    columns = [
-        *dict.fromkeys(axis for each in spec.experiments for axis in each.axes),
-        "experiment",
-        *SCORED,
-        *COSTS,
-    ]
+    columns = [*_axes(spec), "experiment", *SCORED, *COSTS]
     for figure in spec.figures:
         named_columns = (figure.x, *figure.series, *figure.panels, *figure.where)
         check_known(f"experiment in the figure {figure.name}:", figure.experiments, names)

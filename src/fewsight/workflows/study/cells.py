@@ -1,4 +1,7 @@
-"""A cell's work, and the folder that it is kept in under the hash of what decides its result."""
+"""A cell's work, and the folder that keeps it under the hash of everything that decides its result.
+
+A cell is one run of a study: one arm with one pair of seeds.
+"""
 
 import hashlib
 import json
@@ -9,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable
 from fewsight.core.outputs import write_json, write_text
-from fewsight.core.results import Record
+from fewsight.core.results import Record, ResultRow
 from fewsight.core.run_folder import RunFolder, format_of, writing_in
 from fewsight.workflows.study.spec import CellOptions, Evaluation
 
 END = "end"
+"""The last of the points at which a cell is scored."""
 
 
 def digest(content: Any) -> str:
+    """Return a short hash of JSON content."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -34,6 +39,8 @@ class Scoring(Record):
 
 
 class Job(Record):
+    """Everything that a worker needs to train and score a cell."""
+
     identity: dict[str, Any]
     """Its ``settings``, ``data`` and ``code``, and the versions of any ``plugins``."""
     options: CellOptions
@@ -50,31 +57,62 @@ class Job(Record):
 
     @property
     def key(self) -> str:
+        """The name of the cell's folder."""
         return digest(self.identity)
+
+
+class Score(Record):
+    """One score of a cell's encoder."""
+
+    row: ResultRow
+    k: int | None = None
+    """Where kNN was scored at several, for the study to choose one."""
+    validation: float | None = None
+    """The same metric on validation data, where something is to be chosen by it."""
+
+
+class Scores(Record):
+    """The scores of one evaluation at one point.
+
+    Beside it, an ``.npz`` holds a record for each test image, by which arms are paired.
+    """
+
+    scores: list[Score]
+    facts: dict[str, Any]
+    suite: str = ""
+    categories: dict[str, str] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class CellFolder:
+    """The files of one cell."""
+
     path: Path
 
     @classmethod
     def of(cls, study: Path, key: str) -> "CellFolder":
+        """Return the folder of the job ``key`` in a study's folder."""
         return cls(study / "cells" / key)
 
     @property
     def log(self) -> Path:
+        """The file that takes the cell's messages."""
         return self.path / "log.txt"
 
     def point(self, name: str) -> Path:
+        """Return the output folder of the encoder at a checkpoint, a branch or the end."""
         return self.path / "encoders" / name
 
     def scores(self, point: str, scoring: Scoring) -> Path:
+        """Return the file of one evaluation at one point."""
         return self.path / "scores" / f"{point}-{scoring.key}.json"
 
     def is_done(self, job: Job) -> bool:
+        """Return whether every point has every evaluation."""
         return all(self.scores(point, scoring).exists() for point in job.points for scoring in job.scorings)
 
     def read_job(self) -> Job:
+        """Read the job that was last planned here."""
         try:
             return Job.model_validate(read_json(self.path / "cell.json"))
         except ValidationError:
@@ -83,14 +121,17 @@ class CellFolder:
             ) from None
 
     def write_job(self, job: Job) -> None:
+        """Store the job for a worker to read."""
         with self._writing():
             write_json(self.path / "cell.json", job.model_dump(mode="json"))
 
     def failure(self) -> str:
+        """Return why the last attempt failed, or an empty text."""
         file = self.path / "failed.txt"
         return file.read_text("utf-8") if file.exists() else ""
 
     def record_failure(self, reason: str) -> None:
+        """Store why an attempt failed. An empty reason clears the record."""
         if reason:
             with self._writing():
                 write_text(self.path / "failed.txt", reason)
@@ -99,7 +140,7 @@ class CellFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Waits for any worker or job that an earlier command left running here."""
+        """Lock the folder, after waiting for any worker that an earlier command left running here."""
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire()
@@ -114,12 +155,17 @@ class CellFolder:
             lock.release()
 
     def _writing(self) -> AbstractContextManager[None]:
-        """A cell has a ledger of its own, as jobs on several machines cannot safely add to one file."""
+        """Write under the cell's own ledger, as jobs on several machines cannot safely share one."""
         return writing_in(RunFolder(self.path, "study", {}, format_of(self.path.parent.parent)))
 
 
 def what_changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    names = {"settings": "its settings", "data": "its data", "code": "its method's code"}
-    names["plugins"] = "a plugin's code"
+    """Say in words how two identities of a cell differ."""
+    names = {
+        "settings": "its settings",
+        "data": "its data",
+        "code": "its method's code",
+        "plugins": "a plugin's code",
+    }
     changed = [name for key, name in names.items() if digest(before.get(key)) != digest(after.get(key))]
     return f"{' and '.join(changed) or 'its evaluation'} changed"

@@ -19,104 +19,110 @@ class Arm:
 
     experiment: Experiment
     axes: dict[str, str]
-    """As shown."""
+    """Its value on each axis, as the results show it."""
     own: dict[str, Any]
-    """What its axes set."""
+    """The settings that its axes give it."""
     seeds: list[tuple[int, int]]
     evaluations: tuple[Evaluation, ...]
     baseline: str = ""
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The experiment's settings, with its own on top."""
         shared = self.experiment.settings
-        return {
-            key: value for key, value in shared.items() if not self.baseline or key not in _NOT_FOR_BASELINES
-        } | self.own
+        if self.baseline:
+            shared = {key: value for key, value in shared.items() if key not in _NOT_FOR_BASELINES}
+        return shared | self.own
 
     @property
     def name(self) -> str:
-        parts = [*filter(None, [self.baseline]), *(f"{axis}={value}" for axis, value in self.axes.items())]
+        """Its name in messages, such as ``subset=1000, method=dino``."""
+        parts = [self.baseline] if self.baseline else []
+        parts += [f"{axis}={value}" for axis, value in self.axes.items()]
         return ", ".join(parts) or self.settings.get("baseline") or "the one arm"
 
     def candidates(self) -> list[dict[str, Any]]:
-        """The values to choose among on validation data. An arm that trains nothing has none to choose."""
+        """Return the settings to choose among on validation data. One that trains nothing has no choice."""
         trains = not self.settings.get("encoder") and self.settings.get("task", "pretrain") == "pretrain"
         tune = self.experiment.tune if trains else {}
         return [dict(zip(tune, values, strict=True)) for values in product(*tune.values())]
 
 
-def shown(value: Any) -> str:
-    """A value of an axis. That of a linked axis is a table, which goes by its ``name``."""
+def axis_value(value: Any) -> str:
+    """Return a value of an axis as text. That of a linked axis is a table, which goes by its ``name``."""
     if isinstance(value, Mapping):
-        return (
-            shown(value["name"])
-            if "name" in value
-            else " ".join(f"{k}={shown(v)}" for k, v in flatten(value).items())
-        )
+        if "name" in value:
+            return axis_value(value["name"])
+        return " ".join(f"{key}={axis_value(each)}" for key, each in flatten(value).items())
     if isinstance(value, float):
         return f"{value:.10g}"
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _sets(axis: str, value: Any) -> dict[str, Any]:
-    return (
-        flatten({key: each for key, each in value.items() if key != "name"})
-        if isinstance(value, Mapping)
-        else {axis: value}
-    )
+def _settings_of(axis: str, value: Any) -> dict[str, Any]:
+    """Return the settings that one value of an axis stands for."""
+    if isinstance(value, Mapping):
+        return flatten({key: each for key, each in value.items() if key != "name"})
+    return {axis: value}
 
 
 def matches(rule: Mapping[str, Any], axes: Mapping[str, str]) -> bool:
-    """A list in the rule stands for any of its values."""
+    """Return whether an arm's ``axes`` fit a rule, in which a list stands for any of its values."""
     return all(axes.get(axis) in _alternatives(wanted) for axis, wanted in rule.items())
 
 
 def _alternatives(wanted: Any) -> list[str]:
-    return [shown(wanted), *map(shown, wanted if isinstance(wanted, list) else ())]
+    """Return the values that a rule accepts. A list may also be one value of an axis."""
+    members = wanted if isinstance(wanted, list) else []
+    return [axis_value(each) for each in (wanted, *members)]
 
 
 def arms_of(experiment: Experiment) -> list[Arm]:
+    """Return the arms of an experiment, and then its baselines."""
     _check_rules(experiment)
     arms = []
     for values in product(*experiment.axes.values()):
-        point, own = dict(zip(experiment.axes, values, strict=True)), dict[str, Any]()
+        point = dict(zip(experiment.axes, values, strict=True))
+        own: dict[str, Any] = {}
         for axis, value in point.items():
-            if twice := sorted(_sets(axis, value).keys() & {*own, *experiment.tune}):
+            if twice := sorted(_settings_of(axis, value).keys() & {*own, *experiment.tune}):
                 raise FewsightError(
                     f"In {experiment.name}, {twice[0]} is set by two axes, or is also tuned. Keep one."
                 )
-            own |= _sets(axis, value)
-        axes = {axis: shown(value) for axis, value in point.items()}
+            own |= _settings_of(axis, value)
+        axes = {axis: axis_value(value) for axis, value in point.items()}
         seeds = [
             pair
             for pair in experiment.seed_pairs
             if not any(matches(rule, axes | {"seed": str(pair[1])}) for rule in experiment.exclude)
         ]
-        arms += [Arm(experiment, axes, own, seeds, experiment.evaluate)] if seeds else []
+        if seeds:
+            arms.append(Arm(experiment, axes, own, seeds, experiment.evaluate))
     if not arms:
         raise FewsightError(f"The exclusions of {experiment.name} leave no cell. Drop one.")
-    return arms + list({arm.name: arm for each in arms for arm in _baselines(each)}.values())
+    baselines = {baseline.name: baseline for arm in arms for baseline in _baselines(arm)}
+    return [*arms, *baselines.values()]
 
 
 def _check_rules(experiment: Experiment) -> None:
-    """An exclusion that can match nothing is a slip, and would silently run cells that were not wanted."""
-    known = {axis: list(map(shown, values)) for axis, values in experiment.axes.items()}
+    """Refuse an exclusion that can match nothing, which would silently run cells that were not wanted."""
+    known = {axis: list(map(axis_value, values)) for axis, values in experiment.axes.items()}
     for axis, values in known.items():
         if len(set(values)) < len(values):
             raise FewsightError(f"The axis '{axis}' has a value twice. Give each once.")
     for axis, wanted in experiment.versus.items():
-        if axis in known and isinstance(wanted, list) and shown(wanted) not in known[axis]:
+        if axis in known and isinstance(wanted, list) and axis_value(wanted) not in known[axis]:
             raise FewsightError(f"versus names several values of '{axis}'. Name the one to compare with.")
     known["seed"] = [str(model) for _, model in experiment.seed_pairs]
     for axis, wanted in (pair for rule in (*experiment.exclude, experiment.versus) for pair in rule.items()):
         if axis not in known:
             raise unknown_name(f"axis of {experiment.name}", axis, known)
         if axis != "seed" and not set(_alternatives(wanted)) & set(known[axis]):
-            raise unknown_name(f"value of {axis}", shown(wanted), known[axis])
+            raise unknown_name(f"value of {axis}", axis_value(wanted), known[axis])
 
 
 def _baselines(arm: Arm) -> Iterator[Arm]:
-    """They keep only the axes that change the data or the backbone, or the budget of one that trains."""
+    """Yield an arm's baselines. They keep only the axes that change the data, the backbone or a budget."""
     experiment = arm.experiment
     for name in experiment.baselines:
         kept = ["data", "test", "recipe"] + (["budget"] if name == "supervised" else [])
@@ -124,7 +130,7 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
         axes = {
             axis: label
             for axis, label in arm.axes.items()
-            if any(_sets(axis, value).keys() & own.keys() for value in experiment.axes[axis])
+            if any(_settings_of(axis, value).keys() & own.keys() for value in experiment.axes[axis])
         }
         base = replace(arm, axes=axes, seeds=experiment.seed_pairs, baseline=name)
         if name == "untrained":
@@ -137,6 +143,8 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
                 "be a suite."
             )
         supervised = {"method": "supervised", "views.local_crops": 0, "baseline": name}
-        supervised |= {"data": first.data} if first.data else {}
-        supervised |= {"test": first.test} if first.data or first.test else {}
+        if first.data:
+            supervised["data"] = first.data
+        if first.data or first.test:
+            supervised["test"] = first.test
         yield replace(base, own=own | supervised, evaluations=(Evaluation(protocol=("head",)),))

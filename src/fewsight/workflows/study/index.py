@@ -1,7 +1,4 @@
-"""Every cell of a study, and where each stands.
-
-Where each cell stands and what it will cost, as told to the user.
-"""
+"""The index of a study's cells: where each stands, and what it will cost."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,23 +16,25 @@ from fewsight.core.records import read_record
 from fewsight.core.run_folder import format_of
 from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
-from fewsight.workflows.study.cells import END, CellFolder, Job, what_changed
-from fewsight.workflows.study.grid import Arm, shown
-from fewsight.workflows.study.planning import Plan, Planner
-from fewsight.workflows.study.report import page
+from fewsight.training.cost_model import measured_flops
+from fewsight.workflows.study.cells import END, CellFolder, Job, Scores, what_changed
+from fewsight.workflows.study.grid import Arm, axis_value
+from fewsight.workflows.study.planning import ArmPlan, Planner
+from fewsight.workflows.study.report.wording import duration
 from fewsight.workflows.study.result import (
     CellReport,
     Status,
 )
-from fewsight.workflows.study.scoring import Scores
 
 INDEX = "cells.json"
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One arm with one pair of seeds and one choice of its tuned settings."""
+
     arm: Arm
-    plan: Plan
+    plan: ArmPlan
     job: Job
     tuned: dict[str, Any]
     is_candidate: bool = False
@@ -45,31 +44,34 @@ class Cell:
 
     @property
     def name(self) -> str:
+        """Its name in messages, and its key in the stored index."""
         seeds = dict.fromkeys((self.job.data_seed, self.job.model_seed))
-        return f"{self.arm.experiment.name}: {self.arm.name}, seed {'/'.join(map(str, seeds))}{self._tuning}"
-
-    @property
-    def _tuning(self) -> str:
+        name = f"{self.arm.experiment.name}: {self.arm.name}, seed {'/'.join(map(str, seeds))}"
         if self.is_waiting:
-            return ", to be tuned"
-        return f", {self.tuned_text}" if self.tuned else ""
+            return f"{name}, to be tuned"
+        return f"{name}, {self.tuned_text}" if self.tuned else name
 
     @property
     def tuned_text(self) -> str:
-        return " ".join(f"{key}={shown(value)}" for key, value in self.tuned.items())
+        """Its tuned settings, such as ``optim.lr=0.003``."""
+        return " ".join(f"{key}={axis_value(value)}" for key, value in self.tuned.items())
 
 
 @dataclass
 class CellIndex:
-    plans: list[tuple[Arm, list[tuple[dict[str, Any], Plan]]]]
+    """All cells of a study, and what its folder holds of each."""
+
+    plans: list[tuple[Arm, list[tuple[dict[str, Any], ArmPlan]]]]
     folder: Path | None
     keeps_stale: bool
-    index: dict[str, Any] = field(default_factory=dict)
+    finished: dict[str, Any] = field(default_factory=dict)
     """The job that each cell's name last finished as."""
 
     @classmethod
     def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "CellIndex":
-        plans, problems = [], dict[str, list[str]]()
+        """Plan every arm, and raise one error for all those that cannot be run."""
+        plans = []
+        problems: dict[str, list[str]] = {}
         # New cells of an old study take its split too, or they could not be paired with its cells.
         is_old = folder is not None and format_of(folder) == 1
         for arm in planner.arms:
@@ -84,19 +86,21 @@ class CellIndex:
             raise FewsightError(
                 "\n".join([f"Nothing was run, because {counted(count, 'arm')} cannot be:", *lines])
             )
-        index = read_json(folder / INDEX) if folder and (folder / INDEX).exists() else {}
-        return cls(plans, folder, keeps_stale, index)
+        finished = read_json(folder / INDEX) if folder and (folder / INDEX).exists() else {}
+        return cls(plans, folder, keeps_stale, finished)
 
     def missing(self) -> list[str]:
+        """Return a sentence for each data set that is missing."""
         return list(
             dict.fromkeys(line for _, plans in self.plans for _, plan in plans for line in plan.missing)
         )
 
     def cells(self) -> list[Cell]:
+        """Return the cells as they stand now. Tuning changes them as its candidates finish."""
         return [cell for arm, plans in self.plans for cell in self._cells_of(arm, plans)]
 
-    def _cells_of(self, arm: Arm, plans: list[tuple[dict[str, Any], Plan]]) -> Iterator[Cell]:
-        """The first seed tries every candidate, and the others take the best on validation data."""
+    def _cells_of(self, arm: Arm, plans: list[tuple[dict[str, Any], ArmPlan]]) -> Iterator[Cell]:
+        """Yield an arm's cells. The first seed tries every candidate, and the others take the best."""
         first = [Cell(arm, plan, plan.seeded(*arm.seeds[0]), tuned) for tuned, plan in plans]
         winner = 0 if len(first) == 1 else self._winner(first)
         for place, cell in enumerate(first):
@@ -106,6 +110,7 @@ class CellIndex:
             yield Cell(arm, plan, plan.seeded(*seeds), tuned, is_waiting=winner is None)
 
     def _winner(self, candidates: list[Cell]) -> int | None:
+        """Return the place of the best candidate on validation data, once none is still to run."""
         scores = [self.validation(cell) for cell in candidates]
         if any(
             score is None and self.status(cell)[0] != "failed"
@@ -131,21 +136,24 @@ class CellIndex:
         return mean(best.values())
 
     def cell_folder(self, job: Job) -> CellFolder:
+        """Return the folder of a job."""
         assert self.folder is not None
         return CellFolder.of(self.folder, job.key)
 
     def _earlier(self, cell: Cell) -> Job | None:
-        job = Job.model_validate(self.index[cell.name]) if cell.name in self.index else None
+        """Return the job that this cell's name stood for before, if that finished."""
+        job = Job.model_validate(self.finished[cell.name]) if cell.name in self.finished else None
         return job if job and self.cell_folder(job).is_done(job) else None
 
     def finished_job(self, cell: Cell) -> Job | None:
-        """The job whose results stand for this cell."""
+        """Return the job whose results stand for this cell, if there is one."""
         status = self.status(cell)[0]
         if status == "done":
             return cell.job
         return self._earlier(cell) if status == "stale" and self.keeps_stale else None
 
     def status(self, cell: Cell) -> tuple[Status, str]:
+        """Return where a cell stands, and why it failed or is stale."""
         if cell.plan.missing:
             return "missing data", ""
         if cell.is_waiting:
@@ -157,21 +165,23 @@ class CellIndex:
             return "done", ""
         if failure := folder.failure():
             return "failed", failure
-        if (earlier := self._earlier(cell)) and earlier.key != cell.job.key:
+        earlier = self._earlier(cell)
+        if earlier and earlier.key != cell.job.key:
             return "stale", what_changed(earlier.identity, cell.job.identity)
         return ("started" if folder.log.exists() else "new"), ""
 
     def remember(self) -> None:
         """Note what each name now stands for, so that a later change shows as stale."""
         assert self.folder is not None
-        self.index |= {
+        self.finished |= {
             cell.name: cell.job.model_dump(mode="json")
             for cell in self.cells()
             if not cell.is_waiting and self.status(cell)[0] != "stale"
         }
-        write_json(self.folder / INDEX, self.index)
+        write_json(self.folder / INDEX, self.finished)
 
     def notify_of_choices(self) -> None:
+        """Say where the best setting was the first or last of those tried."""
         for cell in self.cells():
             tune = cell.arm.experiment.tune
             edges = [
@@ -190,46 +200,52 @@ class CellIndex:
 _TRAINING_EFFICIENCY, _SECONDS_FOR_AN_IMAGE = 0.6, {"cpu": 4e-4, "mps": 1e-4, "cuda": 2e-5}
 
 
-def cell_reports(roster: CellIndex, where: torch.device, speed: float | None = None) -> list[CellReport]:
-    """With ``speed``, the FLOPs that this machine does in a second, each cell gets a time too."""
-
-    def report(cell: Cell) -> CellReport:
-        (status, reason), plan, seconds = roster.status(cell), cell.plan, None
-        if speed and plan.flops is not None and plan.steps is not None:
+def cell_reports(index: CellIndex, timed_on: torch.device | None = None) -> list[CellReport]:
+    """Describe every cell. With a device of this machine, each also gets an estimate of its time there."""
+    speed = measured_flops(timed_on)[0] if timed_on else None
+    reports = []
+    for cell in index.cells():
+        plan = cell.plan
+        status, reason = index.status(cell)
+        seconds = None
+        if timed_on and speed and plan.flops is not None and plan.steps is not None:
             exposures = plan.steps * cell.job.settings["optim.batch_size"]
             seconds = (
-                plan.flops / speed / _TRAINING_EFFICIENCY + exposures * _SECONDS_FOR_AN_IMAGE[where.type]
+                plan.flops / speed / _TRAINING_EFFICIENCY + exposures * _SECONDS_FOR_AN_IMAGE[timed_on.type]
             )
-        return CellReport(
-            name=cell.name,
-            experiment=cell.arm.experiment.name,
-            axes=cell.arm.axes,
-            data_seed=cell.job.data_seed,
-            model_seed=cell.job.model_seed,
-            status=status,
-            reason=reason,
-            method=plan.method,
-            images=plan.images,
-            steps=plan.steps,
-            flops=plan.flops,
-            seconds=seconds,
-            folder=None if status in ("new", "waiting", "missing data") else f"cells/{cell.job.key}",
+        reports.append(
+            CellReport(
+                name=cell.name,
+                experiment=cell.arm.experiment.name,
+                axes=cell.arm.axes,
+                data_seed=cell.job.data_seed,
+                model_seed=cell.job.model_seed,
+                status=status,
+                reason=reason,
+                method=plan.method,
+                images=plan.images,
+                steps=plan.steps,
+                flops=plan.flops,
+                seconds=seconds,
+                folder=None if status in ("new", "waiting", "missing data") else f"cells/{cell.job.key}",
+            )
         )
+    return reports
 
-    return list(map(report, roster.cells()))
 
-
-def dry_summary(cells: Sequence[CellReport], roster: CellIndex) -> str:
+def dry_summary(cells: Sequence[CellReport], index: CellIndex) -> str:
+    """Say how many cells are still to run, and what that costs."""
     # A cell that several experiments share is trained once.
     distinct = {
         (cell.job.key, cell.job.options.data if cell.plan.missing else ""): report
-        for cell, report in zip(roster.cells(), cells, strict=True)
+        for cell, report in zip(index.cells(), cells, strict=True)
     }
     left = [report for report in distinct.values() if report.status != "done"]
-    flops, seconds = (sum(getattr(report, name) or 0 for report in left) for name in ("flops", "seconds"))
+    flops = sum(report.flops or 0 for report in left)
+    seconds = sum(report.seconds or 0 for report in left)
     sentences = [f"{counted(len(cells), 'cell')}, of which {len(left):,} distinct ones are still to run."]
     if flops:
-        time = f", or very roughly {page.duration(seconds)} on this machine" if seconds else ""
+        time = f", or very roughly {duration(seconds)} on this machine" if seconds else ""
         sentences.append(f"Their training takes {flops:.2g} FLOPs{time}; scoring comes on top.")
     if unknown := sum(report.flops is None for report in left):
         sentences.append(f"The cost of {unknown:,} is not known.")

@@ -42,7 +42,7 @@ from fewsight.workflows.study import training
 from fewsight.workflows.study.cells import END, Job, Scoring, digest
 from fewsight.workflows.study.grid import Arm
 from fewsight.workflows.study.sizing import FLOPS_BUDGET, NOMINAL_BUDGET, Sizer
-from fewsight.workflows.study.sources import Sources, named_task, noting_missing
+from fewsight.workflows.study.sources import StudyData, named_task, noting_missing
 from fewsight.workflows.study.spec import CellOptions, Evaluation, Experiment, checked
 
 _BY_THE_MACHINE = ("optim.precision", "optim.accumulate")
@@ -60,7 +60,7 @@ _NOT_IDENTITY = {
 }
 
 
-class Plan(NamedTuple):
+class ArmPlan(NamedTuple):
     """Of one arm, for any seed."""
 
     job: Job
@@ -78,14 +78,14 @@ class Plan(NamedTuple):
 
 @dataclass
 class Planner:
-    sources: Sources
+    sources: StudyData
     device: torch.device
     arms: list[Arm]
 
     def __post_init__(self) -> None:
         self._sizer = Sizer(self.sources, self.device, self.arms)
 
-    def plan(self, arm: Arm, tuned: dict[str, Any]) -> Plan:
+    def plan(self, arm: Arm, tuned: dict[str, Any]) -> ArmPlan:
         options, settings = options_and_settings(arm, tuned, self.arms, self.sources)
         missing: list[str] = []
         if options.task != "pretrain":
@@ -145,13 +145,13 @@ class Planner:
         cell_identity |= {"plugins": plugins} if (plugins := plugin_versions(decisive)) else {}
         job = self._job(cell_identity, options, resolved, points, scorings, holds_out)
         if options.encoder:
-            return Plan(job, f"frozen {options.encoder}", 0, 0, 0.0, tuple(missing))
+            return ArmPlan(job, f"frozen {options.encoder}", 0, 0, 0.0, tuple(missing))
         if not images and "epoch" in budget:
-            return Plan(job, recipe.method, missing=tuple(missing))
+            return ArmPlan(job, recipe.method, missing=tuple(missing))
         steps = recipe.timeline(count).steps + sum(
             branch.timeline.steps - branch.fork_step for branch in branches
         )
-        return Plan(
+        return ArmPlan(
             job,
             recipe.method,
             images or None,
@@ -181,7 +181,7 @@ class Planner:
             if name not in ("", "default")
         }
 
-    def _comparison(self, options: CellOptions, settings: dict[str, Any]) -> Plan:
+    def _comparison(self, options: CellOptions, settings: dict[str, Any]) -> ArmPlan:
         build_config(CompareSettings if options.task == "compare" else SensitivitySettings, settings)
         chosen_probes(options.probes)
         missing, data, corrections = list[str](), dict[str, Any](), dict[str, str]()
@@ -202,7 +202,7 @@ class Planner:
             "code": "",
         }
         scorings = [Scoring(key=options.task, evaluation=Evaluation(), validates=False)]
-        return Plan(
+        return ArmPlan(
             self._job(cell_identity, options, settings, [END], scorings, False),
             options.task,
             missing=tuple(missing),
@@ -245,7 +245,7 @@ def _decides(key: str, options: CellOptions) -> bool:
 
 
 def options_and_settings(
-    arm: Arm, tuned: dict[str, Any], arms: list[Arm], sources: Sources
+    arm: Arm, tuned: dict[str, Any], arms: list[Arm], sources: StudyData
 ) -> tuple[CellOptions, dict[str, Any]]:
     given = arm.settings | tuned
     options = checked(
@@ -295,7 +295,7 @@ def _check_names(settings: dict[str, Any]) -> None:
 
 
 def plan_scoring(
-    sources: Sources,
+    sources: StudyData,
     evaluation: Evaluation,
     options: CellOptions,
     recipe: Recipe,
@@ -352,7 +352,7 @@ def plan_scoring(
     return Scoring(key=key, evaluation=evaluation, validates=validates)
 
 
-def check_told_apart(sources: Sources, scorings: list[Scoring], options: CellOptions) -> None:
+def check_told_apart(sources: StudyData, scorings: list[Scoring], options: CellOptions) -> None:
     """Scores that the table cannot tell apart would be averaged as if they were seeds."""
     counts = Counter(
         (split.test.name, protocol, fraction)

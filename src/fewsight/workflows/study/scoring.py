@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.outputs import output_path
 from fewsight.core.records import write_record
-from fewsight.core.results import Record, ResultRow
+from fewsight.core.results import ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
@@ -30,25 +29,9 @@ from fewsight.evaluation.splitting import Split
 from fewsight.nn.weights import read_tensors
 from fewsight.workflows.compare.api import compare
 from fewsight.workflows.sensitivity.api import sensitivity
-from fewsight.workflows.study.cells import CellFolder, Job, Scoring
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.cells import CellFolder, Job, Score, Scores, Scoring
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.training import FACTS, HEAD, training_for, validation_images
-
-
-class Score(Record):
-    row: ResultRow
-    k: int | None = None
-    """Where kNN was scored at several, for the study to choose one."""
-    validation: float | None = None
-
-
-class Scores(Record):
-    """Beside it, an ``.npz`` holds which test images each score got right, or NaN if not scored."""
-
-    scores: list[Score]
-    facts: dict[str, Any]
-    suite: str = ""
-    categories: dict[str, str] = Field(default_factory=dict)
 
 
 class _Found(NamedTuple):
@@ -58,7 +41,7 @@ class _Found(NamedTuple):
 
 
 def score_point(
-    cell: CellFolder, job: Job, point: str, scoring: Scoring, sources: Sources, device: torch.device
+    cell: CellFolder, job: Job, point: str, scoring: Scoring, sources: StudyData, device: torch.device
 ) -> None:
     path, evaluation, options = cell.scores(point, scoring), scoring.evaluation, job.options
     config, found, facts = build_config(ProbeConfig, evaluation.probe), list[_Found](), {}
@@ -145,7 +128,7 @@ def _head_on_validation(encoder: NetworkEncoder, folder: Path, split: Split[Imag
     return float((_by_head(encoder, folder, split, held) == held.codes(split.classes)).mean())
 
 
-def run_comparison(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
     """The whole work of a ``compare`` or ``sensitivity`` cell, whose own report stays in its folder."""
     options, data = job.options, sources.path(job.options.data)
     encoders = [sources.file_or_name(name) for name in options.encoders]

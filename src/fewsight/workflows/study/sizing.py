@@ -20,7 +20,7 @@ from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
 from fewsight.workflows.study import training as cell_training
 from fewsight.workflows.study.grid import Arm
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import CellOptions, Experiment
 
 FLOPS_BUDGET = re.compile(r"([\d.]+(?:e\+?\d+)?)\s*([kmgtpez]?)flops?")
@@ -30,7 +30,7 @@ _SIZES = ("kind", "size", "stages", "patch", "width", "depth", "heads")
 
 @dataclass
 class Sizer:
-    sources: Sources
+    sources: StudyData
     device: torch.device
     arms: list[Arm]
     _facts: dict[tuple[str, str], DataFacts] = field(default_factory=dict)

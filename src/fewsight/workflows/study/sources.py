@@ -36,7 +36,7 @@ def noting_missing(missing: list[str]) -> Iterator[None]:
 
 
 @dataclass
-class Sources:
+class StudyData:
     home: Path | None
     data_root: Path | None
     _splits: dict[tuple[object, ...], Split[ImageDataset]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A study file. Any key that it does not reserve is a setting for every cell."""
+"""Reads a study file. Any key that it does not reserve is a setting for every cell."""
 
 import re
 from collections.abc import Mapping
@@ -24,6 +24,8 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 class Evaluation(Config):
+    """An ``[[evaluate]]`` table: on what data, and by which protocols, a cell is scored."""
+
     data: str = ""
     """Labelled images; by default the cell's own."""
     test: str = ""
@@ -67,6 +69,8 @@ class CellOptions(Config):
 
 
 class Experiment(Config):
+    """An ``[[experiment]]`` table: one grid of cells, with the top level's keys filled in."""
+
     name: str = "main"
     seeds: tuple[int | tuple[int, int], ...] = Field((0, 1, 2), min_length=1)
     """One number for both, or a pair: for the data, then for the model."""
@@ -87,8 +91,10 @@ class Experiment(Config):
 
 
 class SlurmConfig(Config):
+    """The ``[slurm]`` table."""
+
     minutes: PositiveInt = 720
-    """A job that needs longer is requeued, and carries on from its checkpoint."""
+    """A job that needs longer is requeued, and resumes from its checkpoint."""
     partition: str = ""
     account: str = ""
     nodes: PositiveInt = 1
@@ -121,6 +127,8 @@ class SlurmConfig(Config):
 
 
 class Study(Config):
+    """A whole study file."""
+
     title: str
     about: str = ""
     home: Path | None
@@ -132,33 +140,35 @@ class Study(Config):
 
 
 def read_study(study: str | Path, overrides: Overrides = None) -> Study:
-    """``overrides`` win over the file, but not over an axis. The plugins that either names are loaded."""
-    content, given = read_toml(study, "studies", "study"), parse_overrides(overrides)
+    """Read a study, and load its plugins. ``overrides`` win over the file, but not over an axis."""
+    content = read_toml(study, "studies", "study")
+    given = parse_overrides(overrides)
     is_built_in = str(study) in built_in_recipes("studies")
     home = None if is_built_in else Path(study).expanduser().resolve().parent
     load_plugins(content.pop(KEY, []), home)
     load_plugins(given.pop(KEY, []))
-    whole = {
-        key: given.pop(key, content.get(key))
-        for key in ("title", "about", "scaling")
-        if key in content | given
-    }
+
+    fields: dict[str, Any] = {"title": Path(study).stem, "home": home}
+    for key in ("title", "about", "scaling"):
+        for layer in (content, given):
+            if key in layer:
+                fields[key] = layer.pop(key)
     slurm = _table(content.pop("slurm", {}), "slurm")
     for key in [key for key in given if key.startswith("slurm.")]:
         table, _, name = key.removeprefix("slurm.").rpartition(".")
-        (slurm.setdefault(table, {}) if table else slurm)[name] = given.pop(key)
+        settings = slurm.setdefault(table, {}) if table else slurm
+        settings[name] = given.pop(key)
     figures = _with_published(_listed(content.pop("figure", [])), content.pop("published_from", None))
+
+    # What is left of the file is shared by all experiments.
     parts = _listed(content.pop("experiment", [{}]))
-    shared = {key: value for key, value in content.items() if key not in whole}
-    experiments = [_experiment(shared, _table(part, "experiment"), given) for part in parts]
+    experiments = [_experiment(content, _table(part, "experiment"), given) for part in parts]
     if len({each.name for each in experiments}) < len(experiments):
         raise FewsightError("Two experiments have the same name. Give each [[experiment]] its own.")
-    described: dict[str, Any] = {"title": Path(study).stem, "home": home}
-    described |= {
-        "experiments": experiments,
-        "figures": [checked(FigureSpec, each, "A figure") for each in figures],
-    }
-    return checked(Study, described | whole | {"slurm": checked(SlurmConfig, slurm, "[slurm]")}, "The study")
+    fields["experiments"] = experiments
+    fields["figures"] = [checked(FigureSpec, each, "A figure") for each in figures]
+    fields["slurm"] = checked(SlurmConfig, slurm, "[slurm]")
+    return checked(Study, fields, "The study")
 
 
 def _table(value: Any, name: str) -> dict[str, Any]:
@@ -168,7 +178,9 @@ def _table(value: Any, name: str) -> dict[str, Any]:
 
 
 def _experiment(shared: dict[str, Any], own: dict[str, Any], given: dict[str, Any]) -> Experiment:
-    reserved, settings = dict[str, Any](), dict[str, Any]()
+    """Build an experiment from the top level, its own table and the overrides, of which the later win."""
+    reserved: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for layer in (shared, own, given):
         reserved |= {key: value for key, value in layer.items() if key in Experiment.model_fields}
         settings |= flatten(_table(layer.get("settings", {}), "settings"))
@@ -195,19 +207,14 @@ def _experiment(shared: dict[str, Any], own: dict[str, Any], given: dict[str, An
 
 
 def _with_published(figures: list[Any], source: Any) -> list[Any]:
-    """A figure takes the published figures of its namesake in the study ``source``."""
-    theirs = (
-        {}
-        if source is None
-        else {each["name"]: each for each in read_toml(source, "studies", "study").get("figure", [])}
-    )
-    return [
-        {"published": theirs.get(_table(each, "figure").get("name"), {}).get("published", {})} | each
-        for each in figures
-    ]
+    """Give each figure the published numbers of its namesake in the study ``source``."""
+    theirs = [] if source is None else read_toml(source, "studies", "study").get("figure", [])
+    published = {each["name"]: each.get("published", {}) for each in theirs}
+    return [{"published": published.get(_table(each, "figure").get("name"), {})} | each for each in figures]
 
 
 def checked(kind: type[SpecT], content: Any, what: str) -> SpecT:
+    """Validate a table of a study file, which an error calls ``what``."""
     if isinstance(content, Mapping):
         check_known(f"key of {what.lower()}", content, kind.model_fields)
     try:

@@ -13,8 +13,9 @@ from fewsight.data.io.cache import Lease, locked, version_folder
 from fewsight.data.layouts.walk import walk
 from fewsight.data.suites.finding import CATEGORY_FILE
 
-_PARTS = {"train800": 800, "val200": 200, "test": 500}
+_IMAGES_BY_PART = {"train800": 800, "val200": 200, "test": 500}
 _Make = Callable[[Image.Image, int, np.random.Generator], tuple[Image.Image, int]]
+"""Turns an image and its class into those of a task."""
 
 
 def _labelled_files(folder: Path) -> list[tuple[Path, int]]:
@@ -28,6 +29,7 @@ def _as_it_is(picture: Image.Image, label: int, _: np.random.Generator) -> tuple
 
 
 def _animal(picture: Image.Image, label: int, _: np.random.Generator) -> tuple[Image.Image, int]:
+    """Label the six animals of CIFAR-10 as 1, and its vehicles as 0."""
     return picture, int(2 <= label <= 7)
 
 
@@ -41,7 +43,9 @@ def _turned(picture: Image.Image, _: int, rng: np.random.Generator) -> tuple[Ima
 
 
 def _counted(picture: Image.Image, _: int, rng: np.random.Generator) -> tuple[Image.Image, int]:
-    canvas, count = Image.new("RGB", (48, 48), "grey"), int(rng.integers(6))
+    """Paste one to six small copies on a grid, and label their number."""
+    canvas = Image.new("RGB", (48, 48), "grey")
+    count = int(rng.integers(6))
     for cell in rng.permutation(9)[: count + 1].tolist():
         canvas.paste(picture.resize((14, 14)), (cell % 3 * 16 + 1, cell // 3 * 16 + 1))
     return canvas, count
@@ -58,15 +62,16 @@ _SMALL_TASKS: dict[str, tuple[str, str, _Make]] = {
 
 
 def _small_vtab(root: Path, out: Path) -> None:
-    """Six tasks in VTAB's layout. No image is in two tasks, or in a small study's pretraining data."""
-    rng, stock = np.random.default_rng(0), {}
+    """Write six tasks in VTAB's layout. No image is in two, or in a small study's pretraining data."""
+    rng = np.random.default_rng(0)
+    stock = {}
     for name, (category, source, make) in _SMALL_TASKS.items():
         if source not in stock:
             files = _labelled_files(root / source)
             stock[source] = [files[row] for row in rng.permutation(len(files))]
         (out / name / "images").mkdir(parents=True)
         (out / name / CATEGORY_FILE).write_text(category, "utf-8")
-        for part, count in _PARTS.items():
+        for part, count in _IMAGES_BY_PART.items():
             lines = []
             for number, (file, label) in enumerate(stock[source][:count]):
                 with Image.open(file) as original:
@@ -78,11 +83,12 @@ def _small_vtab(root: Path, out: Path) -> None:
 
 
 def _long_tailed(root: Path, out: Path) -> None:
-    """A redundant archive: in a fixed random order, each class has two thirds of the originals of the last.
+    """Write a redundant pool, in which each class has two thirds of the originals of the one before.
 
-    Each is saved a Zipf-distributed number of times, with another JPEG quality and brightness.
+    Each original is saved a Zipf-distributed number of times, with another JPEG quality and brightness.
     """
-    rng, source = np.random.default_rng(0), root / "eurosat" / "train"
+    rng = np.random.default_rng(0)
+    source = root / "eurosat" / "train"
     folders = sorted(folder for folder in source.iterdir() if folder.is_dir())
     for rank, place in enumerate(rng.permutation(len(folders))):
         (out / folders[place].name).mkdir(parents=True)
@@ -107,6 +113,7 @@ _leases: dict[Path, Lease] = {}
 
 
 def made_folder(name: str, root: Path) -> Path:
+    """Return the cache's folder of a stand-in, which is first made from the data under ``root``."""
     make, sources = MADE[name]
     version = hashlib.sha256(
         ascii([1, name, *(walk(root / source)[0] for source in sources)]).encode()

@@ -45,7 +45,7 @@ from fewsight.workflows.cost import proxy_cost
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.pretrain.result import Exposure
 from fewsight.workflows.study.cells import END, CellFolder, Job
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import CellOptions
 
 FACTS, HEAD = "facts.json", "head.safetensors"
@@ -57,7 +57,7 @@ def request_of(settings: dict[str, Any]) -> UserSettings:
     )
 
 
-def curation_of(options: CellOptions, settings: dict[str, Any], sources: Sources) -> CurationConfig:
+def curation_of(options: CellOptions, settings: dict[str, Any], sources: StudyData) -> CurationConfig:
     recipe = (
         read_recipe(sources.file_or_name(options.curation_recipe), "curation")
         if options.curation_recipe
@@ -116,7 +116,7 @@ def baseline_rows(pool: ImageDataset, options: CellOptions, request: UserSetting
 
 
 def shared_features(
-    pool: ImageDataset, encoder: str, options: CellOptions, sources: Sources, device: torch.device
+    pool: ImageDataset, encoder: str, options: CellOptions, sources: StudyData, device: torch.device
 ) -> np.ndarray:
     """Of the whole pool. The first cell to need them computes them, and the others wait."""
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
@@ -137,7 +137,7 @@ def training_on(
     options: CellOptions,
     request: UserSettings,
     seed: int,
-    sources: Sources,
+    sources: StudyData,
     device: torch.device,
 ) -> Training:
     bands, init, teacher = parse_bands(options.bands or None), None, None
@@ -149,11 +149,11 @@ def training_on(
     return Training.of(request, images, classes, seed, device, init, teacher)
 
 
-def training_split(job: Job, sources: Sources) -> Split[ImageDataset]:
+def training_split(job: Job, sources: StudyData) -> Split[ImageDataset]:
     return sources.training_split(job.options, [scoring.evaluation for scoring in job.scorings])
 
 
-def training_for(job: Job, sources: Sources, device: torch.device) -> tuple[Training, float | None]:
+def training_for(job: Job, sources: StudyData, device: torch.device) -> tuple[Training, float | None]:
     """Also the Vendi score of its images, if that was asked for."""
     options, request, score = job.options, request_of(job.settings), None
     split = training_split(job, sources)
@@ -203,14 +203,14 @@ def branch_point(budget: str) -> str:
     return f"branch-{budget}"
 
 
-def train_cell(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+def train_cell(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
     if not all((cell.point(point) / FACTS).exists() for point in job.points):
         _train(cell, job, sources, device)
     for checkpoint in (cell.path / "training").rglob(CHECKPOINT):
         checkpoint.unlink()
 
 
-def _train(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+def _train(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
     # What there is to say of the data was said once, when the study was planned.
     training_split(job, sources)
     with collect_notices() as doubts:

@@ -1,4 +1,4 @@
-"""Handing the cells that are due to this process, to local workers or to Slurm."""
+"""Hands the cells that are due to this process, to local workers or to Slurm."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from fewsight.workflows.study.execute.local import run_in_workers
 from fewsight.workflows.study.execute.slurm import run_on_slurm
 from fewsight.workflows.study.execute.worker import run_cell, run_cell_elsewhere
 from fewsight.workflows.study.index import Cell, CellIndex
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import Study
 from fewsight.workflows.study.training import shared_features, training_split
 
@@ -31,44 +31,40 @@ _MOST_WORKERS_UNASKED = 8
 
 @dataclass(frozen=True)
 class Dispatcher:
+    """Runs the unfinished cells of a study by the chosen executor."""
+
     spec: Study
     folder: Path
     executor: str
     workers: int | None
     device: str
     where: torch.device
-    sources: Sources
+    sources: StudyData
 
-    def run_cells(self, roster: CellIndex) -> int:
-        """Run all that are due, in rounds, as tuning frees further ones. Returns how many were tried."""
+    def run_cells(self, index: CellIndex) -> int:
+        """Run all cells that are due, and return how many were tried.
+
+        It takes several rounds where later seeds wait for the first to choose their settings.
+        """
+        _notify_of_stale_cells(index)
         tried: set[str] = set()
-        if stale := [cell for cell in roster.cells() if roster.status(cell)[0] == "stale"]:
-            fate = (
-                "keep their earlier results"
-                if roster.keeps_stale
-                else "are run again; --keep-stale keeps the earlier results"
-            )
-            notify(
-                f"{counted(len(stale), 'stale cell')} {fate}",
-                kind="stale cells",
-                examples=[f"{cell.name} ({roster.status(cell)[1]})" for cell in stale],
-            )
         while True:
-            roster.remember()
+            index.remember()
             due = [
-                cell for cell in roster.cells() if not cell.is_waiting and roster.finished_job(cell) is None
+                cell
+                for cell in index.cells()
+                if not cell.is_waiting and cell.job.key not in tried and index.finished_job(cell) is None
             ]
-            if not (due := [cell for cell in due if cell.job.key not in tried]):
+            if not due:
                 return len(tried)
-            # The longest first, to keep the workers level; but after all others, those that failed before.
-            due.sort(key=lambda cell: (roster.status(cell)[0] == "failed", -(cell.plan.flops or 0)))
+            # The longest go first, to keep the workers level. Those that failed before go last.
+            due.sort(key=lambda cell: (index.status(cell)[0] == "failed", -(cell.plan.flops or 0)))
             jobs = _merged(due)
             tried |= jobs.keys()
             for job in jobs.values():
-                roster.cell_folder(job).write_job(job)
-            self._execute(
-                jobs, due, _Announcer(roster, jobs, {cell.job.key: cell.name for cell in reversed(due)})
-            )
+                index.cell_folder(job).write_job(job)
+            names = {cell.job.key: cell.name for cell in reversed(due)}
+            self._execute(jobs, due, _Announcer(index, jobs, names))
 
     def _execute(self, jobs: dict[str, Job], due: Sequence[Cell], ended: Callable[[str, str], None]) -> None:
         files = plugin_files()
@@ -114,35 +110,58 @@ class Dispatcher:
         run_in_workers(list(jobs), [[*command, device, *plugins] for device in devices], environment, ended)
 
     def _worker_devices(self, cells: int, flops: float) -> list[str]:
+        """Return the device of each local worker. A single one stands for this process."""
         places = [self.device]
         if self.where.type == "cuda" and self.where.index is None:
-            places = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        usual = (
-            min(torch.get_num_threads(), _MOST_WORKERS_UNASKED) if self.where.type == "cpu" else len(places)
-        )
-        count = self.workers or (usual if flops >= _LEAST_FLOPS_FOR_WORKERS else 1)
-        return [
-            places[worker % len(places)]
-            for worker in range(1 if distributed.size() > 1 else min(count, cells))
-        ]
+            places = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+        if distributed.size() > 1:
+            count = 1
+        elif self.workers:
+            count = self.workers
+        elif flops < _LEAST_FLOPS_FOR_WORKERS:
+            count = 1
+        elif self.where.type == "cpu":
+            count = min(torch.get_num_threads(), _MOST_WORKERS_UNASKED)
+        else:
+            count = len(places)
+        return [places[worker % len(places)] for worker in range(min(count, cells))]
 
 
+def _notify_of_stale_cells(index: CellIndex) -> None:
+    stale = [cell for cell in index.cells() if index.status(cell)[0] == "stale"]
+    if not stale:
+        return
+    fate = "are run again; --keep-stale keeps the earlier results"
+    if index.keeps_stale:
+        fate = "keep their earlier results"
+    notify(
+        f"{counted(len(stale), 'stale cell')} {fate}",
+        kind="stale cells",
+        examples=[f"{cell.name} ({index.status(cell)[1]})" for cell in stale],
+    )
+
+
+@dataclass
 class _Announcer:
-    def __init__(self, roster: CellIndex, jobs: dict[str, Job], names: dict[str, str]) -> None:
-        self.roster, self.jobs, self.names, self.count = roster, jobs, names, 0
+    """Says how each cell ended, and records the failure of one whose process died."""
+
+    index: CellIndex
+    jobs: dict[str, Job]
+    names: dict[str, str]
+    count: int = 0
 
     def __call__(self, key: str, death: str) -> None:
-        folder, self.count = self.roster.cell_folder(self.jobs[key]), self.count + 1
-        if not (is_done := folder.is_done(self.jobs[key])) and not folder.failure():
+        self.count += 1
+        folder = self.index.cell_folder(self.jobs[key])
+        is_done = folder.is_done(self.jobs[key])
+        if not is_done and not folder.failure():
             folder.record_failure(f"{death or 'it stopped'}. If memory ran out, use fewer --workers.")
-        say(
-            f"[{self.count}/{len(self.jobs)}] {self.names[key]}: "
-            f"{'done' if is_done else f'failed. {folder.failure()}'}"
-        )
+        outcome = "done" if is_done else f"failed. {folder.failure()}"
+        say(f"[{self.count}/{len(self.jobs)}] {self.names[key]}: {outcome}")
 
 
 def _merged(cells: Sequence[Cell]) -> dict[str, Job]:
-    """Cells of several experiments that train the same encoder train it once."""
+    """Return the jobs by key, so that cells of several experiments that train one encoder train it once."""
     jobs: dict[str, Job] = {}
     for cell in cells:
         earlier = jobs.get(cell.job.key, cell.job)

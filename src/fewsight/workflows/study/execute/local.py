@@ -1,4 +1,11 @@
-"""Cells in worker processes on this machine. A worker that dies costs only its own cell."""
+"""Runs cells in worker processes on this machine. A worker that dies costs only its own cell.
+
+The pool is written by hand because a worker must save its checkpoint and end when the study is stopped or
+killed. loky can only kill a busy worker, and leaves it running if the parent dies. A spawned
+``ProcessPoolExecutor`` imports the caller's script again, which fails without a ``__main__`` guard.
+
+A worker reads a cell's key from its stdin and answers on its stdout. It stops when its stdin closes.
+"""
 
 import _thread
 import json
@@ -11,14 +18,20 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.files import disk_faults_explained
 
 _SECONDS_TO_SAVE = 60
-# A worker is stopped through its stdin alone. If Ctrl-C reached it too, it would count that as a second
-# press, and stop without saving. Each system ignores the other's way of saying so.
-_APART = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+
+
+class _Outcome(NamedTuple):
+    key: str
+    death: str = ""
+    """How the worker died, if it did."""
+    fault: str = ""
+    """A fault of the machine, such as a full disk, which ends the whole study."""
 
 
 def run_in_workers(
@@ -27,9 +40,13 @@ def run_in_workers(
     environment: Mapping[str, str],
     ended: Callable[[str, str], None],
 ) -> None:
-    """One worker for each of ``commands``, which call :func:`serve`. ``ended`` gets a key and any death."""
-    waiting, stopping = SimpleQueue[str](), threading.Event()
-    outcomes = SimpleQueue[tuple[str, str, str]]()
+    """Share the keys among one worker for each of ``commands``, which must call :func:`serve`.
+
+    ``ended`` is called with each key and, if its worker died, with how.
+    """
+    waiting = SimpleQueue[str]()
+    outcomes = SimpleQueue[_Outcome]()
+    stopping = threading.Event()
     workers: list[subprocess.Popen[str]] = []
     for key in keys:
         waiting.put(key)
@@ -38,37 +55,57 @@ def run_in_workers(
         worker = None
         with suppress(Empty):
             while not stopping.is_set():
-                key, answer = waiting.get_nowait(), ""
+                key = waiting.get_nowait()
                 try:
                     if worker is None:
-                        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                        worker = subprocess.Popen(
-                            command, env={**os.environ, **environment}, encoding="ascii", **pipes, **_APART
-                        )  # type: ignore[call-overload]
+                        worker = _start(command, environment)
                         workers.append(worker)
-                    print(key, file=worker.stdin, flush=True)
-                    answer = worker.stdout.readline()
-                    death = "" if answer else f"its process ended with status {worker.wait()}"
+                    outcome = _ask(worker, key)
                 except OSError as error:
-                    death = f"its process could not be started or reached ({error})"
-                worker = None if death else worker
-                outcomes.put((key, death, answer and json.loads(answer)))
+                    outcome = _Outcome(key, death=f"its process could not be started or reached ({error})")
+                if outcome.death:
+                    worker = None
+                outcomes.put(outcome)
 
     with ThreadPoolExecutor(len(commands)) as pool:
         try:
             for command in commands:
                 pool.submit(feed, command)
             for _ in keys:
-                key, death, fault = _next_of(outcomes)
-                if fault:
-                    raise MachineFault(fault)
-                ended(key, death)
+                outcome = _next_of(outcomes)
+                if outcome.fault:
+                    raise MachineFault(outcome.fault)
+                ended(outcome.key, outcome.death)
         finally:
             stopping.set()
             _stop(workers)
 
 
-def _next_of(outcomes: SimpleQueue[tuple[str, str, str]]) -> tuple[str, str, str]:
+def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[str]":
+    # The worker gets a process group of its own. If Ctrl-C reached it beside the closing of its stdin, it
+    # would count two presses, and stop without saving. Each system ignores the other's option for this.
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, **environment},
+        encoding="ascii",
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+def _ask(worker: "subprocess.Popen[str]", key: str) -> _Outcome:
+    """Hand a worker one cell, and wait for its answer or its death."""
+    assert worker.stdout is not None
+    print(key, file=worker.stdin, flush=True)
+    answer = worker.stdout.readline()
+    if not answer:
+        return _Outcome(key, death=f"its process ended with status {worker.wait()}")
+    return _Outcome(key, fault=json.loads(answer))
+
+
+def _next_of(outcomes: SimpleQueue[_Outcome]) -> _Outcome:
     while True:
         # On Windows, Ctrl-C is not noticed during a wait without an end.
         with suppress(Empty):
@@ -76,6 +113,7 @@ def _next_of(outcomes: SimpleQueue[tuple[str, str, str]]) -> tuple[str, str, str
 
 
 def _stop(workers: Sequence["subprocess.Popen[str]"]) -> None:
+    """Ask the workers to save and end, and kill those that do not."""
     for worker in workers:
         assert worker.stdin is not None
         with suppress(OSError):
@@ -89,7 +127,9 @@ def _stop(workers: Sequence["subprocess.Popen[str]"]) -> None:
 
 def serve(work: Callable[[str], None]) -> None:
     """Work on each key from stdin. When that closes, as it does if the study dies, stop as for Ctrl-C."""
-    keys, answers = SimpleQueue[str](), os.fdopen(os.dup(1), "w", encoding="ascii")
+    keys = SimpleQueue[str]()
+    # Whatever else is printed goes to stderr, so that it cannot be taken for an answer.
+    answers = os.fdopen(os.dup(1), "w", encoding="ascii")
     os.dup2(2, 1)
 
     def read() -> None:
@@ -109,7 +149,7 @@ def serve(work: Callable[[str], None]) -> None:
 
 
 def _fault_of(work: Callable[[str], None], key: str) -> str:
-    """A cell records its own failures, so what gets out is that even the record could not be written."""
+    """Work on a cell, and return the error if it could not even record its own failure."""
     try:
         with disk_faults_explained(f"the cell {key}"):
             work(key)

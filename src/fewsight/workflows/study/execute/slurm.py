@@ -1,4 +1,4 @@
-"""Cells as Slurm job arrays, through submitit."""
+"""Runs cells as Slurm job arrays, through submitit."""
 
 import shutil
 import subprocess
@@ -22,6 +22,8 @@ _LONGEST_PAUSE = 30.0
 
 @dataclass(frozen=True)
 class _CellJob:
+    """What submitit pickles and calls on a node."""
+
     work: Callable[[str], None]
     key: str
 
@@ -35,13 +37,14 @@ class _CellJob:
         self.work(self.key)
 
     def checkpoint(self) -> Any:
-        """What submitit requeues at pre-emption or the time limit. The cell has its own checkpoint."""
+        """Tell submitit to requeue this job at pre-emption or the time limit. The cell then resumes."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self)
 
 
 def check_slurm() -> None:
+    """Raise an error if jobs cannot be submitted from this machine."""
     require_extra("slurm", "--executor slurm")
     if lacking := [name for name in ("sbatch", "srun", "squeue") if shutil.which(name) is None]:
         raise FewsightError(
@@ -50,7 +53,7 @@ def check_slurm() -> None:
 
 
 def _queued() -> set[str] | None:
-    """The jobs that are waiting or running; ``None`` if the controller does not answer."""
+    """Return the jobs that are waiting or running, or ``None`` if the controller does not answer."""
     found = subprocess.run(
         ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
     )
@@ -64,8 +67,12 @@ def run_on_slurm(
     folder: Path,
     ended: Callable[[str, str], None],
 ) -> None:
-    """Jobs outlive this command. Started again, it waits for those that are still queued."""
-    if (queued := _queued()) is None:
+    """Submit a job for each key, and call ``ended`` as each leaves the queue.
+
+    Jobs outlive this command. Started again, it waits for those that are still queued.
+    """
+    queued = _queued()
+    if queued is None:
         raise FewsightError(
             "Slurm's controller does not answer. Check it with `sinfo`, and repeat the command."
         )
@@ -78,10 +85,12 @@ def run_on_slurm(
         jobs |= zip(array, _submit([_CellJob(work, key) for key in array], config, folder), strict=True)
         write_json(record, jobs)
     say(f"{len(keys)} cells are queued, {len(new)} of them newly. They go on if this command is stopped.")
-    left, began = {key: jobs[key] for key in keys}, time.monotonic()
+    left = {key: jobs[key] for key in keys}
+    began = time.monotonic()
     while left:
         time.sleep(min(_LONGEST_PAUSE, 1 + (time.monotonic() - began) / 100))
-        if (queued := _queued()) is not None:
+        queued = _queued()
+        if queued is not None:
             for key in [key for key, job in left.items() if job not in queued]:
                 ended(key, f"Slurm job {left.pop(key)} ended early; its log is in {folder}")
 

@@ -1,4 +1,4 @@
-"""Running one stored cell: in this process, in a worker of the local executor, or in a Slurm job."""
+"""Runs one stored cell: in this process, in a worker of the local executor, or in a Slurm job."""
 
 import sys
 import threading
@@ -24,7 +24,7 @@ from fewsight.training.setup import Training
 from fewsight.workflows.study.cells import CellFolder, Job
 from fewsight.workflows.study.execute.local import serve
 from fewsight.workflows.study.scoring import run_comparison, score_point
-from fewsight.workflows.study.sources import Sources
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.training import request_of, train_cell, training_for
 
 # A worker keeps the code that it began with, so that an edit does not fail the cells that are still to come.
@@ -34,20 +34,21 @@ _stderr_lock = threading.RLock()
 
 
 @cache
-def _kept_sources(home: str | None, data_root: str | None) -> Sources:
-    """A worker reads each data set once, however many cells it runs."""
-    return Sources(Path(home) if home else None, Path(data_root) if data_root else None)
+def _kept_sources(home: str | None, data_root: str | None) -> StudyData:
+    """Return one object for each place, so that a worker reads each data set once."""
+    return StudyData(Path(home) if home else None, Path(data_root) if data_root else None)
 
 
-def run_cell(study: Path, device: str, key: str, sources: Sources | None = None) -> None:
-    """A failure is written to the cell's folder, and stops nothing else."""
-    cell, where = CellFolder.of(study, key), resolve_device(device)
+def run_cell(study: Path, device: str, key: str, sources: StudyData | None = None) -> None:
+    """Train and score the cell ``key``. A failure is written to its folder, and stops nothing else."""
+    cell = CellFolder.of(study, key)
+    where = resolve_device(device)
     with splits_0_1.applied(format_of(study) == 1):
         run_distributed(where, partial(_lead, cell, where, sources), partial(followed_training, where))
 
 
 def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: str) -> None:
-    """In another process, which has first to load the files of the study's plugins."""
+    """Run a cell in another process, which first has to load the files of the study's plugins."""
     try:
         load_plugins([file for file in plugins if file not in _loaded])
         _loaded.update(plugins)
@@ -58,13 +59,15 @@ def run_cell_elsewhere(study: Path, device: str, plugins: Sequence[str], key: st
 
 
 def followed_training(device: torch.device, folder: Path) -> Training:
+    """Set up the training of the cell in ``folder``, in a process that is not the first of its group."""
     job = CellFolder(folder).read_job()
     study = folder.parents[1]
     with splits_0_1.applied(format_of(study) == 1):
         return training_for(job, _kept_sources(job.home, job.data_root), device)[0]
 
 
-def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> None:
+def _lead(cell: CellFolder, device: torch.device, sources: StudyData | None) -> None:
+    """Do a cell's work in the first process of its group, with all messages going to its log."""
     with cell.held(), ExitStack() as stack:
         job = cell.read_job()
         try:
@@ -92,7 +95,7 @@ def _lead(cell: CellFolder, device: torch.device, sources: Sources | None) -> No
         )
 
 
-def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) -> None:
+def _work(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
     if cell.is_done(job):
         return
     if job.options.task != "pretrain":
@@ -100,7 +103,8 @@ def _work(cell: CellFolder, job: Job, sources: Sources, device: torch.device) ->
         return
     # Reading the settings finds installed plugins too.
     request_of(job.settings)
-    versions, planned = plugin_versions(job.settings), job.identity.get("plugins", {})
+    versions = plugin_versions(job.settings)
+    planned = job.identity.get("plugins", {})
     if any(plugin_files()[name] and versions[name] != planned[name] for name in planned):
         raise FewsightError(
             "A plugin's code has changed since this cell was planned. Repeat the study's command."

@@ -13,7 +13,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator,
 from matplotlib.transforms import ScaledTranslation, offset_copy
 
 from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, log_ticks, new_panels, plain
-from fewsight.workflows.study.report.panels import SHAM, Panel, Point, View
+from fewsight.workflows.study.report.panels import SHAM, FigureData, Panel, Point
 from fewsight.workflows.study.report.wording import as_number, column_name, value_name
 
 # Grey is kept for baselines.
@@ -28,7 +28,7 @@ _MOST_BANDS = 3
 Style = dict[str, Any]
 
 
-def study_figure(view: View, panels: Sequence[Panel]) -> Figure:
+def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
     """``panels`` are those of ``view`` to draw; each looks the same alone as beside the others."""
     styles = _styles(view)
     legends = [_legend_entries(view, panel, styles) for panel in panels]
@@ -66,7 +66,7 @@ def study_figure(view: View, panels: Sequence[Panel]) -> Figure:
     return figure
 
 
-def _styles(view: View) -> dict[str, Style]:
+def _styles(view: FigureData) -> dict[str, Style]:
     """A series keeps its look and its name in every panel, however the published figures spell it."""
     looks = cycle({"color": colour, "marker": mark} for colour, mark in zip(_COLOURS, cycle(_MARKERS)))
     by_key: dict[str, Style] = {}
@@ -78,21 +78,21 @@ def _styles(view: View) -> dict[str, Style]:
     return styles
 
 
-def _is_line(view: View, panel: Panel) -> bool:
+def _is_line(view: FigureData, panel: Panel) -> bool:
     return view.spec.kind == "line" and all(as_number(point.x) is not None for point in panel.points)
 
 
-def _height(view: View, panel: Panel) -> float:
+def _height(view: FigureData, panel: Panel) -> float:
     if _is_line(view, panel):
         return 3.1
     return min(14, 1.1 + len({point.x for point in panel.points}) * (0.2 + 0.08 * len(panel.series)))
 
 
-def _sharing(view: View, panel: Panel) -> list[Panel]:
+def _sharing(view: FigureData, panel: Panel) -> list[Panel]:
     return view.panels if view.is_one_scale and not panel.is_published else [panel]
 
 
-def _extent(view: View, panel: Panel) -> list[float]:
+def _extent(view: FigureData, panel: Panel) -> list[float]:
     """Every score and end of an interval on the panel's axis."""
     panels = _sharing(view, panel)
     points = [point for each in panels for point in (*each.points, *(level.point for level in each.levels))]
@@ -100,11 +100,11 @@ def _extent(view: View, panel: Panel) -> list[float]:
     return ends + [0] * _has_zero_line(view, panel)
 
 
-def _has_zero_line(view: View, panel: Panel) -> bool:
+def _has_zero_line(view: FigureData, panel: Panel) -> bool:
     return view.spec.y == "gain" or panel.floor_name == SHAM
 
 
-def _floor_marks(view: View, panel: Panel) -> Literal["line", "crosses", "none"]:
+def _floor_marks(view: FigureData, panel: Panel) -> Literal["line", "crosses", "none"]:
     """How to draw the blind guess. Far below every score it would squash their differences."""
     floors, extent = panel.floors, _extent(view, panel)
     if not floors or (panel.floor_name != SHAM and max(floors) < min(extent) - 0.5 * np.ptp(extent)):
@@ -114,7 +114,7 @@ def _floor_marks(view: View, panel: Panel) -> Literal["line", "crosses", "none"]
     return "none" if _is_line(view, panel) else "crosses"
 
 
-def _limits(view: View, panel: Panel) -> tuple[float, float]:
+def _limits(view: FigureData, panel: Panel) -> tuple[float, float]:
     drawn = [each for each in _sharing(view, panel) if _floor_marks(view, each) != "none"]
     ends = _extent(view, panel) + [floor for each in drawn for floor in each.floors]
     margin = 0.06 * (max(ends) - min(ends)) or 1
@@ -132,7 +132,7 @@ def _marks(axes: Axes, xs: Any, ys: Any, points: list[Point], style: Style, **op
     axes.scatter(xs, ys, 24, faces, marker=style["marker"], edgecolors=style["color"], zorder=3, **options)
 
 
-def _lines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+def _lines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) -> None:
     places = sorted({float(point.x) for point in panel.points})
     is_log = view.spec.log_x and places[0] > 0
     # Series that share an x are drawn a little apart, or their intervals would hide one another.
@@ -160,7 +160,7 @@ def _ticks(places: list[float], scaled: np.ndarray, is_log: bool) -> Locator:
     return log_ticks(np.ptp(scaled)) if is_log else MaxNLocator(5, steps=[1, 2, 5, 10])
 
 
-def _dots(axes: Axes, view: View, panel: Panel, styles: dict[str, Style]) -> None:
+def _dots(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) -> None:
     """Dots, since bars would have to start at zero and so hide small differences."""
     names, step = list(dict.fromkeys(point.x for point in panel.points)), 0.75 / len(panel.series)
     for place, (name, points) in enumerate(panel.series.items()):
@@ -185,7 +185,7 @@ def _level_style(encoder: str, series: str, panel: Panel, styles: dict[str, Styl
     return {"color": colour, "linestyle": "--" if encoder == "untrained" else "-.", "linewidth": 1}
 
 
-def _baselines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style], is_line: bool) -> None:
+def _baselines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style], is_line: bool) -> None:
     line, band = (axes.axhline, axes.axhspan) if is_line else (axes.axvline, axes.axvspan)
     for encoder, series, point in panel.levels:
         style = _level_style(encoder, series, panel, styles)
@@ -198,7 +198,7 @@ def _baselines(axes: Axes, view: View, panel: Panel, styles: dict[str, Style], i
         line(0, color=_INK, linewidth=0.8)
 
 
-def _legend_entries(view: View, panel: Panel, styles: dict[str, Style]) -> list[Line2D]:
+def _legend_entries(view: FigureData, panel: Panel, styles: dict[str, Style]) -> list[Line2D]:
     def entry(text: str, **style: Any) -> Line2D:
         line = Line2D([], [], label=plain(text, _LEGEND_CHARACTERS), linestyle="", markersize=5, color=_INK)
         line.set(**style)

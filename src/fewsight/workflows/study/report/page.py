@@ -1,10 +1,9 @@
-"""A study's summary, figures, tables and page, from its table alone.
-
-What each experiment of a study found on its main score, in plain words.
-"""
+"""Writes a study's summary, figures, tables and page from its table alone, with its findings in words."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
@@ -17,7 +16,7 @@ from fewsight.reporting.table_files import latex_table, markdown_table, markdown
 from fewsight.reporting.tables import TextTable, metric_name, p_value
 from fewsight.workflows.study.report.figures import study_figure
 from fewsight.workflows.study.report.means import summarise, summary_columns
-from fewsight.workflows.study.report.panels import View, default_figures, rival_name, score_point
+from fewsight.workflows.study.report.panels import FigureData, default_figures, reference_name, score_point
 from fewsight.workflows.study.report.tables import (
     published_table,
     score_tables,
@@ -25,54 +24,77 @@ from fewsight.workflows.study.report.tables import (
     tuning_table,
     with_interval,
 )
-from fewsight.workflows.study.report.wording import is_percent, label, scoring
+from fewsight.workflows.study.report.wording import duration, is_percent, label, scoring
 from fewsight.workflows.study.result import LAYOUT, RESULTS, CellReport, Row, StudyLayout, read_study_rows
 
 
-def _read(folder: Path, shareable: bool) -> tuple[StudyLayout, list[str], list[Row]]:
-    axes, rows = read_study_rows(folder / RESULTS)
-    if (folder / LAYOUT).exists():
-        layout = read_record(folder / LAYOUT, StudyLayout)
-    else:
-        layout = StudyLayout(title="results" if shareable else folder.resolve().name, about="", figures=[])
-    if not shareable:
-        return layout, axes, rows
-    # A figure picks its rows by their values, so its filter is renamed with them.
-    renamed = rows_for_sharing([*rows, *(figure.where for figure in layout.figures)], ["encoder", *axes])
-    filters = zip(layout.figures, renamed[len(rows) :], strict=True)
-    figures = [figure.model_copy(update={"where": where}) for figure, where in filters]
-    return for_sharing(layout).model_copy(update={"figures": figures}), axes, renamed[: len(rows)]
+@dataclass(frozen=True)
+class StoredStudy:
+    """A study's layout and table, and the means over seeds."""
+
+    layout: StudyLayout
+    axes: list[str]
+    rows: list[Row]
+
+    @classmethod
+    def read(cls, folder: Path, shareable: bool = False) -> "StoredStudy":
+        """Read ``results.csv``, and the layout if there is one. What is ``shareable`` names no local path."""
+        axes, rows = read_study_rows(folder / RESULTS)
+        if (folder / LAYOUT).exists():
+            layout = read_record(folder / LAYOUT, StudyLayout)
+        else:
+            layout = StudyLayout(
+                title="results" if shareable else folder.resolve().name, about="", figures=[]
+            )
+        if not shareable:
+            return cls(layout, axes, rows)
+        # A figure picks its rows by their values, so its filter is renamed with them.
+        renamed = rows_for_sharing([*rows, *(figure.where for figure in layout.figures)], ["encoder", *axes])
+        filters = zip(layout.figures, renamed[len(rows) :], strict=True)
+        figures = [figure.model_copy(update={"where": where}) for figure, where in filters]
+        return cls(for_sharing(layout).model_copy(update={"figures": figures}), axes, renamed[: len(rows)])
+
+    @cached_property
+    def summary(self) -> list[Row]:
+        """A row for each score of an arm."""
+        return summarise(self.axes, self.rows)
+
+    def figures(self) -> list[FigureData]:
+        """Return the numbers of each figure. If the study names none, every experiment gets plain ones."""
+        published = [row for row in self.rows if row["source"] == "published"]
+        specs = self.layout.figures or default_figures(self.axes, self.summary)
+        return [FigureData.of(spec, self.axes, self.summary, published) for spec in specs]
 
 
-def views_of(folder: Path, shareable: bool = False) -> tuple[StudyLayout, list[View]]:
-    """Without the study's own layout, every experiment gets plain figures."""
-    layout, axes, rows = _read(folder, shareable)
-    summary = summarise(axes, rows)
-    published = [row for row in rows if row["source"] == "published"]
-    specs = layout.figures or default_figures(axes, summary)
-    return layout, [View.of(spec, axes, summary, published) for spec in specs]
+def figure_tables(folder: Path) -> list[tuple[str, list[TextTable]]]:
+    """Return the heading and the tables of each figure of a stored study, for the terminal."""
+    return [(view.heading, score_tables(view)) for view in StoredStudy.read(folder).figures()]
 
 
-def _write_files(folder: Path, view: View, tables: Sequence[TextTable]) -> None:
+def _write_files(folder: Path, view: FigureData, tables: Sequence[TextTable]) -> None:
     name = view.spec.name
-    heading = markdown_text(f"{view.title}: {view.unit}. {view.caption}")
+    heading = markdown_text(view.heading)
     write_text(folder / "tables" / f"{name}.md", "\n".join([f"{heading}\n", *map(markdown_table, tables)]))
     write_text(folder / "tables" / f"{name}.tex", "\n".join(map(latex_table, tables)))
     save_figure(study_figure(view, view.every_panel), folder / "figures" / name)
 
 
 def draw(folder: Path, shareable: bool = False) -> Path:
+    """Draw a stored study again, and return the path of its page."""
+    return write_outputs(folder, StoredStudy.read(folder, shareable), shareable)
+
+
+def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> Path:
     """Write the summary, tables, figures and page; or, to share, only a page."""
-    layout, views = views_of(folder, shareable)
-    _, axes, rows = _read(folder, shareable)
-    summary = summarise(axes, rows)
+    axes, rows, summary = study.axes, study.rows, study.summary
     if not shareable:
         columns = summary_columns(axes)
         write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
     sections = []
-    for view in views:
+    for view in study.figures():
         tables = score_tables(view)
-        tables += [published_table(view.published, view.spec.x)] if view.published else []
+        if view.published:
+            tables.append(published_table(view.published, view.spec.x))
         if not shareable:
             _write_files(folder, view, tables)
         # The page takes each panel alone, so that on a phone they stack and stay legible.
@@ -86,7 +108,7 @@ def draw(folder: Path, shareable: bool = False) -> Path:
         folder,
         "workflows/study/report/template.html",
         shareable,
-        layout=layout,
+        layout=study.layout,
         findings=findings(axes, summary),
         sections=sections,
         counts=Counter(row["status"] for row in cells.values()),
@@ -95,20 +117,21 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     )
 
 
-def duration(seconds: float) -> str:
-    for unit, length in (("years", 365 * 86400), ("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def cell_table(cells: Sequence[CellReport]) -> TextTable:
-    def line(cell: CellReport) -> list[str]:
-        counts = [f"{count:,}" if count else "" for count in (cell.images, cell.steps)]
-        cost = [f"{cell.flops:.2g}" if cell.flops else "", duration(cell.seconds) if cell.seconds else ""]
-        return [cell.name, cell.method, *counts, *cost, cell.status + f": {cell.reason}" * bool(cell.reason)]
-
-    return TextTable(["cell", "method", "images", "steps", "FLOPs", "time", "status"], list(map(line, cells)))
+    """Tabulate each cell's cost and status, for a dry run."""
+    rows = [
+        [
+            cell.name,
+            cell.method,
+            f"{cell.images:,}" if cell.images else "",
+            f"{cell.steps:,}" if cell.steps else "",
+            f"{cell.flops:.2g}" if cell.flops else "",
+            duration(cell.seconds) if cell.seconds else "",
+            f"{cell.status}: {cell.reason}" if cell.reason else cell.status,
+        ]
+        for cell in cells
+    ]
+    return TextTable(["cell", "method", "images", "steps", "FLOPs", "time", "status"], rows)
 
 
 _MOST_NAMED = 3
@@ -180,8 +203,13 @@ def _paired(rows: list[Row], columns: Sequence[str]) -> str:
         "Ahead": [row for row in rows if row["gain_low"] > 0],
         "Behind": [row for row in rows if row["gain_high"] < 0],
     }
-    opening, count = f"Against “{rival_name(rows[0])}”, all else equal", sum(map(len, sides.values()))
+    opening, count = f"Against “{reference_name(rows[0])}”, all else equal", sum(map(len, sides.values()))
     if not count:
         return f"{opening}, no arm is clearly ahead or behind."
     opening += f", {count} of {counted(len(rows), 'arm')} differ{'s' * (count == 1)}."
     return " ".join([opening, *(f"{side}: {listed(found)}." for side, found in sides.items() if found)])
+
+
+def views_of(folder: Path) -> tuple[StudyLayout, list[FigureData]]:
+    study = StoredStudy.read(folder)
+    return study.layout, study.figures()

@@ -61,7 +61,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class View:
+class FigureData:
     spec: FigureSpec
     panels: list[Panel]
     published: Panel | None
@@ -78,13 +78,18 @@ class View:
         return "; ".join(dict.fromkeys(panel.unit for panel in self.panels)) or "no scores"
 
     @property
+    def heading(self) -> str:
+        """The line above its tables."""
+        return f"{self.title}: {self.unit}. {self.caption}"
+
+    @property
     def every_panel(self) -> list[Panel]:
         return [*self.panels, *filter(None, [self.published])]
 
     @classmethod
     def of(
         cls, spec: FigureSpec, axes: Sequence[str], summary: Sequence[Row], published: Sequence[Row]
-    ) -> "View":
+    ) -> "FigureData":
         shown = [row for row in summary if _is_shown(spec, axes, row)]
         levels = [
             row | {"encoder": _level_name(axes, row)}
@@ -146,12 +151,12 @@ def _published_panel(spec: FigureSpec, published: list[Row], ours: list[Row]) ->
 
 def _unit(spec: FigureSpec, rows: Sequence[Row]) -> str:
     if spec.y == "gain":
-        return f"gain over {' or '.join(dict.fromkeys(rival_name(row) for row in rows))}, points"
+        return f"gain over {' or '.join(dict.fromkeys(reference_name(row) for row in rows))}, points"
     metrics = dict.fromkeys(row["metric"] for row in rows)
     return " or ".join(metric_name(metric) + ", %" * is_percent(metric) for metric in metrics)
 
 
-def rival_name(row: Row) -> str:
+def reference_name(row: Row) -> str:
     """The arm that a paired difference is taken from, which is stored like ``views.local_crops=0``."""
     axis, _, value = row["versus"].partition("=")
     return row["versus"] if "=" in value else label({axis: value}, [axis])

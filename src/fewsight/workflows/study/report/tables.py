@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fewsight.reporting.tables import TextTable, percent
 from fewsight.workflows.study.report.means import arm_name
-from fewsight.workflows.study.report.panels import GUESS, SHAM, Panel, Point, View
+from fewsight.workflows.study.report.panels import GUESS, SHAM, FigureData, Panel, Point
 from fewsight.workflows.study.report.wording import as_number, column_name, value_name
 from fewsight.workflows.study.result import Row
 
@@ -18,7 +18,7 @@ def with_interval(point: Point, digits: int, is_gain: bool = False, unit: str = 
     return f"{show(point.value)}{unit}{between}"
 
 
-def score_tables(view: View) -> list[TextTable]:
+def score_tables(view: FigureData) -> list[TextTable]:
     """The numbers of a figure, and then its baselines."""
 
     def cell(panel: Panel, point: Point) -> str:

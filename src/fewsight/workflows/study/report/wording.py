@@ -86,3 +86,11 @@ def label(row: Row, columns: Sequence[str]) -> str:
         elif text:
             parts.append(value_name(column, text))
     return ", ".join(parts)
+
+
+def duration(seconds: float) -> str:
+    """Return a rough length of time, in the largest unit that it holds twice."""
+    for unit, length in (("years", 365 * 86400), ("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"
