@@ -1,7 +1,8 @@
-"""All that users' scripts can depend on, as lines. `python -m tests.public_surface` pins what is new."""
+"""What the user docs show, as lines. `python -m tests.public_surface` pins what is new."""
 
 import dataclasses
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -22,8 +23,14 @@ from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
 from fewsight.workflows.study.spec import CellOptions, Evaluation, Experiment, SlurmConfig
 
 PINNED = Path(__file__).with_suffix(".txt")
+PYTHON_PAGE = Path(__file__).parent.parent / "docs" / "python.md"
+EVERY_RESULT = "every result"
 REQUIRED = " is required"
 """Ends the only kind of line whose addition breaks a script, and whose removal does not."""
+_ATTRIBUTES = {
+    "extend.Batch": ("views", "labels", "drawn"),
+    "extend.Setup": ("backbone", "views", "batch_size", "classes"),
+}
 _HOOKS = {
     "Method": "forward draw after_step small_data_settings judged_by couples_batch macs config_type",
     "JointEmbedding": "make_criterion momentum_range",
@@ -42,7 +49,8 @@ def _commands():
                 [f"argument {places.index(each)}"] if each in places else each.opts + each.secondary_opts
             ):
                 yield f"command {name} {word}"
-                yield from [f"command {name} {word}{REQUIRED}"] * each.required
+                if each.required:
+                    yield f"command {name} {word}{REQUIRED}"
 
 
 def _signature(name, function):
@@ -53,14 +61,40 @@ def _signature(name, function):
             yield f"python {name}({each.name}){REQUIRED}"
 
 
-def _fields(name, annotation):
-    """Of a result: they are attributes in Python, and keys in JSON."""
+def documented_fields():
+    """The table in docs/python.md: for ``run``, ``run.candidates`` and so on, the fields that it lists."""
+    section = PYTHON_PAGE.read_text("utf-8").partition("## What is public")[2]
+    fields = {}
+    for owners, listed in re.findall(r"^\| (.+?) \|.*\|(.*)\|$", section, re.MULTILINE)[1:]:
+        for owner in re.findall(r"`(.+?)`", owners) or [EVERY_RESULT]:
+            fields[owner] = re.findall(r"`(.+?)`", listed)
+    return fields
+
+
+def _model_in(annotation):
+    """The pydantic model in ``Model``, ``list[Model]`` or ``Model | None``."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        for key, field in annotation.model_fields.items():
-            yield f"{'attribute' if field.exclude else 'json'} {name}.{key}"
-            yield from _fields(f"{name}.{key}", field.annotation)
-    for inner in typing.get_args(annotation):
-        yield from _fields(name, inner)
+        return annotation
+    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
+
+
+def _result_fields():
+    """They are attributes in Python, and most are keys in JSON. A documented field must exist."""
+    documented = documented_fields()
+    common = documented.pop(EVERY_RESULT)
+    for owner, keys in documented.items():
+        name, _, inner = owner.partition(".")
+        public = getattr(fewsight, name)
+        is_function = inspect.isfunction(public)
+        model = inspect.signature(public).return_annotation if is_function else public
+        if inner:
+            model = _model_in(model.model_fields[inner].annotation)
+        fields = model.model_fields | model.model_computed_fields
+        if is_function and not inner:
+            keys = [*keys, *(key for key in common if key in fields)]
+        for key in keys:
+            is_in_json = not getattr(fields[key], "exclude", False)
+            yield f"{'json' if is_in_json else 'attribute'} {owner}.{key}"
 
 
 def _python():
@@ -69,10 +103,9 @@ def _python():
         yield f"python {name}"
         if inspect.isfunction(value) or name.endswith("Encoder"):
             yield from _signature(name, value)
-            yield from _fields(name, inspect.signature(value).return_annotation)
-        elif name in ("extend.Batch", "extend.Setup"):
+        elif name in _ATTRIBUTES:
             keys = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-            yield from (f"attribute {name}.{key}" for key in keys)
+            yield from (f"attribute {name}.{key}" for key in keys if key in _ATTRIBUTES[name])
     for owner, hooks in _HOOKS.items():
         for hook in hooks.split():
             name, member = f"extend.{owner}.{hook}", getattr(getattr(extend, owner), hook)
@@ -96,12 +129,12 @@ def _settings():
     yield from (f"{prefix}{key}" for prefix, kind in tables.items() for key in setting_names(kind))
     yield from (f"study column {column}" for column in (*LEADING, *TRAILING))
     yield from (
-        f"built in {name}" for shelf in ("", "curation", "studies") for name in built_in_recipes(shelf)
+        f"built in {name}" for folder in ("", "curation", "studies") for name in built_in_recipes(folder)
     )
 
 
 def surface():
-    return {*_commands(), *_python(), *_settings()}
+    return {*_commands(), *_python(), *_result_fields(), *_settings()}
 
 
 def pinned():

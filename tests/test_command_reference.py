@@ -1,9 +1,11 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import typer
 
+import fewsight
 from fewsight.cli.app import app
 
 PAGE = (Path(__file__).parent.parent / "docs" / "commands.md").read_text("utf-8")
@@ -29,6 +31,10 @@ def test_a_section_names_its_commands_flags_and_no_others(command):
     assert flags_in(command) <= flags_of(command) <= flags_in(command) | flags_in("Shared options")
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"cache"}))
-def test_scripts_can_pass_the_common_flags_to_any_command(command):
-    assert {"--seed", "--device", "--json"} <= flags_of(command)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_has_the_options_of_its_function_and_no_others(command):
+    options = {option.name for option in COMMANDS[command].params}
+    arguments = set(inspect.signature(getattr(fewsight, command)).parameters)
+    # `study --seed` sets the key `seeds`, and `report --no-images` is `images=False`.
+    spelt_otherwise = {"study": {"seed"}, "report": {"no_images", "images"}}.get(command, set())
+    assert options ^ arguments == {"as_json"} | spelt_otherwise

@@ -125,7 +125,7 @@ def assumptions(text):
 
 
 def test_the_source_holds_no_such_assumption():
-    files = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "studies" / "slurm.py"]
+    files = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "workflows/study/execute/slurm.py"]
     found = [f"{file}:{each}" for file in files for each in assumptions(file.read_text("utf-8"))]
     assert len(files) > 100 and found == []
 

@@ -1,22 +1,41 @@
 """The ``fewsight`` command."""
 
 import io
-import pkgutil
 import sys
 from contextlib import suppress
-from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 import fewsight
-from fewsight.cli import commands
+from fewsight.cli.commands import datasets, models, research, scoring
 from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import disk_faults_explained
 from fewsight.core.memory import memory_faults_explained
 from fewsight.core.messages import launch_size, say
 
+_COMMANDS = (
+    models.run,
+    models.demo,
+    datasets.inspect,
+    scoring.compare,
+    scoring.sensitivity,
+    models.predict,
+    models.pretrain,
+    models.embed,
+    scoring.evaluate,
+    models.export,
+    datasets.tile,
+    datasets.curate,
+    datasets.diversity,
+    research.study,
+    research.scaling,
+    research.cost,
+    models.report,
+    datasets.cache,
+)
+"""In the order of ``--help``. Each is named after its function."""
 _FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
 _INTERRUPTED = 130
 
@@ -44,11 +63,12 @@ def _root(
         )
 
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(import_module(f"{commands.__name__}.{_module.name}").command)
+for _command in _COMMANDS:
+    app.command()(_command)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. An error that the user can fix is one message, and the exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows has a legacy encoding, which cannot hold every class or file name.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -57,15 +77,15 @@ def main(arguments: list[str] | None = None) -> None:
         with command_clock(), disk_faults_explained("the output"), memory_faults_explained():
             app(args=arguments, prog_name="fewsight")
     except FewsightError as error:
-        _leave(2, f"Error: {error}")
+        _exit_with(2, f"Error: {error}")
     except SystemExit as stop:
         # Typer turns Ctrl-C into this status, without a word.
         if stop.code == _INTERRUPTED:
-            _leave(_INTERRUPTED, "Stopped. Repeat the command to carry on.")
+            _exit_with(_INTERRUPTED, "Stopped. Repeat the command to resume.")
         raise
 
 
-def _leave(status: int, message: str) -> NoReturn:
+def _exit_with(status: int, message: str) -> NoReturn:
     # The log may be on the very disk that is full.
     with suppress(OSError):
         say(message)

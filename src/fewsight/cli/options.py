@@ -15,7 +15,7 @@ Encoders = Annotated[
     typer.Option(
         "--encoder",
         metavar="E",
-        help="An output folder of fewsight, a Hugging Face or timm name, a model folder, or a control: "
+        help="An output folder of fewsight, a Hugging Face or timm name, a model folder, or a baseline: "
         "random, pixels, gaussian, classical. Repeat for several.",
     ),
 ]
@@ -33,6 +33,24 @@ Group = Annotated[
         "--group",
         metavar="NAME",
         help="A column that identifies a subject, which no split then divides. Repeat for several.",
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="The text encoding of tables and of a zip's names, like cp1252 or cp932.",
+        show_default="detected",
+    ),
+]
+Fit = Annotated[
+    str | None,
+    typer.Option(
+        "--fit",
+        metavar="F",
+        help="How an image meets the network: stretch shows all of it, and crop its centre.",
+        show_default="stretch; a stored folder keeps its own",
     ),
 ]
 Seed = Annotated[int, typer.Option("--seed", help="Decides every random choice.")]
@@ -80,6 +98,3 @@ Protocols = Annotated[
 RunFolder = Annotated[
     Path, typer.Argument(metavar="DIR", help="An output folder of fewsight.", show_default=False)
 ]
-# Scripts may pass these to every command, also to those whose result cannot depend on them.
-UnusedSeed = Annotated[int, typer.Option("--seed", hidden=True)]
-UnusedDevice = Annotated[str, typer.Option("--device", hidden=True)]

@@ -39,6 +39,7 @@ MANIFEST = "fewsight.json"
 _LOCK = ".lock"
 _MODEL_FILES = (
     "encoder.safetensors",
+    "encoder.json",
     "seen.safetensors",
     "head.safetensors",
     "classifier.json",
@@ -115,7 +116,10 @@ class RunFolder:
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
         # A folder of format 1 has no ledger to say what it held.
         if (self.path / RESULT).exists():
-            expected += ["encoder.safetensors", "seen.safetensors"]
+            expected.append("seen.safetensors")
+            # An encoder that is no single network is described by encoder.json instead.
+            if "encoder.json" not in expected and not (self.path / "encoder.json").exists():
+                expected.insert(0, "encoder.safetensors")
             if any(self.path.glob("classifier.*")):
                 expected += ["classifier.json", "classifier.safetensors"]
         return [self.path / name for name in expected if not (self.path / name).exists()]

@@ -1,1 +1,1 @@
-"""One module per command, each with a function `command`; they import the library only when called."""
+"""The commands, by theme. Each parses its options, calls the function of the same name, and prints."""

@@ -1,0 +1,191 @@
+"""The commands that examine and prepare images."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit, show_summary
+from fewsight.reporting.terminal import show_table, show_text
+
+_ROWS_SHOWN = 50
+
+
+def inspect(
+    data: options.Data,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="Write a contact sheet: a .html or .png file, or a folder for both."
+        ),
+    ] = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""
+    result = fewsight.inspect(data, out=out, group=group, bands=bands, seed=seed)
+    emit(result, as_json, _show_inspection)
+
+
+def _show_inspection(result: "fewsight.InspectResult") -> None:
+    show_text(result.summary)
+    for table in result.tables():
+        show_table(table.header, table.rows[:_ROWS_SHOWN])
+        if len(table.rows) > _ROWS_SHOWN:
+            show_text(f"And {len(table.rows) - _ROWS_SHOWN:,} more; --json lists them all.")
+    for path in result.contact_sheets:
+        show_text(f"Contact sheet: {path}")
+
+
+def tile(
+    rasters: Annotated[list[Path], typer.Argument(metavar="RASTER...", help="Files, or folders of them.")],
+    size: Annotated[int, typer.Option(metavar="N", help="The side of a tile, in pixels.")],
+    out: options.OutFolder,
+    overlap: Annotated[int, typer.Option(metavar="N", help="Pixels that neighbouring tiles share.")] = 0,
+    edges: Annotated[
+        str, typer.Option(help="cover moves a last tile inwards; drop leaves the rest.")
+    ] = "cover",
+    max_no_data: Annotated[
+        float, typer.Option(metavar="F", help="Drop tiles with more no-data than this.")
+    ] = 0.5,
+    keep_blank: Annotated[bool, typer.Option("--keep-blank", help="Keep tiles of one flat colour.")] = False,
+    block: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Squares of N tiles a side stay on one side of every split; 0 is a whole scene.",
+            show_default="about 50 squares; from ten places, whole scenes",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Cut rasters of any size into tiles, in bounded memory. Repeat it to resume."""
+    result = fewsight.tile(
+        rasters,
+        size=size,
+        out=out,
+        overlap=overlap,
+        edges=edges,
+        max_no_data=max_no_data,
+        keep_blank=keep_blank,
+        block=block,
+    )
+    emit(result, as_json, show_summary)
+
+
+def curate(
+    data: options.Data,
+    size: Annotated[
+        list[str], typer.Option(metavar="N", help="How many images, like 5000 or 750k. Repeat for several.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The table; a report goes beside it.")],
+    encoder: options.PoolEncoder = None,
+    method: Annotated[str, typer.Option(help="balanced, random or stratified.")] = "balanced",
+    to_label: Annotated[
+        bool,
+        typer.Option(
+            "--to-label",
+            help="Choose the images most worth labelling next. Put --out inside DATA, and DATA has "
+            "the labels that you fill in.",
+        ),
+    ] = False,
+    recipe: options.Recipe = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Choose a balanced subset of a pool, or the images to label next, as a table that can be DATA."""
+    result = fewsight.curate(
+        data,
+        size=size,
+        out=out,
+        encoder=encoder,
+        method=method,
+        to_label=to_label,
+        recipe=recipe,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, partial(_show_images_to_label, data) if to_label else _show_subsets)
+
+
+def _show_images_to_label(data: str, result: "fewsight.CurateResult") -> None:
+    table = result.subsets[-1].out
+    assert table is not None
+    show_text(f"Chose {len(result.paths):,} of {result.pool:,} images to label next. See {result.report}.")
+    if table.suffix.lower() != ".csv":
+        return
+    folder = Path(data).expanduser()
+    if table.resolve().parent == folder.resolve():
+        next_step = f"Then {data} has those labels in every command, and curate will not ask for them again."
+    else:
+        next_step = f"Then give it to `fewsight run` as --labelled, beside {data}."
+        if folder.is_dir():
+            next_step += f" Or move it into {data}, where every command reads it, with any later rounds."
+    show_text(f"Fill in the label column of {table}. {next_step}")
+
+
+def _show_subsets(result: "fewsight.CurateResult") -> None:
+    from fewsight.workflows.curate.report import class_cautions, subset_table
+
+    show_table(*subset_table(result))
+    show_text(" ".join([result.summary, *class_cautions(result)]))
+    show_text(f"Table: {', '.join(str(subset.out) for subset in result.subsets)}\nReport: {result.report}")
+
+
+def diversity(
+    data: options.Data,
+    encoder: options.PoolEncoder = None,
+    order: Annotated[
+        float, typer.Option(metavar="Q", help="From 0 to inf; a higher order gives rare images less weight.")
+    ] = 1.0,
+    sample: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Average over random samples of this size.", show_default="all"),
+    ] = None,
+    repeats: Annotated[int, typer.Option(help="How many samples.")] = 10,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Give the Vendi score: how many effectively different images a set holds."""
+    result = fewsight.diversity(
+        data,
+        encoder=encoder,
+        order=order,
+        sample=sample,
+        repeats=repeats,
+        bands=bands,
+        seed=seed,
+        device=device,
+    )
+    emit(result, as_json, show_summary)
+
+
+def cache(
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Empty it. Everything in it can be made again.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show where decoded images and features are kept between commands, and how much space they take."""
+    result = fewsight.cache(clear=clear)
+    emit(result, as_json, _show_cache)
+
+
+def _show_cache(result: "fewsight.CacheResult") -> None:
+    freed = f" ({result.freed / 1e6:,.1f} MB freed)" if result.freed else ""
+    show_text(f"Cache: {result.path}{freed}")
+    show_table(["holds", "MB"], [[section, f"{size / 1e6:,.1f}"] for section, size in result.used.items()])

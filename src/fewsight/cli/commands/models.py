@@ -1,0 +1,264 @@
+"""The commands that make a model, and those that use one."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit
+from fewsight.core.messages import printable, say
+from fewsight.reporting.terminal import show_scores, show_table, show_text
+
+
+def run(
+    data: options.Data,
+    out: options.OutFolder,
+    labelled: options.Labelled = None,
+    test: options.Test = None,
+    budget: options.Budget = None,
+    from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Use no pretrained weights.")] = False,
+    max_params: Annotated[
+        str | None, typer.Option(metavar="N", help="The largest encoder to choose, like 1M.")
+    ] = None,
+    encoder: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="E", help="A pretrained model or an output folder to consider. Repeat for several."
+        ),
+    ] = None,
+    recipe: options.Recipe = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Follow the plan of an earlier run.")
+    ] = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """The main job: images in; the best encoder found, a classifier and a report out. Repeat it to resume."""
+    result = fewsight.run(
+        data,
+        out,
+        labelled=labelled,
+        test=test,
+        budget=budget,
+        from_scratch=from_scratch,
+        max_params=max_params,
+        encoder=encoder,
+        recipe=recipe,
+        replay=replay,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, _show_run)
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("fewsight-demo"),
+    budget: Annotated[
+        str, typer.Option(help="A time for the whole command, or a count like 500steps.")
+    ] = "60s",
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Try the main job, offline, on tiles of built-in photographs."""
+    result = fewsight.demo(out, budget=budget, seed=seed, device=device, settings=settings)
+    emit(result, as_json, _show_run)
+
+
+def _show_run(result: "fewsight.RunResult") -> None:
+    from fewsight.workflows.run.result import candidate_table
+
+    show_table(*candidate_table(result.candidates))
+    lines = [result.reason, result.cross_validation_summary, *result.outlook]
+    show_text("\n".join(line for line in lines if line))
+    _show_training(result)
+
+
+def pretrain(
+    data: options.Data,
+    out: options.OutFolder,
+    method: options.Method = None,
+    recipe: options.Recipe = None,
+    budget: options.Budget = None,
+    batch_size: options.BatchSize = None,
+    backbone: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A timm architecture to train.")
+    ] = None,
+    init: Annotated[
+        str | None,
+        typer.Option(metavar="E", help="Weights to start from: an output folder or a pretrained model."),
+    ] = None,
+    teacher: Annotated[str | None, typer.Option(metavar="E", help="The frozen encoder to distil.")] = None,
+    labelled: options.Labelled = None,
+    test: options.Test = None,
+    protocol: options.Protocols = None,
+    branch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="B", help="With optim.schedule=wsd: also decay to an end at this shorter budget."
+        ),
+    ] = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train one encoder, and score it beside its start and raw pixels. Repeat it to resume."""
+    result = fewsight.pretrain(
+        data,
+        out,
+        method=method,
+        recipe=recipe,
+        budget=budget,
+        batch_size=batch_size,
+        backbone=backbone,
+        init=init,
+        teacher=teacher,
+        labelled=labelled,
+        test=test,
+        protocol=protocol,
+        branch=branch,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, _show_training)
+
+
+def _show_training(result: "fewsight.TrainingResult") -> None:
+    show_scores(result)
+    for branch in result.branches:
+        show_text(f"Branch at {branch.budget}, in {branch.out}: {branch.summary}")
+    show_text(f"Report: {result.report}")
+
+
+def predict(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="What `run` or `compare` wrote.", show_default=False)
+    ],
+    data: options.Data,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here, as CSV or .xlsx.")
+    ] = None,
+    map: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.tif", help="For the output of `tile`: a GeoTIFF of classes for each scene."
+        ),
+    ] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
+    result = fewsight.predict(folder, data, out=out, map=map, device=device)
+    emit(result, as_json, _show_predictions)
+
+
+def _show_predictions(result: "fewsight.PredictResult") -> None:
+    from fewsight.reporting.tables import percent
+
+    if result.out is None and not result.maps:
+        rows = []
+        for each in result.predictions:
+            flag = "unlike anything seen" if each.unfamiliar else ""
+            rows.append([each.path, each.label, percent(each.probability), flag])
+        show_table(["path", "label", "probability", "flag"], rows)
+    else:
+        counts = Counter(each.label for each in result.predictions)
+        show_table(["label", "images"], ([label, f"{count:,}"] for label, count in counts.most_common()))
+    if result.out is not None:
+        show_text(f"Labels: {result.out}")
+    if result.maps:
+        legend = ", ".join(f"{code} {name}" for code, name in enumerate(result.classes, start=1))
+        show_text(f"Map: {', '.join(str(path) for path in result.maps)} (0 no tile, {legend})")
+
+
+def embed(
+    data: options.Data,
+    encoder: Annotated[
+        str,
+        typer.Option(
+            metavar="E", help="An output folder of fewsight, a model name or folder, or a baseline."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Where to write.")],
+    precision: Annotated[str, typer.Option(help="fp32, or bf16: quicker, and a few percent off.")] = "fp32",
+    recipe: options.Recipe = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the features of every image, with its path, label and group."""
+    result = fewsight.embed(
+        data,
+        encoder,
+        out=out,
+        precision=precision,
+        recipe=recipe,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, _show_embedding)
+
+
+def _show_embedding(result: "fewsight.Embedding") -> None:
+    show_text(f"Wrote {result.images} × {result.width} features to {result.out}.")
+
+
+def export(
+    folder: options.RunFolder,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder for the model.")],
+    format: Annotated[str, typer.Option(help="timm, transformers or onnx.")] = "timm",
+    as_json: options.Json = False,
+) -> None:
+    """Write a trained encoder for other tools, and print the code that loads it."""
+    result = fewsight.export(folder, out, format=format)
+    emit(result, as_json, _show_export)
+
+
+def _show_export(result: "fewsight.Exported") -> None:
+    say(
+        f"Wrote {result.out}. This code, which is also there as load.py, "
+        f"gives our features within {result.largest_difference:.0e}:"
+    )
+    print(result.snippet)
+
+
+def report(
+    folder: options.RunFolder,
+    no_images: Annotated[
+        bool,
+        typer.Option(
+            "--no-images", help="Write report-no-images.html, to share: no image, file name, path or group."
+        ),
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Redraw report.html from stored results alone."""
+    result = fewsight.report(folder, images=not no_images)
+    emit(result, as_json, _show_report)
+
+
+def _show_report(result: "fewsight.Redrawn") -> None:
+    print(printable(f"Report: {result.report}"))

@@ -1,0 +1,172 @@
+"""The commands that score frozen encoders."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fewsight
+from fewsight.cli import options
+from fewsight.cli.output import emit, show_report_or_hint
+from fewsight.reporting.terminal import show_scores, show_table, show_text
+
+
+def compare(
+    data: options.Data,
+    encoder: options.Encoders = None,
+    probe: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="P",
+            help="logistic, svm, forest or xgboost. Repeat for several; the first two by default.",
+        ),
+    ] = None,
+    permutations: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Label shuffles for each test: by default 1000 on a small set, 99 for trees."
+        ),
+    ] = None,
+    order: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="A,B,C", help="The classes from the lowest grade to the highest, for a weighted kappa."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the report, and the classifier for `predict`.")
+    ] = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Rank encoders on a small labelled set by cross-validation, and test whether the result is real.
+
+    With no --encoder: a supervised ViT, SigLIP2, MAE and DINO (a 2.5 GB download), and two baselines.
+    """
+    result = fewsight.compare(
+        data,
+        encoder,
+        probe=probe,
+        permutations=permutations,
+        order=order,
+        out=out,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, _show_comparison)
+
+
+def _show_comparison(result: "fewsight.CompareResult") -> None:
+    from fewsight.workflows.compare.summary import gaps_table, probe_caption, probe_table
+
+    for probe in result.permutations:
+        show_text(f"{probe_caption(result, probe)}; 95% intervals in brackets")
+        show_table(*probe_table(result, probe, ["auc", "accuracy", "balanced_accuracy", "f1", "kappa"]))
+    if result.chosen and result.differences:
+        show_text(f"Paired differences under the {result.chosen.probe} probe")
+        show_table(*gaps_table(result, result.chosen.probe, only=result.chosen.encoder))
+    show_text(result.summary)
+    show_report_or_hint(result.report, "Add --out DIR for a report and a classifier.")
+
+
+def evaluate(
+    data: options.Data,
+    encoder: options.Encoders = None,
+    test: options.Test = None,
+    suite: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="vtab-1k, recognition-15, remote-sensing or sgc, under DATA."),
+    ] = None,
+    download: Annotated[
+        bool, typer.Option("--download", help="Fetch the suite's sets that torchvision can.")
+    ] = False,
+    protocol: options.Protocols = None,
+    label_fraction: Annotated[
+        list[float] | None,
+        typer.Option(metavar="F", help="The share of training labels to use. Repeat for several."),
+    ] = None,
+    recipe: options.Recipe = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score frozen encoders, or an .npz of features, on a test split or a suite."""
+    result = fewsight.evaluate(
+        data,
+        encoder,
+        test=test,
+        suite=suite,
+        download=download,
+        protocol=protocol,
+        label_fraction=label_fraction,
+        recipe=recipe,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, show_scores)
+
+
+def sensitivity(
+    data: options.Data,
+    edited: Annotated[
+        str | None,
+        typer.Option(metavar="DATA", help="Edited copies of some images, under the same file names."),
+    ] = None,
+    encoder: options.Encoders = None,
+    edit: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A built-in edit: spots or background. Without --edited, both by default."
+        ),
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="Edit only this class. Repeat for several.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a report that shows the edits.")
+    ] = None,
+    group: options.Group = None,
+    bands: options.Bands = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure how far an edit moves images towards another class, beside a sham edit."""
+    result = fewsight.sensitivity(
+        data,
+        edited,
+        encoder,
+        edit=edit,
+        label=label,
+        out=out,
+        group=group,
+        bands=bands,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
+    emit(result, as_json, _show_sensitivity)
+
+
+def _show_sensitivity(result: "fewsight.SensitivityResult") -> None:
+    from fewsight.workflows.sensitivity.result import SHAMS, TITLES, edit_table, edits_of
+
+    for edit in edits_of(result.results):
+        show_text(f"{TITLES[edit]}; the sham is {SHAMS[edit]}; 95% intervals in brackets")
+        show_table(*edit_table(result, edit))
+    show_text(result.summary)
+    show_report_or_hint(result.report, "Add --out DIR to see the edits in a report.")
