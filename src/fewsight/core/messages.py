@@ -4,32 +4,95 @@ import os
 import threading
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fewsight.core.notices import Notice
+_EXAMPLES_SHOWN = 3
+_UNKNOWN_KIND = "other notes"
 
 _SECONDS_BETWEEN_LINES = 20.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
 _hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
 
 
+class Notice(str):
+    """The sentence that the user reads, with a record of what it is about.
+
+    The sentence and the examples may name the user's files. The kind and the count never do, so they are all
+    that a model card or a shared page prints.
+    """
+
+    kind: str = _UNKNOWN_KIND
+    count_of_cases: int | None = None
+    examples: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, text: str, kind: str, count: int | None = None, examples: Iterable[object] = ()) -> "Notice":
+        """Make a notice whose sentence is ``text``, followed by the first few ``examples``."""
+        cases = [str(example) for example in examples]
+        shown = cases[:_EXAMPLES_SHOWN]
+        if shown:
+            separator = "; " if any("," in case for case in shown) else ", "
+            rest = f" and {len(cases) - len(shown):,} more" if len(cases) > len(shown) else ""
+            text = f"{text.rstrip('.:')}: {separator.join(shown)}{rest}."
+        if count is None and cases:
+            count = len(cases)
+        return cls.from_record(text, {"kind": kind, "count": count, "examples": shown})
+
+    @classmethod
+    def from_record(cls, text: str, record: Mapping[str, Any]) -> "Notice":
+        """Rebuild a stored notice from its sentence and its :meth:`record`."""
+        notice = cls(text)
+        notice.kind = str(record["kind"])
+        notice.count_of_cases = None if record["count"] is None else int(record["count"])
+        notice.examples = tuple(record["examples"])
+        return notice
+
+    def record(self) -> dict[str, Any]:
+        """Give the kind, count and examples, as JSON holds them."""
+        return {"kind": self.kind, "count": self.count_of_cases, "examples": list(self.examples)}
+
+
+def as_notice(text: str) -> Notice:
+    """Take a bare sentence, such as one that 0.1.0 stored, as a notice of no known kind."""
+    return text if isinstance(text, Notice) else Notice(text)
+
+
+def shareable_lines(notices: Iterable[str]) -> list[str]:
+    """Give one line for each kind of notice, with its counts and nothing of the user's."""
+    counts: dict[str, list[str]] = {}
+    for notice in map(as_notice, notices):
+        of_kind = counts.setdefault(notice.kind, [])
+        if notice.count_of_cases is not None:
+            of_kind.append(f"{notice.count_of_cases:,}")
+    lines = []
+    for kind, of_kind in counts.items():
+        # A word such as kNN keeps its own capitals.
+        title = kind[:1].upper() + kind[1:] if kind[:2].islower() else kind
+        if kind == _UNKNOWN_KIND:
+            lines.append("There are further notes in the full report, which may name files.")
+        else:
+            lines.append(f"{title}: {' and '.join(of_kind)}." if of_kind else f"{title}.")
+    return lines
+
+
 def launch_size() -> int:
-    """How many processes ``torchrun`` or Slurm started for this command."""
+    """Return how many processes ``torchrun`` or Slurm started for this command."""
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
 def launch_rank() -> int:
-    """Which of them this is. Only the first, 0, prints."""
+    """Return this process's rank among them. Only rank 0 prints."""
     return int(os.environ["RANK"]) if launch_size() > 1 else 0
 
 
 def printable(text: str) -> str:
-    """Text with control characters spelt out, so that a file name cannot drive the terminal."""
+    """Escape control characters, so that a file name cannot drive the terminal."""
     return "".join(
         char.encode("unicode_escape").decode()
         if char != "\n" and unicodedata.category(char) in ("Cc", "Cs")
@@ -72,7 +135,7 @@ def repeat_notice(notice: str) -> None:
 
 @contextmanager
 def collect_notices(is_apart: bool = False) -> Iterator[list[str]]:
-    """The list of what :func:`notify` says inside the block. ``is_apart`` keeps it from any outer list."""
+    """Yield a list that gathers the notices of this block. With ``is_apart``, no outer list gets them."""
     notices: list[str] = []
     token = _collectors.set((notices,) if is_apart else (*_collectors.get(), notices))
     try:
@@ -83,7 +146,7 @@ def collect_notices(is_apart: bool = False) -> Iterator[list[str]]:
 
 @contextmanager
 def without_progress() -> Iterator[None]:
-    """For work inside a bar of its own."""
+    """Hide the progress bars of this block, for work that runs inside another bar."""
     token = _hides_progress.set(True)
     try:
         yield
@@ -93,7 +156,7 @@ def without_progress() -> Iterator[None]:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """A bar with the time left, or a line now and then in a log. Yields ``advance(count, new_total)``."""
+    """Show a bar with the time left, or a line now and then in a log. Yield ``advance(count, new_total)``."""
     if _hides_progress.get() or launch_rank():
         yield lambda *_: None
         return
@@ -112,20 +175,36 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         disable=not console.is_terminal,
     )
     task = bar.add_task(printable(title), total=total, completed=done)
-    started = last_line = time.monotonic()
+    started = time.monotonic()
+    last_line = started
     count = done
 
     def advance(amount: int, new_total: int | None = None) -> None:
         nonlocal last_line, count, total
-        count, total = count + amount, new_total or total
+        count += amount
+        total = new_total or total
         bar.update(task, advance=amount, total=total)
         now = time.monotonic()
         if not console.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES and count > done:
             last_line = now
-            say(f"{title}: {count}/{total}, {(now - started) / (count - done) * (total - count):.0f} s left")
+            seconds_left = (now - started) / (count - done) * (total - count)
+            say(f"{title}: {count}/{total}, {seconds_left:.0f} s left")
 
     if console.is_terminal:
         with bar:
             yield advance
     else:
         yield advance
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Write a number with its noun, as in ``1 image`` and ``1,200 images``."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def examples(
+    items: Sequence[Any], limit: int = 3, separator: str = ", ", show: Callable[[Any], str] = str
+) -> str:
+    """List the first few items and count the rest, as in ``a, b, c and 7 more``."""
+    shown = separator.join(map(show, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
