@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
+from fewsight.core.numbers import parse_count
 
 TEXTS = st.text(max_size=12) | st.lists(
     st.sampled_from(
@@ -30,6 +31,11 @@ TEXTS = st.text(max_size=12) | st.lists(
 )
 def test_budgets(text, amount, unit):
     assert Budget.parse(text) == Budget(amount, unit)
+
+
+@pytest.mark.parametrize(("text", "count"), [("3k", 3000), ("4.1M", 4_100_000), ("2B", 2e9), ("2g", 2e9)])
+def test_budgets_and_counts_take_the_same_suffixes(text, count):
+    assert Budget.parse(f"{text}images").amount == parse_count("size", text) == count
 
 
 @pytest.mark.parametrize(

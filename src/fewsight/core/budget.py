@@ -10,19 +10,22 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.numbers import MULTIPLIERS_BY_LOWER_CASE
 
 Unit = Literal["seconds", "epochs", "steps", "images"]
 
 _NUMBER = r"(?:\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})"
-_COUNT = re.compile(rf"({_NUMBER})\s*([kmg]?)\s*(epoch|step|image)s?", re.ASCII)
+_SUFFIX = "|".join(MULTIPLIERS_BY_LOWER_CASE)
+_COUNT = re.compile(rf"({_NUMBER})\s*({_SUFFIX})?\s*(epoch|step|image)s?", re.ASCII)
 _TIME_PART = rf"({_NUMBER})\s*(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d)\s*"
-_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNITS: dict[str, Unit] = {"epoch": "epochs", "step": "steps", "image": "images"}
 
 
 @dataclass(frozen=True)
 class Budget:
+    """An amount of time or of training, as the user gives it with ``--budget``."""
+
     amount: float
     unit: Unit
 
@@ -32,7 +35,9 @@ class Budget:
         plain = str(text).strip().lower()
         budget = None
         if count := _COUNT.fullmatch(plain):
-            budget = cls(round(float(count[1]) * _MULTIPLIERS[count[2]], 6), _UNITS[count[3]])
+            number, suffix, unit = count.groups()
+            amount = float(number) * MULTIPLIERS_BY_LOWER_CASE.get(suffix, 1)
+            budget = cls(round(amount, 6), _UNITS[unit])
         elif re.fullmatch(f"(?:{_TIME_PART})+", plain, re.ASCII):
             parts = re.findall(_TIME_PART, plain, re.ASCII)
             budget = cls(sum(float(number) * _SECONDS[unit[0]] for number, unit in parts), "seconds")
@@ -48,7 +53,7 @@ class Budget:
         return self.unit == "seconds"
 
     def steps(self, images: int, batch_size: int) -> int:
-        """The steps that a count stands for: at least one. An epoch drops its last partial batch."""
+        """Convert a count to steps, at least one. An epoch drops its last partial batch."""
         per_unit = {"steps": 1, "epochs": max(1, images // batch_size), "images": 1 / batch_size}
         return max(1, math.ceil(round(self.amount * per_unit[self.unit], 6)))
 
@@ -61,7 +66,10 @@ _command_start: ContextVar[float | None] = ContextVar("command_start", default=N
 
 @contextmanager
 def command_clock() -> Iterator[Callable[[], float]]:
-    """Yields the seconds since the outermost such block began, which is what a time budget covers."""
+    """Yield a function that gives the seconds since the outermost such block began.
+
+    That is the time which a budget covers.
+    """
     started = _command_start.get() or time.monotonic()
     token = _command_start.set(started)
     try:

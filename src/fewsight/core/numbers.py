@@ -1,16 +1,21 @@
-"""Counts as people type them."""
+"""Counts as people type them, such as 800, 1.2M or 2B."""
 
 import math
 
 from fewsight.core.errors import FewsightError
 
-_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "g": "e9"}
+MULTIPLIERS = {"k": 10**3, "M": 10**6, "B": 10**9, "G": 10**9}
+"""The suffixes that are read, in either case. Of two that mean the same, the first is the one to write."""
+MULTIPLIERS_BY_LOWER_CASE = {suffix.lower(): factor for suffix, factor in MULTIPLIERS.items()}
 
 
 def parse_count(option: str, value: float | str) -> float:
+    """Read the positive number that was given as ``--option``."""
     text = str(value).strip().lower()
+    factor = MULTIPLIERS_BY_LOWER_CASE.get(text[-1:])
     try:
-        number = float(text[:-1] + _SUFFIXES[text[-1]] if text[-1:] in _SUFFIXES else text)
+        # With an exponent, 4.1M is exactly 4,100,000, which the product 4.1 * 10**6 is not.
+        number = float(f"{text[:-1]}e{round(math.log10(factor))}" if factor else text)
     except ValueError:
         number = math.nan
     if not 0 < number < 1e15:
@@ -19,6 +24,7 @@ def parse_count(option: str, value: float | str) -> float:
 
 
 def parse_whole(option: str, value: float | str) -> int:
+    """Read the positive whole number that was given as ``--option``."""
     number = round(parse_count(option, value), 6)
     if number % 1:
         raise FewsightError(f"--{option} cannot be '{value}'. Write a whole number, like 800 or 1.2M.")

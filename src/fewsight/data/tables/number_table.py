@@ -13,6 +13,7 @@ import numpy as np
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, repeat_notice
+from fewsight.core.numbers import MULTIPLIERS_BY_LOWER_CASE
 from fewsight.core.text import check_encoding
 from fewsight.data.tables.columns import Row, column_key, find_header
 from fewsight.data.tables.label_table import read_sheets
@@ -22,7 +23,7 @@ _NOTHING = re.compile(r"|n/?a|nan|null|none|[-?–—]", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand|sub)?(total[es]?|sums?|summe|gesamt|totaal|合計|合计|итого)(of|all|runs|\d)*")
 _STATISTIC = re.compile(r"(overall|grand)?(mean|average|avg|median|std|stdev|sd|min|max|mittelwert|moyenne)")
 _FEWEST_SUMMED = 3
-_FACTORS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "%": 0.01}
+_FACTORS = {**MULTIPLIERS_BY_LOWER_CASE, "%": 0.01}
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+({other}\d*)?") for mark, other in (",.", ".,")
 }
@@ -147,7 +148,7 @@ class NumberTable:
         grouping = _grouping_mark(cells, is_count)
         values = np.full(len(cells), np.nan)
         for place, cell in enumerate(cells):
-            if re.fullmatch(r"[1-9]\d{0,2},\d{3}[kmbg]", cell):
+            if cell[-1:] in MULTIPLIERS_BY_LOWER_CASE and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell[:-1]):
                 raise FewsightError(
                     f"In row {self.rows[place].number} of {self.name}, the comma of "
                     f"'{self.texts(title)[place]}' could part thousands or decimals. "
