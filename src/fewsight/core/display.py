@@ -1,45 +1,96 @@
 """A result as one line, and as HTML for a notebook. Neither grows with the number of images."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from html import escape
+from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any
 
 from pydantic import BaseModel
 
-from fewsight.core.messages import printable
+from fewsight.core.messages import examples, printable
 
-_MOST_ROWS, _MOST_ITEMS, _LONGEST_IN_A_LINE, _LONGEST_IN_A_CELL = 30, 6, 60, 400
-_SAID_APART = ("summary", "notices")
-_LEFT = ' style="text-align:left"'
+_MOST_ROWS = 30
+_MOST_ITEMS = 6
+_LONGEST_IN_A_LINE = 60
+_LONGEST_IN_A_CELL = 400
 
 
 def one_line(result: BaseModel) -> str:
-    fields = sorted(_filled(result), key=lambda field: field[0] != "summary")
-    parts = (f"{name}={_brief(value, name == 'summary')}" for name, value in fields)
+    """Describe a result by its summary and then its other fields, each in brief."""
+    fields = _filled_fields(result)
+    parts = []
+    if "summary" in fields:
+        parts.append(f"summary={_shortened(fields.pop('summary'), _LONGEST_IN_A_CELL)!r}")
+    parts += [f"{name}={_brief(value)}" for name, value in fields.items()]
     return f"{type(result).__name__}({', '.join(parts)})"
 
 
-def _filled(record: BaseModel) -> Iterator[tuple[str, Any]]:
-    for name, value in record:
-        if value is not None and not (isinstance(value, str | list | dict) and not value):
-            yield name, value
+def as_html(result: BaseModel) -> str:
+    """Draw the summary, a table for each list of records, the other fields and the notices."""
+    import jinja2
+
+    fields = _filled_fields(result)
+    summary = fields.pop("summary", "")
+    notices = fields.pop("notices", [])
+    tables = []
+    details = []
+    for name, value in fields.items():
+        if isinstance(value, list) and isinstance(value[0], BaseModel):
+            tables.append(_table(name, value))
+        else:
+            details.append((name, value))
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    environment.filters["cell"] = lambda value: _shortened(_as_text(value), _LONGEST_IN_A_CELL)
+    source = (resources.files("fewsight.core") / "display.html").read_text("utf-8")
+    return environment.from_string(source).render(
+        title=type(result).__name__,
+        summary=summary,
+        tables=tables,
+        details=details,
+        notices=notices,
+        most_rows=_MOST_ROWS,
+    )
 
 
-def _brief(value: Any, is_whole: bool) -> str:
+def _filled_fields(record: BaseModel) -> dict[str, Any]:
+    """Return the fields that are neither ``None`` nor empty."""
+    return {
+        name: value
+        for name, value in record
+        if value is not None and not (isinstance(value, str | list | dict) and not value)
+    }
+
+
+def _table(name: str, records: Sequence[BaseModel]) -> dict[str, Any]:
+    """Tabulate the first records, without the columns that are empty or at their default in all of them."""
+    shown = records[:_MOST_ROWS]
+    columns = []
+    for column, field in type(records[0]).model_fields.items():
+        values = [getattr(record, column) for record in shown]
+        if any(_as_text(value) and (hasattr(value, "shape") or value != field.default) for value in values):
+            columns.append(column)
+    rows = [[getattr(record, column) for column in columns] for record in shown]
+    return {"name": name, "columns": columns, "rows": rows, "length": len(records)}
+
+
+def _brief(value: Any) -> str:
     if isinstance(value, list | dict):
         return f"<{len(value):,} {'item' if len(value) == 1 else 'items'}>"
     if isinstance(value, BaseModel):
         return f"<{type(value).__name__}>"
-    if isinstance(value, int | float) or hasattr(value, "shape"):
-        return _text(value).replace(",", "") if isinstance(value, int) else _text(value)
-    return repr(_cut(str(value), _LONGEST_IN_A_CELL if is_whole else _LONGEST_IN_A_LINE))
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float) or hasattr(value, "shape"):
+        return _as_text(value)
+    return repr(_shortened(str(value), _LONGEST_IN_A_LINE))
 
 
-def _cut(text: str, longest: int) -> str:
+def _shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
@@ -47,71 +98,9 @@ def _text(value: Any) -> str:
     if hasattr(value, "shape"):
         return f"<{value.dtype} {list(value.shape)}>"
     if isinstance(value, BaseModel):
-        return "; ".join(f"{name}: {_text(each)}" for name, each in _filled(value))
+        return "; ".join(f"{name}: {_as_text(each)}" for name, each in _filled_fields(value).items())
     if isinstance(value, Mapping):
-        return _some([f"{key}: {_text(value[key])}" for key in list(value)[:_MOST_ITEMS]], len(value))
+        return examples(list(value), _MOST_ITEMS, show=lambda key: f"{key}: {_as_text(value[key])}")
     if isinstance(value, list | tuple):
-        return _some([_text(each) for each in value[:_MOST_ITEMS]], len(value))
+        return examples(value, _MOST_ITEMS, show=_as_text)
     return "" if value is None else str(value)
-
-
-def _some(shown: list[str], count: int) -> str:
-    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
-    return ", ".join(shown) + more
-
-
-def as_html(result: BaseModel) -> str:
-    """The summary, a table for each list of records, the notices, and then the other fields, folded."""
-    fields = dict(_filled(result))
-    summary, notices = (fields.pop(name, "") for name in _SAID_APART)
-    lists = {
-        name: value
-        for name, value in fields.items()
-        if isinstance(value, list) and isinstance(value[0], BaseModel)
-    }
-    tables = [_folded(name, _records(rows), not place) for place, (name, rows) in enumerate(lists.items())]
-    others = _table([], ([name, value] for name, value in fields.items() if name not in lists))
-    return "".join(
-        [
-            f"<div><p><b>{type(result).__name__}</b> {_escaped(summary)}</p>",
-            *tables,
-            _folded("details", others, not tables),
-            *(f"<p><small>Note: {_escaped(notice)}</small></p>" for notice in notices[:_MOST_ROWS]),
-            _more(len(notices)),
-            "</div>",
-        ]
-    )
-
-
-def _records(rows: Sequence[BaseModel]) -> str:
-    """Without the columns that say nothing: those that are empty, or at their default, in every row."""
-    shown = rows[:_MOST_ROWS]
-    columns = [
-        name
-        for name, field in type(rows[0]).model_fields.items()
-        if any(_text(getattr(row, name)) and getattr(row, name) != field.default for row in shown)
-    ]
-    return _table(columns, ([getattr(row, name) for name in columns] for row in shown)) + _more(len(rows))
-
-
-def _more(count: int) -> str:
-    return f"<p>and {count - _MOST_ROWS:,} more</p>" if count > _MOST_ROWS else ""
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    def cell(value: Any) -> str:
-        side = "" if isinstance(value, int | float) else _LEFT
-        return f"<td{side}>{_escaped(_cut(_text(value), _LONGEST_IN_A_CELL))}</td>"
-
-    head = "".join(f"<th>{name}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows)
-    return f"<table>{head and f'<thead><tr>{head}</tr></thead>'}<tbody>{body}</tbody></table>"
-
-
-def _folded(title: str, content: str, is_open: bool) -> str:
-    return f"<details{' open' if is_open else ''}><summary>{title}</summary>{content}</details>"
-
-
-def _escaped(text: str) -> str:
-    # A notebook would typeset whatever lies between two dollar signs.
-    return escape(printable(text)).replace("$", "<span>$</span>")
