@@ -37,28 +37,33 @@ __all__ = [
 ]
 
 KindT = TypeVar("KindT", bound=type)
-_REQUIRED = {JointEmbedding: "make_criterion", Method: "forward", ViewChange: "apply", Network: "forward"}
+_REQUIRED_HOOKS = {
+    JointEmbedding: "make_criterion",
+    Method: "forward",
+    ViewChange: "apply",
+    Network: "forward",
+}
 # A method's table stands beside all of these in a recipe or a study file.
-_TAKEN_BY_FILES = {KEY, "sgc", "curation", "experiment", "figure"}.union(
+_RESERVED_METHOD_NAMES = {KEY, "sgc", "curation", "experiment", "figure"}.union(
     dir(Recipe), *(kind.model_fields for kind in (Recipe, CellOptions, Experiment, Study))
 )
 
 
 def register(kind: KindT) -> KindT:
-    """A class decorator: make a method, a view or a backbone known by its name."""
+    """Make a method, a view or a backbone known by its name. Use it as a class decorator."""
     if not (isinstance(kind, type) and issubclass(kind, Method | ViewChange | Network)):
         raise FewsightError(
             f"{getattr(kind, '__name__', kind)} cannot be registered. Put @register on a subclass of Method, "
             "JointEmbedding, ViewChange or Network."
         )
-    _check_settings(
-        kind.__name__, kind if issubclass(kind, ViewChange) else getattr(kind, "config_type", None)
-    )
-    base, hook = next((base, hook) for base, hook in _REQUIRED.items() if issubclass(kind, base))
+    # A view's settings are its own fields.
+    settings = kind if issubclass(kind, ViewChange) else getattr(kind, "config_type", None)
+    _check_settings(kind.__name__, settings)
+    base, hook = next((base, hook) for base, hook in _REQUIRED_HOOKS.items() if issubclass(kind, base))
     if getattr(kind, hook) is getattr(base, hook):
         raise FewsightError(f"{kind.__name__} has no {hook}(), which every {base.__name__} needs. Add it.")
     if issubclass(kind, Method):
-        METHODS.add(kind, _TAKEN_BY_FILES)
+        METHODS.add(kind, _RESERVED_METHOD_NAMES)
     elif issubclass(kind, ViewChange):
         VIEW_CHANGES.add(kind, [*ViewsConfig.model_fields, *dir(ViewsConfig)])
     else:

@@ -4,8 +4,7 @@ import pickle
 from pathlib import Path
 
 import fewsight
-from fewsight.core.messages import collect_notices, notify
-from fewsight.core.notices import shareable_lines
+from fewsight.core.messages import collect_notices, notify, shareable_lines
 from fewsight.core.results import Result
 
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.ledger import FOLDER_LEDGER
-from fewsight.core.outputs import write_bytes, written_by
+from fewsight.core.outputs import FOLDER_LEDGER, write_bytes, written_by
 from fewsight.core.run_folder import MANIFEST, claim, claim_files
 
 

@@ -1,1 +1,1 @@
-"""What every package shares: settings, budgets, errors, seeds, run folders and result rows."""
+"""What every package shares: settings, budgets, errors, messages, seeds, output folders and result rows."""

@@ -12,7 +12,10 @@ from fewsight.core.config import Overrides, parse_overrides
 
 
 def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Overrides = None) -> str:
-    """Options that are ``None`` are left out, lists repeat their flag, and data in memory show as DATA."""
+    """Write the shell command for a call of the public function ``name``.
+
+    Options that are ``None`` are left out, lists repeat their flag, and data in memory show as DATA.
+    """
     words = ["fewsight", name, _word(data)]
     for option, value in options.items():
         flag = f"--{option.replace('_', '-')}"
@@ -29,7 +32,7 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
 
 
 def quoted_for_windows(word: str) -> str:
-    """``subprocess.list2cmdline`` would leave ``&``, ``|`` and brackets bare, for the shell to act on."""
+    """Quote a word for cmd. ``subprocess.list2cmdline`` would leave ``&``, ``|`` and brackets bare."""
     if re.fullmatch(r"[\w.:/\\=+-]+", word):
         return word
     # Backslashes are doubled only before a quote. A doubled quote, unlike \", keeps cmd inside the string.
@@ -38,7 +41,7 @@ def quoted_for_windows(word: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """As TOML, on one line."""
+    """Write a value as TOML, on one line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_literal, value))}]"
     plain = os.fsdecode(value) if isinstance(value, os.PathLike) else value

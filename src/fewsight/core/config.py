@@ -32,7 +32,7 @@ class Config(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _truth_is_no_number(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
+    def _refuse_booleans_as_numbers(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
         value = convert(given)
         if isinstance(given, bool) and not isinstance(value, bool):
             raise ValueError("Input should be a number")
@@ -43,32 +43,38 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 class ExtensibleConfig(Config):
-    """Settings that also take a table for each plugin. One that is not used leaves no trace in them."""
+    """Settings that also take a table for each plugin. A plugin that is not used leaves no trace in them."""
 
     model_config = ConfigDict(extra="allow")
 
     @classmethod
     def table_types(cls) -> Mapping[str, type[Config]]:
+        """Return the settings class of each registered plugin, by the plugin's name."""
         raise NotImplementedError
 
     @property
     def tables(self) -> dict[str, Any]:
+        """The settings of the plugins in use, by name."""
         return self.model_extra or {}
 
     @classmethod
     def with_checked_tables(cls, given: Any) -> Any:
-        """``given`` with each plugin's table as its own settings, in the order of their names."""
-        if not isinstance(given, Mapping) or not (names := sorted(given.keys() - cls.model_fields.keys())):
+        """Validate each plugin's table in ``given``, and put those tables in the order of their names."""
+        if not isinstance(given, Mapping):
             return given
-        known, own = cls.table_types(), {key: value for key, value in given.items() if key not in names}
+        names = sorted(given.keys() - cls.model_fields.keys())
+        if not names:
+            return given
+        known = cls.table_types()
+        checked = {key: value for key, value in given.items() if key not in names}
         for name in names:
             if name not in known:
                 raise ValueError(f"nothing is registered as '{name}'")
             try:
-                own[name] = known[name].model_validate(given[name])
+                checked[name] = known[name].model_validate(given[name])
             except ValidationError as error:
                 raise _explained(error, name) from None
-        return own
+        return checked
 
 
 def identity(config: BaseModel, exclude: Iterable[str] = ()) -> dict[str, Any]:
@@ -94,7 +100,7 @@ def _later_keys_at_default(config: BaseModel) -> dict[str, Any]:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one table with dotted keys."""
+    """Turn nested tables into one table with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -136,12 +142,14 @@ def _too_deep(source: str) -> FewsightError:
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
-    """Dotted keys with their values. Text after ``=`` is read as TOML, or else kept as text."""
+    """Return dotted keys with their values. Text after ``=`` is read as TOML, or else kept as text."""
     if isinstance(overrides, Mapping):
         _check_depth(overrides, "A setting")
         return flatten(overrides)
     parsed: dict[str, Any] = {}
-    for item in [overrides] if isinstance(overrides, str) else overrides or ():
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    for item in overrides or ():
         key, equals, text = item.partition("=")
         if not equals or not key.strip():
             raise FewsightError(f"The setting '{item}' has no value. Write it as --set name=value.")
@@ -154,17 +162,19 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 
 def setting_names(kind: type[Config], prefix: str = "") -> Iterator[str]:
-    """Every dotted key that ``kind`` accepts."""
+    """Yield every dotted key that ``kind`` accepts."""
     for name, field in kind.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Config):
             yield from setting_names(field.annotation, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}"
-    for name, table in kind.table_types().items() if issubclass(kind, ExtensibleConfig) else ():
-        yield from setting_names(table, f"{prefix}{name}.")
+    if issubclass(kind, ExtensibleConfig):
+        for name, table in kind.table_types().items():
+            yield from setting_names(table, f"{prefix}{name}.")
 
 
 def check_names(kind: type[Config], keys: Iterable[str]) -> None:
+    """Refuse any dotted key that ``kind`` does not accept."""
     known = list(setting_names(kind))
     for key in keys:
         if key not in known:
@@ -172,7 +182,7 @@ def check_names(kind: type[Config], keys: Iterable[str]) -> None:
 
 
 def build_config(kind: type[ConfigT], *layers: Overrides) -> ConfigT:
-    """``kind`` from layers of settings; later layers win."""
+    """Make settings of this ``kind`` from layers of overrides, of which later ones win."""
     tree: dict[str, Any] = {}
     for layer in map(parse_overrides, layers):
         check_names(kind, layer)
@@ -189,11 +199,13 @@ def build_config(kind: type[ConfigT], *layers: Overrides) -> ConfigT:
 
 
 def _explained(error: ValidationError, *tables: str) -> FewsightError:
+    """Turn pydantic's first complaint into an error for the user."""
     problem = error.errors()[0]
     key = ".".join(str(part) for part in (*tables, *problem["loc"]))
     reason = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], Mapping):
-        return FewsightError(f"The settings{f' under {key}' if key else ''} clash: {reason}.")
+        place = f" under {key}" if key else ""
+        return FewsightError(f"The settings{place} clash: {reason}.")
     return FewsightError(f"The setting {key} cannot be {problem['input']!r}. {reason}.")
 
 
@@ -207,8 +219,9 @@ def _unknown_setting(key: str, known: list[str]) -> FewsightError:
 
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """One line for each dotted key whose value differs."""
-    old, new = flatten(before), flatten(after)
+    """Return a line for each dotted key whose value differs."""
+    old = flatten(before)
+    new = flatten(after)
     return [
         f"{key}: was {_shown(old.get(key))}, now {_shown(new.get(key))}"
         for key in sorted(old.keys() | new.keys())

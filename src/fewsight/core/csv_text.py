@@ -24,11 +24,12 @@ def guard(text: str) -> str:
 
 
 def unguard(text: str) -> str:
-    """The inverse of :func:`guard`."""
+    """Remove the apostrophe that :func:`guard` adds."""
     return text[1:] if text.startswith("'") and _needs_guard(text) else text
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Write rows as CSV text, with each text cell guarded."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     for row in (header, *rows):
@@ -37,7 +38,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A name that ends in .xlsx gets a workbook, because a spreadsheet refuses CSV under that name."""
+    """Write a table as CSV, or as a workbook if its name ends in .xlsx."""
     if path.suffix.lower() == ".xlsx":
         write_bytes(path, _workbook([header, *rows]))
     else:
@@ -47,7 +48,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 def _workbook(rows: Iterable[Sequence[Any]]) -> bytes:
     from openpyxl import Workbook
 
-    book, buffer = Workbook(), io.BytesIO()
+    book = Workbook()
     for number, row in enumerate(rows, start=1):
         for column, value in enumerate(row, start=1):
             if value is None or isinstance(value, int | float):
@@ -55,5 +56,6 @@ def _workbook(rows: Iterable[Sequence[Any]]) -> bytes:
             else:
                 # Left to itself, openpyxl takes =1+1 as a formula.
                 book.active.cell(number, column, printable(str(value))).data_type = "s"
+    buffer = io.BytesIO()
     book.save(buffer)
     return buffer.getvalue()

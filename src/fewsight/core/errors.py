@@ -5,11 +5,11 @@ from difflib import get_close_matches
 
 
 class FewsightError(Exception):
-    """Something the user can mend. The message names the cause and the fix; commands exit with 2."""
+    """Something the user can fix. The message names the cause and the fix; commands exit with 2."""
 
 
 class MachineFault(FewsightError):
-    """The disk or the network failed, and the same command can carry on once that is mended.
+    """The disk or the network failed, and the same command can resume once that is fixed.
 
     Code that leaves out a failing encoder or task must let this through, or a passing fault would change
     the result.
@@ -17,7 +17,7 @@ class MachineFault(FewsightError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> FewsightError:
-    """The error for a mistyped name, with the nearest right one or else the choices."""
+    """Make the error for a mistyped name, which gives the nearest right one or else the choices."""
     choices = list(known)
     nearest = get_close_matches(name, choices, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -16,14 +16,19 @@ EXTRAS = {
 
 
 def has_extra(extra: str) -> bool:
+    """Tell whether all the packages of an extra are installed."""
     return all(map(find_spec, EXTRAS[extra]))
 
 
 def install_command(extra: str) -> str:
-    """It names the packages, as fewsight is on no index. Double quotes suit every shell, Windows' too."""
+    """Return the command that installs an extra.
+
+    It names the packages, as fewsight is on no index. Double quotes suit every shell, Windows' too.
+    """
     return "pip install " + " ".join(f'"{requirement}"' for requirement in EXTRAS[extra].values())
 
 
 def require_extra(extra: str, purpose: str) -> None:
+    """Refuse to go on without an extra. ``purpose`` opens the message."""
     if not has_extra(extra):
         raise FewsightError(f"{purpose} needs the extra '{extra}': {install_command(extra)}")

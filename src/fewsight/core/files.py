@@ -21,11 +21,12 @@ _PAUSES_FOR_A_BUSY_FILE = (0.05, 0.25, 1.0)
 
 
 def cache_root() -> Path:
-    """``FEWSIGHT_CACHE``, or the user's cache folder. Everything under it can be made again."""
+    """Return ``FEWSIGHT_CACHE``, or the user's cache folder. Everything under it can be made again."""
     return Path(os.environ.get("FEWSIGHT_CACHE") or user_cache_path("fewsight")).expanduser()
 
 
 def unwritable(path: Path | str, error: OSError) -> MachineFault:
+    """Make the error for a write that failed."""
     fix = (
         "Allow writing there, close any program that has it open, or choose another place"
         if isinstance(error, PermissionError)
@@ -35,13 +36,16 @@ def unwritable(path: Path | str, error: OSError) -> MachineFault:
 
 
 def is_disk_fault(error: BaseException) -> bool:
-    """Whether the disk is full or read-only."""
+    """Tell whether an error means that the disk is full or read-only."""
     return isinstance(error, OSError) and error.errno in _CANNOT_WRITE
 
 
 @contextmanager
 def disk_faults_explained(place: Path | str) -> Iterator[None]:
-    """A net under writes that are not ours, such as a library's. ``place`` stands in for an unnamed file."""
+    """Turn a full disk or a lack of permission, in a library's writes too, into an error for the user.
+
+    The message names ``place`` where the error names no file.
+    """
     try:
         yield
     except PermissionError as error:
@@ -59,7 +63,8 @@ def check_writable(folder: Path) -> None:
     """Refuse, before any slow work and without making it, a folder that could not be written to."""
     try:
         nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        (probe := _scratch_for(nearest / "probe")).mkdir()
+        probe = _scratch_for(nearest / "probe")
+        probe.mkdir()
         probe.rmdir()
     except OSError as error:
         raise unwritable(folder, error) from error
@@ -70,7 +75,7 @@ def _scratch_for(path: Path) -> Path:
 
 
 def leftovers_of(path: Path) -> list[Path]:
-    """The scratch files of writes to ``path`` that were killed, or that are still under way."""
+    """Find the scratch files of writes to ``path`` that were killed, or that are still under way."""
     return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"))
 
 
@@ -108,6 +113,7 @@ def _replace(scratch: Path, path: Path) -> None:
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file that fewsight stored."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:

@@ -1,7 +1,4 @@
-"""Recognising that memory has run out, on the host or on a device, and telling the user what to do.
-
-Keeping freed memory for the next step.
-"""
+"""Recognising that memory has run out, and tuning the allocator for training."""
 
 import ctypes
 import platform
@@ -13,6 +10,12 @@ from fewsight.core.errors import FewsightError
 # Only CUDA's allocator has an exception of its own. The others raise a RuntimeError with these words.
 _DEVICE_WORDS = ("out of memory", "_STATUS_ALLOC_FAILED", "Invalid buffer size")
 _HOST_WORDS = ("DefaultCPUAllocator", "std::bad_alloc")
+
+# The numbers by which glibc's mallopt knows two of its parameters.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_LARGEST_KEPT_BLOCK = 32 * 2**20
+_MOST_KEPT = 2**30
 
 
 def is_device_out_of_memory(error: BaseException) -> bool:
@@ -47,11 +50,6 @@ def memory_faults_explained() -> Iterator[None]:
                 "or use fewer images or a smaller model."
             ) from error
         raise
-
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT_BLOCK = 32 * 2**20
-_MOST_KEPT = 2**30
 
 
 def keep_freed_memory() -> None:

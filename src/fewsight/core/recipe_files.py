@@ -14,26 +14,27 @@ from fewsight.core.outputs import write_text
 from fewsight.core.text import decode_text
 
 
-def built_in_recipes(shelf: str = "") -> list[str]:
-    """``shelf`` is ``curation`` or ``studies``; by default, those for training."""
-    names = (entry.name for entry in (resources.files("fewsight.recipes") / shelf).iterdir())
+def built_in_recipes(folder: str = "") -> list[str]:
+    """Name the built-in recipes: those for training, or those in the folder ``curation`` or ``studies``."""
+    names = (entry.name for entry in (resources.files("fewsight.recipes") / folder).iterdir())
     return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
 
 
-def read_recipe(recipe: str | Path, shelf: str = "") -> dict[str, Any]:
-    """The dotted keys of a built-in recipe or a TOML file."""
-    return flatten(read_toml(recipe, shelf))
+def read_recipe(recipe: str | Path, folder: str = "") -> dict[str, Any]:
+    """Read a built-in recipe or a TOML file, as dotted keys."""
+    return flatten(read_toml(recipe, folder))
 
 
-def read_toml(recipe: str | Path, shelf: str = "", kind: str = "recipe") -> dict[str, Any]:
+def read_toml(recipe: str | Path, folder: str = "", kind: str = "recipe") -> dict[str, Any]:
+    """Read a built-in recipe or a TOML file, as nested tables. ``kind`` is what messages call it."""
     path = Path(recipe).expanduser()
     try:
-        if str(recipe) in built_in_recipes(shelf):
-            content = (resources.files("fewsight.recipes") / shelf / f"{recipe}.toml").read_bytes()
+        if str(recipe) in built_in_recipes(folder):
+            content = (resources.files("fewsight.recipes") / folder / f"{recipe}.toml").read_bytes()
         elif path.is_file() or path.suffix or len(path.parts) > 1:
             content = path.read_bytes()
         else:
-            raise unknown_name(kind, str(recipe), built_in_recipes(shelf))
+            raise unknown_name(kind, str(recipe), built_in_recipes(folder))
         name = f"The {kind} {recipe}"
         return parse_toml(_text(content, name), name)
     except OSError as error:
@@ -54,4 +55,5 @@ def _text(content: bytes, name: str) -> str:
 
 
 def write_recipe(path: Path, settings: Mapping[str, Any]) -> None:
+    """Write resolved settings as TOML."""
     write_text(path, tomli_w.dumps(settings))

@@ -13,10 +13,12 @@ from fewsight.core.outputs import output_path, write_json
 from fewsight.core.results import Record
 
 RecordT = TypeVar("RecordT", bound=Record)
-_PICTURES, _SIDE = "pictures", 224
+_PICTURES = "pictures"
+_SIDE = 224
 
 
 def write_record(path: Path, record: Record) -> None:
+    """Store a record as JSON."""
     # pydantic's own JSON refuses file names that are not valid Unicode.
     content = record.model_dump()
     write_json(
@@ -25,6 +27,7 @@ def write_record(path: Path, record: Record) -> None:
 
 
 def read_record(path: Path, kind: type[RecordT]) -> RecordT:
+    """Read a stored record of this ``kind``."""
     try:
         return kind.model_validate(read_json(path))
     except ValidationError:
@@ -41,6 +44,7 @@ def store_picture(folder: Path, name: str, pixels: np.ndarray) -> str:
 
 
 def read_picture(folder: Path, name: str) -> np.ndarray:
+    """Read a thumbnail that :func:`store_picture` kept, as [H, W, 3] uint8."""
     path = folder / _PICTURES / f"{Path(name).name}.png"
     try:
         with Image.open(path) as picture:

@@ -23,12 +23,14 @@ from fewsight.core.files import (
     read_json,
     unwritable,
 )
-from fewsight.core.ledger import FOLDER_LEDGER, Ledger, file_hash
 from fewsight.core.messages import notify, say
 from fewsight.core.outputs import (
+    FOLDER_LEDGER,
     Destination,
+    Ledger,
     check_replaceable,
     check_stays_inside,
+    file_hash,
     is_stream,
     write_json,
     writing_to,
@@ -54,6 +56,8 @@ _RECORDED_PACKAGES = ("fewsight", "torch", "timm", "transformers", "numpy", "sci
 
 @dataclass(frozen=True)
 class RunFolder:
+    """An output folder, as its manifest describes it."""
+
     path: Path
     kind: str
     """The command that made it."""
@@ -64,7 +68,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
-        """An existing output folder, for reading."""
+        """Open an existing output folder for reading."""
         path = Path(path).expanduser()
         if not (path / MANIFEST).is_file():
             cause = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
@@ -152,18 +156,20 @@ def _check_contents(path: Path, kind: str) -> None:
     if path.exists() and not path.is_dir():
         raise FewsightError(f"{path} is a file. Give --out a new or empty folder.")
     if (path / MANIFEST).exists():
-        if (held := RunFolder.open(path).kind) != kind:
+        held = RunFolder.open(path).kind
+        if held != kind:
             raise FewsightError(f"{path} holds the output of `fewsight {held}`. Give --out another folder.")
     elif path.is_dir():
         names = (entry.name for entry in path.iterdir())
-        if others := sorted(n for n in names if n not in _HARMLESS and not n.endswith(PARTIAL_SUFFIX)):
+        others = sorted(name for name in names if name not in _HARMLESS and not name.endswith(PARTIAL_SUFFIX))
+        if others:
             raise FewsightError(
                 f"{path} already holds other work ({others[0]}). Give --out a new or empty folder."
             )
 
 
 def check_claimable(out: str | Path, kind: str) -> None:
-    """For a command that can only claim its folder after slow work: refuse now what would be refused then."""
+    """Refuse now what :func:`claim` would refuse, for a command that can claim only after slow work."""
     path = Path(out).expanduser()
     check_available(path, kind)
     check_writable(path)
@@ -174,7 +180,7 @@ def check_claimable(out: str | Path, kind: str) -> None:
 
 @contextmanager
 def claim(out: str | Path, kind: str, request: Mapping[str, Any]) -> Iterator[RunFolder]:
-    """Hold ``out`` for this request. The same request may come back to carry on; another is refused."""
+    """Hold ``out`` for this request. The same request may come back to resume; another is refused."""
     check_available(out, kind)
     path = Path(out).expanduser()
     folder = RunFolder(path, kind, json.loads(json.dumps(request)), format_of(path))
@@ -189,7 +195,8 @@ def writing_in(folder: RunFolder, entries: Sequence[str] | None = None) -> Itera
 
     In a folder of the user's own, ``entries`` names all that the command reads, and only those are checked.
     """
-    for path in _links_in(folder.path) if entries is None else [folder.path / name for name in entries]:
+    paths = _links_in(folder.path) if entries is None else [folder.path / name for name in entries]
+    for path in paths:
         check_stays_inside(path, folder.path)
     check_stays_inside(folder.path / FOLDER_LEDGER, folder.path)
     root = folder.path.absolute()
@@ -256,6 +263,7 @@ def _locked(file: Path, place: Path) -> Iterator[None]:
 
 
 def _adopt(folder: RunFolder) -> None:
+    """Write the manifest of a new folder or check that of an old one, and clear away unfinished writes."""
     if not (folder.path / MANIFEST).exists():
         manifest = {"format": FORMAT_VERSION, "kind": folder.kind, "request": folder.request}
         write_json(folder.path / MANIFEST, manifest | {"versions": _versions()})
@@ -263,7 +271,7 @@ def _adopt(folder: RunFolder) -> None:
         raise FewsightError(
             f"{folder.path} holds a different run:\n  "
             + "\n  ".join(changes)
-            + "\nRepeat the first command to carry on with it, or give --out another folder."
+            + "\nRepeat the first command to resume it, or give --out another folder."
         )
     for parent, folders, names in os.walk(folder.path):
         # A folder with its own lock may be in use, as a study's cell is by a job that outlived its command.

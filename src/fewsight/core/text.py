@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.wording import examples
+from fewsight.core.messages import examples
 
 # Plain ASCII such as a+b-c is also valid in these two, and means something else there.
 _NEVER_GUESSED = ("utf-7", "hz")

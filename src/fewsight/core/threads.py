@@ -1,7 +1,4 @@
-"""An ordered map over threads, and changes to process-wide state that are safe among threads.
-
-How many cores the cross-validation may use.
-"""
+"""Working with threads: how many to use, an ordered map, and safe changes to process-wide state."""
 
 import os
 import re
@@ -28,7 +25,7 @@ def map_in_threads(
     ahead: int,
     initializer: Callable[[], None] | None = None,
 ) -> Iterator[B]:
-    """``Executor.map`` would take every item at once. This takes ``ahead`` beyond the one that it awaits."""
+    """Map in order, taking only ``ahead`` items beyond the awaited one. ``Executor.map`` takes them all."""
     pool = ThreadPoolExecutor(threads, initializer=initializer)
     pending: deque[Future[B]] = deque()
     try:
@@ -75,7 +72,7 @@ def limited_threads(
 
 
 def worker_count() -> int:
-    """The cores that this process may run on, or ``OMP_NUM_THREADS`` if that is fewer."""
+    """Count the cores that this process may run on, or give ``OMP_NUM_THREADS`` if that is fewer."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores

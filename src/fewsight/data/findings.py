@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.messages import notify
+from fewsight.core.messages import examples, notify
 from fewsight.core.text import check_encoding
-from fewsight.core.wording import examples
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 from fewsight.data.missing import missing_labels, names_nobody
 
 _SPLITS = {

@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify, say
+from fewsight.core.messages import counted, notify, say
 from fewsight.core.results import Skipped
 from fewsight.core.text import decode_text
-from fewsight.core.wording import counted
 from fewsight.data import limits
 from fewsight.data.decoding.system_faults import raise_if_system_fault
 from fewsight.data.io.cache import Lease, file_stamp, locked, private_opener, version_folder, writing_entry

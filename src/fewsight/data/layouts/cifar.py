@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import examples
+from fewsight.core.messages import examples, notify
 from fewsight.data.io.listing import Listing, Stacks
 from fewsight.data.layouts.list_files import reading_index
 from fewsight.data.names import as_text

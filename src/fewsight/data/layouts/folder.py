@@ -9,10 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import notify, repeat_notice
-from fewsight.core.notices import Notice
+from fewsight.core.messages import Notice, counted, notify, repeat_notice
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted
 from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
     has_image_suffix,

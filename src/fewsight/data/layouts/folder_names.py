@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from fewsight.core.messages import notify
-from fewsight.core.notices import Notice
-from fewsight.core.wording import counted, examples
+from fewsight.core.messages import Notice, counted, examples, notify
 from fewsight.data.names import is_serial, split_in
 
 Folder: TypeAlias = tuple[str, ...]

@@ -6,8 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted, examples
+from fewsight.core.messages import counted, examples, notify
 from fewsight.data.findings import Findings
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.io.listing import Listing

@@ -5,8 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted, examples
+from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.findings import Findings, with_groups
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk

@@ -6,10 +6,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.outputs import written_by
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data import limits
 from fewsight.data.findings import Findings
 from fewsight.data.io.file_names import on_disk

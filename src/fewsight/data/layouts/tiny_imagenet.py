@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted
 from fewsight.data.decoding.files import NOT_AN_IMAGE, looks_like_image
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import lines_of, reading_index

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import examples
+from fewsight.core.messages import examples, notify
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import lines_of, reading_index
 from fewsight.data.names import unique_names

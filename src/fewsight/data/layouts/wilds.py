@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.list_files import reading_index, records_of
 from fewsight.data.names import split_named, unique_names

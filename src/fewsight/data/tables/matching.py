@@ -8,9 +8,8 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data.findings import Findings
 from fewsight.data.missing import names_nobody
 from fewsight.data.names import group_key, unify_labels

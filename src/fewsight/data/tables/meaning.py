@@ -7,8 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted, examples
+from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.missing import names_nobody
 from fewsight.data.names import group_key, split_in, split_named, words_of
