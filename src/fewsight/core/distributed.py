@@ -51,7 +51,7 @@ def is_out_of_step() -> bool:
 
 
 @contextmanager
-def in_step() -> Iterator[None]:
+def collective_work() -> Iterator[None]:
     """For work that all do together. After an error the others are still in it, and can be told nothing."""
     try:
         yield
@@ -120,16 +120,9 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) if launch_size() > 1 else 0
 
 
-def broadcast_message(*message: Any) -> None:
-    """From the leader to the others. In any other process it does nothing."""
+def broadcast_message(*message: Any) -> None:  # OLD
     if size() > 1 and rank() == 0 and not is_out_of_step():
         dist.broadcast_object_list([message], device=torch.device("cpu"))
-
-
-def receive_message() -> tuple[Any, ...]:
-    box: list[Any] = [None]
-    dist.broadcast_object_list(box, device=torch.device("cpu"))
-    return box[0]
 
 
 def all_gather_objects(part: Any) -> list[Any]:

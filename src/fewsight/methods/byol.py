@@ -9,10 +9,10 @@ from torch.nn import functional
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import Probability
-from fewsight.methods.base import Readings
+from fewsight.methods.base import Scalars
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import Backbone
-from fewsight.nn.ema import follow, make_teacher, quick_momentum
+from fewsight.nn.ema import ema_update, make_teacher, momentum_for
 from fewsight.nn.flops import head_macs
 from fewsight.nn.projectors import mlp
 
@@ -43,8 +43,8 @@ class Bootstrap(Criterion):
         targets = self.teacher_head(teacher.flatten(0, 1))
         return byol_loss(predictions.unflatten(0, (2, -1)), targets.unflatten(0, (2, -1)))
 
-    def after_step(self, momentum: float) -> Readings:
-        follow(self.teacher_head, self.head, momentum)
+    def after_step(self, momentum: float) -> Scalars:
+        ema_update(self.teacher_head, self.head, momentum)
         return {}
 
     def macs(self, views: int) -> float:
@@ -59,7 +59,7 @@ class Byol(JointEmbedding[ByolConfig]):
 
     @classmethod
     def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
-        return {"byol": {"hidden": 512, "outputs": 128, "momentum": quick_momentum(steps)}}
+        return {"byol": {"hidden": 512, "outputs": 128, "momentum": momentum_for(steps)}}
 
     def make_criterion(self, width: int, outputs: int | None = None) -> Bootstrap:
         return Bootstrap(self.config, width, outputs or self.config.outputs)

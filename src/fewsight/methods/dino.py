@@ -18,10 +18,10 @@ from torch import nn
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock, Span
 from fewsight.data.transforms.views import Probability, ViewsConfig
-from fewsight.methods.base import Readings
+from fewsight.methods.base import Scalars
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.nn.backbone import BackboneConfig
-from fewsight.nn.ema import follow, make_teacher, quick_momentum
+from fewsight.nn.ema import ema_update, make_teacher, momentum_for
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import all_reduce_sum, is_distributed, log_softmax_over_batch
 from fewsight.nn.projectors import DinoHead
@@ -118,20 +118,20 @@ class TeacherTargets(nn.Module):
         self.entropy_sum -= (targets * targets.clamp(min=1e-12).log()).sum()
         return targets.view_as(logits)
 
-    def after_step(self) -> Readings:
+    def after_step(self) -> Scalars:
         for tally in (self.logit_sum, self.target_sum, self.entropy_sum) if is_distributed() else ():
             tally.copy_(all_reduce_sum(tally))
         count = self.target_sum.sum().round().clamp(min=1)
         if self.config.balance == "centring":
             self.centre.lerp_(self.logit_sum / count, 1 - self.config.centre_momentum)
         usage = self.target_sum / count
-        readings = {
+        metrics = {
             "teacher_entropy": self.entropy_sum / count / math.log(len(usage)),
             "prototypes_in_use": (-(usage * usage.clamp(min=1e-12).log()).sum()).exp(),
         }
         for tally in (self.logit_sum, self.target_sum, self.entropy_sum):
             tally.zero_()
-        return readings
+        return metrics
 
 
 class SelfDistillation(Criterion):
@@ -154,8 +154,8 @@ class SelfDistillation(Criterion):
     def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
         return self.head.last_layer.parameters() if clock.within(self.config.freeze_last_layer) else ()
 
-    def after_step(self, momentum: float) -> Readings:
-        follow(self.teacher_head, self.head, momentum)
+    def after_step(self, momentum: float) -> Scalars:
+        ema_update(self.teacher_head, self.head, momentum)
         return self.targets.after_step()
 
     def macs(self, views: int) -> float:
@@ -183,7 +183,7 @@ class Dino(JointEmbedding[DinoConfigT]):
                 "bottleneck": 128,
                 "head_batch_norm": True,
                 "balance": "sinkhorn",
-                "momentum": quick_momentum(steps),
+                "momentum": momentum_for(steps),
                 "freeze_last_layer": "1%",
             }
         }
@@ -204,14 +204,14 @@ class Dino(JointEmbedding[DinoConfigT]):
     def couples_batch(self) -> str | None:
         return "Sinkhorn" if self.config.balance == "sinkhorn" else super().couples_batch()
 
-    def symptoms(self, readings: Mapping[str, float]) -> list[str]:
-        found = super().symptoms(readings)
-        if readings["teacher_entropy"] > _UNIFORM_ENTROPY:
+    def collapse_signs(self, metrics: Mapping[str, float]) -> list[str]:
+        found = super().collapse_signs(metrics)
+        if metrics["teacher_entropy"] > _UNIFORM_ENTROPY:
             found.append(
                 "the teacher's output is uniform, so the loss sits at ln K. "
                 f"Lower {self.name}.teacher_temperature, or optim.lr"
             )
-        if readings["prototypes_in_use"] < _ONE_PROTOTYPE:
+        if metrics["prototypes_in_use"] < _ONE_PROTOTYPE:
             found.append(
                 "the teacher sends every image to one prototype. "
                 f"Set {self.name}.balance=sinkhorn, or lower {self.name}.centre_momentum"

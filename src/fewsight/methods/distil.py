@@ -6,8 +6,8 @@ student matches the teacher's similarities: of each image to a queue of earlier 
 the others in its image.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +15,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 from torch.nn import functional
 
-from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
-from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
-from fewsight.nn.backbone import Encoded
+from fewsight.methods.base import Batch, Losses, Method, Scalars, Setup, TeacherConfig
 from fewsight.nn.flops import head_macs, trained_backbone_macs
 from fewsight.nn.global_batch import gathered
 from fewsight.nn.transformer import initialise_linears
@@ -26,31 +24,13 @@ from fewsight.nn.transformer import initialise_linears
 _LABEL_SMOOTHING = 0.1
 
 
-class DistilConfig(Config):
-    targets: Literal["cached", "online"] = "cached"
-    teacher_size: int = Field(0, ge=0)
-    """The side of the teacher's input; 0 is its usual one."""
-    teacher_width: tuple[PositiveInt, PositiveInt] = (384, 384)
-    """Of its pooled feature and its tokens. It is filled in from the teacher."""
-    images: int = Field(0, ge=0)
-    """Use only this many of the images, when the teacher has no time for more; 0 is all."""
-    whiten_targets: float = Field(0.5, ge=0, le=1)
-    """``cached``: 0 only centres the teacher's features, and 1 gives all their directions equal weight."""
+class DistilConfig(TeacherConfig):
     label_weight: float = Field(0.0, ge=0)
-    """Of a cross-entropy on those images that have labels."""
+    """The weight of a cross-entropy on those images that have labels."""
     temperature: PositiveFloat = 0.07
     queue: PositiveInt = 8192
     patch_weight: float = Field(1.0, ge=0)
     mixup: bool = True
-
-
-class Teacher(NamedTuple):
-    """What the workflow lends to the method; one of the two, as ``targets`` asks."""
-
-    features: torch.Tensor | None = None
-    """[images, D], in the order of the training images. They are on the host if the device has no room."""
-    encode: Callable[[torch.Tensor], Encoded] | None = None
-    """Takes the student's standardised views."""
 
 
 def similarity_loss(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -76,12 +56,15 @@ class Distil(Method[DistilConfig]):
     version = 1
     is_built_in = True
     config_type = DistilConfig
+    needs_teacher = True
+    label_settings = MappingProxyType({"distil.label_weight": 0.5})
     has_fixed_targets = True
     queue: torch.Tensor
 
     def __init__(self, config: DistilConfig, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.teacher, self.is_online = Teacher(), config.targets == "online"
+        self.teacher = setup.teacher
+        self.is_online = config.targets == "online"
         width, token_width = config.teacher_width
         self.projection = nn.Linear(self.student.width, width)
         self.patch_projection = nn.Linear(self.student.token_width, token_width) if self.is_online else None
@@ -89,6 +72,10 @@ class Distil(Method[DistilConfig]):
         initialise_linears(nn.ModuleList(layer for layer in (self.patch_projection, self.head) if layer))
         self.register_buffer("queue", torch.zeros(config.queue * self.is_online, width))
         self._next_queue = self.queue
+
+    @classmethod
+    def uses_labels(cls, config: DistilConfig) -> bool:
+        return config.label_weight > 0
 
     @classmethod
     def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
@@ -144,7 +131,7 @@ class Distil(Method[DistilConfig]):
                 "patches": config.patch_weight * similarity_loss(*among_patches, config.temperature),
             }
 
-    def after_step(self, clock: Clock) -> Readings:
+    def after_step(self, clock: Clock) -> Scalars:
         if self.is_online:
             self.queue.copy_(self._next_queue)
         return {}

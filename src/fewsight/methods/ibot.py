@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import Probability, ViewsConfig
-from fewsight.methods.base import Batch, Losses, Readings, Setup
+from fewsight.methods.base import Batch, Losses, Scalars, Setup
 from fewsight.methods.dino import Dino, DinoConfig, SelfDistillation, TeacherTargets
 from fewsight.methods.joint import encode
 from fewsight.methods.masks import at_true, block_mask
@@ -132,7 +132,7 @@ class Ibot(Dino[IbotConfig]):
             losses["koleo"] = config.koleo * (koleo_loss(first) + koleo_loss(second))
         return losses
 
-    def after_step(self, clock: Clock) -> Readings:
+    def after_step(self, clock: Clock) -> Scalars:
         patches = {f"patch_{name}": value for name, value in self.patch_targets.after_step().items()}
         return super().after_step(clock) | patches
 

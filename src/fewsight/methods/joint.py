@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from fewsight.core.config import ConfigT
 from fewsight.core.timeline import Clock
-from fewsight.methods.base import Batch, Losses, Method, Readings, Setup
+from fewsight.methods.base import Batch, Losses, Method, Scalars, Setup
 from fewsight.nn.backbone import Backbone, Encoded
-from fewsight.nn.ema import follow, make_teacher
+from fewsight.nn.ema import ema_update, make_teacher
 from fewsight.nn.flops import backbone_macs, head_macs, trained_backbone_macs
 from fewsight.nn.global_batch import all_reduce_sum
 
@@ -29,7 +29,7 @@ class Criterion(nn.Module):
     def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
         return ()
 
-    def after_step(self, momentum: float) -> Readings:
+    def after_step(self, momentum: float) -> Scalars:
         return {}
 
     def macs(self, views: int) -> float:
@@ -132,8 +132,8 @@ class JointEmbedding(Method[ConfigT]):
     def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
         return [*self.criterion.frozen(clock), *(self.regulariser.frozen(clock) if self.regulariser else ())]
 
-    def after_step(self, clock: Clock) -> Readings:
-        readings = {
+    def after_step(self, clock: Clock) -> Scalars:
+        metrics = {
             "feature_spread": 1
             - (all_reduce_sum(self.feature_sum) / all_reduce_sum(self.feature_count)).square().sum()
         }
@@ -141,14 +141,14 @@ class JointEmbedding(Method[ConfigT]):
         self.feature_count.zero_()
         momentum = clock.anneal(*(self.momentum_range() or (1.0, 1.0)))
         if self.teacher is not None:
-            follow(self.teacher, self.student, momentum)
-            readings["momentum"] = torch.tensor(momentum, dtype=torch.float64)
+            ema_update(self.teacher, self.student, momentum)
+            metrics["momentum"] = torch.tensor(momentum, dtype=torch.float64)
         if self.regulariser is not None:
             self.regulariser.after_step(momentum)
-        return readings | self.criterion.after_step(momentum)
+        return metrics | self.criterion.after_step(momentum)
 
-    def symptoms(self, readings: Mapping[str, float]) -> list[str]:
-        if readings["feature_spread"] < _NO_SPREAD:
+    def collapse_signs(self, metrics: Mapping[str, float]) -> list[str]:
+        if metrics["feature_spread"] < _NO_SPREAD:
             return ["every image gets the same features. Lower optim.lr, and check that the images differ"]
         return []
 

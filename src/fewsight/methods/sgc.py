@@ -18,7 +18,7 @@ from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.methods.graph_layers import LAYERS, Metric, TopKPool, adjacency
 from fewsight.methods.joint import JointEmbedding, Regulariser
-from fewsight.nn.ema import follow, make_teacher
+from fewsight.nn.ema import ema_update, make_teacher
 from fewsight.nn.flops import head_macs
 
 
@@ -40,6 +40,11 @@ class SgcConfig(Config):
         if not self.alpha and not self.beta:
             raise ValueError("alpha and beta cannot both be 0")
         return self
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it changes the loss. At α = 1 and β = 0 it would only cost time."""
+        return (self.alpha, self.beta) != (1, 0)
 
 
 class GraphSummary(nn.Module):
@@ -94,7 +99,7 @@ class Sgc(Regulariser):
 
     def after_step(self, momentum: float) -> None:
         if self.teacher_graph is not None:
-            follow(self.teacher_graph, self.graph, momentum)
+            ema_update(self.teacher_graph, self.graph, momentum)
         self.criterion.after_step(momentum)
 
     def macs(self, tokens: list[int]) -> float:

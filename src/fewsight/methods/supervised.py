@@ -30,6 +30,10 @@ class Supervised(Method[SupervisedConfig]):
         self.head = nn.Linear(self.student.width, setup.classes)
         initialise_linears(self.head)
 
+    @classmethod
+    def label_fraction(cls, config: SupervisedConfig) -> float:
+        return config.label_fraction
+
     def forward(self, batch: Batch, clock: Clock) -> Losses:
         logits = self.head(self.student.pooled(batch.views[0])).float()
         return {

@@ -140,6 +140,10 @@ class Backbone(nn.Module):
     """For a plugin, the version of its code, on which features depend as they do on weights."""
 
     @property
+    def is_own_code(self) -> bool:
+        return self.config.is_own_network
+
+    @property
     def token_width(self) -> int:
         return self.width
 

@@ -1,7 +1,6 @@
-"""A teacher: the moving average of a student."""
+"""Keeps an EMA teacher: the exponential moving average of a student's weights."""
 
 import copy
-from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -11,12 +10,9 @@ from fewsight.nn.transformer import Block
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-step_is_good: ContextVar[torch.Tensor | None] = ContextVar("step_is_good", default=None)
-"""Set where the host does not wait to learn whether a step was finite. Teachers move only if it is 1."""
-
 
 def make_teacher(student: ModuleT) -> ModuleT:
-    """A frozen copy without drop path, in float32: in 16 bits a slow average would round to no change."""
+    """Return a frozen copy without drop path. It is float32, as in 16 bits a slow average would not move."""
     teacher = copy.deepcopy(student).float().requires_grad_(False)
     for module in teacher.modules():
         if isinstance(module, Block):
@@ -25,18 +21,14 @@ def make_teacher(student: ModuleT) -> ModuleT:
 
 
 @torch.no_grad()
-def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
-    """teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
+def ema_update(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """Set teacher ← momentum · teacher + (1 − momentum) · student. Each keeps its own batch statistics."""
     targets = [parameter.float() for parameter in student.parameters()]
     weights: list[torch.Tensor] = list(teacher.parameters())
-    if targets and (is_good := step_is_good.get()) is not None:
-        moves = torch._foreach_sub(targets, weights)
-        torch._foreach_mul_(moves, is_good * (1 - momentum))
-        torch._foreach_add_(weights, moves)
-    elif targets:
+    if targets:
         torch._foreach_lerp_(weights, targets, 1 - momentum)
 
 
-def quick_momentum(steps: int) -> float:
-    """A teacher that averages over about a hundredth of the run; a slower one never leaves its start."""
+def momentum_for(steps: int) -> float:
+    """Return a momentum that averages about a hundredth of a run. A slower teacher never leaves its start."""
     return round(min(0.996, max(0.5, 1 - 100 / steps)), 4)

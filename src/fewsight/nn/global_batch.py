@@ -1,6 +1,6 @@
 """Sums and statistics over the whole batch of a step, when each process holds a part of it.
 
-Outside :func:`spread_over_processes`, each of these is the plain operation. Losses follow one rule: the
+Outside :func:`sharded`, each of these is the plain operation. Losses follow one rule: the
 mean of the processes' losses is the loss of the whole batch, so their gradients are averaged.
 """
 
@@ -21,7 +21,7 @@ _own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
 
 
 @contextmanager
-def spread_over_processes(own_images: int) -> Iterator[None]:
+def sharded(own_images: int) -> Iterator[None]:
     token = _own_images.set(own_images if distributed.size() > 1 else 0)
     try:
         yield
@@ -74,7 +74,7 @@ def uniform_rows(count: int) -> torch.Tensor:
     return draws[:, distributed.rank()].flatten()
 
 
-def average_gradients(gradients: Sequence[torch.Tensor]) -> None:
+def all_reduce_mean_(gradients: Sequence[torch.Tensor]) -> None:
     if is_distributed():
         flat = all_reduce_sum(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(
             distributed.size()

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from fewsight.core.budget import Budget
-from fewsight.core.devices import has_fast_bf16
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.training import cost_model
+from fewsight.training.cost_model import nominal_flops, probe_label_limit
 
 _IMAGES_TO_INSPECT = 512
 _FRAMED_EFFECT = 0.2
@@ -58,16 +59,11 @@ _TIERS = (
     Tier(20.0, 256, 128, ((48, 1), (96, 2), (192, 3), (384, 3), (512, 2)), 8, 384, 12),
 )
 _WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
-# Nominal, not measured, so that equal commands choose equal settings. A CPU's is for each core.
-_GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
-_BF16_GAIN = 2.5
-NOMINAL_SECONDS = 600
 
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
-# The probes run on the CPU. A bank of this many images for each second of budget takes under a third of it.
-_SCORED_PER_SECOND = 100
-_SMALLEST_BANK = 2000
+bank_limit = probe_label_limit  # OLD
+NOMINAL_SECONDS = cost_model.NOMINAL_SECONDS  # OLD
 
 # A subject has to stay in view, and its lighting is chance. In a tile any part stands for the whole, and
 # colour is usually measured, so it is signal.
@@ -89,20 +85,6 @@ _TILE_VIEWS = {
     "grey": 0.0,
 }
 _FIXED_TARGET_VIEWS = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.0, "grey": 0.0}
-
-
-def nominal_flops(device: torch.device, budget: Budget) -> float:
-    """What the budget buys. A count is sized as ten minutes, on any CPU as on two plain cores."""
-    each_second = 1e9 * _GFLOPS[device.type]
-    if device.type == "cpu":
-        each_second *= (
-            torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1) if budget.is_time else 2
-        )
-    return each_second * (budget.amount if budget.is_time else NOMINAL_SECONDS)
-
-
-def bank_limit(budget: Budget) -> int:
-    return max(_SMALLEST_BANK, int(budget.amount * _SCORED_PER_SECOND)) if budget.is_time else 0
 
 
 def choose_tier(images: int, device: torch.device, budget: Budget, has_fixed_targets: bool = False) -> Tier:
@@ -177,7 +159,7 @@ def sized_settings(
             "lr_scaling": "none",
             "warmup": "5%",
         },
-        "probe.bank_limit": bank_limit(budget),
+        "probe.bank_limit": probe_label_limit(budget),
     }
 
 

@@ -1,7 +1,6 @@
 """``--init``: the weights to start from, and settings that are gentle with them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,12 @@ from fewsight.encoders.network import NetworkEncoder
 from fewsight.evaluation.splitting import Split
 from fewsight.evaluation.validation import HeldOut, cross_validated_probe
 from fewsight.heads.linear import fit_linear
-from fewsight.methods.registry import parse_method
-from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.flops import inference_flops
-from fewsight.training.defaults import bank_limit, nominal_flops
+from fewsight.training.cost_model import affordable_flops_to_fine_tune, probe_label_limit_for
 from fewsight.training.recipe import UserSettings
 
 # These change how a ViT is trained or read out, but not its weights.
 _FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
-_PASSES_WANTED = 40
-"""Forward passes for each image that a time budget should cover, counting scoring and backward work."""
-_MOST_IMAGES_COUNTED = 2000
-# An image is scored before and after training, in float32, which may take twice as long.
-_PASSES_TO_SCORE, _SHARE_TO_SCORE, _SMALLEST_BANK = 4, 0.2, 500
 
 
 def load_init(
@@ -51,29 +43,27 @@ def load_init(
         return NetworkEncoder.load(spec, device)
     released = Released.open(str(spec))
     size = released.config.size
-    if request.auto and request.budget.is_time:
-        passes = (
-            _PASSES_WANTED * min(len(images), _MOST_IMAGES_COUNTED)
-            + _PASSES_TO_SCORE * tested / _SHARE_TO_SCORE
-        )
-        size = released.largest_size_within(nominal_flops(device, request.budget) / passes)
+    if request.is_sized_to_time:
+        flops = affordable_flops_to_fine_tune(len(images), tested, device, request.budget)
+        size = released.largest_size_within(flops)
     size = request.settings.get("backbone.size", size)
     return released.encoder(size, PixelScaling.fit(images), bands, device)
 
 
-def with_affordable_bank(request: UserSettings, init: NetworkEncoder, device: torch.device) -> UserSettings:
-    """The default limit on the probes' labels is meant for a small network."""
-    if not (request.auto and request.budget.is_time):
+def with_affordable_probes(request: UserSettings, init: NetworkEncoder, device: torch.device) -> UserSettings:
+    """Limit the probes' labels to what ``init`` has time for. The usual limit is meant for a small network."""
+    if not request.is_sized_to_time:
         return request
-    each = _PASSES_TO_SCORE * inference_flops(init.backbone.config, init.backbone.bands)
-    affordable = max(_SMALLEST_BANK, int(_SHARE_TO_SCORE * nominal_flops(device, request.budget) / each))
-    return replace(
-        request, settings={"probe.bank_limit": min(affordable, bank_limit(request.budget))} | request.settings
-    )
+    flops = inference_flops(init.backbone.config, init.backbone.bands)
+    return request.with_defaults({"probe.bank_limit": probe_label_limit_for(flops, device, request.budget)})
 
 
-def finetuning_settings(request: UserSettings, init: NetworkEncoder, is_gentle: bool = True) -> UserSettings:
-    """The request with the backbone of ``init``, and defaults that keep what it knows."""
+def finetuning_settings(request: UserSettings, init: NetworkEncoder, is_gentle: bool) -> UserSettings:  # OLD
+    return with_backbone_of(request, init)
+
+
+def with_backbone_of(request: UserSettings, init: NetworkEncoder) -> UserSettings:
+    """Set the backbone to that of ``init``, or refuse settings or a method that its weights do not fit."""
     config = init.backbone.config
     fixed = flatten({"backbone": config.model_dump()})
     for key, value in request.settings.items():
@@ -82,7 +72,7 @@ def finetuning_settings(request: UserSettings, init: NetworkEncoder, is_gentle: 
             raise FewsightError(
                 f"The backbone of --init has {key} = {fixed[key]}, not {value}. Leave it unset."
             )
-    method = parse_method(request.method)[0]
+    method = request.method_type
     needed = method.backbone_settings(request.method_config())
     for key, value in needed.items():
         if key not in ("pool", "causal_block") and getattr(config, key) != value:
@@ -90,9 +80,7 @@ def finetuning_settings(request: UserSettings, init: NetworkEncoder, is_gentle: 
                 f"{method.name} needs backbone.{key} = {value}, and the weights of --init were made with "
                 f"{getattr(config, key)}. Choose another method, such as dino, mae or supervised."
             )
-    fixed |= flatten({"backbone": needed})
-    gentle = _gentle(config, init, method.needs_labels) if is_gentle and request.auto else {}
-    return replace(request, settings=gentle | fixed | request.settings)
+    return request.with_defaults(fixed | flatten({"backbone": needed}))
 
 
 def better_of(
@@ -129,8 +117,12 @@ def better_of(
     return start if is_worse else trained
 
 
-def _gentle(config: BackboneConfig, init: NetworkEncoder, has_labels: bool) -> dict[str, Any]:
-    """New heads learn first, and quickly. The backbone follows slowly, and most slowly near its input."""
+def with_finetuning_defaults(request: UserSettings, init: NetworkEncoder) -> UserSettings:
+    """Set rates that keep what ``init`` knows: new heads learn first, and the backbone follows slowly."""
+    if not request.auto:
+        return request
+    config = init.backbone.config
+    has_labels = request.method_type.needs_labels
     if config.kind == "vit":
         rate, scale, decay = (2e-3, 0.03, 0.9) if has_labels else (2e-3, 0.01, 0.8)
     else:
@@ -147,4 +139,4 @@ def _gentle(config: BackboneConfig, init: NetworkEncoder, has_labels: bool) -> d
         settings |= {"optim.batch_size": 32, "optim.clip": 1.0, "optim.clip_kind": "global"}
         if init.backbone.bands > 3:
             settings["optim.input_lr_scale"] = 0.1
-    return settings
+    return request.with_defaults(settings)

@@ -1,15 +1,17 @@
-"""Planning and running one training in an output folder."""
+"""Sets a training up from the user's settings and images, and runs it in a folder.
+
+``pretrain``, ``run``, ``study`` and ``cost`` all begin with :func:`set_up_training`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fewsight.core import distributed
-from fewsight.core.config import build_config
 from fewsight.core.files import read_json
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import say
@@ -19,29 +21,53 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, input_scaling
-from fewsight.methods.distil import Distil
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.build import build_backbone
 from fewsight.training.batches import BatchFeed
+from fewsight.training.branching import Branch, start_from_fork
 from fewsight.training.checkpoint import TrainingState
 from fewsight.training.defaults import DataFacts
-from fewsight.training.finetuning import finetuning_settings
+from fewsight.training.finetuning import (
+    load_init,
+    with_affordable_probes,
+    with_backbone_of,
+    with_finetuning_defaults,
+)
+from fewsight.training.followers import SharedTrainer, announce_trainer
 from fewsight.training.loop import Milestone, train
 from fewsight.training.pacing import seconds_per_step, trial_timeline
-from fewsight.training.recipe import Recipe, UserSettings, recipe_type
+from fewsight.training.recipe import Recipe, UserSettings, stored_recipe
 from fewsight.training.resolving import resolve
 from fewsight.training.step import Trainer
-from fewsight.training.teacher import lend, outside_weights, taught_images
+from fewsight.training.teacher import (
+    images_for_teacher,
+    load_teacher,
+    outside_weights,
+    teacher_targets,
+    with_teacher_settings,
+)
 
-PLAN, RECIPE = "plan.json", "recipe.toml"
-_SHARE_FOR_TIMING, _MOST_SECONDS_FOR_TIMING = 0.01, 10.0
+PLAN = "plan.json"
+RECIPE = "recipe.toml"
+_SHARE_FOR_TIMING = 0.01
+_MOST_SECONDS_FOR_TIMING = 10.0
 _LEAST_SHARE_FOR_TRAINING = 0.08
-_SHARE_FOR_IMAGES = 0.2
-"""Of a GPU's free memory."""
+_SHARE_OF_FREE_GPU_MEMORY_FOR_IMAGES = 0.2
+
+
+class FinishedTraining(NamedTuple):
+    """What :meth:`Training.run` leaves."""
+
+    trainer: Trainer
+    recipe: Recipe
+    """The recipe that repeats it exactly: a time budget has become a count of steps."""
+    state: TrainingState
 
 
 @dataclass(frozen=True)
 class Training:
+    """A training that is ready to run. :func:`set_up_training` makes it."""
+
     request: UserSettings
     images: ImageDataset
     classes: list[str]
@@ -51,7 +77,16 @@ class Training:
     init: NetworkEncoder | None = None
     teacher: Encoder | None = None
     data_seed: int | None = None
-    """For the order of the images and their views, if it is not ``seed``."""
+    """The seed of the images' order and views, if it is not ``seed``."""
+    fit: Any = "stretch"
+    fixed_recipe: Recipe | None = None
+    """A recipe to train by as it is, in place of one resolved from the user's settings."""
+    fork: Path | None = None
+    """For a branch: where its trunk left the checkpoint to start from."""
+
+    @property
+    def user_settings(self) -> UserSettings:
+        return self.request
 
     @classmethod
     def of(
@@ -63,54 +98,125 @@ class Training:
         device: torch.device,
         init: NetworkEncoder | None = None,
         teacher: Encoder | None = None,
-    ) -> "Training":
+    ) -> "Training":  # OLD
         if init is not None:
-            request, images = (
-                finetuning_settings(request, init),
-                init.scaling.adapt(images).with_bands(init.backbone.bands),
-            )
+            request = with_finetuning_defaults(with_backbone_of(request, init), init)
+            images = init.scaling.adapt(images).with_bands(init.backbone.bands)
         scaling = PixelScaling.fit(images) if init is None else init.scaling
         return cls(request, images, classes, scaling, seed, device, init, teacher).taught()
 
-    def taught(self) -> "Training":
-        """With only the images that a teacher has time for."""
+    def taught(self) -> "Training":  # OLD
         count = self.teacher and self.request.method_config().images
-        return replace(self, images=taught_images(self.images, count)) if count else self
+        return replace(self, images=images_for_teacher(self.images, count)) if count else self
+
+    def encoder(self, name: str, backbone: Backbone, recipe: Recipe) -> NetworkEncoder:  # OLD
+        return self.trained_encoder(backbone, name)
 
     @cached_property
     def facts(self) -> DataFacts:
+        """What the defaults need to know of the images."""
         return DataFacts.of(self.images, self.scaling)
 
-    def recipe(self, timed_steps: int | None = None) -> Recipe:
-        return resolve(self.request, self.facts, self.device, timed_steps)
+    @cached_property
+    def recipe(self) -> Recipe:
+        """Every setting. Asking for it refuses what cannot work. A time budget is still a time here."""
+        return self.fixed_recipe or resolve(self.user_settings, self.facts, self.device)
 
-    def starting_backbone(self, recipe: Recipe) -> Backbone:
-        backbone = build_backbone(recipe.backbone, self.images.bands, self.seed)
-        if self.init is not None:
-            backbone.load_state_dict(self.init.backbone.state_dict())
-        return backbone
+    def with_settings(self, settings: dict[str, Any]) -> "Training":
+        """Return the same training with these dotted keys set. The defaults follow them."""
+        return replace(self, request=self.user_settings.with_settings(settings))
 
-    def start(self, recipe: Recipe) -> NetworkEncoder:
-        """Before any step, but whitened as the trained encoder will be, so that only training is compared."""
-        backbone = self.starting_backbone(recipe)
+    def with_recipe(self, recipe: Recipe) -> "Training":
+        """Return the training of the same images by exactly this recipe, such as a stored one."""
+        return replace(self, request=UserSettings.of(recipe), fixed_recipe=recipe)
+
+    def continued_from(self, encoder: NetworkEncoder) -> "Training":
+        """Return the same training, with the same rates, from the weights that a short trial of it gave."""
+        init = replace(encoder, whitening=None)
+        return replace(self, request=with_backbone_of(self.user_settings, init), init=init)
+
+    def branch(self, branch: Branch, trunk: Path) -> "Training":
+        """Return the training of a branch, once this one has run in ``trunk`` with it among ``branches``."""
+        return replace(self.with_recipe(branch.recipe), fork=branch.fork_folder(trunk))
+
+    def run(
+        self,
+        folder: Path,
+        seconds_left: Callable[[], float] | None = None,
+        milestones: Sequence[Milestone] = (),
+        branches: Sequence[Branch] = (),
+    ) -> FinishedTraining:
+        """Train in ``folder``, or resume there.
+
+        ``seconds_left`` tells what a time budget can still give to training; without it, all of the budget.
+        A checkpoint is left for each of ``branches``.
+        """
+        if self.fork is not None:
+            start_from_fork(self.fork, folder)
+        recipe, seconds = self._plan(folder, seconds_left)
+        say(describe(recipe, len(self.images), self.device))
+        trainer = self.trainer(recipe)
+        milestones = [*milestones, *(branch.fork_milestone(folder) for branch in branches)]
+        state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds, milestones)
+        if seconds is not None:
+            recipe = recipe.changed({"budget": f"{state.steps}steps", "optim.replanned": state.replanned})
+        write_recipe(folder / RECIPE, recipe.model_dump(exclude_none=True))
+        return FinishedTraining(trainer, recipe, state)
+
+    def trainer(self, recipe: Recipe | None = None) -> Trainer:
+        """Build a trainer at step 0: by ``recipe``, if that is not this training's own."""
+        recipe = recipe or self.recipe
+        keep_freed_memory()
+        scaling = input_scaling(self.scaling, recipe.backbone)
+        is_bf16 = recipe.optim.precision == "bf16"
+        teacher = None
+        if self.teacher is not None:
+            teacher = teacher_targets(
+                self.teacher, self.images, recipe.method_config, scaling, is_bf16, self.device
+            )
+        method = recipe.build_method(self._starting_backbone(recipe), len(self.classes), self.seed, teacher)
+        feed = BatchFeed(
+            store=self.images.store(recipe.views.source_size),
+            labels=self.images.codes(self.classes if recipe.uses_labels else []),
+            scaling=scaling,
+            batch_size=recipe.optim.batch_size,
+            seed=self.seed if self.data_seed is None else self.data_seed,
+            device=self.device,
+            dtype=torch.bfloat16 if is_bf16 else torch.float32,
+        )
+        # By now whatever can be refused has been, and the caches are filled for the other processes.
+        announce_trainer(recipe)
+        if self.device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(self.device)
+            feed.make_resident(_SHARE_OF_FREE_GPU_MEMORY_FOR_IMAGES * free_bytes)
+        return SharedTrainer(method, feed, recipe.optim, self.seed, recipe.speed.compile)
+
+    def rehearse(self) -> None:
+        """Take a step and throw it away, so that a plugin's slip shows before a folder is tied to its code."""
+        trainer = self.trainer()
+        trainer.prepare()
+        trainer.step(trial_timeline(trainer).at(0))
+
+    def start_encoder(self) -> NetworkEncoder:
+        """Return the encoder before any step. It is whitened as the trained one will be, to compare alike."""
+        backbone = self._starting_backbone(self.recipe)
         scaling = input_scaling(self.scaling, backbone.config)
-        start = NetworkEncoder("start", backbone, scaling, self.device)
-        if self.init is not None:
+        if self.init is None:
+            start = NetworkEncoder("start", backbone, scaling, self.device)
+        else:
             start = replace(self.init, name="start", backbone=backbone, scaling=scaling)
-        return start.whitened(self.images, recipe.whiten) if recipe.whiten else start
+        return start.whitened(self.images, self.recipe.whiten) if self.recipe.whiten else start
 
-    def encoder(self, name: str, backbone: Backbone, recipe: Recipe) -> NetworkEncoder:
-        """The trained encoder. What its start or teacher had seen or derived from counts for it too."""
+    def trained_encoder(self, backbone: Backbone, name: str = "trained") -> NetworkEncoder:
+        """Return the encoder of a trained backbone. What its start or teacher had seen counts for it too."""
         sources = [source for source in (self.init, self.teacher) if source is not None]
         seen = [
             self.images.content_hashes,
             *(source.seen for source in sources if isinstance(source, NetworkEncoder)),
         ]
         outside = tuple(dict.fromkeys(model for source in sources for model in outside_weights(source)))
-        used_labels = (
-            recipe.method_type.needs_labels
-            or bool(recipe.model_dump().get("distil", {}).get("label_weight"))
-            or any(source.used_labels for source in sources if isinstance(source, NetworkEncoder))
+        used_labels = self.recipe.uses_labels or any(
+            source.used_labels for source in sources if isinstance(source, NetworkEncoder)
         )
         scaling = input_scaling(self.scaling, backbone.config)
         encoder = NetworkEncoder(
@@ -122,68 +228,86 @@ class Training:
             outside=outside,
             used_labels=used_labels,
         )
-        return encoder.whitened(self.images, recipe.whiten)
+        return encoder.whitened(self.images, self.recipe.whiten)
 
-    def trainer(self, recipe: Recipe) -> Trainer:
-        keep_freed_memory()
-        method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed)
-        labels = self.images.codes([] if method.classifier() is None else self.classes)
-        store = self.images.store(recipe.views.source_size)
-        scaling = input_scaling(self.scaling, recipe.backbone)
-        if isinstance(method, Distil):
-            assert self.teacher is not None
-            is_bf16 = recipe.optim.precision == "bf16"
-            method.teacher = lend(self.teacher, self.images, method.config, scaling, is_bf16, self.device)
-        data_seed = self.seed if self.data_seed is None else self.data_seed
-        dtype = torch.bfloat16 if recipe.optim.precision == "bf16" else torch.float32
-        feed = BatchFeed(store, labels, scaling, recipe.optim.batch_size, data_seed, self.device, dtype)
-        # Only now, so that whatever can be refused has been, and the caches are filled for the others.
-        distributed.broadcast_message("trainer", recipe.model_dump())
-        if self.device.type == "cuda":
-            feed.make_resident(_SHARE_FOR_IMAGES * torch.cuda.mem_get_info(self.device)[0])
-        trainer = Trainer(method, feed, recipe.optim, self.seed)
-        trainer.compilation = recipe.speed.compile
-        return trainer
+    def start(self, recipe: Recipe) -> NetworkEncoder:  # OLD
+        return self.start_encoder()
 
-    def rehearse(self) -> None:
-        """A step to throw away, so that a slip in a plugin shows before a folder is tied to its code."""
-        trainer = self.trainer(self.recipe())
-        trainer.prepare()
-        trainer.step(trial_timeline(trainer).at(0))
+    def _starting_backbone(self, recipe: Recipe) -> Backbone:
+        backbone = build_backbone(recipe.backbone, self.images.bands, self.seed)
+        if self.init is not None:
+            backbone.load_state_dict(self.init.backbone.state_dict())
+        return backbone
 
-    def run(
-        self, folder: Path, seconds_left: Callable[[], float], milestones: Sequence[Milestone] = ()
-    ) -> tuple[Trainer, Recipe, TrainingState]:
-        """Train, or carry on. ``seconds_left`` is what a time budget can still give to training."""
-        recipe, seconds = self._plan(folder, seconds_left)
-        say(describe(recipe, len(self.images), self.device))
-        trainer = self.trainer(recipe)
-        state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds, milestones)
-        if seconds is not None:
-            outcome = {"budget": f"{state.steps}steps", "optim.replanned": state.replanned}
-            recipe = build_config(type(recipe), recipe.model_dump(), outcome)
-        write_recipe(folder / RECIPE, recipe.model_dump(exclude_none=True))
-        return trainer, recipe, state
-
-    def _plan(self, folder: Path, seconds_left: Callable[[], float]) -> tuple[Recipe, float | None]:
-        """Made once and stored, so that a run carries on with the settings that it began with."""
-        recipe, budget, seconds = self.recipe(), self.request.budget, None
+    def _plan(self, folder: Path, seconds_left: Callable[[], float] | None) -> tuple[Recipe, float | None]:
+        """Return the recipe in steps, and any seconds to keep to. They are stored, so a run resumes alike."""
+        recipe = self.recipe
         if (folder / PLAN).exists():
             plan = read_json(folder / PLAN)
-            speed = {"speed": recipe.speed.model_dump()}
-            return build_config(recipe_type(recipe.method), plan["recipe"], speed), plan["seconds"]
+            return stored_recipe(plan["recipe"] | {"speed": recipe.speed.model_dump()}), plan["seconds"]
+        budget = self.user_settings.budget
+        seconds = None
         if budget.is_time:
-            trial = min(_MOST_SECONDS_FOR_TIMING, _SHARE_FOR_TIMING * budget.amount)
-            per_step = seconds_per_step(self.trainer(recipe), trial)
-            seconds = max(seconds_left(), _LEAST_SHARE_FOR_TRAINING * budget.amount)
-            recipe = self.recipe(timed_steps=max(1, int(seconds / per_step)))
+            seconds_for_timing = min(_MOST_SECONDS_FOR_TIMING, _SHARE_FOR_TIMING * budget.amount)
+            per_step = seconds_per_step(self.trainer(), seconds_for_timing)
+            available = budget.amount if seconds_left is None else seconds_left()
+            seconds = max(available, _LEAST_SHARE_FOR_TRAINING * budget.amount)
+            # Some defaults, such as an EMA teacher's momentum, depend on the number of steps.
+            recipe = resolve(self.user_settings, self.facts, self.device, max(1, int(seconds / per_step)))
         write_json(folder / PLAN, {"recipe": recipe.model_dump(), "seconds": seconds})
         return recipe, seconds
 
 
+def set_up_training(
+    user_settings: UserSettings,
+    images: ImageDataset,
+    target: Any,
+    *,
+    seed: int,
+    device: torch.device,
+    init: str | Path | NetworkEncoder | None = None,
+    teacher: str | Path | Encoder | None = None,
+    teacher_images: int = 0,
+    bands: Sequence[int] | None = None,
+    fit: Any = None,
+    scaling: PixelScaling | None = None,
+    data_seed: int | None = None,
+    test_images: int = 0,
+) -> Training:
+    """Return the training of ``images`` that these settings ask for.
+
+    ``target`` is what the labels mean, or ``None`` without any. ``init`` and ``teacher`` are each a name to
+    load, at an input size that a time budget can afford, or an encoder that the caller has sized itself;
+    ``teacher_images`` is then how many images that teacher has time for. ``bands`` are the ones that a
+    pretrained model is to read as colours. ``scaling`` is fitted on ``images`` unless it is given or comes
+    with ``init``. ``test_images`` is how many the same budget also has to score.
+    """
+    user_settings.check_teacher(teacher is not None)
+    if isinstance(init, str | Path):
+        init = load_init(init, user_settings, images, test_images, bands, device)
+        user_settings = with_affordable_probes(user_settings, init, device)
+    if isinstance(teacher, str | Path):
+        teacher, teacher_images = load_teacher(teacher, user_settings, images, bands, device)
+    if teacher is not None:
+        user_settings = with_teacher_settings(user_settings, teacher, images, teacher_images)
+    if init is not None:
+        user_settings = with_finetuning_defaults(with_backbone_of(user_settings, init), init)
+        images = init.scaling.adapt(images).with_bands(init.backbone.bands)
+        scaling = init.scaling
+    scaling = scaling or PixelScaling.fit(images)
+    if teacher is not None:
+        images = images_for_teacher(images, user_settings.method_config().images)
+    classes = list(getattr(target, "names", target) or [])  # OLD
+    return Training(
+        user_settings, images, classes, scaling, seed, device, init, teacher, data_seed, fit or "stretch"
+    )
+
+
 def describe(recipe: Recipe, images: int, device: torch.device) -> str:
-    """What was chosen, in a sentence."""
-    backbone, optim, steps = recipe.backbone, recipe.optim, recipe.timeline(images).steps
+    """Say in a sentence what a recipe trains, and for how long."""
+    backbone = recipe.backbone
+    optim = recipe.optim
+    steps = recipe.timeline(images).steps
     if backbone.kind == "vit":
         network = f"a ViT (patch {backbone.patch}, width {backbone.width}, depth {backbone.depth})"
     elif backbone.is_plugin:
@@ -194,9 +318,9 @@ def describe(recipe: Recipe, images: int, device: torch.device) -> str:
         network = f"a convolutional net (widths {'-'.join(str(width) for width, _ in backbone.stages)})"
     crops = f", trained on {recipe.views.global_size}-px crops" if recipe.views.global_size else ""
     own = recipe.method_config.model_dump()
-    chosen = "".join(f", {key} {own[key]}" for key in ("prototypes", "momentum") if key in own)
+    sized = "".join(f", {key} {own[key]}" for key in ("prototypes", "momentum") if key in own)
     return (
         f"{recipe.method} on {network} at {backbone.size} px{crops}: {steps} steps of {optim.batch_size} "
         f"images ({steps * optim.batch_size / images:.1f} epochs of {images}), "
-        f"peak rate {optim.peak_lr:.2g}{chosen}; {device.type}, {optim.precision}."
+        f"peak rate {optim.peak_lr:.2g}{sized}; {device.type}, {optim.precision}."
     )

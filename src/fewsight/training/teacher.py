@@ -1,7 +1,6 @@
 """A frozen encoder as the teacher of ``distil``."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +21,56 @@ from fewsight.encoders.hub.pretrained import PretrainedEncoder
 from fewsight.encoders.hub.released import NotTrainableError, Released
 from fewsight.encoders.loading import BASELINES, load_encoder
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.methods.distil import DistilConfig, Teacher
+from fewsight.methods.base import Teacher, TeacherConfig
 from fewsight.nn.backbone import Encoded
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.whitening import fit_whitening
-from fewsight.training.defaults import nominal_flops
+from fewsight.training.cost_model import TEACHER_SHARES_OF_A_BUDGET, nominal_flops
 from fewsight.training.recipe import UserSettings
 
-_TEACHERS_SHARE, _MOST_FOR_TEACHER = 0.3, 0.5
 _USUAL_TOKENS = 200
+
+
+def load_teacher(
+    spec: str | Path,
+    request: UserSettings,
+    images: ImageDataset,
+    bands: Sequence[int] | None,
+    device: torch.device,
+) -> tuple[Encoder, int]:
+    """Return the teacher, at a size that the budget affords, and how many images it has time for (0 is all)."""
+    config: TeacherConfig = request.method_config()
+    is_limited = request.is_sized_to_time and config.targets == "cached"
+    affordable = nominal_flops(device, request.budget) if is_limited else np.inf
+    wanted_share, largest_share = TEACHER_SHARES_OF_A_BUDGET
+    each = wanted_share * affordable / len(images)
+    teacher = _load(str(spec), config.teacher_size, each, PixelScaling.fit(images), bands, device)
+    if isinstance(teacher, NetworkEncoder):
+        flops = inference_flops(teacher.backbone.config, teacher.backbone.bands)
+    else:
+        flops = 2 * _USUAL_TOKENS * teacher.parameter_count
+    if config.teacher_size not in (
+        0,
+        teacher.backbone.config.size if isinstance(teacher, NetworkEncoder) else 0,
+    ):
+        raise FewsightError(f"{spec} takes images at one size only. Leave distil.teacher_size unset.")
+    if flops * len(images) <= largest_share * affordable:
+        return teacher, 0
+    return teacher, max(2, int(largest_share * affordable / flops))
+
+
+def with_teacher_settings(
+    request: UserSettings, teacher: Encoder, images: ImageDataset, count: int
+) -> UserSettings:
+    """Record what follows from the teacher in the method's table, so that the stored recipe shows it."""
+    table = request.method_type.name
+    defaults = {}
+    if isinstance(teacher, NetworkEncoder):
+        defaults[f"{table}.teacher_size"] = teacher.backbone.config.size
+    if count:
+        defaults[f"{table}.images"] = count
+    widths = teacher_width(teacher, images, request.method_config())
+    return request.with_defaults(defaults).with_settings({f"{table}.teacher_width": widths})
 
 
 def with_teacher(
@@ -40,25 +80,9 @@ def with_teacher(
     scaling: PixelScaling,
     bands: Sequence[int] | None,
     device: torch.device,
-) -> tuple[UserSettings, Encoder]:
-    """The teacher, and the request with what follows from it. A time budget may shrink its input."""
-    config: DistilConfig = request.method_config()
-    is_paced = request.auto and request.budget.is_time and config.targets == "cached"
-    affordable = nominal_flops(device, request.budget) if is_paced else np.inf
-    each = _TEACHERS_SHARE * affordable / len(images)
-    teacher = _load(str(spec), config.teacher_size, each, scaling, bands, device)
-    decided: dict[str, object] = {}
-    if isinstance(teacher, NetworkEncoder):
-        flops = inference_flops(teacher.backbone.config, teacher.backbone.bands)
-        decided["distil.teacher_size"] = teacher.backbone.config.size
-    else:
-        flops = 2 * _USUAL_TOKENS * teacher.parameter_count
-    if flops * len(images) > _MOST_FOR_TEACHER * affordable:
-        decided["distil.images"] = max(2, int(_MOST_FOR_TEACHER * affordable / flops))
-    if config.teacher_size not in (0, decided.get("distil.teacher_size")):
-        raise FewsightError(f"{spec} takes images at one size only. Leave distil.teacher_size unset.")
-    settings = decided | request.settings | {"distil.teacher_width": teacher_width(teacher, images, config)}
-    return replace(request, settings=settings), teacher
+) -> tuple[UserSettings, Encoder]:  # OLD
+    teacher, count = load_teacher(spec, request, images, bands, device)
+    return with_teacher_settings(request, teacher, images, count), teacher
 
 
 def _load(
@@ -78,7 +102,7 @@ def _load(
     return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
 
 
-def teacher_width(teacher: Encoder, images: ImageDataset, config: DistilConfig) -> tuple[int, int]:
+def teacher_width(teacher: Encoder, images: ImageDataset, config: TeacherConfig) -> tuple[int, int]:
     first = images.subset([0])
     width = teacher.embed(first).shape[1]
     if config.targets == "cached":
@@ -96,7 +120,7 @@ def outside_weights(encoder: Encoder) -> tuple[str, ...]:
     return (encoder.name,) if isinstance(encoder, PretrainedEncoder) else ()
 
 
-def taught_images(images: ImageDataset, count: int) -> ImageDataset:
+def images_for_teacher(images: ImageDataset, count: int) -> ImageDataset:
     if not 0 < count < len(images):
         return images
     notify(
@@ -108,10 +132,10 @@ def taught_images(images: ImageDataset, count: int) -> ImageDataset:
     return images.subset(np.sort(np.lexsort((images.content_hashes, is_unlabelled))[:count]))
 
 
-def lend(
+def teacher_targets(
     teacher: Encoder,
     images: ImageDataset,
-    config: DistilConfig,
+    config: TeacherConfig,
     student_scaling: PixelScaling,
     is_bf16: bool,
     device: torch.device,

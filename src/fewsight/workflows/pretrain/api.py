@@ -38,7 +38,7 @@ from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import parse_method
 from fewsight.training.branching import BRANCHES, Branch, branches_of, start_from_fork
-from fewsight.training.finetuning import better_of, load_init, with_affordable_bank
+from fewsight.training.finetuning import better_of, load_init, with_affordable_probes
 from fewsight.training.followers import run_distributed
 from fewsight.training.loop import Milestone
 from fewsight.training.recipe import UserSettings
@@ -157,7 +157,7 @@ class TrainingJob:
         tested = len(split.test) + split.withdrawn
         init = None if self.init is None else load_init(self.init, request, pool, tested, bands, device)
         if init is not None:
-            request = with_affordable_bank(request, init, device)
+            request = with_affordable_probes(request, init, device)
         if self.teacher is not None:
             request, teacher = with_teacher(
                 request, self.teacher, pool, PixelScaling.fit(pool), bands, device
