@@ -8,9 +8,10 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import parse_method
 from fewsight.nn.backbone import BackboneConfig
+from fewsight.targets.classes import Classes
 from fewsight.training.batches import BatchFeed
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 from tests.pictures import striped
 
 VIT = {"backbone.size": 16, "backbone.patch": 4, "backbone.width": 16, "backbone.depth": 2}
@@ -63,16 +64,15 @@ def make_training(method, settings=None, *, backbone=None, images=None, budget="
     images, device, teacher = images or make_images(), torch.device(device), None
     if method == "distil":
         teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, device)
-    return Training.of(request, images, CLASSES, 0, device, teacher=teacher)
+    return set_up_training(request, images, Classes(tuple(CLASSES)), seed=0, device=device, teacher=teacher)
 
 
 def make_trainer(method, settings=None, **options):
     """A prepared trainer and its timeline."""
     training = make_training(method, settings, **options)
-    recipe = training.recipe()
-    trainer = training.trainer(recipe)
+    trainer = training.trainer()
     trainer.prepare()
-    return trainer, recipe.timeline(len(training.images))
+    return trainer, training.recipe.timeline(len(training.images))
 
 
 def poison(monkeypatch, steps):

@@ -7,7 +7,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.conv import ConvNet
-from fewsight.nn.ema import follow, make_teacher
+from fewsight.nn.ema import ema_update, make_teacher
 from fewsight.nn.patches import block_ids, patchify, position_resampler, unpatchify
 from fewsight.nn.transformer import Block
 from fewsight.nn.weights import load_strictly
@@ -114,7 +114,7 @@ def test_teacher_of_a_bfloat16_student_is_float32_and_moves():
     teacher = make_teacher(student)
     before = teacher.weight.clone()
     student.weight.data += 0.5
-    follow(teacher, student, 0.999)
+    ema_update(teacher, student, 0.999)
     assert teacher.weight.dtype == torch.float32
     torch.testing.assert_close(teacher.weight - before, torch.full((4, 4), 5e-4), atol=1e-5, rtol=0)
 

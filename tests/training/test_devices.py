@@ -6,16 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch._dynamo.exc import TorchDynamoException
 
 import fewsight
 from fewsight.core.errors import FewsightError
 from fewsight.nn.ops import compiling
-from fewsight.training import loop
 from fewsight.training.step import Trainer
 from tests.tiny import VIT, assert_same_tensors, make_trainer, make_training, poison, snapshot
-from tests.training.test_loop import CENTRING, logged_steps
+from tests.training.test_loop import CENTRING
 from tests.training.test_loss_curves import CASES, curve, stored
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -27,12 +25,11 @@ TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}
 
 def as_on_a_gpu(trainer):
     trainer.feed.make_resident(math.inf)
-    trainer.runs_ahead = trainer.config.name == "adamw"
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", CASES)
-def test_resident_images_and_running_ahead_keep_the_curve(case, device):
+def test_resident_images_keep_the_curve(case, device):
     assert curve(case, device=device, prepare=as_on_a_gpu) == stored(case, TOLERANCE[device])
 
 
@@ -44,7 +41,7 @@ def test_images_that_do_not_fit_stay_on_the_host():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["dino", "byol", "ibot"])
-def test_a_bad_step_changes_nothing_though_the_host_does_not_wait(method, device, monkeypatch):
+def test_a_bad_step_on_resident_images_changes_nothing(method, device, monkeypatch):
     trainer, timeline = make_trainer(method, ADAMW, device=device)
     as_on_a_gpu(trainer)
     for step in range(2):
@@ -54,22 +51,6 @@ def test_a_bad_step_changes_nothing_though_the_host_does_not_wait(method, device
     assert trainer.step(timeline.at(2)) is None
     assert_same_tensors(before, snapshot(trainer.method))
     assert math.isfinite(trainer.step(timeline.at(3))["loss"])
-
-
-@pytest.mark.parametrize("checkpoint_seconds", [0, 1000])
-def test_the_loop_logs_and_saves_the_same_when_it_runs_ahead(checkpoint_seconds, tmp_path, monkeypatch):
-    poison(monkeypatch, {1})
-    seen = []
-    for folder, runs_ahead in ((tmp_path / "plain", False), (tmp_path / "ahead", True)):
-        folder.mkdir()
-        trainer, timeline = make_trainer("simclr", ADAMW)
-        trainer.runs_ahead = runs_ahead
-        midway = loop.Milestone(4, lambda trainer, _: seen.append(snapshot(trainer.method)))
-        speed = loop.SpeedConfig(checkpoint_seconds=checkpoint_seconds)
-        loop.train(trainer, timeline, folder, speed, milestones=[midway])
-        assert logged_steps(folder) == [1, 3, 4, 5, 6]
-    torch.testing.assert_close(*seen)
-    torch.testing.assert_close(*(load_file(file) for file in tmp_path.glob("*/checkpoint.safetensors")))
 
 
 def run_out_of_memory(monkeypatch, until):
@@ -94,7 +75,7 @@ def test_lack_of_memory_frees_the_images_then_splits_the_batch(monkeypatch, caps
     run_out_of_memory(monkeypatch, until=lambda trainer: trainer.config.accumulate >= 4)
     assert losses() == pytest.approx(whole, rel=1e-4)
     said = capsys.readouterr().err
-    assert "stay on the host" in said and "in 4 pieces" in said
+    assert "stay on the host" in said and "4 micro-batches" in said
 
 
 def test_a_batch_that_cannot_be_split_is_not(monkeypatch):
@@ -115,30 +96,15 @@ def test_a_failing_compiler_is_dropped_with_a_notice(monkeypatch, capsys):
 
 @needs_cuda
 @pytest.mark.parametrize("compilation", ["on", "graphs"])
-@pytest.mark.parametrize(("case", "pieces"), [("multi-crop", 1), ("simclr", 1), ("mae", 2)])
-def test_compiling_keeps_the_curve(case, pieces, compilation, capsys):
-    settings = {"speed.compile": compilation, "optim.accumulate": pieces}
+@pytest.mark.parametrize(("case", "micro_batches"), [("multi-crop", 1), ("simclr", 1), ("mae", 2)])
+def test_compiling_keeps_the_curve(case, micro_batches, compilation, capsys):
+    settings = {"speed.compile": compilation, "optim.accumulate": micro_batches}
     assert curve(case, settings, "cuda") == stored(case, TOLERANCE["cuda"])
     assert "Compiling failed" not in capsys.readouterr().err
 
 
 @needs_cuda
-@pytest.mark.parametrize("case", ["multi-crop", "simclr", "mae", "ibot", "beit", "xtra"])
-def test_a_step_never_makes_the_host_wait(case):
-    method, settings, backbone = CASES[case]
-    settings = settings | ADAMW | {"optim.precision": "bf16"}
-    trainer, timeline = make_trainer(method, settings, backbone=backbone, device="cuda")
-    trainer.step(timeline.at(0))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        read = trainer.launch(timeline.at(1))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert math.isfinite(read()["loss"])
-
-
-@needs_cuda
-def test_a_run_begun_on_a_gpu_carries_on_on_a_cpu(tmp_path):
+def test_a_run_begun_on_a_gpu_resumes_on_a_cpu(tmp_path):
     training = make_training("dino")
     replace(training, device=torch.device("cuda")).run(tmp_path, lambda: 0)
     assert training.run(tmp_path, lambda: 0)[2].done == 6

@@ -55,12 +55,12 @@ def test_slow_checkpoints_are_rarer_unless_their_gap_is_set(
         now[0] += 10.5
         return step(clock)
 
-    def slow_save(folder, trainer, state):
+    def slow_save(folder, state):
         now[0] += seconds_to_save
         saved.append(state.done)
 
     monkeypatch.setattr(trainer, "step", slow_step)
-    monkeypatch.setattr(loop, "save_checkpoint", slow_save)
+    monkeypatch.setattr(trainer, "save_checkpoint", slow_save)
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
     loop.train(trainer, timeline, tmp_path, loop.SpeedConfig(checkpoint_seconds=asked))
     assert saved == expected
@@ -179,11 +179,11 @@ def test_lars_scales_matrices_by_their_trust_ratio_and_leaves_biases_alone():
 
 @pytest.mark.parametrize("name", ["sgd", "lars"])
 def test_other_optimisers_resume_exactly(name, tmp_path):
-    from fewsight.training.checkpoint import TrainingState, load_checkpoint, save_checkpoint
+    from fewsight.training.checkpoint import TrainingState
 
     (first, timeline), (second, _) = (make_trainer("simclr", {"optim.name": name}) for _ in range(2))
     first.step(timeline.at(0))
-    save_checkpoint(tmp_path, first, TrainingState(6))
-    load_checkpoint(tmp_path, second)
+    first.save_checkpoint(tmp_path, TrainingState(6))
+    second.load_checkpoint(tmp_path)
     assert first.step(timeline.at(1)) == second.step(timeline.at(1))
     assert_same_tensors(first.method.state_dict(), second.method.state_dict())

@@ -143,7 +143,7 @@ class Method(nn.Module, Generic[ConfigT]):
 
     @classmethod
     def uses_labels(cls, config: ConfigT) -> bool:
-        """Return whether it learns from labels. Only then is it given any, and recorded as having seen them."""
+        """Return whether it learns from labels. Only then is it given any, and known to have used them."""
         return cls.needs_labels
 
     @classmethod

@@ -51,7 +51,7 @@ def load_init(
 
 
 def with_affordable_probes(request: UserSettings, init: NetworkEncoder, device: torch.device) -> UserSettings:
-    """Limit the probes' labels to what ``init`` has time for. The usual limit is meant for a small network."""
+    """Limit the probes' labels to what ``init`` has time for. The usual limit suits a small network."""
     if not request.is_sized_to_time:
         return request
     flops = inference_flops(init.backbone.config, init.backbone.bands)

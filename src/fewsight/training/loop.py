@@ -69,7 +69,7 @@ def train(
     else:
         replanned = tuple((step, length) for step, length in state.replanned)
         timeline = replace(timeline, steps=state.steps, replanned=replanned)
-        say(f"Resuming from step {state.done} of {state.steps}.")
+        say(f"Carrying on from step {state.done} of {state.steps}.")
     pacer = None if seconds is None else Pacer(seconds, state.done, state.seconds)
     started = time.monotonic() - state.seconds
     checkpoint_at = time.monotonic() + speed.checkpoint_gap(0)

@@ -192,7 +192,7 @@ class Training:
         return SharedTrainer(method, feed, recipe.optim, self.seed, recipe.speed.compile)
 
     def rehearse(self) -> None:
-        """Take a step and throw it away, so that a plugin's slip shows before a folder is tied to its code."""
+        """Take a step to throw away, so that a plugin's slip shows before a folder is tied to its code."""
         trainer = self.trainer()
         trainer.prepare()
         trainer.step(trial_timeline(trainer).at(0))

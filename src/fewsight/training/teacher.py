@@ -38,7 +38,7 @@ def load_teacher(
     bands: Sequence[int] | None,
     device: torch.device,
 ) -> tuple[Encoder, int]:
-    """Return the teacher, at a size that the budget affords, and how many images it has time for (0 is all)."""
+    """Return the teacher, at a size that the budget affords, and the images it has time for (0 is all)."""
     config: TeacherConfig = request.method_config()
     is_limited = request.is_sized_to_time and config.targets == "cached"
     affordable = nominal_flops(device, request.budget) if is_limited else np.inf
