@@ -3,7 +3,7 @@
 import pytest
 
 from fewsight.workflows.study.report.figures import study_figure
-from fewsight.workflows.study.report.means import summarise
+from fewsight.workflows.study.report.means import as_result_rows, summarise
 from fewsight.workflows.study.report.page import findings
 from fewsight.workflows.study.report.panels import FigureData, default_figures
 from fewsight.workflows.study.report.tables import score_tables
@@ -17,6 +17,7 @@ def rows(value, crops="", subset="", *, seeds=3, gain=None, **changes):
     row = dict.fromkeys(TRAILING) | dict.fromkeys(_TEXTS, "") | dict(zip(AXES, (crops, subset), strict=True))
     row |= {"experiment": "main", "encoder": "trained", "point": "end", "dataset": "tiles", "part": "task"}
     row |= {"protocol": "knn", "metric": "accuracy", "baseline": 0.1, "source": "ours", "status": "done"}
+    row |= {"higher_is_better": True, "shown_as": "percent"}
     row |= {"value": value, "low": value - 0.02, "high": value + 0.02}
     if gain is not None:
         row |= {"gain": gain, "gain_low": gain - 0.01, "gain_high": gain + 0.01}
@@ -98,7 +99,7 @@ def test_a_figure_without_finished_cells_says_so():
 
 def test_each_metric_keeps_its_own_unit():
     table = [
-        *rows(3.0, encoder="mae", metric="margin_drop"),
+        *rows(3.0, encoder="mae", metric="margin_drop", shown_as="number"),
         *rows(0.25, encoder="mae", metric="reclassification_rate"),
     ]
     summary = summarise(AXES, table)
@@ -127,3 +128,20 @@ def test_a_finding_claims_only_the_differences_whose_intervals_leave_out_zero():
     unclear = [*rows(0.60, "0"), *rows(0.605, "6", gain=0.005, note="leak")]
     finding = findings(AXES, summarise(AXES, unclear))["main"]
     assert "no arm is clearly ahead or behind" in finding and "saw test images" in finding
+
+
+def test_an_error_is_shown_as_a_number_of_which_less_is_better():
+    error = {"metric": "mean_error", "higher_is_better": False, "shown_as": "number", "baseline": 9.0}
+    error["label_fraction"] = 1.0
+    table = [
+        *rows(3.2, "0", **error),
+        *rows(2.5, "4", gain=-0.7, **error),
+        *rows(3.5, "6", gain=0.3, **error),
+    ]
+    said = findings(AXES, summarise(AXES, table))["main"]
+    assert "The lowest mean error on tiles by kNN is 2.50 (2.48 to 2.52), for “local crops 4”." in said
+    assert "Ahead: “local crops 4” by -0.70 (-0.71 to -0.69). Behind: “local crops 6” by +0.30" in said
+    assert "blind guess 9.00." in said and "%" not in said and "points" not in said
+    (axes,) = drawn(view_of(table, x="views.local_crops"))
+    assert axes.get_ylabel() == "mean error (lower is better)" and 3.5 < axes.get_ylim()[1] < 4
+    assert as_result_rows(AXES, summarise(AXES, table))[1][0].direction == "better"

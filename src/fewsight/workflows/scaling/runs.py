@@ -67,6 +67,11 @@ def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
             raise FewsightError(
                 f"No row of {table.name} has {title} = '{value}'. It has {examples(values, 8)}."
             )
+    if table.has("higher_is_better") and "false" in map(str.lower, table.texts("higher_is_better")):
+        raise FewsightError(
+            f"The scores in {table.name} are errors, and the laws of a score need one that rises to 1. "
+            "Copy them to a table of your own, with the columns of a law of a loss."
+        )
     return table
 
 

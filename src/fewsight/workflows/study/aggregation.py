@@ -1,52 +1,61 @@
-"""From the cells' folders to one tidy table."""
+"""Gathers the scores in the cells' folders into one tidy table, with paired differences between arms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.records import read_record
 from fewsight.core.results import ResultRow
 from fewsight.evaluation.suites import mean_row, task_groups
-from fewsight.stats.intervals import Interval, paired_difference
+from fewsight.stats.intervals import Interval
 from fewsight.stats.means import mean_over_sets
-from fewsight.workflows.study.cells import END, Job, Scores, Scoring
+from fewsight.workflows.study.cells import END, ImageRecords, Job, Scores, Scoring, read_image_records
 from fewsight.workflows.study.grid import axis_value, matches
 from fewsight.workflows.study.index import Cell, CellIndex
-from fewsight.workflows.study.report.wording import is_percent
-from fewsight.workflows.study.result import COSTS, FigureSpec, Row
+from fewsight.workflows.study.result import COSTS, MARGIN_METRICS, FigureSpec, Row, shown_as_by_name
 
 
-class _Scored(NamedTuple):
+class _ScoreKey(NamedTuple):
+    """What two arms' scores have in common if they can be paired."""
+
+    dataset: str
+    protocol: str
+    metric: str
+    label_fraction: float
+    encoder: str
+    """Empty unless the cell scores several."""
+
+
+class _StoredScore(NamedTuple):
     row: ResultRow
-    correct: np.ndarray | None
-    groups: np.ndarray | None
+    records: ImageRecords | None
+    """``None`` in a cell of ``compare`` or ``sensitivity``."""
 
 
-_ByKey = dict[tuple[Any, ...], _Scored]
-"""By data set, protocol, metric and label fraction; and by encoder, where a cell has several."""
+_ByKey = dict[_ScoreKey, _StoredScore]
 
 
 @dataclass
 class Aggregator:
+    """Makes the rows of ``results.csv``."""
+
     index: CellIndex
     cells: list[Cell]
-    _ks: dict[tuple[str, str], int] = field(default_factory=dict)
+    _chosen_ks: dict[tuple[str, str], int] = field(default_factory=dict)
     _headlined: set[str] = field(default_factory=set)
+    """The jobs that have their headline row. One that several experiments share gets it only once."""
 
     def rows(self) -> list[Row]:
+        """Return a row for every score, and one for each cell that has not finished."""
         return [row for cell in self.cells for row in self._rows_of(cell)]
 
     def _rows_of(self, cell: Cell) -> Iterator[Row]:
-        (status, reason), job, options = (
-            self.index.status(cell),
-            self.index.finished_job(cell),
-            cell.job.options,
-        )
+        status, reason = self.index.status(cell)
+        job = self.index.finished_job(cell)
+        options = cell.job.options
         shared = {
             "experiment": cell.arm.experiment.name,
             "cell": (job or cell.job).key,
@@ -63,101 +72,84 @@ class Aggregator:
             yield shared | {"note": reason}
             return
         if cell.tuned:
-            yield shared | {
-                "part": "tuning",
-                "metric": "validation_accuracy",
-                "value": self.index.validation(cell),
-            }
+            row, value = self.index.validation(job)
+            tuning = {"part": "tuning", "metric": f"validation_{row.metric}", "value": value}
+            yield shared | tuning | row.model_dump(include={"higher_is_better", "shown_as"})
         # The test scores of a candidate that lost are never shown, so nothing can be chosen by them.
-        for point in () if cell.is_candidate else job.points:
+        if cell.is_candidate:
+            return
+        for point in job.points:
             for place in range(len(job.scorings)):
                 yield from (shared | row for row in self._point_rows(cell, job, point, place))
-        self._headlined |= set() if cell.is_candidate else {job.key}
+        self._headlined.add(job.key)
 
     def _point_rows(self, cell: Cell, job: Job, point: str, place: int) -> Iterator[Row]:
+        """Yield the rows of the job's evaluation number ``place`` at one point."""
         stored, own = self._read(job, point, job.scorings[place])
         versus, theirs = self._reference(cell, point, place)
+        is_pretraining = job.options.task == "pretrain"
         for warning in stored.facts.get("warnings", ()):
-            notify(
-                warning if job.options.task != "pretrain" else f"{cell.name}: {warning}",
-                kind="notes from a cell",
-            )
+            notify(f"{cell.name}: {warning}" if is_pretraining else warning, kind="notes from a cell")
         facts = {name: stored.facts.get(name) for name in COSTS} | {"point": point}
-        evaluation, is_pretraining = job.scorings[place].evaluation, job.options.task == "pretrain"
+        evaluation = job.scorings[place].evaluation
         is_finished = point == END or point.startswith("branch-")
         is_own_run = facts["exposures"] and not job.options.baseline and job.key not in self._headlined
         for row, gain, part, category in _with_means(stored, own, theirs):
             is_main = (
                 part == ("suite" if stored.suite else "task")
                 and row.protocol in evaluation.protocol[:1]
+                and row.metric == stored.scores[0].row.metric
                 and (row.protocol == "head" or row.label_fraction == evaluation.label_fractions[-1])
             )
             fields = facts | row.model_dump(exclude={"encoder"} if is_pretraining else None)
             fields |= {"part": part, "category": category}
-            fields["headline"] = bool(not place and is_own_run and is_finished and is_main)
+            fields["headline"] = bool(place == 0 and is_own_run and is_finished and is_main)
+            if row.metric in MARGIN_METRICS:
+                fields["shown_as"] = "number"
             if gain:
                 fields |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high, "versus": versus}
             yield fields
 
     def _read(self, job: Job, point: str, scoring: Scoring) -> tuple[Scores, _ByKey]:
+        """Read the scores of one evaluation, and keep those of kNN only at the chosen k."""
         path = self.index.cell_folder(job).scores(point, scoring)
-        stored, arrays, found = read_record(path, Scores), {}, {}
-        if job.options.task == "pretrain":
-            try:
-                with np.load(path.with_suffix(".npz")) as saved:
-                    arrays = dict(saved)
-            except Exception as error:
-                raise FewsightError(
-                    f"{path.with_suffix('.npz')} is damaged. Delete {path}, and repeat the command."
-                ) from error
+        stored = read_record(path, Scores)
+        records = read_image_records(path, stored.scores) if job.options.task == "pretrain" else None
+        found = {}
         for place, score in enumerate(stored.scores):
             row = score.row
-            if score.k is None or score.k == self._k(scoring, row.dataset):
-                key = (
-                    row.dataset,
-                    row.protocol,
-                    row.metric,
-                    row.label_fraction,
-                    "" if arrays else row.encoder,
-                )
-                found[key] = _Scored(row, arrays.get(f"correct {place}"), arrays.get(f"units {row.dataset}"))
+            if score.k is None or score.k == self._chosen_k(scoring, row.dataset):
+                encoder = "" if records else row.encoder
+                key = _ScoreKey(row.dataset, row.protocol, row.metric, row.label_fraction, encoder)
+                found[key] = _StoredScore(row, records[place] if records else None)
         return stored, found
 
-    def _k(self, scoring: Scoring, dataset: str) -> int:
-        """Chosen once for a data set: on validation data, by the study's first finished cell."""
-        if (scoring.key, dataset) not in self._ks:
+    def _chosen_k(self, scoring: Scoring, dataset: str) -> int:
+        """Return a data set's k, which the study's first finished cell chooses on validation data."""
+        if (scoring.key, dataset) not in self._chosen_ks:
             jobs = (self.index.finished_job(cell) for cell in self.cells if not cell.is_candidate)
-            first = next(job for job in jobs if job and scoring.key in [each.key for each in job.scorings])
+            first = next(job for job in jobs if job and job.has(scoring))
             scores = read_record(self.index.cell_folder(first).scores(END, scoring), Scores).scores
-            best = max(
-                (each for each in scores if each.k and each.row.dataset == dataset),
-                key=lambda each: each.validation or 0,
-            )
-            self._ks[scoring.key, dataset] = best.k or 0
-        return self._ks[scoring.key, dataset]
+            tried = [score for score in scores if score.k and score.row.dataset == dataset]
+            validated = [score for score in tried if score.validation is not None]
+            best = max(validated, key=lambda score: score.row.gain(score.validation or 0), default=tried[0])
+            self._chosen_ks[scoring.key, dataset] = best.k or 0
+        return self._chosen_ks[scoring.key, dataset]
 
     def _reference(self, cell: Cell, point: str, place: int) -> tuple[str, _ByKey]:
-        """The scores of the arm that differs only in what ``versus`` names, with the same seeds."""
+        """Return the name and scores of the arm that differs only by ``versus``, with the same seeds."""
         experiment = cell.arm.experiment
         rule = experiment.versus or {axis: values[0] for axis, values in list(experiment.axes.items())[:1]}
         if cell.arm.baseline or matches(rule, cell.arm.axes):
             return "", {}
         wanted = cell.arm.axes | {axis: axis_value(value) for axis, value in rule.items()}
         for other in self.cells:
-            is_twin = (
-                other.arm.experiment is experiment and other.arm.axes == wanted and not other.arm.baseline
-            )
-            is_paired = (other.job.data_seed, other.job.model_seed) == (
-                cell.job.data_seed,
-                cell.job.model_seed,
-            )
-            job = self.index.finished_job(other) if is_twin and is_paired and not other.is_candidate else None
+            is_reference = other.arm.experiment is experiment and other.arm.axes == wanted
+            if not is_reference or other.arm.baseline or other.is_candidate or other.seeds != cell.seeds:
+                continue
+            job = self.index.finished_job(other)
             # Only scores of the very same test images can be paired.
-            if (
-                job
-                and point in job.points
-                and cell.job.scorings[place].key in [each.key for each in job.scorings]
-            ):
+            if job and point in job.points and job.has(cell.job.scorings[place]):
                 versus = " ".join(f"{axis}={wanted[axis]}" for axis in rule)
                 return versus, self._read(job, point, cell.job.scorings[place])[1]
         return "", {}
@@ -166,38 +158,62 @@ class Aggregator:
 def _with_means(
     stored: Scores, own: _ByKey, theirs: _ByKey
 ) -> Iterator[tuple[ResultRow, Interval | None, str, str]]:
-    """Each score with its gain, part and category: those of the tasks, then a suite's means."""
-    gains = {key: _gain(each, theirs.get(key)) for key, each in own.items()}
-    for key, each in own.items():
-        yield each.row, gains[key], "task", stored.categories.get(each.row.dataset, "")
-    scored = list(dict.fromkeys(key[0] for key in own))
-    for group in task_groups(stored.suite, stored.categories, scored) if stored.suite else ():
-        for kind in dict.fromkeys(key[1:] for key in own):
-            keys = [(task, *kind) for task in group.tasks]
+    """Yield each score with its gain, part and category: those of the tasks, and then a suite's means."""
+    gains = {key: _paired_difference(stored, score, theirs.get(key)) for key, score in own.items()}
+    for key, score in own.items():
+        yield score.row, gains[key], "task", stored.categories.get(key.dataset, "")
+    if not stored.suite:
+        return
+    datasets = list(dict.fromkeys(key.dataset for key in own))
+    for group in task_groups(stored.suite, stored.categories, datasets):
+        for kind in dict.fromkeys(key._replace(dataset="") for key in own):
+            keys = [kind._replace(dataset=task) for task in group.tasks]
             paired = [gain for key in keys if (gain := gains[key])]
             mean = mean_over_sets(paired) if len(paired) == len(keys) else None
             yield mean_row([own[key].row for key in keys], group.name), mean, group.part, group.category
 
 
-def _gain(ours: _Scored, theirs: _Scored | None) -> Interval | None:
-    if theirs is None or ours.correct is None or theirs.correct is None:
+def _paired_difference(stored: Scores, ours: _StoredScore, theirs: _StoredScore | None) -> Interval | None:
+    """Return our score minus theirs, on the test images that both were scored on."""
+    if theirs is None or ours.records is None or theirs.records is None:
         return None
-    both = np.isfinite(ours.correct) & np.isfinite(theirs.correct)
+    both = ours.records.is_scored & theirs.records.is_scored
     if not both.any():
         return None
-    groups = None if ours.groups is None else ours.groups[both]
-    return paired_difference(ours.correct[both], theirs.correct[both], groups, is_tested=False)[0]
+    interval, _ = stored.metric_of(ours.row).difference(
+        list(ours.records.records[:, both]),
+        list(theirs.records.records[:, both]),
+        ours.records.groups[both],
+        is_tested=False,
+    )
+    return interval
 
 
-def published_rows(figure: FigureSpec) -> Iterator[Row]:
-    """A series is the row's ``encoder``, and its place along x the ``point``."""
+def published_rows(figure: FigureSpec, ours: Sequence[Row]) -> Iterator[Row]:
+    """Yield a figure's published numbers. A series is the row's ``encoder``, and its x the ``point``.
+
+    They are given as our scores of the same metric are shown, so percentages become fractions.
+    """
+    metric = figure.where.get("metric")
+    alike = (
+        row
+        for row in ours
+        if row.get("part") == "task"
+        and metric in (None, row["metric"])
+        and (not figure.experiments or row["experiment"] in figure.experiments)
+    )
+    shown_as = next((row["shown_as"] for row in alike), shown_as_by_name(metric))
+    scale = 100 if shown_as == "percent" else 1
     for series, values in figure.published.items():
-        for x, value in zip_longest(figure.published.get("x", []), values) if series != "x" else ():
-            if x is not None and isinstance(value, int | float) and np.isfinite(value):
+        if series == "x":
+            continue
+        for x, value in zip(figure.published.get("x", []), values, strict=False):
+            if isinstance(value, int | float) and np.isfinite(value):
                 yield {
                     "experiment": figure.name,
                     "encoder": series,
                     "point": axis_value(x),
-                    "value": round(value / (100 if is_percent(figure.where.get("metric")) else 1), 9),
+                    "value": round(value / scale, 9),
                     "source": "published",
+                    "shown_as": shown_as,
                 }

@@ -106,7 +106,7 @@ def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: lis
             reason = cell.reason or "none of the candidates for its settings finished."
             notify(f"{cell.name} failed: {reason}", kind="cell failed")
     rows = Aggregator(index, index.cells()).rows()
-    rows += [row for figure in spec.figures for row in published_rows(figure)]
+    rows += [row for figure in spec.figures for row in published_rows(figure, rows)]
     write_study_rows(folder / RESULTS, _axes(spec), rows)
     layout = StudyLayout(
         title=spec.title,

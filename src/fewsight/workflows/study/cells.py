@@ -5,20 +5,24 @@ A cell is one run of a study: one arm with one pair of seeds.
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from filelock import FileLock
 from pydantic import Field, ValidationError
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable
-from fewsight.core.outputs import write_json, write_text
+from fewsight.core.outputs import output_path, write_json, write_text
 from fewsight.core.results import Record, ResultRow
 from fewsight.core.run_folder import RunFolder, format_of, writing_in
+from fewsight.stats.metric import Metric
+from fewsight.targets.classes import Classes
+from fewsight.targets.registry import target_from_json
 from fewsight.workflows.study.spec import CellOptions, Evaluation
 
 END = "end"
@@ -60,6 +64,10 @@ class Job(Record):
         """The name of the cell's folder."""
         return digest(self.identity)
 
+    def has(self, scoring: Scoring) -> bool:
+        """Return whether the job includes this very evaluation."""
+        return any(each.key == scoring.key for each in self.scorings)
+
 
 class Score(Record):
     """One score of a cell's encoder."""
@@ -72,15 +80,61 @@ class Score(Record):
 
 
 class Scores(Record):
-    """The scores of one evaluation at one point.
-
-    Beside it, an ``.npz`` holds a record for each test image, by which arms are paired.
-    """
+    """The scores of one evaluation at one point. Their :class:`ImageRecords` lie beside them."""
 
     scores: list[Score]
     facts: dict[str, Any]
     suite: str = ""
     categories: dict[str, str] = Field(default_factory=dict)
+    targets: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """The target of each data set. Release 0.1.0 stored none, as it knew only classes."""
+
+    def metric_of(self, row: ResultRow) -> Metric:
+        """Return the metric of one of these rows, in a cell that scores an encoder on a test set."""
+        target = target_from_json(self.targets[row.dataset]) if self.targets else Classes()
+        return next(metric for metric in target.metrics if metric.name == row.metric)
+
+
+class ImageRecords(NamedTuple):
+    """What one score rests on, for each of the n test images, so that two arms can be paired.
+
+    Arms may have seen different test images in training, and are paired on those that both were scored on.
+    """
+
+    records: np.ndarray
+    """[R, n, ...] the metric's records, for each of R draws of the training labels."""
+    is_scored: np.ndarray
+    groups: np.ndarray
+
+
+def write_image_records(path: Path, scores: Sequence[Score], records: Sequence[ImageRecords]) -> None:
+    """Write the records of each score beside the file of scores ``path``."""
+    arrays: dict[str, Any] = {}
+    for place, (score, each) in enumerate(zip(scores, records, strict=True)):
+        arrays[f"records {place}"] = each.records
+        arrays[f"scored {score.row.dataset}"] = each.is_scored
+        arrays[f"units {score.row.dataset}"] = each.groups
+    with output_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read_image_records(path: Path, scores: Sequence[Score]) -> list[ImageRecords]:
+    """Read what :func:`write_image_records` wrote."""
+    file = path.with_suffix(".npz")
+    try:
+        with np.load(file) as saved:
+            return [_records_of(saved, place, score.row.dataset) for place, score in enumerate(scores)]
+    except Exception as error:
+        raise FewsightError(f"{file} is damaged. Delete {path}, and repeat the command.") from error
+
+
+def _records_of(saved: Mapping[str, np.ndarray], place: int, dataset: str) -> ImageRecords:
+    groups = saved[f"units {dataset}"]
+    if f"correct {place}" in saved:
+        # Release 0.1.0 stored how often each image was right, over all draws.
+        correct = saved[f"correct {place}"]
+        return ImageRecords(correct[None], np.isfinite(correct), groups)
+    return ImageRecords(saved[f"records {place}"], saved[f"scored {dataset}"], groups)
 
 
 @dataclass(frozen=True)

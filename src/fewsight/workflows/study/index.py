@@ -13,6 +13,7 @@ from fewsight.core.files import read_json
 from fewsight.core.messages import notify
 from fewsight.core.outputs import write_json
 from fewsight.core.records import read_record
+from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import format_of
 from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
@@ -43,9 +44,14 @@ class Cell:
     """Its settings are still to be chosen."""
 
     @property
+    def seeds(self) -> tuple[int, int]:
+        """The seed of its data, and that of its model."""
+        return self.job.data_seed, self.job.model_seed
+
+    @property
     def name(self) -> str:
         """Its name in messages, and its key in the stored index."""
-        seeds = dict.fromkeys((self.job.data_seed, self.job.model_seed))
+        seeds = dict.fromkeys(self.seeds)
         name = f"{self.arm.experiment.name}: {self.arm.name}, seed {'/'.join(map(str, seeds))}"
         if self.is_waiting:
             return f"{name}, to be tuned"
@@ -111,29 +117,35 @@ class CellIndex:
 
     def _winner(self, candidates: list[Cell]) -> int | None:
         """Return the place of the best candidate on validation data, once none is still to run."""
-        scores = [self.validation(cell) for cell in candidates]
-        if any(
-            score is None and self.status(cell)[0] != "failed"
-            for cell, score in zip(candidates, scores, strict=True)
-        ):
-            return None
-        ranked = [(-score, place) for place, score in enumerate(scores) if score is not None]
-        return min(ranked)[1] if ranked else None
+        merits = {}
+        is_decided = True
+        for place, cell in enumerate(candidates):
+            job = self.finished_job(cell)
+            if job is not None:
+                row, value = self.validation(job)
+                merits[place] = row.gain(value)
+            elif self.status(cell)[0] != "failed":
+                is_decided = False
+        return max(merits, key=merits.__getitem__) if is_decided and merits else None
 
-    def validation(self, cell: Cell) -> float | None:
-        """The mean over the first evaluation's data sets, each at its best k."""
-        if (job := self.finished_job(cell)) is None:
-            return None
-        best: dict[str, float] = {}
-        for score in read_record(self.cell_folder(job).scores(END, job.scorings[0]), Scores).scores:
-            if score.row.protocol == job.scorings[0].evaluation.protocol[0]:
-                if score.validation is None:
-                    raise FewsightError(
-                        f"{score.row.dataset} has too few labels to hold any out, so nothing can be tuned on "
-                        "it. Remove [tune], or put a larger set first in [[evaluate]]."
-                    )
-                best[score.row.dataset] = max(best.get(score.row.dataset, 0.0), score.validation)
-        return mean(best.values())
+    def validation(self, job: Job) -> tuple[ResultRow, float]:
+        """Return a row that names the metric by which a finished job is tuned, and its validation score.
+
+        The score is the mean over the first evaluation's data sets, each at its best k.
+        """
+        scores = read_record(self.cell_folder(job).scores(END, job.scorings[0]), Scores).scores
+        first = scores[0].row
+        by_dataset: dict[str, list[float]] = {}
+        for score in scores:
+            if (score.row.protocol, score.row.metric) != (first.protocol, first.metric):
+                continue
+            if score.validation is None:
+                raise FewsightError(
+                    f"{score.row.dataset} has too few labels to hold any out, so nothing can be tuned on "
+                    "it. Remove [tune], or put a larger set first in [[evaluate]]."
+                )
+            by_dataset.setdefault(score.row.dataset, []).append(score.validation)
+        return first, mean(max(values, key=first.gain) for values in by_dataset.values())
 
     def cell_folder(self, job: Job) -> CellFolder:
         """Return the folder of a job."""

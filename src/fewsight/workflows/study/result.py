@@ -10,12 +10,13 @@ from pydantic import Field
 from fewsight.core.config import Config
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.errors import FewsightError
-from fewsight.core.results import Record, ScoredResult, WithNotices
+from fewsight.core.results import Record, ScoredResult, ShownAs, WithNotices
 
-RESULTS, LAYOUT = "results.csv", "study.json"
+RESULTS = "results.csv"
+LAYOUT = "study.json"
 
 Row: TypeAlias = dict[str, Any]
-"""One score of one cell. A study's axes stand between ``cell`` and ``data_seed``."""
+"""One score of one cell, by column. A study's axes stand between ``cell`` and ``data_seed``."""
 LEADING = ("experiment", "cell")
 SCORED = ("encoder", "point", "dataset", "part", "category", "protocol", "metric", "label_fraction")
 COSTS = (
@@ -30,7 +31,7 @@ COSTS = (
     "proxy_cost",
     "seconds",
 )
-_FIGURES = (
+_NUMBERS = (
     "value",
     "low",
     "high",
@@ -43,11 +44,12 @@ _FIGURES = (
     "gain_low",
     "gain_high",
 )
+_ADDED_AFTER_0_1 = ("higher_is_better", "shown_as")
 TRAILING = (
     "data_seed",
     "model_seed",
     *SCORED,
-    *_FIGURES,
+    *_NUMBERS,
     "versus",
     *COSTS,
     "tuned",
@@ -55,7 +57,10 @@ TRAILING = (
     "headline",
     "status",
     "source",
+    *_ADDED_AFTER_0_1,
 )
+MARGIN_METRICS = ("margin_drop", "scaled_margin_drop", "beyond_sham")
+"""The metrics of ``sensitivity`` that are no shares. The rows of release 0.1.0 do not say so themselves."""
 
 
 class FigureSpec(Config):
@@ -77,6 +82,8 @@ class FigureSpec(Config):
 
 
 class StudyLayout(WithNotices):
+    """What a study's page needs beside its table."""
+
     title: str
     about: str
     figures: list[FigureSpec]
@@ -88,6 +95,8 @@ Status: TypeAlias = Literal["done", "new", "started", "stale", "failed", "waitin
 
 
 class CellReport(Record):
+    """Where one cell stands, and what it costs."""
+
     name: str
     experiment: str
     axes: dict[str, str]
@@ -106,7 +115,7 @@ class CellReport(Record):
 
 
 class StudyResult(ScoredResult):
-    """``results`` holds the means over seeds, with each arm as the ``encoder``."""
+    """A study's cells and scores. ``results`` holds the means over seeds, with each arm as ``encoder``."""
 
     cells: list[CellReport]
     missing: list[str]
@@ -117,26 +126,37 @@ class StudyResult(ScoredResult):
 
 
 def write_study_rows(path: Path, axes: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write a study's table, with a column for each of its axes."""
     columns = [*LEADING, *(axis for axis in axes if axis not in TRAILING), *TRAILING]
     write_csv(path, columns, ([row.get(column) for column in columns] for row in rows))
 
 
 def read_study_rows(path: Path) -> tuple[list[str], list[Row]]:
-    """The axes, and the rows. An empty number is ``None``."""
+    """Return the axes and the rows of a study's table. An empty number is ``None``."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *lines = csv.reader(file)
-        rows: list[Row] = [dict(zip(map(unguard, header), map(unguard, line), strict=True)) for line in lines]
-        for row in rows:
-            row |= {
-                name: float(row[name]) if row[name] else None
-                for name in (*_FIGURES, *COSTS, "label_fraction")
-            }
-        if lacking := {*LEADING, *TRAILING} - {*header}:
+            header, *lines = (list(map(unguard, line)) for line in csv.reader(file))
+        lacking = {*LEADING, *TRAILING} - {*header, *_ADDED_AFTER_0_1}
+        if lacking:
             raise KeyError(min(lacking))
-        return list(map(unguard, header[len(LEADING) : header.index(TRAILING[0])])), rows
+        axes = header[len(LEADING) : header.index(TRAILING[0])]
+        return axes, [_parsed(dict(zip(header, line, strict=True))) for line in lines]
     except (OSError, ValueError, KeyError, csv.Error) as error:
         raise FewsightError(
             f"{path} is missing, or is not a study's table as it was written ({error}). Repeat the "
             f"study's command, which runs no finished cell again."
         ) from error
+
+
+def _parsed(row: Row) -> Row:
+    for name in (*_NUMBERS, *COSTS, "label_fraction"):
+        row[name] = float(row[name]) if row[name] else None
+    row["higher_is_better"] = row.get("higher_is_better", "").lower() != "false"
+    # A published row names no metric.
+    row.setdefault("shown_as", shown_as_by_name(row["metric"]) if row["metric"] else "")
+    return row
+
+
+def shown_as_by_name(metric: object) -> ShownAs:
+    """Return how a metric is shown, where no row says it: in release 0.1.0, or for a published number."""
+    return "number" if metric in MARGIN_METRICS else "percent"

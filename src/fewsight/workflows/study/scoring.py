@@ -11,7 +11,6 @@ import torch
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
-from fewsight.core.outputs import output_path
 from fewsight.core.records import write_record
 from fewsight.core.results import ResultRow
 from fewsight.data import splits_0_1
@@ -29,7 +28,15 @@ from fewsight.evaluation.splitting import Split
 from fewsight.nn.weights import read_tensors
 from fewsight.workflows.compare.api import compare
 from fewsight.workflows.sensitivity.api import sensitivity
-from fewsight.workflows.study.cells import CellFolder, Job, Score, Scores, Scoring
+from fewsight.workflows.study.cells import (
+    CellFolder,
+    ImageRecords,
+    Job,
+    Score,
+    Scores,
+    Scoring,
+    write_image_records,
+)
 from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.training import FACTS, HEAD, training_for, validation_images
 
@@ -45,6 +52,7 @@ def score_point(
 ) -> None:
     path, evaluation, options = cell.scores(point, scoring), scoring.evaluation, job.options
     config, found, facts = build_config(ProbeConfig, evaluation.probe), list[_Found](), {}
+    records = []
     encoder: Encoder | None = None
     if options.encoder == "random":
         training = training_for(job, sources, device)[0]
@@ -66,14 +74,11 @@ def score_point(
         scorer = Scorer(split.without_seen(seen).with_bank_limit(config.bank_limit, 0), config, 0, device)
         is_scored = split.is_unseen(seen)
         for each in _scored(scorer, own, scoring, cell.point(point), job):
-            # Arms may have seen different test images, and are paired on those that both were scored on.
-            correct = np.full(len(split.test), np.nan, dtype=np.float32)
-            correct[is_scored] = each.correct
-            found.append(_Found(each.score, correct, split.test.group_ids()))
-    arrays: dict[str, Any] = {f"correct {index}": each.correct for index, each in enumerate(found)}
-    arrays |= {f"units {each.score.row.dataset}": each.groups for each in found}
-    with output_path(path.with_suffix(".npz")) as scratch, scratch.open("wb") as file:
-        np.savez_compressed(file, **arrays)
+            correct = np.zeros((1, len(split.test)), dtype=np.float32)
+            correct[:, is_scored] = each.correct
+            found.append(each)
+            records.append(ImageRecords(correct, is_scored, split.test.group_ids()))
+    write_image_records(path, [each.score for each in found], records)
     scores = Scores(scores=[each.score for each in found], facts=facts)
     if suite := sources.suite(evaluation):
         categories = {task.name: task.category for task in suite[0].tasks}

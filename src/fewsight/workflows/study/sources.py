@@ -1,4 +1,4 @@
-"""The data that a study names: found, loaded once, and split in the same way for every cell."""
+"""Finds the data that a study names, loads each set once, and splits it alike for every cell."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +21,8 @@ _TEST_SHARE = 0.2
 
 
 class MissingData(FewsightError):
+    """Some data of a study are not there. Each of ``lines`` names one set."""
+
     def __init__(self, *lines: str) -> None:
         super().__init__("\n".join(lines))
         self.lines = lines
@@ -28,7 +30,7 @@ class MissingData(FewsightError):
 
 @contextmanager
 def noting_missing(missing: list[str]) -> Iterator[None]:
-    """Missing data are listed and planning goes on, so that all of them can be named at once."""
+    """Add missing data to a list in place of raising, so that all of them can be named at once."""
     try:
         yield
     except MissingData as error:
@@ -37,27 +39,27 @@ def noting_missing(missing: list[str]) -> Iterator[None]:
 
 @dataclass
 class StudyData:
+    """The data of a study whose file lies in ``home``. ``data_root`` is FEWSIGHT_DATA."""
+
     home: Path | None
     data_root: Path | None
     _splits: dict[tuple[object, ...], Split[ImageDataset]] = field(default_factory=dict)
     _made: dict[str, Path] = field(default_factory=dict)
 
     def path(self, name: str) -> Path:
-        """Beside the study file, or else under FEWSIGHT_DATA, or else here."""
+        """Find a path beside the study file, or else under FEWSIGHT_DATA, or else in the working folder."""
         if name.startswith("made:"):
             return self._made_folder(name.removeprefix("made:"))
-        if (found := self.existing(name)) is None:
+        bases = filter(None, (self.home, self.data_root, Path.cwd()))
+        found = next(filter(Path.exists, (base / Path(name).expanduser() for base in bases)), None)
+        if found is None:
             root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
             beside = "beside the study or " if self.home else ""
             raise MissingData(f"{name} is not {beside}under {root}.")
         return found
 
-    def existing(self, name: str) -> Path | None:
-        places = (base / Path(name).expanduser() for base in (self.home, self.data_root, Path.cwd()) if base)
-        return next(filter(Path.exists, places), None)
-
     def file_or_name(self, name: str) -> str:
-        """Of a recipe or a model, which may lie beside the study."""
+        """Return the path of a recipe or a model that lies beside the study, or else its name."""
         return str(self.home / name) if name and self.home and (self.home / name).exists() else name
 
     def _made_folder(self, name: str) -> Path:
@@ -74,12 +76,14 @@ class StudyData:
         return self.data_root or self.home or Path.cwd()
 
     def split(self, data: str, test: str = "") -> Split[ImageDataset]:
-        """``data`` is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves what is held out."""
-        if (task := named_task(data)) is not None:
+        """Split ``data``, which is a path, ``made:NAME`` or ``SUITE:TASK``. No cell's seed moves it."""
+        task = named_task(data)
+        if task is not None:
             if test:
                 raise FewsightError(f'{data} has a test split of its own. Leave out test = "{test}".')
             return self._task_split(task, self._root())
-        if (key := (data, test, splits_0_1.in_force())) not in self._splits:
+        key: tuple[object, ...] = (data, test, splits_0_1.in_force())
+        if key not in self._splits:
             images, held = load_images_together(self.path(data), self.path(test) if test else None)
             assert images is not None
             split = split_data(images, None, held, _TEST_SHARE, seed=0)
@@ -101,41 +105,49 @@ class StudyData:
         return split
 
     def _apart(self, split: Split[ImageDataset], test: ImageDataset) -> Split[ImageDataset]:
+        """Return the split without the training images that are in ``test``, or too close to it."""
         if test is split.test:
             return split
         # Both are kept in _splits, so that their ids stay their own.
-        if (key := (id(split), id(test))) not in self._splits:
+        key: tuple[object, ...] = (id(split), id(test))
+        if key not in self._splits:
             whole = [split.pool, split.train]
-            pool, bank = apart_from(whole, test)
-            if not len(pool) or is_too_little(bank, split.train):
+            pool, train = apart_from(whole, test)
+            if not len(pool) or is_too_little(train, split.train):
                 # Unrelated data sets often number their groups alike.
-                pool, bank = apart_from(whole, test, groups=False)
+                pool, train = apart_from(whole, test, groups=False)
             if not len(pool):
                 raise nothing_to_train_on(test)
-            notify_of_leak(whole, [pool, bank], test)
-            self._splits[key] = replace(split, pool=pool, train=bank)
+            notify_of_leak(whole, [pool, train], test)
+            self._splits[key] = replace(split, pool=pool, train=train)
         return self._splits[key]
 
     def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageDataset]:
         if task_folder(task, root) is None:
             raise MissingData(how_to_get(task, root))
-        if (key := (task.name, task.folders, root, splits_0_1.in_force())) not in self._splits:
+        key: tuple[object, ...] = (task.name, task.folders, root, splits_0_1.in_force())
+        if key not in self._splits:
             self._splits[key] = task_split(task, root)
         return self._splits[key]
 
     def suite(self, evaluation: Evaluation) -> tuple[Suite, Path] | None:
+        """Return the suite that an evaluation names, if any, and the folder that holds its tasks."""
         if not evaluation.suite:
             return None
         if evaluation.suite in SUITES:
             return SUITES[evaluation.suite], self._root()
-        if (found := suite_at(root := self.path(evaluation.suite), None)) is None:
+        root = self.path(evaluation.suite)
+        found = suite_at(root, None)
+        if found is None:
             raise FewsightError(
                 f"{root} holds no tasks in VTAB's layout. Name such a folder, or one of {', '.join(SUITES)}."
             )
         return found, root
 
     def scored_splits(self, evaluation: Evaluation, options: CellOptions) -> list[Split[ImageDataset]]:
-        if (found := self.suite(evaluation)) is None:
+        """Return the splits on which an evaluation scores a cell: one, or one for each task of a suite."""
+        found = self.suite(evaluation)
+        if found is None:
             if evaluation.data:
                 return [self.split(evaluation.data, evaluation.test)]
             return [self.split(options.data, evaluation.test or options.test)]
@@ -150,6 +162,7 @@ class StudyData:
 
 
 def named_task(name: str) -> SuiteTask | None:
+    """Return the task that ``SUITE:TASK`` names, or ``None`` for any other name."""
     suite, colon, task = name.partition(":")
     if not colon or suite not in SUITES:
         return None

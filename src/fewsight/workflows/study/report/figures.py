@@ -1,5 +1,6 @@
 """A study's figures: ours with intervals and baselines, and the published ones in a panel of their own."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from itertools import cycle
@@ -29,25 +30,27 @@ Style = dict[str, Any]
 
 
 def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
-    """``panels`` are those of ``view`` to draw; each looks the same alone as beside the others."""
+    """Draw these ``panels`` of a figure. Each looks the same alone as beside the others."""
     styles = _styles(view)
     legends = [_legend_entries(view, panel, styles) for panel in panels]
-    height = max(
-        (
-            _height(view, panel) + 0.18 * -(-len(legend) // _legend_columns(legend))
-            for panel, legend in zip(panels, legends, strict=True)
-        ),
-        default=1,
-    )
-    figure, grid = new_panels(len(panels), PANEL_WIDTH, height)
+    heights = [
+        _height(view, panel) + 0.18 * math.ceil(len(legend) / _legend_columns(legend))
+        for panel, legend in zip(panels, legends, strict=True)
+    ]
+    figure, grid = new_panels(len(panels), PANEL_WIDTH, max(heights, default=1))
     for axes, panel, legend in zip(grid, panels, legends, strict=True):
         is_line = _is_line(view, panel)
-        (_lines if is_line else _dots)(axes, view, panel, styles)
+        unit = textwrap.fill(plain(panel.unit, 72), 38)
+        if is_line:
+            _lines(axes, view, panel, styles)
+            axes.set(ylim=_limits(view, panel), ylabel=unit)
+        else:
+            _dots(axes, view, panel, styles)
+            axes.set(xlim=_limits(view, panel), xlabel=unit)
         _baselines(axes, view, panel, styles, is_line)
-        (axes.set_ylim if is_line else axes.set_xlim)(*_limits(view, panel))
-        (axes.set_ylabel if is_line else axes.set_xlabel)(textwrap.fill(plain(panel.unit, 72), 38))
         axes.grid(axis="y" if is_line else "x", alpha=0.2)
-        axes.set_title(plain(panel.title or "This study" * bool(view.published), 44), fontsize=10)
+        title = panel.title or ("This study" if view.published else "")
+        axes.set_title(plain(title, 44), fontsize=10)
         if panel.is_published:
             axes.set_facecolor("#f4f6f8")
         if legend:
@@ -67,12 +70,13 @@ def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
 
 
 def _styles(view: FigureData) -> dict[str, Style]:
-    """A series keeps its look and its name in every panel, however the published figures spell it."""
+    """Give each series one look and one name for all panels, however the published figures spell it."""
     looks = cycle({"color": colour, "marker": mark} for colour, mark in zip(_COLOURS, cycle(_MARKERS)))
     by_key: dict[str, Style] = {}
     styles = {}
     for name in (name for panel in view.every_panel for name in panel.series):
-        if (key := name.replace("_", " ").lower()) not in by_key:
+        key = name.replace("_", " ").lower()
+        if key not in by_key:
             by_key[key] = next(looks) | {"text": name}
         styles[name] = by_key[key]
     return styles
@@ -89,39 +93,46 @@ def _height(view: FigureData, panel: Panel) -> float:
 
 
 def _sharing(view: FigureData, panel: Panel) -> list[Panel]:
+    """Return the panels whose axis of scores has the same range as this one's."""
     return view.panels if view.is_one_scale and not panel.is_published else [panel]
 
 
 def _extent(view: FigureData, panel: Panel) -> list[float]:
-    """Every score and end of an interval on the panel's axis."""
+    """Return every score, and every end of an interval, on the panel's axis."""
     panels = _sharing(view, panel)
     points = [point for each in panels for point in (*each.points, *(level.point for level in each.levels))]
     ends = [end for point in points for end in (point.value, point.low, point.high) if end is not None]
-    return ends + [0] * _has_zero_line(view, panel)
+    return [*ends, 0] if _has_zero_line(view, panel) else ends
 
 
 def _has_zero_line(view: FigureData, panel: Panel) -> bool:
-    return view.spec.y == "gain" or panel.floor_name == SHAM
+    return view.spec.y == "gain" or panel.chance_name == SHAM
 
 
-def _floor_marks(view: FigureData, panel: Panel) -> Literal["line", "crosses", "none"]:
-    """How to draw the blind guess. Far below every score it would squash their differences."""
-    floors, extent = panel.floors, _extent(view, panel)
-    if not floors or (panel.floor_name != SHAM and max(floors) < min(extent) - 0.5 * np.ptp(extent)):
+def _chance_marks(view: FigureData, panel: Panel) -> Literal["line", "crosses", "none"]:
+    """Return how to draw the blind guess. Far from every score, it would squash their differences."""
+    chances = panel.chances
+    if not chances:
         return "none"
-    if panel.floor_name != SHAM and np.ptp(floors) < 0.05:
-        return "line"
+    if panel.chance_name != SHAM:
+        extent = _extent(view, panel)
+        gap = min(extent) - max(chances) if panel.higher_is_better else min(chances) - max(extent)
+        if gap > 0.5 * np.ptp(extent):
+            return "none"
+        if np.ptp(chances) < 0.5 * 10.0**-panel.digits:
+            return "line"
     return "none" if _is_line(view, panel) else "crosses"
 
 
 def _limits(view: FigureData, panel: Panel) -> tuple[float, float]:
-    drawn = [each for each in _sharing(view, panel) if _floor_marks(view, each) != "none"]
-    ends = _extent(view, panel) + [floor for each in drawn for floor in each.floors]
+    drawn = [each for each in _sharing(view, panel) if _chance_marks(view, each) != "none"]
+    ends = _extent(view, panel) + [chance for each in drawn for chance in each.chances]
     margin = 0.06 * (max(ends) - min(ends)) or 1
     return min(ends) - margin, max(ends) + margin
 
 
 def _errors(points: list[Point]) -> np.ndarray:
+    """Return [2, n]: how far each point's interval reaches below and above it."""
     return np.array(
         [[0, 0] if p.low is None or p.high is None else [p.value - p.low, p.high - p.value] for p in points]
     ).T.clip(min=0)
@@ -133,13 +144,17 @@ def _marks(axes: Axes, xs: Any, ys: Any, points: list[Point], style: Style, **op
 
 
 def _lines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) -> None:
+    """Draw each series as a line along a numeric x."""
     places = sorted({float(point.x) for point in panel.points})
     is_log = view.spec.log_x and places[0] > 0
     # Series that share an x are drawn a little apart, or their intervals would hide one another.
-    step = min(3, 14 / len(panel.series)) * (len(places) < len(panel.points) and not panel.is_published)
+    share_an_x = len(places) < len(panel.points) and not panel.is_published
+    step = min(3, 14 / len(panel.series)) if share_an_x else 0
     for place, (name, points) in enumerate(panel.series.items()):
-        points, style = sorted(points, key=lambda point: float(point.x)), styles[name]
-        xs, values = [float(point.x) for point in points], [point.value for point in points]
+        points = sorted(points, key=lambda point: float(point.x))
+        style = styles[name]
+        xs = [float(point.x) for point in points]
+        values = [point.value for point in points]
         shift = step * (place - (len(panel.series) - 1) / 2)
         moved = axes.transData + ScaledTranslation(shift / 72, 0, axes.figure.dpi_scale_trans)
         axes.errorbar(xs, values, _errors(points), color=style["color"], elinewidth=0.9, transform=moved)
@@ -151,7 +166,7 @@ def _lines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style])
     axes.xaxis.set_major_locator(_ticks(places, scaled, is_log))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: value_name(view.spec.x, f"{value:.10g}")))
-    axes.set_xlabel(plain(column_name(view.spec.x), 40) + " (log scale)" * is_log)
+    axes.set_xlabel(plain(column_name(view.spec.x), 40) + (" (log scale)" if is_log else ""))
 
 
 def _ticks(places: list[float], scaled: np.ndarray, is_log: bool) -> Locator:
@@ -161,8 +176,9 @@ def _ticks(places: list[float], scaled: np.ndarray, is_log: bool) -> Locator:
 
 
 def _dots(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) -> None:
-    """Dots, since bars would have to start at zero and so hide small differences."""
-    names, step = list(dict.fromkeys(point.x for point in panel.points)), 0.75 / len(panel.series)
+    """Draw each series as dots. Bars would have to start at zero, and so hide small differences."""
+    names = list(dict.fromkeys(point.x for point in panel.points))
+    step = 0.75 / len(panel.series)
     for place, (name, points) in enumerate(panel.series.items()):
         at = [names.index(point.x) + step * (place - (len(panel.series) - 1) / 2) for point in points]
         values = [point.value for point in points]
@@ -170,9 +186,9 @@ def _dots(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) 
             values, at, xerr=_errors(points), fmt="none", ecolor=styles[name]["color"], linewidth=1.2
         )
         _marks(axes, values, at, points, styles[name])
-        if _floor_marks(view, panel) == "crosses":
-            floors = np.array([point.floor for point in points], dtype=float)
-            axes.plot(floors, at, "x", color=_INK, markersize=5, zorder=4)
+        if _chance_marks(view, panel) == "crosses":
+            chances = np.array([point.chance for point in points], dtype=float)
+            axes.plot(chances, at, "x", color=_INK, markersize=5, zorder=4)
     for row in range(1, len(names), 2):
         axes.axhspan(row - 0.5, row + 0.5, color=MUTED, alpha=0.07, linewidth=0)
     axes.set_yticks(range(len(names)), [plain(value_name(view.spec.x, name), 34) for name in names])
@@ -192,8 +208,8 @@ def _baselines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Sty
         line(point.value, **style)
         if point.low is not None and point.high is not None and len(panel.levels) <= _MOST_BANDS:
             band(point.low, point.high, color=style["color"], alpha=0.07, linewidth=0)
-    if _floor_marks(view, panel) == "line":
-        line(panel.floors[0], color=_INK, linestyle=":", linewidth=1.2)
+    if _chance_marks(view, panel) == "line":
+        line(panel.chances[0], color=_INK, linestyle=":", linewidth=1.2)
     if _has_zero_line(view, panel):
         line(0, color=_INK, linewidth=0.8)
 
@@ -216,19 +232,19 @@ def _legend_entries(view: FigureData, panel: Panel, styles: dict[str, Style]) ->
     entries += [entry(text, **style) for text, style in levels.items()]
     if any(point.has_fewer_seeds for point in panel.points):
         entries.append(entry("one seed only", marker="o", markerfacecolor="white"))
-    if panel.floors:
-        ends = dict.fromkeys(f"{floor:.{panel.digits}f}" for floor in (panel.floors[0], panel.floors[-1]))
-        text = f"{panel.floor_name}: {' to '.join(ends)}"
+    if panel.chances:
+        ends = dict.fromkeys(f"{chance:.{panel.digits}f}" for chance in (panel.chances[0], panel.chances[-1]))
+        text = f"{panel.chance_name}: {' to '.join(ends)}"
         ways = {
             "line": entry(text, linestyle=":"),
-            "crosses": entry(panel.floor_name, marker="x"),
+            "crosses": entry(panel.chance_name, marker="x"),
             "none": entry(f"{text}, not drawn"),
         }
-        entries.append(ways[_floor_marks(view, panel)])
+        entries.append(ways[_chance_marks(view, panel)])
     return entries
 
 
 def _legend_columns(entries: list[Line2D]) -> int:
     lengths = [len(str(entry.get_label())) for entry in entries]
-    half = -(-len(lengths) // 2)
+    half = math.ceil(len(lengths) / 2)
     return 2 if max(lengths[:half], default=0) + max(lengths[half:], default=0) < _LEGEND_CHARACTERS else 1

@@ -5,110 +5,110 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsight.core.results import Difference, ResultRow
+from fewsight.core.wording import counted
 from fewsight.stats.means import mean_interval
 from fewsight.workflows.study.result import COSTS, SCORED, Row
 
-FIGURES = (
-    "seeds",
-    "value",
-    "sd",
-    "low",
-    "high",
-    "baseline",
-    "n",
-    "p",
-    "p_adjusted",
-    "versus",
-    "gain",
-    "gain_sd",
-    "gain_low",
-    "gain_high",
-)
-_BOUNDED = ("accuracy", "auc", "f1", "balanced_accuracy", "auc_within_folds", "reclassification_rate")
+_VALUE = ("value", "sd", "low", "high")
+_GAIN = ("gain", "gain_sd", "gain_low", "gain_high")
+_SHARES = ("accuracy", "auc", "f1", "balanced_accuracy", "auc_within_folds", "reclassification_rate")
+"""The metrics whose intervals are cut to 0..1. Those of any other are left as wide as they come."""
 
 
 def summary_columns(axes: Sequence[str]) -> list[str]:
-    return ["experiment", *axes, *SCORED, *FIGURES, *COSTS, "tuned", "status", "note"]
+    """Return the columns of ``summary.csv``."""
+    numbers = ["seeds", *_VALUE, "baseline", "n", "p", "p_adjusted", "versus", *_GAIN]
+    return ["experiment", *axes, *SCORED, *numbers, *COSTS, "tuned", "status", "note"]
 
 
 def summarise(axes: Sequence[str], rows: Sequence[Row]) -> list[Row]:
-    """A row for each score of an arm. Student's interval over seeds adds in quadrature to the test set's."""
+    """Return a row for each score of an arm, with its mean over seeds."""
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
         if row["source"] == "ours" and row["value"] is not None and row["part"] != "tuning":
-            groups.setdefault(tuple(row[name] for name in ("experiment", *axes, *SCORED)), []).append(row)
+            key = tuple(row[name] for name in ("experiment", *axes, *SCORED))
+            groups.setdefault(key, []).append(row)
     return [_over_seeds(group) for group in groups.values()]
 
 
 def _over_seeds(rows: list[Row]) -> Row:
-    def each(name: str) -> list[float]:
-        return [row[name] for row in rows if row[name] is not None]
-
-    def estimate(name: str, low: str, high: str) -> tuple[float | None, ...]:
-        if not len(values := np.array(each(name))):
-            return (None,) * 4
-        mean, by_seeds = values.mean(), mean_interval(values).high - values.mean() if len(values) > 1 else 0.0
-        below, above = (
-            np.hypot(np.mean(each(end)) - mean if each(end) else 0, by_seeds) for end in (low, high)
-        )
-        ends = np.clip(
-            [mean - below, mean + above],
-            *((0, 1) if name == "value" and rows[0]["metric"] in _BOUNDED else (None, np.inf)),
-        )
-        known = ends.tolist() if each(low) or len(values) > 1 else [None, None]
-        return float(mean), float(values.std(ddof=1)) if len(values) > 1 else None, *known
-
-    summary = rows[0] | {
-        name: float(np.mean(each(name))) if each(name) else None for name in (*COSTS, "baseline")
-    }
-    summary |= zip(("value", "sd", "low", "high"), estimate("value", "low", "high"), strict=True)
-    summary |= zip(
-        ("gain", "gain_sd", "gain_low", "gain_high"), estimate("gain", "gain_low", "gain_high"), strict=True
-    )
+    summary = dict(rows[0])
+    for name in (*COSTS, "baseline"):
+        known = _known(rows, name)
+        summary[name] = float(np.mean(known)) if known else None
+    bounds = (0.0, 1.0) if rows[0]["metric"] in _SHARES else (-np.inf, np.inf)
+    summary |= _mean_with_interval(rows, _VALUE, bounds)
+    summary |= _mean_with_interval(rows, _GAIN, (-np.inf, np.inf))
     # Each seed's test is of the same images, so they cannot be pooled; the largest p is shown.
-    summary |= {name: max(each(name), default=None) for name in ("p", "p_adjusted")}
+    for name in ("p", "p_adjusted"):
+        summary[name] = max(_known(rows, name), default=None)
     summary["status"] = "stale" if any(row["status"] == "stale" for row in rows) else "done"
     summary["versus"] = max(row["versus"] for row in rows)
-    return summary | {"seeds": len(rows), "note": "leak" * any("leak" in row["note"] for row in rows)}
+    summary["seeds"] = len(rows)
+    summary["note"] = "leak" if any("leak" in row["note"] for row in rows) else ""
+    return summary
+
+
+def _known(rows: list[Row], column: str) -> list[float]:
+    return [row[column] for row in rows if row[column] is not None]
+
+
+def _mean_with_interval(rows: list[Row], columns: Sequence[str], bounds: tuple[float, float]) -> Row:
+    """Return the four ``columns``: a mean over seeds, its standard deviation, and the ends of its interval.
+
+    Student's interval over the seeds adds in quadrature to that of the test set.
+    """
+    value, deviation, low, high = columns
+    found: Row = dict.fromkeys(columns)
+    values = np.array(_known(rows, value))
+    if not len(values):
+        return found
+    mean = values.mean()
+    found[value] = float(mean)
+    by_seeds = 0.0
+    if len(values) > 1:
+        found[deviation] = float(values.std(ddof=1))
+        by_seeds = mean_interval(values).high - mean
+    elif not _known(rows, low):
+        return found
+    for end, sign in ((low, -1), (high, 1)):
+        ends = _known(rows, end)
+        by_test_set = np.mean(ends) - mean if ends else 0
+        found[end] = float(np.clip(mean + sign * np.hypot(by_test_set, by_seeds), *bounds))
+    return found
 
 
 def arm_name(axes: Sequence[str], row: Row) -> str:
-    parts = [row["encoder"]] * (row["encoder"] != "trained") + [
-        f"{axis}={row[axis]}" for axis in axes if row[axis]
-    ]
-    parts += [f"at {row['point']}"] * (row["point"] != "end")
+    """Name a row by its experiment, its axes, and its encoder and point where those are not the usual."""
+    parts = [] if row["encoder"] == "trained" else [row["encoder"]]
+    parts += [f"{axis}={row[axis]}" for axis in axes if row[axis]]
+    if row["point"] != "end":
+        parts.append(f"at {row['point']}")
     return f"{row['experiment']}: {', '.join(parts) or 'trained'}"
 
 
+def remarks(row: Row) -> list[str]:
+    """Return what a reader must know beside a mean: that it rests on a leak, or is stale."""
+    found = [row["note"]] if row["note"] else []
+    if row["status"] == "stale":
+        found.append("stale")
+    return found
+
+
 def as_result_rows(axes: Sequence[str], summary: Sequence[Row]) -> tuple[list[ResultRow], list[Difference]]:
-    results, differences = [], []
-    for row in (row for row in summary if row["part"] != "leave-one-out"):
-        shared = {name: row[name] for name in ("dataset", "protocol", "metric", "label_fraction", "n")}
-        note = ", ".join(
-            filter(
-                None,
-                (
-                    f"{row['seeds']} seed{'s' * (row['seeds'] > 1)}",
-                    row["note"],
-                    "stale" * (row["status"] == "stale"),
-                ),
-            )
-        )
-        shared |= {"encoder": arm_name(axes, row), "note": note}
-        results.append(
-            ResultRow(
-                **shared,
-                **{name: row[name] for name in ("value", "low", "high", "baseline", "p", "p_adjusted")},
-            )
-        )
+    """Return the means and the paired differences as the rows that every command returns."""
+    copied = ("dataset", "protocol", "metric", "label_fraction", "n", "higher_is_better", "shown_as")
+    results = []
+    differences = []
+    for row in summary:
+        if row["part"] == "leave-one-out":
+            continue
+        shared = {name: row[name] for name in copied}
+        shared["encoder"] = arm_name(axes, row)
+        shared["note"] = ", ".join([counted(row["seeds"], "seed"), *remarks(row)])
+        numbers = {name: row[name] for name in ("value", "low", "high", "baseline", "p", "p_adjusted")}
+        results.append(ResultRow(**shared, **numbers))
         if row["gain"] is not None:
-            differences.append(
-                Difference(
-                    **shared,
-                    value=row["gain"],
-                    low=row["gain_low"],
-                    high=row["gain_high"],
-                    reference=row["versus"],
-                )
-            )
+            gain = {"value": row["gain"], "low": row["gain_low"], "high": row["gain_high"]}
+            differences.append(Difference(**shared, **gain, reference=row["versus"]))
     return results, differences

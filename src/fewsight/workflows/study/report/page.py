@@ -16,7 +16,14 @@ from fewsight.reporting.table_files import latex_table, markdown_table, markdown
 from fewsight.reporting.tables import TextTable, metric_name, p_value
 from fewsight.workflows.study.report.figures import study_figure
 from fewsight.workflows.study.report.means import summarise, summary_columns
-from fewsight.workflows.study.report.panels import FigureData, default_figures, reference_name, score_point
+from fewsight.workflows.study.report.panels import (
+    GUESS,
+    SHAM,
+    FigureData,
+    default_figures,
+    reference_name,
+    score_point,
+)
 from fewsight.workflows.study.report.tables import (
     published_table,
     score_tables,
@@ -24,8 +31,18 @@ from fewsight.workflows.study.report.tables import (
     tuning_table,
     with_interval,
 )
-from fewsight.workflows.study.report.wording import duration, is_percent, label, scoring
+from fewsight.workflows.study.report.wording import (
+    EDIT_METRICS,
+    decimals,
+    duration,
+    improvement,
+    is_percent,
+    label,
+    scoring,
+)
 from fewsight.workflows.study.result import LAYOUT, RESULTS, CellReport, Row, StudyLayout, read_study_rows
+
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -134,19 +151,17 @@ def cell_table(cells: Sequence[CellReport]) -> TextTable:
     return TextTable(["cell", "method", "images", "steps", "FLOPs", "time", "status"], rows)
 
 
-_MOST_NAMED = 3
-
-
 def findings(axes: Sequence[str], summary: Sequence[Row]) -> dict[str, str]:
-    """By experiment."""
+    """Say in plain words what each experiment found on its main score."""
     ends: dict[str, list[Row]] = {}
-    for row in (row for row in summary if row["point"] == "end"):
-        ends.setdefault(row["experiment"], []).append(row)
+    for row in summary:
+        if row["point"] == "end":
+            ends.setdefault(row["experiment"], []).append(row)
     return {name: _finding(axes, _main_rows(rows)) for name, rows in ends.items()}
 
 
 def _main_rows(rows: list[Row]) -> list[Row]:
-    """Those of the first score that the experiment lists, or of its suite's mean, with the most labels."""
+    """Return the rows of the experiment's first score, or of its suite's mean, with the most labels."""
     first = next((row for row in rows if row["encoder"] == "trained"), rows[0])
     if first["category"] or any(row["part"] == "suite" and row["headline"] == "True" for row in rows):
         first = next((row for row in rows if row["part"] == "suite"), first)
@@ -160,54 +175,59 @@ def _main_rows(rows: list[Row]) -> list[Row]:
 def _finding(axes: Sequence[str], rows: list[Row]) -> str:
     arms = [row for row in rows if row["encoder"] == "trained"] or rows
     columns = [name for name in ("encoder", *axes) if len({row[name] for row in arms}) > 1]
-    best = max(arms, key=lambda row: row["value"])
+    best = max(arms, key=lambda row: improvement(row, row["value"]))
     what = f"{metric_name(best['metric'])} {scoring(best)}"
-    sentences = [
-        f"The highest {what} is {_score(best)}, for “{label(best, columns)}”."
-        if columns
-        else f"The {what} is {_score(best)}."
-    ]
+    if columns:
+        extreme = "highest" if best["higher_is_better"] else "lowest"
+        sentences = [f"The {extreme} {what} is {_score(best)}, for “{label(best, columns)}”."]
+    else:
+        sentences = [f"The {what} is {_score(best)}."]
     if best["p_adjusted"] is not None:
         sentences.append(f"Its adjusted p is {p_value(best['p_adjusted'])}.")
     baselines = [f"{row['encoder']} {_score(row)}" for row in rows if row not in arms]
-    if (floor := score_point(best, "value").floor) is not None and is_percent(best["metric"]):
-        baselines.append(f"blind guess {floor:.1f}%")
+    chance = score_point(best, "value").chance
+    if chance is not None:
+        name = SHAM if best["metric"] in EDIT_METRICS else GUESS
+        baselines.append(f"{name} {chance:.{decimals([best])}f}{'%' if is_percent(best) else ''}")
     if baselines:
-        sentences.append(f"Baseline{'s' * (len(baselines) > 1)}: {', '.join(baselines)}.")
+        sentences.append(f"{'Baselines' if len(baselines) > 1 else 'Baseline'}: {', '.join(baselines)}.")
     if paired := [row for row in arms if row["gain_low"] is not None]:
         sentences.append(_paired(paired, columns))
     if lone := sum(row["seeds"] == 1 for row in arms):
         subject = "There is" if lone == len(arms) else "Some arms have"
         sentences.append(f"{subject} only one seed, whose luck the intervals leave out.")
     if any(row["note"] == "leak" for row in arms):
-        sentences.append("Some encoders saw test images in training, so their scores are too high.")
+        sentences.append("Some encoders saw test images in training, so their scores are too good.")
     if any(row["status"] == "stale" for row in arms):
         sentences.append("Some scores are stale: their settings, data or code have changed since.")
     return " ".join(sentences)
 
 
 def _score(row: Row) -> str:
-    point = score_point(row, "value")
-    return with_interval(point, 1, unit="%") if is_percent(row["metric"]) else with_interval(point, 2)
+    return with_interval(score_point(row, "value"), decimals([row]), unit="%" if is_percent(row) else "")
+
+
+def _gain(row: Row) -> str:
+    unit = " points" if is_percent(row) else ""
+    return with_interval(score_point(row, "gain"), decimals([row]), is_gain=True, unit=unit)
 
 
 def _paired(rows: list[Row], columns: Sequence[str]) -> str:
-    def listed(found: list[Row]) -> str:
-        named = [
-            f"“{label(row, columns)}” by {with_interval(score_point(row, 'gain'), 1, True, ' points')}"
-            for row in sorted(found, key=lambda row: -abs(row["gain"]))
-        ]
-        return examples(named, _MOST_NAMED, "; ")
-
-    sides = {
-        "Ahead": [row for row in rows if row["gain_low"] > 0],
-        "Behind": [row for row in rows if row["gain_high"] < 0],
-    }
-    opening, count = f"Against “{reference_name(rows[0])}”, all else equal", sum(map(len, sides.values()))
+    """Say which arms are clearly better or worse than the one that they are paired with."""
+    sides: dict[str, list[str]] = {"Ahead": [], "Behind": []}
+    for row in sorted(rows, key=lambda row: -abs(row["gain"])):
+        if not row["gain_low"] <= 0 <= row["gain_high"]:
+            side = "Ahead" if improvement(row, row["gain_low"]) > 0 else "Behind"
+            sides[side].append(f"“{label(row, columns)}” by {_gain(row)}")
+    opening = f"Against “{reference_name(rows[0])}”, all else equal"
+    count = sum(map(len, sides.values()))
     if not count:
         return f"{opening}, no arm is clearly ahead or behind."
-    opening += f", {count} of {counted(len(rows), 'arm')} differ{'s' * (count == 1)}."
-    return " ".join([opening, *(f"{side}: {listed(found)}." for side, found in sides.items() if found)])
+    sentences = [
+        f"{opening}, {count} of {counted(len(rows), 'arm')} {'differs' if count == 1 else 'differ'}."
+    ]
+    sentences += [f"{side}: {examples(arms, _MOST_NAMED, '; ')}." for side, arms in sides.items() if arms]
+    return " ".join(sentences)
 
 
 def views_of(folder: Path) -> tuple[StudyLayout, list[FigureData]]:

@@ -5,27 +5,32 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fewsight.reporting.tables import metric_name, p_value
+from fewsight.workflows.study.report.means import remarks
 from fewsight.workflows.study.report.wording import (
     EDIT_METRICS,
     as_number,
     as_text,
     column_name,
+    decimals,
     is_percent,
     label,
     scoring,
 )
-from fewsight.workflows.study.result import COSTS, SCORED, FigureSpec, Row
+from fewsight.workflows.study.result import COSTS, SCORED, FigureSpec, Row, shown_as_by_name
 
-GUESS, SHAM = "blind guess", "sham edit"
+GUESS = "blind guess"
+SHAM = "sham edit"
 _COMPARE_PROBES = ("logistic", "svm", "forest", "xgboost")
 
 
 class Point(NamedTuple):
+    """One score with its interval, in the unit of its panel."""
+
     x: str
     value: float
     low: float | None = None
     high: float | None = None
-    floor: float | None = None
+    chance: float | None = None
     """What a blind guess scores; for an edit, what its sham does."""
     has_fewer_seeds: bool = False
     """It has one seed where others have several, so its interval is narrower than it should be."""
@@ -43,25 +48,32 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
+    """One pair of axes: the points of each series, and the baselines."""
+
     title: str
     unit: str
     digits: int
-    floor_name: str = GUESS
+    chance_name: str = GUESS
+    higher_is_better: bool = True
     is_published: bool = False
     series: dict[str, list[Point]] = field(default_factory=dict)
     levels: list[Level] = field(default_factory=list)
 
     @property
     def points(self) -> list[Point]:
+        """The points of all series."""
         return [point for points in self.series.values() for point in points]
 
     @property
-    def floors(self) -> list[float]:
-        return sorted(point.floor for point in self.points if point.floor is not None)
+    def chances(self) -> list[float]:
+        """What a blind guess scores at each point, in rising order."""
+        return sorted(point.chance for point in self.points if point.chance is not None)
 
 
 @dataclass(frozen=True)
 class FigureData:
+    """The numbers of one figure and of its table."""
+
     spec: FigureSpec
     panels: list[Panel]
     published: Panel | None
@@ -71,10 +83,12 @@ class FigureData:
 
     @property
     def title(self) -> str:
+        """The figure's title, or else its name."""
         return self.spec.title or self.spec.name
 
     @property
     def unit(self) -> str:
+        """What its panels measure."""
         return "; ".join(dict.fromkeys(panel.unit for panel in self.panels)) or "no scores"
 
     @property
@@ -84,12 +98,14 @@ class FigureData:
 
     @property
     def every_panel(self) -> list[Panel]:
+        """Our panels, and then that of the published numbers."""
         return [*self.panels, *filter(None, [self.published])]
 
     @classmethod
     def of(
         cls, spec: FigureSpec, axes: Sequence[str], summary: Sequence[Row], published: Sequence[Row]
     ) -> "FigureData":
+        """Pick the rows of ``summary`` that a figure shows, and arrange them."""
         shown = [row for row in summary if _is_shown(spec, axes, row)]
         levels = [
             row | {"encoder": _level_name(axes, row)}
@@ -114,18 +130,20 @@ class FigureData:
 def _panel(
     spec: FigureSpec, title: str, rows: list[Row], levels: list[Row], series: list[str], has_seeds: bool
 ) -> Panel:
-    sets, metric = {row["dataset"] for row in rows}, rows[0]["metric"]
+    sets = {row["dataset"] for row in rows}
     panel = Panel(
         title or (min(sets) if len(sets) == 1 else ""),
         _unit(spec, rows),
-        digits=1 if all(is_percent(row["metric"]) for row in rows) else 2,
-        floor_name=SHAM if metric in EDIT_METRICS else GUESS,
+        digits=decimals(rows),
+        chance_name=SHAM if rows[0]["metric"] in EDIT_METRICS else GUESS,
+        higher_is_better=rows[0]["higher_is_better"],
     )
     for row in rows:
         point = score_point(row, spec.y, as_text(row[spec.x]))
         # A baseline has none of the arms' axes, so only its own name tells it from them.
         is_named = row["encoder"] == "trained" or "encoder" in (spec.x, *series, *spec.panels)
-        panel.series.setdefault(label(row, series if is_named else ["encoder", *series]), []).append(
+        name = label(row, series if is_named else ["encoder", *series])
+        panel.series.setdefault(name, []).append(
             point._replace(has_fewer_seeds=has_seeds and row["seeds"] == 1)
         )
     # Baselines of several experiments are the same cells.
@@ -142,7 +160,10 @@ def _published_panel(spec: FigureSpec, published: list[Row], ours: list[Row]) ->
     if not published:
         return None
     metric = str(ours[0]["metric"] if ours else spec.where.get("metric", "accuracy"))
-    unit, scale = (f"{metric_name(metric)}, %", 100) if is_percent(metric) else (metric_name(metric), 1)
+    if (published[0]["shown_as"] or shown_as_by_name(metric)) == "percent":
+        unit, scale = f"{metric_name(metric)}, %", 100
+    else:
+        unit, scale = metric_name(metric), 1
     panel = Panel("As published", unit, digits=2, is_published=True)
     for row in published:
         panel.series.setdefault(row["encoder"], []).append(Point(row["point"], scale * row["value"]))
@@ -150,14 +171,30 @@ def _published_panel(spec: FigureSpec, published: list[Row], ours: list[Row]) ->
 
 
 def _unit(spec: FigureSpec, rows: Sequence[Row]) -> str:
+    """Return the label of a panel's axis of scores."""
     if spec.y == "gain":
-        return f"gain over {' or '.join(dict.fromkeys(reference_name(row) for row in rows))}, points"
-    metrics = dict.fromkeys(row["metric"] for row in rows)
-    return " or ".join(metric_name(metric) + ", %" * is_percent(metric) for metric in metrics)
+        references = " or ".join(dict.fromkeys(map(reference_name, rows)))
+        if not all(row["higher_is_better"] for row in rows):
+            return f"{_metric_units(rows)} minus that of {references}"
+        unit = "points" if all(map(is_percent, rows)) else _metric_units(rows)
+        return f"gain over {references}, {unit}"
+    return _metric_units(rows)
+
+
+def _metric_units(rows: Sequence[Row]) -> str:
+    units = {}
+    for row in rows:
+        unit = metric_name(row["metric"])
+        if is_percent(row):
+            unit += ", %"
+        if not row["higher_is_better"]:
+            unit += " (lower is better)"
+        units[unit] = None
+    return " or ".join(units)
 
 
 def reference_name(row: Row) -> str:
-    """The arm that a paired difference is taken from, which is stored like ``views.local_crops=0``."""
+    """Name the arm that a paired difference is taken from, which is stored like ``subset=250``."""
     axis, _, value = row["versus"].partition("=")
     return row["versus"] if "=" in value else label({axis: value}, [axis])
 
@@ -165,7 +202,8 @@ def reference_name(row: Row) -> str:
 def _caption(rows: Sequence[Row]) -> str:
     if not rows:
         return "No finished cell has these scores."
-    seeds, sentences = sorted({row["seeds"] for row in rows}), [f"Scored {scoring(*rows)}."]
+    seeds = sorted({row["seeds"] for row in rows})
+    sentences = [f"Scored {scoring(*rows)}."]
     if several := " or ".join(str(count) for count in seeds if count > 1):
         sentences.append(f"Means over {several} seeds; the 95% intervals cover seeds and test images.")
     if seeds[0] == 1:
@@ -177,27 +215,26 @@ def _caption(rows: Sequence[Row]) -> str:
 
 
 def score_point(row: Row, y: str, x: str = "") -> Point:
-    """The ``value`` or ``gain`` of a row of the summary, in percent where it is a share."""
+    """Return the ``value`` or the ``gain`` of a row of the summary, in percent if its metric is shown so."""
+    if y == "gain" or row["metric"] == "beyond_sham":
+        chance = None
+    elif row["metric"].startswith("auc"):
+        # The stored baseline of a tested AUC is the mean of its own shuffles, which is no common yardstick.
+        chance = 0.5
+    else:
+        chance = row["baseline"]
     columns = ("gain", "gain_low", "gain_high") if y == "gain" else ("value", "low", "high")
-    # The stored baseline of a tested AUC is the mean of its own shuffles, which is no common yardstick.
-    floor = 0.5 if row["metric"].startswith("auc") else row["baseline"]
-    floor = None if y == "gain" or row["metric"] == "beyond_sham" else floor
-    scale = 100 if is_percent(row["metric"]) else 1
-    value, low, high, floor = (
-        None if each is None else scale * each for each in (*(row[name] for name in columns), floor)
-    )
-    remarks = [
-        row["note"],
-        "stale" * (row["status"] == "stale"),
-        f"adjusted p {p_value(row['p_adjusted'])}" * (row["p_adjusted"] is not None),
-    ]
-    return Point(
-        x, value or 0.0, low, high, floor, remark=", ".join(filter(None, remarks)), dataset=row["dataset"]
-    )
+    scale = 100 if is_percent(row) else 1
+    numbers = [*(row[name] for name in columns), chance]
+    value, low, high, chance = (None if number is None else scale * number for number in numbers)
+    notes = remarks(row)
+    if row["p_adjusted"] is not None:
+        notes.append(f"adjusted p {p_value(row['p_adjusted'])}")
+    return Point(x, value or 0.0, low, high, chance, remark=", ".join(notes), dataset=row["dataset"])
 
 
 def _is_level(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
-    """Whether the row has no place along x, or is a baseline whose own cost is beside the point."""
+    """Return whether a row is drawn as a level line: it has no x, or is a baseline on an axis of cost."""
     is_plain_baseline = row["encoder"] != "trained" and not any(row[axis] for axis in axes)
     return not as_text(row[spec.x]) or (spec.x in COSTS and is_plain_baseline)
 
@@ -207,10 +244,12 @@ def _level_name(axes: Sequence[str], row: Row) -> str:
 
 
 def _stands_beside(level: Row, other: Row, columns: Sequence[str]) -> bool:
+    """Return whether a baseline was scored as ``other`` was, as far as it has these columns."""
     return all(level[name] in ("", "head", other[name]) for name in columns)
 
 
 def _is_shown(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
+    """Return whether a row passes the figure's filters."""
     if (spec.experiments and row["experiment"] not in spec.experiments) or row[spec.y] is None:
         return False
     named = {spec.x, *spec.series, *spec.panels, *spec.where}
@@ -227,18 +266,19 @@ def _is_shown(spec: FigureSpec, axes: Sequence[str], row: Row) -> bool:
 
 
 def _what_else_differs(spec: FigureSpec, axes: Sequence[str], rows: Sequence[Row]) -> list[str]:
-    """Further columns to part the series by, so that unlike scores never share a line."""
+    """Return further columns to part the series by, so that unlike scores never share a line."""
     used = [spec.x, *spec.series, *spec.panels]
     for name in (*axes, *SCORED, "experiment"):
         values: dict[tuple[str, ...], set[str]] = {}
         for row in rows:
             values.setdefault(tuple(as_text(row[column]) for column in used), set()).add(as_text(row[name]))
-        used += [name] * any(len(found) > 1 for found in values.values())
+        if any(len(found) > 1 for found in values.values()):
+            used.append(name)
     return used[1 + len(spec.series) + len(spec.panels) :]
 
 
 def default_figures(axes: Sequence[str], summary: Sequence[Row]) -> list[FigureSpec]:
-    """For each experiment: its first axis along x, and its paired differences."""
+    """Return figures of each experiment's scores and paired differences, with its first axis as x."""
     figures = []
     for place, name in enumerate(dict.fromkeys(row["experiment"] for row in summary), start=1):
         rows = [row for row in summary if row["experiment"] == name]

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
-from fewsight.reporting.tables import TextTable, percent
+from fewsight.reporting.tables import TextTable, metric_name
 from fewsight.workflows.study.report.means import arm_name
 from fewsight.workflows.study.report.panels import GUESS, SHAM, FigureData, Panel, Point
-from fewsight.workflows.study.report.wording import as_number, column_name, value_name
+from fewsight.workflows.study.report.wording import (
+    EDIT_METRICS,
+    as_number,
+    column_name,
+    shown_value,
+    value_name,
+)
 from fewsight.workflows.study.result import Row
 
 # A grid with fewer of its cells filled than this reads better as a list.
@@ -13,23 +19,28 @@ _LEAST_FILLED = 0.55
 
 
 def with_interval(point: Point, digits: int, is_gain: bool = False, unit: str = "") -> str:
-    show = f"{{:{'+' * is_gain}.{digits}f}}".format
-    between = "" if point.low is None else f" ({show(point.low)} to {show(point.high)})"
-    return f"{show(point.value)}{unit}{between}"
+    """Return a point as text, such as ``81.2% (79.0 to 83.1)``. A gain has a sign."""
+    form = f"+.{digits}f" if is_gain else f".{digits}f"
+    text = f"{point.value:{form}}{unit}"
+    return text if point.low is None else f"{text} ({point.low:{form}} to {point.high:{form}})"
 
 
 def score_tables(view: FigureData) -> list[TextTable]:
-    """The numbers of a figure, and then its baselines."""
+    """Tabulate the numbers of a figure, and then its baselines."""
 
     def cell(panel: Panel, point: Point) -> str:
         parts = [with_interval(point, panel.digits, view.spec.y == "gain"), point.remark]
-        if panel.floor_name == SHAM and point.floor is not None:
-            parts.append(f"sham {point.floor:.{panel.digits}f}")
-        return ", ".join(filter(None, [*parts, "1 seed" * point.has_fewer_seeds]))
+        if panel.chance_name == SHAM and point.chance is not None:
+            parts.append(f"sham {point.chance:.{panel.digits}f}")
+        if point.has_fewer_seeds:
+            parts.append("1 seed")
+        return ", ".join(filter(None, parts))
 
-    lines, baselines, guesses = {}, [], dict[str, set[str]]()
+    lines = {}
+    baselines = []
+    guesses: dict[str, set[str]] = {}
     for panel in view.panels:
-        title = panel.title * (len(view.panels) > 1)
+        title = panel.title if len(view.panels) > 1 else ""
         for name, points in panel.series.items():
             lines[_joined(title, name) or panel.unit] = {point.x: cell(panel, point) for point in points}
         baselines += [
@@ -37,20 +48,21 @@ def score_tables(view: FigureData) -> list[TextTable]:
             for level in panel.levels
         ]
         for point in panel.points:
-            if panel.floor_name != SHAM and point.floor is not None:
-                guesses.setdefault(point.dataset, set()).add(f"{point.floor:.{panel.digits}f}")
+            if panel.chance_name != SHAM and point.chance is not None:
+                guesses.setdefault(point.dataset, set()).add(f"{point.chance:.{panel.digits}f}")
     baselines += [
-        [_joined(name * (len(guesses) > 1), GUESS), " or ".join(sorted(floors))]
-        for name, floors in guesses.items()
+        [_joined(name if len(guesses) > 1 else "", GUESS), " or ".join(sorted(chances))]
+        for name, chances in guesses.items()
     ]
     tables = [_grid(lines, view.spec.x, view.unit), TextTable(["baseline", view.unit], baselines)]
     return [table for table in tables if table.rows]
 
 
 def published_table(panel: Panel, column: str) -> TextTable:
+    """Tabulate the numbers that a paper gives for a figure."""
     lines = {name: {each.x: f"{each.value:.4g}" for each in points} for name, points in panel.series.items()}
     (corner, *header), rows = _grid(lines, column, panel.unit)
-    return TextTable([f"as published{f': {corner}' * bool(corner)}", *header], rows)
+    return TextTable([f"as published: {corner}" if corner else "as published", *header], rows)
 
 
 def _joined(*names: str) -> str:
@@ -58,7 +70,7 @@ def _joined(*names: str) -> str:
 
 
 def _grid(lines: dict[str, dict[str, str]], column: str, unit: str) -> TextTable:
-    """Each line's cells by their x, turned whichever way is narrower."""
+    """Lay out each line's cells by their x, turned whichever way is narrower."""
     xs = sorted(dict.fromkeys(x for line in lines.values() for x in line), key=lambda x: as_number(x) or 0)
     names = {x: value_name(column, x) for x in xs}
     if sum(map(len, lines.values())) < _LEAST_FILLED * len(xs) * len(lines):
@@ -72,23 +84,29 @@ def _grid(lines: dict[str, dict[str, str]], column: str, unit: str) -> TextTable
 
 
 def tuning_table(axes: Sequence[str], rows: Sequence[Row]) -> TextTable:
+    """Tabulate the validation score of every candidate that an arm's first seed tried."""
     chosen = {row["cell"] for row in rows if row["part"] == "task"}
-    firsts: dict[str, str] = {}
+    tuning = [row for row in rows if row["part"] == "tuning"]
+    first_seeds: dict[str, str] = {}
     lines = []
-    for row in (row for row in rows if row["part"] == "tuning"):
+    for row in tuning:
         name = arm_name(axes, row | {"point": "end"})
-        if firsts.setdefault(name, row["model_seed"]) == row["model_seed"]:
-            lines.append([name, row["tuned"], percent(row["value"]), "chosen" * (row["cell"] in chosen)])
-    return TextTable(["arm", "candidate", "validation accuracy", ""], lines)
+        if first_seeds.setdefault(name, row["model_seed"]) == row["model_seed"]:
+            lines.append(
+                [name, row["tuned"], shown_value(row, "value"), "chosen" if row["cell"] in chosen else ""]
+            )
+    metrics = " or ".join(dict.fromkeys(metric_name(row["metric"]) for row in tuning))
+    return TextTable(["arm", "candidate", metrics, ""], lines)
 
 
 def sets_table(summary: Sequence[Row]) -> TextTable:
-    rates = {
-        row["dataset"]: row
-        for row in summary
-        if row["metric"] == "accuracy" and row["part"] != "leave-one-out"
-    }
+    """Tabulate each test set's size, and what a blind guess scores on it: by accuracy, if it has one."""
+    by_dataset: dict[str, Row] = {}
+    for row in summary:
+        is_wanted = row["dataset"] not in by_dataset or row["metric"] == "accuracy"
+        if is_wanted and row["part"] != "leave-one-out" and row["metric"] not in EDIT_METRICS:
+            by_dataset[row["dataset"]] = row
     return TextTable(
         ["data", "test images", "blind guess"],
-        [[name, f"{row['n'] or 0:,.0f}", percent(row["baseline"])] for name, row in rates.items()],
+        [[name, f"{row['n'] or 0:,.0f}", shown_value(row, "baseline")] for name, row in by_dataset.items()],
     )

@@ -1,11 +1,12 @@
 """A study's columns and values, as a reader would say them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from fewsight.core.wording import examples
-from fewsight.reporting.tables import compact, metric_name
-from fewsight.workflows.study.result import COSTS, Row
+from fewsight.reporting.tables import compact, metric_name, percent
+from fewsight.workflows.study.result import COSTS, MARGIN_METRICS, Row
 
 _COLUMNS = {
     "subset": "pretraining images",
@@ -23,19 +24,44 @@ _COLUMNS = {
     "optim.lr": "learning rate",
 }
 _PROTOCOLS = {"knn": "kNN", "head": "own head", "linear-sgd": "SGD linear", "svm": "SVM"}
-_NOT_PERCENT = ("margin_drop", "scaled_margin_drop", "beyond_sham")
-EDIT_METRICS = (*_NOT_PERCENT, "reclassification_rate")
+_MANNERS = {"knn": "by kNN", "head": "by the network's own head"}
+EDIT_METRICS = (*MARGIN_METRICS, "reclassification_rate")
 
 
-def is_percent(metric: object) -> bool:
-    return metric not in _NOT_PERCENT
+def is_percent(row: Row) -> bool:
+    """Return whether the row's metric is shown as a percentage."""
+    return row["shown_as"] == "percent"
+
+
+def decimals(rows: Sequence[Row]) -> int:
+    """Return how many decimals show these rows' scores: one for percentages, else two or more."""
+    if all(map(is_percent, rows)):
+        return 1
+    largest = max(abs(row["value"]) for row in rows)
+    return max(2, 1 - math.floor(math.log10(largest or 1)))
+
+
+def improvement(row: Row, change: float) -> float:
+    """Return a change in the row's metric with the sign that makes an improvement positive."""
+    return change if row["higher_is_better"] else -change
+
+
+def shown_value(row: Row, column: str) -> str:
+    """Return one of the row's numbers in the form of its metric, such as ``81.2%`` or ``3.25``."""
+    if row[column] is None or is_percent(row):
+        return percent(row[column])
+    return f"{row[column]:.{decimals([row])}f}"
 
 
 def as_text(value: Any) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    """Return a cell of a row as the text by which rows are grouped."""
+    if value is None:
+        return ""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def as_number(text: str) -> float | None:
+    """Return a text as a number, or ``None`` if it is none."""
     try:
         return float(text)
     except ValueError:
@@ -43,28 +69,36 @@ def as_number(text: str) -> float | None:
 
 
 def column_name(column: str) -> str:
+    """Return a column or an axis in words."""
     return _COLUMNS.get(column, column.rpartition(".")[2].replace("_", " "))
 
 
 def protocol_name(protocol: str) -> str:
+    """Return a protocol in words."""
     return _PROTOCOLS.get(protocol, protocol)
 
 
 def scoring(*rows: Row) -> str:
-    """On what and how the rows were scored. For an edit, the ``protocol`` is the edit."""
-    sets: dict[str, dict[str, None]] = {}
+    """Say on what and how the rows were scored. For an edit, the ``protocol`` is the edit."""
+    datasets: dict[str, dict[str, None]] = {}
     for row in rows:
         name = protocol_name(row["protocol"])
-        manner = {"kNN": "by kNN", "own head": "by the network's own head"}.get(name, f"by the {name} probe")
-        manner = f"with the edit “{name}”" if row["metric"] in EDIT_METRICS else manner
-        sets.setdefault(manner, {})[row["dataset"]] = None
-    return "; ".join(f"on {examples(list(names), 4)} {manner}" for manner, names in sets.items())
+        if row["metric"] in EDIT_METRICS:
+            manner = f"with the edit “{name}”"
+        else:
+            manner = _MANNERS.get(row["protocol"], f"by the {name} probe")
+        datasets.setdefault(manner, {})[row["dataset"]] = None
+    return "; ".join(f"on {examples(list(names), 4)} {manner}" for manner, names in datasets.items())
 
 
 def value_name(column: str, text: str) -> str:
-    if column in ("metric", "protocol"):
-        return metric_name(text) if column == "metric" else protocol_name(text)
-    if (value := as_number(text)) is None or column in ("dataset", "encoder", "experiment"):
+    """Return a value of a column in words, or as a short number."""
+    if column == "metric":
+        return metric_name(text)
+    if column == "protocol":
+        return protocol_name(text)
+    value = as_number(text)
+    if value is None or column in ("dataset", "encoder", "experiment"):
         return text
     if column.endswith("label_fraction"):
         return f"{100 * value:g}%"
@@ -75,7 +109,7 @@ def value_name(column: str, text: str) -> str:
 
 
 def label(row: Row, columns: Sequence[str]) -> str:
-    """What sets ``row`` apart in ``columns``. A bare number is given its column's name."""
+    """Name a row by its values in ``columns``. A bare number is given its column's name."""
     parts = []
     for column in columns:
         text = as_text(row[column])
