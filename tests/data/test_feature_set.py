@@ -14,7 +14,7 @@ def test_written_features_read_back_without_pickles(tmp_path):
     with np.load(tmp_path / "f.npz", allow_pickle=False) as saved:
         assert saved["labels"].tolist() == ["", "007", "é"]
     features = load_data(tmp_path / "f.npz")
-    for column in ("paths", "labels", "groups", "splits", "digests"):
+    for column in ("paths", "labels", "groups", "splits", "content_hashes"):
         assert list(getattr(features, column)) == list(getattr(images, column))
     assert features.labelled().features.tolist() == [[0, 1, 0], [0, 0, 1]]
     with pytest.raises(FewsightError, match="needs images"):

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
+from fewsight.core.files import cache_root
 from fewsight.data.dataset import joined_by
 from fewsight.data.grouping import groups_across
 from fewsight.data.loading import load_images
@@ -84,7 +85,8 @@ def test_units_hold_across_sets_of_other_bands():
     assert (first.tolist(), nothing.tolist(), second.tolist()) == ([0, 1, 2, 3, 4, 5], [], [3, 4, 5])
 
 
-def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
     for row, picture in enumerate(noisy_pairs(3)):
         Image.fromarray(picture).save(tmp_path / f"{row}.png")
     searches = []
@@ -94,7 +96,7 @@ def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, monkeypa
         images = load_images(tmp_path)
         assert images.copies().tolist() == [0, 1, 2] * 2
     assert len(searches) == 1
-    (entry,) = images.shelves[0].survey.folder.glob("copies-*")
+    (entry,) = cache_root().glob("images/*.copies.npy")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert load_images(tmp_path).copies().tolist() == [0, 1, 2] * 2
     assert len(searches) == 2

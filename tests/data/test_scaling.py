@@ -39,7 +39,7 @@ def test_no_data_and_a_constant_band(tmp_path):
     mean = np.add(scaling.low, scaling.mean * np.subtract(scaling.high, scaling.low))
     assert np.allclose(mean, values[2:].mean(axis=(0, 1)))
     assert np.allclose(scaling.to_unit(images.read(0))[:2], scaling.mean)
-    assert np.isfinite((scaling.to_unit(images.store(9).take([0])) - scaling.mean) / scaling.std).all()
+    assert np.isfinite((scaling.to_unit(images.store((9, 9)).take([0])) - scaling.mean) / scaling.std).all()
 
 
 def test_one_picture_as_8_bit_and_as_floats_is_scaled_once(tmp_path):
@@ -48,7 +48,7 @@ def test_one_picture_as_8_bit_and_as_floats_is_scaled_once(tmp_path):
     tifffile.imwrite(tmp_path / "b.tif", (picture / 255).astype(np.float32), photometric="rgb")
     for data in (tmp_path, tmp_path / "a.png", tmp_path / "b.tif"):
         images = load_images(data)
-        unit = PixelScaling.fit(images).to_unit(images.store(20).take(range(len(images))))
+        unit = PixelScaling.fit(images).to_unit(images.store((20, 20)).take(range(len(images))))
         assert np.allclose(unit, picture / 255, atol=1e-6)
 
 

@@ -78,7 +78,9 @@ def check(data: Dataset) -> DataChecks:
         # The id_ splits of WILDS share their groups with training by design.
         if group is not None and not split.startswith("id_") and first_split.setdefault(group, split) != split
     }
-    trained = {label for label, split in zip(data.labels, splits, strict=True) if split == "train"} - {None}
+    trained = {label for label, split in zip(data.label_keys(), splits, strict=True) if split == "train"} - {
+        None
+    }
     return DataChecks(
         duplicates=_paths(data, sets),
         conflicting_duplicates=_paths(data, conflicting_rows(data)),
@@ -94,9 +96,10 @@ def check_near_duplicates(data: Dataset) -> NearDuplicates:
         rows for rows in _equal_rows(data.copy_keys()) if len(set(data.content_hashes[rows].tolist())) > 1
     ]
     splits = _splits(data)
+    labels = data.label_keys()
     found = NearDuplicates(
         near_duplicates=_paths(data, sets),
-        conflicting_near_duplicates=_paths(data, (rows for rows in sets if _differ(data.labels, rows))),
+        conflicting_near_duplicates=_paths(data, (rows for rows in sets if _differ(labels, rows))),
         near_duplicate_leaks=_paths(data, (rows for rows in sets if _differ(splits, rows))),
     )
     for paths, what, kind in (
@@ -112,7 +115,8 @@ def check_near_duplicates(data: Dataset) -> NearDuplicates:
 
 def conflicting_rows(data: Dataset) -> list[list[int]]:
     """Return the rows of each set of identical images whose labels differ."""
-    return [rows for rows in _equal_rows(data.content_hashes) if _differ(data.labels, rows)]
+    labels = data.label_keys()
+    return [rows for rows in _equal_rows(data.content_hashes) if _differ(labels, rows)]
 
 
 def _notice_of_sets(text: str, kind: str, sets: Sequence[Sequence[str]], sign: str) -> Notice:

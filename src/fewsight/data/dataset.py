@@ -1,94 +1,161 @@
-"""What is known about each item of a data set, whether the items are images or features."""
+"""The rows of a data set and what is known of each, whether they are images or features."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cached_property
+from itertools import compress
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from fewsight.core.errors import FewsightError
 from fewsight.core.results import Skipped
+from fewsight.data.decoding.facts import SIGNATURE_BYTES
+from fewsight.data.names import unify_labels
+from fewsight.targets.base import Target
+from fewsight.targets.classes import Classes
+from fewsight.targets.registry import TARGETS
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class Dataset(ABC):
+    """Rows with ids, labels, groups and splits.
+
+    The fields are known without looking at the content of any row. The columns that rest on content, such
+    as :attr:`content_hashes` and :meth:`group_ids`, are worked out when they are asked for.
+    """
+
     name: str
     paths: Sequence[str]
-    """Unique, as shown to the user: relative to DATA, with forward slashes."""
-    labels: Sequence[str | None]
+    """The rows' unique ids, as shown to the user: relative to DATA, with forward slashes."""
+    labels: Sequence[Any]
+    """Each row's raw value of the target, which is a ``str`` for classes, or ``None`` if it has none."""
     groups: Sequence[str | None]
     splits: Sequence[str | None]
     """``train``, ``val``, ``test``, or ``None`` where the data do not say."""
-    content_hashes: np.ndarray
-    """[n] uint64 hash of the decoded content; equal digests are duplicates."""
     skipped: Sequence[Skipped]
-    stored_copy_keys: np.ndarray | None = field(default=None, kw_only=True)
-    """What :meth:`copy_keys` gave for the images that these items stand for, if that was recorded."""
+    """The files that were left out, with the reasons."""
+    target_kind: str = field(default=Classes.kind, kw_only=True)
+    """The key in ``TARGETS`` of the kind of target that the labels are."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    @property
-    def classes(self) -> list[str]:
-        return sorted({label for label in self.labels if label is not None})
-
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
-        """These items, in this order."""
-        rows = np.asarray(indices, dtype=np.int64)
+        """Return these rows, in this order."""
+        rows = np.asarray(indices, dtype=np.int64).tolist()
         return replace(
             self,
             paths=[self.paths[row] for row in rows],
             labels=[self.labels[row] for row in rows],
             groups=[self.groups[row] for row in rows],
             splits=[self.splits[row] for row in rows],
-            content_hashes=self.content_hashes[rows],
-            stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
         )
 
+    @cached_property
+    def target(self) -> Target:
+        """The target that these labels make. A subset's may know fewer classes than the whole set's."""
+        return TARGETS[self.target_kind].of(list(compress(self.labels, self.is_labelled)))
+
+    def y(self, target: Target | None = None) -> np.ndarray:
+        """Return the labels as ``target`` encodes them, or as the set's own target does."""
+        return (self.target if target is None else target).encode(self.labels)
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        """[n] bool: which rows have a label."""
+        return np.array([label is not None for label in self.labels], dtype=bool)
+
+    def labelled(self) -> Self:
+        """Return the rows that have a label."""
+        return self.subset(np.flatnonzero(self.is_labelled))
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that the labels take, if they are names."""
+        return list(self.target.names) if self.target.labels_are_names else []
+
+    def codes(self, classes: Sequence[str]) -> np.ndarray:
+        return self.y(Classes(classes))
+
+    def label_keys(self) -> list[str | None]:
+        """Return a text for each label, so that labels of any kind can be compared and counted."""
+        return [label if label is None or isinstance(label, str) else _hashed(label) for label in self.labels]
+
+    @property
+    @abstractmethod
+    def content_hashes(self) -> np.ndarray:
+        """[n] uint64 hashes of the decoded content. Rows with equal hashes are duplicates."""
+
+    def signatures(self) -> np.ndarray:
+        """Return [n, 32] uint8 perceptual hashes, which are zeros for rows that have no pixels."""
+        return np.zeros((len(self), SIGNATURE_BYTES), np.uint8)
+
     def sample(self, count: int) -> Self:
-        """Up to ``count`` items, as good as random, that depend on the content alone and not on the order."""
+        """Return up to ``count`` rows, as good as random, that depend on the content and not on the order."""
         return self.subset(np.argsort(self.content_hashes, kind="stable")[:count])
 
     def distinct_rows(self) -> np.ndarray:
-        """The first row of each set of duplicates, in order."""
+        """Return the first row of each set of duplicates, in order."""
         return np.sort(np.unique(self.content_hashes, return_index=True)[1])
 
-    def labelled(self) -> Self:
-        return self.subset([row for row, label in enumerate(self.labels) if label is not None])
-
-    def codes(self, classes: Sequence[str]) -> np.ndarray:
-        """[n] position of each label in ``classes``, or -1."""
-        position: dict[str | None, int] = {name: code for code, name in enumerate(classes)}
-        return np.array([position.get(label, -1) for label in self.labels], dtype=np.int64)
-
+    @abstractmethod
     def copy_keys(self) -> np.ndarray:
-        """Return [n] uint64 keys that duplicates and near-duplicates share: the lowest digest among them.
+        """Return [n] uint64 keys that duplicates and near-duplicates share: their lowest content hash.
 
         They are sought in the whole set as it was loaded, so a subset keeps the keys that it had there.
         """
-        return self.content_hashes if self.stored_copy_keys is None else self.stored_copy_keys
 
     def copies(self) -> np.ndarray:
         """Return [n] ids from 0 that duplicates and near-duplicates share. Groups play no part."""
         return joined_by(self.copy_keys())
 
     def group_ids(self, near_duplicates: bool = True) -> np.ndarray:
-        """Return [n] ids from 0 for the items that must stay on one side of a split.
+        """Return [n] ids from 0 for the rows that must stay on one side of a split.
 
-        Items share an id if they share a group or are copies of one picture, even through a chain.
+        Rows share an id if they share a group or are copies of one picture, even through a chain.
         """
         return joined_by(self.copy_keys() if near_duplicates else self.content_hashes, self.groups)
 
     def content_fingerprint(self) -> str:
-        """Changes when the content or order of the items does."""
+        """Return a hash of the content and order of the rows."""
         return hashlib.blake2b(self.content_hashes.tobytes(), digest_size=12).hexdigest()
 
     def fingerprint(self) -> str:
-        """Also changes when a label, group or split does."""
-        described = (self.content_fingerprint(), list(self.labels), list(self.groups), list(self.splits))
-        return hashlib.blake2b(ascii(described).encode(), digest_size=12).hexdigest()
+        """Return a hash of the content and order of the rows, and of their labels, groups and splits."""
+        described = [self.content_fingerprint(), self.label_keys(), list(self.groups), list(self.splits)]
+        # Folders that were stored before there were other targets hold fingerprints without the kind.
+        if self.target_kind != Classes.kind:
+            described.append(self.target_kind)
+        return hashlib.blake2b(ascii(tuple(described)).encode(), digest_size=12).hexdigest()
+
+
+SetT = TypeVar("SetT", bound=Dataset)
+
+
+def _hashed(label: Any) -> str:
+    values = np.asarray(label)
+    if values.dtype.kind not in "buif":
+        return ascii(values.tolist())
+    # Equal values give equal bytes, whatever their type. Adding zero turns -0.0 into 0.0.
+    content = ascii(values.shape).encode() + (values.astype(np.float64) + 0.0).tobytes()
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
+def with_shared_labels(sets: Sequence[SetT]) -> list[SetT]:
+    """Give sets that were read apart one kind of target, and one spelling of each class."""
+    names_by_kind = {each.target_kind: each.name for each in sets if each.is_labelled.any()}
+    if len(names_by_kind) > 1:
+        kinds = " and ".join(f"{name} has labels for {kind}" for kind, name in names_by_kind.items())
+        raise FewsightError(f"{kinds}. Data that are used together need labels of one kind.")
+    kind = next(iter(names_by_kind), sets[0].target_kind)
+    all_labels = [label for each in sets for label in each.labels]
+    labels = iter(unify_labels(all_labels) if TARGETS[kind].labels_are_names else all_labels)
+    return [replace(each, labels=[next(labels) for _ in each.paths], target_kind=kind) for each in sets]
 
 
 def joined_by(*columns: np.ndarray | Sequence[str | None]) -> np.ndarray:

@@ -8,12 +8,14 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
 from fewsight.core.wording import counted, examples
@@ -56,57 +58,78 @@ class EncoderStamp(Record):
 
 @dataclass(frozen=True, eq=False)
 class FeatureDataset(Dataset):
+    """A data set whose rows are feature vectors."""
+
     features: np.ndarray
     """[n, D] float32, all finite. A large matrix is mapped from its file."""
     root: str | None = None
     """The folder that the paths start from, if it is known."""
     encoder: EncoderStamp | None = None
     """``None`` for a file that does not record it, such as a user's own."""
+    stored_hashes: np.ndarray | None = None
+    """The content hashes of the images that these rows stand for, if they were recorded."""
+    stored_copy_keys: np.ndarray | None = None
+    """What ``copy_keys`` gave for those images, if that was recorded."""
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
-        return replace(super().subset(rows), features=self.features[rows])
+        return replace(
+            super().subset(rows),
+            features=self.features[rows],
+            stored_hashes=self.content_hashes[rows],
+            stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
+        )
+
+    @cached_property
+    def content_hashes(self) -> np.ndarray:
+        return _row_hashes(self.features) if self.stored_hashes is None else self.stored_hashes
+
+    def copy_keys(self) -> np.ndarray:
+        return self.content_hashes if self.stored_copy_keys is None else self.stored_copy_keys
 
     def content_fingerprint(self) -> str:
-        # The digests may be those of the images, which every encoder's features share.
+        # The content hashes may be those of the images, which every encoder's features share.
         content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
         content.update(np.ascontiguousarray(self.features).data)
         return content.hexdigest()
 
 
 def write_features(
-    path: str | Path, catalogue: Dataset, features: np.ndarray, encoder: EncoderStamp | None = None
+    path: str | Path, dataset: Dataset, features: np.ndarray, encoder: EncoderStamp | None = None
 ) -> None:
     """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
-    if len(features) != len(catalogue):
-        raise ValueError(f"{len(features)} rows of features for {len(catalogue)} items")
+    if len(features) != len(dataset):
+        raise ValueError(f"{len(features)} rows of features for {len(dataset)} items")
     arrays: dict[str, Any] = {
         "features": np.asarray(features, np.float32),
-        "digests": catalogue.content_hashes,
+        "digests": dataset.content_hashes,
     }
-    arrays["copies"] = catalogue.copy_keys()
-    for name in _COLUMNS:
-        if any(column := getattr(catalogue, name)):
+    arrays["copies"] = dataset.copy_keys()
+    columns = {name: getattr(dataset, name) for name in _COLUMNS}
+    if not dataset.target.labels_are_names:
+        notify(
+            f"A features file holds only classes, so the labels of {dataset.name} are not saved in it.",
+            kind="labels not saved",
+        )
+        del columns["labels"]
+    for name, column in columns.items():
+        if any(column):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
-    if root := _root_of(catalogue):
+    if root := _root_of(dataset):
         arrays["root"] = np.array(root)
-    if encoder is None and isinstance(catalogue, FeatureDataset):
-        encoder = catalogue.encoder
+    if encoder is None and isinstance(dataset, FeatureDataset):
+        encoder = dataset.encoder
     if encoder is not None:
         arrays[_ENCODER] = np.array(json.dumps(encoder.model_dump()))
     with output_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 
-def _root_of(catalogue: Dataset) -> str | None:
-    if isinstance(catalogue, FeatureDataset):
-        return catalogue.root
-    if (
-        isinstance(catalogue, ImageDataset)
-        and (file := catalogue.file(0))
-        and file.endswith(catalogue.paths[0])
-    ):
-        return file.removesuffix(catalogue.paths[0]) or os.path.dirname(file)  # noqa: PTH120
+def _root_of(dataset: Dataset) -> str | None:
+    if isinstance(dataset, FeatureDataset):
+        return dataset.root
+    if isinstance(dataset, ImageDataset) and (file := dataset.file(0)) and file.endswith(dataset.paths[0]):
+        return file.removesuffix(dataset.paths[0]) or os.path.dirname(file)  # noqa: PTH120
     return None
 
 
@@ -123,7 +146,7 @@ def read_features(path: Path) -> FeatureDataset:
             )
     columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
     columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
-    content_hashes = arrays["digests"].ravel() if "digests" in arrays else _row_digests(features)
+    content_hashes = arrays["digests"].ravel() if "digests" in arrays else None
     copy_keys = arrays["copies"].ravel() if "copies" in arrays else None
     for name, hashes in (("digests", content_hashes), ("copies", copy_keys)):
         if hashes is not None and hashes.dtype != np.uint64:
@@ -134,12 +157,12 @@ def read_features(path: Path) -> FeatureDataset:
         labels=unify_labels(columns["labels"]),
         groups=unify_groups(columns["groups"]),
         splits=[split and split_named(split, str(path)) for split in columns["splits"]],
-        content_hashes=content_hashes,
         skipped=[],
-        stored_copy_keys=copy_keys,
         features=features,
         root=root,
         encoder=encoder,
+        stored_hashes=content_hashes,
+        stored_copy_keys=copy_keys,
     )
 
 
@@ -213,7 +236,7 @@ def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
     return features
 
 
-def _row_digests(features: np.ndarray) -> np.ndarray:
+def _row_hashes(features: np.ndarray) -> np.ndarray:
     # Adding zero turns -0.0 into 0.0, so that equal rows are equal bytes.
     hashes = (hashlib.sha256((row + np.float32(0)).tobytes()).digest()[:8] for row in features)
     return np.frombuffer(b"".join(hashes), "<u8").astype(np.uint64)

@@ -18,19 +18,19 @@ def groups_across(
         groups: Whether items of one group are joined. Without them, only copies are.
         near_duplicates: Whether near-duplicates are joined. Identical images always are.
     """
-    columns: list[np.ndarray | list[str | None]] = [np.concatenate([part.content_hashes for part in sets])]
+    columns: list[np.ndarray | list[str | None]] = [np.concatenate([each.content_hashes for each in sets])]
     if near_duplicates:
         columns.append(np.concatenate(_shared_copy_keys(sets)))
     if groups:
-        columns.append([group for part in sets for group in part.groups])
-    ends = np.cumsum([len(part) for part in sets])
+        columns.append([group for each in sets for group in each.groups])
+    ends = np.cumsum([len(each) for each in sets])
     return np.split(joined_by(*columns), ends[:-1])
 
 
 def _shared_copy_keys(sets: Sequence[Dataset]) -> list[np.ndarray]:
     """Images are compared across the sets. Features have no pixels, and keep the keys that they came with."""
-    shelves = [shelf for part in sets if isinstance(part, ImageDataset) for shelf in part.shelves]
+    parts = [part for each in sets if isinstance(each, ImageDataset) for part in each.parts]
     return [
-        copy_keys(shelves, part.content_hashes) if isinstance(part, ImageDataset) else part.copy_keys()
-        for part in sets
+        copy_keys(parts, each.content_hashes) if isinstance(each, ImageDataset) else each.copy_keys()
+        for each in sets
     ]

@@ -1,8 +1,9 @@
-"""The readable images of a data set."""
+"""A data set whose rows are images."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,56 +11,94 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted
+from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset
+from fewsight.data.io.keyed_store import combined_keys
 from fewsight.data.io.listing import Files
-from fewsight.data.io.store import ImageStore, Shelf
-from fewsight.data.io.survey import DECODER_VERSION
+from fewsight.data.io.store import ImageStore, resized_in_memory
 from fewsight.data.near_duplicates.keys import copy_keys
-from fewsight.data.transforms.resizing import conform
+from fewsight.data.transforms.resizing import Fit, conform
 
 
 @dataclass(frozen=True, eq=False)
 class ImageDataset(Dataset):
-    bands: int
-    dtype: np.dtype
-    """Of what :meth:`read` and the store give: uint8 if that holds every image loaded, else float32."""
-    sizes: np.ndarray
-    """[n, 2] height and width, after orientation."""
-    depths: np.ndarray
-    """[n] the ``Depth`` of each image as it was saved."""
-    shelves: tuple[Shelf, ...]
+    """Images from one or more listings.
+
+    The paths, labels, splits and files are known without decoding, and so is any subset of them. The first
+    use of pixels, or of a column that rests on them, decodes whatever the cache lacks of a listing.
+    """
+
+    parts: tuple[ConvertedImages, ...]
+    """One for each listing."""
     places: np.ndarray
-    """[n, 2] the shelf of each image, and its row there."""
+    """[n, 2] the part of each image, and its row there."""
+    wanted_bands: int | None = None
+    """The bands to read the images with, if not their own."""
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
-        return replace(
-            super().subset(rows), sizes=self.sizes[rows], depths=self.depths[rows], places=self.places[rows]
-        )
+        return replace(super().subset(rows), places=self.places[rows])
+
+    @cached_property
+    def bands(self) -> int:
+        """The number of bands that :meth:`read` and the store give."""
+        return self.wanted_bands or max(part.bands for part in self.parts)
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """The type that :meth:`read` and the store give: uint8 if that holds every image, else float32."""
+        return np.result_type(*(part.dtype for part in self.parts))
+
+    @cached_property
+    def content_hashes(self) -> np.ndarray:
+        return self._fact("content_hash")
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """[n, 2] the height and width of each image, once it is upright."""
+        return np.stack([self._fact("height"), self._fact("width")], axis=1).astype(np.int64)
+
+    @cached_property
+    def depths(self) -> np.ndarray:
+        """[n] the ``Depth`` at which each image was saved."""
+        return self._fact("depth")
+
+    def signatures(self) -> np.ndarray:
+        return self._fact("signature")
 
     def copy_keys(self) -> np.ndarray:
-        return copy_keys(self.shelves, self.content_hashes)
+        return copy_keys(self.parts, self.content_hashes)
 
     def read(self, index: int) -> np.ndarray:
-        """[H, W, bands] at full size: uint8, or float32 in nominal units with NaN for no data.
+        """Return [H, W, bands] at full size: uint8, or float32 in nominal units with NaN for no data.
 
         Nominal units are 8-bit values over 255, 16-bit values over 65535, and floats as they are.
         """
-        shelf, row = self.places[index]
-        return np.array(conform(self.shelves[shelf].pixels(row), self.bands, self.dtype), order="C")
+        part, row = self.places[index]
+        return np.array(conform(self.parts[part].pixels(row), self.bands, self.dtype), order="C")
 
     def file(self, index: int) -> str | None:
-        """The whole path of an image that is a file of its own."""
-        shelf, row = self.places[index]
-        source = self.shelves[shelf].survey.source
+        """Return the whole path of an image, if it is a file of its own."""
+        part, row = self.places[index]
+        source = self.parts[part].listed.listing.source
         return source.path(row) if isinstance(source, Files) else None
 
-    def store(self, side: int) -> ImageStore:
-        """These images, each stretched whole to ``side`` x ``side`` in one bicubic resize."""
-        return ImageStore(side, self.bands, self.dtype, self.shelves, self.places)
+    def store(self, size: tuple[int, int] | int, fit: Fit = "stretch") -> ImageStore:
+        """Return these images at ``size``, which is a height and a width. Each is resized only once."""
+        if isinstance(size, int):
+            size = (size, size)
+        height, width = size
+        return ImageStore(self.parts, self.places, (int(height), int(width)), fit, self.bands, self.dtype)
+
+    def resized(
+        self, indices: Sequence[int] | np.ndarray, size: tuple[int, int], fit: Fit = "stretch"
+    ) -> np.ndarray:
+        """Return what ``store(size, fit).take(indices)`` would, without caching it."""
+        places = self.places[np.asarray(indices, dtype=np.int64)]
+        return resized_in_memory(self.parts, places, size, fit, self.bands, self.dtype)
 
     def with_bands(self, bands: int) -> Self:
-        """These images for a model that takes ``bands``. Only grey and colour convert to each other."""
+        """Return these images for a model that takes ``bands``. Only grey and colour can be converted."""
         if bands == self.bands:
             return self
         if {bands, self.bands} != {1, 3}:
@@ -72,35 +111,38 @@ class ImageDataset(Dataset):
                 f"The model was fitted on grey images, so those in {self.name} are turned grey.",
                 kind="colour images turned grey",
             )
-        return replace(self, bands=bands)
+        return replace(self, wanted_bands=bands)
 
     def content_fingerprint(self) -> str:
-        """Unlike the digests, it also tells how each image is turned, and how many bands it is read with.
+        """Return a hash of the content, of how each image is turned, and of the bands that it is read with.
 
         Output folders store it, so it rests on the stored values and not on how they are converted.
         """
-        stored_dtype = np.result_type(*(shelf.stored_dtype for shelf in self.shelves))
+        stored_dtype = np.result_type(*(part.stored_dtype for part in self.parts))
         described = f"{super().content_fingerprint()},{self.bands},{stored_dtype}"
         content = hashlib.blake2b(described.encode(), digest_size=12)
         content.update(self._fact("orientation").tobytes())
         return content.hexdigest()
 
+    def pixel_keys(self) -> np.ndarray:
+        """Return [n] uint64 keys, each of which changes with anything that :meth:`read` or the store gives.
+
+        They are for caches, and are not stable between releases.
+        """
+        keys = [combined_keys(part.pixel_keys, part.bands, part.dtype.itemsize) for part in self.parts]
+        return combined_keys(self._column(keys), self.bands, self.dtype.itemsize)
+
     def pixels_fingerprint(self) -> str:
-        """Changes with anything that changes what :meth:`read` gives. It is for the cache."""
-        described = f"{self.content_fingerprint()},{self.dtype},{DECODER_VERSION}"
-        content = hashlib.blake2b(described.encode(), digest_size=12)
-        content.update(self._fact("rendering").tobytes())
-        for number, shelf in enumerate(self.shelves):
-            here = self.places[:, 0] == number
-            if shelf.conversion_key and here.any():
-                content.update(ascii((shelf.conversion_key, shelf.reading.band_names)).encode())
-                content.update(here.tobytes() + shelf.kinds[self.places[here, 1]].tobytes())
-        return content.hexdigest()
+        return hashlib.blake2b(self.pixel_keys().tobytes(), digest_size=12).hexdigest()
 
     def _fact(self, name: str) -> np.ndarray:
-        """[n] one field of the surveys' facts."""
-        column = np.zeros(len(self), self.shelves[0].survey.facts[name].dtype)
-        for number, shelf in enumerate(self.shelves):
+        """Return one field of ``FACTS`` for each image."""
+        return self._column([part.decoded.facts[name] for part in self.parts])
+
+    def _column(self, by_part: Sequence[np.ndarray]) -> np.ndarray:
+        """Pick each image's value from arrays that have one for every row of every part."""
+        column = np.zeros((len(self), *by_part[0].shape[1:]), by_part[0].dtype)
+        for number, values in enumerate(by_part):
             here = self.places[:, 0] == number
-            column[here] = shelf.survey.facts[name][self.places[here, 1]]
+            column[here] = values[self.places[here, 1]]
         return column

@@ -4,20 +4,22 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.wording import counted
+from fewsight.data.conversion import ConvertedImages
+from fewsight.data.dataset import Dataset, with_shared_labels
 from fewsight.data.feature_dataset import FeatureDataset, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.assembly import assemble
+from fewsight.data.io.assembly import assemble, listed_images, usable_images
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import columns_of, list_objects
 from fewsight.data.layouts.path import list_path
-from fewsight.data.names import split_in, unify_labels, unique_names
+from fewsight.data.names import split_in, unique_names
 from fewsight.data.reading import on_one_scale
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 
@@ -35,7 +37,7 @@ GroupColumns: TypeAlias = str | Sequence[str] | None
 
 
 def load_data(
-    data: Data, *, group: GroupColumns = None, ignore_labels: bool = False
+    data: Data, *, group: GroupColumns = None, ignore_labels: bool = False, encoding: str | None = None
 ) -> ImageDataset | FeatureDataset:
     """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
 
@@ -43,34 +45,38 @@ def load_data(
         data: What the user gave as DATA.
         group: Columns that identify a subject, besides those whose titles say so.
         ignore_labels: Go on where the tables in a folder disagree or cannot be read.
+        encoding: The text encoding of tables and of an archive's names, if it is not to be guessed.
     """
-    return _load([data], group, ignore_labels)[0][0]
+    ((dataset, _),) = _load([data], group, encoding, ignore_labels)
+    return dataset
 
 
-def load_images(data: Data, *, group: GroupColumns = None) -> ImageDataset:
-    return _images(load_data(data, group=group))
+def load_images(data: Data, *, group: GroupColumns = None, encoding: str | None = None) -> ImageDataset:
+    """Do as :func:`load_data`, for a command that needs images."""
+    return _images(load_data(data, group=group, encoding=encoding))
 
 
-def load_together(*data: Data | None, group: GroupColumns = None) -> list[Any]:
+def load_together(*data: Data | None, group: GroupColumns = None, encoding: str | None = None) -> list[Any]:
     """Read all the sets of one command, and give ``None`` for each that is ``None``.
 
     A subject has one group in them all, and a column in ``group`` need be in only one of them.
     """
-    loaded = iter(_load([each for each in data if each is not None], group))
-    return [None if each is None else next(loaded)[0] for each in data]
+    loaded = _load([each for each in data if each is not None], group, encoding)
+    sets = iter([dataset for dataset, _ in loaded])
+    return [None if each is None else next(sets) for each in data]
 
 
 def load_images_together(
-    *data: Data | None, group: GroupColumns = None, must_use_labels: bool = False
+    *data: Data | None, group: GroupColumns = None, must_use_labels: bool = False, encoding: str | None = None
 ) -> list[Any]:
     """Do as :func:`load_together`, for a command that needs images.
 
     With ``must_use_labels``, stop where the only labels to learn from are of a kind that is not read.
     """
-    loaded = _load([each for each in data if each is not None], group)
-    sets = iter([_images(items) for items, _ in loaded])
+    loaded = _load([each for each in data if each is not None], group, encoding)
+    sets = iter([_images(dataset) for dataset, _ in loaded])
     if must_use_labels:
-        refuse_unread_labels(loaded)
+        refuse_unread_labels([(_with_label_keys(dataset), findings) for dataset, findings in loaded])
     return [None if each is None else next(sets) for each in data]
 
 
@@ -83,36 +89,59 @@ def _images(loaded: ImageDataset | FeatureDataset) -> ImageDataset:
 
 
 def _load(
-    given: Sequence[Data], group: GroupColumns, ignore_labels: bool = False
+    given: Sequence[Data], group: GroupColumns, encoding: str | None, ignore_labels: bool = False
 ) -> list[tuple[ImageDataset | FeatureDataset, Findings]]:
-    named = [as_unicode(title) for title in ([group] if isinstance(group, str) else group or [])]
-    findings = [Findings(named, ignore_labels) for _ in given]
-    sets = [(_read(data, found), found) for data, found in zip(given, findings, strict=True)]
+    titles = [group] if isinstance(group, str) else group or []
+    named = [as_unicode(title) for title in titles]
+    findings = [Findings(named, ignore_labels, encoding=encoding) for _ in given]
+
+    # Every set is listed before any file is decoded, so that a fault in a path or a table shows at once.
+    listed = [_list(data, found) for data, found in zip(given, findings, strict=True)]
     if not all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
         check_named_columns(named, findings)
-    if ignore_labels or not any(found.subjects for found in findings):
-        return sets
-    return [
-        (replace(items, groups=groups), found)
-        for (items, found), groups in zip(sets, groups_of(sets), strict=True)
+    sets = [
+        usable_images(dataset) if _is_path(data) and isinstance(dataset, ImageDataset) else dataset
+        for data, dataset in zip(given, listed, strict=True)
     ]
 
+    if not ignore_labels and any(found.subjects for found in findings):
+        groups = groups_of(list(zip(map(_with_label_keys, sets), findings, strict=True)))
+        sets = [replace(dataset, groups=own) for dataset, own in zip(sets, groups, strict=True)]
+    return list(zip(sets, findings, strict=True))
 
-def _read(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
+
+def _with_label_keys(dataset: Dataset) -> Dataset:
+    """Return a stand-in whose labels are texts, for the checks that only compare and count labels."""
+    return replace(dataset, labels=dataset.label_keys())
+
+
+def _is_path(data: Data) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(data, str | os.PathLike)
+
+
+def _list(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
+    """Return the rows of ``data``. The images at a path are not decoded yet."""
     if isinstance(data, ImageDataset | FeatureDataset):
         return data
-    if not isinstance(data, str | os.PathLike):
-        listing, cells = list_objects(data)
-        images = assemble("images", listing)
-        rows = {path: row for row, path in enumerate(listing.paths)}
-        kept = [rows[path] for path in images.paths]
-        return with_columns(images, "DATA", columns_of(cells, kept), kept, findings)
+    if not _is_path(data):
+        return _read_objects(data, findings)
     path = _existing(data)
     if path.suffix.lower() == ".npz" and path.is_file():
         features = read_features(path)
         columns = further_arrays(path, features)
         return with_columns(features, path.name, columns, range(len(features)), findings)
-    return assemble(as_unicode(_short_name(path)), list_path(path, findings))
+    return listed_images(as_unicode(_short_name(path)), list_path(path, findings))
+
+
+def _read_objects(data: Any, findings: Findings) -> ImageDataset:
+    """Decode the images at once, as a data set gives an item's label only together with its image."""
+    listing, cells, target_values = list_objects(data)
+    images = assemble("images", listing)
+    kept = images.places[:, 1].tolist()
+    images = with_columns(images, "DATA", columns_of(cells, kept), kept, findings)
+    if target_values is None:
+        return images
+    return replace(images, labels=[target_values.labels[row] for row in kept], target_kind=target_values.kind)
 
 
 def _existing(data: str | os.PathLike[str]) -> Path:
@@ -133,7 +162,7 @@ def _short_name(path: Path) -> str:
 
 
 def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
-    """One set after another. If paths would clash, each gets its set's name in front."""
+    """Return one set after another. If paths would clash, each gets its set's name in front."""
     if len(sets) == 1:
         return sets[0]
     counts = {images.bands for images in sets}
@@ -143,22 +172,22 @@ def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
     paths = [path for images in sets for path in images.paths]
     if len(set(paths)) < len(paths):
         paths = unique_names([f"{images.name}/{path}" for images in sets for path in images.paths])
-    first_shelves = np.cumsum([0, *(len(images.shelves) for images in sets)])
+    labelled_alike = with_shared_labels(sets)
+    places = []
+    parts: list[ConvertedImages] = []
+    for images in sets:
+        places.append(images.places + np.array([len(parts), 0]))
+        parts += images.parts
     joined = ImageDataset(
         name=" + ".join(dict.fromkeys(images.name for images in sets)),
         paths=paths,
-        labels=unify_labels([label for images in sets for label in images.labels]),
+        labels=[label for images in labelled_alike for label in images.labels],
+        target_kind=labelled_alike[0].target_kind,
         groups=[group for images in sets for group in images.groups],
         splits=[split for images in sets for split in images.splits],
-        content_hashes=np.concatenate([images.content_hashes for images in sets]),
         skipped=list(dict.fromkeys(skip for images in sets for skip in images.skipped)),
-        bands=max(counts),
-        dtype=np.result_type(*(images.dtype for images in sets)),
-        sizes=np.concatenate([images.sizes for images in sets]),
-        depths=np.concatenate([images.depths for images in sets]),
-        shelves=tuple(shelf for images in sets for shelf in images.shelves),
-        places=np.concatenate(
-            [images.places + np.array([first, 0]) for images, first in zip(sets, first_shelves, strict=False)]
-        ),
+        parts=tuple(parts),
+        places=np.concatenate(places),
+        wanted_bands=max(counts),
     )
     return on_one_scale(joined, sets[0])

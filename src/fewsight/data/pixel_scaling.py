@@ -116,9 +116,10 @@ class PixelScaling(Config):
         """Say so when images are on the model's scale, as far as can be told, and yet outside its range."""
         if self.is_identity and images.dtype == np.uint8:
             return
-        for shelf in images.shelves:
-            values, gain = shelf.reading.ranges[0], shelf.conversion.gains[0]
-            is_comparable = not shelf.is_final and (self.reading is not None or not values.is_calibrated)
+        for part in images.parts:
+            values = part.reading.ranges[0]
+            gain = part.conversion.gains[0]
+            is_comparable = not part.is_final and (self.reading is not None or not values.is_calibrated)
             if is_comparable and is_far_outside(values, gain, min(self.low), max(self.high)):
                 notify(
                     f"The images in {images.name} are far darker or brighter than those that the model was "

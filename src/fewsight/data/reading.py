@@ -1,25 +1,21 @@
-"""How the files of a set become pixels, so that the way in which one is stored never becomes a feature.
+"""Reading one set of images as another was read, such as a model's training images.
 
-The choices are made once for a set, and are stored with a model that is fitted on it. Other images are then
-read as the model's were.
+The background, the order of bands and the scale are stored with a model as a ``Reading``.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
 
-import numpy as np
-
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.band_names import positions
-from fewsight.data.conversion import Conversion, Reading
+from fewsight.data.conversion import Conversion, ConvertedImages, Reading
 from fewsight.data.dataset import Dataset
-from fewsight.data.decoding.transparency import BACKGROUNDS, WHITE
+from fewsight.data.decoding.facts import HIDDEN_ON, having
+from fewsight.data.decoding.transparency import BACKGROUNDS
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.store import Shelf
-from fewsight.data.traits import HIDDEN_ON, Trait, having
-from fewsight.data.value_ranges import ValueRange, gain_towards
+from fewsight.data.value_ranges import TWO_READINGS, ValueRange, gain_towards, scale_in_words
 
 SetT = TypeVar("SetT", bound=Dataset)
 
@@ -27,12 +23,12 @@ THE_MODEL = "the model's training data"
 
 
 def reading_of(images: ImageDataset) -> Reading:
-    """How these images are being read."""
-    conversions = [shelf.conversion for shelf in images.shelves]
+    """Return the record of how these images are being read."""
+    conversions = [part.conversion for part in images.parts]
     ranges = [
         values.model_copy(update={"gain": gain})
-        for shelf in images.shelves
-        for values, gain in zip(shelf.reading.ranges, shelf.conversion.gains, strict=True)
+        for part in images.parts
+        for values, gain in zip(part.reading.ranges, part.conversion.gains, strict=True)
     ]
     return Reading(
         background=next((each.background for each in conversions if each.background is not None), None),
@@ -42,87 +38,84 @@ def reading_of(images: ImageDataset) -> Reading:
 
 
 def read_like(images: ImageDataset, reading: Reading, whose: str = THE_MODEL) -> ImageDataset:
-    """These images on the background, in the band order and on the scale that ``reading`` records.
+    """Return these images on the background, in the band order and on the scale that ``reading`` records.
 
     It rests on the whole of each set as it was loaded, so a subset is read as the whole would be.
     """
-    return _converted(images, {shelf: _conversion(images, shelf, reading, whose) for shelf in _open(images)})
+    conversions = {part: _conversion(images.name, part, reading, whose) for part in _convertible(images)}
+    return _converted(images, conversions)
 
 
 def read_as_stored(images: ImageDataset, low: float, high: float, assumed: ValueRange) -> ImageDataset:
-    """These images for a model of version 0.1.0, which applied no profile, mask, scale, offset or band name.
+    """Return these images for a model of version 0.1.0, which applied no profile, mask, scale or band name.
 
     Only values far outside its nominal range, ``low`` to ``high``, are brought to the ``assumed`` scale.
     """
     conversions = {}
-    for shelf in _open(images):
+    for part in _convertible(images):
         gains = []
-        for values in shelf.reading.ranges:
+        for values in part.reading.ranges:
             is_kept = values.is_calibrated or not is_far_outside(values, 1, low, high)
             gains.append(1.0 if is_kept else _gain(images.name, values, [assumed], THE_MODEL))
-        conversions[shelf] = Conversion(applies_metadata=False, gains=tuple(gains))
+        conversions[part] = Conversion(applies_metadata=False, gains=tuple(gains))
     return _converted(images, conversions)
 
 
 def is_far_outside(values: ValueRange, gain: float, low: float, high: float) -> bool:
-    """Whether a model whose range is ``low`` to ``high`` would see these images nearly black or white."""
+    """Tell whether a model whose range is ``low`` to ``high`` would see these images as black or white."""
     factor = gain / values.depth.unit
     span = high - low
     return values.peak * factor < low + 0.07 * span or values.usual_peak * factor > high + 2 * span
 
 
 def on_one_scale(joined: ImageDataset, first: ImageDataset) -> ImageDataset:
-    """``joined`` starts with the shelves of ``first``. The others are read as those are."""
+    """Return ``joined``, which starts with the parts of ``first``, with the other parts read like those."""
     reading = reading_of(first)
+    applies_metadata = first.parts[0].conversion.applies_metadata
     conversions = {}
-    for shelf in _open(joined):
-        if shelf not in first.shelves:
-            conversion = _conversion(joined, shelf, reading, first.name)
-            applies_metadata = first.shelves[0].conversion.applies_metadata
-            conversions[shelf] = replace(conversion, applies_metadata=applies_metadata)
+    for part in _convertible(joined):
+        if part not in first.parts:
+            conversion = _conversion(joined.name, part, reading, first.name)
+            conversions[part] = replace(conversion, applies_metadata=applies_metadata)
     return _converted(joined, conversions)
 
 
 def read_like_the_first(sets: Sequence[SetT]) -> list[SetT]:
-    """Sets that one command uses together, such as DATA and its test set. Features stay as they are."""
+    """Read alike the sets that one command uses, such as DATA and its test set. Features stay as they are."""
     first = sets[0]
     if not isinstance(first, ImageDataset):
         return list(sets)
     reading = reading_of(first)
-    return [first] + [
+    others = [
         cast(SetT, read_like(each, reading, first.name)) if isinstance(each, ImageDataset) else each
         for each in sets[1:]
     ]
+    return [first, *others]
 
 
 def as_edited_copies(copies: ImageDataset) -> ImageDataset:
     """Mark arrays that were made from the pixels of a set, and so are in its form already."""
-    return replace(copies, shelves=tuple(replace(shelf, is_final=True) for shelf in copies.shelves))
+    return replace(copies, parts=tuple(replace(part, is_final=True) for part in copies.parts))
 
 
-def _open(images: ImageDataset) -> list[Shelf]:
-    return [shelf for shelf in images.shelves if not shelf.is_final]
+def _convertible(images: ImageDataset) -> list[ConvertedImages]:
+    return [part for part in images.parts if not part.is_final]
 
 
-def _converted(images: ImageDataset, conversions: dict[Shelf, Conversion]) -> ImageDataset:
-    shelves = tuple(shelf.converted(conversions.get(shelf, shelf.conversion)) for shelf in images.shelves)
-    if shelves == images.shelves:
+def _converted(images: ImageDataset, conversions: dict[ConvertedImages, Conversion]) -> ImageDataset:
+    parts = tuple(part.converted(conversions.get(part, part.conversion)) for part in images.parts)
+    if parts == images.parts:
         return images
-    has_other_bands = any(new.bands != old.bands for new, old in zip(shelves, images.shelves, strict=True))
-    return replace(
-        images,
-        shelves=shelves,
-        bands=max(shelf.bands for shelf in shelves) if has_other_bands else images.bands,
-        dtype=np.result_type(*(shelf.dtype for shelf in shelves)),
-    )
+    has_other_bands = any(new.bands != old.bands for new, old in zip(parts, images.parts, strict=True))
+    return replace(images, parts=parts, wanted_bands=None if has_other_bands else images.wanted_bands)
 
 
-def _conversion(images: ImageDataset, shelf: Shelf, reading: Reading, whose: str) -> Conversion:
-    own = shelf.reading
-    gain = _gain(images.name, own.ranges[0], reading.ranges, whose) if reading.ranges else 1.0
+def _conversion(name: str, part: ConvertedImages, reading: Reading, whose: str) -> Conversion:
+    own = part.reading
+    gain = _gain(name, own.ranges[0], reading.ranges, whose) if reading.ranges else 1.0
     return Conversion(
-        background=_background(images.name, shelf, reading, whose),
-        band_names=_band_names(images.name, own, reading, whose),
+        background=_background(name, part, reading, whose),
+        band_names=_band_names(name, own, reading, whose),
         gains=tuple(gain * values.gain for values in own.ranges),
     )
 
@@ -147,23 +140,11 @@ def _gain(name: str, values: ValueRange, known: Sequence[ValueRange], whose: str
     )
 
 
-TWO_READINGS = (
-    "Either the values mean the same and the images are that much brighter or darker, or one kind was "
-    "rescaled, as when it is exported for display; the values do not show which, or by how much."
-)
-
-
-def scale_in_words(values: ValueRange, gain: float, other: ValueRange) -> str:
-    white = values.whites[0] if values.whites else 1
-    equal = white / values.depth.unit * gain / other.gain * other.depth.unit
-    return f"{white:g} in the first equals {equal:g} in the second"
-
-
-def _background(name: str, shelf: Shelf, reading: Reading, whose: str) -> int | None:
-    own = shelf.reading.background
+def _background(name: str, part: ConvertedImages, reading: Reading, whose: str) -> int | None:
+    own = part.reading.background
     if own is None or reading.background is None or own == reading.background:
         return own
-    hidden = int(having(shelf.survey.facts, HIDDEN_ON[reading.background]).sum())
+    hidden = int(having(part.decoded.facts, HIDDEN_ON[reading.background]).sum())
     warning = f" The shapes in {hidden:,} of them hardly show on it." if hidden else ""
     notify(
         f"Transparent images in {name} are laid on {BACKGROUNDS[reading.background]} instead, as in "
@@ -171,13 +152,6 @@ def _background(name: str, shelf: Shelf, reading: Reading, whose: str) -> int | 
         kind="transparent images laid on the training background",
     )
     return reading.background
-
-
-def best_background(facts: np.ndarray) -> int | None:
-    """The background that hides the fewest of these images, or ``None`` if none is transparent."""
-    if not having(facts, Trait.TRANSPARENT).any():
-        return None
-    return min(BACKGROUNDS, key=lambda level: (having(facts, HIDDEN_ON[level]).sum(), level != WHITE))
 
 
 def _band_names(name: str, own: Reading, reading: Reading, whose: str) -> tuple[str, ...]:

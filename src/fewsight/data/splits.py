@@ -11,6 +11,7 @@ import numpy as np
 from fewsight.core.seeds import derive_seed
 from fewsight.data import splits_0_1
 from fewsight.data.dataset import Dataset
+from fewsight.data.io.keyed_store import mixed
 
 
 def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray:
@@ -18,7 +19,7 @@ def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray
     if splits_0_1.in_force():
         return splits_0_1.shuffled_rows(len(keys), seed, *purpose)
     salt = np.uint64(derive_seed(seed, *purpose))
-    hashes = _mixed(_mixed(keys.astype(np.uint64)) ^ salt)
+    hashes = mixed(mixed(keys.astype(np.uint64)) ^ salt)
     return np.argsort(hashes, kind="stable")
 
 
@@ -34,13 +35,6 @@ def group_keys(items: Dataset, groups: np.ndarray | None = None) -> np.ndarray:
     lowest = np.full(len(names), np.iinfo(np.uint64).max, dtype=np.uint64)
     np.minimum.at(lowest, ids, items.content_hashes)
     return lowest[ids].view(np.int64)
-
-
-def _mixed(values: np.ndarray) -> np.ndarray:
-    """Apply SplitMix64's finaliser, a bijection in which every input bit affects every output bit."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 def hold_out(

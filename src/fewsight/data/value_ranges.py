@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from fewsight.core.config import Config
+from fewsight.data.decoding.facts import Trait, having
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.traits import Trait, having
 
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)
 """The greatest values of floats in 0-1, and of 8, 10, 12, 14 and 16 bits."""
@@ -22,6 +22,11 @@ _TOLERANCE = 0.15
 _NEARLY_BLACK = 0.07
 _ENOUGH_IMAGES = 5
 _LARGEST_SIGNED = 32767
+
+TWO_READINGS = (
+    "Either the values mean the same and the images are that much brighter or darker, or one kind was "
+    "rescaled, as when it is exported for display; the values do not show which, or by how much."
+)
 
 
 class ValueRange(Config):
@@ -113,6 +118,13 @@ def gain_towards(new: ValueRange, known: ValueRange, is_one_set: bool = False) -
         return None
     gain = ratio * known.gain * new.depth.unit / known.depth.unit
     return 1.0 if math.isclose(gain, 1) else gain
+
+
+def scale_in_words(values: ValueRange, gain: float, other: ValueRange) -> str:
+    """Say what white among ``values`` becomes in the units of ``other``."""
+    white = values.whites[0] if values.whites else 1
+    equal = white / values.depth.unit * gain / other.gain * other.depth.unit
+    return f"{white:g} in the first equals {equal:g} in the second"
 
 
 def _ratio(new: ValueRange, known: ValueRange, is_one_set: bool) -> float | None:

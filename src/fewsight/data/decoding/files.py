@@ -1,5 +1,6 @@
 """An image file to a picture. The format is recognised by content, never by name."""
 
+import hashlib
 import os
 import stat
 from collections.abc import Iterator
@@ -59,6 +60,7 @@ _JPEG_START = b"\xff\xd8\xff"
 _OTHER_STARTS = (_JPEG_START, b"\x89PNG", b"GIF8")
 _CAMERA_RAW_SUFFIXES = (".cr2", ".nef", ".arw", ".dng", ".pef", ".srw", ".nrw")
 _HEAD_BYTES = 32
+_BYTES_HASHED_AT_ONCE = 2**16
 
 
 @cache
@@ -129,6 +131,24 @@ def read_file(path: str) -> Picture:
 
             return read_tiff(file, path)
         return _with_sidecars(_read_other_format(file, head), path)
+
+
+def hash_file(path: str) -> int:
+    """Return a 64-bit hash of all that :func:`read_file` goes by: the bytes, the sidecars and some suffixes.
+
+    Raises ``Unreadable`` if a file cannot be opened.
+    """
+    is_refused_by_name = path.endswith(SIDECAR_SUFFIXES) or path.lower().endswith(_CAMERA_RAW_SUFFIXES)
+    digest = hashlib.sha256(b"%d" % is_refused_by_name)
+    for part in (path, metadata_sidecar(path), mask_sidecar(path)):
+        length = -1
+        if part is not None:
+            with _opened(str(part)) as file, as_unreadable(path):
+                while block := file.read(_BYTES_HASHED_AT_ONCE):
+                    digest.update(block)
+                length = file.tell()
+        digest.update(b";%d" % length)
+    return int.from_bytes(digest.digest()[:8], "little")
 
 
 def _read_other_format(file: BinaryIO, head: bytes) -> Picture:

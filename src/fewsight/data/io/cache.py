@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import shutil
+import tempfile
 import time
 import uuid
 import weakref
@@ -23,6 +24,8 @@ from fewsight.core.errors import MachineFault
 from fewsight.core.files import PARTIAL_SUFFIX, atomic_path, cache_root
 
 SECTIONS = ("images", "archives", "features")
+NO_FILE = b"missing;"
+"""The stamp of a file that is not there."""
 
 _MARKER = ".fewsight-entry"
 _FILE_MARK = "fewsight-"
@@ -56,7 +59,7 @@ def file_stamp(path: str | Path) -> bytes:
     try:
         status = os.stat(path)  # noqa: PTH116  # Building a Path for each file costs more than the call.
     except (OSError, ValueError):
-        return b"missing;"
+        return NO_FILE
     return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
@@ -82,6 +85,13 @@ def _make_private(folder: Path) -> None:
 def private_opener(path: str, flags: int) -> int:
     """An ``opener`` for :func:`open`, which creates the file if need be, for its owner alone."""
     return os.open(path, flags | os.O_CREAT, _FILE_MODE)
+
+
+@contextmanager
+def scratch_file(buffering: int = -1) -> Iterator[IO[bytes]]:
+    """Open a nameless file that lasts as long as any map of it. It is not in /tmp, which may be in memory."""
+    with writing_cache(), tempfile.TemporaryFile(dir=make_root(), buffering=buffering) as file:
+        yield file
 
 
 def entry_path(section: str, name: str) -> Path:
@@ -157,9 +167,24 @@ def _lock_on(path: Path) -> BaseFileLock:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def taking_turns(folder: Path, task: int) -> Iterator[None]:
+    """Wait for any command that is doing the same ``task``, so that its results can be used.
+
+    This only saves work, so it does no harm if a clear deletes the lock.
+    """
+    name = f"{_LOCK}-{task:x}"
+    try:
+        with locked(folder, name):
+            yield
+    finally:
+        with suppress(OSError):
+            (folder / name).unlink()
+
+
+@contextmanager
+def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
     """Wait for other commands to finish with ``folder``, and keep them and any clear out of it."""
-    lock = _lock_on(folder / _LOCK)
+    lock = _lock_on(folder / name)
 
     def enter() -> None:
         _make_folder(folder)

@@ -1,12 +1,12 @@
 """Images handed over from Python: arrays, tensors, lists of paths or images, and torch data sets."""
 
 import bisect
-import hashlib
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from PIL import Image
@@ -21,6 +21,8 @@ from fewsight.data.io.listing import Files, Listing
 from fewsight.data.names import as_text, unique_names
 from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.meaning import SEVERAL_VALUES, Column
+from fewsight.targets.classes import Classes
+from fewsight.targets.registry import TARGETS
 
 _ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
 _ALIKE = 0.5
@@ -29,21 +31,74 @@ Cells: TypeAlias = dict[str, list[str | None]]
 """What the items say besides their images: for each key, a value for each row."""
 
 
-def list_objects(data: Any) -> tuple[Listing, Cells]:
-    """List the images. A data set's cells are filled only as its images are decoded."""
-    if isinstance(data, tuple) and len(data) == 2 and _is_label_matrix(*data):
-        data = data[0], _one_hot_classes(np.asarray(data[1]))
-    if isinstance(data, tuple) and len(data) == 2 and _is_column(data[1]) and not _is_single(data[0]):
-        labels = [_cell(label) for label in data[1]]
-        listing, cells = _list_images(_indexable(data[0], len(labels)), with_labels=False)
-        if len(labels) != len(listing.paths):
-            raise FewsightError(
-                f"There are {len(listing.paths):,} images and {len(labels):,} labels. Give one for each "
-                "image, with None for no label."
-            )
-        cells["label"] = labels
-        return listing, cells
-    return _list_images(_indexable(data), with_labels=True)
+class TargetValues(NamedTuple):
+    """Labels that are not classes, as they were given."""
+
+    kind: str
+    labels: list[Any]
+
+
+class ListedObjects(NamedTuple):
+    """What was found in a Python object."""
+
+    listing: Listing
+    cells: Cells
+    """Those of a data set are filled only as its images are decoded."""
+    target_values: TargetValues | None = None
+
+
+def list_objects(data: Any) -> ListedObjects:
+    """List the images of a Python object, and its labels."""
+    if isinstance(data, tuple) and len(data) == 2 and not _is_single(data[0]):
+        images, labels = data
+        target_values = _recognised(labels)
+        if target_values is not None:
+            return ListedObjects(*_list_labelled_images(images, len(labels)), target_values)
+        if _is_label_matrix(images, labels):
+            labels = _one_hot_classes(np.asarray(labels))
+        if _is_column(labels):
+            listing, cells = _list_labelled_images(images, len(labels))
+            cells["label"] = [_cell(label) for label in labels]
+            return ListedObjects(listing, cells)
+    return ListedObjects(*_list_images(_indexable(data), with_labels=True))
+
+
+def _recognised(labels: Any) -> TargetValues | None:
+    """Ask each registered target but classes whether these labels are its own."""
+    kinds = [kind for kind in TARGETS if kind != Classes.kind]
+    if not kinds or not (_is_column(labels) or len(getattr(labels, "shape", ())) > 1):
+        return None
+    values = np.asarray(_from_tensor(labels)) if hasattr(labels, "shape") else [*map(_from_tensor, labels)]
+    for kind in kinds:
+        if TARGETS[kind].recognises(cast(Sequence[Any], values)):
+            return TargetValues(kind, [_raw_label(value) for value in values])
+    return None
+
+
+def _from_tensor(value: Any) -> Any:
+    """Return a tensor as an array, and anything else as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    # NumPy has no bfloat16.
+    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
+
+
+def _raw_label(value: Any) -> Any:
+    """Return an array as a copy, which later edits cannot change, a number as Python's, and NaN as None."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.copy() if value.ndim else value.item()
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _list_labelled_images(images: Any, label_count: int) -> tuple[Listing, Cells]:
+    listing, cells = _list_images(_indexable(images, label_count), with_labels=False)
+    if label_count != len(listing.paths):
+        raise FewsightError(
+            f"There are {len(listing.paths):,} images and {label_count:,} labels. Give one for each "
+            "image, with None for no label."
+        )
+    return listing, cells
 
 
 def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
@@ -53,9 +108,8 @@ def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
 def _list_images(items: Any, with_labels: bool) -> tuple[Listing, Cells]:
     if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
         files = [_file(item) for item in items]
-        location = hashlib.sha256(ascii(files).encode()).hexdigest()
         names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
-        return Listing(Files(Path(), files, location), names), {}
+        return Listing(Files(Path(), files), names), {}
     source = _Items(items, len(items), with_labels)
     return Listing(source, [str(row) for row in range(len(items))]), source.cells
 
@@ -75,7 +129,7 @@ def _is_single(item: Any) -> bool:
 def _is_label_matrix(images: Any, labels: Any) -> bool:
     """Whether a pair is many images with a row of labels each, and not two images."""
     shape = tuple(getattr(labels, "shape", ()))
-    if len(shape) != 2 or shape[1] == 1 or _is_single(images) or len(getattr(images, "shape", ())) == 2:
+    if len(shape) != 2 or shape[1] == 1 or len(getattr(images, "shape", ())) == 2:
         return False
     is_one_colour_image = len(getattr(images, "shape", ())) == 3 and tuple(images.shape[:2]) == shape
     return hasattr(images, "__len__") and len(images) == shape[0] and not is_one_colour_image
@@ -144,9 +198,6 @@ class _Items:
 
     def __len__(self) -> int:
         return self.count
-
-    def identity(self) -> None:
-        return None
 
     def decode(self, row: int) -> Picture:
         try:

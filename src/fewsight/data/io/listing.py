@@ -1,95 +1,153 @@
 """What a layout, a table or a Python object says is there, before anything is decoded."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from fewsight.core.results import Skipped
-from fewsight.data.decoding.files import as_unreadable, read_file
+from fewsight.data.decoding.files import as_unreadable, hash_file, read_file
 from fewsight.data.decoding.gdal_metadata import MASK_SUFFIX, METADATA_SUFFIX
 from fewsight.data.decoding.picture import Picture, to_picture
-from fewsight.data.io.cache import Lease, file_stamp
+from fewsight.data.io.cache import NO_FILE, Lease, file_stamp
+from fewsight.data.io.keyed_store import key_of
+
+_SIDECARS = (METADATA_SUFFIX, MASK_SUFFIX)
 
 
-class Source(Protocol):
+class ImageSource(Protocol):
+    """Images that can be decoded by their row. On their own, these methods allow no caching."""
+
     def __len__(self) -> int: ...
 
     def decode(self, row: int) -> Picture:
-        """Raises ``Unreadable``. Called from several threads, if the source has an identity."""
+        """Decode one image, or raise ``Unreadable``."""
 
-    def identity(self) -> tuple[str, str] | None:
-        """Where the images are, and a hash that changes when they do. ``None``: nothing can be cached."""
+
+@runtime_checkable
+class CacheableSource(ImageSource, Protocol):
+    """Images that are known by their bytes. Its methods are called from several threads."""
+
+    def key(self, row: int) -> int:
+        """Return a 64-bit hash of the bytes that the image is decoded from, or raise ``Unreadable``."""
+
+    def stamp(self, row: int) -> int:
+        """Return a 64-bit hash that changes whenever the key may have, without reading the image."""
+
+    def stamps(self) -> np.ndarray:
+        """Return the stamp of every row, as [n] uint64."""
 
 
 @dataclass(frozen=True)
 class Files:
+    """Files that each hold one image."""
+
     root: Path
     names: Sequence[str]
-    """Relative to ``root``, or absolute."""
+    """Paths that are relative to ``root``, or absolute."""
     location: str = ""
-    """What listed the files, if not ``root`` itself."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def path(self, row: int) -> str:
+        """Return the whole path of a file."""
         return os.path.join(self.root, self.names[row])  # noqa: PTH118  # Much quicker than a Path.
 
     def decode(self, row: int) -> Picture:
         return read_file(self.path(row))
 
-    def identity(self) -> tuple[str, str]:
-        version = hashlib.sha256()
-        has_sidecars = cache(_has_sidecars)
-        for row, name in enumerate(self.names):
-            path = self.path(row)
-            version.update(name.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(path))
-            if has_sidecars(os.path.dirname(path)):  # noqa: PTH120
-                version.update(file_stamp(path + METADATA_SUFFIX) + file_stamp(path + MASK_SUFFIX))
-        return self.location or str(self.root), version.hexdigest()
+    def key(self, row: int) -> int:
+        return hash_file(self.path(row))
+
+    def stamp(self, row: int) -> int:
+        return _stamp_of(self.path(row), _SIDECARS)
+
+    def stamps(self) -> np.ndarray:
+        sidecars_in = cache(_possible_sidecars)
+        paths = map(self.path, range(len(self)))
+        stamps = (_stamp_of(path, sidecars_in(os.path.dirname(path))) for path in paths)  # noqa: PTH120
+        return np.fromiter(stamps, np.uint64)
 
 
-def _has_sidecars(folder: str) -> bool:
-    """One look at a folder is quicker than two at each of its images."""
+def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:
+    described = path.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(path)
+    for suffix in sidecar_suffixes:
+        sidecar_stamp = file_stamp(path + suffix)
+        if sidecar_stamp != NO_FILE:
+            described += suffix.encode() + sidecar_stamp
+    return key_of(described)
+
+
+def _possible_sidecars(folder: str) -> tuple[str, ...]:
+    """Return the suffixes worth looking for. One look at a folder is quicker than two at each image."""
     try:
         names = os.listdir(folder or ".")  # noqa: PTH208
     except (OSError, ValueError):
-        return True
-    return any(name.endswith((METADATA_SUFFIX, MASK_SUFFIX)) for name in names)
+        return _SIDECARS
+    return _SIDECARS if any(name.endswith(_SIDECARS) for name in names) else ()
 
 
 @dataclass(frozen=True)
 class Stacks:
-    """Files that each hold many images, as [n, H, W, bands]."""
+    """Files that each hold many images, as one array of [n, H, W, bands] for each file.
+
+    An image's key and stamp are those of its file, plus its row there.
+    """
 
     root: Path
     names: Sequence[str]
     arrays: Sequence[Any]
+    _keys_by_stamp: dict[int, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return sum(map(len, self.arrays))
 
     def decode(self, row: int) -> Picture:
-        for array in self.arrays:
-            if row < len(array):
-                break
-            row -= len(array)
+        file, row = self._locate(row)
         with as_unreadable():
-            return to_picture(np.asarray(array[row]))
+            return to_picture(np.asarray(self.arrays[file][row]))
 
-    def identity(self) -> tuple[str, str]:
-        return Files(self.root, self.names).identity()
+    def key(self, row: int) -> int:
+        file, row = self._locate(row)
+        stamp = _stamp_of(self._path(file))
+        if stamp not in self._keys_by_stamp:
+            self._keys_by_stamp[stamp] = key_of(b"stack %d" % hash_file(self._path(file)))
+        return (self._keys_by_stamp[stamp] + row) % 2**64
+
+    def stamp(self, row: int) -> int:
+        file, row = self._locate(row)
+        return (_stamp_of(self._path(file)) + 1 + row) % 2**64
+
+    def stamps(self) -> np.ndarray:
+        return np.concatenate(
+            [
+                np.uint64(_stamp_of(self._path(file))) + np.arange(1, len(array) + 1, dtype=np.uint64)
+                for file, array in enumerate(self.arrays)
+            ]
+        )
+
+    def _path(self, file: int) -> str:
+        return os.path.join(self.root, self.names[file])  # noqa: PTH118
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """Return the file that holds a row, and the row within it."""
+        file = 0
+        while row >= len(self.arrays[file]):
+            row -= len(self.arrays[file])
+            file += 1
+        return file, row
 
 
 @dataclass(frozen=True)
 class Listing:
-    source: Source
+    """The images of a source, with what their names and tables say about each."""
+
+    source: ImageSource
     paths: Sequence[str]
     labels: Sequence[str | None] | None = None
     groups: Sequence[str | None] | None = None

@@ -4,32 +4,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fewsight.data.conversion import ConvertedImages
+from fewsight.data.io.keyed_store import MappedArrays
 from fewsight.data.io.listing import Files
-from fewsight.data.io.store import Shelf
+from fewsight.data.io.store import resized
+from fewsight.data.transforms.resizing import LUMA
 
 SIDES = (32, 64, 128)
 _SHORTEST_SIDE = 16
 """Smaller images have too few pixels to tell a copy from a coincidence."""
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Thumbnails:
-    """One image for each digest, in the digests' order, so that no result depends on the order of rows."""
+    """One image for each content hash, in the hashes' order, so that no result depends on that of rows."""
 
-    def __init__(self, shelves: Sequence[Shelf]) -> None:
-        self._shelves = shelves
-        rows = [_searchable_rows(shelf) for shelf in shelves]
-        facts = np.concatenate([shelf.survey.facts[own] for shelf, own in zip(shelves, rows, strict=True)])
-        self.content_hashes, first = np.unique(facts["digest"], return_index=True)
-        self._shelf_of = np.repeat(np.arange(len(shelves)), [len(own) for own in rows])[first]
+    def __init__(self, parts: Sequence[ConvertedImages]) -> None:
+        self._parts = parts
+        rows = [_searchable_rows(part) for part in parts]
+        facts = np.concatenate([part.decoded.facts[own] for part, own in zip(parts, rows, strict=True)])
+        keys = np.concatenate([part.pixel_keys[own] for part, own in zip(parts, rows, strict=True)])
+        self.content_hashes, first = np.unique(facts["content_hash"], return_index=True)
+        self.pixel_keys = keys[first]
+        self._part_of = np.repeat(np.arange(len(parts)), [len(own) for own in rows])[first]
         self._row_of = np.concatenate(rows)[first]
-        self._stores: dict[tuple[int, int], np.ndarray] = {}
+        self._stores: dict[tuple[int, int], MappedArrays] = {}
 
         self.sizes = np.stack([facts["height"][first], facts["width"][first]], axis=1)
         native = np.sqrt(self.sizes.prod(axis=1, dtype=float))
         self.finest_sides = np.select([native >= 128, native >= 56], [128, 64], 32)
         """[n] the largest of ``SIDES`` at which each image still has detail."""
-        counts = {shelf.bands for shelf in shelves}
+        counts = {part.bands for part in parts}
         self.bands = counts.pop() if len(counts) == 1 else 1
 
     def __len__(self) -> int:
@@ -37,23 +41,25 @@ class Thumbnails:
 
     def names(self) -> list[str]:
         """Return each image's file name, or "" for one that is no file."""
-        sources = [shelf.survey.source for shelf in self._shelves]
-        places = zip(self._shelf_of.tolist(), self._row_of.tolist(), strict=True)
-        names = [source.names if isinstance(source, Files) else None for source in sources]
-        return [own[row] if (own := names[number]) else "" for number, row in places]
+        sources = [part.decoded.source for part in self._parts]
+        names = []
+        for number, row in zip(self._part_of.tolist(), self._row_of.tolist(), strict=True):
+            source = sources[number]
+            names.append(source.names[row] if isinstance(source, Files) else "")
+        return names
 
     def prepare(self, side: int, images: np.ndarray) -> None:
         """Resize ``images`` in one pass, so that :meth:`take` can give them."""
-        for number in np.unique(self._shelf_of[images]).tolist():
-            rows = self._row_of[images[self._shelf_of[images] == number]]
-            self._stores[side, number] = self._shelves[number].resized(side, rows)
+        for number in np.unique(self._part_of[images]).tolist():
+            rows = self._row_of[images[self._part_of[images] == number]]
+            self._stores[side, number] = resized(self._parts[number], rows, (side, side), "stretch")
 
     def take(self, side: int, images: np.ndarray) -> np.ndarray:
         """Return [n, bands, side, side] float32, with a band's mean where it has no data."""
         batch = np.empty((len(images), self.bands, side, side), np.float32)
-        for number in np.unique(self._shelf_of[images]).tolist():
-            here = self._shelf_of[images] == number
-            pixels = self._stores[side, number][self._row_of[images[here]]].transpose(0, 3, 1, 2)
+        for number in np.unique(self._part_of[images]).tolist():
+            here = self._part_of[images] == number
+            pixels = self._stores[side, number].take(self._row_of[images[here]]).transpose(0, 3, 1, 2)
             if pixels.dtype != np.uint8:
                 pixels = _without_gaps(pixels)
             batch[here] = pixels if pixels.shape[1] == self.bands else _mixed_bands(pixels)[:, None]
@@ -79,7 +85,7 @@ def _mixed_bands(images: np.ndarray) -> np.ndarray:
     if bands == 1:
         return images[:, 0]
     if bands == 3:
-        return (_LUMA @ values).reshape(count, side, side)
+        return (LUMA @ values).reshape(count, side, side)
     # Bands can differ in range by orders of magnitude, and a dim one counts too.
     spreads = values.std(axis=2)
     weights = 1 / (spreads + 0.1 * spreads.mean(axis=1, keepdims=True) + 1e-20)
@@ -95,7 +101,6 @@ def _without_gaps(images: np.ndarray) -> np.ndarray:
     return centred / (np.abs(centred).max(axis=(1, 2, 3), keepdims=True) + 1e-30)
 
 
-def _searchable_rows(shelf: Shelf) -> np.ndarray:
-    facts = shelf.survey.facts
-    is_in_set = shelf.kinds >= 0
-    return np.flatnonzero(is_in_set & (np.minimum(facts["height"], facts["width"]) >= _SHORTEST_SIDE))
+def _searchable_rows(part: ConvertedImages) -> np.ndarray:
+    facts = part.decoded.facts
+    return np.flatnonzero(part.is_usable & (np.minimum(facts["height"], facts["width"]) >= _SHORTEST_SIDE))

@@ -12,8 +12,7 @@ import tifffile
 from tifffile import COMPRESSION
 
 from fewsight.data.decoding.picture import Unreadable
-from fewsight.data.io.cache import writing_cache
-from fewsight.data.io.survey import scratch_file
+from fewsight.data.io.cache import scratch_file, writing_cache
 
 _LARGEST_SEGMENT = 2**26
 _BYTES_AT_ONCE = 2**22

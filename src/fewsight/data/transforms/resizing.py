@@ -1,44 +1,75 @@
 """Bringing pixels to a common size, band count and type."""
 
+from typing import Literal, TypeAlias, get_args
+
 import numpy as np
 from PIL import Image
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+from fewsight.core.errors import FewsightError, unknown_name
+
+Fit: TypeAlias = Literal["stretch", "crop"]
+"""How an image is brought to a size: stretched whole, or scaled to cover it and cut to its centre."""
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def resize(pixels: np.ndarray, side: int) -> np.ndarray:
-    """The whole of [H, W, bands], stretched to [side, side, bands] by Pillow's antialiased bicubic."""
-    if pixels.shape[:2] == (side, side):
+def check_fit(size: tuple[int, int], fit: str) -> None:
+    """Refuse a size or a fit that no image can be brought to."""
+    if fit not in get_args(Fit):
+        raise unknown_name("fit", fit, get_args(Fit))
+    if min(size) < 1:
+        raise FewsightError(
+            f"Images cannot be resized to {size[0]} x {size[1]} pixels. Choose a positive size."
+        )
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
+    """Bring [H, W, bands] to [height, width, bands] by Pillow's antialiased bicubic."""
+    if fit == "stretch":
+        return _stretched(pixels, size)
+    height, width = size
+    scale = max(height / pixels.shape[0], width / pixels.shape[1])
+    scaled = _stretched(pixels, (round(pixels.shape[0] * scale), round(pixels.shape[1] * scale)))
+    top = (scaled.shape[0] - height) // 2
+    left = (scaled.shape[1] - width) // 2
+    return scaled[top : top + height, left : left + width]
+
+
+def _stretched(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if pixels.shape[:2] == size:
         return pixels
     if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        return _resized(pixels, side)
+        return _resized(pixels, size)
     resize_band = _resized if pixels.dtype == np.uint8 else _resized_around_gaps
-    return np.stack([resize_band(band, side) for band in np.moveaxis(pixels, 2, 0)], axis=2)
+    return np.stack([resize_band(band, size) for band in np.moveaxis(pixels, 2, 0)], axis=2)
 
 
-def _resized(values: np.ndarray, side: int, how: Image.Resampling = Image.Resampling.BICUBIC) -> np.ndarray:
-    return np.asarray(Image.fromarray(values).resize((side, side), how))
+def _resized(
+    values: np.ndarray, size: tuple[int, int], how: Image.Resampling = Image.Resampling.BICUBIC
+) -> np.ndarray:
+    height, width = size
+    return np.asarray(Image.fromarray(values).resize((width, height), how))
 
 
-def _resized_around_gaps(band: np.ndarray, side: int) -> np.ndarray:
-    """Near no-data, the mean of the known pixels; a pixel stays no-data if most of what it covers is."""
-    resized = _resized(band, side)
+def _resized_around_gaps(band: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Resize a band with NaN for no data. A pixel stays no-data if most of what it covers is."""
+    resized = _resized(band, size)
     if not np.isnan(resized).any():
         return resized
     known = ~np.isnan(band)
-    share = _resized(known.astype(np.float32), side, Image.Resampling.BILINEAR)
-    total = _resized(np.where(known, band, np.float32(0)), side, Image.Resampling.BILINEAR)
-    mean = np.divide(total, share, out=np.full_like(total, np.nan), where=share >= 0.5)
-    return np.where(np.isnan(resized), mean, resized)
+    share = _resized(known.astype(np.float32), size, Image.Resampling.BILINEAR)
+    total = _resized(np.where(known, band, np.float32(0)), size, Image.Resampling.BILINEAR)
+    mean_of_known = np.divide(total, share, out=np.full_like(total, np.nan), where=share >= 0.5)
+    return np.where(np.isnan(resized), mean_of_known, resized)
 
 
 def conform(pixels: np.ndarray, bands: int, dtype: np.dtype) -> np.ndarray:
-    """[..., 1 or 3 or bands] as [..., bands] of ``dtype``: 8-bit to 0-1, grey to colour, colour to grey."""
+    """Convert [..., C] to [..., bands] of ``dtype``: 8-bit to 0-1, grey to colour, or colour to grey."""
     if pixels.dtype != dtype:
         pixels = pixels.astype(np.float32) / 255
     if pixels.shape[-1] == bands:
         return pixels
     if pixels.shape[-1] == 1:
         return pixels.repeat(bands, axis=-1)
-    grey = (pixels @ _LUMA)[..., None]
+    grey = (pixels @ LUMA)[..., None]
     return grey.round().astype(np.uint8) if dtype == np.uint8 else grey

@@ -1,0 +1,162 @@
+"""The table of the images that a model met, which lies beside it and is never exported.
+
+With it, no command scores a model on what it learned from. It holds hashes only: no pixels, paths or labels.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.outputs import write_bytes
+from fewsight.core.recipe_files import read_recipe
+from fewsight.data.dataset import Dataset
+from fewsight.data.decoding.facts import SIGNATURE_BYTES
+from fewsight.data.io.keyed_store import key_of
+from fewsight.data.names import group_key
+
+IMAGE_TABLE = "seen.safetensors"
+
+Role: TypeAlias = Literal["unlabelled", "labelled", "validation", "test"]
+Origin: TypeAlias = Literal["own", "start", "teacher", "head"]
+"""What met an image: the folder's own encoder, the one that it started from, its teacher, or its head."""
+
+# A stored table holds positions in these, so new names go at the end.
+_ROLES: tuple[Role, ...] = get_args(Role)
+_ORIGINS: tuple[Origin, ...] = get_args(Origin)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageTable:
+    """One row for each image in each role that it had."""
+
+    content_hashes: np.ndarray
+    """[n] uint64."""
+    signatures: np.ndarray
+    """[n, 32] uint8 perceptual hashes, in which near-duplicates differ by few bits. Zeros are unknown."""
+    group_hashes: np.ndarray
+    """[n] uint64 hashes of the groups' names, or 0 for an image of no group."""
+    roles: np.ndarray
+    """[n] uint8 positions in ``Role``."""
+    origins: np.ndarray
+    """[n] uint8 positions in ``Origin``."""
+
+    @classmethod
+    def of(cls, datasets: Mapping[Role, Dataset | None], origin: Origin = "own") -> "ImageTable":
+        """Return the table of these data sets, each of which had one role."""
+        tables = [
+            cls(
+                content_hashes=dataset.content_hashes,
+                signatures=dataset.signatures(),
+                group_hashes=hash_groups(dataset),
+                roles=np.full(len(dataset), _ROLES.index(role), np.uint8),
+                origins=np.full(len(dataset), _ORIGINS.index(origin), np.uint8),
+            )
+            for role, dataset in datasets.items()
+            if dataset is not None
+        ]
+        return cls.joined(*tables)
+
+    @classmethod
+    def empty(cls) -> "ImageTable":
+        """Return the table of a model that met no images, or none that are known."""
+        return cls._of_hashes(np.zeros(0, np.uint64), "unlabelled")
+
+    @classmethod
+    def _of_hashes(cls, content_hashes: np.ndarray, role: Role) -> "ImageTable":
+        count = len(content_hashes)
+        return cls(
+            content_hashes=content_hashes,
+            signatures=np.zeros((count, SIGNATURE_BYTES), np.uint8),
+            group_hashes=np.zeros(count, np.uint64),
+            roles=np.full(count, _ROLES.index(role), np.uint8),
+            origins=np.full(count, _ORIGINS.index("own"), np.uint8),
+        )
+
+    @classmethod
+    def joined(cls, *tables: "ImageTable") -> "ImageTable":
+        """Return the distinct rows of all these tables, in an order that does not depend on theirs."""
+        parts = [table._columns() for table in (cls.empty(), *tables)]
+        table = cls(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        identities = np.stack([table.content_hashes, table.group_hashes, table.roles, table.origins])
+        order = np.lexsort(identities[::-1])
+        is_first = np.ones(len(order), bool)
+        is_first[1:] = (identities[:, order[1:]] != identities[:, order[:-1]]).any(axis=0)
+        return table._subset(order[is_first])
+
+    def __len__(self) -> int:
+        return len(self.content_hashes)
+
+    def of_encoder(self) -> "ImageTable":
+        """Return the rows that count where the folder is used as an encoder, and so without its head."""
+        return self._subset(self.origins != _ORIGINS.index("head"))
+
+    def inherited(self, origin: Origin) -> "ImageTable":
+        """Return the encoder's rows, for the table of a model that has it as its start or teacher."""
+        table = self.of_encoder()
+        return replace(table, origins=np.full(len(table), _ORIGINS.index(origin), np.uint8))
+
+    def hashes(self, *roles: Role) -> np.ndarray:
+        """Return the sorted, distinct content hashes of the images that had any of these roles."""
+        return np.unique(self.content_hashes[np.isin(self.roles, [_ROLES.index(role) for role in roles])])
+
+    @property
+    def learned_from(self) -> np.ndarray:
+        """The sorted, distinct content hashes of the images that were trained on, with or without labels."""
+        return self.hashes("unlabelled", "labelled")
+
+    @property
+    def used_labels(self) -> bool:
+        """Whether the label of any image was trained on."""
+        return bool((self.roles == _ROLES.index("labelled")).any())
+
+    def save(self, folder: Path) -> None:
+        """Write the table into an output folder."""
+        columns = {name: np.ascontiguousarray(column) for name, column in self._columns().items()}
+        legend = json.dumps({"roles": _ROLES, "origins": _ORIGINS})
+        write_bytes(folder / IMAGE_TABLE, save(columns, {"fewsight": legend}))
+
+    @classmethod
+    def load(cls, folder: Path) -> "ImageTable":
+        """Read the table of an output folder."""
+        path = folder / IMAGE_TABLE
+        try:
+            with safe_open(path, "numpy") as file:
+                if "digests" not in file.keys():  # noqa: SIM118  # It is not a mapping.
+                    return cls(**{column.name: file.get_tensor(column.name) for column in fields(cls)})
+                content_hashes = file.get_tensor("digests").view(np.uint64)
+        except (OSError, SafetensorError, ValueError) as error:
+            raise FewsightError(
+                f"{path} is missing, cut off or damaged ({error}). Restore it, or train again."
+            ) from error
+        # Format 1 stored only the content hashes of the images that the encoder was trained on.
+        return cls._of_hashes(content_hashes, "labelled" if _format_1_used_labels(folder) else "unlabelled")
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {column.name: getattr(self, column.name) for column in fields(self)}
+
+    def _subset(self, rows: np.ndarray) -> "ImageTable":
+        return ImageTable(**{name: column[rows] for name, column in self._columns().items()})
+
+
+def hash_groups(dataset: Dataset) -> np.ndarray:
+    """Return [n] uint64 hashes of the groups, which are the same for every spelling of a name; 0 for none."""
+    hashes = {
+        name: 0 if name is None else key_of(group_key(name).encode("utf-8", "backslashreplace"))
+        for name in set(dataset.groups)
+    }
+    return np.array([hashes[name] for name in dataset.groups], np.uint64)
+
+
+def _format_1_used_labels(folder: Path) -> bool:
+    """Tell by the recipe. A study's encoder has none, but has a head if it was trained on labels."""
+    if not (folder / "recipe.toml").is_file():
+        return (folder / "head.safetensors").is_file()
+    settings = read_recipe(folder / "recipe.toml")
+    return settings.get("method") == "supervised" or bool(settings.get("distil.label_weight"))

@@ -1,0 +1,286 @@
+"""Decoding every image of a source once, and keeping what later commands need of each.
+
+Three keyed stores serve all data sets. One maps a file's stamp to the hash of its bytes, so that an
+unchanged file is not read. The other two map that hash to the image's facts and to its pixels, so that a
+file is decoded once wherever it lies and whatever it is called.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.data.band_names import usable_names
+from fewsight.data.decoding.facts import FACTS, Trait, facts_of
+from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
+from fewsight.data.decoding.picture import Picture, Unreadable
+from fewsight.data.decoding.rendering import content_digest, rendered, rendering_digest
+from fewsight.data.decoding.transparency import WHITE
+from fewsight.data.io.cache import taking_turns, version_folder
+from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
+from fewsight.data.io.listing import CacheableSource, ImageSource
+from fewsight.data.io.parallel import map_rows
+
+DECODER_VERSION = 6
+"""Raise it when the same file would give other pixels, facts or notes."""
+_LARGEST_KEPT_IMAGE = 2**18
+_MOST_KEPT_BYTES = 2**32
+_NOT_KEPT = b"-"
+"""Stands for the pixels of a large image, so that they are not taken for lost."""
+_PADDING = b"\0"
+"""Follows kept pixels, so that even a single one is longer than ``_NOT_KEPT``."""
+_NO_TEXT: tuple[str, ...] = ()
+
+
+def decoder_version() -> str:
+    """Return a text that changes with anything in this installation that could change decoded pixels."""
+    return repr((DECODER_VERSION, PIL.__version__, readable_formats()))
+
+
+@dataclass(frozen=True, eq=False)
+class DecodedImages:
+    """What decoding showed of each image of a source."""
+
+    source: ImageSource
+    is_cached: bool
+    """False for images that were handed over in memory, of which nothing outlasts the command."""
+    keys: np.ndarray
+    """[n] uint64 hashes of the bytes that the images were decoded from, or zeros if they have none."""
+    facts: np.ndarray
+    """[n] of ``FACTS``. An unreadable image has no bands."""
+    failures: dict[int, str]
+    """Why each unreadable row is so."""
+    notes: dict[int, tuple[str, ...]]
+    """What was assumed in reading a row, if anything was."""
+    band_names: list[tuple[str, ...]]
+    """The distinct ways in which the images name their bands. The first is not to name them."""
+    namings: np.ndarray
+    """[n] each image's place in ``band_names``."""
+    kept: MappedRecords
+    """The pixels of small images, which are quicker to read back than to decode again."""
+
+    def pixels(self, row: int, applies_metadata: bool = True, background: int = WHITE) -> np.ndarray:
+        """Return [H, W, bands] in the file's own band order and units. The array may be read-only."""
+        facts = self.facts[row]
+        traits = int(facts["traits"])
+        if applies_metadata:
+            differs_from_kept = background != WHITE and bool(traits & Trait.TRANSPARENT)
+        else:
+            differs_from_kept = bool(traits & Trait.CORRECTED)
+        if self.kept.lengths[row] > len(_NOT_KEPT) and not differs_from_kept:
+            shape = (int(facts["height"]), int(facts["width"]), int(facts["bands"]))
+            dtype = np.float32 if traits & Trait.FLOAT_PIXELS else np.uint8
+            return np.frombuffer(self.kept.get(row), dtype, math.prod(shape)).reshape(shape)
+        with suppress(Unreadable):
+            picture, result = _decode(self.source, row)
+            # A data set in memory may augment at random, so its images are allowed to change.
+            if not self.is_cached or _is_unchanged(picture, result, facts):
+                if not applies_metadata:
+                    return picture.pixels
+                return result.pixels if background == WHITE else rendered(picture, background).pixels
+        raise FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
+
+
+def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
+    return (
+        picture.orientation == facts["orientation"]
+        and content_digest(picture) == int(facts["content_hash"])
+        and rendering_digest(picture, result) == int(facts["rendering"])
+    )
+
+
+def decode_source(source: ImageSource) -> DecodedImages:
+    """Decode those images of ``source`` that the cache does not know yet."""
+    if not isinstance(source, CacheableSource):
+        return _decode_in_memory(source)
+    stamps = source.stamps()
+    version = decoder_version()
+    with (
+        taking_turns(version_folder("images", "facts", version), key_of(stamps.tobytes())),
+        open_store("images", "keys by stamp", version) as stamp_store,
+        open_store("images", "facts", version) as fact_store,
+        open_store("images", "pixels", version) as pixel_store,
+    ):
+        update = _CacheUpdate(source, stamps, stamp_store, fact_store, pixel_store)
+        update.run()
+        facts = fact_store.read(update.keys)
+        return _gathered(source, update.keys, facts, pixel_store.read(update.keys), update.failures)
+
+
+def _decode_in_memory(source: ImageSource) -> DecodedImages:
+    """Fetch the images in order and keep them all, as a data set may augment at random."""
+    failures = {}
+    with scratch_store() as fact_store, scratch_store() as pixel_store, quiet_decoders():
+        for row in map_rows("Reading", int, range(len(source)), threaded=False):
+            try:
+                records = _records_of(source, row, keeps_any_size=True)
+            except Unreadable as reason:
+                failures[row] = str(reason)
+            else:
+                fact_store.add(row, records.facts)
+                pixel_store.add(row, records.pixels)
+        rows = np.arange(len(source), dtype=np.uint64)
+        return _gathered(source, None, fact_store.read(rows), pixel_store.read(rows), failures)
+
+
+class _ImageRecords(NamedTuple):
+    facts: bytes
+    """One item of ``FACTS``, and then as JSON the image's notes and band names, if it has any."""
+    pixels: bytes
+
+
+def _decode(source: ImageSource, row: int) -> tuple[Picture, Picture]:
+    """Return an image as it is stored, and as it is rendered."""
+    picture = source.decode(row)
+    with as_unreadable():
+        return picture, rendered(picture)
+
+
+def _records_of(source: ImageSource, row: int, keeps_any_size: bool = False) -> _ImageRecords:
+    picture, result = _decode(source, row)
+    facts = facts_of(picture, result).tobytes()
+    band_names = usable_names(picture.band_names)
+    if result.notes or band_names:
+        facts += json.dumps([result.notes, band_names]).encode()
+    is_kept = keeps_any_size or result.pixels.nbytes <= _LARGEST_KEPT_IMAGE
+    return _ImageRecords(facts, result.pixels.tobytes() + _PADDING if is_kept else _NOT_KEPT)
+
+
+def _gathered(
+    source: ImageSource,
+    keys: np.ndarray | None,
+    fact_records: MappedRecords,
+    kept: MappedRecords,
+    failures: dict[int, str],
+) -> DecodedImages:
+    """Unpack the records of every readable image."""
+    is_readable = np.ones(len(source), bool)
+    is_readable[list(failures)] = False
+    facts = np.zeros(len(source), FACTS)
+    facts[is_readable] = fact_records.take(np.flatnonzero(is_readable), FACTS.itemsize).view(FACTS).ravel()
+
+    notes = {}
+    places = {_NO_TEXT: 0}
+    namings = np.zeros(len(source), np.int64)
+    for row in np.flatnonzero(is_readable & (fact_records.lengths > FACTS.itemsize)).tolist():
+        own_notes, band_names = json.loads(fact_records.get(row)[FACTS.itemsize :].tobytes())
+        if own_notes:
+            notes[row] = tuple(own_notes)
+        namings[row] = places.setdefault(tuple(band_names), len(places))
+    return DecodedImages(
+        source=source,
+        is_cached=keys is not None,
+        keys=np.zeros(len(source), np.uint64) if keys is None else keys,
+        facts=facts,
+        failures=failures,
+        notes=notes,
+        band_names=list(places),
+        namings=namings,
+        kept=kept,
+    )
+
+
+class _Examined(NamedTuple):
+    key: int | None = None
+    records: _ImageRecords | None = None
+    """``None`` if the image is unreadable, or is in the cache already."""
+    failure: str | None = None
+    is_stamp_true: bool = False
+    """Whether the file still had its stamp after it was read."""
+
+
+class _CacheUpdate:
+    """Finds the key of every image of a source, and adds to the stores what they lack.
+
+    A failure is never stored, as it may have been the system's.
+    """
+
+    def __init__(
+        self,
+        source: CacheableSource,
+        stamps: np.ndarray,
+        stamp_store: KeyedStore,
+        fact_store: KeyedStore,
+        pixel_store: KeyedStore,
+    ) -> None:
+        self._source = source
+        self._stamps = stamps
+        self._stamp_store = stamp_store
+        self._fact_store = fact_store
+        self._pixel_store = pixel_store
+        self._has_key = stamp_store.has(stamps)
+        self.keys = np.zeros(len(stamps), np.uint64)
+        self.keys[self._has_key] = stamp_store.read_arrays(stamps).take(np.flatnonzero(self._has_key))
+        self.failures: dict[int, str] = {}
+
+    def run(self) -> None:
+        """Hash the files that are new or changed, and decode those whose bytes are new."""
+        is_known = self._has_key & self._fact_store.has(self.keys) & self._pixel_store.has(self.keys)
+        rows = np.flatnonzero(~is_known)
+        if not len(rows):
+            return
+        kept_bytes = 0
+        stamped = []
+        with quiet_decoders():
+            for row, found in zip(rows.tolist(), map_rows("Reading", self._examine, rows), strict=True):
+                if found.failure is not None:
+                    self.failures[row] = found.failure
+                if found.key is None:
+                    continue
+                self.keys[row] = found.key
+                if found.is_stamp_true:
+                    stamped.append(row)
+                if found.records is not None:
+                    kept_bytes += len(found.records.pixels)
+                    has_room = kept_bytes <= _MOST_KEPT_BYTES
+                    self._pixel_store.add(found.key, found.records.pixels if has_room else _NOT_KEPT)
+                    self._fact_store.add(found.key, found.records.facts)
+            self._stamp_store.add_arrays(self._stamps[stamped], self.keys[stamped])
+            self._check_failures([row for row in self.failures if not self._has_key[row]])
+
+    def _examine(self, row: int) -> _Examined:
+        try:
+            key = int(self.keys[row]) if self._has_key[row] else self._source.key(row)
+        except Unreadable as reason:
+            return _Examined(failure=str(reason))
+        records = None
+        failure = None
+        if key not in self._fact_store or key not in self._pixel_store:
+            try:
+                records = _records_of(self._source, row)
+            except Unreadable as reason:
+                failure = str(reason)
+        is_stamp_true = self._source.stamp(row) == int(self._stamps[row])
+        # Otherwise the pixels of the new bytes could be stored under the key of the old ones.
+        if not is_stamp_true and not self._still_has_key(row, key):
+            raise _changed_while_read()
+        return _Examined(key, records, failure, is_stamp_true)
+
+    def _still_has_key(self, row: int, key: int) -> bool:
+        with suppress(Unreadable):
+            return self._source.key(row) == key
+        return False
+
+    def _check_failures(self, rows: Sequence[int]) -> None:
+        """Stop if a file that failed has changed since, or can be read now. It must not be left out then."""
+        for row in rows:
+            if self.failures[row] == NOT_AN_IMAGE:
+                continue
+            if self._source.stamp(row) != int(self._stamps[row]):
+                raise _changed_while_read()
+            with suppress(Unreadable):
+                _decode(self._source, row)
+                raise _changed_while_read()
+
+
+def _changed_while_read() -> MachineFault:
+    return MachineFault(
+        "Some images changed or were away while they were read, as on a network drive that lost its "
+        "connection. Repeat the command."
+    )
