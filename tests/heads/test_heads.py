@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.splits import hold_out, label_subset
-from fewsight.heads.attentive import AttentiveHead, attentive_logits
 from fewsight.heads.knn import knn_scores
 from fewsight.heads.linear import fit_linear
+from fewsight.heads.old_attentive import OldAttentive as AttentiveHead
+from fewsight.heads.old_attentive import attentive_logits
 from fewsight.heads.sgd_linear import sgd_linear_logits
 from fewsight.workflows.pretrain.collecting import effective_rank
 

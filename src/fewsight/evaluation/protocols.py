@@ -12,9 +12,9 @@ from fewsight.core.devices import on_device_or_cpu
 from fewsight.core.messages import notify
 from fewsight.data.splits import hold_out
 from fewsight.evaluation.settings import ProbeConfig
-from fewsight.heads.attentive import attentive_logits
-from fewsight.heads.knn import knn_labels, knn_scores
+from fewsight.heads.knn import knn_scores
 from fewsight.heads.linear import choose_penalty, fit_linear
+from fewsight.heads.old_attentive import attentive_logits
 from fewsight.heads.sgd_linear import sgd_linear_logits
 
 
@@ -67,8 +67,13 @@ def knn(task: Task) -> Prediction:
 def knn_by_k(task: Task) -> np.ndarray:
     """[choices, q] the predicted class for each of ``probe.k_choices``."""
     config = task.config
-    return knn_labels(
-        task.features, task.labels, task.queries, task.classes, config.k_choices, config.temperature
+    return np.stack(
+        [
+            knn_scores(task.features, task.labels, task.queries, task.classes, k, config.temperature).argmax(
+                1
+            )
+            for k in config.k_choices
+        ]
     )
 
 

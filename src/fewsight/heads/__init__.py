@@ -1,1 +1,1 @@
-"""Fits models on frozen features, and scores new features with them."""
+"""Heads: what is fitted on frozen features and gives scores. PyTorch is imported only when one needs it."""

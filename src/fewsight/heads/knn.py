@@ -1,84 +1,158 @@
 """Weighted nearest neighbours, as in "Emerging Properties in Self-Supervised Vision Transformers"."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch.nn import functional
 
-from fewsight.nn.ops.matmul import linear
+from fewsight.core.messages import notify
+from fewsight.heads.base import Arrays, Head, LabelledFeatures, split_for_tuning, votes_as_logits
+from fewsight.targets.base import Target
 
-_QUERIES_AT_ONCE, _KEYS_AT_ONCE, _GROUP = 256, 25_600, 32
+if TYPE_CHECKING:
+    import torch
 
-
-def _unit_rows(features: np.ndarray) -> torch.Tensor:
-    return functional.normalize(torch.tensor(features, dtype=torch.float32), dim=1)
-
-
-def nearest(
-    bank: np.ndarray, queries: np.ndarray, k: int, chunk: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The cosines and bank rows, both [q, k], of each query's nearest, nearest first."""
-    keys, k = _unit_rows(bank), min(k, len(bank))
-    found = [_nearest_keys(part, keys, k) for part in _unit_rows(queries).split(chunk or _QUERIES_AT_ONCE)]
-    cosines, rows = zip(*found, strict=True)
-    return torch.cat(cosines).numpy(), torch.cat(rows).numpy()
+_QUERIES_AT_ONCE = 256
+_KEYS_AT_ONCE = 25_600
+_KEYS_IN_A_BUNDLE = 32
 
 
-def _nearest_keys(queries: torch.Tensor, keys: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block of the bank at a time, so that its cosines stay in the cache.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KnnHead(Head):
+    """Each of the k nearest training images casts exp(cosine / temperature) votes for its class."""
 
-    A full ``topk`` costs more than the product. The k best lie in the k groups with the best maxima, so only
-    those groups are searched.
-    """
-    best, rows = queries[:, :0], torch.zeros(len(queries), 0, dtype=torch.int64)
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        cosines = linear(queries, keys[start : start + _KEYS_AT_ONCE])
-        groups = cosines.shape[1] // _GROUP
-        places = torch.arange(cosines.shape[1]).expand_as(cosines)
-        if groups > 2 * k:
-            maxima = cosines[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(dim=1)
-            members = maxima.topk(k, sorted=False).indices[..., None] + groups * torch.arange(_GROUP)
-            places = torch.cat([members.flatten(1), places[:, groups * _GROUP :]], dim=1)
-            cosines = cosines.gather(1, places)
-        best, rows = torch.cat([best, cosines], dim=1), torch.cat([rows, places + start], dim=1)
-        best, kept = best.topk(min(k, best.shape[1]))
-        rows = rows.gather(1, kept)
-    return best, rows
+    k: int = 20
+    temperature: float = 0.07
+    k_choices: tuple[int, ...] = ()
+    """If given, k is chosen among these on validation rows."""
+    is_k_chosen: bool = False
+    features: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False)
+    y: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False)
+    classes: int = 0
+
+    kind = "knn"
+
+    def fit(
+        self,
+        train: LabelledFeatures,
+        target: Target,
+        seed: int,
+        validation: LabelledFeatures | None = None,
+        unlabelled: np.ndarray | None = None,
+    ) -> Self:
+        head = replace(self, features=train.features, y=train.y, classes=len(target.names), k_choices=())
+        if self.k_choices:
+            kept, held = split_for_tuning(train, target, seed, validation)
+            if len(held):
+                head = replace(head, k=self._best_k(kept, held, head.classes), is_k_chosen=True)
+        elif len(train) < self.k:
+            notify(
+                f"kNN uses k = {len(train)} in place of {self.k}, as only {len(train)} labelled images can "
+                "vote.",
+                kind="kNN used fewer neighbours than asked for",
+            )
+        return head
+
+    def _best_k(self, train: LabelledFeatures, validation: LabelledFeatures, classes: int) -> int:
+        cosines, rows = nearest(train.features, validation.features, max(self.k_choices))
+
+        def accuracy(k: int) -> float:
+            votes = _votes(cosines[:, :k], train.y[rows[:, :k]], classes, self.temperature)
+            return float((votes.argmax(axis=1) == validation.y).mean())
+
+        return max(self.k_choices, key=accuracy)
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        return votes_as_logits(
+            knn_scores(self.features, self.y, features, self.classes, self.k, self.temperature)
+        )
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        settings = np.array([self.k, self.temperature, self.classes], dtype=np.float64)
+        return {"features": self.features, "y": self.y, "settings": settings}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        k, temperature, classes = arrays["settings"].tolist()
+        return cls(
+            k=int(k),
+            temperature=temperature,
+            features=arrays["features"],
+            y=arrays["y"],
+            classes=int(classes),
+        )
+
+    def untuned(self) -> Self:
+        return replace(self, k_choices=())
+
+    @property
+    def note(self) -> str:
+        return f"k = {min(self.k, len(self.y))}"
+
+    @property
+    def chosen_settings(self) -> dict[str, Any]:
+        return {"k": self.k} if self.is_k_chosen else {}
 
 
 def knn_scores(
-    bank: np.ndarray,
-    labels: np.ndarray,
+    train: np.ndarray,
+    y: np.ndarray,
     queries: np.ndarray,
     classes: int,
     k: int = 20,
     temperature: float = 0.07,
-    chunk: int | None = None,
 ) -> np.ndarray:
-    """[q, classes] shares of the vote, where each of the k nearest casts exp(cosine / temperature)."""
-    return _votes(*nearest(bank, queries, k, chunk), labels, classes, temperature)
+    """Return [q, classes]: each class's share of the weighted vote of a query's k nearest rows."""
+    cosines, rows = nearest(train, queries, k)
+    return _votes(cosines, y[rows], classes, temperature)
 
 
-def knn_labels(
-    bank: np.ndarray,
-    labels: np.ndarray,
-    queries: np.ndarray,
-    classes: int,
-    ks: Sequence[int],
-    temperature: float,
-) -> np.ndarray:
-    """[ks, q] the predicted class for each k, from one search."""
-    cosines, rows = nearest(bank, queries, max(ks))
-    return np.stack(
-        [_votes(cosines[:, :k], rows[:, :k], labels, classes, temperature).argmax(axis=1) for k in ks]
-    )
+def _votes(cosines: np.ndarray, neighbours_y: np.ndarray, classes: int, temperature: float) -> np.ndarray:
+    weights = np.exp((cosines - cosines[:, :1]).astype(np.float64) / temperature)
+    votes = np.zeros((len(cosines), classes))
+    np.add.at(votes, (np.arange(len(cosines))[:, None], neighbours_y), weights)
+    return votes / votes.sum(axis=1, keepdims=True)
 
 
-def _votes(
-    cosines: np.ndarray, rows: np.ndarray, labels: np.ndarray, classes: int, temperature: float
-) -> np.ndarray:
-    votes = np.exp((cosines - cosines[:, :1]).astype(np.float64) / temperature)
-    scores = np.zeros((len(rows), classes))
-    np.add.at(scores, (np.arange(len(rows))[:, None], labels[rows]), votes)
-    return scores / scores.sum(axis=1, keepdims=True)
+def nearest(keys: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cosines and the rows, both [q, k], of each query's nearest ``keys``, the nearest first."""
+    import torch
+
+    def unit_rows(features: np.ndarray) -> torch.Tensor:
+        return torch.nn.functional.normalize(torch.tensor(features, dtype=torch.float32), dim=1)
+
+    unit_keys = unit_rows(keys)
+    k = min(k, len(keys))
+    found = [_top_cosines(part, unit_keys, k) for part in unit_rows(queries).split(_QUERIES_AT_ONCE)]
+    cosines, rows = zip(*found, strict=True)
+    return torch.cat(cosines).numpy(), torch.cat(rows).numpy()
+
+
+def _top_cosines(
+    queries: "torch.Tensor", keys: "torch.Tensor", k: int
+) -> tuple["torch.Tensor", "torch.Tensor"]:
+    """Search a block of the keys at a time, so that its cosines stay in the cache.
+
+    A full ``topk`` costs more than the product. So the keys are dealt into bundles. The k best lie in the k
+    bundles with the best maxima, and only those are searched.
+    """
+    import torch
+
+    from fewsight.nn.ops.matmul import linear
+
+    best = queries[:, :0]
+    rows = torch.zeros(len(queries), 0, dtype=torch.int64)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        cosines = linear(queries, keys[start : start + _KEYS_AT_ONCE])
+        places = torch.arange(cosines.shape[1]).expand_as(cosines)
+        bundles = cosines.shape[1] // _KEYS_IN_A_BUNDLE
+        if bundles > 2 * k:
+            bundled = bundles * _KEYS_IN_A_BUNDLE
+            maxima = cosines[:, :bundled].unflatten(1, (_KEYS_IN_A_BUNDLE, bundles)).amax(dim=1)
+            best_bundles = maxima.topk(k, sorted=False).indices
+            members = best_bundles[..., None] + bundles * torch.arange(_KEYS_IN_A_BUNDLE)
+            places = torch.cat([members.flatten(1), places[:, bundled:]], dim=1)
+            cosines = cosines.gather(1, places)
+        best, kept = torch.cat([best, cosines], dim=1).topk(min(k, best.shape[1] + cosines.shape[1]))
+        rows = torch.cat([rows, places + start], dim=1).gather(1, kept)
+    return best, rows

@@ -1,38 +1,109 @@
-"""The quick linear probe: multinomial logistic regression on standardised features."""
+"""The default head of classes: multinomial logistic regression on standardised features, by L-BFGS."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from fewsight.data import splits_0_1
-from fewsight.data.splits import hold_out
+from fewsight.heads.base import AffineHead, LabelledFeatures, split_for_tuning, validation_rows
+from fewsight.targets.base import Target
 
-PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+if TYPE_CHECKING:
+    from torch import nn
+
+_PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FEWEST_TO_TUNE = 100
 _MOST_TO_TUNE = 10_000
 _TYPICAL_CURVATURE = 0.25
 
 
-@dataclass(frozen=True)
-class LinearModel:
-    weight: np.ndarray
-    """[C, D], on features as they come: the standardisation is folded in."""
-    bias: np.ndarray
-    penalty: float
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LinearHead(AffineHead):
+    """Logistic regression with an L2 penalty.
 
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weight.T + self.bias
+    Unless it is given, the penalty is chosen on validation rows. With too few rows for that to be more than
+    noise it is 1/n, which is scikit-learn's C = 1.
+    """
+
+    penalty: float | None = None
+    tunes_penalty: bool = True
+
+    kind = "linear"
+
+    @classmethod
+    def of_layer(cls, layer: "nn.Linear") -> Self:
+        """Return the fitted head that has the weights of a trained layer."""
+        return cls(weight=layer.weight.detach().cpu().numpy(), bias=layer.bias.detach().cpu().numpy())
+
+    def fit(
+        self,
+        train: LabelledFeatures,
+        target: Target,
+        seed: int,
+        validation: LabelledFeatures | None = None,
+        unlabelled: np.ndarray | None = None,
+    ) -> Self:
+        penalty = self.penalty
+        if penalty is None and self.tunes_penalty:
+            penalty = _tuned_penalty(train, target, seed, validation)
+        if penalty is None:
+            penalty = 1 / len(train)
+        solved = _LbfgsSolver(train.features, train.y, len(target.names)).solve(penalty, tolerance=1e-6)
+        return replace(self, weight=solved.weight, bias=solved.bias, penalty=penalty)
+
+    def untuned(self) -> Self:
+        return replace(self, tunes_penalty=False)
+
+    @property
+    def note(self) -> str:
+        return "" if self.penalty is None else f"penalty {self.penalty:.2g}"
 
 
-class _Problem:
-    """Mean cross-entropy + penalty/2 · ‖W‖², in the eigenbasis of the features.
+def _tuned_penalty(
+    train: LabelledFeatures, target: Target, seed: int, validation: LabelledFeatures | None
+) -> float | None:
+    """Return the penalty that does best on validation rows, or ``None`` if there are too few to choose by."""
+    if validation is not None or train.is_for_tuning is not None:
+        return _best_penalty(*split_for_tuning(train, target, seed, validation), len(target.names))
+    if len(train) < _FEWEST_TO_TUNE:
+        return None
+    is_held = validation_rows(target.strata(train.y), train.groups, seed)
+    if not is_held.any():
+        return None
+    kept = np.flatnonzero(~is_held)
+    if len(kept) > _MOST_TO_TUNE and not splits_0_1.in_force():
+        # Groups are named by content, so in their order the sample does not depend on that of the rows.
+        kept = kept[np.argsort(train.groups[kept], kind="stable")]
+    stride = math.ceil(len(kept) / _MOST_TO_TUNE)
+    return _best_penalty(train.subset(kept[::stride]), train.subset(is_held), len(target.names))
+
+
+def _best_penalty(train: LabelledFeatures, validation: LabelledFeatures, classes: int) -> float:
+    """Return the penalty with the lowest validation loss, going from strong to weak until the loss rises."""
+    solver = _LbfgsSolver(train.features, train.y, classes)
+    best = _PENALTIES[0]
+    best_loss = np.inf
+    for penalty in _PENALTIES:
+        logits = solver.solve(penalty, tolerance=1e-3).scores(validation.features)
+        loss = -special.log_softmax(logits, axis=1)[np.arange(len(logits)), validation.y].mean()
+        if loss >= best_loss:
+            break
+        best = penalty
+        best_loss = loss
+    return best
+
+
+class _LbfgsSolver:
+    """Minimises the mean cross-entropy + penalty/2 · ‖W‖², in the eigenbasis of the features.
 
     There a diagonal preconditioner removes the features' own ill-conditioning, and L-BFGS needs tens
     of iterations where it would need hundreds.
     """
 
-    def __init__(self, features: np.ndarray, labels: np.ndarray, classes: int) -> None:
+    def __init__(self, features: np.ndarray, y: np.ndarray, classes: int) -> None:
         self.mean = features.mean(axis=0, dtype=np.float64)
         spread = features.std(axis=0, dtype=np.float64)
         scale = np.where(spread > 1e-6 * np.abs(self.mean), spread, np.inf)
@@ -44,12 +115,16 @@ class _Problem:
             basis = np.linalg.eigh(standard.T @ standard)[1]
         self.to_basis = basis / scale[:, None]
         self.inputs = np.hstack([standard @ basis, np.ones((len(standard), 1), dtype=np.float32)])
-        self.labels = labels
+        self.y = y
         self.solution = np.zeros((classes, self.inputs.shape[1]))
 
-    def solve(self, penalty: float, tolerance: float) -> LinearModel:
-        """Starts from the last solution."""
-        n, (classes, width) = len(self.inputs), self.solution.shape
+    def solve(self, penalty: float, tolerance: float) -> LinearHead:
+        """Return the fitted head. The search starts from the last solution."""
+        # This is slow to import, and `compare` never comes here.
+        from scipy import optimize
+
+        n = len(self.inputs)
+        classes, width = self.solution.shape
         penalties = np.append(np.full(width - 1, penalty), 0.0)
         variances = np.einsum("nd,nd->d", self.inputs, self.inputs) / n
         stretch = 1 / np.sqrt(_TYPICAL_CURVATURE / classes * variances + penalties)
@@ -62,9 +137,9 @@ class _Problem:
             # The floor keeps denormal numbers, which are very slow, out of the product below.
             errors = np.exp(np.maximum(logits, -40))
             totals = errors.sum(axis=0)
-            loss = (np.log(totals) - logits[self.labels, rows]).mean(dtype=np.float64)
+            loss = (np.log(totals) - logits[self.y, rows]).mean(dtype=np.float64)
             errors /= totals
-            errors[self.labels, rows] -= 1
+            errors[self.y, rows] -= 1
             gradient = errors @ self.inputs / n + penalties * weight
             return loss + 0.5 * (penalties * weight**2).sum(), (gradient * stretch).ravel()
 
@@ -73,49 +148,28 @@ class _Problem:
         found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         self.solution = found.x.reshape(classes, width) * stretch
         weight = self.solution[:, :-1] @ self.to_basis.T
-        return LinearModel(weight, self.solution[:, -1] - weight @ self.mean, penalty)
+        return LinearHead(weight=weight, bias=self.solution[:, -1] - weight @ self.mean, penalty=penalty)
 
 
-def choose_penalty(
-    features: np.ndarray,
-    labels: np.ndarray,
-    classes: int,
-    validation: np.ndarray,
-    validation_labels: np.ndarray,
-) -> float:
-    """The penalty with the lowest validation loss, going from strong to weak until the loss rises."""
-    problem = _Problem(features, labels, classes)
-    best, best_loss = PENALTIES[0], np.inf
-    for penalty in PENALTIES:
-        logits = problem.solve(penalty, tolerance=1e-3).logits(validation)
-        loss = -special.log_softmax(logits, axis=1)[np.arange(len(logits)), validation_labels].mean()
-        if loss >= best_loss:
-            break
-        best, best_loss = penalty, loss
-    return best
+# OLD FORMS, to be deleted once nothing uses them.
+@dataclass(frozen=True)
+class LinearModel:
+    weight: np.ndarray
+    bias: np.ndarray
+    penalty: float
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weight.T + self.bias
+
+
+def choose_penalty(f: np.ndarray, y: np.ndarray, classes: int, v: np.ndarray, vy: np.ndarray) -> float:
+    return _best_penalty(LabelledFeatures(f, y, y), LabelledFeatures(v, vy, vy), classes)
 
 
 def fit_linear(
-    features: np.ndarray,
-    labels: np.ndarray,
-    classes: int,
-    groups: np.ndarray,
-    seed: int,
-    penalty: float | None = None,
+    f: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray, seed: int, penalty: float | None = None
 ) -> LinearModel:
-    """Fit ``features`` [n, D] to ``labels`` [n].
+    from fewsight.targets.classes import Classes
 
-    Unless given, the penalty is chosen on a held-out fifth of these rows. With too few rows for that
-    to be more than noise it is 1/n, which is scikit-learn's C = 1.
-    """
-    if penalty is None:
-        held = hold_out(labels, groups, 0.2, seed)
-        if len(labels) < _FEWEST_TO_TUNE or not held.any():
-            penalty = 1 / len(labels)
-        else:
-            kept = np.flatnonzero(~held)
-            if len(kept) > _MOST_TO_TUNE and not splits_0_1.in_force():
-                kept = kept[np.argsort(groups[kept], kind="stable")]
-            kept = kept[:: -(-len(kept) // _MOST_TO_TUNE)]
-            penalty = choose_penalty(features[kept], labels[kept], classes, features[held], labels[held])
-    return _Problem(features, labels, classes).solve(penalty, tolerance=1e-6)
+    head = LinearHead(penalty=penalty).fit(LabelledFeatures(f, y, groups), Classes([""] * classes), seed)
+    return LinearModel(head.weight, head.bias, head.penalty or 0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from fewsight.core.numbers import MULTIPLIERS
 from fewsight.core.results import Difference, ResultRow, ShownAs
 
 _METRIC_NAMES = {
@@ -82,8 +83,8 @@ def p_value(value: float | None) -> str:
 def compact(value: float) -> str:
     """Return a number to three digits: 0.002, 24k, 1.5M, 2e13."""
     value = float(f"{value:.3g}")
-    for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if size <= value < 1e12:
+    for suffix, size in MULTIPLIERS.items():
+        if size <= value < 1000 * size:
             return f"{value / size:g}{suffix}"
     return f"{value:g}".replace("e+", "e")
 

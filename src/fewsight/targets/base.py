@@ -68,6 +68,10 @@ class Target(ABC):
         """Return what :meth:`decide` needs, fitted on held-out scores."""
         return {}
 
+    def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray | None:
+        """Return [..., C] calibrated probabilities of ``names``, or ``None`` if the target has none."""
+        return None
+
     def strata(self, y: np.ndarray) -> np.ndarray:
         """Return [n] integers from 0. Every split takes a like share of each stratum."""
         return np.zeros(len(y), dtype=np.int64)

@@ -62,7 +62,6 @@ class Classes(Target):
         return {"inverse_temperature": fit_inverse_temperature(scores[is_known], y[is_known])}
 
     def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
-        """Return [..., C] calibrated probabilities, in the order of ``names``."""
         return special.softmax(calibration["inverse_temperature"] * scores, axis=-1)
 
     def strata(self, y: np.ndarray) -> np.ndarray:

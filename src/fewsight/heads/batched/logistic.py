@@ -19,7 +19,11 @@ _HALVINGS = 30
 
 
 def logistic_logits(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
-    """[t, C, P] test logits from [m, P] training labels."""
+    return times(span.test, solve_logistic(span, labels, classes, c))
+
+
+def solve_logistic(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
+    """Return [r, C, P] weights on the span's columns, from [m, P] training labels."""
     targets = labels[:, None, :] == np.arange(classes)[:, None]
     present = targets.any(0)
     # With two classes scikit-learn penalises one weight vector, not two opposite halves of it.
@@ -27,13 +31,16 @@ def logistic_logits(span: RowSpan, labels: np.ndarray, classes: int, c: float) -
     penalty = np.ones((span.train.shape[-1], 1, 1)) * strength
     penalty[-1] = 0
     offsets = np.where(present, 0.0, ABSENT)
-    return times(span.test, _solve(span, targets.astype(np.float64), offsets, penalty)) + offsets
+    weights = _newton(span, targets.astype(np.float64), offsets, penalty)
+    weights[-1] += offsets
+    return weights
 
 
-def _solve(span: RowSpan, targets: np.ndarray, offsets: np.ndarray, penalty: np.ndarray) -> np.ndarray:
+def _newton(span: RowSpan, targets: np.ndarray, offsets: np.ndarray, penalty: np.ndarray) -> np.ndarray:
     solved = np.zeros((len(penalty), *targets.shape[1:]))
     unsolved = np.arange(targets.shape[-1])
-    weights, logits = solved.copy(), np.zeros_like(targets) + offsets
+    weights = solved.copy()
+    logits = np.zeros_like(targets) + offsets
     loss, probabilities = _objective(weights, logits, targets, penalty)
     for newton_step in range(_NEWTON_STEPS):
         gradient = times(span.train.mT, probabilities - targets) + penalty * weights
@@ -53,20 +60,23 @@ def _solve(span: RowSpan, targets: np.ndarray, offsets: np.ndarray, penalty: np.
         # Where the rows are separable, Newton's early steps fall well short of the answer.
         step = np.full(len(unsolved), 2.0 if newton_step < 2 else 1.0)
         for _ in range(_HALVINGS):
-            trial = weights + step * direction, logits + step * change
-            trial_loss, probabilities = _objective(*trial, targets, penalty)
-            worse = trial_loss > loss + 1e-12 * (1 + loss)
+            new_weights = weights + step * direction
+            new_logits = logits + step * change
+            new_loss, probabilities = _objective(new_weights, new_logits, targets, penalty)
+            worse = new_loss > loss + 1e-12 * (1 + loss)
             if not worse.any():
                 break
             step[worse] /= 2
-        (weights, logits), loss = trial, trial_loss
+        weights = new_weights
+        logits = new_logits
+        loss = new_loss
     raise ArithmeticError("The logistic probe did not converge.")
 
 
 def _objective(
     weights: np.ndarray, logits: np.ndarray, targets: np.ndarray, penalty: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """[P] penalised loss and [m, C, P] probabilities."""
+    """Return the penalised loss [P] and the probabilities [m, C, P]."""
     shifted = logits - logits.max(1, keepdims=True)
     probabilities = np.exp(shifted)
     totals = probabilities.sum(1, keepdims=True)
@@ -82,7 +92,10 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _newton_direction(
     span: RowSpan, probabilities: np.ndarray, penalty: np.ndarray, gradient: np.ndarray
 ) -> np.ndarray:
-    """Preconditioned conjugate gradients. Single precision will do: the next step mends any error."""
+    """Return Newton's step, by preconditioned conjugate gradients.
+
+    Single precision will do, as the next step corrects any error.
+    """
     rows, classes, _ = probabilities.shape
     curvature = (rows - _dot(probabilities, probabilities)) / (rows * (classes - 1)) + 1e-12
     scaling = (1 / (penalty + curvature * span.energies())).astype(np.float32)
@@ -106,7 +119,8 @@ def _newton_direction(
         direction += stride * search
         residual -= stride * bent
         scaled = scaling * residual
-        size, previous = _dot(residual, scaled), size
+        previous = size
+        size = _dot(residual, scaled)
         search *= going * size / np.maximum(previous, 1e-30)
         search += scaled
     return direction.astype(np.float64)

@@ -18,16 +18,23 @@ _CHECKS = 5000
 
 
 def svm_decisions(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
-    """[t, C, P] test decision values from [m, P] training labels."""
+    return times(span.test, solve_svm(span, labels, classes, c))
+
+
+def solve_svm(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
+    """Return [r, C, P] weights on the span's columns, from [m, P] training labels."""
     targets = labels[:, None, :] == np.arange(classes)[:, None]
     signs = np.where(targets[:, 1:] if classes == 2 else targets, 1.0, -1.0)
-    decisions = times(span.test, _solve(span, signs, c))
+    weights = _admm(span, signs, c)
     if classes == 2:
-        decisions = np.concatenate([-decisions, decisions], axis=1)
-    return np.where(targets.any(0), decisions, ABSENT)
+        weights = np.concatenate([-weights, weights], axis=1)
+    is_present = targets.any(0)
+    weights *= is_present
+    weights[-1] += np.where(is_present, 0.0, ABSENT)
+    return weights
 
 
-def _solve(span: RowSpan, signs: np.ndarray, c: float) -> np.ndarray:
+def _admm(span: RowSpan, signs: np.ndarray, c: float) -> np.ndarray:
     solved = np.zeros((span.train.shape[-1], *signs.shape[1:]))
     unsolved = np.arange(signs.shape[-1])
     # Separable rows want a coupling of one over the columns' typical energy. Rows that cannot be
