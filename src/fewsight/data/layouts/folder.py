@@ -13,7 +13,6 @@ from fewsight.core.messages import Notice, counted, notify, repeat_notice
 from fewsight.core.results import Skipped
 from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
-    has_image_suffix,
     looks_like_image,
     quiet_decoders,
     read_file,
@@ -23,21 +22,14 @@ from fewsight.data.findings import Findings, with_groups
 from fewsight.data.io.file_names import as_unicode, on_disk, with_retries
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.annotations import Annotation, annotation_files, names_other_classes
-from fewsight.data.layouts.cifar import list_cifar
+from fewsight.data.layouts.benchmarks import list_benchmark
 from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
-from fewsight.data.layouts.pcam import list_pcam
 from fewsight.data.layouts.tables_in_folder import apply_tables
-from fewsight.data.layouts.tiny_imagenet import list_tiny_imagenet
-from fewsight.data.layouts.vtab import list_vtab, refuse_vtab_suite
-from fewsight.data.layouts.walk import children, walk
-from fewsight.data.layouts.wilds import list_wilds
+from fewsight.data.layouts.walk import walk
 from fewsight.data.names import is_serial
 from fewsight.data.subjects import SubjectColumn
 
-_KNOWN_LAYOUTS = (list_tiny_imagenet, list_cifar, list_pcam, list_vtab, list_wilds)
-"""Each gives ``None`` for a folder that is not its own."""
-_DEEPEST_WRAPPING = 4
 _MASK = "a mask, not an image"
 _SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
 
@@ -49,19 +41,7 @@ def list_folder(root: Path, encoding: str | None = None) -> Listing:
 
 
 def read_folder(root: Path, findings: Findings) -> Listing:
-    return _known_layout(root) or _plain_folder(root, findings)
-
-
-def _known_layout(folder: Path) -> Listing | None:
-    for _ in range(_DEEPEST_WRAPPING):
-        if listing := next(filter(None, (read(folder) for read in _KNOWN_LAYOUTS)), None):
-            return listing
-        folders, files = children(folder)
-        if len(folders) != 1 or any(map(has_image_suffix, files)):
-            refuse_vtab_suite(folder, folders)
-            break
-        folder /= folders[0]
-    return None
+    return list_benchmark(root) or _plain_folder(root, findings)
 
 
 def _plain_folder(root: Path, findings: Findings) -> Listing:

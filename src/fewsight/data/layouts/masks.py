@@ -31,7 +31,7 @@ _RINGING = 0.05
 """How far JPEG moves the values of a black and white mask, as a share of their range."""
 
 
-class _Family(NamedTuple):
+class _Suspects(NamedTuple):
     """Files that are suspected for the same reason, and so are masks either all or none."""
 
     sign: str
@@ -76,7 +76,7 @@ def _has_few_values(values: np.ndarray) -> bool:
     return distinct <= min(_FEW_VALUES, values.shape[0] * values.shape[1] // 4)
 
 
-def _suspects(files: Sequence[str]) -> dict[_Family, list[str]]:
+def _suspects(files: Sequence[str]) -> dict[_Suspects, list[str]]:
     folders = {file.rpartition("/")[0] for file in files}
     folder_signs = _folder_signs(folders)
     suffixes: dict[str, set[str]] = defaultdict(set)
@@ -84,7 +84,7 @@ def _suspects(files: Sequence[str]) -> dict[_Family, list[str]]:
         place, _, suffix = file.rpartition(".")
         suffixes[place].add(suffix.lower())
 
-    families: dict[_Family, list[str]] = defaultdict(list)
+    families: dict[_Suspects, list[str]] = defaultdict(list)
     for file in files:
         place, _, suffix = file.rpartition(".")
         suffix = suffix.lower()
@@ -92,11 +92,11 @@ def _suspects(files: Sequence[str]) -> dict[_Family, list[str]]:
         word = _mask_word(_stem(file))
         # In the class folder mask/, mask_1.jpg only repeats its class.
         if word and not (word in words_of(folder) and folder not in folder_signs):
-            families[_Family("name", word, suffix)].append(file)
+            families[_Suspects("name", word, suffix)].append(file)
         elif folder in folder_signs:
-            families[_Family(*folder_signs[folder], suffix)].append(file)
+            families[_Suspects(*folder_signs[folder], suffix)].append(file)
         elif suffix in _LOSSLESS and _is_second_format(suffix, suffixes[place]):
-            families[_Family("twin", "", suffix)].append(file)
+            families[_Suspects("twin", "", suffix)].append(file)
     return families
 
 
@@ -166,7 +166,7 @@ def _partner(file: str, by_key: dict[str, str]) -> str | None:
     return next((by_key[key] for key in keys if key in by_key), None)
 
 
-def _are_masks(family: _Family, partners: dict[str, str | None], others: Sequence[str], read: Read) -> bool:
+def _are_masks(family: _Suspects, partners: dict[str, str | None], others: Sequence[str], read: Read) -> bool:
     paired = {file: partner for file, partner in partners.items() if partner}
     is_paired = 2 * len(paired) > len(partners)
     if not is_paired and family.sign not in ("name", "folder"):

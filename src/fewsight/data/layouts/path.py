@@ -11,11 +11,11 @@ from fewsight.data.io.archives import is_archive, unpack
 from fewsight.data.io.file_names import as_unicode, with_retries
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.folder import read_folder
-from fewsight.data.layouts.labelling_rounds import apply_rounds, rounds_beside
+from fewsight.data.layouts.own_tables import apply_rounds, rounds_beside
 from fewsight.data.layouts.table import read_table
 from fewsight.data.layouts.walk import children
 from fewsight.data.rasters.scenes import TABLE
-from fewsight.data.tables.label_table import is_table_name
+from fewsight.data.tables.sheets import is_table_name
 
 
 def list_path(path: Path, findings: Findings) -> Listing:

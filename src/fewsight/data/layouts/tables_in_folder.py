@@ -13,24 +13,22 @@ from fewsight.data import limits
 from fewsight.data.findings import Findings
 from fewsight.data.io.file_names import on_disk
 from fewsight.data.io.listing import Listing
-from fewsight.data.layouts import own_outputs, unmatched_tables
-from fewsight.data.layouts.labelling_rounds import apply_rounds
+from fewsight.data.layouts import own_tables, unmatched_tables
 from fewsight.data.names import is_serial, split_in, unify_labels
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.tables.columns import column_key, columns_by_role
+from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
 from fewsight.data.tables.file_index import FileIndex, with_slashes
-from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, is_table_name, read_tables
-from fewsight.data.tables.matching import Matched, match_entries
+from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, read_tables
+from fewsight.data.tables.matching import Matched, match_entries, merge_tables
 from fewsight.data.tables.meaning import are_zero_one
-from fewsight.data.tables.merging import merge_tables
-from fewsight.data.tables.subject_titles import subject_titled
+from fewsight.data.tables.sheets import is_table_name
 
 _TABLES_NAMED = 3
 _OUR_OUTPUT = "written by fewsight or another model, so not taken as labels"
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _FolderTable:
     name: PurePosixPath
     table: LabelTable
     index: FileIndex
@@ -51,9 +49,9 @@ class _Candidate:
 class _Tables:
     """A folder's tables, by what they are."""
 
-    users: list[_Candidate] = field(default_factory=list)
-    rounds: list[_Candidate] = field(default_factory=list)
-    subsets: list[_Candidate] = field(default_factory=list)
+    users: list[_FolderTable] = field(default_factory=list)
+    rounds: list[_FolderTable] = field(default_factory=list)
+    subsets: list[_FolderTable] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
     unmatched: dict[str, str] = field(default_factory=dict)
     """Each with the reason why its rows name no image, if one is known."""
@@ -66,7 +64,9 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
         listing = _heed_unmatched(root, listing, tables.unmatched, findings)
     if tables.users:
         listing = _apply_users_tables(root, listing, tables.users, findings)
-    listing = apply_rounds(listing, [(str(each.name), each.table) for each in tables.rounds], findings)
+    listing = own_tables.apply_rounds(
+        listing, [(str(each.name), each.table) for each in tables.rounds], findings
+    )
     for subset in tables.subsets:
         listed = {
             file for table in (*tables.users, *tables.rounds) if _has_labels(table) for file in table.files
@@ -76,7 +76,7 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
     skipped = [
         Skipped(path=skip.path, reason=_OUR_OUTPUT) if skip.path in ours else skip
         for skip in listing.skipped
-        if not (skip.path.endswith(".html") and own_outputs.is_our_page(root / on_disk(skip.path)))
+        if not (skip.path.endswith(".html") and own_tables.is_our_page(root / on_disk(skip.path)))
     ]
     return replace(listing, skipped=skipped)
 
@@ -117,9 +117,9 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
                 f"{name} may hold labels or groups, and cannot be read. {error} If it is not about these "
                 f"images, move it out of {root.name}."
             ) from None
-        candidates = [_Candidate(name, sheet, index) for sheet in sheets]
+        candidates = [_FolderTable(name, sheet, index) for sheet in sheets]
         matching = [candidate for candidate in candidates if candidate.files]
-        if all(own_outputs.holds_guesses(path, sheet) for sheet in sheets):
+        if all(own_tables.holds_guesses(path, sheet) for sheet in sheets):
             tables.guesses.append(str(name))
         elif written_by(path) == "predict":
             tables.guesses.append(str(name))
@@ -133,9 +133,9 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
             for candidate in matching:
                 if candidate.table.is_to_label:
                     tables.rounds.append(candidate)
-                elif own_outputs.is_subset(path, candidate.table):
+                elif own_tables.is_subset(path, candidate.table):
                     tables.subsets.append(candidate)
-                elif not own_outputs.holds_guesses(path, candidate.table):
+                elif not own_tables.holds_guesses(path, candidate.table):
                     tables.users.append(candidate)
     _move_unmarked_subsets(tables)
     return tables
@@ -145,7 +145,7 @@ def _move_unmarked_subsets(tables: _Tables) -> None:
     """A subset that has lost its page is still known by its form, and by lying within another table."""
     for candidate in list(tables.users):
         is_within = any(candidate.files < other.files for other in tables.users)
-        if is_within and own_outputs.has_subset_form(candidate.table) and not split_in(candidate.name.stem):
+        if is_within and own_tables.has_subset_form(candidate.table) and not split_in(candidate.name.stem):
             tables.users.remove(candidate)
             tables.subsets.append(candidate)
 
@@ -208,7 +208,7 @@ def _without_folder_labels(listing: Listing, table: str) -> Listing:
 
 
 def _apply_users_tables(
-    root: Path, listing: Listing, candidates: Sequence[_Candidate], findings: Findings
+    root: Path, listing: Listing, candidates: Sequence[_FolderTable], findings: Findings
 ) -> Listing:
     matched = []
     for candidate in candidates:
@@ -282,11 +282,11 @@ def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str])
     return by_table
 
 
-def _has_labels(candidate: _Candidate) -> bool:
+def _has_labels(candidate: _FolderTable) -> bool:
     return "label" in columns_by_role(candidate.table.titles)
 
 
-def _fill_gaps(listing: Listing, subset: _Candidate, listed: set[str], findings: Findings) -> Listing:
+def _fill_gaps(listing: Listing, subset: _FolderTable, listed: set[str], findings: Findings) -> Listing:
     """A subset copies what DATA said when it was drawn. So it counts only where nothing else speaks.
 
     The files that another table has ``listed`` keep an empty label, which the user may have withdrawn.

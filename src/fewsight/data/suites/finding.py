@@ -19,7 +19,7 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble
 from fewsight.data.io.listing import Files, Listing
-from fewsight.data.layouts.vtab import is_task
+from fewsight.data.layouts.benchmarks import is_vtab_task
 from fewsight.data.layouts.walk import children
 from fewsight.data.splits import seeded_order
 from fewsight.data.suites.published import SUITES, Suite, SuiteTask
@@ -38,7 +38,7 @@ def named_suite(name: str) -> Suite:
 
 def suite_in_vtab_layout(root: Path) -> Suite | None:
     """VTAB-1k, if most folders here are its tasks; else a suite of whatever tasks there are."""
-    vtab, folders = SUITES["vtab-1k"], [name for name in children(root)[0] if is_task(root / name)]
+    vtab, folders = SUITES["vtab-1k"], [name for name in children(root)[0] if is_vtab_task(root / name)]
     known = {folder for task in vtab.tasks for folder in task.folders}
     strangers = [name for name in folders if name not in known or (root / name / CATEGORY_FILE).exists()]
     if 2 * len(strangers) < len(folders):
@@ -62,7 +62,8 @@ def task_folder(task: SuiteTask, root: Path) -> Path | None:
     places = [base / folder for base in (root, root / "vtab-1k") for folder in task.folders]
     is_vtab = task in SUITES["vtab-1k"].tasks
     return next(
-        (place for place in places if place.is_dir() and is_task(place) == (is_vtab or not task.source)), None
+        (place for place in places if place.is_dir() and is_vtab_task(place) == (is_vtab or not task.source)),
+        None,
     )
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewsight.data.io.listing import Files, Listing
+from fewsight.data.layouts.benchmarks import lines_of, reading_index
 from fewsight.data.layouts.folder import list_folder
-from fewsight.data.layouts.list_files import lines_of, reading_index
 from fewsight.data.names import unique_names
 
 Reader = Callable[[Path], Listing]

@@ -1,26 +1,20 @@
 """A table file to its header and rows."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.core.text import decode_text
-from fewsight.data import limits
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.io.file_names import as_unicode, with_retries
+from fewsight.data.io.file_names import as_unicode
 from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
-from fewsight.data.tables.delimited import delimited_rows
 from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
-from fewsight.data.tables.workbook import UNCOMPUTED, workbook_sheets, xls_or_ods_sheets
+from fewsight.data.tables.sheets import UNCOMPUTED, read_sheets
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods")
-_OTHER_SPREADSHEETS = (".numbers",)
 _ROWS_SEARCHED = 100
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
 
 
 class NoHeader(FewsightError):
@@ -92,10 +86,6 @@ class LabelTable:
         return meaning
 
 
-def is_table_name(path: Path) -> bool:
-    return path.suffix.lower() in (*TABLE_SUFFIXES, *_OTHER_SPREADSHEETS)
-
-
 def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
     """Read a text table, or each sheet of a workbook that has a column of images."""
     guesses: list[str] = []
@@ -114,55 +104,6 @@ def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
     if not tables:
         raise NoHeader(f"{path.name} has a header but no rows. Add a row for each image.")
     return tables
-
-
-def read_sheets(
-    path: Path, encoding: str | None, notices: list[str], titles: Collection[str] = ()
-) -> dict[str, list[Row]]:
-    """The rows that hold anything. ``titles`` are columns to expect, if it is not a table of images."""
-    return {
-        title: _filled(rows, path.name) for title, rows in _sheets(path, encoding, notices, titles).items()
-    }
-
-
-def _sheets(
-    path: Path, encoding: str | None, notices: list[str], titles: Collection[str]
-) -> dict[str, Iterable[Row]]:
-    if path.suffix.lower() in _OTHER_SPREADSHEETS:
-        raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
-    try:
-        if with_retries(path.stat, path, must_exist=False).st_size > limits.TABLE_BYTES:
-            raise FewsightError(
-                f"{path.name} is larger than a table may be ({limits.TABLE_BYTES // 2**20} MiB). "
-                "Keep only its path, label, group and split columns."
-            )
-        content = with_retries(path.read_bytes, path, must_exist=True)
-    except OSError as error:
-        raise FewsightError(f"Cannot open {path}: {error.strerror}. Check its permissions.") from None
-    if path.suffix.lower() in (".xls", ".ods"):
-        return dict(xls_or_ods_sheets(content, path.name))
-    if content.startswith(b"PK\3\4") or path.suffix.lower().startswith(".xls"):
-        return dict(workbook_sheets(content, path.name))
-    try:
-        decoded = decode_text(content, encoding)
-    except ValueError as error:
-        raise FewsightError(
-            f"Cannot read {path.name}: {error}. Save it as CSV UTF-8, or name its encoding with --encoding."
-        ) from None
-    if reading := decoded.reading():
-        notices.append(
-            f"{path.name} is {reading}. If they look wrong, save it as CSV UTF-8, or name its encoding "
-            "with --encoding."
-        )
-    return {"": delimited_rows(decoded.text, path.name, titles)}
-
-
-def _filled(rows: Iterable[Row], name: str) -> list[Row]:
-    trimmed = (Row(number, [cell.translate(_INVISIBLE).strip() for cell in cells]) for number, cells in rows)
-    filled = list(islice((row for row in trimmed if any(row.cells)), limits.TABLE_ROWS + 1))
-    if len(filled) > limits.TABLE_ROWS:
-        raise FewsightError(f"{name} has more than {limits.TABLE_ROWS:,} rows. Use a part of it.")
-    return filled
 
 
 def _no_header(name: str, sheets: list[list[Row]]) -> FewsightError:

@@ -9,11 +9,9 @@ from typing import NamedTuple
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.missing import names_nobody
-from fewsight.data.names import group_key, split_in, split_named, words_of
+from fewsight.data.names import group_key, names_nobody, split_in, split_named, words_of
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.tables.columns import column_key, columns_by_role
-from fewsight.data.tables.subject_titles import subject_titled
+from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
 
 SEVERAL_VALUES = "\ufffb"
 """Stands for a cell that holds an array or a list, as an item in Python may."""

@@ -16,7 +16,7 @@ from fewsight.core.messages import notify, repeat_notice
 from fewsight.core.numbers import MULTIPLIERS_BY_LOWER_CASE
 from fewsight.core.text import check_encoding
 from fewsight.data.tables.columns import Row, column_key, find_header
-from fewsight.data.tables.label_table import read_sheets
+from fewsight.data.tables.sheets import read_sheets
 
 SHEET = "sheet"
 _NOTHING = re.compile(r"|n/?a|nan|null|none|[-?–—]", re.IGNORECASE)

@@ -1,0 +1,229 @@
+"""The rows of a table file, whatever its format.
+
+A new format of workbook is a function from its bytes to rows, entered in ``_WORKBOOK_READERS``.
+"""
+
+import csv
+import datetime
+import io
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.text import decode_text
+from fewsight.core.threads import ignoring_warnings
+from fewsight.data import limits
+from fewsight.data.io.file_names import with_retries
+from fewsight.data.names import as_text
+from fewsight.data.tables.columns import Row, find_header, header_rank
+
+_TEXT_SUFFIXES = (".csv", ".tsv")
+_ZIP_SIGNATURE = b"PK\3\4"
+_UNREAD_SUFFIXES = (".numbers",)
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
+
+_SEPARATORS = ",\t;|"
+
+UNCOMPUTED = "\ufffc"
+"""Stands for a formula that was saved without its result."""
+
+
+def is_table_name(path: Path) -> bool:
+    return path.suffix.lower() in (*_TEXT_SUFFIXES, *_WORKBOOK_READERS, *_UNREAD_SUFFIXES)
+
+
+def read_sheets(
+    path: Path, encoding: str | None, notices: list[str], titles: Collection[str] = ()
+) -> dict[str, list[Row]]:
+    """The rows that hold anything. ``titles`` are columns to expect, if it is not a table of images."""
+    return {
+        title: _filled(rows, path.name) for title, rows in _sheets(path, encoding, notices, titles).items()
+    }
+
+
+def _sheets(
+    path: Path, encoding: str | None, notices: list[str], titles: Collection[str]
+) -> dict[str, Iterable[Row]]:
+    if path.suffix.lower() in _UNREAD_SUFFIXES:
+        raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
+    try:
+        if with_retries(path.stat, path, must_exist=False).st_size > limits.TABLE_BYTES:
+            raise FewsightError(
+                f"{path.name} is larger than a table may be ({limits.TABLE_BYTES // 2**20} MiB). "
+                "Keep only its path, label, group and split columns."
+            )
+        content = with_retries(path.read_bytes, path, must_exist=True)
+    except OSError as error:
+        raise FewsightError(f"Cannot open {path}: {error.strerror}. Check its permissions.") from None
+    if path.suffix.lower() in _WORKBOOK_READERS:
+        return dict(_WORKBOOK_READERS[path.suffix.lower()](content, path.name))
+    if content.startswith(_ZIP_SIGNATURE):
+        return dict(_xlsx_sheets(content, path.name))  # A workbook that was renamed to .csv.
+    try:
+        decoded = decode_text(content, encoding)
+    except ValueError as error:
+        raise FewsightError(
+            f"Cannot read {path.name}: {error}. Save it as CSV UTF-8, or name its encoding with --encoding."
+        ) from None
+    if reading := decoded.reading():
+        notices.append(
+            f"{path.name} is {reading}. If they look wrong, save it as CSV UTF-8, or name its encoding "
+            "with --encoding."
+        )
+    return {"": _delimited_rows(decoded.text, path.name, titles)}
+
+
+def _filled(rows: Iterable[Row], name: str) -> list[Row]:
+    trimmed = (Row(number, [cell.translate(_INVISIBLE).strip() for cell in cells]) for number, cells in rows)
+    filled = list(islice((row for row in trimmed if any(row.cells)), limits.TABLE_ROWS + 1))
+    if len(filled) > limits.TABLE_ROWS:
+        raise FewsightError(f"{name} has more than {limits.TABLE_ROWS:,} rows. Use a part of it.")
+    return filled
+
+
+def _delimited_rows(text: str, name: str, titles: Collection[str] = ()) -> Iterator[Row]:
+    text = re.sub(
+        r"(?m)^```\w*[ \t]*$", "", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").replace("\0", ""))
+    )
+    separator, header_number = _separator_and_header(text, titles)
+    if separator != " ":
+        # The parser must be strict to notice an open quote, and would then refuse a space after a closed one.
+        text = re.sub(rf'(?m)(?<=[^"\n{re.escape(separator)} ])" +(?={re.escape(separator)}|$)', '"', text)
+    reader = _csv_reader(text, separator, strict=True)
+    for number in count(1):
+        try:
+            yield Row(number, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if number >= header_number:
+                raise FewsightError(
+                    f"Row {number} of {name} cannot be read ({error}). Look there for a stray quotation mark."
+                ) from None
+
+
+def _csv_reader(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _separator_and_header(text: str, titles: Collection[str]) -> tuple[str, int]:
+    """The separator that gives the best header, and that header's row."""
+    ranks: dict[str, tuple[int, int]] = {}
+    for separator in (*_SEPARATORS, " "):
+        rows = (Row(*row) for row in enumerate(_csv_reader(text[:100_000], separator, strict=False), 1))
+        with suppress(csv.Error):
+            # Spaces are a last resort, because a title has them too.
+            if (separator != " " or not ranks) and (header := find_header(rows, titles)):
+                ranks[separator] = header_rank(header, titles)
+    best = max(ranks, key=ranks.__getitem__, default=",")
+    return best, ranks[best][1] if ranks else 0
+
+
+def _xlsx_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
+    try:
+        _check_unpacked_size(content, name)
+        sheets = _visible_sheets(content, results=False)
+        formulas = [
+            (sheet.title, cell.coordinate)
+            for sheet in sheets.values()
+            for cell in _filled_cells(sheet)
+            if cell.data_type == "f"
+        ]
+        if formulas:
+            sheets = _visible_sheets(content, results=True)
+            for title, place in formulas:
+                if (cell := sheets[title][place]).value is None and cell.data_type == "n":
+                    cell.value = UNCOMPUTED
+        return {title: _xlsx_rows(sheet, name) for title, sheet in sheets.items()}
+    except FewsightError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+        raise FewsightError(f"Cannot read {name} as xlsx ({error}). Save it again as xlsx or CSV.") from None
+
+
+def _xls_or_ods_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
+    """Read a workbook of Excel 2003 or of LibreOffice, which openpyxl cannot."""
+    import python_calamine as calamine
+
+    try:
+        if zipfile.is_zipfile(io.BytesIO(content)):
+            _check_unpacked_size(content, name)
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
+        titles = [
+            sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible
+        ]
+        sheets = [book.get_sheet_by_name(title) for title in titles]
+    except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
+        raise FewsightError(f"Cannot read {name} ({error}). Save it again as xlsx or CSV.") from None
+    rows = {}
+    for sheet in sheets:
+        if (sheet.total_height + 1) * (sheet.total_width + 1) > limits.WORKBOOK_CELLS:
+            raise _too_large(name)
+        grid = [[_cell_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+            for row in grid[top + 1 : bottom + 1]:
+                row[left : left + 1] = grid[top][left : left + 1]
+        rows[sheet.name] = [Row(number, cells) for number, cells in enumerate(grid, start=1)]
+    return rows
+
+
+def _check_unpacked_size(content: bytes, name: str) -> None:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.TABLE_BYTES:
+            raise _too_large(name)
+
+
+def _too_large(name: str) -> FewsightError:
+    return FewsightError(f"{name} is too large a workbook. Save the label table as CSV.")
+
+
+def _visible_sheets(content: bytes, results: bool) -> dict[str, Any]:
+    import openpyxl
+
+    with ignoring_warnings():
+        book = openpyxl.load_workbook(io.BytesIO(content), data_only=results)
+    return {sheet.title: sheet for sheet in book.worksheets if sheet.sheet_state == "visible"}
+
+
+def _filled_cells(sheet: Any) -> list[Any]:
+    # iter_rows would make every cell up to the last one that has so much as a colour. openpyxl has no public
+    # way to ask only for those in the file.
+    return [cell for cell in sheet._cells.values() if cell.value is not None]
+
+
+def _xlsx_rows(sheet: Any, name: str) -> list[Row]:
+    cells = _filled_cells(sheet)
+    numbers = sorted({cell.row for cell in cells})
+    width = max((cell.column for cell in cells), default=0)
+    if len(numbers) * width > limits.WORKBOOK_CELLS:
+        raise _too_large(name)
+    grid = {number: [""] * width for number in numbers}
+    for cell in cells:
+        grid[cell.row][cell.column - 1] = _cell_text(cell.value)
+    # A patient or class merged down several rows is stored in the first alone.
+    for merged in sheet.merged_cells.ranges:
+        if merged.min_row in grid and merged.min_col <= width:
+            value = grid[merged.min_row][merged.min_col - 1]
+            for number in grid.keys() & range(merged.min_row, merged.max_row + 1):
+                grid[number][merged.min_col - 1] = value
+    return [Row(number, row) for number, row in grid.items()]
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return as_text(value) or ""
+
+
+_WORKBOOK_READERS = {
+    ".xlsx": _xlsx_sheets,
+    ".xlsm": _xlsx_sheets,
+    ".xls": _xls_or_ods_sheets,
+    ".ods": _xls_or_ods_sheets,
+}
+"""By suffix. Each takes a file's bytes and its name, and returns the rows of each visible sheet."""
