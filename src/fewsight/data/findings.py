@@ -1,4 +1,4 @@
-"""What is learned in reading one data set, and can be settled only once a command has read them all."""
+"""What the readers of one data set share: the user's options, and what they find beside the images."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,20 +16,26 @@ from fewsight.data.tables.meaning import Column, are_zero_one, holds_images
 
 @dataclass
 class Findings:
-    named: Sequence[str] = ()
+    """The options for reading one DATA, and what the readers found in it.
+
+    Subjects and unread labels are gathered here because they can be settled only once a command has read all
+    its sets: one patient may be in DATA and in ``--test``.
+    """
+
+    group_columns: Sequence[str] = ()
     """The titles that the user gave as ``--group``."""
     ignore_labels: bool = False
     """Whether only the images are wanted, so that a fault in a table beside them does not matter."""
     encoding: str | None = None
     """The user's ``--encoding`` for tables and a zip's names. If it is ``None``, each one's is detected."""
     titles: list[str] = field(default_factory=list)
-    """Those of every table that describes the images."""
+    """The column titles of every table that describes the images."""
     subjects: dict[SubjectColumn, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
     """For each column, the paths of images with the names of their subjects."""
     unread_labels: list[str] = field(default_factory=list)
     """For each place that holds labels which cannot be read: what it is, and what to do."""
     is_read_in_part: bool = False
-    """Whether some of those belong with the labels that were read, so that a run would lack them."""
+    """Whether some unread labels belong with the labels that were read, so that a run would lack them."""
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)

@@ -19,27 +19,27 @@ _NUMBERED_CLASS = re.compile(
     r"(class|grade|stage|type|level|label|category|score|severity|digit|c(?=\d$)|n(?=\d{8}$))", re.IGNORECASE
 )
 
+# The ways in which people and programs write that a value is missing.
 _MARK = re.compile(
     r"n[/.]a\.?|nan|null|<na>|\\n|[-–—−]+|\?+|#(n/a|div/0!|ref!|value!|name\?|num!|null!)", re.IGNORECASE
 )
-_MARKS_IN_ONE_CASE = ("NA", "na", "NaT")
+_CASE_SENSITIVE_MARKS = ("NA", "na", "NaT")
 """Na is sodium, and Nat a person."""
 _MINUS_ONE = re.compile(r"[-−]1(\.0+)?")
 _NEGATIVE = re.compile(r"[-−]\d+(\.\d+)?")
 _ONE = re.compile(r"1(\.0+)?")
 _UNLABELLED = ("unlabeled", "unlabelled")
-_WORDS_FOR_NOBODY = ("none", "unknown", "missing", "unassigned", "not available")
+_WORDS_FOR_NO_ID = ("none", "unknown", "missing", "unassigned", "not available")
 
 
 def words_of(name: str) -> list[str]:
-    """``TrainSet_2`` gives ``train``, ``set``, ``2``."""
-    return re.findall(
-        r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).casefold()
-    )
+    """Split a name into lower-case words: ``TrainSet_2`` gives ``train``, ``set``, ``2``."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
 def split_in(name: str) -> tuple[str, str] | None:
-    """The split that a name mentions and the rest of the name: ``seg_test`` gives ``test``, ``seg``."""
+    """Return the split that a name mentions, and the rest of it: ``seg_test`` gives ``test``, ``seg``."""
     words = words_of(name)
     if "".join(words) in _SPLITS:
         return _SPLITS["".join(words)], ""
@@ -51,7 +51,7 @@ def split_in(name: str) -> tuple[str, str] | None:
 
 
 def is_serial(names: Collection[str]) -> bool:
-    """Whether most of these names are ids or counters, such as ``G-001`` and ``site 2``.
+    """Tell whether most of these names are ids or counters, such as ``G-001`` and ``site 2``.
 
     Small numbers, and names such as ``grade 2``, are how people write classes.
     """
@@ -105,7 +105,7 @@ def unify_groups(groups: Sequence[str | None], *, zeros_matter: bool = False) ->
         return name if zeros_matter and name.isdecimal() else group_key(name)
 
     counts = Counter(filter(None, groups))
-    missing = {name for name in counts if names_nobody(name)}
+    missing = {name for name in counts if is_missing_id(name)}
     if missing:
         affected = sum(counts[name] for name in missing)
         notify(
@@ -126,6 +126,7 @@ def group_key(name: str) -> str:
 
 
 def _unify(names: Sequence[str | None], key: Callable[[str], str], noun: str) -> list[str | None]:
+    """Give the names that share a ``key`` their commonest spelling, and say which were joined."""
     counts = Counter(names)
     families: dict[str, list[str]] = {}
     for name in sorted(filter(None, counts), key=lambda name: (-counts[name], name)):
@@ -144,8 +145,8 @@ def _tidy(label: str) -> str:
 
 
 def split_named(text: str, where: str) -> str | None:
-    """The split that a cell names. A guess could train on test images, so an unknown name is refused."""
-    if names_nobody(text):
+    """Return the split that a cell names. Refuse an unknown name, as a guess could train on test images."""
+    if is_missing_id(text):
         return None
     words = words_of(text)
     if words in (["id", "val"], ["id", "test"], ["ood", "val"], ["ood", "test"]):
@@ -160,7 +161,7 @@ def split_named(text: str, where: str) -> str | None:
 
 
 def as_text(value: object) -> str | None:
-    """A label or group as text: 3 and 3.0 give ``3``; nothing, blanks and NaN give ``None``."""
+    """Write a label or group as text: 3 and 3.0 give ``3``; nothing, blanks and NaN give ``None``."""
     if isinstance(value, bytes):
         value = value.decode("utf-8", "replace")
     if isinstance(value, float):
@@ -171,7 +172,7 @@ def as_text(value: object) -> str | None:
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
-    """The second ``a.jpg`` becomes ``a.jpg (2)``."""
+    """Number repeated names: the second ``a.jpg`` becomes ``a.jpg (2)``."""
     taken = set(names)
     copies: Counter[str] = Counter()
     result = []
@@ -198,10 +199,10 @@ def missing_labels(labels: Collection[str]) -> set[str]:
     return missing if is_binary or is_signed_scale else missing | minus_ones
 
 
-def names_nobody(text: str) -> bool:
-    """Whether a cell that should name a subject or a split says that there is none."""
-    return _is_mark(text) or bool(_MINUS_ONE.fullmatch(text)) or text.casefold() in _WORDS_FOR_NOBODY
+def is_missing_id(text: str) -> bool:
+    """Tell whether a cell that should name a subject or a split says that there is none."""
+    return _is_mark(text) or bool(_MINUS_ONE.fullmatch(text)) or text.casefold() in _WORDS_FOR_NO_ID
 
 
 def _is_mark(text: str) -> bool:
-    return text in _MARKS_IN_ONE_CASE or bool(_MARK.fullmatch(text))
+    return text in _CASE_SENSITIVE_MARKS or bool(_MARK.fullmatch(text))

@@ -1,4 +1,4 @@
-"""From everything that identifies a subject to one group for each image."""
+"""Making one group for each image from all the columns and folders that identify its subject."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,8 @@ def join_subjects(
     kinds = _mentions_by_kind(columns)
     by_trust = sorted(columns, key=lambda column: (not column.is_named, not column.is_sure, column.rank))
     used: dict[str, list[Mention]] = {}
-    for kind, mentions in sorted(kinds.items(), key=lambda item: [c.kind for c in by_trust].index(item[0])):
+    for kind in dict.fromkeys(column.kind for column in by_trust if column.kind in kinds):
+        mentions = kinds[kind]
         column = next(column for column in by_trust if column.kind == kind)
         if _is_category(column, mentions, used, labels):
             advice = f' If it does identify subjects, give --group "{column.title}".' if column.table else ""
@@ -68,7 +69,7 @@ def _mentions_by_kind(columns: Mapping[SubjectColumn, Sequence[Mention]]) -> dic
 
 
 def _components(kinds: Mapping[str, Sequence[Mention]], count: int) -> np.ndarray:
-    """[count] ids, equal for images that are linked through their subjects."""
+    """Return [count] ids, which are equal for images that are linked through their subjects."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -89,7 +90,7 @@ def _is_category(
     used: Mapping[str, Sequence[Mention]],
     labels: Sequence[str | None],
 ) -> bool:
-    """Whether a column is a study's arm, or numbers each patient's slides from 1, and so names no subject."""
+    """Tell whether a column names no subject, as a study's arm or the count of a patient's slides does."""
     if column.is_named:
         return False
     repeats_label = [name.casefold() == label.casefold() for row, name in mentions if (label := labels[row])]

@@ -44,6 +44,8 @@ _VERSION = 2
 
 
 class _Member(NamedTuple):
+    """A file in an archive."""
+
     name: str
     open: Callable[[], IO[bytes] | None] | None
     """``None`` for a link or a device."""
@@ -52,6 +54,8 @@ class _Member(NamedTuple):
 
 
 class _Contents(NamedTuple):
+    """The record of an unpacked archive."""
+
     stamps: dict[str, str]
     """The size and time of each unpacked file, by its path, from which a lost or changed one is known."""
     skipped: list[dict[str, str]]
@@ -60,17 +64,23 @@ class _Contents(NamedTuple):
 
 
 class _Damaged(Exception):
+    """One member cannot be read, though the rest of the archive may be."""
+
     pass
 
 
 def is_archive(path: Path) -> bool:
+    """Tell whether a file is a zip or a tar, by its name or its content."""
     with suppress(OSError, *_DAMAGE):
         return path.name.lower().endswith(_SUFFIXES) or zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
     return False
 
 
 def unpack(archive: Path, encoding: str | None) -> tuple[Path, list[Skipped], Lease]:
-    """The folder with the archive's files, the entries that were left out, and a lease on the folder."""
+    """Unpack an archive into the cache, unless it is there. ``encoding`` is that of a zip's names.
+
+    Return the folder of its files, the entries that were left out, and a lease that keeps the folder.
+    """
     folder = version_folder("archives", str(archive), f"{file_stamp(archive).decode()} {_VERSION} {encoding}")
     root, record = folder / "files", folder / "contents.json"
     with locked(folder):
@@ -151,7 +161,7 @@ def _parts(name: str) -> list[str]:
 
 
 def _place(root: Path, name: str) -> Path:
-    """Names are written as UTF-8 in any locale."""
+    """Return where a member goes. Names are written as UTF-8 in any locale."""
     return root / on_disk(name)
 
 
@@ -164,7 +174,7 @@ def _stamp(path: Path) -> str:
 
 
 def _write(member: _Member, target: Path) -> str | None:
-    """Why the member could not be written, if it could not."""
+    """Write a member to ``target``. Return the reason if it could not be written."""
     if member.open is None:
         return "a link or a special file in the archive"
     try:
@@ -182,7 +192,7 @@ def _write(member: _Member, target: Path) -> str | None:
 
 
 def _make_folders(folder: Path) -> None:
-    """``mkdir(parents=True)`` would leave all but the last open to other users."""
+    """Make a folder and its parents, all private. ``mkdir(parents=True)`` would leave the parents open."""
     if not folder.is_dir():
         _make_folders(folder.parent)
         folder.mkdir(0o700)

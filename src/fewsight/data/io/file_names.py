@@ -1,4 +1,4 @@
-"""File names as text that is the same in every locale, and the way back to the disk."""
+"""File names as text that is the same in every locale, and reads that outlast a passing fault."""
 
 import errno
 import os

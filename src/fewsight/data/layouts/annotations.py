@@ -34,6 +34,8 @@ _FORMATS_THAT_NAME_CLASSES = ("LabelMe", "Label Studio", "COCO", "Pascal VOC", "
 
 
 class Annotation(NamedTuple):
+    """A file of a labelling tool, with the name of its format."""
+
     path: str
     format: str
 
@@ -64,7 +66,7 @@ def annotation_files(root: Path, files: Sequence[str], images: Sequence[str]) ->
 
 
 def names_other_classes(root: Path, annotations: Sequence[Annotation], classes: Collection[str]) -> bool:
-    """Whether annotation files, of a format that names its classes, name none of these."""
+    """Tell whether annotation files, of a format that names its classes, name none of these."""
     naming = [each.path for each in annotations if each.format in _FORMATS_THAT_NAME_CLASSES]
     if not naming:
         return False

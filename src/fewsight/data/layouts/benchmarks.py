@@ -30,6 +30,7 @@ _CIFAR_VERSIONS = (
     ("batches.meta", [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"], "label"),
     ("meta", ["train", "test"], "fine_label"),
 )
+"""For CIFAR-10 and CIFAR-100: the file of class names, the batches, and the key of the labels."""
 
 _PCAM_PREFIX = "camelyonpatch_level_2_split_"
 _PCAM_SPLITS = {"train": "train", "valid": "val", "test": "test"}
@@ -62,19 +63,20 @@ def reading_index(path: Path) -> Iterator[None]:
 
 
 def lines_of(path: Path) -> list[str]:
+    """Read the lines of an index file that are not blank."""
     if path.stat().st_size > limits.TABLE_BYTES:
         raise ValueError(f"it is larger than {limits.TABLE_BYTES // 2**20} MiB")
     return [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
 
 
-def records_of(path: Path) -> Iterator[dict[str, str]]:
+def _records_of(path: Path) -> Iterator[dict[str, str]]:
     header, *lines = lines_of(path)
     titles = next(csv.reader([header]))
     return (dict(zip(titles, cells, strict=True)) for cells in csv.reader(lines))
 
 
 def _list_tiny_imagenet(root: Path) -> Listing | None:
-    """The whole set, or its ``val`` folder alone."""
+    """List Tiny-ImageNet, or its ``val`` folder alone. Its classes are named by WordNet id."""
     val = next((val for val in ("val/", "") if (root / val / _TINY_IMAGENET_LABELS).is_file()), None)
     # People often sort val into class folders and leave the list behind; those are ordinary folders.
     if val is None or not any((root / val / "images").glob("*.*")):
@@ -96,16 +98,18 @@ def _list_tiny_imagenet(root: Path) -> Listing | None:
         name.split("/")[1] if split == "train" and name.count("/") > 1 else val_labels.get(name)
         for name, split in zip(names, splits, strict=True)
     ]
-    if unlisted := [name for name in names if name.startswith(f"{val}images/") and name not in val_labels]:
+    unlisted = [name for name in names if name.startswith(f"{val}images/") and name not in val_labels]
+    if unlisted:
         notify(
             f"{_TINY_IMAGENET_LABELS} gives no label to {counted(len(unlisted), 'image')}",
             kind="images that no table lists",
             examples=unlisted,
         )
-    return Listing(Files(root, names), names, labels, None, splits, skipped)
+    return Listing(Files(root, names), names, labels=labels, splits=splits, skipped=skipped)
 
 
 def _list_cifar(root: Path) -> Listing | None:
+    """List the Python batches of CIFAR-10 or CIFAR-100, without running anything that they hold."""
     for meta, batches, key in _CIFAR_VERSIONS:
         present = [name for name in batches if (root / name).is_file()]
         if present and (key == "label" or (root / meta).is_file() or present == batches):
@@ -122,7 +126,10 @@ def _list_cifar(root: Path) -> Listing | None:
 def _cifar_listing(root: Path, meta: Path, batches: list[str], key: str) -> Listing:
     with reading_index(meta):
         classes = dict(enumerate(map(as_text, _unpickle(meta)[f"{key}_names"]))) if meta.is_file() else None
-    arrays, paths, labels, splits = [], [], [], []
+    arrays = []
+    paths = []
+    labels = []
+    splits = []
     for name in batches:
         with reading_index(root / name):
             batch = _unpickle(root / name)
@@ -133,7 +140,7 @@ def _cifar_listing(root: Path, meta: Path, batches: list[str], key: str) -> List
             labels += [classes[code] if classes else str(code) for code in codes]
         paths += [f"{name}/{row}" for row in range(len(codes))]
         splits += ["test" if name.startswith("test") else "train"] * len(codes)
-    return Listing(Stacks(root, batches, arrays), paths, labels, None, splits)
+    return Listing(Stacks(root, batches, arrays), paths, labels=labels, splits=splits)
 
 
 def _unpickle(path: Path) -> dict[str | None, Any]:
@@ -143,6 +150,8 @@ def _unpickle(path: Path) -> dict[str | None, Any]:
 
 
 class _Dtype:
+    """Stands in for NumPy's dtype while unpickling."""
+
     def __init__(self, code: str, *_: object) -> None:
         self.dtype = np.dtype(code)
 
@@ -171,6 +180,8 @@ def _latin1(text: str, *_: object) -> bytes:
 
 
 class _DataOnlyUnpickler(pickle.Unpickler):
+    """Unpickles arrays and plain values, and refuses every other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         arrays = {"_reconstruct": _Array, "ndarray": _Array, "dtype": _Dtype, "_frombuffer": _from_buffer}
         if module.partition(".")[0] == "numpy" and name in arrays:
@@ -184,6 +195,7 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
 
 def _list_pcam(root: Path) -> Listing | None:
+    """List PatchCamelyon's HDF5 files. The slide that a patch was cut from is its group."""
     for packed in root.glob(f"{_PCAM_PREFIX}*.h5.gz"):
         if not packed.with_suffix("").exists():
             raise FewsightError(f"{packed} is still compressed. Unpack it with gunzip.")
@@ -215,7 +227,8 @@ def _hdf5_dataset(path: Path, key: str) -> Any:
 
 def _pcam_patches(path: Path) -> Any:
     with reading_index(path):
-        if (patches := _hdf5_dataset(path, "x")).ndim != 4:
+        patches = _hdf5_dataset(path, "x")
+        if patches.ndim != 4:
             raise ValueError(f"'x' has shape {list(patches.shape)}, not [patches, height, width, bands]")
         return patches
 
@@ -226,7 +239,7 @@ def _pcam_column(path: Path, count: int, what: str) -> list[str | None]:
         return [None] * count
     with reading_index(path):
         if path.suffix == ".csv":
-            values: list[str | None] = [record["wsi"] for record in records_of(path)]
+            values: list[str | None] = [record["wsi"] for record in _records_of(path)]
         else:
             values = [str(int(code)) for code in np.ravel(_hdf5_dataset(path, "y"))]
         if len(values) != count:
@@ -235,10 +248,12 @@ def _pcam_column(path: Path, count: int, what: str) -> list[str | None]:
 
 
 def is_vtab_task(folder: Path) -> bool:
+    """Tell whether a folder is one task of VTAB-1k."""
     return any(folder.glob("train800*.txt"))
 
 
 def _list_vtab(root: Path) -> Listing | None:
+    """List one VTAB-1k task, from list files in which a line is a path and a class number."""
     if not is_vtab_task(root):
         return None
     # train800val200 holds the same images as the two others together.
@@ -250,7 +265,9 @@ def _list_vtab(root: Path) -> Listing | None:
         lists["test.txt"] = "test"
     else:
         notify(f"The VTAB task {root.name} has no test.txt.", kind="parts of a data set missing")
-    names, labels, splits = [], [], []
+    names = []
+    labels = []
+    splits = []
     for file, split in lists.items():
         with reading_index(root / file):
             for line in lines_of(root / file):
@@ -260,11 +277,11 @@ def _list_vtab(root: Path) -> Listing | None:
                 names.append(path[0].replace("\\", "/"))
                 labels.append(str(int(code)))
                 splits.append(split)
-    return Listing(Files(root, names), unique_names(names), labels, None, splits)
+    return Listing(Files(root, names), unique_names(names), labels=labels, splits=splits)
 
 
 def _refuse_vtab_suite(root: Path, folders: Sequence[str]) -> None:
-    """Read as one folder, the suite would have its tasks for classes."""
+    """Refuse the whole suite, which as one folder would have its tasks for classes."""
     if tasks := [name for name in folders if is_vtab_task(root / name)]:
         raise FewsightError(
             f"{root} holds VTAB tasks ({examples(tasks)}). Only evaluate takes them all. Name one: "
@@ -312,9 +329,11 @@ _WILDS_SETS: tuple[tuple[str, set[str], str, Callable[[int, dict[str, str]], _Wi
     ("metadata.csv", {"experiment", "plate", "well", "site", "sirna_id"}, "images", _rxrx1),
     ("rgb_metadata.csv", {"category", "timestamp", "split"}, "images", _fmow),
 )
+"""For each set: its table, the columns that give it away, its folder of images, and its reader of rows."""
 
 
 def _list_wilds(root: Path) -> Listing | None:
+    """List one of four WILDS sets, known by its table's columns. Its val and test are out of distribution."""
     for table, columns, images, describe in _WILDS_SETS:
         if (root / table).is_file() and (root / images).is_dir() and columns <= _titles(root / table):
             if describe is _iwildcam and not _is_iwildcam(root, table):
@@ -329,15 +348,16 @@ def _titles(table: Path) -> set[str]:
 
 
 def _is_iwildcam(root: Path, table: str) -> bool:
-    """Its main columns have names that anyone's table might have."""
+    """Tell iWildCam from a user's table, which may well have its main columns too."""
     return root.name.startswith("iwildcam") or "location_remapped" in _titles(root / table)
 
 
 def _wilds_listing(root: Path, table: Path, describe: Callable[[int, dict[str, str]], _WildsItem]) -> Listing:
     with reading_index(table):
-        described = [describe(number, row) for number, row in enumerate(records_of(table))]
+        described = [describe(number, row) for number, row in enumerate(_records_of(table))]
     items = [item for item in described if item.split]
-    if unused := len(described) - len(items):
+    unused = len(described) - len(items)
+    if unused:
         notify(
             f"{counted(unused, 'row')} of {table.name} left out: they are in no split of the benchmark.",
             kind="rows outside the benchmark",

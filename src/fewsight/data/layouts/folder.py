@@ -1,4 +1,4 @@
-"""Any folder to a listing."""
+"""Listing a folder: as a known benchmark, or else by its subfolders' names and the tables in it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -41,6 +41,7 @@ def list_folder(root: Path, encoding: str | None = None) -> Listing:
 
 
 def read_folder(root: Path, findings: Findings) -> Listing:
+    """List a folder's images, with their labels and splits. Their subjects go to ``findings``."""
     return list_benchmark(root) or _plain_folder(root, findings)
 
 
@@ -58,9 +59,10 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
 
     named = read_folder_names(images, as_unicode(root.name))
     if masks or annotations:
-        named = _heed_annotations(root, named, sorted(masks), annotations, findings)
+        named = _account_for_annotations(root, named, sorted(masks), annotations, findings)
     source = Files(root, [on_disk(name) for name in images])
-    listing = _with_tables(root, Listing(source, images, named.labels, None, named.splits, skipped), findings)
+    listing = Listing(source, images, labels=named.labels, splits=named.splits, skipped=skipped)
+    listing = _with_tables(root, listing, findings)
     subfolders = [(path, group) for path, group in zip(images, named.groups, strict=True) if group]
     if subfolders:
         findings.subjects[_SUBFOLDERS] += subfolders
@@ -72,7 +74,8 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
 
 
 def _images_and_others(root: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
-    images, others = [], []
+    images = []
+    others = []
     for name in files:
         if looks_like_image(f"{root}/{name}"):
             images.append(as_unicode(name))
@@ -88,6 +91,7 @@ def _images_and_others(root: Path, files: Sequence[str]) -> tuple[list[str], lis
 
 
 def _values(root: Path, name: str) -> np.ndarray | None:
+    """Decode a file, to see whether it is a mask. Return ``None`` if it cannot be read."""
     try:
         with quiet_decoders():
             return read_file(str(root / on_disk(name))).pixels
@@ -95,7 +99,7 @@ def _values(root: Path, name: str) -> np.ndarray | None:
         return None
 
 
-def _heed_annotations(
+def _account_for_annotations(
     root: Path,
     named: FolderNames,
     masks: Sequence[str],

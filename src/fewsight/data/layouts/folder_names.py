@@ -28,6 +28,8 @@ _ADVICE = "For labels, use one level of class folders, or a table with path, lab
 
 
 class FolderNames(NamedTuple):
+    """What the folders say of each image."""
+
     labels: list[str | None]
     splits: list[str | None]
     groups: list[str | None]
@@ -48,6 +50,7 @@ class _Classes(NamedTuple):
 
 
 def read_folder_names(paths: Sequence[str], root_name: str = "") -> FolderNames:
+    """Give each of these relative paths the split, class and group that its folders name."""
     parents = [path.rpartition("/")[0] for path in paths]
     counts = Counter(parents)
     folders = _without_wrappers({name: tuple(filter(None, name.split("/"))) for name in counts})
@@ -92,11 +95,12 @@ def _without_wrappers(folders: Mapping[str, Folder]) -> dict[str, Folder]:
 
 
 def _meaningful(parts: Folder) -> Folder:
+    """Drop the folders, such as ``images``, that only hold files and name nothing."""
     return tuple(part for part in parts if part.lower() not in CONTAINERS)
 
 
 def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
-    """The split of each folder at this level, if they are splits. A class can be called train, too."""
+    """Return the split of each folder at this level, if they are splits. A class can be called train too."""
     names = {parts[level] for parts in folders.values() if len(parts) > level}
     found = {name: mention for name in sorted(names) if (mention := split_in(name))}
     rests = Counter(rest for _, rest in set(found.values()))
@@ -112,7 +116,7 @@ def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
 
 
 def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], dict[str, Folder]]:
-    """The split of each folder, as in ``train/cat`` or ``cat/train``, and what is left of its path."""
+    """Return the split of each folder, as in ``train/cat`` or ``cat/train``, and what is left of its path."""
     level = 0 if _split_folders(folders, 0) else 1
     named = _split_folders(folders, level)
     if not named:
@@ -120,9 +124,11 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     splits = {
         name: named.get(parts[level]) if len(parts) > level else None for name, parts in folders.items()
     }
-    if unusual := [f"{name} as {split}" for name, split in named.items() if name.lower() != split]:
+    unusual = [f"{name} as {split}" for name, split in named.items() if name.lower() != split]
+    if unusual:
         notify("Folders are read as splits", kind="folders read as splits", examples=unusual)
-    if outside := sorted(name or "the top folder" for name in folders if not splits[name]):
+    outside = sorted(name or "the top folder" for name in folders if not splits[name])
+    if outside:
         notify(
             "Images outside the split folders belong to no split",
             kind="folders outside the splits",
@@ -141,6 +147,7 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
 
 
 def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: str | None) -> _Classes:
+    """Take the outermost folders of one split as its classes, unless another level could be the class."""
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
     if len({parts for parts in folders.values() if len(parts) == 1}) > 2:
         # Beside "table" and "text", "image" is a class.
@@ -203,7 +210,7 @@ def _recurring_names(paths: Collection[Folder]) -> list[str]:
 
 
 def _is_uneven(paths: Collection[Folder]) -> bool:
-    """Whether only some outer folders have subfolders, and those are named as classes might be."""
+    """Tell whether only some outer folders have subfolders, and those are named as classes might be."""
     nested = {parts[0] for parts in paths if len(parts) > 1}
     inner = {parts[1] for parts in paths if len(parts) > 1}
     are_numbered = all(re.search(r"\d", name) for name in inner)
@@ -233,7 +240,8 @@ def _subfolder_groups(
     for name, parts in classed.items():
         if len(parts) > 1:
             by_class[parts[0].casefold()][name] = parts[1:]
-    root_split = (split_in(root_name) or (None,))[0]
+    mention = split_in(root_name)
+    root_split = mention[0] if mention else None
 
     def group(name: str, parts: Folder) -> str:
         # A patient may be in two classes or two splits. But every split can have a part_1 of its own.

@@ -1,5 +1,6 @@
 """Telling segmentation masks from images. A name raises the suspicion, and the pixels must bear it out."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ _SAMPLED = 9
 _SIDE_EXAMINED = 512
 _FEW_VALUES = 32
 _FLAT_SHARE = 0.9
+_TWO_TONE_SHARE = 0.97
 _RINGING = 0.05
 """How far JPEG moves the values of a black and white mask, as a share of their range."""
 
@@ -58,13 +60,14 @@ def masks_among(files: Sequence[str], read: Read) -> set[str]:
 
 
 def looks_like_mask(values: np.ndarray) -> bool:
-    """Whether an array [H, W, bands] is made of flat regions, as no photograph is."""
+    """Tell whether an array [H, W, bands] is made of flat regions, as no photograph is."""
     rows = values[:: len(values) // _SIDE_EXAMINED + 1]
     if _has_few_values(rows) or (rows.shape[1] > 1 and _flat_share(rows) >= _FLAT_SHARE):
         return True
-    low, high = float(rows.min()), float(rows.max())
+    low = float(rows.min())
+    high = float(rows.max())
     margin = _RINGING * (high - low)
-    return bool(((rows <= low + margin) | (rows >= high - margin)).mean() >= 0.97)
+    return bool(((rows <= low + margin) | (rows >= high - margin)).mean() >= _TWO_TONE_SHARE)
 
 
 def _flat_share(values: np.ndarray) -> float:
@@ -77,6 +80,7 @@ def _has_few_values(values: np.ndarray) -> bool:
 
 
 def _suspects(files: Sequence[str]) -> dict[_Suspects, list[str]]:
+    """Group the files whose names or folders suggest masks, by what suggests it."""
     folders = {file.rpartition("/")[0] for file in files}
     folder_signs = _folder_signs(folders)
     suffixes: dict[str, set[str]] = defaultdict(set)
@@ -101,7 +105,7 @@ def _suspects(files: Sequence[str]) -> dict[_Suspects, list[str]]:
 
 
 def _is_second_format(suffix: str, suffixes: set[str]) -> bool:
-    """Of ``a.jpg`` and ``a.png``, or of ``a.tif`` and ``a.png``, the PNG may be the mask."""
+    """Tell whether this one of two files with one stem may be the mask, as ``a.png`` beside ``a.jpg``."""
     return len(suffixes) > 1 and (suffix == "png" or not suffixes <= {*_LOSSLESS})
 
 
@@ -134,11 +138,12 @@ def _is_container(name: str) -> bool:
 
 
 def _denies_a_mask(name: str) -> bool:
-    """Beside ``no_mask``, the folder ``mask`` is a class."""
+    """Tell whether a folder is named like ``no_mask``. Beside such a one, the folder ``mask`` is a class."""
     return bool(re.match(rf"({'|'.join(_NEGATIONS)})(mask|label)", "".join(words_of(name))))
 
 
 def _mask_word(name: str) -> str | None:
+    """Return the word in a name that suggests a mask, if there is one."""
     if name.endswith("_L"):
         return "l"  # As CamVid names its labels.
     if not _MAY_HOLD_A_MASK_WORD.search(name.lower()):
@@ -167,6 +172,7 @@ def _partner(file: str, by_key: dict[str, str]) -> str | None:
 
 
 def _are_masks(family: _Suspects, partners: dict[str, str | None], others: Sequence[str], read: Read) -> bool:
+    """Decide from a sample of their pixels whether suspected files are masks."""
     paired = {file: partner for file, partner in partners.items() if partner}
     is_paired = 2 * len(paired) > len(partners)
     if not is_paired and family.sign not in ("name", "folder"):
@@ -184,15 +190,16 @@ def _are_masks(family: _Suspects, partners: dict[str, str | None], others: Seque
 
 
 def _is_in_image_folder(file: str) -> bool:
-    """Whether a file lies straight in a folder such as ``images`` or ``train``, and so in no class's."""
+    """Tell whether a file lies straight in a folder such as ``images`` or ``train``, and so in no class's."""
     folder = file.rpartition("/")[0].rpartition("/")[2]
     return not folder or _is_container(folder) or split_in(folder) is not None
 
 
 def _sample(files: Sequence[str]) -> Sequence[str]:
-    return files[:: -(-len(files) // _SAMPLED)]
+    return files[:: math.ceil(len(files) / _SAMPLED)]
 
 
 def _most(files: Sequence[str], read: Read, test: Callable[[np.ndarray], bool]) -> bool:
+    """Tell whether at least two thirds of the files that can be read pass a test."""
     votes = [test(values) for values in map(read, files) if values is not None]
     return 3 * sum(votes) >= 2 * len(votes) > 0

@@ -21,10 +21,10 @@ from fewsight.data.names import words_of
 from fewsight.data.tables.columns import column_key, columns_by_role
 from fewsight.data.tables.file_index import FileIndex, is_absolute, with_slashes
 from fewsight.data.tables.label_table import LabelTable, read_tables
-from fewsight.data.tables.matching import Statement, agreed_labels, match_entries, stated
+from fewsight.data.tables.matching import Statement, agreed_labels, match_entries, statements_of
 from fewsight.data.tables.sheets import is_table_name
 
-_NAMES_OF_GUESSES = {"submission", "prediction", "predictions", "preds"}
+_NAMES_OF_PREDICTIONS = {"submission", "prediction", "predictions", "preds"}
 _SUBSET_HEADERS = (["path"], ["path", "label"], ["path", "group"], ["path", "label", "group"])
 _PAGE_TITLE_END = "· fewsight</title>".encode()
 
@@ -33,23 +33,23 @@ Round: TypeAlias = tuple[str, LabelTable]
 _FOLDERS_OF_TILE = {"tiles", "journal", "replaced"}
 
 
-def holds_guesses(path: Path, table: LabelTable) -> bool:
-    """Whether a table is a model's output or a competition's sample answer, which are not the truth."""
+def holds_predictions(path: Path, table: LabelTable) -> bool:
+    """Tell whether a table is a model's output or a competition's sample answer, which are not the truth."""
     keys = set(map(column_key, table.titles))
     if {"probability", "unfamiliar"} <= keys or {"encoder", "protocol", "predicted"} <= keys:
         return True
     # Whoever also records subjects or splits has made a table of their own.
     is_users = bool({"group", "split"} & columns_by_role(table.titles).keys())
-    return not is_users and ("probability" in keys or bool(_NAMES_OF_GUESSES & {*words_of(path.stem)}))
+    return not is_users and ("probability" in keys or bool(_NAMES_OF_PREDICTIONS & {*words_of(path.stem)}))
 
 
 def has_subset_form(table: LabelTable) -> bool:
-    """Whether a table has the header and the whole paths of ``curate``'s subsets. A user's may have too."""
+    """Tell whether a table has the header and whole paths of ``curate``'s subsets. A user's may have too."""
     return table.titles in _SUBSET_HEADERS and all(is_absolute(with_slashes(path)) for path in table.paths())
 
 
 def is_subset(path: Path, table: LabelTable) -> bool:
-    """Whether ``curate`` is known to have written a table, by its ledger or by the page beside it."""
+    """Tell whether ``curate`` is known to have written a table, by its ledger or by the page beside it."""
     if written_by(path) == "curate":
         return table.titles in _SUBSET_HEADERS
     # Several sizes give subset-10.csv and subset-50.csv one page, subset.html.
@@ -58,6 +58,7 @@ def is_subset(path: Path, table: LabelTable) -> bool:
 
 
 def is_our_page(path: Path) -> bool:
+    """Tell whether a file is an HTML page that fewsight wrote."""
     with suppress(OSError):
         if path.suffix == ".html" and path.is_file():
             with path.open("rb") as file:
@@ -88,7 +89,7 @@ def rounds_beside(main: Path, findings: Findings) -> list[Round]:
         for table in tables:
             if table.is_to_label:
                 rounds.append((as_unicode(name), table))
-            elif holds_guesses(path, table) or is_subset(path, table):
+            elif holds_predictions(path, table) or is_subset(path, table):
                 continue
             elif "label" in columns_by_role(table.titles):
                 findings.add_unread_labels(
@@ -98,6 +99,7 @@ def rounds_beside(main: Path, findings: Findings) -> list[Round]:
 
 
 def apply_rounds(listing: Listing, rounds: Sequence[Round], findings: Findings) -> Listing:
+    """Add the labels of labelling rounds to a listing. Stop if one contradicts an earlier label."""
     if not rounds:
         return listing
     index = FileIndex(listing.paths)
@@ -108,7 +110,7 @@ def apply_rounds(listing: Listing, rounds: Sequence[Round], findings: Findings) 
     for _, table in rounds:
         matched = match_entries(table, lambda row: index.find(with_slashes(row.path), (), True), findings)
         skipped += matched.skipped
-        answers += stated(matched, "label")
+        answers += statements_of(matched, "label")
     notify(
         f"Read {counted(len(answers), 'label')} from {examples(names)}.",
         kind="labels read from a labelling round",

@@ -1,4 +1,4 @@
-"""Whatever a path names, as a listing."""
+"""Listing whatever a path names. A new kind of file that can be DATA is recognised in ``_list_file``."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +19,8 @@ from fewsight.data.tables.sheets import is_table_name
 
 
 def list_path(path: Path, findings: Findings) -> Listing:
+    """List the images that a folder, table, image or archive stands for, without decoding any."""
+
     def read() -> Listing:
         return _list_folder(path, findings) if path.is_dir() else _list_file(path, findings)
 
@@ -32,14 +34,15 @@ def list_path(path: Path, findings: Findings) -> Listing:
 
 def _list_folder(path: Path, findings: Findings) -> Listing:
     # Output folders among images are passed over, but one that stands alone is what was meant.
-    if children(path) == ([], []) and len(manifests := list(path.glob(f"*/{MANIFEST}"))) == 1:
-        path = manifests[0].parent
+    if children(path) == ([], []):
+        manifests = list(path.glob(f"*/{MANIFEST}"))
+        if len(manifests) == 1:
+            path = manifests[0].parent
     if (path / MANIFEST).exists() and RunFolder.open(path).kind == "tile":
         if not (path / TABLE).exists():
-            raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to carry on.")
-        return apply_rounds(
-            read_table(path / TABLE, findings), rounds_beside(path / TABLE, findings), findings
-        )
+            raise FewsightError(f"The tiles in {path} are not finished. Repeat `fewsight tile` to resume.")
+        tiles = read_table(path / TABLE, findings)
+        return apply_rounds(tiles, rounds_beside(path / TABLE, findings), findings)
     if (path / MANIFEST).exists():
         raise FewsightError(f"{path} is an output folder of fewsight. As DATA, name a folder of images.")
     return read_folder(path, findings)
@@ -50,7 +53,7 @@ def _list_file(path: Path, findings: Findings) -> Listing:
         if is_table_name(path) or path.suffix.lower() in (".txt", ".tab"):
             return read_table(path, findings)
         if looks_like_image(str(path)):
-            return Listing(Files(path.parent, [path.name], str(path)), [as_unicode(path.name)])
+            return Listing(Files(path.parent, [path.name]), [as_unicode(path.name)])
         if is_archive(path):
             root, skipped, lease = unpack(path, findings.encoding)
             listing = _list_folder(root, findings)

@@ -25,6 +25,7 @@ def list_table(path: Path, encoding: str | None = None) -> Listing:
 
 
 def read_table(path: Path, findings: Findings) -> Listing:
+    """List the files that a table names, with its labels and splits. Its subjects go to ``findings``."""
     sheets = read_tables(path, findings.encoding)
     # A sheet of notes may have a column called name. The longest sheet of file names is surely about images.
     main = max(sheets, key=lambda sheet: (any(map(has_image_suffix, _sample(sheet))), len(sheet.rows)))
@@ -73,8 +74,14 @@ def read_table(path: Path, findings: Findings) -> Listing:
     if not main.is_to_label:
         _notify_of_unlisted(root, set(names), path.name)
     labels, splits = merge_tables(matched)
-    source = Files(root, [on_disk(name) for name in names], str(path))
-    return Listing(source, names, [*map(labels.get, names)], None, [*map(splits.get, names)], skipped)
+    source = Files(root, [on_disk(name) for name in names])
+    return Listing(
+        source,
+        names,
+        labels=[labels.get(name) for name in names],
+        splits=[splits.get(name) for name in names],
+        skipped=skipped,
+    )
 
 
 def _sample(table: LabelTable) -> list[str]:
@@ -83,7 +90,7 @@ def _sample(table: LabelTable) -> list[str]:
 
 
 def _file(root: Path, written: str) -> str | None:
-    """A backslash parts folders in a table from Windows. Elsewhere it can be part of a name."""
+    """Find a written path. A backslash parts folders on Windows, and elsewhere can be part of a name."""
     file = existing_file(root, with_slashes(written))
     return file or (existing_file(root, written) if "\\" in written else None)
 
@@ -93,10 +100,14 @@ def _root(table: Path, sample: list[str]) -> tuple[Path, bool]:
     relative = [written for written in sample if not is_absolute(with_slashes(written))]
     # A bare name says too little to be looked for outside the table's folder.
     has_folders = any("/" in with_slashes(written) for written in relative)
-    for root in (table.parent, *([table.parent.parent, Path.cwd()] if has_folders else [])):
+    roots = [table.parent]
+    if has_folders:
+        roots += [table.parent.parent, Path.cwd()]
+    for root in roots:
         if 2 * sum(bool(_file(root, written)) for written in relative) > len(relative):
             return root, False
-    return table.parent, 2 * sum(bool(_file(table.parent, written)) for written in sample) <= len(sample)
+    found = sum(bool(_file(table.parent, written)) for written in sample)
+    return table.parent, 2 * found <= len(sample)
 
 
 def _notify_of_unlisted(root: Path, listed: Collection[str], name: str) -> None:

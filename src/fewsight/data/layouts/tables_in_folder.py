@@ -19,7 +19,7 @@ from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
 from fewsight.data.tables.file_index import FileIndex, with_slashes
 from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, read_tables
-from fewsight.data.tables.matching import Matched, match_entries, merge_tables
+from fewsight.data.tables.matching import MatchedTable, match_entries, merge_tables
 from fewsight.data.tables.meaning import are_zero_one
 from fewsight.data.tables.sheets import is_table_name
 
@@ -29,6 +29,8 @@ _OUR_OUTPUT = "written by fewsight or another model, so not taken as labels"
 
 @dataclass(frozen=True)
 class _FolderTable:
+    """A table that lies among the images, with the means to find the files that it names."""
+
     name: PurePosixPath
     table: LabelTable
     index: FileIndex
@@ -37,7 +39,7 @@ class _FolderTable:
         places = (self.name.parent.name, self.name.stem, self.table.sheet)
         return self.index.find(with_slashes(written), (*places, *hints), True)
 
-    def match(self, findings: Findings) -> Matched:
+    def match(self, findings: Findings) -> MatchedTable:
         return match_entries(self.table, lambda row: self.find(row.path, row.split, row.label), findings)
 
     @cached_property
@@ -50,9 +52,10 @@ class _Tables:
     """A folder's tables, by what they are."""
 
     users: list[_FolderTable] = field(default_factory=list)
+    """The user's own label tables."""
     rounds: list[_FolderTable] = field(default_factory=list)
     subsets: list[_FolderTable] = field(default_factory=list)
-    guesses: list[str] = field(default_factory=list)
+    predictions: list[str] = field(default_factory=list)
     unmatched: dict[str, str] = field(default_factory=dict)
     """Each with the reason why its rows name no image, if one is known."""
 
@@ -61,7 +64,7 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
     """Add what the tables in a folder say to what its subfolders' names do."""
     tables = _sorted_tables(root, listing, findings)
     if tables.unmatched:
-        listing = _heed_unmatched(root, listing, tables.unmatched, findings)
+        listing = _account_for_unmatched(root, listing, tables.unmatched, findings)
     if tables.users:
         listing = _apply_users_tables(root, listing, tables.users, findings)
     listing = own_tables.apply_rounds(
@@ -71,8 +74,8 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
         listed = {
             file for table in (*tables.users, *tables.rounds) if _has_labels(table) for file in table.files
         }
-        listing = _fill_gaps(listing, subset, listed, findings)
-    ours = {*tables.guesses, *(str(subset.name) for subset in tables.subsets)}
+        listing = _fill_gaps_from_subset(listing, subset, listed, findings)
+    ours = {*tables.predictions, *(str(subset.name) for subset in tables.subsets)}
     skipped = [
         Skipped(path=skip.path, reason=_OUR_OUTPUT) if skip.path in ours else skip
         for skip in listing.skipped
@@ -82,6 +85,7 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
 
 
 def _table_names(listing: Listing, findings: Findings) -> list[PurePosixPath]:
+    """Name the tables among the files that are not images, unless there are too many to read."""
     names = [PurePosixPath(skip.path) for skip in listing.skipped if is_table_name(Path(skip.path))]
     if len(names) > limits.TABLES_IN_A_FOLDER:
         # So many are each about one image. Any that is not named after one may still be about them all.
@@ -97,6 +101,7 @@ def _table_names(listing: Listing, findings: Findings) -> list[PurePosixPath]:
 
 
 def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
+    """Read each table in a folder, and tell the user's from those that fewsight or a model wrote."""
     tables = _Tables()
     names = _table_names(listing, findings)
     index = FileIndex(listing.paths if names else [])
@@ -117,12 +122,12 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
                 f"{name} may hold labels or groups, and cannot be read. {error} If it is not about these "
                 f"images, move it out of {root.name}."
             ) from None
-        candidates = [_FolderTable(name, sheet, index) for sheet in sheets]
-        matching = [candidate for candidate in candidates if candidate.files]
-        if all(own_tables.holds_guesses(path, sheet) for sheet in sheets):
-            tables.guesses.append(str(name))
+        folder_tables = [_FolderTable(name, sheet, index) for sheet in sheets]
+        matching = [folder_table for folder_table in folder_tables if folder_table.files]
+        if all(own_tables.holds_predictions(path, sheet) for sheet in sheets):
+            tables.predictions.append(str(name))
         elif written_by(path) == "predict":
-            tables.guesses.append(str(name))
+            tables.predictions.append(str(name))
             findings.add_unread_labels(
                 f"{name} was written by `fewsight predict`, so it is not taken as labels. If you have "
                 "checked its rows, save it under another name."
@@ -130,27 +135,33 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
         elif not matching:
             tables.unmatched[str(name)] = ""
         else:
-            for candidate in matching:
-                if candidate.table.is_to_label:
-                    tables.rounds.append(candidate)
-                elif own_tables.is_subset(path, candidate.table):
-                    tables.subsets.append(candidate)
-                elif not own_tables.holds_guesses(path, candidate.table):
-                    tables.users.append(candidate)
+            for folder_table in matching:
+                if folder_table.table.is_to_label:
+                    tables.rounds.append(folder_table)
+                elif own_tables.is_subset(path, folder_table.table):
+                    tables.subsets.append(folder_table)
+                elif not own_tables.holds_predictions(path, folder_table.table):
+                    tables.users.append(folder_table)
     _move_unmarked_subsets(tables)
     return tables
 
 
 def _move_unmarked_subsets(tables: _Tables) -> None:
-    """A subset that has lost its page is still known by its form, and by lying within another table."""
-    for candidate in list(tables.users):
-        is_within = any(candidate.files < other.files for other in tables.users)
-        if is_within and own_tables.has_subset_form(candidate.table) and not split_in(candidate.name.stem):
-            tables.users.remove(candidate)
-            tables.subsets.append(candidate)
+    """Recognise a subset that has lost its page, by its form and by lying within another table."""
+    for folder_table in list(tables.users):
+        is_within = any(folder_table.files < other.files for other in tables.users)
+        if (
+            is_within
+            and own_tables.has_subset_form(folder_table.table)
+            and not split_in(folder_table.name.stem)
+        ):
+            tables.users.remove(folder_table)
+            tables.subsets.append(folder_table)
 
 
-def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], findings: Findings) -> Listing:
+def _account_for_unmatched(
+    root: Path, listing: Listing, unmatched: dict[str, str], findings: Findings
+) -> Listing:
     """Record the labels that lie unread. Where they contradict the folders, those are no classes."""
     names = unmatched_tables.names_in(listing.paths)
     unread = []
@@ -174,13 +185,13 @@ def _heed_unmatched(root: Path, listing: Listing, unmatched: dict[str, str], fin
 
 
 def _add_subjects(
-    name: str, sheet: unmatched_tables.Unmatched, images: Sequence[str], findings: Findings
+    name: str, sheet: unmatched_tables.UnmatchedSheet, images: Sequence[str], findings: Findings
 ) -> None:
-    """A table of specimens gives no labels. It still shows which images must stay on one side of a split."""
+    """Take groups from a table of specimens, which gives no labels but shows which images belong together."""
     if sheet.link is None or sheet.names_files:
         return
     title = subject_titled(sheet.link)
-    is_named = column_key(sheet.link) in map(column_key, findings.named)
+    is_named = column_key(sheet.link) in map(column_key, findings.group_columns)
     if title or is_named:
         kind = title.kind if title else column_key(sheet.link)
         column = SubjectColumn(name, sheet.link, kind, is_sure=is_named, is_named=is_named)
@@ -188,7 +199,7 @@ def _add_subjects(
         findings.titles.append(sheet.link)
 
 
-def _why_unmatched(sheet: unmatched_tables.Unmatched) -> str:
+def _why_unmatched(sheet: unmatched_tables.UnmatchedSheet) -> str:
     if sheet.link and not sheet.names_files:
         cause = f"Each of its rows names a '{sheet.link}', not an image."
     else:
@@ -208,30 +219,30 @@ def _without_folder_labels(listing: Listing, table: str) -> Listing:
 
 
 def _apply_users_tables(
-    root: Path, listing: Listing, candidates: Sequence[_FolderTable], findings: Findings
+    root: Path, listing: Listing, folder_tables: Sequence[_FolderTable], findings: Findings
 ) -> Listing:
     matched = []
-    for candidate in candidates:
+    for folder_table in folder_tables:
         try:
-            matched.append(candidate.match(findings))
+            matched.append(folder_table.match(findings))
         except FewsightError as error:
-            if _has_roles(candidate.table, findings):
+            if _has_roles(folder_table.table, findings):
                 raise FewsightError(
                     f"{error} If it is not a label table, move it out of {root.name}."
                 ) from None
-            findings.add_unread_labels(f"{candidate.name} is not used. {error}")
+            findings.add_unread_labels(f"{folder_table.name} is not used. {error}")
     merged = merge_tables(matched)
     for each in matched:
-        has_zero_one_labels = are_zero_one(each.meaning.possible_labels)
+        has_zero_one_labels = are_zero_one(each.roles.possible_labels)
         if has_zero_one_labels and is_serial({label for label in listing.labels or [] if label}):
             listing = _without_folder_labels(listing, each.table.name)
-    roles = dict.fromkeys(role for each in matched for role in each.meaning.roles)
+    roles = dict.fromkeys(role for each in matched for role in each.roles.given)
     if merged.splits:
         roles["split"] = None
     if not roles:
         return listing
 
-    names = list(dict.fromkeys(str(candidate.name) for candidate in candidates))
+    names = list(dict.fromkeys(str(folder_table.name) for folder_table in folder_tables))
     notify(f"The {' and '.join(roles)} of each image comes from", kind="tables used", examples=names)
     listed = {file for each in matched for file in each.entries}
     unlisted = [path for path in listing.paths if path not in listed]
@@ -241,7 +252,7 @@ def _apply_users_tables(
             kind="images that no table lists",
             examples=unlisted,
         )
-    with_label_cell = {file for each in matched if each.meaning.labels for file in each.entries}
+    with_label_cell = {file for each in matched if each.roles.labels for file in each.entries}
     folder_splits = listing.splits or [None] * len(listing.paths)
     return replace(
         listing,
@@ -255,16 +266,17 @@ def _apply_users_tables(
 
 
 def _has_roles(table: LabelTable, findings: Findings) -> bool:
-    """Whether a title promises labels, groups or splits, so that going on without the table would mislead."""
-    is_named = {*map(column_key, findings.named)} & {*map(column_key, table.titles)}
+    """Tell whether a title promises labels, groups or splits, so that ignoring the table would mislead."""
+    is_named = {*map(column_key, findings.group_columns)} & {*map(column_key, table.titles)}
     return len(columns_by_role(table.titles)) > 1 or any(map(split_in, table.titles)) or bool(is_named)
 
 
 def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str]) -> Sequence[str | None]:
-    """The tables' labels win. The folders' fill in for other images, unless the two contradict each other."""
+    """Choose each image's label. The tables' win; the folders' fill the gaps, unless the two contradict."""
     count = len(listing.paths)
     both = unify_labels([*map(labels.get, listing.paths), *(listing.labels or [None] * count)])
-    by_table, by_folder = both[:count], both[count:]
+    by_table = both[:count]
+    by_folder = both[count:]
     if not any(by_table):
         return by_folder
     rows = list(zip(listing.paths, by_table, by_folder, strict=True))
@@ -282,12 +294,14 @@ def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str])
     return by_table
 
 
-def _has_labels(candidate: _FolderTable) -> bool:
-    return "label" in columns_by_role(candidate.table.titles)
+def _has_labels(folder_table: _FolderTable) -> bool:
+    return "label" in columns_by_role(folder_table.table.titles)
 
 
-def _fill_gaps(listing: Listing, subset: _FolderTable, listed: set[str], findings: Findings) -> Listing:
-    """A subset copies what DATA said when it was drawn. So it counts only where nothing else speaks.
+def _fill_gaps_from_subset(
+    listing: Listing, subset: _FolderTable, listed: set[str], findings: Findings
+) -> Listing:
+    """Use a subset only where nothing else gives a label or group, as it copies what DATA once said.
 
     The files that another table has ``listed`` keep an empty label, which the user may have withdrawn.
     """

@@ -14,7 +14,9 @@ from fewsight.data.tables.sheets import read_sheets
 _ROWS_SAMPLED = 500
 
 
-class Unmatched(NamedTuple):
+class UnmatchedSheet(NamedTuple):
+    """What can be told of a sheet whose rows are not matched to images."""
+
     labels: set[str]
     """The values of its label column or, if no title says which that is, of the first that could be."""
     has_label_title: bool
@@ -26,7 +28,7 @@ class Unmatched(NamedTuple):
     has_subjects: bool
 
     def contradicts(self, classes: Collection[str]) -> bool:
-        """Whether the table shows that folders with these names are not the classes."""
+        """Tell whether the table shows that folders with these names are not the classes."""
         agrees = {name.casefold() for name in classes} & {label.casefold() for label in self.labels}
         if self.link is None or not self.labels or agrees:
             return False
@@ -57,7 +59,7 @@ def names_in(images: Sequence[str]) -> set[str]:
     return {group_key(name) for name in names if name}
 
 
-def examine(path: Path, names: set[str], encoding: str | None) -> list[Unmatched]:
+def examine(path: Path, names: set[str], encoding: str | None) -> list[UnmatchedSheet]:
     """Find out what each sheet could have said about the images, whose :func:`names_in` are given."""
     try:
         sheets = read_sheets(path, encoding, [], LABEL_TITLES)
@@ -66,7 +68,7 @@ def examine(path: Path, names: set[str], encoding: str | None) -> list[Unmatched
     return [_examine_sheet(rows, names) for rows in sheets.values() if len(rows) > 1]
 
 
-def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
+def _examine_sheet(rows: Sequence[Row], names: set[str]) -> UnmatchedSheet:
     header = find_header(rows, LABEL_TITLES) or max(rows[:10], key=lambda row: sum(map(bool, row.cells)))
     body = [row for row in rows if row.number > header.number]
     roles = columns_by_role(header.cells)
@@ -95,7 +97,7 @@ def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
         labels = next((cells for cells in others if 1 < len(set(cells)) < len(cells)), [])
     # With one row for each label, it is a legend that names the classes.
     is_legend = len(set(labels)) == len(labels) and not names_files and "group" not in roles
-    return Unmatched(
+    return UnmatchedSheet(
         labels=set() if is_legend else set(labels),
         has_label_title=label_column is not None,
         link=None if link is None else header.cells[link],
@@ -106,7 +108,7 @@ def _examine_sheet(rows: Sequence[Row], names: set[str]) -> Unmatched:
 
 
 def mentions_images(path: Path, images: Sequence[str]) -> bool:
-    """Whether a text table that cannot be parsed has a known title, or the name of one of the images."""
+    """Tell whether a text table that cannot be parsed has a known title, or names one of the images."""
     try:
         with path.open("rb") as file:
             start = file.read(2**18).replace(b"\0", b"").decode("utf-8", "replace")

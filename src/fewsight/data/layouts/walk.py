@@ -27,6 +27,7 @@ _LITTER = {
 
 
 def is_litter(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or was left by a system or a program."""
     return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(":Zone.Identifier")
 
 

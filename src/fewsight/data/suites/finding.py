@@ -31,22 +31,24 @@ _stdout_lock = threading.Lock()
 
 
 def named_suite(name: str) -> Suite:
+    """Return the published suite with this name."""
     if name not in SUITES:
         raise unknown_name("suite", name, SUITES)
     return SUITES[name]
 
 
 def suite_in_vtab_layout(root: Path) -> Suite | None:
-    """VTAB-1k, if most folders here are its tasks; else a suite of whatever tasks there are."""
-    vtab, folders = SUITES["vtab-1k"], [name for name in children(root)[0] if is_vtab_task(root / name)]
+    """Return VTAB-1k if most folders here are its tasks, and else a suite of whatever tasks there are."""
+    vtab = SUITES["vtab-1k"]
+    folders = [name for name in children(root)[0] if is_vtab_task(root / name)]
     known = {folder for task in vtab.tasks for folder in task.folders}
-    strangers = [name for name in folders if name not in known or (root / name / CATEGORY_FILE).exists()]
-    if 2 * len(strangers) < len(folders):
-        if strangers:
+    unknown = [name for name in folders if name not in known or (root / name / CATEGORY_FILE).exists()]
+    if 2 * len(unknown) < len(folders):
+        if unknown:
             notify(
                 f"In {root.name}, these are no tasks of VTAB-1k, and are not scored",
                 kind="folders not scored",
-                examples=strangers,
+                examples=unknown,
             )
         return vtab
 
@@ -59,21 +61,24 @@ def suite_in_vtab_layout(root: Path) -> Suite | None:
 
 
 def task_folder(task: SuiteTask, root: Path) -> Path | None:
+    """Find where a task lies under a suite's root, if it is there."""
     places = [base / folder for base in (root, root / "vtab-1k") for folder in task.folders]
-    is_vtab = task in SUITES["vtab-1k"].tasks
+    # A task without a source was found on disk, in VTAB's layout.
+    has_vtab_layout = task in SUITES["vtab-1k"].tasks or not task.source
     return next(
-        (place for place in places if place.is_dir() and is_vtab_task(place) == (is_vtab or not task.source)),
+        (place for place in places if place.is_dir() and is_vtab_task(place) == has_vtab_layout),
         None,
     )
 
 
 def how_to_get(task: SuiteTask, root: Path) -> str:
+    """Say where a missing task is expected, and where it can be had."""
     fetched = "; evaluate --download fetches it" if task.downloads else ""
     return f"{task.name} is not at {root / task.folders[0]}. It is to be had from {task.source}{fetched}."
 
 
 def download(task: SuiteTask, root: Path) -> None:
-    """Into a hidden folder first, so that half a download is never taken for the data set."""
+    """Download a task, into a hidden folder first, so that half of it is never taken for the data set."""
     if not task.downloads:
         return
     staging = root / f".{task.name}.download"
@@ -110,16 +115,17 @@ def _fetch(task: SuiteTask, folder: Path) -> None:
 
 
 def _move_contents(source: Path, target: Path) -> None:
-    """Folders go last, because a task is known by its folder. Nothing in ``target`` is replaced."""
+    """Move what ``target`` lacks into it. Folders go last, because a task is known by its folder."""
     for entry in sorted(source.iterdir(), key=Path.is_dir):
-        if not (place := target / entry.name).exists():
+        place = target / entry.name
+        if not place.exists():
             entry.rename(place)
         elif entry.is_dir() and place.is_dir():
             _move_contents(entry, place)
 
 
 def load_task(task: SuiteTask, folder: Path) -> ImageDataset:
-    """Split into ``train``, ``test`` and perhaps ``val``. Any draw has a fixed seed, the same for all."""
+    """Load a task, split into ``train``, ``test`` and perhaps ``val``. Any draw has a fixed seed."""
     listing = task.read(folder)
     if task.draws_classes:
         listing = _with_drawn_classes(task, listing)
@@ -151,7 +157,8 @@ def load_task(task: SuiteTask, folder: Path) -> ImageDataset:
 
 
 def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
-    labels, source = listing.labels or [], listing.source
+    labels = listing.labels or []
+    source = listing.source
     classes = sorted({label for label in labels if label})
     drawn = set(numpy_generator(0, "suite classes").permutation(classes)[: task.classes].tolist())
     if not isinstance(source, Files) or not drawn:
@@ -165,7 +172,7 @@ def _with_drawn_classes(task: SuiteTask, listing: Listing) -> Listing:
     names = [source.names[row] for row in rows]
     splits = listing.splits and [listing.splits[row] for row in rows]
     return Listing(
-        Files(source.root, names, f"{source.root}#{task.name}"),
+        Files(source.root, names),
         names,
         [labels[row] for row in rows],
         None,
@@ -179,10 +186,13 @@ def _with_drawn_split(task: SuiteTask, images: ImageDataset) -> ImageDataset:
         "test set.",
         kind="a test set drawn at random",
     )
-    codes, splits = images.codes(images.classes), np.full(len(images), "train", object)
+    y = images.y()
+    splits = np.full(len(images), "train", object)
     order = seeded_order(images.content_hashes, 0, "suite split")
     for code in range(len(images.classes)):
-        rows = order[codes[order] == code]
-        tested, unused = (round(len(rows) * share) for share in (task.test_share, task.validation_share))
-        splits[rows[:tested]], splits[rows[tested : tested + unused]] = "test", "unused"
+        rows = order[y[order] == code]
+        tested = round(len(rows) * task.test_share)
+        unused = round(len(rows) * task.validation_share)
+        splits[rows[:tested]] = "test"
+        splits[rows[tested : tested + unused]] = "unused"
     return replace(images, splits=splits.tolist())

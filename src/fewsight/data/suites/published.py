@@ -1,4 +1,4 @@
-"""The suites of the five papers."""
+"""The published suites: their tasks, each task's expected size, and each suite's probe."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,33 +10,38 @@ from fewsight.data.suites import readers
 
 @dataclass(frozen=True)
 class SuiteTask:
+    """One data set of a suite, with the counts that are published for it."""
+
     name: str
     folders: tuple[str, ...]
     """Where it may lie under the suite's root."""
     source: str
+    """Where a user can get it."""
     classes: int | None = None
     train: int | None = None
-    """With any validation split."""
+    """The number of training images, with those of any validation split."""
     test: int | None = None
     category: str = ""
     read: readers.Reader = list_folder
     test_share: float = 0.2
-    """Of a set that comes without a split."""
+    """The share that is drawn as the test set, where the data come without a split."""
     validation_share: float = 0.0
-    """Of such a set: left unused."""
+    """The share that is then set aside unused, as the paper's validation set."""
     draws_classes: bool = False
-    """Its paper does not publish which classes it took."""
+    """Whether to draw its classes, as its paper does not publish which it took."""
     downloads: tuple[tuple[str, Mapping[str, Any]], ...] = ()
     """torchvision's data sets, with their arguments."""
 
 
 @dataclass(frozen=True)
 class Suite:
+    """Tasks that are scored together, by one protocol."""
+
     name: str
     tasks: tuple[SuiteTask, ...]
     protocol: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The paper's probe."""
+    """The settings of the paper's probe."""
 
 
 def _splits(name: str, *splits: str) -> tuple[tuple[str, Mapping[str, Any]], ...]:

@@ -15,18 +15,22 @@ _Items = Iterable[tuple[str, str]]
 
 
 def _indexed(root: Path, indexes: dict[str, str], items: Callable[[Path], _Items]) -> Listing:
-    """``indexes`` gives each index file's split. A set that was sorted into class folders is read as that."""
+    """List a set by its index files, each with its split. One sorted into class folders is read as that."""
     if not (root / next(iter(indexes))).is_file():
         return list_folder(root)
     rows = []
     for index, split in indexes.items():
         with reading_index(root / index):
             rows += [(path, label, split) for path, label in items(root / index)]
-    names, labels, splits = map(list, zip(*rows, strict=True)) if rows else ([], [], [])
-    return Listing(Files(root, names), unique_names(names), labels, None, splits)
+    names = [path for path, _, _ in rows]
+    labels = [label for _, label, _ in rows]
+    splits = [split for _, _, split in rows]
+    return Listing(Files(root, names), unique_names(names), labels=labels, splits=splits)
 
 
 def food101(root: Path) -> Listing:
+    """List Food-101."""
+
     def items(index: Path) -> _Items:
         return ((f"images/{line}.jpg", line.partition("/")[0]) for line in lines_of(index))
 
@@ -34,7 +38,7 @@ def food101(root: Path) -> Listing:
 
 
 def dtd(root: Path) -> Listing:
-    """The first of its ten partitions."""
+    """List the first of the ten partitions of Describable Textures."""
 
     def items(index: Path) -> _Items:
         return ((f"images/{line}", line.partition("/")[0]) for line in lines_of(index))
@@ -43,6 +47,8 @@ def dtd(root: Path) -> Listing:
 
 
 def pets(root: Path) -> Listing:
+    """List Oxford-IIIT Pets."""
+
     def items(index: Path) -> _Items:
         names = (line.split()[0] for line in lines_of(index))
         return ((f"images/{name}.jpg", name.rpartition("_")[0]) for name in names)
@@ -51,6 +57,7 @@ def pets(root: Path) -> Listing:
 
 
 def cars(root: Path) -> Listing:
+    """List Stanford Cars."""
     from scipy.io import loadmat
 
     def items(index: Path) -> _Items:
@@ -66,6 +73,8 @@ def cars(root: Path) -> Listing:
 
 
 def inaturalist(root: Path) -> Listing:
+    """List iNaturalist 2018, whose validation set serves as the test set."""
+
     def items(index: Path) -> _Items:
         content = json.loads(index.read_bytes())
         species = {row["image_id"]: row["category_id"] for row in content["annotations"]}
@@ -75,6 +84,8 @@ def inaturalist(root: Path) -> Listing:
 
 
 def infograph(root: Path) -> Listing:
+    """List the infograph domain of DomainNet."""
+
     def items(index: Path) -> _Items:
         paths = (line.rsplit(maxsplit=1)[0] for line in lines_of(index))
         return ((path, path.split("/")[1]) for path in paths)
@@ -83,9 +94,10 @@ def infograph(root: Path) -> Listing:
 
 
 def scored_on_validation(root: Path) -> Listing:
-    """For sets whose published figures are of their validation split. Any other split is set aside."""
+    """List a set whose published figures are of its validation split. Any other split is set aside."""
     listing = list_folder(root)
-    if "val" not in (splits := listing.splits or []):
+    splits = listing.splits or []
+    if "val" not in splits:
         return listing
     renamed = {None: None, "train": "train", "val": "test"}
     return replace(listing, splits=[renamed.get(split, "unused") for split in splits])

@@ -13,6 +13,7 @@ _ROWS_SEARCHED = 100
 TO_LABEL = ("path", "label", "group", "note")
 """The header of the table that ``curate --to-label`` writes."""
 
+# The words of titles that identify a subject: a patient, a specimen, a scene.
 _PEOPLE = ("patient", "subject", "participant", "donor", "volunteer", "subj")
 _THINGS = ("specimen", "scene", "slide", "group")
 _PEOPLE_IF_NUMBERED = ("person", "individual", "pat", "pt")
@@ -33,12 +34,12 @@ _TITLE = re.compile(
 )
 
 
-def _compounds(firsts: str, seconds: str) -> str:
-    return " ".join(first + second for second in seconds.split() for first in firsts.split())
-
-
-_FILE_TITLES = _compounds("image img photo photograph picture pic scan", "path filepath filename file name")
-_NAMES = {
+_FILE_TITLES = " ".join(
+    picture + file
+    for file in ("path", "filepath", "filename", "file", "name")
+    for picture in ("image", "img", "photo", "photograph", "picture", "pic", "scan")
+)
+_TITLES_BY_ROLE = {
     # Best first: of two columns that could play a role, the earlier name here wins.
     "path": "path filepath imagepath imgpath relativepath filename imagefilename imagefile file fname "
     "imagename image img photo picture imageid imgid "
@@ -47,27 +48,31 @@ _NAMES = {
     "species",
     "split": "split subset partition set",
 }
-LABEL_TITLES = frozenset(_NAMES["label"].split()) | {"labels", "classes"}
+LABEL_TITLES = frozenset(_TITLES_BY_ROLE["label"].split()) | {"labels", "classes"}
 _ROLES = {
     spelling: (role, rank)
-    for role, names in _NAMES.items()
+    for role, names in _TITLES_BY_ROLE.items()
     for rank, name in enumerate(dict.fromkeys(names.split()))
     for spelling in (name, f"{name}s", f"{name}es")
 }
+"""For each known title, its role and its rank among that role's titles."""
 
 
 class Row(NamedTuple):
+    """A row of a table, as text."""
+
     number: int
     """From 1, as an editor or a spreadsheet shows it."""
     cells: Sequence[str]
 
 
 def column_key(title: str) -> str:
+    """Reduce a title to its letters and digits, in lower case."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", title).casefold()))
 
 
 def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
-    """For each of ``path``, ``label``, ``group`` and ``split``, the columns that could be it, best first."""
+    """Find the columns that could be ``path``, ``label``, ``group`` and ``split``, best first for each."""
     known = [(_ROLES[key], column) for column, key in enumerate(map(column_key, titles)) if key in _ROLES]
     roles: dict[str, list[int]] = {}
     for (role, _), column in sorted(known):
@@ -79,14 +84,16 @@ def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
 
 
 def header_rank(row: Row, titles: Collection[str] = ()) -> tuple[int, int]:
-    """A title may hold a column's name, but the header holds more of them, or comes later."""
-    return len(
-        {*map(column_key, row.cells)} & {*titles} if titles else columns_by_role(row.cells)
-    ), row.number
+    """Rate a row as the header: by how many known titles it holds, and then by how late it comes.
+
+    A caption above the table may hold a column's name too, but the header holds more, or comes later.
+    """
+    known = {*map(column_key, row.cells)} & {*titles} if titles else columns_by_role(row.cells)
+    return len(known), row.number
 
 
 def find_header(rows: Iterable[Row], titles: Collection[str] = ()) -> Row | None:
-    """Of a table of images, or else of one with some of these ``titles``."""
+    """Find the header of a table of images or, if ``titles`` are given, of a table with some of those."""
     candidates: list[Row] = []
     for row in islice(rows, _ROWS_SEARCHED):
         if candidates and any(map(has_image_suffix, row.cells)):
@@ -99,6 +106,8 @@ def find_header(rows: Iterable[Row], titles: Collection[str] = ()) -> Row | None
 
 
 class SubjectTitle(NamedTuple):
+    """What a column's title says about the subjects in it."""
+
     kind: str
     """The same for titles that mean the same, such as ``Patient ID`` and ``participant``."""
     rank: int
@@ -108,6 +117,7 @@ class SubjectTitle(NamedTuple):
 
 
 def subject_titled(title: str) -> SubjectTitle | None:
+    """Recognise a title such as ``Patient ID``. Return ``None`` if it does not name a subject."""
     key = "".join(words_of(title))
     found = _TITLE.fullmatch(_ABBREVIATIONS.get(key, key))
     if not found:

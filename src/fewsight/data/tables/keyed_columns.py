@@ -25,23 +25,23 @@ def with_columns(
     """Give the items the labels, splits and subjects that these columns hold, as a table's would."""
     if not columns:
         return items
-    meaning = read_columns(name, columns, numbers, findings.named)
+    roles = read_columns(name, columns, numbers, findings.group_columns)
     findings.titles += [column.title for column in columns]
-    findings.add_possible_labels(name, meaning.possible_labels)
-    for column, cells in meaning.subjects.items():
+    findings.add_possible_labels(name, roles.possible_labels)
+    for column, cells in roles.subjects.items():
         findings.subjects[column] += [
             (path, cell) for path, cell in zip(items.paths, cells, strict=True) if cell
         ]
     return replace(
         items,
-        labels=unify_labels(meaning.labels) if meaning.labels else items.labels,
-        splits=meaning.splits or items.splits,
+        labels=unify_labels(roles.labels) if roles.labels else items.labels,
+        splits=roles.splits or items.splits,
         groups=[None] * len(items),  # They are settled from the findings.
     )
 
 
 def further_arrays(path: Path, items: Dataset) -> list[Column]:
-    """Give all the columns of an ``.npz`` that has more than the usual arrays, and else none."""
+    """Return all the columns of an ``.npz`` that has more than the usual arrays, and else none."""
     columns = []
     unused = []
     with np.load(path, allow_pickle=False) as saved:
@@ -67,7 +67,7 @@ def further_arrays(path: Path, items: Dataset) -> list[Column]:
             kind="columns not used",
             examples=unused,
         )
+    if not columns:
+        return []
     usual = {"labels": items.labels, "groups": items.groups, "splits": items.splits}
-    return (
-        [*(Column(title, cells) for title, cells in usual.items() if any(cells)), *columns] if columns else []
-    )
+    return [*(Column(title, cells) for title, cells in usual.items() if any(cells)), *columns]

@@ -1,4 +1,4 @@
-"""A table file to its header and rows."""
+"""Reading a table of images: its header, its rows and its column of paths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from fewsight.core.messages import notify
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
-from fewsight.data.tables.meaning import Column, Meaning, choose_column, read_columns
+from fewsight.data.tables.meaning import Column, ColumnRoles, choose_column, read_columns
 from fewsight.data.tables.sheets import UNCOMPUTED, read_sheets
 
 _ROWS_SEARCHED = 100
 
 
 class NoHeader(FewsightError):
-    """A table, but not of images."""
+    """The file is a table, but not one of images."""
 
 
 class NoPathColumn(FewsightError):
-    """A table that names images, under a title that is not known."""
+    """The table names images, but under a title that is not known."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ class LabelTable:
     """Empty, unless the workbook has several sheets of images."""
     header: Row
     rows: list[Row]
-    """Those under the header."""
+    """The rows under the header."""
     path_column: int
-    guesses: list[str]
-    """What was guessed in decoding it, to be said if the table is used."""
+    encoding_notices: list[str]
+    """How its text was read. They are given only if the table is used."""
 
     @property
     def is_to_label(self) -> bool:
+        """Whether this is a labelling round, as ``curate --to-label`` writes them."""
         return tuple(filter(None, self.header.cells)) == TO_LABEL
 
     @property
@@ -51,15 +52,17 @@ class LabelTable:
         return [title for title in self.header.cells if title]
 
     def column(self, number: int) -> list[str | None]:
+        """Return the cells of one column, with ``None`` for an empty one."""
         return [unguard(row.cells[number]) or None if number < len(row.cells) else None for row in self.rows]
 
     def paths(self) -> list[str]:
+        """Return the path in each row, as it is written."""
         return [cell or "" for cell in self.column(self.path_column)]
 
-    def meaning(self, named: Sequence[str]) -> Meaning:
-        """Read the labels, splits and subjects, and say what is assumed. ``named`` is from ``--group``."""
-        for guess in self.guesses:
-            notify(guess, kind="a table's encoding guessed")
+    def column_roles(self, group_columns: Sequence[str]) -> ColumnRoles:
+        """Read the labels, splits and subjects, and say what is assumed."""
+        for notice in self.encoding_notices:
+            notify(notice, kind="a table's encoding guessed")
         for row in self.rows:
             if any(row.cells[len(self.header.cells) :]):
                 raise FewsightError(
@@ -76,20 +79,21 @@ class LabelTable:
         ]
         numbers = [row.number for row in self.rows]
         # Our own tables are in no order, so an empty cell there never continues the row above.
-        meaning = read_columns(self.name, columns, numbers, named, is_typed=not self.is_to_label)
-        for cells in (self.paths(), *(column.cells for column in columns if column.title in meaning.used)):
+        roles = read_columns(self.name, columns, numbers, group_columns, is_typed=not self.is_to_label)
+        used = [column.cells for column in columns if column.title in roles.used]
+        for cells in (self.paths(), *used):
             if UNCOMPUTED in cells:
                 raise FewsightError(
                     f"Row {numbers[cells.index(UNCOMPUTED)]} of {self.name} has a formula without a result. "
                     "Open the workbook and save it again."
                 )
-        return meaning
+        return roles
 
 
 def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
     """Read a text table, or each sheet of a workbook that has a column of images."""
-    guesses: list[str] = []
-    sheets = read_sheets(path, encoding, guesses)
+    notices: list[str] = []
+    sheets = read_sheets(path, encoding, notices)
     headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
     if not headers:
         raise _no_header(path.name, list(sheets.values()))
@@ -100,13 +104,14 @@ def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
         name = f"{as_unicode(path.name)}, sheet '{sheet}'" if sheet else as_unicode(path.name)
         if rows:
             path_column = columns_by_role(header.cells)["path"][0]
-            tables.append(LabelTable(name, path.stem, sheet, header, rows, path_column, guesses))
+            tables.append(LabelTable(name, path.stem, sheet, header, rows, path_column, notices))
     if not tables:
         raise NoHeader(f"{path.name} has a header but no rows. Add a row for each image.")
     return tables
 
 
 def _no_header(name: str, sheets: list[list[Row]]) -> FewsightError:
+    """Make the error for a table without a column of paths, naming the likeliest one."""
     for above, row in (pair for rows in sheets for pair in pairwise(rows[:_ROWS_SEARCHED])):
         for title, cell in zip(above.cells, row.cells, strict=False):
             if title and has_image_suffix(cell) and not has_image_suffix(title):

@@ -11,19 +11,21 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
 from fewsight.data.findings import Findings
-from fewsight.data.names import group_key, names_nobody, split_in, unify_labels
+from fewsight.data.names import group_key, is_missing_id, split_in, unify_labels
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.label_table import LabelTable
-from fewsight.data.tables.meaning import Meaning
+from fewsight.data.tables.meaning import ColumnRoles
 
-_RARE = 2
+_MOST_IMAGES_OF_A_TYPO = 2
 _MOST_CLASSES_COMPARED = 200
-_LIKENESS = 0.8
+_TYPO_SIMILARITY = 0.8
 
 _LEAST_HELD_OUT_FIRST = ("train", "val", "test")
 
 
 class ImageRow(NamedTuple):
+    """What one row of a table says about an image."""
+
     row: int
     path: str
     label: str | None
@@ -33,29 +35,31 @@ class ImageRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matched:
+class MatchedTable:
+    """A table whose rows have been matched to files."""
+
     table: LabelTable
-    meaning: Meaning
+    roles: ColumnRoles
     entries: dict[str, ImageRow]
-    """By file."""
+    """The row of each file, by the file's path."""
     skipped: list[Skipped]
     """The rows that name no file."""
 
 
 def match_entries(
     table: LabelTable, find: Callable[[ImageRow], Sequence[str]], findings: Findings
-) -> Matched:
-    """Give each file that the table names its entry, and add the table's subjects to ``findings``."""
-    meaning = table.meaning(findings.named)
+) -> MatchedTable:
+    """Match each row to the file that ``find`` gives, and add the table's subjects to ``findings``."""
+    roles = table.column_roles(findings.group_columns)
     blank = [None] * len(table.rows)
-    labels = unify_labels(meaning.labels or blank)
-    splits = meaning.splits or blank
+    labels = unify_labels(roles.labels or blank)
+    splits = roles.splits or blank
     matched: dict[str, ImageRow] = {}
     skipped: list[Skipped] = []
     conflicts: list[str] = []
-    for at, (row, path) in enumerate(zip(table.rows, table.paths(), strict=True)):
-        subjects = tuple(cells[at] for cells in meaning.subjects.values())
-        entry = ImageRow(row.number, path, labels[at], splits[at], subjects)
+    for index, (row, path) in enumerate(zip(table.rows, table.paths(), strict=True)):
+        subjects = tuple(cells[index] for cells in roles.subjects.values())
+        entry = ImageRow(row.number, path, labels[index], splits[index], subjects)
         where = f"row {entry.row} of {table.name}"
         files = find(entry) if path else []
         if not path:
@@ -68,8 +72,8 @@ def match_entries(
             )
         else:
             file = files[0]
-            matched[file] = _merged(file, matched[file], entry, conflicts) if file in matched else entry
-            for column, name in zip(meaning.subjects, subjects, strict=True):
+            matched[file] = _merged_rows(file, matched[file], entry, conflicts) if file in matched else entry
+            for column, name in zip(roles.subjects, subjects, strict=True):
                 if name:
                     findings.subjects[column].append((file, name))
     if conflicts:
@@ -84,19 +88,20 @@ def match_entries(
             count=repeats,
         )
     findings.titles += table.titles
-    findings.add_possible_labels(table.name, meaning.possible_labels)
-    if meaning.further_images:
+    findings.add_possible_labels(table.name, roles.possible_labels)
+    if roles.further_images:
         findings.is_read_in_part = True
         findings.add_unread_labels(
-            f"In {table.name}, the images under {examples(meaning.further_images)} get no label or group, as "
+            f"In {table.name}, the images under {examples(roles.further_images)} get no label or group, as "
             "only one column of images is read. Give each image a row of its own."
         )
-    _notify_of_gaps(table, meaning, list(matched.values()))
+    _notify_of_gaps(table, roles, list(matched.values()))
     _notify_of_misspellings(table, list(matched.values()))
-    return Matched(table, meaning, matched, skipped)
+    return MatchedTable(table, roles, matched, skipped)
 
 
-def _merged(file: str, first: ImageRow, second: ImageRow, conflicts: list[str]) -> ImageRow:
+def _merged_rows(file: str, first: ImageRow, second: ImageRow, conflicts: list[str]) -> ImageRow:
+    """Merge two rows that name one file, and add their disagreements to ``conflicts``."""
     pairs = [("label", first.label, second.label), ("split", first.split, second.split)]
     # An image of two lesions has two rows. Only rows that share no subject contradict each other.
     named = [
@@ -113,16 +118,16 @@ def _merged(file: str, first: ImageRow, second: ImageRow, conflicts: list[str]) 
 
 
 def _is_subject(name: str | None) -> bool:
-    return name is not None and not names_nobody(name)
+    return name is not None and not is_missing_id(name)
 
 
-def _notify_of_gaps(table: LabelTable, meaning: Meaning, entries: Sequence[ImageRow]) -> None:
+def _notify_of_gaps(table: LabelTable, roles: ColumnRoles, entries: Sequence[ImageRow]) -> None:
     gaps = {
         "label": (sum(not entry.label for entry in entries), "is unlabelled"),
         "group": (sum(not any(entry.subjects) for entry in entries), "stands alone"),
         "split": (sum(not entry.split for entry in entries), "may be trained on"),
     }
-    for role in meaning.roles:
+    for role in roles.given:
         empty, consequence = gaps[role]
         # The tables that we write for labelling start with empty columns.
         if 0 < empty < len(entries):
@@ -134,19 +139,20 @@ def _notify_of_gaps(table: LabelTable, meaning: Meaning, entries: Sequence[Image
 
 
 def _notify_of_misspellings(table: LabelTable, entries: Sequence[ImageRow]) -> None:
-    """A rare label that is nearly a commoner one. Labels that differ in a number, as grades do, are meant."""
+    """Point out rare labels that are nearly a commoner one, unless they differ in a number, as grades do."""
     counts = Counter(entry.label for entry in entries if entry.label)
     if len(counts) > _MOST_CLASSES_COMPARED:
         return
     doubts = []
     for entry in entries:
-        if entry.label and counts[entry.label] <= _RARE:
+        if entry.label and counts[entry.label] <= _MOST_IMAGES_OF_A_TYPO:
             commoner = {
                 label.casefold(): label
                 for label, count in counts.items()
                 if count > counts[entry.label] and re.findall(r"\d", label) == re.findall(r"\d", entry.label)
             }
-            if close := get_close_matches(entry.label.casefold(), commoner, 1, _LIKENESS):
+            close = get_close_matches(entry.label.casefold(), commoner, 1, _TYPO_SIMILARITY)
+            if close:
                 doubts.append(f"'{entry.label}' in row {entry.row} for '{commoner[close[0]]}'")
     if doubts:
         notify(
@@ -158,26 +164,29 @@ def _notify_of_misspellings(table: LabelTable, entries: Sequence[ImageRow]) -> N
 
 
 class Statement(NamedTuple):
-    """That a file has a value, and who says so."""
+    """A value that some source gives a file, with words that say where."""
 
     file: str
     value: str
     where: str
 
 
-class Merged(NamedTuple):
+class MergedTables(NamedTuple):
+    """The label and the split of each file, by its path."""
+
     labels: dict[str, str]
     splits: dict[str, str]
 
 
-def merge_tables(tables: Sequence[Matched]) -> Merged:
+def merge_tables(tables: Sequence[MatchedTable]) -> MergedTables:
+    """Join what several tables say. Stop if two give a file different labels, splits or subjects."""
     _check_subjects(tables)
-    labels = agreed_labels([statement for table in tables for statement in stated(table, "label")])
-    splits = _agreed("split", (statement for table in tables for statement in stated(table, "split")))
-    return Merged(labels, _splits_by_name(tables) | splits)
+    labels = agreed_labels([statement for table in tables for statement in statements_of(table, "label")])
+    splits = _agreed("split", (statement for table in tables for statement in statements_of(table, "split")))
+    return MergedTables(labels, _splits_by_name(tables) | splits)
 
 
-def stated(matched: Matched, role: str) -> list[Statement]:
+def statements_of(matched: MatchedTable, role: str) -> list[Statement]:
     """Give what a table says of each file's ``label`` or ``split``."""
     return [
         Statement(file, getattr(entry, role), f"in row {entry.row} of {matched.table.name}")
@@ -187,6 +196,7 @@ def stated(matched: Matched, role: str) -> list[Statement]:
 
 
 def agreed_labels(statements: Sequence[Statement]) -> dict[str, str]:
+    """Give each file the label on which the statements agree, in one spelling. Stop if they disagree."""
     spellings = unify_labels([statement.value for statement in statements])
     pairs = zip(statements, spellings, strict=True)
     return _agreed("label", (statement._replace(value=label) for statement, label in pairs if label))
@@ -208,29 +218,29 @@ def _disagreement(role: str, first: Statement, second: Statement) -> FewsightErr
     )
 
 
-def _check_subjects(tables: Sequence[Matched]) -> None:
-    """Columns of one title must agree. Other columns add to each other, as a lesion does to a patient."""
+def _check_subjects(tables: Sequence[MatchedTable]) -> None:
+    """Stop if columns of one title disagree. Others add to each other, as a lesion does to a patient."""
     if len(tables) < 2:
         return
     first: dict[tuple[str, str], Statement] = {}
     for matched in tables:
-        for at, column in enumerate(matched.meaning.subjects):
+        for index, column in enumerate(matched.roles.subjects):
             key = column_key(column.title)
             for file, entry in matched.entries.items():
-                name = entry.subjects[at]
-                if name and not names_nobody(name):
+                name = entry.subjects[index]
+                if name and not is_missing_id(name):
                     statement = Statement(file, name, f"in row {entry.row} of {matched.table.name}")
                     known = first.setdefault((file, key), statement)
                     if group_key(known.value) != group_key(name):
                         raise _disagreement(column.title, known, statement)
 
 
-def _splits_by_name(tables: Sequence[Matched]) -> dict[str, str]:
-    """Beside other tables, the rows of ``test.csv``, or of a sheet called test, are the test split."""
+def _splits_by_name(tables: Sequence[MatchedTable]) -> dict[str, str]:
+    """Read splits from names: beside other tables, ``test.csv`` or a sheet ``test`` is the test set."""
     listings = Counter(file for matched in tables for file in matched.entries)
     mentions = [split_in(matched.table.sheet) or split_in(matched.table.stem) for matched in tables]
     has_several = len({mention[0] for mention in mentions if mention}) > 1
-    named: list[tuple[str, Matched]] = []
+    named: list[tuple[str, MatchedTable]] = []
     for matched, mention in zip(tables, mentions, strict=True):
         # A table of all the images divides nothing, whatever it is called.
         if not mention or len(matched.entries) == len(listings):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
-from fewsight.data.names import group_key, names_nobody, split_in, split_named, words_of
+from fewsight.data.names import group_key, is_missing_id, split_in, split_named, words_of
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
 
@@ -31,12 +31,16 @@ _DESCRIPTIVE = re.compile(
 
 
 class Column(NamedTuple):
+    """A column's title, with a cell for each row. An empty cell is ``None``."""
+
     title: str
     cells: Sequence[str | None]
 
 
 @dataclass(frozen=True)
-class Meaning:
+class ColumnRoles:
+    """What a table's columns give for each row, and which of them were used."""
+
     labels: Sequence[str | None] | None
     splits: Sequence[str | None] | None
     subjects: dict[SubjectColumn, Sequence[str | None]]
@@ -48,24 +52,29 @@ class Meaning:
     """The titles, such as ``Photo 2``, of columns with more images that a row's label applies to."""
 
     @property
-    def roles(self) -> list[str]:
+    def given(self) -> list[str]:
+        """Which of ``label``, ``group`` and ``split`` the columns give."""
         given = {"label": self.labels, "group": self.subjects, "split": self.splits}
         return [role for role, values in given.items() if values]
 
 
 def read_columns(
-    name: str, columns: Sequence[Column], numbers: Sequence[int], named: Sequence[str], is_typed: bool = False
-) -> Meaning:
+    name: str,
+    columns: Sequence[Column],
+    numbers: Sequence[int],
+    group_columns: Sequence[str],
+    is_typed: bool = False,
+) -> ColumnRoles:
     """Give each column its role, and say what is assumed.
 
     Args:
         name: What to call the table in messages.
         columns: All but the column of images.
         numbers: What to call each row in messages.
-        named: The titles that the user gave as ``--group``.
+        group_columns: The titles that the user gave as ``--group``.
         is_typed: Whether a person may have typed a subject once for a block of rows.
     """
-    named_keys = {column_key(title) for title in named}
+    named_keys = {column_key(title) for title in group_columns}
     free = [column for column in columns if column_key(column.title) not in named_keys]
     label = _column_for("label", name, free) or _column_y(name, free)
     splits, split_titles = _splits(name, [column for column in free if column is not label], numbers, label)
@@ -73,7 +82,9 @@ def read_columns(
     if is_typed:
         subjects = {column: _filled_down(column, cells, splits) for column, cells in subjects.items()}
 
-    used = [*([label.title] if label else []), *split_titles, *(column.title for column in subjects)]
+    used = [label.title] if label else []
+    used += split_titles
+    used += [column.title for column in subjects]
     for column in columns:
         if column.title in used and SEVERAL_VALUES in column.cells:
             raise FewsightError(
@@ -82,11 +93,13 @@ def read_columns(
     unused = [column for column in columns if column.title not in used]
     doubtful = {column.title for column in subjects if not column.is_sure}
     candidates = [] if label else [each for each in columns if each in unused or each.title in doubtful]
-    possible_labels = list(filter(_may_label, candidates))
+    possible_labels = list(filter(_may_be_label, candidates))
     if unused and not (label and subjects) and not _are_other_targets(possible_labels):
         _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
     further_images = [column.title for column in unused if label and _holds_further_images(column)]
-    return Meaning(label.cells if label else None, splits, subjects, used, possible_labels, further_images)
+    return ColumnRoles(
+        label.cells if label else None, splits, subjects, used, possible_labels, further_images
+    )
 
 
 def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
@@ -106,24 +119,24 @@ def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
 
 
 def holds_images(column: Column) -> bool:
-    """Whether a column names image files, or holds arrays, as one of masks does."""
+    """Tell whether a column names image files, or holds arrays, as a column of masks does."""
     first = next(filter(None, column.cells), "")
     return first == SEVERAL_VALUES or has_image_suffix(first)
 
 
 def _are_other_targets(columns: Sequence[Column]) -> bool:
-    """Whether calling one of these 'label' would be of no help."""
+    """Tell whether these hold 0/1 columns or masks, so that calling one 'label' would be of no help."""
     return are_zero_one(columns) or (bool(columns) and all(map(holds_images, columns)))
 
 
 def are_zero_one(columns: Sequence[Column]) -> bool:
-    """Whether these look like labels with a 0/1 column for each class."""
+    """Tell whether these look like labels with a 0/1 column for each class."""
     return sum(map(_is_binary, columns)) > 1
 
 
 def _is_binary(column: Column) -> bool:
-    """Whether a column says only yes and no."""
-    values = {cell.casefold() for cell in set(column.cells) if cell and not names_nobody(cell)}
+    """Tell whether a column says only yes and no."""
+    values = {cell.casefold() for cell in set(column.cells) if cell and not is_missing_id(cell)}
     return bool(values) and values <= {*_YES, *_NO}
 
 
@@ -136,7 +149,7 @@ def _column_for(role: str, name: str, columns: Sequence[Column]) -> Column | Non
 
 
 def _column_y(name: str, columns: Sequence[Column]) -> Column | None:
-    """``y`` is the label, unless it is a coordinate beside ``x``."""
+    """Take ``y`` as the label, unless it is a coordinate beside ``x``."""
     by_key = {column_key(column.title): column for column in columns}
     if "y" not in by_key or "x" in by_key:
         return None
@@ -164,25 +177,27 @@ def _splits(
             if cell and cell not in meanings:
                 meanings[cell] = split_named(cell, f"Row {numbers[row]} of {name}")
             splits[row] = meanings[cell]
-    for row, number in enumerate(numbers if flags else []):
+    titles = [column.title] if column else []
+    if not flags:
+        return splits, titles
+    flag_titles = [flag.title for flag in flags.values()]
+    for row, number in enumerate(numbers):
         flagged = _flagged_split({split: flag.cells[row] for split, flag in flags.items()})
         if splits[row] == "train" and flagged == "test":
             raise FewsightError(
                 f"Row {number} of {name} is in the training split by one column, and in the test split by "
-                f"{examples([flag.title for flag in flags.values()])}. Remove the column that is wrong."
+                f"{examples(flag_titles)}. Remove the column that is wrong."
             )
         splits[row] = splits[row] or flagged
-    titles = [flag.title for flag in flags.values()]
-    if titles:
-        notify(f"In {name}, the split is read from", kind="a column's role inferred", examples=titles)
-    return splits, [*([column.title] if column else []), *titles]
+    notify(f"In {name}, the split is read from", kind="a column's role inferred", examples=flag_titles)
+    return splits, titles + flag_titles
 
 
 def _holds_split_names(column: Column) -> bool:
-    """Whether a column says train and test under a title of its own, such as ``usage`` or ``phase``."""
+    """Tell whether a column says train and test under a title such as ``usage`` or ``phase``."""
     found = set()
     for cell in set(column.cells):
-        if cell and not names_nobody(cell):
+        if cell and not is_missing_id(cell):
             split, rest = split_in(cell) or (None, "")
             if split is None or rest or has_image_suffix(cell):
                 return False
@@ -210,6 +225,7 @@ def _split_flags(columns: Sequence[Column], has_label: bool) -> dict[str, Column
 
 
 def _flagged_split(cells: dict[str, str | None]) -> str | None:
+    """Return the split that one row's flags mark. ``cells`` holds the cell of each split's flag."""
     said = {split: (cell or "").casefold() for split, cell in cells.items()}
     for split in ("test", "val", "train"):
         if said.get(split) in _YES:
@@ -222,6 +238,7 @@ def _flagged_split(cells: dict[str, str | None]) -> str | None:
 def _subjects(
     name: str, columns: Sequence[Column], named_keys: set[str]
 ) -> dict[SubjectColumn, Sequence[str | None]]:
+    """Find the columns that identify subjects, by their titles or by ``--group``."""
     subjects: dict[SubjectColumn, Sequence[str | None]] = {}
     for column in columns:
         key = column_key(column.title)
@@ -239,8 +256,8 @@ def _subjects(
 
 
 def _holds_ids(column: Column) -> bool:
-    """Whether there are too many values for a category, and yet some of them recur."""
-    values = [cell for cell in column.cells if cell and not names_nobody(cell)]
+    """Tell whether there are too many values for a category, and yet some of them recur."""
+    values = [cell for cell in column.cells if cell and not is_missing_id(cell)]
     return _FEWEST_IDS <= len(set(values)) < len(values)
 
 
@@ -252,7 +269,7 @@ def _filled_down(
     lengths = [below - above for above, below in pairwise(starts)]
     if not cells[0] or max(lengths, default=0) < 2:
         return cells
-    keys = [group_key(cell) for cell in cells if cell and not names_nobody(cell)]
+    keys = [group_key(cell) for cell in cells if cell and not is_missing_id(cell)]
     if any(above == below for above, below in pairwise(keys)):
         return cells  # Whoever repeats a subject from row to row means an empty cell to be empty.
     # A long run of empty cells at the end is where the typing stopped, not one more block.
@@ -273,11 +290,13 @@ def _filled_down(
 
 
 def _holds_further_images(column: Column) -> bool:
+    """Tell whether a column, such as ``Photo 2``, names more images for each row."""
     bare_title = re.sub(r"\d+$", "", column.title)
     return bare_title != column.title and "path" in columns_by_role([bare_title]) and holds_images(column)
 
 
-def _may_label(column: Column) -> bool:
+def _may_be_label(column: Column) -> bool:
+    """Tell whether a column could be the target: it varies, and is neither free text nor metadata."""
     values = [cell for cell in column.cells if cell]
     if len(set(values)) < 2 and SEVERAL_VALUES not in values:
         return len(values) == 1

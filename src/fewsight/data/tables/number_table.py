@@ -25,20 +25,24 @@ _STATISTIC = re.compile(r"(overall|grand)?(mean|average|avg|median|std|stdev|sd|
 _FEWEST_SUMMED = 3
 _FACTORS = {**MULTIPLIERS_BY_LOWER_CASE, "%": 0.01}
 _GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+({other}\d*)?") for mark, other in (",.", ".,")
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+({decimal}\d*)?")
+    for mark, decimal in ((",", "."), (".", ","))
 }
+"""For each mark that can part thousands, the numbers that are written with it."""
 
 
 @dataclass(frozen=True)
 class NumberTable:
+    """A table of runs, whose cells are read as numbers on request."""
+
     name: str
     titles: list[str]
-    """As :func:`column_key` gives them."""
+    """The column titles, as :func:`column_key` gives them."""
     rows: list[Row]
 
     @classmethod
     def read(cls, path: Path, titles: Collection[str], encoding: str | None = None) -> "NumberTable":
-        """The header is the row that holds most of ``titles``.
+        """Read a table, whose header is the row that holds most of ``titles``.
 
         Sheets with the same header are joined, and a column ``sheet`` then tells their rows apart.
         """
@@ -60,7 +64,8 @@ class NumberTable:
             for name, header in headers.items()
             if _titles(header) == first
         }
-        if others := [name for name in headers if name not in tables]:
+        others = [name for name in headers if name not in tables]
+        if others:
             notify(
                 f"Of {path.name}, sheets whose columns differ from the first's are not read",
                 kind="sheets not read",
@@ -83,14 +88,14 @@ class NumberTable:
         return cls(name, _titles(header), below)
 
     def _without_summaries(self, numeric: Collection[str]) -> "NumberTable":
-        """Without rows of totals or means, a row of units under the header, or notes under the table."""
+        """Drop rows of totals or means, a row of units under the header, and notes under the table."""
         columns = [place for place, title in enumerate(self.titles) if title in numeric]
-        openings = Counter(_opening(row) for row in self.rows)
+        first_cells = Counter(_first_cell(row) for row in self.rows)
         rows = []
         for row in self.rows:
-            place, word = _opening(row)
+            place, word = _first_cell(row)
             # A column of settings may hold `mean` or `max` too, but then in several rows.
-            is_statistic = _STATISTIC.fullmatch(word) and (place in columns or openings[place, word] == 1)
+            is_statistic = _STATISTIC.fullmatch(word) and (place in columns or first_cells[place, word] == 1)
             is_subtotal = re.search(r"\stotal:?$", row.cells[place], re.IGNORECASE)
             if not (_TOTAL.fullmatch(word) or is_statistic or is_subtotal):
                 rows.append(row)
@@ -99,22 +104,23 @@ class NumberTable:
         while len(rows) > 1 and (_is_note(rows[-1], columns) or self._ends_with_sums(rows, columns)):
             rows.pop()
         kept = {row.number for row in rows}
-        if left_out := [row for row in self.rows if row.number not in kept]:
+        left_out = [row for row in self.rows if row.number not in kept]
+        if left_out:
             notify(
                 f"In {self.name}, totals, means, units and notes are not read as runs",
                 kind="summary rows left out",
                 count=len(left_out),
-                examples=[f"row {row.number} ({row.cells[_opening(row)[0]][:30]})" for row in left_out],
+                examples=[f"row {row.number} ({row.cells[_first_cell(row)[0]][:30]})" for row in left_out],
             )
         return NumberTable(self.name, self.titles, rows)
 
     def _ends_with_sums(self, rows: list[Row], columns: Sequence[int]) -> bool:
-        """Whether the last row, whatever it is called, holds sums and perhaps means of those above it."""
+        """Tell whether the last row, whatever its name, holds sums and perhaps means of those above it."""
         if len(rows) <= _FEWEST_SUMMED:
             return False
         sums = 0
         for column in columns:
-            cells = _bare([row.cells[column] if column < len(row.cells) else "" for row in rows])
+            cells = _normalised([row.cells[column] if column < len(row.cells) else "" for row in rows])
             grouping = _grouping_mark(cells, is_count=True)
             *above, last = (_number(cell, grouping) if cell else math.nan for cell in cells)
             known = [value for value in above if math.isfinite(value)]
@@ -126,15 +132,18 @@ class NumberTable:
         return sums > 0
 
     def has(self, title: str) -> bool:
+        """Tell whether there is a column with this title."""
         return column_key(title) in self.titles
 
     def texts(self, title: str) -> list[str]:
+        """Return a column's cells as they are written."""
         if self.titles.count(column_key(title)) > 1:
             raise FewsightError(f"{self.name} has two columns called '{title}'. Rename or remove one.")
         column = self.titles.index(column_key(title))
         return [unguard(row.cells[column]) if column < len(row.cells) else "" for row in self.rows]
 
     def where(self, title: str, value: str) -> "NumberTable":
+        """Keep the rows that have this value, in either case, in a column."""
         rows = [
             row
             for row, text in zip(self.rows, self.texts(title), strict=True)
@@ -143,8 +152,8 @@ class NumberTable:
         return NumberTable(self.name, self.titles, rows)
 
     def numbers(self, title: str, is_count: bool) -> np.ndarray:
-        """NaN for an empty cell. In a count, 1,000 is a thousand; in any other column it is 1."""
-        cells = _bare(self.texts(title))
+        """Read a column as numbers; an empty cell is NaN. 1,000 is a thousand in a count, and else 1."""
+        cells = _normalised(self.texts(title))
         grouping = _grouping_mark(cells, is_count)
         values = np.full(len(cells), np.nan)
         for place, cell in enumerate(cells):
@@ -168,26 +177,27 @@ def _titles(header: Row) -> list[str]:
     return [column_key(cell) for cell in header.cells]
 
 
-def _opening(row: Row) -> tuple[int, str]:
-    """The column of a row's first cell that is not empty, and its letters and digits."""
+def _first_cell(row: Row) -> tuple[int, str]:
+    """Return the column of a row's first cell that is not empty, and that cell's letters and digits."""
     place = next(place for place, cell in enumerate(row.cells) if cell)
     return place, column_key(row.cells[place])
 
 
 def _is_units(row: Row, columns: Sequence[int]) -> bool:
-    """Whether a row has words, and no digit, in the places where numbers belong."""
+    """Tell whether a row has words, and no digit, in the places where numbers belong."""
     cells = [row.cells[column] for column in columns if column < len(row.cells)]
     return any(cells) and not any(re.search(r"\d", cell) for cell in cells)
 
 
 def _is_note(row: Row, columns: Sequence[int]) -> bool:
-    """Whether a row is one cell of words, in a place where a number belongs."""
-    place, _ = _opening(row)
+    """Tell whether a row is one cell of words, in a place where a number belongs."""
+    place, _ = _first_cell(row)
     is_alone = not any(row.cells[place + 1 :])
     return is_alone and place in columns and bool(re.search(r"[^\W\d_]{4}", row.cells[place]))
 
 
-def _bare(texts: Sequence[str]) -> list[str]:
+def _normalised(texts: Sequence[str]) -> list[str]:
+    """Remove spaces, apostrophes and underscores, and write digits and signs in ASCII."""
     # Only wide forms are folded, as the whole of NFKC would turn 10² into 102.
     narrow = (
         re.sub("[\uff01-\uff5e]", lambda wide: unicodedata.normalize("NFKC", wide[0]), t) for t in texts
@@ -196,7 +206,7 @@ def _bare(texts: Sequence[str]) -> list[str]:
 
 
 def _grouping_mark(cells: Sequence[str], is_count: bool) -> str:
-    """The mark that parts thousands in this column, if any does."""
+    """Return the mark that parts thousands in this column, or an empty string."""
     for mark, pattern in _GROUPED.items():
         marked = [cell.rstrip("".join(_FACTORS)) for cell in cells if mark in cell]
         is_sure = any(len(re.findall("[.,]", cell)) > 1 for cell in marked)

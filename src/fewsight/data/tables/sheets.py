@@ -34,13 +34,21 @@ UNCOMPUTED = "\ufffc"
 
 
 def is_table_name(path: Path) -> bool:
+    """Tell whether a file's suffix is that of a table."""
     return path.suffix.lower() in (*_TEXT_SUFFIXES, *_WORKBOOK_READERS, *_UNREAD_SUFFIXES)
 
 
 def read_sheets(
     path: Path, encoding: str | None, notices: list[str], titles: Collection[str] = ()
 ) -> dict[str, list[Row]]:
-    """The rows that hold anything. ``titles`` are columns to expect, if it is not a table of images."""
+    """Read the rows that hold anything, for each visible sheet. A text table is one sheet, without a name.
+
+    Args:
+        path: The file.
+        encoding: That of a text table, or ``None`` to detect it.
+        notices: Gets a sentence if the text is not UTF-8, for the caller to give if it uses the table.
+        titles: The columns to expect, if it is not a table of images. They help to find the separator.
+    """
     return {
         title: _filled(rows, path.name) for title, rows in _sheets(path, encoding, notices, titles).items()
     }
@@ -79,6 +87,7 @@ def _sheets(
 
 
 def _filled(rows: Iterable[Row], name: str) -> list[Row]:
+    """Trim the cells, and drop the rows that are then empty."""
     trimmed = (Row(number, [cell.translate(_INVISIBLE).strip() for cell in cells]) for number, cells in rows)
     filled = list(islice((row for row in trimmed if any(row.cells)), limits.TABLE_ROWS + 1))
     if len(filled) > limits.TABLE_ROWS:
@@ -87,9 +96,11 @@ def _filled(rows: Iterable[Row], name: str) -> list[Row]:
 
 
 def _delimited_rows(text: str, name: str, titles: Collection[str] = ()) -> Iterator[Row]:
-    text = re.sub(
-        r"(?m)^```\w*[ \t]*$", "", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").replace("\0", ""))
-    )
+    """Parse a text table. ``csv.Sniffer`` would be misled by a caption above the header."""
+    text = text.removeprefix("\ufeff").replace("\0", "")
+    text = re.sub(r"\r\n?", "\n", text)
+    # A table that was copied from a chat or a README may still have its code fence.
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     separator, header_number = _separator_and_header(text, titles)
     if separator != " ":
         # The parser must be strict to notice an open quote, and would then refuse a space after a closed one.
@@ -112,19 +123,23 @@ def _csv_reader(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
 
 
 def _separator_and_header(text: str, titles: Collection[str]) -> tuple[str, int]:
-    """The separator that gives the best header, and that header's row."""
+    """Return the separator that gives the best header, and the number of that header's row."""
     ranks: dict[str, tuple[int, int]] = {}
     for separator in (*_SEPARATORS, " "):
+        if separator == " " and ranks:
+            break  # Spaces are a last resort, because a caption has them too.
         rows = (Row(*row) for row in enumerate(_csv_reader(text[:100_000], separator, strict=False), 1))
         with suppress(csv.Error):
-            # Spaces are a last resort, because a title has them too.
-            if (separator != " " or not ranks) and (header := find_header(rows, titles)):
+            if header := find_header(rows, titles):
                 ranks[separator] = header_rank(header, titles)
-    best = max(ranks, key=ranks.__getitem__, default=",")
-    return best, ranks[best][1] if ranks else 0
+    if not ranks:
+        return ",", 0
+    best = max(ranks, key=ranks.__getitem__)
+    return best, ranks[best][1]
 
 
 def _xlsx_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
+    """Read an Excel workbook. openpyxl alone tells a formula without a result from an empty cell."""
     try:
         _check_unpacked_size(content, name)
         sheets = _visible_sheets(content, results=False)
@@ -137,7 +152,8 @@ def _xlsx_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
         if formulas:
             sheets = _visible_sheets(content, results=True)
             for title, place in formulas:
-                if (cell := sheets[title][place]).value is None and cell.data_type == "n":
+                cell = sheets[title][place]
+                if cell.value is None and cell.data_type == "n":
                     cell.value = UNCOMPUTED
         return {title: _xlsx_rows(sheet, name) for title, sheet in sheets.items()}
     except FewsightError:
