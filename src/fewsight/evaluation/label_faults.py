@@ -1,11 +1,13 @@
-"""Labels that would make a score meaningless: contradictions, placeholders and misspellings."""
+"""Labels that would make a score meaningless: contradictions, placeholders and misspellings.
+
+The rules about classes pass over a target whose labels are not names, as its data have no ``classes``.
+"""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,24 +15,33 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
 from fewsight.core.wording import counted, examples
-from fewsight.data.dataset import Dataset
-
-SetT = TypeVar("SetT", bound=Dataset)
+from fewsight.data.dataset import Dataset, SetT
 
 _SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d_])")
 _LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
 # Shorter words that differ by a letter are mostly different words, as are "bear" and "boar".
-_SHORTEST_PLURAL_STEM, _SHORTEST_WORD_WITH_A_SLIP = 3, 5
+_SHORTEST_PLURAL_STEM = 3
+_SHORTEST_WORD_WITH_A_SLIP = 5
+
+
+def can_learn_from(items: Dataset) -> bool:
+    """Return whether the items have labels that leave something to tell apart."""
+    return bool(items.is_labelled.any()) and items.target.can_be_learned
+
+
+def strata_of(labelled: Dataset) -> np.ndarray:
+    """Return [n]: the stratum of each labelled item."""
+    return labelled.target.strata(labelled.y())
 
 
 def contradicted_digests(sets: Sequence[Dataset]) -> np.ndarray:
-    """Return the digests of the images that appear in ``sets`` under more than one label."""
+    """Return the content hashes of the images that appear in ``sets`` under more than one label."""
     first_labels: dict[int, str] = {}
     contradicted = set()
     for items in sets:
-        for digest, label in zip(items.content_hashes.tolist(), items.labels, strict=True):
-            if label is not None and first_labels.setdefault(digest, label) != label:
-                contradicted.add(digest)
+        for content_hash, label in zip(items.content_hashes.tolist(), items.label_keys(), strict=True):
+            if label is not None and first_labels.setdefault(content_hash, label) != label:
+                contradicted.add(content_hash)
     return np.array(sorted(contradicted), dtype=np.uint64)
 
 
@@ -45,16 +56,19 @@ def without_labels_of(items: SetT, contradicted: np.ndarray) -> SetT:
 
 def report_contradictions(sets: Sequence[Dataset], contradicted: np.ndarray) -> list[Skipped]:
     """Tell the user of the ``contradicted`` images, and return a record of each for the result."""
-    twins: dict[int, dict[str, str]] = {digest: {} for digest in contradicted.tolist()}
+    # For each picture, its paths and how each is shown.
+    duplicates: dict[int, dict[str, str]] = {content_hash: {} for content_hash in contradicted.tolist()}
     for items in sets:
         for row in np.flatnonzero(np.isin(items.content_hashes, contradicted)).tolist():
             path = items.paths[row] if len(sets) == 1 else f"{items.name}/{items.paths[row]}"
-            if (label := items.labels[row]) is not None:
-                twins[int(items.content_hashes[row])][path] = label
+            label = items.labels[row]
+            if label is not None:
+                shown = f"{path} ({label})" if np.ndim(label) == 0 else path
+                duplicates[int(items.content_hashes[row])][path] = shown
     skipped = [
         Skipped(path=path, reason="an identical image has another label")
-        for labels in twins.values()
-        for path in labels
+        for paths in duplicates.values()
+        for path in paths
     ]
     if skipped:
         notify(
@@ -62,9 +76,7 @@ def report_contradictions(sets: Sequence[Dataset], contradicted: np.ndarray) -> 
             "are neither learned from nor scored",
             kind="identical images with different labels left out",
             count=len(skipped),
-            examples=[
-                " = ".join(f"{path} ({label})" for path, label in labels.items()) for labels in twins.values()
-            ],
+            examples=[" = ".join(paths.values()) for paths in duplicates.values()],
         )
     return skipped
 
@@ -84,11 +96,61 @@ def has_placeholder_labels(held: Dataset, training_classes: Sequence[str]) -> bo
     return not (in_own_folder and is_known)
 
 
+def without_placeholders(held: SetT, training_classes: Sequence[str]) -> SetT:
+    """Return ``held``, or none of it if its labels are placeholders."""
+    if not has_placeholder_labels(held, training_classes):
+        return held
+    notify(
+        f"Every image of {held.name} has the label '{held.classes[0]}', which looks like a placeholder and "
+        "can score nothing. These images are neither trained on nor scored.",
+        kind="a test or validation split with one label on every image was not used",
+        count=len(held),
+    )
+    return held.subset([])
+
+
+def notify_of_nothing_to_learn(train: Dataset, test: Dataset) -> None:
+    """Say why training labels from which nothing can be learned give no scores."""
+    has_classes = train.target.labels_are_names
+    if len(test):
+        lack = "fewer than two classes" if has_classes else "no labels that differ"
+        notify(
+            f"{test.name} is not scored, because the training images have {lack}.",
+            kind="test split not scored for lack of training labels",
+            count=len(test),
+        )
+    if len(train):
+        alike = f"are of one class, '{train.classes[0]}'" if has_classes else "have the same label"
+        model = "classifier" if has_classes else "head"
+        notify(
+            f"All labelled images {alike}, so there is nothing to score and no {model} to fit.",
+            kind="all labels are of one class",
+        )
+
+
+def check_test_classes(train: Dataset, test: Dataset) -> None:
+    """Name the classes of ``test`` that ``train`` lacks, and stop if it lacks them all."""
+    unseen = sorted(set(test.classes) - set(train.classes))
+    if not unseen:
+        return
+    if len(unseen) == len(test.classes):
+        raise FewsightError(
+            f"No class of {test.name} ({examples(unseen)}) is among the training classes "
+            f"({examples(train.classes)}). Labels are matched by name: spell them alike."
+        )
+    notify(
+        "Test images count as wrong where no training image has their label",
+        kind="test classes with no training image",
+        count=len(unseen),
+        examples=unseen,
+    )
+
+
 def refuse_misspelt_classes(training: Dataset, held: Dataset) -> None:
     """Stop if a class of ``held`` that is never trained on looks like another spelling of one that is."""
-    training_classes, held_classes = set(training.classes), set(held.classes)
+    held_classes = set(held.classes)
     pairs = []
-    for new in sorted(held_classes - training_classes):
+    for new in sorted(held_classes - set(training.classes)):
         for known in training.classes:
             # Where both spellings are in one set, whoever wrote them may have meant two words.
             if _is_misspelling(new, known, allow_slip=known not in held_classes):

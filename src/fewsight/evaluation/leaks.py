@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -10,46 +9,45 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.wording import counted
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Dataset
+from fewsight.data.dataset import Dataset, SetT
 from fewsight.data.grouping import groups_across
 from fewsight.data.splits import group_keys, hold_out
-
-SetT = TypeVar("SetT", bound=Dataset)
+from fewsight.evaluation.label_faults import can_learn_from, strata_of
 
 _LEAST_SHARE_LEFT = 0.1
 """Of the labelled training images. With fewer, a score would say more about their loss than the model."""
-_SHARE_OF_SHARED_UNITS_TO_TEST = 1 / 3
+_SHARE_OF_SHARED_GROUPS_TO_TEST = 1 / 3
 
 
 def related_to(others: Sequence[Dataset], items: Dataset, groups: bool = True) -> np.ndarray:
     """Return [n] bool: whether each item is a copy or a group mate, even through a chain, of ``others``."""
-    own_units, *other_units = groups_across([items, *others], groups=groups)
-    return np.isin(own_units, np.concatenate(other_units))
+    own_groups, *other_groups = groups_across([items, *others], groups=groups)
+    return np.isin(own_groups, np.concatenate(other_groups))
 
 
 def apart_from(sets: Sequence[SetT], held: Dataset, groups: bool = True) -> list[SetT]:
     """Return ``sets`` without the copies and the group mates, even through a chain, of ``held``."""
     near_duplicates = not splits_0_1.in_force()
-    held_units, *set_units = groups_across([held, *sets], groups=groups, near_duplicates=near_duplicates)
+    held_groups, *set_groups = groups_across([held, *sets], groups=groups, near_duplicates=near_duplicates)
     return [
-        part.subset(np.flatnonzero(~np.isin(units, held_units)))
-        for part, units in zip(sets, set_units, strict=True)
+        part.subset(np.flatnonzero(~np.isin(own_groups, held_groups)))
+        for part, own_groups in zip(sets, set_groups, strict=True)
     ]
 
 
 def is_too_little(kept: Dataset, whole: Dataset) -> bool:
     """Return whether what is ``kept`` of some training images can no longer stand for the ``whole``."""
-    if len(whole.classes) < 2:
+    if not can_learn_from(whole):
         return bool(len(whole)) and not len(kept)
-    return len(kept.classes) < 2 or len(kept) < _LEAST_SHARE_LEFT * len(whole)
+    return not can_learn_from(kept) or len(kept) < _LEAST_SHARE_LEFT * len(whole)
 
 
 def separate(sets: Sequence[SetT], held: SetT, seed: int) -> tuple[list[SetT], SetT]:
-    """Mend a split that the user made, so that no unit lies both in ``sets`` and in ``held``.
+    """Correct a split that the user made, so that no group lies both in ``sets`` and in ``held``.
 
-    ``sets`` starts with the pool and its labelled part. They give way, so that the test set stays as it
-    was given. If that would leave nothing to train on, the shared units are divided between the sides.
-    No image ever changes sides.
+    ``sets`` starts with the pool and its labelled part. They lose the shared images, so that the test set
+    stays as it was given. If that would leave nothing to train on, the shared groups are divided between
+    the sides. No image ever changes sides.
     """
     kept = apart_from(sets, held)
     if splits_0_1.in_force() or _can_train(kept, sets):
@@ -57,9 +55,10 @@ def separate(sets: Sequence[SetT], held: SetT, seed: int) -> tuple[list[SetT], S
         return kept, held
     if any(len(part) and np.isin(part.content_hashes, held.content_hashes).all() for part in sets[:2]):
         raise nothing_to_train_on(held)
-    smaller = _with_fewer_shared_units(held, sets, seed)
+    smaller = _with_fewer_shared_groups(held, sets, seed)
     kept = apart_from(sets, smaller)
-    if len(smaller.classes) >= min(2, len(held.classes)) and _can_train(kept, sets):
+    can_score = can_learn_from(smaller) if can_learn_from(held) else len(smaller) > 0
+    if can_score and _can_train(kept, sets):
         notify(
             f"Nearly all training images share a group or a picture with {held.name}, which is a leak. So "
             f"each group or picture is kept on one side only, and {len(smaller):,} of the {len(held):,} "
@@ -116,12 +115,14 @@ def _can_train(kept: Sequence[Dataset], sets: Sequence[Dataset]) -> bool:
     return has_pool and not is_too_little(kept[1], sets[1])
 
 
-def _with_fewer_shared_units(held: SetT, sets: Sequence[SetT], seed: int) -> SetT:
-    held_units, *set_units = groups_across([held, *sets])
-    is_shared = np.isin(held_units, np.concatenate(set_units))
-    labels, units = held.codes(held.classes), group_keys(held, held_units)
+def _with_fewer_shared_groups(held: SetT, sets: Sequence[SetT], seed: int) -> SetT:
+    """Return ``held`` with only some of the groups that it shares with ``sets``."""
+    held_groups, *set_groups = groups_across([held, *sets])
+    is_shared = np.isin(held_groups, np.concatenate(set_groups))
+    strata = strata_of(held)[is_shared]
+    groups = group_keys(held, held_groups)[is_shared]
     is_kept = ~is_shared
-    is_kept[is_shared] = hold_out(labels[is_shared], units[is_shared], _SHARE_OF_SHARED_UNITS_TO_TEST, seed)
+    is_kept[is_shared] = hold_out(strata, groups, _SHARE_OF_SHARED_GROUPS_TO_TEST, seed)
     return held.subset(np.flatnonzero(is_kept))
 
 
@@ -130,6 +131,7 @@ def _ungrouped(items: SetT) -> SetT:
 
 
 def nothing_to_train_on(held: Dataset) -> FewsightError:
+    """Return the error for training images that are all in ``held``."""
     return FewsightError(
         f"The training images are also in {held.name}, which is a leak. Keep test images apart, or leave "
         "out the test split and a fair one will be held out."

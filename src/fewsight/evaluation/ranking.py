@@ -37,7 +37,6 @@ from fewsight.stats.estimates import Estimate, corrected_for_selection
 from fewsight.stats.means import prediction_interval
 from fewsight.stats.metric import Metric
 from fewsight.targets.base import Target
-from fewsight.targets.classes import Classes
 
 Verdict = Literal["signal", "no signal", "too few", "untested"]
 
@@ -98,15 +97,14 @@ class Comparison:
         grades: np.ndarray | None = None,
     ) -> Self:
         """Return the comparison on these images. ``auto`` leaves one group out where that is affordable."""
-        target = Classes.of(labelled.labels)
-        y = target.encode(labelled.labels)
+        y = labelled.y()
         groups = group_keys(labelled)
         if folds == "leave-one-out" or (folds == "auto" and suits_leave_one_out(groups)):
             scheme = Scheme.leave_one_out(groups)
         else:
             scheme = Scheme.stratified(y, groups, _DEFAULT_FOLDS if folds == "auto" else folds, repeats, seed)
         copies = group_keys(labelled, labelled.copies())
-        return cls(labelled.name, y, groups, target, scheme, seed, grades, copies)
+        return cls(labelled.name, y, groups, labelled.target, scheme, seed, grades, copies)
 
     @cached_property
     def scorable(self) -> np.ndarray:

@@ -1,15 +1,18 @@
-"""Settings of the probes that score on a held-out split."""
+"""The ``probe`` table of a recipe. It is kept apart so that reading a recipe imports no encoder."""
 
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fewsight.core.config import Config
+from fewsight.heads.sgd import ATTENTIVE_RATES, SGD_RATES
 
 _Rates = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
 
 
 class ProbeConfig(Config):
+    """How encoders are scored on a split. Each head takes the keys that its constructor names."""
+
     test_fraction: float = Field(0.2, gt=0, lt=1)
     """The share held out when the data have no test split."""
     bank_limit: int = Field(0, ge=0)
@@ -24,10 +27,10 @@ class ProbeConfig(Config):
     temperature: PositiveFloat = 0.07
     batch_size: PositiveInt = 256
     sgd_epochs: PositiveInt = 100
-    sgd_rates: _Rates = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+    sgd_rates: _Rates = SGD_RATES
     """At batch 256, and scaled in proportion to it."""
     attentive_epochs: PositiveInt = 20
-    attentive_rates: _Rates = (0.003, 0.01, 0.03)
+    attentive_rates: _Rates = ATTENTIVE_RATES
     attentive_heads: PositiveInt = 16
     crops: bool = False
     """Train the SGD and attentive probes on fresh crops and flips in every epoch."""
