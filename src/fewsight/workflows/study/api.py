@@ -76,7 +76,7 @@ def study(
     else:
         where = resolve_device(device)
     root = os.environ.get("FEWSIGHT_DATA")
-    sources = StudyData(spec.home, Path(root).expanduser().absolute() if root else None)
+    sources = StudyData(spec.home, Path(root).expanduser().absolute() if root else None, spec.encoding)
 
     def lead() -> StudyResult:
         with collect_notices() as notices:
@@ -113,6 +113,7 @@ def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: lis
         about=spec.about,
         figures=[figure.model_copy(update={"published": {}}) for figure in spec.figures],
         scaling=_fit_scaling_laws(folder) if spec.scaling else "",
+        fits=sorted({cell.job.options.fit or "" for cell in index.cells()}),
         notices=notices,
     )
     write_record(folder / LAYOUT, layout)

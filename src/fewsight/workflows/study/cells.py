@@ -51,6 +51,7 @@ class Job(Record):
     settings: dict[str, Any]
     home: str | None
     data_root: str | None
+    encoding: str | None = None
     data_seed: int
     model_seed: int
     holds_out: bool

@@ -125,7 +125,7 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
     """Yield an arm's baselines. They keep only the axes that change the data, the backbone or a budget."""
     experiment = arm.experiment
     for name in experiment.baselines:
-        kept = ["data", "test", "recipe"] + (["budget"] if name == "supervised" else [])
+        kept = ["data", "test", "recipe", "fit"] + (["budget"] if name == "supervised" else [])
         own = {key: value for key, value in arm.own.items() if key in kept or key.startswith("backbone.")}
         axes = {
             axis: label

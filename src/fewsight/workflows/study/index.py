@@ -17,7 +17,7 @@ from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import format_of
 from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
-from fewsight.training.cost_model import measured_flops
+from fewsight.training.cost_model import Throughput
 from fewsight.workflows.study.cells import END, CellFolder, Job, Scores, what_changed
 from fewsight.workflows.study.grid import Arm, axis_value
 from fewsight.workflows.study.planning import ArmPlan, Planner
@@ -208,13 +208,9 @@ class CellIndex:
                 )
 
 
-# A training step reaches about this share of an embedding's speed, and a small network much less.
-_TRAINING_EFFICIENCY, _SECONDS_FOR_AN_IMAGE = 0.6, {"cpu": 4e-4, "mps": 1e-4, "cuda": 2e-5}
-
-
 def cell_reports(index: CellIndex, timed_on: torch.device | None = None) -> list[CellReport]:
     """Describe every cell. With a device of this machine, each also gets an estimate of its time there."""
-    speed = measured_flops(timed_on)[0] if timed_on else None
+    speed = Throughput.measure(timed_on) if timed_on else None
     reports = []
     for cell in index.cells():
         plan = cell.plan
@@ -222,9 +218,7 @@ def cell_reports(index: CellIndex, timed_on: torch.device | None = None) -> list
         seconds = None
         if timed_on and speed and plan.flops is not None and plan.steps is not None:
             exposures = plan.steps * cell.job.settings["optim.batch_size"]
-            seconds = (
-                plan.flops / speed / _TRAINING_EFFICIENCY + exposures * _SECONDS_FOR_AN_IMAGE[timed_on.type]
-            )
+            seconds = speed.training_seconds(plan.flops, exposures, timed_on)
         reports.append(
             CellReport(
                 name=cell.name,

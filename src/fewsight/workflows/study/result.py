@@ -89,6 +89,8 @@ class StudyLayout(WithNotices):
     figures: list[FigureSpec]
     scaling: str = ""
     """What the scaling laws found, if they were fitted."""
+    fits: Sequence[str] = ()
+    """The values of ``fit`` among its cells."""
 
 
 Status: TypeAlias = Literal["done", "new", "started", "stale", "failed", "waiting", "missing data"]

@@ -55,8 +55,8 @@ def score_point(
     records = []
     encoder: Encoder | None = None
     if options.encoder == "random":
-        training = training_for(job, sources, device)[0]
-        encoder = replace(training.start(training.recipe()), name="untrained", is_cached=False)
+        training = training_for(job, sources, device).training
+        encoder = replace(training.start_encoder(), name="untrained", is_cached=False)
     elif not options.encoder:
         encoder = replace(NetworkEncoder.load(cell.point(point), device, "trained"), is_cached=False)
         facts = read_json(cell.point(point) / FACTS)

@@ -1,7 +1,6 @@
-"""A cell's recipe: defaults that no axis moves, and a budget that may be given in FLOPs."""
+"""Resolves a cell's recipe, with defaults that no axis moves and a budget that may be given in FLOPs."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,105 +12,112 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.evaluation.splitting import Split
-from fewsight.methods.registry import method_names, parse_method
-from fewsight.nn.build import build_backbone
+from fewsight.methods.registry import DEFAULT_METHOD, method_names, parse_method
 from fewsight.training.defaults import DataFacts
 from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
-from fewsight.workflows.study import training as cell_training
 from fewsight.workflows.study.grid import Arm
 from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import CellOptions, Experiment
+from fewsight.workflows.study.training import training_on
 
 FLOPS_BUDGET = re.compile(r"([\d.]+(?:e\+?\d+)?)\s*([kmgtpez]?)flops?")
-NOMINAL_BUDGET, _NOMINAL_IMAGES = "1000steps", 100_000
-_SIZES = ("kind", "size", "stages", "patch", "width", "depth", "heads")
+NOMINAL_BUDGET = "1000steps"
+"""Stands in where a recipe has to be resolved and the budget is not yet a count."""
+_NOMINAL_IMAGES = 100_000
+_NOMINAL_CLASSES = 10
+_SHAPE_KEYS = {"vit": ("patch", "width", "depth", "heads"), "conv": ("stages",)}
+"""The keys that give each kind of backbone its shape, beside ``kind`` and ``size``."""
 
 
 @dataclass
 class Sizer:
+    """Resolves the recipes of a study's arms."""
+
     sources: StudyData
     device: torch.device
     arms: list[Arm]
     _facts: dict[tuple[str, str], DataFacts] = field(default_factory=dict)
 
     def facts_of(self, options: CellOptions, split: Split[ImageDataset] | None, expected: int) -> DataFacts:
+        """Describe a cell's whole data. Missing data are taken to be ``expected`` photographs."""
         if split is None:
             return DataFacts(expected or options.subset or _NOMINAL_IMAGES, 224, 3, is_framed=True)
-        if (options.data, options.test) not in self._facts:
-            self._facts[options.data, options.test] = DataFacts.of(split.pool, PixelScaling.fit(split.pool))
-        return self._facts[options.data, options.test]
+        key = (options.data, options.test)
+        if key not in self._facts:
+            self._facts[key] = DataFacts.of(split.pool, PixelScaling.fit(split.pool))
+        return self._facts[key]
 
-    def sized(
+    def with_defaults(
         self,
         arm: Arm,
         options: CellOptions,
-        request: UserSettings,
+        settings: UserSettings,
         split: Split[ImageDataset] | None,
         facts: DataFacts,
-    ) -> tuple[UserSettings, dict[str, Any]]:
-        """With the defaults for the whole data at the study's first budget, so that no axis moves them."""
-        first = str(self.arms[0].settings.get("budget", NOMINAL_BUDGET))
-        with suppress(FewsightError):
-            request = replace(request, budget=Budget.parse(NOMINAL_BUDGET))
-            request = request if Budget.parse(first).is_time else replace(request, budget=Budget.parse(first))
-        versions = {}
-        if request.auto and not options.init:
-            request = replace(
-                request, settings=self._shared_backbone(arm.experiment, request, facts) | request.settings
-            )
+    ) -> tuple[UserSettings, dict[str, str]]:
+        """Return the settings with every default filled in, and the fingerprints of any init and teacher.
+
+        The defaults are those for the whole data and the study's first budget, so that no axis moves them.
+        """
+        settings = replace(settings, budget=self._first_budget())
+        if settings.auto and not options.init:
+            settings = settings.with_defaults(self._shared_backbone(arm.experiment, settings, facts))
+        fingerprints = {}
         if split is not None and (options.init or options.teacher):
             # A login node may lack the GPU that the jobs will have.
-            here = (
-                torch.device("cpu")
-                if self.device.type == "cuda" and not torch.cuda.is_available()
-                else self.device
-            )
-            training = cell_training.training_on(
-                split.pool, split.classes, options, request, 0, self.sources, here
-            )
-            request, facts = training.request, training.facts
-            versions = {
-                name: each.fingerprint()
-                for name, each in (("init", training.init), ("teacher", training.teacher))
-                if each
-            }
-        resolved = resolve(request, facts, self.device).model_dump(exclude_none=True)
-        return UserSettings.read(overrides=resolved), versions
+            lacks_gpu = self.device.type == "cuda" and not torch.cuda.is_available()
+            here = torch.device("cpu") if lacks_gpu else self.device
+            training = training_on(split.pool, split, options, settings, self.sources, here)
+            settings = training.user_settings
+            facts = training.facts
+            for role, encoder in (("init", training.init), ("teacher", training.teacher)):
+                if encoder is not None:
+                    fingerprints[role] = encoder.fingerprint()
+        return UserSettings.of(resolve(settings, facts, self.device)), fingerprints
+
+    def _first_budget(self) -> Budget:
+        """Return the budget of the study's first arm, if that is a count of steps, epochs or images."""
+        nominal = Budget.parse(NOMINAL_BUDGET)
+        try:
+            first = Budget.parse(str(self.arms[0].settings.get("budget", NOMINAL_BUDGET)))
+        except FewsightError:
+            return nominal
+        return nominal if first.is_time else first
 
     def _shared_backbone(
-        self, experiment: Experiment, request: UserSettings, facts: DataFacts
+        self, experiment: Experiment, settings: UserSettings, facts: DataFacts
     ) -> dict[str, Any]:
-        """The same for every method, so that all arms start from the same weights."""
-        given = {key: value for key, value in request.settings.items() if key.startswith("backbone.")}
-        methods = {
-            str(arm.settings.get("method", "dino")) for arm in self.arms if arm.experiment is experiment
-        }
+        """Return one backbone for all methods of an experiment, so that they start from the same weights."""
+        given = {key: value for key, value in settings.settings.items() if key.startswith("backbone.")}
+        arms = [arm for arm in self.arms if arm.experiment is experiment]
+        methods = {str(arm.settings.get("method", DEFAULT_METHOD)) for arm in arms}
         needs_vit = any(name in method_names() and parse_method(name)[0].needs_vit for name in methods)
         if needs_vit and "backbone.stages" not in given:
             given = {"backbone.kind": "vit"} | given
-        backbone = resolve(UserSettings("dino", request.budget, True, given), facts, self.device).backbone
-        used = {"vit": set(_SIZES) - {"stages"}, "conv": set(_SIZES[:3])}.get(backbone.kind, set(_SIZES[:2]))
-        return flatten({"backbone": backbone.model_dump(include=used)})
+        usual = UserSettings(DEFAULT_METHOD, settings.budget, auto=True, settings=given)
+        backbone = resolve(usual, facts, self.device).backbone
+        keys = {"kind", "size", *_SHAPE_KEYS.get(backbone.kind, ())}
+        return flatten({"backbone": backbone.model_dump(include=keys)})
 
-    def with_budget(self, sized: UserSettings, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
-        """Also the FLOPs for each image of a step."""
+    def with_budget(self, settings: UserSettings, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
+        """Return the recipe for the cell's own budget, and the FLOPs that a step takes for each image."""
         in_flops = FLOPS_BUDGET.fullmatch(budget)
-        recipe = resolve(
-            replace(sized, budget=Budget.parse(NOMINAL_BUDGET if in_flops else budget)), facts, self.device
-        )
-        with torch.device("meta"):
-            each = 2 * recipe.build_method(build_backbone(recipe.backbone, facts.bands, 0), 10, 0).macs()
-        if in_flops:
-            try:
-                flops = float(in_flops[1]) * 1000 ** ("kmgtpez".find(in_flops[2] or "?") + 1)
-            except ValueError:
-                raise FewsightError(
-                    f"The budget '{budget}' is not a number of FLOPs. Write it like 2e15flops."
-                ) from None
-            if not (steps := round(flops / each / recipe.optim.batch_size)):
-                raise FewsightError(
-                    f"{budget} does not buy one step, which takes {each * recipe.optim.batch_size:.2g} FLOPs."
-                )
-            recipe = recipe.model_copy(update={"budget": f"{steps}steps"})
-        return recipe, each
+        settings = replace(settings, budget=Budget.parse(NOMINAL_BUDGET if in_flops else budget))
+        recipe = resolve(settings, facts, self.device)
+        image_flops = 2 * recipe.meta_method(facts.bands, _NOMINAL_CLASSES).macs()
+        if not in_flops:
+            return recipe, image_flops
+        number, prefix = in_flops.groups()
+        try:
+            flops = float(number) * 1000 ** ("kmgtpez".index(prefix) + 1 if prefix else 0)
+        except ValueError:
+            raise FewsightError(
+                f"The budget '{budget}' is not a number of FLOPs. Write it like 2e15flops."
+            ) from None
+        steps = round(flops / image_flops / recipe.optim.batch_size)
+        if not steps:
+            raise FewsightError(
+                f"{budget} does not buy one step, which takes {image_flops * recipe.optim.batch_size:.2g} FLOPs."
+            )
+        return recipe.model_copy(update={"budget": f"{steps}steps"}), image_flops

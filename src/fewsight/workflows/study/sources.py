@@ -43,6 +43,7 @@ class StudyData:
 
     home: Path | None
     data_root: Path | None
+    encoding: str | None = None
     _splits: dict[tuple[object, ...], Split[ImageDataset]] = field(default_factory=dict)
     _made: dict[str, Path] = field(default_factory=dict)
 
@@ -84,7 +85,9 @@ class StudyData:
             return self._task_split(task, self._root())
         key: tuple[object, ...] = (data, test, splits_0_1.in_force())
         if key not in self._splits:
-            images, held = load_images_together(self.path(data), self.path(test) if test else None)
+            images, held = load_images_together(
+                self.path(data), self.path(test) if test else None, encoding=self.encoding
+            )
             assert images is not None
             split = split_data(images, None, held, _TEST_SHARE, seed=0)
             is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError
 
-from fewsight.core.config import Config, Overrides, flatten, parse_overrides
+from fewsight.core.config import ADDED_LATER, Config, Overrides, flatten, parse_overrides
 from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import built_in_recipes, read_toml
+from fewsight.data.transforms.resizing import Fit
 from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
 
 SpecT = TypeVar("SpecT", bound=Config)
@@ -50,6 +51,8 @@ class CellOptions(Config):
     selection: Literal["stratified", "random", "balanced"] = "stratified"
     curate_by: str = "default"
     curation_recipe: str = ""
+    curation_fit: Annotated[Fit | None, ADDED_LATER] = None
+    """How images meet the encoders of ``curate_by`` and ``probe.diversity``."""
     init: str = ""
     teacher: str = ""
     encoder: str = ""
@@ -57,6 +60,8 @@ class CellOptions(Config):
     baseline: str = ""
     """A name for a cell that figures show as a level line."""
     bands: str = ""
+    fit: Annotated[Fit | None, ADDED_LATER] = None
+    """How images meet the cell's own encoders. Planning fills it in, as it does ``curation_fit``."""
     checkpoints: Names = ()
     branches: Names = ()
     encoders: Names = ()
@@ -137,6 +142,8 @@ class Study(Config):
     figures: tuple[FigureSpec, ...] = ()
     slurm: SlurmConfig = SlurmConfig()
     scaling: bool = False
+    encoding: str | None = None
+    """The text encoding of its tables, where the guess is wrong."""
 
 
 def read_study(study: str | Path, overrides: Overrides = None) -> Study:
@@ -149,7 +156,7 @@ def read_study(study: str | Path, overrides: Overrides = None) -> Study:
     load_plugins(given.pop(KEY, []))
 
     fields: dict[str, Any] = {"title": Path(study).stem, "home": home}
-    for key in ("title", "about", "scaling"):
+    for key in ("title", "about", "scaling", "encoding"):
         for layer in (content, given):
             if key in layer:
                 fields[key] = layer.pop(key)

@@ -1,17 +1,14 @@
-"""A cell's images, and its training: to checkpoints, along branches and to its end."""
+"""Chooses a cell's images, and trains it: to its checkpoints, along its branches and to its end."""
 
 import copy
-import shutil
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from filelock import FileLock
 
-from fewsight.core import distributed
 from fewsight.core.budget import Budget
 from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
@@ -28,19 +25,16 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import writing_cache
-from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.splits import even_subset, group_keys, hold_out, label_subset, seeded_order
 from fewsight.evaluation.splitting import Split
-from fewsight.methods.registry import parse_method
 from fewsight.nn.weights import write_tensors
-from fewsight.training.branching import BRANCHES, branches_of, start_from_fork
+from fewsight.training.branching import Branch, branches_of
 from fewsight.training.checkpoint import CHECKPOINT, TrainingState
-from fewsight.training.finetuning import load_init
+from fewsight.training.followers import announce_training
 from fewsight.training.loop import Milestone
 from fewsight.training.recipe import Recipe, UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import Training, set_up_training
 from fewsight.training.step import Trainer
-from fewsight.training.teacher import with_teacher
 from fewsight.workflows.cost import proxy_cost
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.pretrain.result import Exposure
@@ -48,41 +42,50 @@ from fewsight.workflows.study.cells import END, CellFolder, Job
 from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import CellOptions
 
-FACTS, HEAD = "facts.json", "head.safetensors"
+FACTS = "facts.json"
+"""The costs of an encoder. It is written last, so it also shows that the encoder's folder is whole."""
+HEAD = "head.safetensors"
 
 
-def request_of(settings: dict[str, Any]) -> UserSettings:
+class CellTraining(NamedTuple):
+    """A cell's training, with what its encoders are stored with."""
+
+    training: Training
+    split: Split[ImageDataset]
+    vendi: float | None
+    """The Vendi score of its images, if that was asked for."""
+
+
+def user_settings_of(settings: dict[str, Any]) -> UserSettings:
+    """Return a cell's settings for training, which leave out those of curation."""
     return UserSettings.read(
         overrides={key: value for key, value in settings.items() if not key.startswith("curation.")}
     )
 
 
 def curation_of(options: CellOptions, settings: dict[str, Any], sources: StudyData) -> CurationConfig:
-    recipe = (
-        read_recipe(sources.file_or_name(options.curation_recipe), "curation")
-        if options.curation_recipe
-        else None
-    )
+    """Return a cell's settings for a balanced selection."""
+    recipe = None
+    if options.curation_recipe:
+        recipe = read_recipe(sources.file_or_name(options.curation_recipe), "curation")
     own = {
         key.removeprefix("curation."): value for key, value in settings.items() if key.startswith("curation.")
     }
     return build_config(CurationConfig, recipe, own)
 
 
-def usable_pool(split: Split[ImageDataset], request: UserSettings, holds_out: bool) -> ImageDataset:
-    """For a method that learns from labels: the labelled images, less any that a choice is to be made on."""
-    if not parse_method(request.method)[0].needs_labels:
+def usable_pool(split: Split[ImageDataset], settings: UserSettings, holds_out: bool) -> ImageDataset:
+    """Return the images that a method can train on, less the validation images if it ``holds_out``."""
+    if not settings.method_type.needs_labels:
         return split.pool
-    bank = split.train
     if len(split.classes) < 2:
         raise FewsightError(
-            f"{request.method} needs labels of two or more classes, and {split.pool.name} lacks them."
+            f"{settings.method} needs labels of two or more classes, and {split.pool.name} lacks them."
         )
-    return (
-        bank.subset(np.flatnonzero(~np.isin(bank.content_hashes, validation_images(split).content_hashes)))
-        if holds_out
-        else bank
-    )
+    if not holds_out:
+        return split.train
+    validates = np.isin(split.train.content_hashes, validation_images(split).content_hashes)
+    return split.train.subset(np.flatnonzero(~validates))
 
 
 def validation_images(split: Split[ImageDataset]) -> ImageDataset:
@@ -96,29 +99,29 @@ def validation_images(split: Split[ImageDataset]) -> ImageDataset:
     return bank.subset(np.flatnonzero(held))
 
 
-def baseline_rows(pool: ImageDataset, options: CellOptions, request: UserSettings, seed: int) -> np.ndarray:
-    """The subset, by any selection that needs no features."""
+def sampled_rows(pool: ImageDataset, options: CellOptions, settings: UserSettings, seed: int) -> np.ndarray:
+    """Return the rows of a stratified or random subset. A balanced one has as many, but needs features."""
     if options.subset > len(pool):
         raise FewsightError(
             f"subset is {options.subset:,}, and {pool.name} has only {len(pool):,} training images."
         )
-    size, codes = options.subset or len(pool), pool.codes(pool.classes)
+    size = options.subset or len(pool)
+    strata = pool.codes(pool.classes)
     if options.selection != "stratified":
         rows = np.sort(seeded_order(pool.content_hashes, seed, "random sample")[:size])
     elif splits_0_1.in_force():
-        rows = stratified_sample(codes, size, seed)
+        rows = stratified_sample(strata, size, seed)
     else:
-        rows = even_subset(codes, pool.content_hashes, size, seed)
-    fraction = getattr(request.method_config(), "label_fraction", 1)
-    return (
-        rows if fraction == 1 else rows[label_subset(codes[rows], pool.content_hashes[rows], fraction, seed)]
-    )
+        rows = even_subset(strata, pool.content_hashes, size, seed)
+    if settings.label_fraction == 1:
+        return rows
+    return rows[label_subset(strata[rows], pool.content_hashes[rows], settings.label_fraction, seed)]
 
 
 def shared_features(
     pool: ImageDataset, encoder: str, options: CellOptions, sources: StudyData, device: torch.device
 ) -> np.ndarray:
-    """Of the whole pool. The first cell to need them computes them, and the others wait."""
+    """Return the features of a whole pool. The first cell to need them computes them; the others wait."""
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
         name, matrix, _ = pool_features(
             pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
@@ -133,63 +136,82 @@ def shared_features(
 
 def training_on(
     images: ImageDataset,
-    classes: list[str],
+    split: Split[ImageDataset],
     options: CellOptions,
-    request: UserSettings,
-    seed: int,
+    settings: UserSettings,
     sources: StudyData,
     device: torch.device,
+    data_seed: int = 0,
+    model_seed: int = 0,
 ) -> Training:
-    bands, init, teacher = parse_bands(options.bands or None), None, None
-    if options.init:
-        init = load_init(sources.file_or_name(options.init), request, images, 0, bands, device)
-    if options.teacher:
-        spec, scaling = sources.file_or_name(options.teacher), PixelScaling.fit(images)
-        request, teacher = with_teacher(request, spec, images, scaling, bands, device)
-    return Training.of(request, images, classes, seed, device, init, teacher)
+    """Set up the training of these images of a split, with the cell's init and teacher."""
+    return set_up_training(
+        settings,
+        images,
+        split.classes,
+        seed=model_seed,
+        data_seed=data_seed,
+        device=device,
+        init=sources.file_or_name(options.init) or None,
+        teacher=sources.file_or_name(options.teacher) or None,
+        bands=parse_bands(options.bands or None),
+        fit=options.fit,
+    )
 
 
 def training_split(job: Job, sources: StudyData) -> Split[ImageDataset]:
+    """Return the split that a job trains on."""
     return sources.training_split(job.options, [scoring.evaluation for scoring in job.scorings])
 
 
-def training_for(job: Job, sources: StudyData, device: torch.device) -> tuple[Training, float | None]:
-    """Also the Vendi score of its images, if that was asked for."""
-    options, request, score = job.options, request_of(job.settings), None
+def training_for(job: Job, sources: StudyData, device: torch.device) -> CellTraining:
+    """Choose a job's images, and set up its training."""
+    options = job.options
+    settings = user_settings_of(job.settings)
     split = training_split(job, sources)
     if split.pool.fingerprint() != job.identity["data"]["images"]:
         raise FewsightError(
             f"{options.data} has changed since this cell was planned. Repeat the study's command."
         )
-    pool = usable_pool(split, request, job.holds_out)
-    rows = baseline_rows(pool, options, request, job.data_seed)
+    pool = usable_pool(split, settings, job.holds_out)
+    rows = sampled_rows(pool, options, settings, job.data_seed)
     if options.selection == "balanced" and len(rows) < len(pool):
-        matrix = shared_features(pool, options.curate_by, options, sources, device)
-        rows = Curator.of(
-            pool, matrix, curation_of(options, job.settings, sources), job.data_seed, device
-        ).balanced(len(rows))
+        features = shared_features(pool, options.curate_by, options, sources, device)
+        curator = Curator.of(
+            pool, features, curation_of(options, job.settings, sources), job.data_seed, device
+        )
+        rows = curator.balanced(len(rows))
+    score = None
     if encoder := job.settings.get("probe.diversity"):
-        matrix = shared_features(pool, encoder, options, sources, device)
-        score = vendi(matrix, counted) if len(counted := np.intersect1d(rows, nonzero_rows(matrix))) else None
+        features = shared_features(pool, encoder, options, sources, device)
+        measurable = np.intersect1d(rows, nonzero_rows(features))
+        score = vendi(features, measurable) if len(measurable) else None
     training = training_on(
-        pool.subset(rows), split.classes, options, request, job.model_seed, sources, device
+        pool.subset(rows), split, options, settings, sources, device, job.data_seed, job.model_seed
     )
-    return replace(training, data_seed=job.data_seed), score
+    return CellTraining(training, split, score)
 
 
 def checkpoint_steps(options: CellOptions, recipe: Recipe, images: int) -> dict[str, int]:
-    """By name, in order. One at the very end is that end."""
-    total, steps = recipe.timeline(images).steps, {}
+    """Return the step of each checkpoint by its name, in order. One at the very end is left out."""
+    total = recipe.timeline(images).steps
+    steps = {}
     for text in options.checkpoints:
         if text.endswith("%"):
-            steps[text.replace("%", "percent")] = step = max(1, round(total * _share(text)))
-        elif (budget := Budget.parse(text)).is_time:
-            raise FewsightError(f"The checkpoint {text} is a time. Write it like 100epochs, 500steps or 25%.")
+            name = text.replace("%", "percent")
+            step = max(1, round(total * _share(text)))
         else:
-            steps[str(budget)] = step = budget.steps(images, recipe.optim.batch_size)
+            budget = Budget.parse(text)
+            if budget.is_time:
+                raise FewsightError(
+                    f"The checkpoint {text} is a time. Write it like 100epochs, 500steps or 25%."
+                )
+            name = str(budget)
+            step = budget.steps(images, recipe.optim.batch_size)
         if step > total:
             raise FewsightError(f"The checkpoint {text} is step {step:,}, and the run has only {total:,}.")
-    return {name: step for name, step in sorted(steps.items(), key=lambda pair: pair[1]) if step < total}
+        steps[name] = step
+    return {name: steps[name] for name in sorted(steps, key=steps.__getitem__) if steps[name] < total}
 
 
 def _share(text: str) -> float:
@@ -199,65 +221,68 @@ def _share(text: str) -> float:
         raise FewsightError(f"The checkpoint {text} is not a share. Write it like 25%.") from None
 
 
-def branch_point(budget: str) -> str:
-    return f"branch-{budget}"
+def branch_point(branch: Branch) -> str:
+    """Return the name of the point at the end of a branch."""
+    return f"branch-{branch.budget}"
 
 
 def train_cell(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
-    if not all((cell.point(point) / FACTS).exists() for point in job.points):
+    """Train and store whichever of a job's encoders are missing, and then delete its checkpoints."""
+    if not all(_is_stored(cell, point) for point in job.points):
         _train(cell, job, sources, device)
     for checkpoint in (cell.path / "training").rglob(CHECKPOINT):
         checkpoint.unlink()
 
 
+def _is_stored(cell: CellFolder, point: str) -> bool:
+    return (cell.point(point) / FACTS).exists()
+
+
 def _train(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
-    # What there is to say of the data was said once, when the study was planned.
+    # The data are loaded first, so that their notices, which planning gave, are not kept as the cell's own.
     training_split(job, sources)
-    with collect_notices() as doubts:
-        training, score = training_for(job, sources, device)
-    distributed.broadcast_message("training", cell.path)
-    recipe, folder = training.recipe(), cell.path / "training"
-    keep = partial(_keep, training, recipe, score, doubts)
-    branches = branches_of(recipe, len(training.images), job.options.branches)
-    steps = checkpoint_steps(job.options, recipe, len(training.images))
-    milestones = [Milestone(step, partial(keep, cell.point(name))) for name, step in steps.items()]
-    milestones += [Milestone(branch.fork_step, partial(branch.save_fork, folder)) for branch in branches]
-    if not all((cell.point(point) / FACTS).exists() for point in (END, *steps)):
-        if (folder / CHECKPOINT).exists() and (cell.point(END) / FACTS).exists():
-            (folder / CHECKPOINT).unlink()
-        trainer, _, state = training.run(folder, lambda: 0, milestones)
-        keep(cell.point(END), trainer, state)
+    with collect_notices() as notices:
+        prepared = training_for(job, sources, device)
+    announce_training(cell.path)
+    training = prepared.training
+    folder = cell.path / "training"
+    store = partial(_store_encoder, prepared, notices)
+    branches = branches_of(training.recipe, len(training.images), job.options.branches)
+    branches = [branch for branch in branches if not _is_stored(cell, branch_point(branch))]
+    steps = checkpoint_steps(job.options, training.recipe, len(training.images))
+
+    if not all(_is_stored(cell, point) for point in (*steps, END)):
+        if _is_stored(cell, END):
+            # An encoder from along the way was lost, and resuming at the end would not pass it again.
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+        milestones = [Milestone(step, partial(store, cell.point(name))) for name, step in steps.items()]
+        finished = training.run(folder, milestones=milestones, branches=branches)
+        store(cell.point(END), finished.trainer, finished.state)
     for branch in branches:
-        if not ((point := cell.point(branch_point(branch.budget))) / FACTS).exists():
-            start_from_fork(branch.fork_folder(folder), own := folder / BRANCHES / branch.budget)
-            request = UserSettings.read(overrides=branch.recipe.model_dump(exclude_none=True))
-            trainer, _, state = replace(training, request=request).run(own, lambda: 0)
-            keep(point, trainer, state)
-        shutil.rmtree(branch.fork_folder(folder), ignore_errors=True)
+        finished = training.branch(branch, folder).run(branch.folder(folder))
+        store(cell.point(branch_point(branch)), finished.trainer, finished.state)
 
 
-def _keep(
-    training: Training,
-    recipe: Recipe,
-    vendi_score: float | None,
-    doubts: list[str],
-    folder: Path,
-    trainer: Trainer,
-    state: TrainingState,
+def _store_encoder(
+    prepared: CellTraining, notices: list[str], folder: Path, trainer: Trainer, state: TrainingState
 ) -> None:
-    """Each is an output folder of its own, which ``--encoder`` and ``--init`` take."""
-    method, batch = trainer.method, recipe.optim.batch_size
-    encoder = training.encoder("trained", copy.deepcopy(method.encoder()), recipe)
-    epochs, exposures = state.done / (len(training.images) // batch), state.done * batch
-    warnings = [*doubts, *state.collapses]
+    """Store the encoder as it is now, in an output folder that ``--encoder`` and ``--init`` take."""
+    training = prepared.training
+    method = trainer.method
+    images = len(training.images)
+    batch_size = training.recipe.optim.batch_size
+    encoder = training.trained_encoder(copy.deepcopy(method.encoder()))
+    epochs = state.done / (images // batch_size)
+    exposures = state.done * batch_size
+    warnings = [*notices, *state.collapses]
     if state.skipped:
         warnings.append(f"{len(state.skipped)} steps were not finite.")
-    facts = Exposure.of(len(training.images.distinct_rows()), exposures, vendi_score).model_dump() | {
+    facts = Exposure.of(len(training.images.distinct_rows()), exposures, prepared.vendi).model_dump() | {
         "step": state.done,
         "epoch": epochs,
         "parameters": encoder.parameter_count,
         "flops": 2 * method.macs() * exposures,
-        "proxy_cost": proxy_cost(recipe, method, len(training.images), epochs).cost,
+        "proxy_cost": proxy_cost(training.recipe, method, images, epochs).cost,
         "seconds": state.seconds,
         "warnings": warnings,
     }

@@ -25,7 +25,7 @@ from fewsight.workflows.study.cells import CellFolder, Job
 from fewsight.workflows.study.execute.local import serve
 from fewsight.workflows.study.scoring import run_comparison, score_point
 from fewsight.workflows.study.sources import StudyData
-from fewsight.workflows.study.training import request_of, train_cell, training_for
+from fewsight.workflows.study.training import train_cell, training_for, user_settings_of
 
 # A worker keeps the code that it began with, so that an edit does not fail the cells that are still to come.
 _loaded: set[str] = set()
@@ -34,9 +34,9 @@ _stderr_lock = threading.RLock()
 
 
 @cache
-def _kept_sources(home: str | None, data_root: str | None) -> StudyData:
+def _kept_sources(home: str | None, data_root: str | None, encoding: str | None) -> StudyData:
     """Return one object for each place, so that a worker reads each data set once."""
-    return StudyData(Path(home) if home else None, Path(data_root) if data_root else None)
+    return StudyData(Path(home) if home else None, Path(data_root) if data_root else None, encoding)
 
 
 def run_cell(study: Path, device: str, key: str, sources: StudyData | None = None) -> None:
@@ -63,7 +63,7 @@ def followed_training(device: torch.device, folder: Path) -> Training:
     job = CellFolder(folder).read_job()
     study = folder.parents[1]
     with splits_0_1.applied(format_of(study) == 1):
-        return training_for(job, _kept_sources(job.home, job.data_root), device)[0]
+        return training_for(job, _kept_sources(job.home, job.data_root, job.encoding), device).training
 
 
 def _lead(cell: CellFolder, device: torch.device, sources: StudyData | None) -> None:
@@ -81,7 +81,7 @@ def _lead(cell: CellFolder, device: torch.device, sources: StudyData | None) -> 
         stack.enter_context(collect_notices(is_apart=True))
         cell.record_failure("")
         try:
-            _work(cell, job, sources or _kept_sources(job.home, job.data_root), device)
+            _work(cell, job, sources or _kept_sources(job.home, job.data_root, job.encoding), device)
         except FewsightError as error:
             cell.record_failure(str(error))
         # A user's own method can raise anything.
@@ -102,7 +102,7 @@ def _work(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) 
         run_comparison(cell, job, sources, device)
         return
     # Reading the settings finds installed plugins too.
-    request_of(job.settings)
+    user_settings_of(job.settings)
     versions = plugin_versions(job.settings)
     planned = job.identity.get("plugins", {})
     if any(plugin_files()[name] and versions[name] != planned[name] for name in planned):
