@@ -43,6 +43,7 @@ def diversity(
     order: float = 1.0,
     sample: int | str | None = None,
     repeats: int = 10,
+    encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -60,7 +61,7 @@ def diversity(
         raise FewsightError(f"--repeats cannot be {repeats}. An interval takes 2 or more.")
     size = None if sample is None else parse_whole("sample", sample)
     with collect_notices() as notices:
-        items = load_data(data)
+        items = load_data(data, encoding=encoding)
         if size is not None and size > len(items):
             raise _too_few(size, len(items), items.name)
         name, matrix, _ = pool_features(items, encoder, parse_bands(bands), seed, device)

@@ -45,6 +45,7 @@ def curate(
     to_label: bool = False,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
+    encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -72,7 +73,7 @@ def curate(
     chosen_bands = parse_bands(bands)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
-        pool = _training_pool(load_data(data, group=group), sizes[-1])
+        pool = _training_pool(load_data(data, group=group, encoding=encoding), sizes[-1])
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
         wants_features = isinstance(pool, FeatureDataset) or (
@@ -153,21 +154,22 @@ def _draw(
     pool: Dataset, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
 ) -> np.ndarray:
     """Return the sorted rows of one subset."""
-    codes = pool.codes(pool.classes)
     if curator is not None:
-        return curator.to_label(size, codes >= 0) if to_label else curator.balanced(size)
+        return curator.to_label(size, pool.is_labelled) if to_label else curator.balanced(size)
     if method == "random":
         return random_sample(len(pool), size, seed)
-    if unlabelled := int((codes < 0).sum()):
+    if unlabelled := int((~pool.is_labelled).sum()):
         notify(
             f"The {counted(unlabelled, 'image')} without a label count as one more class.",
             kind="unlabelled images taken as a class",
             count=unlabelled,
         )
-    return stratified_sample(codes, size, seed)
+    return stratified_sample(pool.target.strata(pool.y()), size, seed)
 
 
 def _class_counts(pool: Dataset, rows: Sequence[int] | np.ndarray) -> dict[str, int]:
+    if not pool.classes:
+        return {}
     return dict(Counter(label for row in rows if (label := pool.labels[row]) is not None))
 
 
@@ -178,7 +180,7 @@ class _SubsetScorer:
         self.pool = pool
         self.matrix = matrix
         self.seed = seed
-        self.codes = pool.codes(pool.classes)
+        self.y = pool.y()
         self.has_direction = np.zeros(len(pool), bool)
         if matrix is not None:
             self.has_direction[nonzero_rows(matrix)] = True
@@ -191,7 +193,7 @@ class _SubsetScorer:
                 )
 
     def subset(self, rows: np.ndarray, out: Path | None) -> Subset:
-        is_labelled = bool((self.codes >= 0).all()) and len(self.pool.classes) > 1
+        is_labelled = bool(self.pool.is_labelled.all()) and len(self.pool.classes) > 1
         return Subset(
             size=len(rows),
             out=out,
@@ -212,7 +214,7 @@ class _SubsetScorer:
         return vendi(self.matrix, rows) if len(rows) else 1.0
 
     def _entropy(self, rows: np.ndarray) -> float:
-        return float(special.entr(np.bincount(self.codes[rows]) / len(rows)).sum())
+        return float(special.entr(np.bincount(self.y[rows]) / len(rows)).sum())
 
     def _versus(self, measure: Callable[[np.ndarray], float], rows: np.ndarray) -> VersusRandom:
         seeds = (derive_seed(self.seed, "rival", draw) for draw in range(_RANDOM_SUBSETS))

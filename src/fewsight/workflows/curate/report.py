@@ -51,7 +51,7 @@ def draw_report(
     assert result.report is not None
     if result.method == "to-label" and isinstance(pool, ImageDataset):
         shown = pool.subset(kept[:_MOST_SHOWN_TO_LABEL])
-        pixels = shown.store(_SIDE_TO_LABEL).take(np.arange(len(shown)))
+        pixels = shown.store((_SIDE_TO_LABEL, _SIDE_TO_LABEL)).take(np.arange(len(shown)))
         pictures = preview(pixels, PixelScaling.fit(pool), bands)
         if pixels.dtype != np.uint8:
             pictures = brightened(pictures)
@@ -88,7 +88,7 @@ def _image_rows(
 
     def image_row(section: str, title: str, rows: np.ndarray) -> ImageRow:
         shown = pool.subset(rows)
-        pictures = preview(shown.store(_SIDE).take(np.arange(len(rows))), scaling, bands)
+        pictures = preview(shown.store((_SIDE, _SIDE)).take(np.arange(len(rows))), scaling, bands)
         return ImageRow(section, title, pictures, list(shown.paths))
 
     count = len(sizes.pool)

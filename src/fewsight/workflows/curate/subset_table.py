@@ -41,7 +41,7 @@ def write_subset(
         return
     columns = {"path": _places(path, pool, rows)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):
-        cells = [column[row] or "" for row in rows]
+        cells = ["" if column[row] is None else str(column[row]) for row in rows]
         if any(cells) or with_empty_labels:
             columns[name] = cells
     if with_empty_labels:

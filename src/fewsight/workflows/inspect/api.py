@@ -97,6 +97,7 @@ def inspect(
     *,
     out: str | Path | None = None,
     group: GroupColumns = None,
+    encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
 ) -> InspectResult:
@@ -105,13 +106,14 @@ def inspect(
     Args:
         data: A folder, archive, label table or ``.npz``; or arrays, lists or a torch data set.
         out: Where to write a contact sheet: a ``.html`` or ``.png`` file, or a folder for both.
+        encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         bands: The bands that the sheet shows as red, green and blue.
         seed: Decides which images the sheet shows.
     """
     shown_bands = parse_bands(bands)
     destination = None if out is None else _checked_destination(Path(out).expanduser(), data)
     with collect_notices() as notices:
-        loaded = load_data(data, group=group)
+        loaded = load_data(data, group=group, encoding=encoding)
         checks = check(loaded)
         checks.notify()
         near_duplicates = check_near_duplicates(loaded)
@@ -143,6 +145,7 @@ def _describe(
     notices: list[str],
 ) -> InspectResult:
     images = data if isinstance(data, ImageDataset) else None
+    class_names = data.labels if data.classes else [None] * len(data)
     counts = _tally(data.splits)
     splits = {
         name: counts[name] for name in sorted(counts, key=lambda name: (name != "train", name != "val"))
@@ -155,12 +158,12 @@ def _describe(
         dataset=data.name,
         summary="",
         images=len(data),
-        classes=_tally(data.labels),
-        unlabelled=data.labels.count(None),
+        classes=_tally(class_names),
+        unlabelled=int((~data.is_labelled).sum()),
         splits=splits,
         classes_by_split={
             split: _tally(
-                [label for label, own in zip(data.labels, data.splits, strict=True) if own == split]
+                [label for label, own in zip(class_names, data.splits, strict=True) if own == split]
             )
             for split in splits
         },
@@ -193,6 +196,8 @@ def _summary(result: InspectResult, data: ImageDataset | FeatureDataset) -> str:
         balance = f"{counts[0]:,}" if counts[0] == counts[-1] else f"{counts[0]:,} to {counts[-1]:,}"
         unlabelled = f"; {result.unlabelled:,} unlabelled" if result.unlabelled else ""
         sentences.append(f"{counted(len(counts), 'class', 'classes')} of {balance}{unlabelled}")
+    elif result.unlabelled < result.images:
+        sentences.append(f"{result.images - result.unlabelled:,} labelled for {data.target_kind}")
     else:
         sentences.append("No labels")
     if result.splits:

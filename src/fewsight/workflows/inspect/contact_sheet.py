@@ -49,9 +49,10 @@ def choose_pictures(
 ) -> Sheet:
     """Draw a sample of each class, and take the first sets of duplicates and near-duplicates."""
     scaling = PixelScaling.fit(images)
+    names = images.labels if images.classes else [None] * len(images)
     members: dict[str | None, list[int]] = {}
     for index in numpy_generator(seed, "contact sheet").permutation(len(images)).tolist():
-        members.setdefault(images.labels[index], []).append(index)
+        members.setdefault(names[index], []).append(index)
     labels = sorted(members, key=lambda label: label or "")
     per_class = _COLUMNS * max(1, _LINES_OF_ONE_CLASS // len(labels))
     classes = {
@@ -67,7 +68,7 @@ def choose_pictures(
     alike = rows_of(near_duplicates)
 
     shown = sorted({index for indices in (*classes.values(), *identical, *alike) for index in indices})
-    batch = images.subset(shown).store(_SIDE).take(np.arange(len(shown)))
+    batch = images.subset(shown).store((_SIDE, _SIDE)).take(np.arange(len(shown)))
     render = to_rgb8 if bands else preview
     pictures = dict(zip(shown, render(batch, scaling, bands), strict=True))
 
@@ -78,7 +79,7 @@ def choose_pictures(
         )
 
     def row_of_copies(sign: str, indices: Sequence[int]) -> ImageRow:
-        return image_row(sign.join(images.labels[index] or "no label" for index in indices), indices)
+        return image_row(sign.join(names[index] or "no label" for index in indices), indices)
 
     return Sheet(
         images.name,

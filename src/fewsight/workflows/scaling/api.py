@@ -66,6 +66,7 @@ def scaling(
     *,
     predict: Planned | Sequence[Planned] | None = None,
     where: Overrides = None,
+    encoding: str | None = None,
     out: str | Path | None = None,
     seed: int = 0,
     settings: Overrides = None,
@@ -79,6 +80,7 @@ def scaling(
             and ``data-constrained``. By default, those that suit the columns.
         predict: Planned runs, like ``unique=1M,exposures=50M,vendi=60``.
         where: Use only rows with these values, like ``protocol=knn``.
+        encoding: The table's text encoding, where the guess is wrong.
         out: A folder for the report and figures.
     """
     config = build_config(ScalingSettings, settings)
@@ -93,7 +95,7 @@ def scaling(
         RunFolder.open(home)
     with collect_notices() as notices:
         chosen = {title: str(value) for title, value in parse_overrides(where).items()}
-        table = open_table(path / "results.csv" if path.is_dir() else path, chosen)
+        table = open_table(path / "results.csv" if path.is_dir() else path, chosen, encoding)
         laws = _laws(names, table, config)
         columns, table, skipped = read_runs(table, laws)
         planned = _planned(predict, laws)

@@ -49,13 +49,13 @@ _LEAST_GAIN = 0.25
 _STARTS = 6
 
 
-def open_table(path: Path, where: Mapping[str, str]) -> NumberTable:
+def open_table(path: Path, where: Mapping[str, str], encoding: str | None = None) -> NumberTable:
     """Read a table of runs, and keep the rows that have the values ``where``."""
     if not path.is_file():
         raise FewsightError(
             f"{path} is not a file. Name a table with a row for each run, such as a study's results.csv."
         )
-    table = NumberTable.read(path, _NUMBER_TITLES)
+    table = NumberTable.read(path, _NUMBER_TITLES, encoding)
     if table.has("headline"):
         table = _finished_runs(table, where)
     for title, value in where.items():

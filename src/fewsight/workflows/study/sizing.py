@@ -118,6 +118,7 @@ class Sizer:
         steps = round(flops / image_flops / recipe.optim.batch_size)
         if not steps:
             raise FewsightError(
-                f"{budget} does not buy one step, which takes {image_flops * recipe.optim.batch_size:.2g} FLOPs."
+                f"{budget} does not buy one step, which takes "
+                f"{image_flops * recipe.optim.batch_size:.2g} FLOPs."
             )
         return recipe.model_copy(update={"budget": f"{steps}steps"}), image_flops

@@ -106,7 +106,7 @@ def sampled_rows(pool: ImageDataset, options: CellOptions, settings: UserSetting
             f"subset is {options.subset:,}, and {pool.name} has only {len(pool):,} training images."
         )
     size = options.subset or len(pool)
-    strata = pool.codes(pool.classes)
+    strata = pool.target.strata(pool.y())
     if options.selection != "stratified":
         rows = np.sort(seeded_order(pool.content_hashes, seed, "random sample")[:size])
     elif splits_0_1.in_force():

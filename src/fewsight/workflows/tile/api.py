@@ -58,6 +58,7 @@ def tile(
     max_no_data: float = 0.5,
     keep_blank: bool = False,
     block: int | None = None,
+    encoding: str | None = None,
 ) -> TileResult:
     """Cut ``rasters`` (files or folders) into tiles of ``size`` pixels. ``out`` can then be used as DATA.
 
@@ -69,6 +70,7 @@ def tile(
         max_no_data: A tile with a larger share of no-data pixels is dropped.
         keep_blank: Keep tiles of one flat colour.
         block: A group is a square of this many tiles a side; 0 is a whole scene. Unset, it follows the data.
+        encoding: The text encoding of the table in ``out``, if it was saved again and the guess is wrong.
     """
     _check_options(size, overlap, edges, max_no_data, block)
     check_available(out, "tile")
@@ -88,7 +90,7 @@ def tile(
         }
         with claim(out, "tile", request) as folder:
             job = _TilingRun(
-                Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover"
+                Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover", encoding
             )
             result = job.run(scenes, sites, skipped)
     return result.model_copy(update={"notices": notices})
@@ -124,6 +126,7 @@ class _TilingRun:
     cutter: Cutter
     stride: int
     covers_edges: bool
+    encoding: str | None
 
     @property
     def folder(self) -> Path:
@@ -198,7 +201,7 @@ class _TilingRun:
             recorded = self.cutter.recorded(scene)
             starts[scene.name] = sorted({cut.top for cut in recorded}), sorted({cut.left for cut in recorded})
         cuts = self._cut(earlier, starts, skipped)
-        listed = list_table(self.table)
+        listed = list_table(self.table, self.encoding)
         return self._result(earlier, starts, cuts, len(listed.paths), len(set(listed.groups or ())), skipped)
 
     def _cut(
