@@ -44,7 +44,7 @@ def is_unseen(items: Dataset, given: Sequence[Dataset], seen: np.ndarray) -> np.
 
 
 def seen_not_to_score(
-    specs: Sequence[str | Path | None], labelled: Dataset, test: Dataset | None
+    specs: Sequence[str | Path | None], labelled: Dataset, test: Dataset | None, for_validation: bool = False
 ) -> np.ndarray:
     """Return the content hashes of the images on which these encoders must not be scored.
 
@@ -52,6 +52,12 @@ def seen_not_to_score(
     none of their labels, as after pretraining on a whole pool, a score on them still holds for that pool.
     """
     candidates = _scorable(labelled if test is None else test)
+    outcome = (
+        "none leak, but its scores hold for images of its training pool. To score it on new images, give "
+        "them with --test"
+    )
+    if for_validation:
+        outcome = "candidates are still validated on them; the choice may favour it"
     avoided = [NOTHING_SEEN]
     for spec in filter(None, specs):
         table = _image_table(spec)
@@ -60,8 +66,7 @@ def seen_not_to_score(
         if has_few_others and not table.used_labels:
             notify(
                 f"{spec} was trained on {is_seen.sum():,} of the {len(candidates):,} images that could be "
-                "scored. It saw no labels, so none leak, but its scores hold for images of its training "
-                "pool. To score it on new images, give them with --test.",
+                f"scored. It saw no labels, so {outcome}.",
                 kind="an encoder was trained on these images, without their labels",
                 count=int(is_seen.sum()),
             )

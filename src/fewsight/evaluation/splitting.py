@@ -90,27 +90,35 @@ class Split(Generic[SetT]):
         return self.train.subset(np.flatnonzero(is_held))
 
     def with_validation(
-        self: "Split[ImageDataset]", count: Callable[[int], int], seed: int
+        self: "Split[ImageDataset]", count: Callable[[int], int], seed: int, seen: np.ndarray = NOTHING_SEEN
     ) -> "Split[ImageDataset]":
         """Return this split with enough validation images to choose a candidate by, or with none.
 
         A validation split that is too small joins the training labels. Without one, ``count(labels)`` of
-        those are set aside, and the pool loses them with their copies and group mates.
+        those are set aside, and the pool loses them with their copies and group mates. No image validates
+        that a candidate has ``seen``.
         """
-        if len(self.validation) >= _FEWEST_TO_VALIDATE_ON:
-            return self
-        train = concatenate([self.train, self.validation]) if len(self.validation) else self.train
+        is_new = self.is_unseen(seen, self.validation)
+        if is_new.sum() < _FEWEST_TO_VALIDATE_ON:
+            is_new[:] = False
+        train = self.train
+        if not is_new.all():
+            train = concatenate([train, self.validation.subset(np.flatnonzero(~is_new))])
+        if is_new.any():
+            return replace(self, train=train, validation=self.validation.subset(np.flatnonzero(is_new)))
         wanted = count(len(train))
         if not wanted:
             return replace(self, train=train, validation=self.validation.subset([]))
-        is_held = validation_rows(strata_of(train), group_keys(train), seed, share=wanted / len(train))
+        is_held = hold_out(
+            strata_of(train), group_keys(train), wanted / len(train), seed, self.is_unseen(seen, train)
+        )
         validation = train.subset(np.flatnonzero(is_held))
         (pool,) = leaks.apart_from([self.pool], validation)
         return replace(self, pool=pool, train=train.subset(np.flatnonzero(~is_held)), validation=validation)
 
-    def is_unseen(self, seen: np.ndarray) -> np.ndarray:
-        """Return, for each test image, whether neither it nor a copy or group mate is among ``seen``."""
-        return is_unseen(self.test, self.given, seen)
+    def is_unseen(self, seen: np.ndarray, items: Dataset | None = None) -> np.ndarray:
+        """Return [n] bool for the test set or ``items``: whether no copy or group mate was ``seen``."""
+        return is_unseen(self.test if items is None else items, self.given, seen)
 
     def without_seen(self, seen: np.ndarray) -> "Split[SetT]":
         """Return this split with only the test images that are new to an encoder that has ``seen`` some."""

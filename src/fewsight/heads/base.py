@@ -15,7 +15,7 @@ from fewsight.targets.base import Target
 if TYPE_CHECKING:
     from torch import nn
 
-VALIDATION_SHARE = 0.2
+_VALIDATION_SHARE = 0.2
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -54,20 +54,16 @@ class LabelledFeatures:
 
 
 def validation_rows(
-    strata: np.ndarray,
-    groups: np.ndarray,
-    seed: int,
-    named: np.ndarray | None = None,
-    share: float = VALIDATION_SHARE,
+    strata: np.ndarray, groups: np.ndarray, seed: int, named: np.ndarray | None = None
 ) -> np.ndarray:
     """Return [n] bool: the training rows that validate, where the data have no validation split.
 
-    They are those that a benchmark has ``named``, or else a ``share`` of each stratum, in whole groups.
+    They are those that a benchmark has ``named``, or else a fifth of each stratum, in whole groups.
     There may be none.
     """
     if named is not None and named.any():
         return named
-    return hold_out(strata, groups, share, seed)
+    return hold_out(strata, groups, _VALIDATION_SHARE, seed)
 
 
 def split_for_tuning(
