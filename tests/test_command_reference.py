@@ -38,3 +38,17 @@ def test_a_command_has_the_options_of_its_function_and_no_others(command):
     # `study --seed` sets the key `seeds`, and `report --no-images` is `images=False`.
     spelt_otherwise = {"study": {"seed"}, "report": {"no_images", "images"}}.get(command, set())
     assert options ^ arguments == {"as_json"} | spelt_otherwise
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"study", "report"}))
+def test_every_option_reaches_the_function(command, monkeypatch):
+    signature = inspect.signature(getattr(fewsight, command))
+    given = {option.name: object() for option in COMMANDS[command].params if option.name != "as_json"}
+
+    def check(*arguments, **keywords):
+        assert signature.bind(*arguments, **keywords).arguments == given
+        raise InterruptedError
+
+    monkeypatch.setattr(fewsight, command, check)
+    with pytest.raises(InterruptedError):
+        inspect.unwrap(COMMANDS[command].callback)(**given)

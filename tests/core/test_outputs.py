@@ -1,3 +1,4 @@
+import json
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -73,3 +74,15 @@ def test_a_page_in_a_folder_without_hashes_is_kept_once_when_it_is_redrawn(tmp_p
             write_bytes(tmp_path / "report.html", content)
     assert (tmp_path / "report.html").read_bytes() == b"redrawn again"
     assert (tmp_path / "replaced/report.html").read_bytes() == b"perhaps edited"
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_other_data_in_a_folder_of_0_1_point_to_the_encoding(tmp_path, format):
+    manifest = {"format": format, "kind": "compare", "request": {"data": "abc"}}
+    (tmp_path / "fewsight.json").write_text(json.dumps(manifest))
+    with (
+        pytest.raises(FewsightError, match="different run") as caught,
+        claim(tmp_path, "compare", {"data": "xyz"}),
+    ):
+        pass
+    assert ("--encoding" in str(caught.value)) == (format == 1)

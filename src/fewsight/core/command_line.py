@@ -20,7 +20,8 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
     for option, value in options.items():
         flag = f"--{option.replace('_', '-')}"
         is_repeated = isinstance(value, list) and option in ("protocol", "encoder", "branch", "group")
-        for item in value if is_repeated else [value]:
+        items = value if is_repeated else [value]
+        for item in items:
             if item is True:
                 words.append(flag)
             elif item is not None and item is not False:

@@ -51,6 +51,8 @@ _MODEL_FILES = (
 )
 RESULT = "result.json"
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}
+_DATA_KEYS = ("data", "labelled", "test", "edited")
+"""How the keys of a request start that hold the fingerprint of a data set."""
 _RECORDED_PACKAGES = ("fewsight", "torch", "timm", "transformers", "numpy", "scikit-learn", "pillow")
 
 
@@ -267,18 +269,28 @@ def _adopt(folder: RunFolder) -> None:
     if not (folder.path / MANIFEST).exists():
         manifest = {"format": FORMAT_VERSION, "kind": folder.kind, "request": folder.request}
         write_json(folder.path / MANIFEST, manifest | {"versions": _versions()})
-    elif changes := describe_changes(RunFolder.open(folder.path).request, folder.request):
-        raise FewsightError(
-            f"{folder.path} holds a different run:\n  "
-            + "\n  ".join(changes)
-            + "\nRepeat the first command to resume it, or give --out another folder."
-        )
+    else:
+        _check_same_request(folder)
     for parent, folders, names in os.walk(folder.path):
         # A folder with its own lock may be in use, as a study's cell is by a job that outlived its command.
         folders[:] = [name for name in folders if not Path(parent, name, _LOCK).exists()]
         for name in names:
             if name.startswith(".") and name.endswith(PARTIAL_SUFFIX):
                 Path(parent, name).unlink()
+
+
+def _check_same_request(folder: RunFolder) -> None:
+    changes = describe_changes(RunFolder.open(folder.path).request, folder.request)
+    if not changes:
+        return
+    lines = [f"{folder.path} holds a different run:", *(f"  {change}" for change in changes)]
+    lines.append("Repeat the first command to resume it, or give --out another folder.")
+    if folder.format == 1 and any(change.startswith(_DATA_KEYS) for change in changes):
+        lines.append(
+            "If the data have not changed, a table or a zip that is not UTF-8 may now be read in another "
+            "encoding than by fewsight 0.1.0. Name the earlier one with --encoding."
+        )
+    raise FewsightError("\n".join(lines))
 
 
 def _versions() -> dict[str, str]:

@@ -82,7 +82,8 @@ def unpack(archive: Path, encoding: str | None) -> tuple[Path, list[Skipped], Le
     Return the folder of its files, the entries that were left out, and a lease that keeps the folder.
     """
     folder = version_folder("archives", str(archive), f"{file_stamp(archive).decode()} {_VERSION} {encoding}")
-    root, record = folder / "files", folder / "contents.json"
+    root = folder / "files"
+    record = folder / "contents.json"
     with locked(folder):
         # The record is written last, so a killed unpacking starts again.
         saved = _read_contents(record) if root.is_dir() else None

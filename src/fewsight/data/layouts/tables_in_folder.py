@@ -36,10 +36,12 @@ class _FolderTable:
     index: FileIndex
 
     def find(self, written: str, *hints: str | None) -> list[str]:
+        """Find the files that a cell could mean. The table's own folder, name and sheet may settle a tie."""
         places = (self.name.parent.name, self.name.stem, self.table.sheet)
         return self.index.find(with_slashes(written), (*places, *hints), True)
 
     def match(self, findings: Findings) -> MatchedTable:
+        """Match the table's rows to the folder's images."""
         return match_entries(self.table, lambda row: self.find(row.path, row.split, row.label), findings)
 
     @cached_property

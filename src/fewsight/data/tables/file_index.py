@@ -52,7 +52,9 @@ class FileIndex:
         in front than the other. Two folders that differ never match, except at the front of an absolute path.
         """
         tails = _tails(_folded(re.sub(r"^(\d+)\.0$", r"\1", written)))  # pandas saves the id 12 as 12.0.
-        for tail in tails if search or is_absolute(written) else tails[:1]:
+        if not search and not is_absolute(written):
+            tails = tails[:1]
+        for tail in tails:
             ending = self._by_tail.get(tail, [])
             found = [file for file in ending if file.count("/") + file.count("\\") == tail.count("/")]
             if not found and search and (tail == tails[0] or is_absolute(written)):

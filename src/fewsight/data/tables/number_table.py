@@ -168,7 +168,7 @@ class NumberTable:
                 if not math.isfinite(values[place]):
                     raise FewsightError(
                         f"In row {self.rows[place].number} of {self.name}, {title} is "
-                        f"'{self.texts(title)[place]}', which is not a number. Mend it, or leave it empty."
+                        f"'{self.texts(title)[place]}', which is not a number. Correct it, or leave it empty."
                     )
         return values
 
