@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from fewsight.methods.graph_layers import LAYERS, TopKPool, adjacency, nearest_tokens
+from fewsight.methods.sgc import GRAPH_LAYERS, TopKPool, adjacency, nearest_tokens
 from tests.tiny import assert_same_value_and_gradients
 
 
@@ -35,9 +35,9 @@ def oracle_of(kind, ours):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", GRAPH_LAYERS)
 def test_layers_equal_torch_geometrics(tokens, kind):
-    ours, edges, weights = LAYERS[kind](6), adjacency(tokens, 3, "euclidean"), torch.randn(2, 9, 6)
+    ours, edges, weights = GRAPH_LAYERS[kind](6), adjacency(tokens, 3, "euclidean"), torch.randn(2, 9, 6)
     theirs = oracle_of(kind, ours)
     expected = torch.stack(
         [theirs(x, joined.nonzero().T.flip(0)) for x, joined in zip(tokens, edges, strict=True)]

@@ -98,7 +98,7 @@ def test_skipping_dropped_samples_equals_zeroing_them(rate):
 def test_conv_net_gives_a_token_map_whose_mean_is_the_feature():
     net = shaken(kind="conv", size=32)
     pooled, tokens = net(torch.randn(2, 3, 32, 32))
-    assert tokens.shape == (2, net.config.grid**2, net.width)
+    assert tokens.shape == (2, net.token_count(net.config.size), net.width)
     torch.testing.assert_close(tokens.mean(dim=1), pooled)
 
 
@@ -138,3 +138,17 @@ def test_a_seed_keeps_its_untrained_weights():
     """Stored folders name the control ``random`` by its seed."""
     net = ConvNet(BackboneConfig(kind="conv", stages=((32, 1), (64, 1), (128, 2))), 3).net
     assert net.conv_stem.weight.flatten()[:3].tolist() == pytest.approx([0.0817, -0.0424, 0.0597], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "grid"),
+    [
+        (SMALL, (8, 18)),
+        ({"kind": "conv", "size": 16, "stages": [[8, 1], [8, 1], [8, 1], [8, 1]]}, (2, 5)),
+        ({"kind": "timm", "size": 32, "name": "resnet10t"}, (1, 3)),
+    ],
+)
+def test_the_token_grid_of_a_wide_input_holds_its_tokens(settings, grid):
+    backbone = build_backbone(BackboneConfig(**settings), 3, 0).eval()
+    assert backbone.token_grid(32, 72) == grid
+    assert backbone(torch.zeros(1, 3, 32, 72)).tokens.shape[1] == grid[0] * grid[1]

@@ -1,4 +1,4 @@
-"""Choosing a device, and what differs from one kind of device to another."""
+"""Chooses a device, and hides what differs from one kind of device to another."""
 
 import re
 from collections.abc import Callable
@@ -82,7 +82,7 @@ def on_device_or_cpu(work: Callable[[torch.device], T], device: torch.device, wh
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    """Return whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

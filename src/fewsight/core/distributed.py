@@ -1,7 +1,6 @@
-"""The processes that ``torchrun`` or Slurm started for one command.
+"""Joins the processes that ``torchrun`` or Slurm started for one command into a process group.
 
-The first leads: it alone decides, scores, prints and writes. The others wait for its word, and join in each
-step. So whatever goes wrong between steps leaves them in step with it.
+The first, rank 0, leads: it alone decides, scores, prints and writes. The others follow it in each step.
 """
 
 import os
@@ -22,37 +21,39 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import launch_rank, launch_size, notify
 
 # Followers wait for as long as the leader takes to read and score.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 # Within a step they wait only for the slowest to compile. NCCL may not notice that a process has died.
-_PATIENCE_WITHIN_A_STEP = timedelta(minutes=30)
+_TIMEOUT_WITHIN_A_STEP = timedelta(minutes=30)
 
 
 @dataclass
-class _State:
-    is_assembled: bool = False
+class _GroupState:
+    is_joined: bool = False
     is_out_of_step: bool = False
     nccl_group: Any = None
 
 
-_state = _State()
+_state = _GroupState()
 
 
 def rank() -> int:
+    """Return this process's place in the group, which is 0 for the leader."""
     return dist.get_rank() if size() > 1 else 0
 
 
 def size() -> int:
-    """1 outside :func:`process_group`."""
-    return dist.get_world_size() if _state.is_assembled else 1
+    """Return the number of processes, which is 1 outside :func:`process_group`."""
+    return dist.get_world_size() if _state.is_joined else 1
 
 
 def is_out_of_step() -> bool:
+    """Return whether an error has left the other processes inside :func:`collective_work`."""
     return _state.is_out_of_step
 
 
 @contextmanager
 def collective_work() -> Iterator[None]:
-    """For work that all do together. After an error the others are still in it, and can be told nothing."""
+    """Mark work that all do together. After an error the others are still in it, and can be told nothing."""
     try:
         yield
     except BaseException:
@@ -76,16 +77,16 @@ def process_group(device: torch.device) -> Iterator[bool]:
     # PyTorch imports this later anyway, and its default arguments would then keep the group alive. The
     # group's threads would outlive the interpreter, which now and then aborts the process as it exits.
     import_module("torch.distributed.nn.functional")
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    dist.init_process_group("gloo", timeout=_TIMEOUT)
     # Ctrl-C reaches every process, and the leader needs the others to finish its step.
     ignores_ctrl_c = launch_rank() > 0 and threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if ignores_ctrl_c else None
-    _state.is_assembled = True
+    _state.is_joined = True
     try:
         _state.nccl_group = _nccl_group(device)
         yield True
     finally:
-        _state.is_assembled = _state.is_out_of_step = False
+        _state.is_joined = _state.is_out_of_step = False
         _state.nccl_group = None
         dist.destroy_process_group()
         if previous is not None:
@@ -108,7 +109,7 @@ def _nccl_group(device: torch.device) -> Any:
             kind="processes share a GPU",
         )
         return None
-    return dist.new_group(backend="nccl", timeout=_PATIENCE_WITHIN_A_STEP)
+    return dist.new_group(backend="nccl", timeout=_TIMEOUT_WITHIN_A_STEP)
 
 
 def group_for(device: torch.device) -> Any:
@@ -117,6 +118,7 @@ def group_for(device: torch.device) -> Any:
 
 
 def local_rank() -> int:
+    """Return this process's place among those on its machine."""
     return int(os.environ.get("LOCAL_RANK", "0")) if launch_size() > 1 else 0
 
 
@@ -126,7 +128,7 @@ def broadcast_message(*message: Any) -> None:  # OLD
 
 
 def all_gather_objects(part: Any) -> list[Any]:
-    """Every process's ``part``, in order."""
+    """Return every process's ``part``, in order."""
     parts = [part] * size()
     if size() > 1:
         dist.all_gather_object(parts, part)
@@ -134,4 +136,5 @@ def all_gather_objects(part: Any) -> list[Any]:
 
 
 def own_rows(count: int) -> slice:
+    """Return this process's shard of ``count`` rows."""
     return slice(count * rank() // size(), count * (rank() + 1) // size())

@@ -1,4 +1,4 @@
-"""Seeding PyTorch's draws, without touching the caller's random state or another thread's draws.
+"""Seeds PyTorch's draws, without touching the caller's random state or another thread's draws.
 
 Every random draw of ours is made on the CPU, so a seed gives the same draws on any device. PyTorch has one
 global generator for all threads. Our own networks do without it. Code that is not ours can only be seeded

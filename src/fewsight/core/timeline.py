@@ -1,4 +1,4 @@
-"""Where a step stands in its run, and the schedules that follow from that."""
+"""Places each step in its run, and computes the schedules that follow from that."""
 
 import math
 from dataclasses import dataclass, replace
@@ -29,11 +29,14 @@ Span = Annotated[str, AfterValidator(_check_span)]
 
 
 def is_span(field: FieldInfo) -> bool:
+    """Return whether a setting is a :data:`Span`."""
     return any(getattr(check, "func", None) is _check_span for check in field.metadata)
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The length of a run, and the shape of its schedules."""
+
     steps: int
     images: int
     batch_size: int
@@ -49,10 +52,12 @@ class Timeline:
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of whole batches in the images."""
         return max(1, self.images // self.batch_size)
 
     @property
     def planned_steps(self) -> int:
+        """The length that the run began with."""
         return self.replanned[0][1] if self.replanned else self.steps
 
     @property
@@ -61,11 +66,11 @@ class Timeline:
         return self.planned_steps - max(1, self.length(self.decay))
 
     def with_length(self, step: int, steps: int) -> "Timeline":
-        """This timeline up to ``step``, then ending after ``steps`` in all."""
+        """Return this timeline up to ``step``, then ending after ``steps`` in all."""
         return replace(self, steps=steps, replanned=(*self.replanned, (step, self.steps)))
 
     def length(self, span: str) -> int:
-        """A span in steps. One that would outlast the run is cut to a tenth of it, with a notice."""
+        """Return a span in steps. One that would outlast the run is cut to a tenth of it, with a notice."""
         if span.endswith("%"):
             return min(round(self.planned_steps * float(span[:-1]) / 100), self.planned_steps - 1)
         steps = Budget.parse(span).steps(self.images, self.batch_size)
@@ -80,8 +85,10 @@ class Timeline:
         return cut
 
     def at(self, step: int) -> "Clock":
+        """Return the clock of a step, counted from 0."""
         last = self.planned_steps - 1
-        position, start = 0.0, 0
+        position = 0.0
+        start = 0
         for stop, length in (*self.replanned, (self.steps, self.steps)):
             position += (last - position) * (min(step, stop) - start) / max(1, length - 1 - start)
             if step <= stop:
@@ -92,24 +99,28 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Clock:
+    """One step of a run, and the values that schedules have at it."""
+
     timeline: Timeline
     step: int
     position: float
     """The step on the first plan; equal to ``step`` unless the run was replanned."""
 
     def within(self, span: str) -> bool:
+        """Return whether this step lies in the opening ``span`` of the run."""
         return self.position < self.timeline.length(span)
 
     def ramp(self, start: float, end: float, span: str) -> float:
-        """Linear over the first ``span``, then ``end``. A span in epochs moves once an epoch."""
-        length, position = self.timeline.length(span), self.position
+        """Go linearly to ``end`` over the opening ``span``. A span in epochs moves once an epoch."""
+        length = self.timeline.length(span)
+        position = self.position
         if span.rstrip("s").endswith("epoch") and length >= 2 * self.timeline.steps_per_epoch:
             length -= self.timeline.steps_per_epoch
             position -= position % self.timeline.steps_per_epoch
         return end if position >= length else start + (end - start) * position / length
 
     def anneal(self, start: float, end: float, after: int = 0) -> float:
-        """From ``start`` at step ``after`` to ``end`` at the last step, in the timeline's shape."""
+        """Go from ``start`` at step ``after`` to ``end`` at the last step, in the timeline's shape."""
         last = self.timeline.planned_steps - 1
         if self.timeline.shape == "wsd":
             after = max(after, self.timeline.stable_steps - 1)

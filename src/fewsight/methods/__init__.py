@@ -1,1 +1,1 @@
-"""One module per training objective."""
+"""Holds the training objectives, one in each file."""

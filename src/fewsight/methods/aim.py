@@ -14,13 +14,20 @@ from torch import nn
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Setup
-from fewsight.methods.generative import SMALL_DATA_SETTINGS, next_rows, pixel_targets, predicted_pixels
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.methods.generative import (
+    SMALL_DATA_SETTINGS,
+    next_part_pictures,
+    pixel_targets,
+    predicted_pixels,
+)
+from fewsight.nn.flops import head_macs
 from fewsight.nn.patches import causal_mask, patchify, sincos_positions
 from fewsight.nn.transformer import NORM_EPS, Mlp, initialise_linears
 
 
 class AimConfig(Config):
+    """The table ``aim`` of a recipe."""
+
     head_width: PositiveInt = 2048
     head_depth: int = Field(12, ge=0)
     standardise_targets: bool = True
@@ -48,6 +55,8 @@ class PatchHead(nn.Module):
 
 
 class Aim(Method[AimConfig]):
+    """Predicts the pixels of each patch from the patches before it."""
+
     name = "aim"
     version = 1
     is_built_in = True
@@ -75,28 +84,29 @@ class Aim(Method[AimConfig]):
         return {"prefix": rng.integers(1, self.patches, size=count)}
 
     def predict(self, images: torch.Tensor, prefix: torch.Tensor) -> torch.Tensor:
-        """[B, N − 1, values]: entry i is the prediction of patch i + 1."""
+        """Return [B, N − 1, values], where entry i is the prediction of patch i + 1."""
         order = torch.arange(self.patches, device=images.device)
         mask = causal_mask(order) | (order < prefix[:, None, None, None])
         tokens = self.student(images, attention=mask).tokens
         return self.head((tokens + self.positions)[:, :-1]).float()
 
     def forward(self, batch: Batch, clock: Clock) -> Losses:
-        images, prefix = batch.views[0], batch.drawn["prefix"]
-        targets = pixel_targets(
-            patchify(images, self.student.config.patch)[:, 1:], self.config.standardise_targets
-        )
+        images = batch.views[0]
+        prefix = batch.drawn["prefix"]
+        patches = patchify(images, self.student.config.patch)
+        targets = pixel_targets(patches[:, 1:], self.config.standardise_targets)
         errors = (self.predict(images, prefix) - targets).square().mean(dim=-1)
-        counted = torch.arange(1, self.patches, device=images.device) >= prefix[:, None]
-        return {"pixels": ((errors * counted).sum(dim=1) / counted.sum(dim=1)).mean()}
+        is_target = torch.arange(1, self.patches, device=images.device) >= prefix[:, None]
+        return {"pixels": ((errors * is_target).sum(dim=1) / is_target.sum(dim=1)).mean()}
 
     def illustrate(self, batch: Batch) -> dict[str, torch.Tensor]:
-        images, patch = batch.views[0], self.student.config.patch
+        images = batch.views[0]
+        patch = self.student.config.patch
         patches = patchify(images, patch)
         guesses = self.predict(images, torch.ones_like(batch.drawn["prefix"]))
         guesses = predicted_pixels(guesses, patches[:, 1:], self.config.standardise_targets)
-        return next_rows(patches, guesses, patch, "patch")
+        return next_part_pictures(patches, guesses, patch, "patch")
 
     def macs(self) -> float:
         head = 3 * (self.patches - 1) * head_macs(self.head)
-        return trained_backbone_macs(self.student, self.student.config.size) + head
+        return self.student.training_macs(self.student.config.size) + head

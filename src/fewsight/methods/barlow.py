@@ -7,20 +7,23 @@ from pydantic import Field, PositiveInt
 
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
-from fewsight.methods.joint import Criterion, JointEmbedding
+from fewsight.methods.base import Criterion
+from fewsight.methods.joint import JointEmbedding
 from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import gathered
 from fewsight.nn.projectors import mlp
 
 
 class BarlowConfig(Config):
+    """The table ``barlow`` of a recipe."""
+
     hidden: tuple[PositiveInt, ...] = (8192, 8192)
     outputs: PositiveInt = 8192
     off_diagonal: float = Field(0.005, ge=0)
 
 
 def barlow_loss(projections: torch.Tensor, off_diagonal: float) -> torch.Tensor:
-    """``projections`` is [2, B, D]. With C their cross-correlation: Σ(C_ii − 1)² + weight · Σ_{i≠j} C_ij²."""
+    """Return Σ(C_ii − 1)² + weight · Σ_{i≠j} C_ij², for the cross-correlation C of projections [2, B, D]."""
     with torch.autocast(projections.device.type, enabled=False):
         centred = projections.float() - projections.float().mean(dim=1, keepdim=True)
         first, second = centred * (centred.square().mean(dim=1, keepdim=True) + 1e-5).rsqrt()
@@ -31,21 +34,25 @@ def barlow_loss(projections: torch.Tensor, off_diagonal: float) -> torch.Tensor:
 
 
 class Decorrelation(Criterion):
+    """Barlow Twins' projector and loss."""
+
     def __init__(self, config: BarlowConfig, width: int, outputs: int) -> None:
         super().__init__()
-        self.off_diagonal, self.outputs = config.off_diagonal, outputs
+        self.off_diagonal = config.off_diagonal
+        self.outputs = outputs
         self.head = mlp((width, *config.hidden, outputs), batch_norm=True)
 
     def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
-        return barlow_loss(
-            gathered(self.head(student.flatten(0, 1)).float().unflatten(0, (2, -1)), dim=1), self.off_diagonal
-        )
+        projections = self.head(student.flatten(0, 1)).float().unflatten(0, (2, -1))
+        return barlow_loss(gathered(projections, dim=1), self.off_diagonal)
 
     def macs(self, views: int) -> float:
         return 3 * (views * head_macs(self.head) + self.outputs**2)
 
 
 class Barlow(JointEmbedding[BarlowConfig]):
+    """Drives the cross-correlation of two views' projections to the identity."""
+
     name = "barlow"
     version = 1
     is_built_in = True

@@ -14,7 +14,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import View, ViewsConfig
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.flops import head_macs
 
 Losses = dict[str, torch.Tensor]
 """Named scalars, each a mean over images. The loop minimises their sum."""
@@ -224,4 +224,24 @@ class Method(nn.Module, Generic[ConfigT]):
         By default, each view goes through the backbone, and its pooled feature through every other layer.
         """
         heads = head_macs(self) - head_macs(self.student)
-        return sum(trained_backbone_macs(self.student, view.output_size) + 3 * heads for view in self.views)
+        return sum(self.student.training_macs(view.output_size) + 3 * heads for view in self.views)
+
+
+class Criterion(nn.Module):
+    """The heads and loss of a joint-embedding method, on pooled vectors. SGC gets a second one."""
+
+    def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
+        """Return the loss of ``student`` [V, B, D], global views first, and any ``teacher`` [2, B, D]."""
+        raise NotImplementedError
+
+    def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
+        """Return the parameters that this step must leave alone."""
+        return ()
+
+    def after_step(self, momentum: float) -> Scalars:
+        """Update any centre or EMA teacher's head, and return metrics to log."""
+        return {}
+
+    def macs(self, views: int) -> float:
+        """Return the multiply-adds for each image. By default, each view trains every layer once."""
+        return 3 * views * head_macs(self)

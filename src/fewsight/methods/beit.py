@@ -21,9 +21,9 @@ from fewsight.core.threads import ignoring_warnings, limited_threads
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import Probability
 from fewsight.methods.base import Batch, Losses, Method, Setup
-from fewsight.methods.generative import SMALL_DATA_SETTINGS, masked_rows
+from fewsight.methods.generative import SMALL_DATA_SETTINGS, masked_pictures
 from fewsight.methods.masks import at_true, block_mask, hidden_count
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.flops import head_macs
 from fewsight.nn.patches import patchify
 from fewsight.nn.transformer import initialise_linears
 
@@ -32,6 +32,8 @@ _SMALLEST_BLOCK = 16 / 196
 
 
 class BeitConfig(Config):
+    """The table ``beit`` of a recipe."""
+
     codes: int = Field(8192, ge=2)
     mask_ratio: Probability = 75 / 196
 
@@ -41,6 +43,8 @@ def _at_hidden(values: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 
 class Beit(Method[BeitConfig]):
+    """Predicts the code of each masked patch."""
+
     name = "beit"
     version = 1
     is_built_in = True
@@ -62,6 +66,7 @@ class Beit(Method[BeitConfig]):
         return SMALL_DATA_SETTINGS | {"beit.codes": 256}
 
     def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
+        """Fit the codebook to the patches of the first batches."""
         from sklearn.cluster import MiniBatchKMeans
         from sklearn.exceptions import ConvergenceWarning
 
@@ -79,22 +84,19 @@ class Beit(Method[BeitConfig]):
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         grid = self.student.config.grid
         smallest = max(1, round(_SMALLEST_BLOCK * grid**2))
-        return {
-            "hidden": np.stack(
-                [block_mask(rng, grid, self.config.mask_ratio, smallest) for _ in range(count)]
-            )
-        }
+        masks = [block_mask(rng, grid, self.config.mask_ratio, smallest) for _ in range(count)]
+        return {"hidden": np.stack(masks)}
 
     def _patches(self, batch: Batch) -> torch.Tensor:
         return patchify(batch.views[0], self.student.config.patch)
 
     def tokenise(self, patches: torch.Tensor) -> torch.Tensor:
-        """The nearest code of each of ``patches`` [M, values]."""
+        """Return the nearest code of each of ``patches`` [M, values]."""
         with torch.autocast(patches.device.type, enabled=False):
             return (patches @ self.codebook.T - 0.5 * self.codebook.square().sum(dim=1)).argmax(dim=1)
 
     def predict(self, batch: Batch) -> torch.Tensor:
-        """[M, codes]: logits for the M hidden patches of the batch."""
+        """Return logits [M, codes] for the M hidden patches of the batch."""
         tokens = self.student(batch.views[0], replace=(batch.drawn["hidden"], self.mask_token)).tokens
         return self.head(_at_hidden(tokens, batch)).float()
 
@@ -102,18 +104,18 @@ class Beit(Method[BeitConfig]):
         hidden = batch.drawn["hidden"]
         codes = self.tokenise(_at_hidden(self._patches(batch), batch))
         weights = _at_hidden(hidden / hidden.sum(dim=1, keepdim=True), batch) / len(batch)
-        return {
-            "codes": (weights * functional.cross_entropy(self.predict(batch), codes, reduction="none")).sum()
-        }
+        cross_entropy = functional.cross_entropy(self.predict(batch), codes, reduction="none")
+        return {"codes": (weights * cross_entropy).sum()}
 
     def illustrate(self, batch: Batch) -> dict[str, torch.Tensor]:
-        patches, hidden = self._patches(batch), batch.drawn["hidden"]
+        patches = self._patches(batch)
+        hidden = batch.drawn["hidden"]
         guesses = patches.clone()
         guesses[hidden] = self.codebook[self.predict(batch).argmax(dim=1)]
-        return masked_rows(patches, guesses, hidden, self.student.config.patch)
+        return masked_pictures(patches, guesses, hidden, self.student.config.patch)
 
     def macs(self) -> float:
         backbone = self.student.config
         hidden = hidden_count(backbone.grid**2, self.config.mask_ratio)
         per_patch = 3 * head_macs(self.head) + self.codebook.numel()
-        return trained_backbone_macs(self.student, backbone.size) + hidden * per_patch
+        return self.student.training_macs(backbone.size) + hidden * per_patch

@@ -9,8 +9,8 @@ from torch.nn import functional
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import Probability
-from fewsight.methods.base import Scalars
-from fewsight.methods.joint import Criterion, JointEmbedding
+from fewsight.methods.base import Criterion, Scalars
+from fewsight.methods.joint import JointEmbedding
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.ema import ema_update, make_teacher, momentum_for
 from fewsight.nn.flops import head_macs
@@ -18,6 +18,8 @@ from fewsight.nn.projectors import mlp
 
 
 class ByolConfig(Config):
+    """The table ``byol`` of a recipe."""
+
     hidden: PositiveInt = 4096
     outputs: PositiveInt = 256
     momentum: Probability = 0.99
@@ -25,12 +27,14 @@ class ByolConfig(Config):
 
 
 def byol_loss(predictions: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Both are [2, B, D]: −2 · (cos(prediction 1, target 2) + cos(prediction 2, target 1))."""
+    """Return −2 · (cos(prediction 1, target 2) + cos(prediction 2, target 1)). Both are [2, B, D]."""
     cosines = functional.cosine_similarity(predictions.float(), targets.detach().float().flip(0), dim=-1)
     return -2 * cosines.mean(dim=1).sum()
 
 
-class Bootstrap(Criterion):
+class LatentPrediction(Criterion):
+    """BYOL's projector, predictor and loss."""
+
     def __init__(self, config: ByolConfig, width: int, outputs: int) -> None:
         super().__init__()
         self.head = mlp((width, config.hidden, outputs), batch_norm=True)
@@ -52,6 +56,8 @@ class Bootstrap(Criterion):
 
 
 class Byol(JointEmbedding[ByolConfig]):
+    """Predicts an EMA teacher's projection of the other view."""
+
     name = "byol"
     version = 1
     is_built_in = True
@@ -61,12 +67,12 @@ class Byol(JointEmbedding[ByolConfig]):
     def small_data_settings(cls, images: int, steps: int) -> dict[str, Any]:
         return {"byol": {"hidden": 512, "outputs": 128, "momentum": momentum_for(steps)}}
 
-    def make_criterion(self, width: int, outputs: int | None = None) -> Bootstrap:
-        return Bootstrap(self.config, width, outputs or self.config.outputs)
+    def make_criterion(self, width: int, outputs: int | None = None) -> LatentPrediction:
+        return LatentPrediction(self.config, width, outputs or self.config.outputs)
 
     def momentum_range(self) -> tuple[float, float]:
         return self.config.momentum, self.config.momentum_end
 
     def encoder(self) -> Backbone:
-        """The paper keeps the online network."""
+        """Return the online network, which the paper keeps."""
         return self.student

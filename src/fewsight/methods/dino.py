@@ -18,8 +18,8 @@ from torch import nn
 from fewsight.core.config import Config
 from fewsight.core.timeline import Clock, Span
 from fewsight.data.transforms.views import Probability, ViewsConfig
-from fewsight.methods.base import Scalars
-from fewsight.methods.joint import Criterion, JointEmbedding
+from fewsight.methods.base import Criterion, Scalars
+from fewsight.methods.joint import JointEmbedding
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.ema import ema_update, make_teacher, momentum_for
 from fewsight.nn.flops import head_macs
@@ -33,6 +33,8 @@ _LEAST_LOG_SHARE = -50.0
 
 
 class DinoConfig(Config):
+    """The table ``dino`` of a recipe."""
+
     prototypes: int = Field(65536, ge=2)
     hidden: tuple[PositiveInt, ...] = (2048, 2048)
     bottleneck: PositiveInt = 256
@@ -50,38 +52,42 @@ class DinoConfig(Config):
 
 
 def dino_loss(student: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
-    """``student`` is logits [V, B, K]; ``targets`` is probabilities [2, B, K] for its first two views.
+    """Return the loss of ``student`` logits [V, B, K] on ``targets`` [2, B, K] for its first two views.
 
-    Equal to the mean, over images and pairs (i, j) with j ≠ i, of
+    It equals the mean, over images and pairs (i, j) with j ≠ i, of
     ``-(targets[i] * log_softmax(student[j] / temperature)).sum(-1)``.
     """
     return _ViewsLoss.apply(student, targets, temperature)
 
 
 class _ViewsLoss(torch.autograd.Function):
-    """With its gradient written out, which takes a third of autograd's passes over the logits."""
+    """The DINO loss with its gradient written out, in a third of autograd's passes over the logits."""
 
     @staticmethod
     def forward(
         context: Any, student: torch.Tensor, targets: torch.Tensor, temperature: float
     ) -> torch.Tensor:
-        log_p, both = (student / temperature).log_softmax(dim=-1), targets.sum(dim=0)
+        log_p = (student / temperature).log_softmax(dim=-1)
+        both = targets.sum(dim=0)
         context.pairs = len(targets) * (len(student) - 1) * student.shape[1]
         context.temperature = temperature
         context.save_for_backward(log_p, targets, both)
+        # Every target is paired with every view, and then each with its own view is taken out.
         return ((targets * log_p[: len(targets)]).sum() - (both * log_p.sum(dim=0)).sum()) / context.pairs
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         log_p, targets, both = context.saved_tensors
-        count, errors = len(targets), log_p.clamp(min=_LEAST_LOG_SHARE).exp_()
+        count = len(targets)
+        # For each view: its probabilities once for each target that it has, less the sum of those targets.
+        errors = log_p.clamp(min=_LEAST_LOG_SHARE).exp_()
         errors[:count].mul_(count - 1).add_(targets)
         errors[count:].mul_(count)
         return errors.sub_(both).mul_(gradients[0] / (context.pairs * context.temperature)), None, None
 
 
 def sinkhorn(scores: torch.Tensor, iterations: int = 3) -> torch.Tensor:
-    """exp(``scores``) [n, K], scaled so that rows sum to 1 and columns roughly to n/K."""
+    """Return exp(``scores``) [n, K], scaled so that rows sum to 1 and columns roughly to n/K."""
     # In logarithms, a prototype that no sample is near cannot give 0/0. After one round none is that far.
     plan = log_softmax_over_batch(scores).log_softmax(dim=1).clamp_(min=_LEAST_LOG_SHARE).exp_()
     for _ in range(iterations - 1):
@@ -91,7 +97,7 @@ def sinkhorn(scores: torch.Tensor, iterations: int = 3) -> torch.Tensor:
 
 
 class TeacherTargets(nn.Module):
-    """Teacher logits to probabilities. It tallies what it sees; the centre moves only in ``after_step``."""
+    """Turns teacher logits into probabilities, and tallies them. Only ``after_step`` moves the centre."""
 
     centre: torch.Tensor
     logit_sum: torch.Tensor
@@ -119,8 +125,11 @@ class TeacherTargets(nn.Module):
         return targets.view_as(logits)
 
     def after_step(self) -> Scalars:
-        for tally in (self.logit_sum, self.target_sum, self.entropy_sum) if is_distributed() else ():
-            tally.copy_(all_reduce_sum(tally))
+        """Move the centre, and return the metrics of the step's targets."""
+        tallies = (self.logit_sum, self.target_sum, self.entropy_sum)
+        if is_distributed():
+            for tally in tallies:
+                tally.copy_(all_reduce_sum(tally))
         count = self.target_sum.sum().round().clamp(min=1)
         if self.config.balance == "centring":
             self.centre.lerp_(self.logit_sum / count, 1 - self.config.centre_momentum)
@@ -129,12 +138,14 @@ class TeacherTargets(nn.Module):
             "teacher_entropy": self.entropy_sum / count / math.log(len(usage)),
             "prototypes_in_use": (-(usage * usage.clamp(min=1e-12).log()).sum()).exp(),
         }
-        for tally in (self.logit_sum, self.target_sum, self.entropy_sum):
+        for tally in tallies:
             tally.zero_()
         return metrics
 
 
 class SelfDistillation(Criterion):
+    """DINO's head, its EMA copy for the teacher, and the loss between them."""
+
     def __init__(self, config: DinoConfig, width: int, prototypes: int) -> None:
         super().__init__()
         self.config = config
@@ -166,6 +177,8 @@ DinoConfigT = TypeVar("DinoConfigT", bound=DinoConfig)
 
 
 class Dino(JointEmbedding[DinoConfigT]):
+    """Predicts an EMA teacher's distribution over prototypes, from the other views."""
+
     name = "dino"
     version = 1
     is_built_in = True

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from fewsight.core.timeline import Clock
 from fewsight.methods.base import Batch, Losses, Method, Scalars, Setup, TeacherConfig
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.flops import head_macs
 from fewsight.nn.global_batch import gathered
 from fewsight.nn.transformer import initialise_linears
 
@@ -25,6 +25,8 @@ _LABEL_SMOOTHING = 0.1
 
 
 class DistilConfig(TeacherConfig):
+    """The table ``distil`` of a recipe."""
+
     label_weight: float = Field(0.0, ge=0)
     """The weight of a cross-entropy on those images that have labels."""
     temperature: PositiveFloat = 0.07
@@ -34,10 +36,9 @@ class DistilConfig(TeacherConfig):
 
 
 def similarity_loss(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
-    """The mean over rows of KL(softmax(teacher / temperature) ‖ softmax(student / temperature))."""
-    ours, theirs = (
-        (cosines.flatten(0, -2) / temperature).log_softmax(dim=1) for cosines in (student, teacher)
-    )
+    """Return the mean over rows of KL(softmax(teacher / temperature) ‖ softmax(student / temperature))."""
+    ours = (student.flatten(0, -2) / temperature).log_softmax(dim=1)
+    theirs = (teacher.flatten(0, -2) / temperature).log_softmax(dim=1)
     return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
 
@@ -46,12 +47,16 @@ def _unit(x: torch.Tensor) -> torch.Tensor:
 
 
 def _on_grid_of(tokens: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-    side, wanted = (round(each.shape[1] ** 0.5) for each in (tokens, others))
+    """Resample the tokens [B, N, D] of a square view to the grid that ``others`` lie on."""
+    side = round(tokens.shape[1] ** 0.5)
+    wanted = round(others.shape[1] ** 0.5)
     maps = tokens.mT.unflatten(2, (side, side))
     return functional.interpolate(maps, size=wanted, mode="bilinear").flatten(2).mT
 
 
 class Distil(Method[DistilConfig]):
+    """Learns a frozen teacher's features, and perhaps the labels too."""
+
     name = "distil"
     version = 1
     is_built_in = True
@@ -70,7 +75,7 @@ class Distil(Method[DistilConfig]):
         self.patch_projection = nn.Linear(self.student.token_width, token_width) if self.is_online else None
         self.head = nn.Linear(self.student.width, setup.classes) if config.label_weight else None
         initialise_linears(nn.ModuleList(layer for layer in (self.patch_projection, self.head) if layer))
-        self.register_buffer("queue", torch.zeros(config.queue * self.is_online, width))
+        self.register_buffer("queue", torch.zeros(config.queue if self.is_online else 0, width))
         self._next_queue = self.queue
 
     @classmethod
@@ -96,7 +101,8 @@ class Distil(Method[DistilConfig]):
         view = batch.views[0]
         labels: list[tuple[torch.Tensor | float, torch.Tensor]] = [(1.0, batch.labels)]
         if "partners" in batch.drawn:
-            share, partners = batch.drawn["shares"][0], batch.drawn["partners"]
+            share = batch.drawn["shares"][0]
+            partners = batch.drawn["partners"]
             view = torch.lerp(gathered(view)[partners], view, share)
             labels = [(share, batch.labels), (1 - share, gathered(batch.labels)[partners])]
         if self.is_online:
@@ -110,21 +116,26 @@ class Distil(Method[DistilConfig]):
             logits = self.head(pooled).float()
             options: dict[str, Any] = {"ignore_index": -1, "label_smoothing": _LABEL_SMOOTHING}
             total = sum(
-                weight * functional.cross_entropy(logits, codes, reduction="sum", **options)
-                for weight, codes in labels
+                weight * functional.cross_entropy(logits, y, reduction="sum", **options)
+                for weight, y in labels
             )
             losses["labels"] = self.config.label_weight * torch.as_tensor(total) / len(batch)
         return losses
 
     def _online(self, view: torch.Tensor) -> tuple[torch.Tensor, Losses]:
+        """Return the student's pooled feature, and its losses against the teacher on this same view."""
         assert self.teacher.encode is not None and self.patch_projection is not None
-        config, (pooled, tokens), taught = self.config, self.student(view), self.teacher.encode(view)
-        ours, our_patches = self.projection(pooled), self.patch_projection(tokens)
+        config = self.config
+        pooled, tokens = self.student(view)
+        teacher = self.teacher.encode(view)
+        ours = self.projection(pooled)
+        our_patches = self.patch_projection(tokens)
         with torch.autocast(view.device.type, enabled=False):
-            ours, theirs = _unit(ours), _unit(taught.pooled)
+            ours = _unit(ours)
+            theirs = _unit(teacher.pooled)
             self._next_queue = queue = torch.cat([gathered(theirs), self.queue])[: config.queue]
-            our_patches = _unit(_on_grid_of(our_patches.float(), taught.tokens))
-            patches = _unit(taught.tokens)
+            our_patches = _unit(_on_grid_of(our_patches.float(), teacher.tokens))
+            patches = _unit(teacher.tokens)
             among_patches = our_patches @ our_patches.mT, patches @ patches.mT
             return pooled, {
                 "features": similarity_loss(ours @ queue.T, theirs @ queue.T, config.temperature),
@@ -137,9 +148,9 @@ class Distil(Method[DistilConfig]):
         return {}
 
     def macs(self) -> float:
-        """Of the student alone: the teacher's work depends on the teacher."""
+        """Return the student's cost alone, because the teacher's depends on the teacher."""
         size = self.views[0].output_size
         heads = head_macs(self.projection) + (head_macs(self.head) if self.head else 0)
         if self.patch_projection is not None:
-            heads += self.student.config.token_grid(size) ** 2 * head_macs(self.patch_projection)
-        return trained_backbone_macs(self.student, size, pooled_only=not self.is_online) + 3 * heads
+            heads += self.student.token_count(size) * head_macs(self.patch_projection)
+        return self.student.training_macs(size, pooled_only=not self.is_online) + 3 * heads

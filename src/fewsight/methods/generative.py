@@ -1,7 +1,4 @@
-"""Settings and pictures shared by the methods that predict parts of one view.
-
-What the methods that predict pixels share: a transformer decoder, and standardised targets.
-"""
+"""Holds what the generative methods share: settings, a decoder, targets and pictures."""
 
 from typing import Any, Self
 
@@ -10,9 +7,8 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
 from fewsight.core.config import Config
-from fewsight.nn.flops import block_macs
 from fewsight.nn.patches import unpatchify
-from fewsight.nn.transformer import NORM_EPS, Block
+from fewsight.nn.transformer import NORM_EPS, Block, block_macs
 
 # The task is hard enough as it is, and changed colours would only be noise in its targets.
 SMALL_DATA_SETTINGS: dict[str, Any] = {
@@ -23,6 +19,8 @@ SMALL_DATA_SETTINGS: dict[str, Any] = {
 
 
 class DecoderConfig(Config):
+    """The settings of a :class:`Decoder` and its targets."""
+
     decoder_width: PositiveInt = 384
     decoder_depth: int = Field(8, ge=0)
     decoder_heads: PositiveInt = 6
@@ -35,10 +33,10 @@ class DecoderConfig(Config):
         return self
 
 
-def masked_rows(
+def masked_pictures(
     patches: torch.Tensor, guesses: torch.Tensor, hidden: torch.Tensor, patch: int
 ) -> dict[str, torch.Tensor]:
-    """Pictures of a masked task. ``patches`` and ``guesses`` are [B, N, values]; ``hidden`` is [B, N]."""
+    """Illustrate a masked task. ``patches`` and ``guesses`` are [B, N, values]; ``hidden`` is [B, N]."""
     rows = {
         "The view": patches,
         "What the encoder sees": patches.masked_fill(hidden[..., None], 0),
@@ -47,8 +45,10 @@ def masked_rows(
     return {title: unpatchify(row, patch) for title, row in rows.items()}
 
 
-def next_rows(patches: torch.Tensor, guesses: torch.Tensor, patch: int, unit: str) -> dict[str, torch.Tensor]:
-    """Pictures of an autoregressive task. ``guesses`` is [B, N − 1, values], for all but the first."""
+def next_part_pictures(
+    patches: torch.Tensor, guesses: torch.Tensor, patch: int, unit: str
+) -> dict[str, torch.Tensor]:
+    """Illustrate an autoregressive task. ``guesses`` is [B, N − 1, values], for all but the first."""
     painted = torch.cat([patches[:, :1], guesses], dim=1)
     return {
         "The view": unpatchify(patches, patch),
@@ -57,6 +57,8 @@ def next_rows(patches: torch.Tensor, guesses: torch.Tensor, patch: int, unit: st
 
 
 class Decoder(nn.Module):
+    """A stack of transformer blocks that is thrown away after training."""
+
     def __init__(self, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.width = width
@@ -69,6 +71,7 @@ class Decoder(nn.Module):
         return self.norm(x)
 
     def macs(self, tokens: int) -> float:
+        """Return the multiply-adds of a forward pass on this many tokens."""
         return len(self.blocks) * block_macs(self.width, tokens)
 
 
@@ -79,7 +82,7 @@ def _moments(patches: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def pixel_targets(patches: torch.Tensor, standardise: bool) -> torch.Tensor:
-    """``patches`` [..., values], each standardised over its own values if asked."""
+    """Return ``patches`` [..., values], each standardised over its own values if asked."""
     if not standardise:
         return patches
     mean, deviation = _moments(patches)
@@ -87,7 +90,7 @@ def pixel_targets(patches: torch.Tensor, standardise: bool) -> torch.Tensor:
 
 
 def predicted_pixels(predictions: torch.Tensor, patches: torch.Tensor, standardise: bool) -> torch.Tensor:
-    """For pictures: undoes :func:`pixel_targets` with the true patches' mean and deviation."""
+    """For pictures, undo :func:`pixel_targets` with the true patches' mean and deviation."""
     if not standardise:
         return predictions
     mean, deviation = _moments(patches)

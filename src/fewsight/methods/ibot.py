@@ -29,6 +29,8 @@ _DRAWS_FOR_MEAN = 400
 
 
 class IbotConfig(DinoConfig):
+    """The table ``ibot`` of a recipe."""
+
     prototypes: int = Field(8192, ge=2)
     mask_probability: float = Field(0.5, gt=0, le=1)
     """The share of global views that are masked at all."""
@@ -40,16 +42,17 @@ class IbotConfig(DinoConfig):
     koleo: float = Field(0.0, ge=0)
 
     @property
-    def shows_teacher_all(self) -> bool:
+    def centres_on_all_patches(self) -> bool:
+        """Whether the teacher's head has to see every patch, and not only the masked."""
         return (self.balance, self.centre_on) == ("centring", "all")
 
 
 def patch_loss(
     student: torch.Tensor, targets: torch.Tensor, masks: torch.Tensor, temperature: float
 ) -> torch.Tensor:
-    """``student`` logits and ``targets`` are [M, K], for the M true places of ``masks`` [V, B, N].
+    """Return the mean, over views and images, of the mean cross-entropy of their masked patches.
 
-    The mean over views and images of the mean cross-entropy of their masked patches; an image
+    ``student`` logits and ``targets`` are [M, K], for the M true places of ``masks`` [V, B, N]. An image
     without any counts as 0.
     """
     weights = at_true(masks / masks.sum(dim=-1, keepdim=True).clamp(min=1), masks, len(student))
@@ -58,7 +61,7 @@ def patch_loss(
 
 
 def koleo_loss(features: torch.Tensor) -> torch.Tensor:
-    """−mean log of the distance from each unit vector of ``features`` [B, D] to its nearest other."""
+    """Return −mean log of the distance from each unit vector of ``features`` [B, D] to its nearest other."""
     with torch.autocast(features.device.type, enabled=False):
         unit = functional.normalize(features.float(), dim=1)
         nearest = (unit @ unit.T).detach().fill_diagonal_(-2).argmax(dim=1)
@@ -66,6 +69,8 @@ def koleo_loss(features: torch.Tensor) -> torch.Tensor:
 
 
 class Ibot(Dino[IbotConfig]):
+    """Adds to DINO the prediction of the teacher's output at masked patches."""
+
     name = "ibot"
     version = 1
     is_built_in = True
@@ -94,7 +99,8 @@ class Ibot(Dino[IbotConfig]):
         return True
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        grid, ratios = self.student.config.grid, self.config.mask_ratio
+        grid = self.student.config.grid
+        ratios = self.config.mask_ratio
         masks = np.zeros((count, 2, grid**2), dtype=bool)
         masked = rng.random((count, 2)) < self.config.mask_probability
         # The patch loss, and batch norm in its head, need something to work on in every batch.
@@ -113,13 +119,14 @@ class Ibot(Dino[IbotConfig]):
 
     def extra_losses(self, student: Encoded, teacher: Encoded | None, batch: Batch, clock: Clock) -> Losses:
         assert teacher is not None
-        config, heads = self.config, cast(SelfDistillation, self.criterion)
+        config = self.config
+        heads = cast(SelfDistillation, self.criterion)
         masks = batch.drawn["masks"].transpose(0, 1)
         temperature = clock.ramp(
             config.teacher_temperature_start, config.patch_temperature, config.teacher_temperature_warmup
         )
         masked = partial(at_true, mask=masks, count=int(batch.true_counts["masks"].sum()))
-        if config.shows_teacher_all:
+        if config.centres_on_all_patches:
             targets = masked(self.patch_targets(heads.teacher_head(teacher.tokens), temperature))
         else:
             targets = self.patch_targets(heads.teacher_head(masked(teacher.tokens)), temperature)
@@ -139,6 +146,6 @@ class Ibot(Dino[IbotConfig]):
     def macs(self) -> float:
         masks = self.draw(_DRAWS_FOR_MEAN, np.random.default_rng(0))["masks"]
         masked = masks.sum() / _DRAWS_FOR_MEAN
-        shown_to_teacher = masks[0].size if self.config.shows_teacher_all else masked
+        shown_to_teacher = masks[0].size if self.config.centres_on_all_patches else masked
         head = head_macs(cast(SelfDistillation, self.criterion).head)
         return super().macs() + (3 * masked + shown_to_teacher) * head

@@ -1,8 +1,7 @@
-"""Methods that make views of one image agree: a backbone, perhaps a teacher, and a criterion."""
+"""Holds what the joint-embedding methods share: they make views of one image agree."""
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import ClassVar
 
 import torch
 from torch import nn
@@ -10,60 +9,18 @@ from torch.nn import functional
 
 from fewsight.core.config import ConfigT
 from fewsight.core.timeline import Clock
-from fewsight.methods.base import Batch, Losses, Method, Scalars, Setup
+from fewsight.methods.base import Batch, Criterion, Losses, Method, Scalars, Setup
+from fewsight.methods.sgc import Sgc, SgcConfig, nearest_tokens
 from fewsight.nn.backbone import Backbone, Encoded
 from fewsight.nn.ema import ema_update, make_teacher
-from fewsight.nn.flops import backbone_macs, head_macs, trained_backbone_macs
 from fewsight.nn.global_batch import all_reduce_sum
 
+__all__ = ["Criterion", "JointEmbedding", "encode"]  # OLD
 _NO_SPREAD = 1e-5
 
 
-class Criterion(nn.Module):
-    """A method's heads and loss on pooled vectors. A regulariser gets one of its own."""
-
-    def forward(self, student: torch.Tensor, teacher: torch.Tensor | None, clock: Clock) -> torch.Tensor:
-        """``student`` is [V, B, D], global views first; ``teacher`` is [2, B, D], if the method has one."""
-        raise NotImplementedError
-
-    def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
-        return ()
-
-    def after_step(self, momentum: float) -> Scalars:
-        return {}
-
-    def macs(self, views: int) -> float:
-        """By default, each view goes through every layer once, forward and backward."""
-        return 3 * views * head_macs(self)
-
-
-class Regulariser(nn.Module):
-    """An extra loss on patch tokens. It owns its parameters."""
-
-    name: str
-    version: ClassVar[int]
-    """Raise it whenever the same settings come to give other results."""
-    method_weight: float
-    """What the method's own losses are multiplied by."""
-
-    def forward(
-        self, student: list[torch.Tensor], teacher: torch.Tensor | None, clock: Clock
-    ) -> torch.Tensor:
-        """``student`` holds [V, B, N, D] for each view size; ``teacher`` is [2, B, N, D], if there is one."""
-        raise NotImplementedError
-
-    def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
-        return ()
-
-    def after_step(self, momentum: float) -> None:
-        pass
-
-    def macs(self, tokens: list[int]) -> float:
-        raise NotImplementedError
-
-
 def encode(backbone: Backbone, views: list[torch.Tensor], with_tokens: bool) -> list[Encoded]:
-    """One pass for each view size, with views as the first axis. Tokens are empty unless wanted."""
+    """Encode the views of each size in one pass, with views as the first axis. Unwanted tokens are empty."""
     passes = []
     for _, same_size in groupby(views, key=lambda view: view.shape[-1]):
         images = torch.stack(list(same_size))
@@ -77,6 +34,8 @@ def encode(backbone: Backbone, views: list[torch.Tensor], with_tokens: bool) -> 
 
 
 class JointEmbedding(Method[ConfigT]):
+    """A method that makes two global views agree. A subclass gives the criterion, and perhaps a teacher."""
+
     name = "joint_embedding"
     version = 1
     is_built_in = True
@@ -90,31 +49,40 @@ class JointEmbedding(Method[ConfigT]):
         self.views = setup.views.global_views(size, 2) + setup.views.local_views(size)
         self.teacher = make_teacher(self.student) if self.momentum_range() else None
         self.criterion = self.make_criterion(self.student.width)
-        self.regulariser: Regulariser | None = None
+        # The name is part of the keys in stored checkpoints.
+        self.regulariser: Sgc | None = None
         self.register_buffer("feature_sum", torch.zeros(self.student.width), persistent=False)
         self.register_buffer("feature_count", torch.zeros(()), persistent=False)
 
     def make_criterion(self, width: int, outputs: int | None = None) -> Criterion:
-        """``outputs`` replaces the size of the head's last layer."""
+        """Return the heads and loss for vectors of this width. ``outputs`` resizes the head's last layer."""
         raise NotImplementedError
 
     def momentum_range(self) -> tuple[float, float] | None:
-        """The teacher's momentum at the first and last step, or ``None`` for a method without one."""
+        """Return the EMA teacher's momentum at the first and last step, or ``None`` to have no teacher."""
         return None
 
+    def add_sgc(self, config: SgcConfig) -> None:
+        """Add Semantic Graph Consistency to the loss."""
+        has_teacher = self.teacher is not None
+        self.regulariser = Sgc(config, self.student.token_width, has_teacher, self.make_criterion)
+
     def reads_tokens(self) -> bool:
+        """Return whether any loss needs the patch tokens of the global views."""
         return self.regulariser is not None
 
     def encode_student(self, batch: Batch) -> list[Encoded]:
+        """Return the student's output for each view size, the global one first."""
         return encode(self.student, batch.views, self.reads_tokens())
 
     def extra_losses(self, student: Encoded, teacher: Encoded | None, batch: Batch, clock: Clock) -> Losses:
-        """Losses beyond the criterion's. ``student`` starts with the two global views."""
+        """Return losses beyond the criterion's. ``student`` starts with the two global views."""
         return {}
 
     def forward(self, batch: Batch, clock: Clock) -> Losses:
-        student, teacher = self.encode_student(batch), None
+        student = self.encode_student(batch)
         pooled = torch.cat([encoded.pooled for encoded in student])
+        teacher = None
         with torch.no_grad():
             if self.teacher is not None:
                 (teacher,) = encode(self.teacher, batch.views[:2], self.reads_tokens())
@@ -125,18 +93,20 @@ class JointEmbedding(Method[ConfigT]):
         if self.regulariser is None:
             return losses
         tokens = [encoded.tokens for encoded in student]
-        extra = self.regulariser(tokens, teacher.tokens if teacher else None, clock)
-        weighted = {name: self.regulariser.method_weight * loss for name, loss in losses.items()}
-        return weighted | {self.regulariser.name: extra}
+        graph_loss = self.regulariser(tokens, teacher.tokens if teacher else None, clock)
+        weighted = {name: self.regulariser.config.alpha * loss for name, loss in losses.items()}
+        return weighted | {Sgc.name: graph_loss}
 
     def frozen(self, clock: Clock) -> Iterable[nn.Parameter]:
-        return [*self.criterion.frozen(clock), *(self.regulariser.frozen(clock) if self.regulariser else ())]
+        parameters = list(self.criterion.frozen(clock))
+        if self.regulariser is not None:
+            parameters += self.regulariser.criterion.frozen(clock)
+        return parameters
 
     def after_step(self, clock: Clock) -> Scalars:
-        metrics = {
-            "feature_spread": 1
-            - (all_reduce_sum(self.feature_sum) / all_reduce_sum(self.feature_count)).square().sum()
-        }
+        # The mean of unit vectors has length 1 only if they are all the same.
+        mean_feature = all_reduce_sum(self.feature_sum) / all_reduce_sum(self.feature_count)
+        metrics = {"feature_spread": 1 - mean_feature.square().sum()}
         self.feature_sum.zero_()
         self.feature_count.zero_()
         momentum = clock.anneal(*(self.momentum_range() or (1.0, 1.0)))
@@ -155,13 +125,21 @@ class JointEmbedding(Method[ConfigT]):
     def encoder(self) -> Backbone:
         return self.student if self.teacher is None else self.teacher
 
+    def patch_graph(self, images: torch.Tensor, most_edges: int) -> torch.Tensor | None:
+        if self.regulariser is None or not self.regulariser.config.depth:
+            return None
+        config = self.regulariser.config
+        tokens = self.encoder()(images).tokens
+        return nearest_tokens(tokens, min(most_edges, config.neighbours), config.metric)
+
     def macs(self) -> float:
-        sizes, pooled_only = [view.output_size for view in self.views], not self.reads_tokens()
-        macs = 2 * trained_backbone_macs(self.student, sizes[0], pooled_only=pooled_only)
+        sizes = [view.output_size for view in self.views]
+        pooled_only = not self.reads_tokens()
+        macs = 2 * self.student.training_macs(sizes[0], pooled_only=pooled_only)
         for size in sizes[2:]:
-            macs += trained_backbone_macs(self.student, size, pooled_only=self.regulariser is None)
+            macs += self.student.training_macs(size, pooled_only=self.regulariser is None)
         if self.teacher is not None:
-            macs += 2 * backbone_macs(self.teacher, sizes[0], pooled_only=pooled_only)
+            macs += 2 * self.teacher.macs(sizes[0], pooled_only=pooled_only)
         if self.regulariser is not None:
-            macs += self.regulariser.macs([self.student.config.token_grid(size) ** 2 for size in sizes])
+            macs += self.regulariser.macs([self.student.token_count(size) for size in sizes])
         return macs + self.criterion.macs(len(sizes))

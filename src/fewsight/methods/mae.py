@@ -20,23 +20,27 @@ from fewsight.methods.generative import (
     SMALL_DATA_SETTINGS,
     Decoder,
     DecoderConfig,
-    masked_rows,
+    masked_pictures,
     pixel_targets,
     predicted_pixels,
 )
 from fewsight.methods.masks import hidden_count
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.flops import head_macs
 from fewsight.nn.patches import patchify, sincos_positions
 from fewsight.nn.transformer import initialise_linears
 
 
 class MaeConfig(DecoderConfig):
+    """The table ``mae`` of a recipe."""
+
     mask_ratio: Probability = 0.75
     decoder_width: PositiveInt = Field(512, multiple_of=4)
     decoder_heads: PositiveInt = 16
 
 
 class Mae(Method[MaeConfig]):
+    """Predicts the pixels of the patches that the encoder is not given."""
+
     name = "mae"
     version = 1
     is_built_in = True
@@ -47,7 +51,8 @@ class Mae(Method[MaeConfig]):
 
     def __init__(self, config: MaeConfig, setup: Setup) -> None:
         super().__init__(config, setup)
-        backbone, width = self.student.config, config.decoder_width
+        backbone = self.student.config
+        width = config.decoder_width
         self.patches = backbone.grid**2
         self.visible = self.patches - hidden_count(self.patches, config.mask_ratio)
         self.bridge = nn.Linear(backbone.width, width)
@@ -67,7 +72,7 @@ class Mae(Method[MaeConfig]):
         return {"visible": order[:, : self.visible], "hidden": order[:, self.visible :]}
 
     def predict(self, batch: Batch) -> torch.Tensor:
-        """[B, hidden, values]. Attention ignores order, so tokens stay as drawn, with their positions."""
+        """Return [B, hidden, values]. Attention ignores order, so tokens stay as drawn, with positions."""
         visible, hidden = batch.drawn["visible"], batch.drawn["hidden"]
         pooled, tokens = self.student(batch.views[0], keep=visible)
         known = self.bridge(torch.cat([pooled[:, None], tokens], dim=1))
@@ -76,6 +81,7 @@ class Mae(Method[MaeConfig]):
         return self.head(decoded[:, 1 + self.visible :]).float()
 
     def _patches(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return all patches, and the hidden ones."""
         patches = patchify(batch.views[0], self.student.config.patch)
         return patches, patches.take_along_dim(batch.drawn["hidden"][..., None], dim=1)
 
@@ -89,11 +95,10 @@ class Mae(Method[MaeConfig]):
         guesses = predicted_pixels(self.predict(batch), truth, self.config.standardise_targets)
         hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter_(1, places, True)
         painted = patches.scatter(1, places[..., None].expand_as(guesses), guesses)
-        return masked_rows(patches, painted, hidden, self.student.config.patch)
+        return masked_pictures(patches, painted, hidden, self.student.config.patch)
 
     def macs(self) -> float:
-        ends = (1 + self.visible) * head_macs(self.bridge) + (self.patches - self.visible) * head_macs(
-            self.head
-        )
-        encoder = trained_backbone_macs(self.student, self.student.config.size, kept=self.visible)
-        return encoder + 3 * (ends + self.decoder.macs(1 + self.patches))
+        bridge = (1 + self.visible) * head_macs(self.bridge)
+        head = (self.patches - self.visible) * head_macs(self.head)
+        encoder = self.student.training_macs(self.student.config.size, kept=self.visible)
+        return encoder + 3 * (bridge + head + self.decoder.macs(1 + self.patches))

@@ -18,17 +18,19 @@ from fewsight.methods.generative import (
     SMALL_DATA_SETTINGS,
     Decoder,
     DecoderConfig,
-    next_rows,
+    next_part_pictures,
     pixel_targets,
     predicted_pixels,
 )
 from fewsight.nn.backbone import BackboneConfig
-from fewsight.nn.flops import head_macs, trained_backbone_macs
+from fewsight.nn.flops import head_macs
 from fewsight.nn.patches import block_ids, causal_mask, patchify
 from fewsight.nn.transformer import Mlp, initialise_linears
 
 
 class XtraConfig(DecoderConfig):
+    """The table ``xtra`` of a recipe."""
+
     block: PositiveInt = 4
     """Patches along the side of a block."""
     ahead: PositiveInt = 1
@@ -39,6 +41,8 @@ class XtraConfig(DecoderConfig):
 
 
 class Xtra(Method[XtraConfig]):
+    """Predicts the pixels of each block of patches from the blocks before it."""
+
     name = "xtra"
     version = 1
     is_built_in = True
@@ -49,9 +53,12 @@ class Xtra(Method[XtraConfig]):
 
     def __init__(self, config: XtraConfig, setup: Setup) -> None:
         super().__init__(config, setup)
-        backbone, width = self.student.config, config.decoder_width
-        self.block_pixels, self.blocks = config.block * backbone.patch, (backbone.grid // config.block) ** 2
-        self.register_buffer("block_of_token", block_ids(backbone.grid, backbone.grid, config.block), False)
+        backbone = self.student.config
+        width = config.decoder_width
+        self.block_pixels = config.block * backbone.patch
+        self.blocks = (backbone.grid // config.block) ** 2
+        block_of_token = block_ids(backbone.grid, backbone.grid, config.block)
+        self.register_buffer("block_of_token", block_of_token, persistent=False)
         self.bridge = Mlp(backbone.width, config.bridge_hidden, width)
         self.positions = nn.Parameter(0.02 * torch.randn(1, backbone.grid**2, width))
         self.decoder = Decoder(width, config.decoder_depth, config.decoder_heads)
@@ -74,12 +81,13 @@ class Xtra(Method[XtraConfig]):
 
     @classmethod
     def refusal(cls, config: XtraConfig, backbone: BackboneConfig, views: ViewsConfig) -> str | None:
-        if (blocks := (backbone.grid // config.block) ** 2) <= config.ahead:
+        blocks = (backbone.grid // config.block) ** 2
+        if blocks <= config.ahead:
             return f"with {blocks} blocks an image, none is left to predict; lower xtra.block or xtra.ahead"
         return super().refusal(config, backbone, views)
 
     def predict(self, images: torch.Tensor) -> list[torch.Tensor]:
-        """For each distance d from 1: [B, blocks − d, values], where entry b predicts block b + d."""
+        """Return for each distance d from 1 [B, blocks − d, values], where entry b predicts block b + d."""
         tokens = self.bridge(self.student(images).tokens) + self.positions
         decoded = self.decoder(tokens, causal_mask(self.block_of_token))
         by_block = decoded.index_select(1, self.block_of_token.argsort(stable=True))
@@ -98,10 +106,10 @@ class Xtra(Method[XtraConfig]):
         guesses = predicted_pixels(
             self.predict(batch.views[0])[0], blocks[:, 1:], self.config.standardise_targets
         )
-        return next_rows(blocks, guesses, self.block_pixels, "block")
+        return next_part_pictures(blocks, guesses, self.block_pixels, "block")
 
     def macs(self) -> float:
         tokens = len(self.block_of_token)
         heads = sum((self.blocks - distance) * head_macs(head) for distance, head in enumerate(self.heads, 1))
         decoder = tokens * head_macs(self.bridge) + self.decoder.macs(tokens) + heads
-        return trained_backbone_macs(self.student, self.student.config.size) + 3 * decoder
+        return self.student.training_macs(self.student.config.size) + 3 * decoder

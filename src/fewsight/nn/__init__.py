@@ -1,1 +1,1 @@
-"""Networks. Shapes: V views, B batch, N patches, D width, K prototypes."""
+"""Holds backbones and layers. Shapes are with V views, B batch, N patches, D width, K prototypes."""

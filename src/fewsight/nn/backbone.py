@@ -1,5 +1,6 @@
-"""What every trainable backbone offers, and its settings."""
+"""Defines what every trainable backbone offers, and the settings that choose one."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -18,15 +19,15 @@ class Network(nn.Module):
     """A user's backbone, built as ``Network(config, bands)``. Its pooled feature is the mean of its map."""
 
     name: ClassVar[str]
-    """For ``backbone.kind``, and of the table ``backbone.NAME`` that holds its settings."""
+    """What ``backbone.kind`` takes. Its settings are in the table ``backbone.NAME``."""
     config_type: ClassVar[type[Config]] = Config
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """Standardised [B, C, S, S] to a map [B, D, H, W], for any S that the views have."""
+        """Turn standardised images [B, C, S, S] into a map [B, D, H, W], for any S that the views have."""
         raise NotImplementedError
 
     def layers(self) -> list[list[nn.Parameter]]:
-        """Every parameter, by depth, for ``optim.layer_decay`` and ``optim.train_blocks``."""
+        """Return every parameter, by depth, for ``optim.layer_decay`` and ``optim.train_blocks``."""
         return [list(self.parameters())]
 
 
@@ -34,6 +35,8 @@ NETWORKS: Registry[type[Network]] = Registry("backbone")
 
 
 class BackboneConfig(ExtensibleConfig):
+    """The table ``backbone`` of a recipe. From ``patch`` on, the keys are those of the ViT."""
+
     kind: str = "vit"
     """``vit``, ``conv``, ``timm`` or a plugin's name."""
     size: int = Field(64, ge=8)
@@ -64,28 +67,13 @@ class BackboneConfig(ExtensibleConfig):
 
     @property
     def is_plugin(self) -> bool:
+        """Whether ``kind`` names a user's :class:`Network`."""
         return self.kind not in BUILT_IN_KINDS
 
     @property
-    def is_own_network(self) -> bool:
-        """Whether all of its code is fewsight's, and none timm's or a plugin's."""
-        return self.kind in ("vit", "conv")
-
-    @property
     def grid(self) -> int:
-        return self.token_grid(self.size)
-
-    def token_grid(self, size: int) -> int:
-        """Tokens a side, for an input of this size."""
-        if self.is_plugin:
-            from fewsight.nn import plugin_net
-
-            return plugin_net.measure(self, size).grid
-        if self.kind == "timm":
-            from fewsight.nn.timm_net import measure
-
-            return measure(self.name, self.size, size).grid
-        return size // self.patch if self.kind == "vit" else -(-size // 2 ** len(self.stages))
+        """A ViT's patches a side. For any other kind, ask :meth:`Backbone.token_grid`."""
+        return self.size // self.patch
 
     @classmethod
     def table_types(cls) -> Mapping[str, type[Config]]:
@@ -93,9 +81,10 @@ class BackboneConfig(ExtensibleConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _plugins(cls, given: Any) -> Any:
-        """Of the plugins' tables, exactly that of its own kind is kept."""
-        if not isinstance(given, Mapping) or not isinstance(kind := given.get("kind", "vit"), str):
+    def _keep_own_plugin_table(cls, given: Any) -> Any:
+        """Add the table of the plugin that ``kind`` names, and drop those of other plugins."""
+        kind = given.get("kind", "vit") if isinstance(given, Mapping) else None
+        if not isinstance(kind, str):
             return given
         if kind not in BUILT_IN_KINDS:
             if kind not in NETWORKS:
@@ -105,7 +94,7 @@ class BackboneConfig(ExtensibleConfig):
         return {key: value for key, value in checked.items() if key in cls.model_fields or key == kind}
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_vit_sizes(self) -> Self:
         if self.kind != "vit":
             return self
         if self.size % self.patch:
@@ -124,59 +113,104 @@ class BackboneConfig(ExtensibleConfig):
 
 
 class Encoded(NamedTuple):
+    """What a backbone gives for a batch of images."""
+
     pooled: torch.Tensor
     """[B, D]"""
     tokens: torch.Tensor
-    """[B, N, D], in raster order, without CLS or registers."""
+    """[B, N, D], without CLS or registers, in raster order on the backbone's ``token_grid``."""
 
 
 class Backbone(nn.Module):
+    """A network from standardised images to features, built as ``Backbone(config, bands)``.
+
+    Costs are in multiply-adds (MACs) for one image, and only matrix work counts.
+    """
+
     version: ClassVar[int]
     """Raise it whenever the same settings and weights, or the same seed, come to give other results."""
+    is_own_code: ClassVar[bool] = False
+    """Whether all of its code is fewsight's, so that it can be seeded without the global generator."""
     config: BackboneConfig
     bands: int
     width: int
     code: Mapping[str, str] = {}
     """For a plugin, the version of its code, on which features depend as they do on weights."""
 
-    @property
-    def is_own_code(self) -> bool:
-        return self.config.is_own_network
+    @classmethod
+    def describe(cls, config: BackboneConfig) -> str:
+        """Name the architecture, for use in a sentence."""
+        raise NotImplementedError
 
     @property
     def token_width(self) -> int:
+        """The width of a token, which may differ from that of the pooled feature."""
         return self.width
 
+    @property
+    def saliency_kind(self) -> str:
+        """What :meth:`saliency` shows: ``attention`` or ``activation``."""
+        return "activation"
+
+    def token_grid(self, height: int, width: int) -> tuple[int, int]:
+        """Return the rows and columns of tokens for an input of this many pixels."""
+        raise NotImplementedError
+
+    def token_count(self, size: int) -> int:
+        """Return the number of tokens for a square input of this side."""
+        return math.prod(self.token_grid(size, size))
+
     def forward(self, images: torch.Tensor) -> Encoded:
+        """Encode standardised images [B, C, H, W]."""
+        raise NotImplementedError
+
+    def pooled(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the pooled feature [B, D] alone, which may cost less."""
+        return self(images).pooled
+
+    def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
+        """Return the pooled features of the last ``blocks`` blocks or stages, side by side."""
+        raise NotImplementedError
+
+    def probe_tokens(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the tokens [B, N, D] that an attentive probe reads."""
+        return self(images).tokens
+
+    def saliency(self, images: torch.Tensor) -> torch.Tensor:
+        """Return [B, N]: how strongly the network responds at each place."""
+        return self(images).tokens.norm(dim=-1)
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        """Return every parameter, by depth: the input layer's, then each block's."""
+        raise NotImplementedError
+
+    def macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
+        """Return the cost of a forward pass on a square input. ``kept`` is the patches given, if not all."""
+        raise NotImplementedError
+
+    def input_layer_macs(self, size: int) -> float:
+        """Return the first layer's part of :meth:`macs`, or 0 where that is not known."""
+        return 0.0
+
+    def training_macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
+        """Return the cost forward and backward: three forward passes, but the pixels need no gradient."""
+        return 3 * self.macs(size, pooled_only=pooled_only, kept=kept) - self.input_layer_macs(size)
+
+    def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
+        """Return timm's class or architecture, its arguments, and weights that give the same features."""
         raise NotImplementedError
 
     def _apply(self, *arguments: Any, **options: Any) -> Self:
-        """Every move to a device comes through here, also that of a module which holds this one."""
+        # Every move to a device comes through here, also that of a module which holds this one.
         super()._apply(*arguments, **options)
         lay_out_filters(self)
         return self
 
-    def pooled(self, images: torch.Tensor) -> torch.Tensor:
-        """[B, D]: the pooled feature alone, which may cost less."""
-        return self(images).pooled
 
-    def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
-        """The pooled features of the last ``blocks`` blocks or stages, side by side."""
-        raise NotImplementedError
+class Footprint(NamedTuple):
+    """What one pass shows of a network whose code is not ours."""
 
-    def probe_tokens(self, images: torch.Tensor) -> torch.Tensor:
-        """[B, N, D]: the token map that an attentive probe reads."""
-        return self(images).tokens
-
-    def saliency(self, images: torch.Tensor) -> torch.Tensor:
-        """[B, N]: how much each place contributes to the pooled feature."""
-        pooled, tokens = self(images)
-        return (tokens @ pooled[..., None]).squeeze(-1)
-
-    def layers(self) -> list[list[nn.Parameter]]:
-        """Every parameter, by depth: the input layer's, then each block's."""
-        raise NotImplementedError
-
-    def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
-        """timm's class or architecture, its arguments, and weights that give the same features."""
-        raise NotImplementedError
+    width: int
+    token_width: int
+    grid: tuple[int, int]
+    macs: float

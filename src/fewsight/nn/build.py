@@ -1,4 +1,4 @@
-"""From settings to an untrained backbone."""
+"""Builds an untrained backbone from its settings."""
 
 import torch
 
@@ -24,15 +24,16 @@ def backbone_type(kind: str) -> type[Backbone]:
 
 
 def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
-    """The same seed gives the same weights, whatever method goes on to train them."""
+    """Build an untrained backbone. The same seed gives the same weights, whichever method trains them."""
     kind = backbone_type(config.kind)
-    seeding = private_initialisation if config.is_own_network else seeded
+    seeding = private_initialisation if kind.is_own_code else seeded
     with seeding(seed, "backbone"):
         return kind(config, bands)
 
 
 def parameter_count(config: BackboneConfig, bands: int, is_whitened: bool = False) -> int:
+    """Count the parameters of a backbone, and of its whitening layer, without making them."""
     with torch.device("meta"):
         backbone = build_backbone(config, bands, 0)
-    whitening = is_whitened * backbone.width * (backbone.width + 1)
+    whitening = backbone.width * (backbone.width + 1) if is_whitened else 0
     return sum(parameter.numel() for parameter in backbone.parameters()) + whitening

@@ -1,5 +1,6 @@
-"""A small plain convolutional net, which learns more than a ViT in minutes."""
+"""Defines a small plain convolutional net, which learns more than a ViT in minutes."""
 
+import math
 from collections import OrderedDict
 from typing import Any
 
@@ -11,8 +12,8 @@ from fewsight.nn.ops.compiling import compilable
 from fewsight.nn.ops.memory_format import for_convolution
 
 _COARSEST_SHOWN = 6
-# A stored folder names the control ``random`` by its seed, so a seed must keep giving the weights that timm's
-# builder gives, which spends this many draws on a layer that it throws away.
+# A stored folder names the baseline ``random`` by its seed, and a study compares cells by theirs. So a seed
+# must keep giving the weights of timm's builder, which spends this many draws on a layer that it discards.
 _SKIPPED_DRAWS = 144
 
 
@@ -20,10 +21,10 @@ def _conv(before: int, after: int, stride: int) -> nn.Conv2d:
     return nn.Conv2d(before, after, 3, stride, 1, bias=False)
 
 
-def _in_eights(width: int) -> int:
-    """As timm rounds it, so that an export fits: to the nearest multiple of 8 that loses under a tenth."""
+def _rounded_width(width: int) -> int:
+    """Round to the nearest multiple of 8 that loses under a tenth, as timm does, so that an export fits."""
     nearest = max(8, (width + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * width)
+    return nearest + 8 if nearest < 0.9 * width else nearest
 
 
 def _layer(before: int, after: int, stride: int) -> nn.Sequential:
@@ -35,12 +36,10 @@ def _layer(before: int, after: int, stride: int) -> nn.Sequential:
 class _Stack(nn.Module):
     def __init__(self, stages: tuple[tuple[int, int], ...], bands: int) -> None:
         super().__init__()
-        (before, layers), *others = [(_in_eights(width), layers) for width, layers in stages]
-        self.conv_stem, self.bn1, self.blocks = (
-            _conv(bands, before, 2),
-            nn.BatchNorm2d(before),
-            nn.ModuleList(),
-        )
+        (before, layers), *others = [(_rounded_width(width), layers) for width, layers in stages]
+        self.conv_stem = _conv(bands, before, 2)
+        self.bn1 = nn.BatchNorm2d(before)
+        self.blocks = nn.ModuleList()
         torch.rand(_SKIPPED_DRAWS)
         if layers > 1:
             self.blocks.append(nn.Sequential(*(_layer(before, before, 1) for _ in range(layers - 1))))
@@ -55,6 +54,7 @@ class _Stack(nn.Module):
 
     @compilable
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """Return the map of the stem and of each stage."""
         maps = [self.bn1(self.conv_stem(for_convolution(images))).relu_()]
         for stage in self.blocks:
             maps.append(stage(maps[-1]))
@@ -62,19 +62,30 @@ class _Stack(nn.Module):
 
 
 class ConvNet(Backbone):
-    """3×3 convolutions with batch norm and ReLU.
+    """A stack of 3×3 convolutions with batch norm and ReLU.
 
     Its keys are those of timm's EfficientNet, which is the timm class that takes a plain stack of layers as
     data, so an export needs no code of ours.
     """
 
     version = 1
+    is_own_code = True
 
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
-        self.config, self.bands, self.width = config, bands, _in_eights(config.stages[-1][0])
+        self.config = config
+        self.bands = bands
+        self.width = _rounded_width(config.stages[-1][0])
         self.net: Any = _Stack(config.stages, bands)
         self.net.to(memory_format=torch.channels_last)
+
+    @classmethod
+    def describe(cls, config: BackboneConfig) -> str:
+        return f"a convolutional net (widths {'-'.join(str(width) for width, _ in config.stages)})"
+
+    def token_grid(self, height: int, width: int) -> tuple[int, int]:
+        stride = 2 ** len(self.config.stages)
+        return math.ceil(height / stride), math.ceil(width / stride)
 
     def forward(self, images: torch.Tensor) -> Encoded:
         tokens = self.net(images)[-1].flatten(2).mT
@@ -84,7 +95,7 @@ class ConvNet(Backbone):
         return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
 
     def saliency(self, images: torch.Tensor) -> torch.Tensor:
-        """How strongly the last stage that is still fine enough to look at responds."""
+        """Return the response of the last stage that is still fine enough to look at."""
         maps = self.net(images)
         fine = [stage for stage in maps if stage.shape[-1] >= _COARSEST_SHOWN] or maps[:1]
         return fine[-1].norm(dim=1).flatten(1)
@@ -92,6 +103,18 @@ class ConvNet(Backbone):
     def layers(self) -> list[list[nn.Parameter]]:
         stem = [*self.net.conv_stem.parameters(), *self.net.bn1.parameters()]
         return [stem, *(list(block.parameters()) for stage in self.net.blocks for block in stage)]
+
+    def macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
+        macs = 0.0
+        before = self.bands
+        for width, layers in self.config.stages:
+            size = math.ceil(size / 2)
+            macs += size**2 * 9 * width * (before + (layers - 1) * width)
+            before = width
+        return macs
+
+    def input_layer_macs(self, size: int) -> float:
+        return math.ceil(size / 2) ** 2 * 9 * self.bands * self.config.stages[0][0]
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         from timm.models.efficientnet import decode_arch_def

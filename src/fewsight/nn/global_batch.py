@@ -1,4 +1,4 @@
-"""Sums and statistics over the whole batch of a step, when each process holds a part of it.
+"""Computes sums and statistics over the whole batch of a step, when each process holds a shard of it.
 
 Outside :func:`sharded`, each of these is the plain operation. Losses follow one rule: the
 mean of the processes' losses is the loss of the whole batch, so their gradients are averaged.
@@ -22,6 +22,7 @@ _own_images: ContextVar[int] = ContextVar("images_of_this_process", default=0)
 
 @contextmanager
 def sharded(own_images: int) -> Iterator[None]:
+    """Say that, within the block, this process holds ``own_images`` of each batch."""
     token = _own_images.set(own_images if distributed.size() > 1 else 0)
     try:
         yield
@@ -30,10 +31,16 @@ def sharded(own_images: int) -> Iterator[None]:
 
 
 def is_distributed() -> bool:
+    """Return whether other processes hold shards of the current batch."""
     return bool(_own_images.get())
 
 
-class _Summed(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """An all-reduce with a gradient.
+
+    PyTorch has deprecated its own, in ``torch.distributed.nn.functional``, in favour of a private module.
+    """
+
     @staticmethod
     def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
@@ -42,16 +49,16 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return _Summed.forward(context, gradients[0])
+        return _AllReduce.forward(context, gradients[0])
 
 
 def all_reduce_sum(x: torch.Tensor) -> torch.Tensor:
-    """Over the processes, with its gradient."""
-    return _Summed.apply(x) if is_distributed() else x
+    """Return the sum of ``x`` over the processes, with its gradient."""
+    return _AllReduce.apply(x) if is_distributed() else x
 
 
 def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
-    """Every process's rows, in order, with their gradient."""
+    """Return every process's ``x``, joined along ``dim`` in order, with the gradient: an all-gather."""
     if not is_distributed():
         return x
     parts = [x if rank == distributed.rank() else torch.zeros_like(x) for rank in range(distributed.size())]
@@ -59,7 +66,7 @@ def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
 
 
 def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
-    """Down the rows of [n, K], without a gradient. A process may have no rows."""
+    """Return the log-softmax down all processes' rows of [n, K], without a gradient. Some may have none."""
     if not is_distributed():
         shifted = x - x.amax(dim=0)
         return shifted.sub_(shifted.clamp(min=-50).exp_().sum(dim=0).log_())
@@ -67,20 +74,21 @@ def log_softmax_over_batch(x: torch.Tensor) -> torch.Tensor:
 
 
 def uniform_rows(count: int) -> torch.Tensor:
-    """A draw for each of V·B rows, the same as one process with the whole batch would give them."""
-    if not (own := _own_images.get()):
+    """Draw a number for each of V·B rows: the same that one process with the whole batch would draw."""
+    own = _own_images.get()
+    if not own:
         return torch.rand(count, generator=current_generator())
     draws = torch.rand(count // own, distributed.size(), own, generator=current_generator())
     return draws[:, distributed.rank()].flatten()
 
 
-def all_reduce_mean_(gradients: Sequence[torch.Tensor]) -> None:
-    if is_distributed():
-        flat = all_reduce_sum(torch.cat([gradient.reshape(-1) for gradient in gradients])).div_(
-            distributed.size()
-        )
-        for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
-            gradient.copy_(mean.view(gradient.shape))
+def all_reduce_mean_(tensors: Sequence[torch.Tensor]) -> None:
+    """Replace each tensor by its mean over the processes, in one all-reduce."""
+    if not is_distributed():
+        return
+    flat = all_reduce_sum(torch.cat([tensor.reshape(-1) for tensor in tensors])).div_(distributed.size())
+    for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(mean.view(tensor.shape))
 
 
 def _batch_norm(
@@ -93,9 +101,13 @@ def _batch_norm(
     eps: float,
     **_: Any,
 ) -> torch.Tensor:
-    axes, shape, values = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)], x.float()
+    axes = [0, *range(2, x.ndim)]
+    shape = [-1, *[1] * (x.ndim - 2)]
+    values = x.float()
+    # The count travels as one more entry after the channels' sums.
     totals = all_reduce_sum(functional.pad(values.sum(axes), (0, 1), value=x.numel() / x.shape[1]))
-    mean, count = totals[:-1] / totals[-1].detach(), totals[-1].detach()
+    count = totals[-1].detach()
+    mean = totals[:-1] / count
     centred = values - mean.view(shape)
     variance = all_reduce_sum(centred.square().sum(axes)) / count
     if running_mean is not None and running_var is not None:

@@ -1,4 +1,4 @@
-"""Projection heads."""
+"""Defines the projection heads of the joint-embedding methods."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -13,11 +13,13 @@ from fewsight.nn.transformer import initialise_linears
 def mlp(
     widths: Sequence[int], batch_norm: bool, activation: Callable[[], nn.Module] = nn.ReLU
 ) -> nn.Sequential:
-    """Linear layers of these widths, with the norm and activation between them."""
+    """Return linear layers of these widths, with batch norm, if asked, and the activation between them."""
     layers: list[nn.Module] = []
     for before, after in pairwise(widths[:-1]):
         layers.append(nn.Linear(before, after, bias=not batch_norm))
-        layers += [nn.BatchNorm1d(after), activation()] if batch_norm else [activation()]
+        if batch_norm:
+            layers.append(nn.BatchNorm1d(after))
+        layers.append(activation())
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
@@ -35,6 +37,8 @@ class Prototypes(nn.Module):
 
 
 class DinoHead(nn.Module):
+    """An MLP down to a bottleneck, and then the cosines with the prototypes."""
+
     def __init__(self, widths: Sequence[int], prototypes: int, batch_norm: bool, train_gain: bool) -> None:
         super().__init__()
         self.mlp = mlp(widths, batch_norm, nn.GELU)
@@ -42,5 +46,5 @@ class DinoHead(nn.Module):
         self.last_layer = Prototypes(widths[-1], prototypes, train_gain)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., D] to float32 logits [..., K]."""
+        """Turn features [..., D] into float32 logits [..., K]."""
         return self.last_layer(self.mlp(x.flatten(0, -2))).float().unflatten(0, x.shape[:-1])

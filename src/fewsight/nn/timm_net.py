@@ -1,8 +1,8 @@
-"""Any timm architecture as a backbone."""
+"""Wraps any timm architecture as a backbone."""
 
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import timm
 import torch
@@ -11,38 +11,46 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fewsight.core.errors import FewsightError
-from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
+from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded, Footprint
 from fewsight.nn.ops.memory_format import for_convolution
 
 
 def timm_arguments(name: str, size: int, bands: int) -> dict[str, Any]:
+    """Return the arguments of ``timm.create_model`` for this input, or refuse an unknown name."""
     if not timm.is_model(name) or ":" in name:
         nearest = get_close_matches(name, timm.list_models(), n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "timm.list_models() has the names."
         raise FewsightError(f"timm has no architecture '{name}'. {hint}")
-    released = timm.get_pretrained_cfg(name)
-    sized = {"img_size": size} if released is not None and released.fixed_input_size else {}
+    pretrained = timm.get_pretrained_cfg(name)
+    sized = {"img_size": size} if pretrained is not None and pretrained.fixed_input_size else {}
     return {"in_chans": bands, "num_classes": 0, **sized}
 
 
 class TimmNet(Backbone):
+    """The timm architecture that ``backbone.name`` names, without its classifier."""
+
     version = 1
 
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
-        self.config, self.bands = config, bands
-        self.width = measure(config.name, config.size, config.size, bands).width
+        self.config = config
+        self.bands = bands
+        self.width = self._footprint(config.size, config.size).width
         self.net: Any = _create(config.name, config.size, bands)
+
+    @classmethod
+    def describe(cls, config: BackboneConfig) -> str:
+        return f"timm's {config.name}"
 
     @property
     def token_width(self) -> int:
-        return measure(self.config.name, self.config.size, self.config.size, self.bands).token_width
+        return self._footprint(self.config.size, self.config.size).token_width
+
+    def token_grid(self, height: int, width: int) -> tuple[int, int]:
+        return self._footprint(height, width).grid
 
     def forward(self, images: torch.Tensor) -> Encoded:
-        return _encode(self.net, images)
-
-    def saliency(self, images: torch.Tensor) -> torch.Tensor:
-        return self(images).tokens.norm(dim=-1)
+        return _read_out(self.net, self.net.forward_features(for_convolution(images)))
 
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         if not hasattr(self.net, "forward_intermediates"):
@@ -56,9 +64,15 @@ class TimmNet(Backbone):
         groups = group_parameters(self.net, self.net.group_matcher(coarse=False), return_values=True)
         return [list(groups[depth]) for depth in sorted(groups)]
 
+    def macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
+        return self._footprint(size, size).macs
+
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         name = self.config.name
         return name, timm_arguments(name, self.config.size, self.bands), self.net.state_dict()
+
+    def _footprint(self, height: int, width: int) -> Footprint:
+        return _measure(self.config.name, self.config.size, self.bands, height, width)
 
 
 def _create(name: str, size: int, bands: int) -> nn.Module:
@@ -66,47 +80,50 @@ def _create(name: str, size: int, bands: int) -> nn.Module:
     return net.to(memory_format=torch.channels_last)
 
 
-def _encode(net: Any, images: torch.Tensor) -> Encoded:
-    states = net.forward_features(for_convolution(images))
+def _is_channels_last(net: nn.Module) -> bool:
+    return getattr(net, "output_fmt", "") == "NHWC"
+
+
+def _read_out(net: Any, states: torch.Tensor) -> Encoded:
+    """Return the pooled feature and the tokens, from what ``forward_features`` gave."""
     if states.ndim == 3:
         tokens = states[:, getattr(net, "num_prefix_tokens", 0) :]
     else:
-        tokens = states.flatten(1, 2) if getattr(net, "output_fmt", "") == "NHWC" else states.flatten(2).mT
+        tokens = states.flatten(1, 2) if _is_channels_last(net) else states.flatten(2).mT
     return Encoded(net.forward_head(states, pre_logits=True), tokens)
 
 
-class Shape(NamedTuple):
-    width: int
-    token_width: int
-    grid: int
-    macs: float
-    parameters: int
-
-
 @lru_cache(maxsize=64)
-def measure(name: str, size: int, input_size: int, bands: int = 3) -> Shape:
-    """Of the architecture built for ``size`` and given ``input_size``, from a pass that computes nothing."""
+def _measure(name: str, size: int, bands: int, height: int, width: int) -> Footprint:
+    """Measure the architecture that is built for ``size``, by a pass that computes nothing."""
     try:
         with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-            net = _create(name, size, bands).eval().requires_grad_(False)
-            pooled, tokens = _encode(net, torch.empty(1, bands, input_size, input_size))
+            net: Any = _create(name, size, bands).eval().requires_grad_(False)
+            states = net.forward_features(for_convolution(torch.empty(1, bands, height, width)))
+            pooled, tokens = _read_out(net, states)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        sides = height if height == width else f"{height}×{width}"
         raise FewsightError(
-            f"timm's {name} cannot take {input_size}-pixel images of {bands} bands ({error}). Change "
+            f"timm's {name} cannot take {sides}-pixel images of {bands} bands ({error}). Change "
             "backbone.size, use views of one size, or choose another architecture."
         ) from error
-    parameters = sum(parameter.numel() for parameter in net.parameters())
-    grid = round(tokens.shape[1] ** 0.5)
-    return Shape(pooled.shape[1], tokens.shape[2], grid, counter.get_total_flops() / 2, parameters)
+    _, count, token_width = tokens.shape
+    if states.ndim == 3:
+        # A sequence does not show its grid, which has the proportions of the input.
+        rows = round((count * height / width) ** 0.5)
+    else:
+        rows = states.shape[1 if _is_channels_last(net) else 2]
+    return Footprint(pooled.shape[1], token_width, (rows, count // rows), counter.get_total_flops() / 2)
 
 
 def plain_vit_settings(name: str) -> dict[str, Any] | None:
-    """Backbone settings with which our own ViT is this architecture, if there are any."""
+    """Return the backbone settings with which our own ViT is this architecture, if there are any."""
     with torch.device("meta"):
         net: Any = timm.create_model(name, **timm_arguments(name, 224, 3))
     if type(net) is not timm.models.VisionTransformer or type(net.patch_embed) is not timm.layers.PatchEmbed:
         return None
-    block, width = net.blocks[0], net.embed_dim
+    block = net.blocks[0]
+    width = net.embed_dim
     is_plain = (
         type(block) is timm.models.vision_transformer.Block
         and type(block.mlp) is timm.layers.Mlp

@@ -1,4 +1,4 @@
-"""The pre-norm transformer block, with timm's key names."""
+"""Defines the pre-norm transformer block, with timm's key names."""
 
 import torch
 from torch import nn
@@ -12,6 +12,8 @@ NORM_EPS = 1e-6
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -19,13 +21,14 @@ class Attention(nn.Module):
         self.proj = Linear(width, width)
 
     def _split_heads(self, x: torch.Tensor, parts: int) -> tuple[torch.Tensor, ...]:
-        """Each [B, heads, N, D / heads]."""
+        """Cut [B, N, parts · D] into ``parts`` tensors [B, heads, N, D / heads]."""
         split = x.unflatten(-1, (parts, self.heads, -1)).permute(2, 0, 3, 1, 4)
         return (split.contiguous() if _is_cpu_bfloat16(x) else split).unbind(0)
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None, first_only: bool) -> torch.Tensor:
         if first_only:
-            width, weight, bias = x.shape[-1], self.qkv.weight, self.qkv.bias
+            width = x.shape[-1]
+            weight, bias = self.qkv.weight, self.qkv.bias
             (query,) = self._split_heads(linear(x[:, :1], weight[:width], bias[:width]), 1)
             key, value = self._split_heads(linear(x, weight[width:], bias[width:]), 2)
         else:
@@ -33,7 +36,7 @@ class Attention(nn.Module):
         return self.proj(_attend(query, key, value, mask).transpose(1, 2).flatten(2))
 
     def first_token_attention(self, x: torch.Tensor) -> torch.Tensor:
-        """[B, tokens]: the first token's attention, averaged over heads."""
+        """Return [B, tokens]: the first token's attention, averaged over heads."""
         query, key, _ = self._split_heads(self.qkv(x), 3)
         return (query[:, :, :1] @ key.mT * key.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=(1, 2))
 
@@ -45,7 +48,7 @@ def _is_cpu_bfloat16(x: torch.Tensor) -> bool:
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
-    """PyTorch's fused kernel, except in bfloat16 on a CPU, where plain products are 3 to 9 times faster."""
+    """Attend by PyTorch's fused kernel, but in bfloat16 on a CPU by plain products, 3 to 9 times faster."""
     if not _is_cpu_bfloat16(query):
         return functional.scaled_dot_product_attention(query, key, value, mask)
     scores = torch.baddbmm(
@@ -56,6 +59,8 @@ def _attend(
 
 
 class Mlp(nn.Module):
+    """Two linear layers with a GELU between them."""
+
     def __init__(self, width: int, hidden: int, out: int | None = None) -> None:
         super().__init__()
         self.fc1 = Linear(width, hidden)
@@ -66,6 +71,8 @@ class Mlp(nn.Module):
 
 
 class LayerScale(nn.Module):
+    """A learned factor for each channel of a residual branch."""
+
     def __init__(self, width: int, start: float) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), start))
@@ -75,6 +82,8 @@ class LayerScale(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each a residual branch that drop path may skip."""
+
     def __init__(
         self, width: int, heads: int, layer_scale: float = 0.0, drop_path: float = 0.0, eps: float = NORM_EPS
     ) -> None:
@@ -90,34 +99,32 @@ class Block(nn.Module):
     def forward(
         self, x: torch.Tensor, mask: torch.Tensor | None = None, first_only: bool = False
     ) -> torch.Tensor:
-        """``mask`` is [N, N] or [B, 1, N, N], true where a query may see a key.
+        """Transform tokens [B, N, D]. ``mask`` is [N, N] or [B, 1, N, N], true where a query may see a key.
 
         With ``first_only``, and no mask, only the first token's output is computed: [B, 1, D].
         """
         if not self.training or not self.drop_path:
-            return self._whole(x, mask, first_only, None)
+            return self._forward_all(x, mask, first_only, None)
         survives = torch.stack([uniform_rows(len(x)) for _ in range(2)]) >= self.drop_path
         if x.is_cpu and not is_compiled():
-            return self._of_survivors(x, mask, first_only, *(each.nonzero()[:, 0] for each in survives))
+            attending, mixing = (each.nonzero()[:, 0] for each in survives)
+            return self._forward_survivors(x, mask, first_only, attending, mixing)
         gains = (survives / (1 - self.drop_path))[..., None, None]
-        return self._whole(
-            x,
-            mask,
-            first_only,
-            (gains.pin_memory() if x.is_cuda else gains).to(x.device, non_blocking=x.is_cuda),
-        )
+        if x.is_cuda:
+            gains = gains.pin_memory()
+        return self._forward_all(x, mask, first_only, gains.to(x.device, non_blocking=x.is_cuda))
 
     @compilable
-    def _whole(
+    def _forward_all(
         self, x: torch.Tensor, mask: torch.Tensor | None, first_only: bool, gains: torch.Tensor | None
     ) -> torch.Tensor:
-        """``gains`` [2, B, 1, 1] scale each branch. Shapes stay fixed, which an accelerator needs."""
+        """Scale each branch by ``gains`` [2, B, 1, 1]. Shapes stay fixed, which an accelerator needs."""
         attended = self.ls1(self.attn(self.norm1(x), mask, first_only))
         x = (x[:, :1] if first_only else x) + (attended if gains is None else attended * gains[0])
         mixed = self.ls2(self.mlp(self.norm2(x)))
         return x + (mixed if gains is None else mixed * gains[1])
 
-    def _of_survivors(
+    def _forward_survivors(
         self,
         x: torch.Tensor,
         mask: torch.Tensor | None,
@@ -125,7 +132,7 @@ class Block(nn.Module):
         attending: torch.Tensor,
         mixing: torch.Tensor,
     ) -> torch.Tensor:
-        """Dropped samples skip the branch, in place of being computed and zeroed."""
+        """Run each branch on its surviving rows alone, which saves the work of those that are dropped."""
         mask = mask[attending] if mask is not None and mask.ndim == 4 else mask
         attended = self.ls1(self.attn(self.norm1(_take(x, attending)), mask, first_only))
         x = self._add(x[:, :1] if first_only else x, attended, attending)
@@ -133,18 +140,22 @@ class Block(nn.Module):
 
     def _add(self, x: torch.Tensor, branch: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         gain = 1 / (1 - self.drop_path)
-        return (
-            x.add(branch, alpha=gain)
-            if len(rows) == len(x)
-            else x.index_add(0, rows, branch.to(x.dtype), alpha=gain)
-        )
+        if len(rows) == len(x):
+            return x.add(branch, alpha=gain)
+        return x.index_add(0, rows, branch.to(x.dtype), alpha=gain)
 
 
 def _take(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
+def block_macs(width: int, tokens: int) -> float:
+    """Return the multiply-adds of one image going through a :class:`Block`."""
+    return 12 * tokens * width**2 + 2 * tokens**2 * width
+
+
 def initialise_linears(module: nn.Module) -> None:
+    """Give every linear layer in ``module`` weights from N(0, 0.02²) and zero biases."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=0.02)

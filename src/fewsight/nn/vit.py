@@ -1,4 +1,4 @@
-"""The one vision transformer."""
+"""Defines the vision transformer that every method trains, and that pretrained ViTs are loaded into."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +10,14 @@ from torch.nn import functional
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.ops.matmul import linear
 from fewsight.nn.patches import block_causal_mask, patchify, position_resampler, sincos_positions
-from fewsight.nn.transformer import Block, initialise_linears
+from fewsight.nn.transformer import Block, block_macs, initialise_linears
 
 _ATTENTIVE_BLOCKS = 6
 
 
 class PatchEmbed(nn.Module):
+    """Projects each patch. The weights have the shape of timm's convolution, but a product applies them."""
+
     def __init__(self, bands: int, patch: int, width: int) -> None:
         super().__init__()
         self.proj = nn.Conv2d(bands, width, patch, stride=patch)
@@ -29,11 +31,13 @@ class VisionTransformer(Backbone):
     """A pre-norm ViT with timm's key names, for inputs of any height and width."""
 
     version = 1
+    is_own_code = True
 
     def __init__(self, config: BackboneConfig, bands: int) -> None:
         super().__init__()
-        self.config, self.bands, self.width = config, bands, config.width
-        width = config.width
+        self.config = config
+        self.bands = bands
+        self.width = width = config.width
         self.prefix_length = config.cls_token + config.registers
         self.patch_embed = PatchEmbed(bands, config.patch, width)
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if config.cls_token else None
@@ -51,6 +55,17 @@ class VisionTransformer(Backbone):
         )
         self.norm = nn.LayerNorm(width, eps=config.norm_eps)
         initialise_linears(self)
+
+    @classmethod
+    def describe(cls, config: BackboneConfig) -> str:
+        return f"a ViT (patch {config.patch}, width {config.width}, depth {config.depth})"
+
+    @property
+    def saliency_kind(self) -> str:
+        return "attention" if self.config.pool == "cls" else "activation"
+
+    def token_grid(self, height: int, width: int) -> tuple[int, int]:
+        return height // self.config.patch, width // self.config.patch
 
     def forward(
         self,
@@ -81,13 +96,15 @@ class VisionTransformer(Backbone):
         return torch.cat([self._pool(self.norm(x)) for x in self._last_outputs(images, blocks)], dim=1)
 
     def probe_tokens(self, images: torch.Tensor) -> torch.Tensor:
-        """The mean token map of the last six blocks, without the final norm, as in AIM and XTRA."""
+        """Return the mean token map of the last six blocks, without the final norm, as in AIM and XTRA."""
         outputs = list(self._last_outputs(images, _ATTENTIVE_BLOCKS))
         return torch.stack(outputs).mean(dim=0)[:, self.prefix_length :]
 
     def saliency(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the class token's attention or, without one, each token's part in the pooled feature."""
         if self.config.pool != "cls":
-            return super().saliency(images)
+            pooled, tokens = self(images)
+            return (tokens @ pooled[..., None]).squeeze(-1)
         last: Any = self.blocks[-1]
         attention = last.attn.first_token_attention(last.norm1(self._before_last_block(images)))
         return attention[:, self.prefix_length :]
@@ -97,6 +114,20 @@ class VisionTransformer(Backbone):
         layers += [list(block.parameters()) for block in self.blocks]
         layers[-1] += self.norm.parameters()
         return layers
+
+    def macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
+        tokens = (kept or self.token_count(size)) + self.prefix_length
+        costs = [block_macs(self.width, tokens)] * self.config.depth
+        if pooled_only and self.config.pool == "cls":
+            # The last block makes keys and values for all tokens, and the rest for the class token alone.
+            costs[-1] = (2 * tokens + 10) * self.width**2 + 2 * tokens * self.width
+        blocks: Any = self.blocks
+        # On average, drop path skips its share of each block.
+        expected = sum(cost * (1 - block.drop_path) for cost, block in zip(costs, blocks, strict=True))
+        return self.input_layer_macs(size) + expected
+
+    def input_layer_macs(self, size: int) -> float:
+        return self.token_count(size) * self.config.patch**2 * self.bands * self.width
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         config = self.config
@@ -124,8 +155,10 @@ class VisionTransformer(Backbone):
     ) -> torch.Tensor:
         x = self.patch_embed(images)
         if replace is not None:
-            x = torch.where(replace[0][..., None], replace[1], x)
-        positions, grid = self.pos_embed[:, self.prefix_length :], self._grid(images)
+            is_replaced, stand_in = replace
+            x = torch.where(is_replaced[..., None], stand_in, x)
+        positions = self.pos_embed[:, self.prefix_length :]
+        grid = self._grid(images)
         if grid != (self.config.grid, self.config.grid):
             positions = position_resampler(self.config.grid, *grid, x.device) @ positions
         x = x + positions
@@ -138,7 +171,7 @@ class VisionTransformer(Backbone):
         return torch.cat([prefix.expand(len(x), -1, -1), x], dim=1)
 
     def _grid(self, images: torch.Tensor) -> tuple[int, int]:
-        return images.shape[-2] // self.config.patch, images.shape[-1] // self.config.patch
+        return self.token_grid(images.shape[-2], images.shape[-1])
 
     def _own_mask(self, images: torch.Tensor) -> torch.Tensor | None:
         if not self.config.causal_block:
@@ -155,7 +188,8 @@ class VisionTransformer(Backbone):
         return x
 
     def _last_outputs(self, images: torch.Tensor, blocks: int) -> Iterator[torch.Tensor]:
-        x, attention = self._embed(images), self._own_mask(images)
+        x = self._embed(images)
+        attention = self._own_mask(images)
         for index, block in enumerate(self.blocks):
             x = block(x, attention)
             if index >= len(self.blocks) - blocks:

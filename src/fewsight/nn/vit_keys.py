@@ -1,4 +1,4 @@
-"""The weights of transformers' ViT, MAE and DINOv2 checkpoints under our names, and back."""
+"""Renames the weights of transformers' ViT, MAE and DINOv2 checkpoints to our names, and back."""
 
 from collections.abc import Iterator, Mapping
 
@@ -18,7 +18,7 @@ _VIT_BLOCK = {
 
 
 def _pairs(config: BackboneConfig) -> Iterator[tuple[str, list[str]]]:
-    """Each of our keys, with those of theirs that it joins. LayerScale marks DINOv2's naming."""
+    """Yield each of our keys, with those of theirs that it joins. LayerScale marks DINOv2's naming."""
     yield "cls_token", ["embeddings.cls_token"]
     yield "pos_embed", [_POSITIONS]
     if config.registers:
@@ -27,19 +27,21 @@ def _pairs(config: BackboneConfig) -> Iterator[tuple[str, list[str]]]:
         yield f"patch_embed.proj.{leaf}", [f"embeddings.patch_embeddings.projection.{leaf}"]
         yield f"norm.{leaf}", [f"layernorm.{leaf}"]
     for index in range(config.depth):
-        ours, theirs = f"blocks.{index}", f"encoder.layer.{index}"
+        ours = f"blocks.{index}"
+        theirs = f"encoder.layer.{index}"
         for leaf in ("weight", "bias"):
             parts = [f"{theirs}.attention.attention.{part}.{leaf}" for part in ("query", "key", "value")]
             yield f"{ours}.attn.qkv.{leaf}", parts
             yield f"{ours}.attn.proj.{leaf}", [f"{theirs}.attention.output.dense.{leaf}"]
             for name, in_vit in _VIT_BLOCK.items():
                 yield f"{ours}.{name}.{leaf}", [f"{theirs}.{name if config.layer_scale else in_vit}.{leaf}"]
-        for number in (1, 2) if config.layer_scale else ():
-            yield f"{ours}.ls{number}.gamma", [f"{theirs}.layer_scale{number}.lambda1"]
+        if config.layer_scale:
+            for number in (1, 2):
+                yield f"{ours}.ls{number}.gamma", [f"{theirs}.layer_scale{number}.lambda1"]
 
 
 def from_transformers(weights: Mapping[str, torch.Tensor], config: BackboneConfig) -> Weights:
-    """What is missing stays missing, for strict loading to report. Heads and decoders are left out."""
+    """Return the encoder's weights under our names. Any that are missing stay so, for loading to report."""
     prefix = next((key.removesuffix(_POSITIONS) for key in weights if key.endswith(_POSITIONS)), "")
     ours = {
         key: torch.cat([weights[prefix + part] for part in parts]).float()
@@ -54,6 +56,7 @@ def from_transformers(weights: Mapping[str, torch.Tensor], config: BackboneConfi
 
 
 def to_transformers(weights: Mapping[str, torch.Tensor], config: BackboneConfig) -> Weights:
+    """Return our weights under transformers' names."""
     ours = dict(weights)
     cls, registers, patches = ours["pos_embed"].tensor_split([1, 1 + config.registers], dim=1)
     ours["pos_embed"] = torch.cat([cls, patches], dim=1)
@@ -64,11 +67,13 @@ def to_transformers(weights: Mapping[str, torch.Tensor], config: BackboneConfig)
         for key, parts in _pairs(config)
         for part, piece in zip(parts, ours[key].chunk(len(parts)), strict=True)
     }
-    return theirs | ({"embeddings.mask_token": torch.zeros(1, config.width)} if config.layer_scale else {})
+    if config.layer_scale:
+        theirs["embeddings.mask_token"] = torch.zeros(1, config.width)
+    return theirs
 
 
 def resized_positions(positions: torch.Tensor, prefix: int, grid: int, antialias: bool) -> torch.Tensor:
-    """[1, prefix + grid², D], resampled as transformers does for an input of another size."""
+    """Return positions [1, prefix + grid², D], resampled as transformers does for another input size."""
     leading, patches = positions.tensor_split([prefix], dim=1)
     side = round(patches.shape[1] ** 0.5)
     square = patches.mT.unflatten(2, (side, side))

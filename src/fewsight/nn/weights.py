@@ -1,4 +1,4 @@
-"""Tensors on disk as safetensors, written atomically and loaded strictly."""
+"""Writes tensors atomically as safetensors, and loads them strictly."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -30,10 +30,11 @@ def write_tensors(
     description: Mapping[str, Any],
     scratch_for: Callable[[Path], AbstractContextManager[Path]] = output_path,
 ) -> None:
-    """Write one tensor at a time.
+    """Write a safetensors file, one tensor at a time, with ``description`` as its JSON metadata.
 
-    The library's ``save`` holds two copies of them all, and its ``save_file`` makes a file that only its
-    owner can read.
+    The library's ``save_file`` needs every tensor contiguous and on the host at once. For a channels-last
+    net that is a second copy: 288 MiB more for a file of 288 MiB, against 10 MiB here. It also reports a
+    full disk with no error number, and makes a file that only its owner can read.
     """
     # The widest come first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
@@ -43,7 +44,8 @@ def write_tensors(
         tensor = tensors[name]
         if tensor.dtype not in _TYPE_NAMES:
             raise FewsightError(f"{name} cannot be saved, because it is a {tensor.dtype}. Make it a float32.")
-        start, end = end, end + tensor.nbytes
+        start = end
+        end += tensor.nbytes
         entries[name] = {
             "dtype": _TYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
@@ -64,7 +66,7 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def read_tensors(path: Path, fix: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The tensors and their description. ``fix`` ends the message for a damaged file."""
+    """Return a file's tensors and their description. ``fix`` ends the message for a damaged file."""
     try:
         with safe_open(path, "pt") as file:
             names = file.keys()
@@ -79,10 +81,11 @@ def load_strictly(
     source: Path | str,
     fix: str = "Use the file as fewsight wrote it.",
 ) -> None:
-    """No weight is left as it was, and none in the file goes unused."""
+    """Load ``tensors``, or refuse if a weight would be left as it was or a tensor would go unused."""
     expected = module.state_dict()
     matched = {name for name in expected if name in tensors and tensors[name].shape == expected[name].shape}
-    missing, unexpected = sorted(expected.keys() - matched), sorted(tensors.keys() - matched)
+    missing = sorted(expected.keys() - matched)
+    unexpected = sorted(tensors.keys() - matched)
     if missing or unexpected:
         raise FewsightError(
             f"The weights in {source} do not fit the model: {len(matched)} matched, "

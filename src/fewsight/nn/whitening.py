@@ -1,4 +1,4 @@
-"""A fixed linear map that evens out the spread of features."""
+"""Fits a fixed linear map that evens out the variances of features."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ _IMAGES_FOR_A_DIRECTION = 10
 
 
 def fit_whitening(features: np.ndarray, power: float) -> nn.Linear:
-    """x ↦ (C + εI)^(−power/2) (x − mean), for the covariance C of ``features`` [n, D].
+    """Return x ↦ (C + εI)^(−power/2) (x − mean), for the covariance C of ``features`` [n, D].
 
     A few strong directions, such as brightness, otherwise decide every cosine. With few rows the weak
     directions are badly estimated, so the floor ε rises.
@@ -29,4 +29,5 @@ def fit_whitening(features: np.ndarray, power: float) -> nn.Linear:
 
 
 def blank_whitening(width: int) -> nn.Linear:
+    """Return a frozen layer to load a whitening into. It draws no random numbers."""
     return nn.Linear(width, width, device="meta").to_empty(device="cpu").requires_grad_(False)

@@ -97,7 +97,7 @@ class Recipe(Config):
         if sgc is not None and sgc.has_effect:
             assert isinstance(method, JointEmbedding)
             with seeding(seed, "regulariser"):
-                method.regulariser = Sgc(sgc, method)
+                method.add_sgc(sgc)
         return method
 
     def meta_method(self, bands: int, classes: int) -> Method[Any]:

@@ -22,7 +22,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, input_scaling
 from fewsight.nn.backbone import Backbone
-from fewsight.nn.build import build_backbone
+from fewsight.nn.build import backbone_type, build_backbone
 from fewsight.training.batches import BatchFeed
 from fewsight.training.branching import Branch, start_from_fork
 from fewsight.training.checkpoint import TrainingState
@@ -174,7 +174,7 @@ class Training:
             teacher = teacher_targets(
                 self.teacher, self.images, recipe.method_config, scaling, is_bf16, self.device
             )
-        method = recipe.build_method(self._starting_backbone(recipe), len(self.classes), self.seed, teacher)
+        method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed, teacher)
         feed = BatchFeed(
             store=self.images.store(recipe.views.source_size),
             labels=self.images.codes(self.classes if recipe.uses_labels else []),
@@ -199,7 +199,7 @@ class Training:
 
     def start_encoder(self) -> NetworkEncoder:
         """Return the encoder before any step. It is whitened as the trained one will be, to compare alike."""
-        backbone = self._starting_backbone(self.recipe)
+        backbone = self.starting_backbone(self.recipe)
         scaling = input_scaling(self.scaling, backbone.config)
         if self.init is None:
             start = NetworkEncoder("start", backbone, scaling, self.device)
@@ -233,7 +233,8 @@ class Training:
     def start(self, recipe: Recipe) -> NetworkEncoder:  # OLD
         return self.start_encoder()
 
-    def _starting_backbone(self, recipe: Recipe) -> Backbone:
+    def starting_backbone(self, recipe: Recipe) -> Backbone:
+        """Build the backbone with the weights of ``init``, or else with those that the seed gives."""
         backbone = build_backbone(recipe.backbone, self.images.bands, self.seed)
         if self.init is not None:
             backbone.load_state_dict(self.init.backbone.state_dict())
@@ -308,14 +309,7 @@ def describe(recipe: Recipe, images: int, device: torch.device) -> str:
     backbone = recipe.backbone
     optim = recipe.optim
     steps = recipe.timeline(images).steps
-    if backbone.kind == "vit":
-        network = f"a ViT (patch {backbone.patch}, width {backbone.width}, depth {backbone.depth})"
-    elif backbone.is_plugin:
-        network = f"the backbone {backbone.kind}"
-    elif backbone.kind == "timm":
-        network = f"timm's {backbone.name}"
-    else:
-        network = f"a convolutional net (widths {'-'.join(str(width) for width, _ in backbone.stages)})"
+    network = backbone_type(backbone.kind).describe(backbone)
     crops = f", trained on {recipe.views.global_size}-px crops" if recipe.views.global_size else ""
     own = recipe.method_config.model_dump()
     sized = "".join(f", {key} {own[key]}" for key in ("prototypes", "momentum") if key in own)

@@ -159,7 +159,7 @@ def proxy_cost(recipe: Recipe, method: Method[Any], samples: int, epochs: float)
         samples=samples,
         epochs=epochs,
         views=min(2, len(method.views)),
-        tokens=recipe.backbone.token_grid(method.views[0].output_size) ** 2,
+        tokens=method.student.token_count(method.views[0].output_size),
     )
 
 

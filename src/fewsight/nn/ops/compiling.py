@@ -1,4 +1,4 @@
-"""``torch.compile`` for the parts of a network that repeat, switched on for the length of a training step.
+"""Applies ``torch.compile`` to the parts of a network that repeat, for the length of a training step.
 
 Modules hold nothing compiled, so they copy, save and export as usual.
 """
@@ -24,6 +24,7 @@ _compilation: ContextVar[Compilation] = ContextVar("compilation", default="off")
 
 @contextmanager
 def compiled_as(compilation: Compilation) -> Iterator[None]:
+    """Have every :func:`compilable` function run in this mode within the block."""
     token = _compilation.set(compilation)
     try:
         if compilation == "graphs":
@@ -36,11 +37,12 @@ def compiled_as(compilation: Compilation) -> Iterator[None]:
 
 
 def is_compiled() -> bool:
+    """Return whether compiling is switched on here."""
     return _compilation.get() != "off"
 
 
 def compilable(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function of tensors of fixed shapes, that draws nothing at random."""
+    """Let :func:`compiled_as` compile a function. Its shapes must be fixed, and it must draw nothing."""
 
     @cache
     def compiled(compilation: Compilation) -> Callable[P, T]:
@@ -50,13 +52,15 @@ def compilable(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def chosen(*arguments: P.args, **options: P.kwargs) -> T:
-        is_plain = torch.compiler.is_compiling() or not is_compiled()
-        return (function if is_plain else compiled(_compilation.get()))(*arguments, **options)
+        if torch.compiler.is_compiling() or not is_compiled():
+            return function(*arguments, **options)
+        return compiled(_compilation.get())(*arguments, **options)
 
     return chosen
 
 
 def is_compiler_error(error: BaseException) -> bool:
+    """Return whether an error came from compiling, so that the plain code may still work."""
     from torch._dynamo.exc import TorchDynamoException
 
     return isinstance(error, TorchDynamoException) or "cudagraph" in str(error).lower()

@@ -1,4 +1,4 @@
-"""Linear maps by the quicker of PyTorch's two CPU libraries."""
+"""Computes linear maps by the quicker of PyTorch's two CPU libraries."""
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ _FEWEST_ROWS = 256
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Return ``functional.linear(x, weight, bias)``, as a 1×1 convolution where that is faster."""
     is_plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
     if not (_ONEDNN_IS_FASTER and is_plain_cpu and x.numel() >= _FEWEST_ROWS * x.shape[-1]):
         return functional.linear(x, weight, bias)
@@ -24,5 +25,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 class Linear(nn.Linear):
+    """A linear layer that goes through :func:`linear`."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return linear(x, self.weight, self.bias)

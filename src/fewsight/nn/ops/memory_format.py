@@ -1,4 +1,4 @@
-"""How images and filters are laid out in memory for convolutions.
+"""Lays images and filters out in memory for convolutions.
 
 Channels-last is the quicker layout on CPUs and CUDA. On Apple's MPS, some PyTorch releases that we support
 give batch norm wrong gradients in that layout (pytorch/pytorch#175189), so there it is never used.

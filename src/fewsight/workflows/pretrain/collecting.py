@@ -6,7 +6,6 @@ Collecting the pictures for a training report.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +22,6 @@ from fewsight.data.transforms.tensors import unstandardise
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.heads.knn import nearest
-from fewsight.methods.graph_layers import nearest_tokens
-from fewsight.methods.sgc import Sgc
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.reporting.assets import ImageRow, ReportAssets
 from fewsight.training.step import Trainer
@@ -142,11 +139,11 @@ class AssetCollector:
                 ImageRow("views", f"View {index + 1}" if index < 2 else "A local view", pictures(view))
             )
         strips += [ImageRow("task", title, pictures(row)) for title, row in method.illustrate(batch).items()]
-        regulariser: Any = getattr(method, "regulariser", None)
-        if isinstance(regulariser, Sgc) and regulariser.config.depth:
-            tokens, config = method.encoder()(batch.views[0]).tokens, regulariser.config
-            edges = nearest_tokens(tokens, min(_EDGES_DRAWN, config.neighbours), config.metric).cpu().numpy()
-            drawn = [with_graph(*pair) for pair in zip(pictures(batch.views[0]), edges, strict=True)]
+        edges = method.patch_graph(batch.views[0], _EDGES_DRAWN)
+        if edges is not None:
+            drawn = [
+                with_graph(*pair) for pair in zip(pictures(batch.views[0]), edges.cpu().numpy(), strict=True)
+            ]
             strips.append(
                 ImageRow("graph", f"Each patch joined to its {edges.shape[-1]} nearest", np.stack(drawn))
             )
