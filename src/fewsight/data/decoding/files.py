@@ -141,13 +141,13 @@ def hash_file(path: str) -> int:
     is_refused_by_name = path.endswith(SIDECAR_SUFFIXES) or path.lower().endswith(_CAMERA_RAW_SUFFIXES)
     digest = hashlib.sha256(b"%d" % is_refused_by_name)
     for part in (path, metadata_sidecar(path), mask_sidecar(path)):
-        length = -1
+        length = 0
         if part is not None:
-            with _opened(str(part)) as file, as_unreadable(path):
+            with _opened(str(part), buffering=0) as file, as_unreadable(path):
                 while block := file.read(_BYTES_HASHED_AT_ONCE):
                     digest.update(block)
-                length = file.tell()
-        digest.update(b";%d" % length)
+                    length += len(block)
+        digest.update(b";%d,%d" % (part is not None, length))
     return int.from_bytes(digest.digest()[:8], "little")
 
 
@@ -176,12 +176,12 @@ def _with_sidecars(picture: Picture, path: str) -> Picture:
     return described(picture, metadata, None if mask_file is None else read_mask(mask_file))
 
 
-def _opened(path: str) -> BinaryIO:
+def _opened(path: str, buffering: int = -1) -> BinaryIO:
     # The os functions, because building a Path costs a tenth of decoding a small image.
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
             raise Unreadable("not a regular file")
-        return open(path, "rb")  # noqa: PTH123
+        return open(path, "rb", buffering)  # noqa: PTH123
     except FileNotFoundError:
         raise Unreadable("a link to nothing" if os.path.lexists(path) else "no such file") from None
     except (OSError, ValueError) as error:

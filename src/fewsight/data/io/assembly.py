@@ -33,10 +33,10 @@ def listed_images(name: str, listing: Listing) -> ImageDataset:
     nothing = [None] * count
     return ImageDataset(
         name=name,
-        paths=listing.paths,
+        paths=list(listing.paths),
         labels=nothing if listing.labels is None else listing.labels,
-        groups=nothing if listing.groups is None else listing.groups,
-        splits=nothing if listing.splits is None else listing.splits,
+        groups=nothing if listing.groups is None else list(listing.groups),
+        splits=nothing if listing.splits is None else list(listing.splits),
         skipped=listing.skipped,
         parts=(ConvertedImages(ListedImages(name, listing)),),
         places=np.stack([np.zeros(count, np.int64), np.arange(count)], axis=1),
@@ -51,7 +51,7 @@ def usable_images(listed: ImageDataset) -> ImageDataset:
     rows = np.flatnonzero(part.is_usable[listed.places[:, 1]])
     if not len(rows):
         raise _no_images(listed.name, skipped)
-    images = listed.subset(rows)
+    images = listed if len(rows) == len(listed) else listed.subset(rows)
     images = replace(images, labels=unify_labels(images.labels), skipped=skipped)
     if skipped:
         notify(
@@ -84,11 +84,12 @@ def _no_images(name: str, skipped: Sequence[Skipped]) -> FewsightError:
 
 
 def _notify_of_assumptions(images: ImageDataset, part: ConvertedImages) -> None:
-    notes = part.decoded.notes
+    is_usable = part.is_usable
     affected: dict[str, list[str]] = {}
-    for path, row in zip(images.paths, images.places[:, 1].tolist(), strict=True):
-        for note in notes.get(row, ()):
-            affected.setdefault(note, []).append(path)
+    for row, notes in part.decoded.notes.items():
+        if is_usable[row]:
+            for note in notes:
+                affected.setdefault(note, []).append(part.listed.listing.paths[row])
     for note, paths in affected.items():
         notify(
             f"In {counted(len(paths), 'image')} of {images.name} ({examples(paths, 2)}), {note}.",

@@ -22,7 +22,7 @@ from fewsight.data.io.cache import locked, private_opener, scratch_file, version
 _INDEX_ENTRY = np.dtype([("key", "<u8"), ("offset", "<i8"), ("length", "<i8")])
 _LAYOUT_KEY = 0
 """The record that gives the type and shape of a store's arrays."""
-_MOST_PENDING_BYTES = 2**25
+_MOST_PENDING_BYTES = 2**23
 _MOST_PENDING_SECONDS = 10
 
 
@@ -92,7 +92,7 @@ class MappedArrays:
 
 
 class KeyedStore:
-    """An open store, for one thread. A key must decide its record, as the first one to be added stays."""
+    """An open store, for one thread. A key must decide its record, as records are never replaced."""
 
     def __init__(self, index: IO[bytes], data: IO[bytes], folder: Path | None) -> None:
         """Take over the open files. Those in a ``folder`` are shared, and its lock must be held now."""
@@ -103,7 +103,8 @@ class KeyedStore:
         self._entries = np.zeros(0, _INDEX_ENTRY)
         self._keys = np.zeros(0, np.uint64)
         self._unsorted = [self._read_new_entries()]
-        self._added: set[int] = set()
+        self._added_by_others: set[int] = set()
+        self._has_layout = False
         self._pending: dict[int, bytes] = {}
         self._pending_bytes = 0
         self._flushed_at = time.monotonic()
@@ -115,8 +116,9 @@ class KeyedStore:
 
     def __contains__(self, key: int) -> bool:
         """Do as :meth:`has` for one key. Other threads may ask this while records are being added."""
-        position = self._keys.searchsorted(np.uint64(key))
-        return bool(position < len(self._keys) and self._keys[position] == np.uint64(key))
+        wanted = np.uint64(key)
+        position = self._keys.searchsorted(wanted)
+        return bool(position < len(self._keys) and self._keys[position] == wanted)
 
     def missing(self, keys: np.ndarray) -> np.ndarray:
         """Return the sorted positions of the keys that have no record, with each distinct key once."""
@@ -125,10 +127,7 @@ class KeyedStore:
 
     def add(self, key: int, record: bytes) -> None:
         """Add a record of at least one byte. It reaches the disk with the next few."""
-        if key in self._added or key in self:
-            return
-        self._added.add(key)
-        self._pending[key] = record
+        self._pending.setdefault(key, record)
         self._pending_bytes += len(record)
         is_overdue = time.monotonic() - self._flushed_at > _MOST_PENDING_SECONDS
         if is_overdue or self._pending_bytes > _MOST_PENDING_BYTES:
@@ -136,7 +135,8 @@ class KeyedStore:
 
     def add_arrays(self, keys: np.ndarray, arrays: np.ndarray) -> None:
         """Add one row of ``arrays`` [B, ...] for each key. All in a store must have one type and shape."""
-        if _LAYOUT_KEY not in self._added and _LAYOUT_KEY not in self:
+        if not self._has_layout:
+            self._has_layout = True
             layout = io.BytesIO()
             np.save(layout, arrays[:0])
             self.add(_LAYOUT_KEY, layout.getvalue())
@@ -164,14 +164,13 @@ class KeyedStore:
         pending = self._pending
         self._pending = {}
         self._pending_bytes = 0
-        if pending:
+        keys = np.fromiter(pending, np.uint64)
+        new_keys = keys[~self.has(keys)].tolist()
+        if new_keys:
             with writing_cache(), self._lock():
-                added_by_others = self._read_new_entries()
-                for key in added_by_others["key"].tolist():
-                    self._added.add(key)
-                    pending.pop(key, None)
-                self._unsorted.append(added_by_others)
-                self._append(pending)
+                self._unsorted.append(self._read_new_entries())
+                self._added_by_others.update(self._unsorted[-1]["key"].tolist())
+                self._append({key: pending[key] for key in new_keys if key not in self._added_by_others})
                 self._unsorted.append(self._read_new_entries())
         self._flushed_at = time.monotonic()
 

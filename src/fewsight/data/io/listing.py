@@ -68,10 +68,18 @@ class Files:
         return _stamp_of(self.path(row), _SIDECARS)
 
     def stamps(self) -> np.ndarray:
-        sidecars_in = cache(_possible_sidecars)
-        paths = map(self.path, range(len(self)))
-        stamps = (_stamp_of(path, sidecars_in(os.path.dirname(path))) for path in paths)  # noqa: PTH120
-        return np.fromiter(stamps, np.uint64)
+        @cache
+        def look_at(folder: str) -> tuple[str, tuple[str, ...]]:
+            whole = os.path.join(self.root, folder)  # noqa: PTH118
+            return whole, _possible_sidecars(whole)
+
+        # A warm start is mostly this loop, so whatever can be is done once for each folder.
+        stamps = []
+        for name in self.names:
+            cut = max(name.rfind("/"), name.rfind(os.sep)) + 1
+            folder, sidecars = look_at(name[:cut])
+            stamps.append(_stamp_of(folder + name[cut:], sidecars))
+        return np.array(stamps, np.uint64)
 
 
 def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:
