@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.decoding.files import read_file
+from fewsight.data.decoding.files import plain_jpeg_values, read_file
 from fewsight.data.decoding.picture import Unreadable
-from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from tests.data.samples import load, noise, reasons, unit_pixels, write_images

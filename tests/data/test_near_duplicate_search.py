@@ -5,10 +5,11 @@ from scipy import ndimage
 
 from fewsight.core.files import cache_root
 from fewsight.data.dataset import joined_by
-from fewsight.data.grouping import groups_across
 from fewsight.data.loading import load_images
-from fewsight.data.near_duplicates import filters, keys, neighbours
+from fewsight.data.near_duplicates import candidates, thumbnails
+from fewsight.data.near_duplicates import search as searching
 from fewsight.data.near_duplicates.alignment import align
+from fewsight.data.splits import groups_across
 from tests.pictures import photograph, striped, with_noise
 
 
@@ -36,8 +37,8 @@ def test_sampling_and_blurring_match_scipy():
     images = rng.random((2, 3, 8, 8), np.float32)
     points = rng.uniform(-1.2, 1.2, (2, 2, 50)).astype(np.float32)
     expected = ndimage.map_coordinates(images[1, 2], (points[1, ::-1] + 1) * 4 - 0.5, order=1, mode="nearest")
-    assert filters.sample(images, points)[1, 2] == pytest.approx(expected, abs=2e-3)
-    assert filters.blur(images, 1.5) == pytest.approx(
+    assert thumbnails.sample(images, points)[1, 2] == pytest.approx(expected, abs=2e-3)
+    assert thumbnails.blur(images, 1.5) == pytest.approx(
         ndimage.gaussian_filter(images, (0, 0, 1.5, 1.5)), abs=1e-5
     )
 
@@ -45,7 +46,7 @@ def test_sampling_and_blurring_match_scipy():
 def test_alignment_recovers_a_turn():
     picture = Image.fromarray(photograph(np.random.default_rng(0), 128)).convert("L")
     first, second = (
-        filters.local_contrast(np.asarray(image.resize((32, 32)), np.float32)[None])
+        thumbnails.local_contrast(np.asarray(image.resize((32, 32)), np.float32)[None])
         for image in (picture, picture.rotate(6, Image.Resampling.BILINEAR))
     )
     transforms, correlation = align(first, second, np.eye(3, dtype=np.float32)[None], steps=8)
@@ -56,13 +57,13 @@ def test_alignment_recovers_a_turn():
 
 @pytest.mark.parametrize(("most_searched_exactly", "least_found"), [(2000, 1.0), (300, 0.95)])
 def test_neighbours_match_a_full_search(most_searched_exactly, least_found, monkeypatch):
-    monkeypatch.setattr(neighbours, "_MOST_SEARCHED_EXACTLY", most_searched_exactly)
+    monkeypatch.setattr(candidates, "_MOST_SEARCHED_EXACTLY", most_searched_exactly)
     rng = np.random.default_rng(0)
     vectors = (np.tile(rng.normal(size=(600, 40)), (2, 1)) + 0.3 * rng.normal(size=(1200, 40))).astype("f")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     owners = rng.integers(100, size=1200)
     cosines = np.where(owners[:, None] == owners, -1, vectors @ vectors.T)
-    found, _ = neighbours.nearest_neighbours(vectors, owners, 2)
+    found, _ = candidates.nearest_neighbours(vectors, owners, 2)
     assert (found[:, 0] == cosines.argmax(axis=1)).mean() >= least_found
     assert (owners[found[:, 0]] != owners).all()
 
@@ -90,8 +91,8 @@ def test_a_search_is_cached_and_a_damaged_entry_is_made_again(tmp_path, tmp_path
     for row, picture in enumerate(noisy_pairs(3)):
         Image.fromarray(picture).save(tmp_path / f"{row}.png")
     searches = []
-    search = keys.search
-    monkeypatch.setattr(keys, "search", lambda thumbnails: searches.append(1) or search(thumbnails))
+    search = searching.search
+    monkeypatch.setattr(searching, "search", lambda images: searches.append(1) or search(images))
     for _ in range(2):
         images = load_images(tmp_path)
         assert images.copies().tolist() == [0, 1, 2] * 2

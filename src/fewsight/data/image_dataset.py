@@ -16,7 +16,7 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.io.keyed_store import combined_keys
 from fewsight.data.io.listing import Files
 from fewsight.data.io.store import ImageStore, resized_in_memory
-from fewsight.data.near_duplicates.keys import copy_keys
+from fewsight.data.near_duplicates.search import copy_keys
 from fewsight.data.transforms.resizing import Fit, conform
 
 

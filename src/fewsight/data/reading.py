@@ -13,7 +13,7 @@ from fewsight.data.band_names import positions
 from fewsight.data.conversion import Conversion, ConvertedImages, Reading
 from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.facts import HIDDEN_ON, having
-from fewsight.data.decoding.transparency import BACKGROUNDS
+from fewsight.data.decoding.picture import BACKGROUNDS
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.value_ranges import TWO_READINGS, ValueRange, gain_towards, scale_in_words
 

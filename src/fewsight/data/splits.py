@@ -1,17 +1,19 @@
-"""The seeded order behind every split. It follows what the images show, and not their rows or names.
+"""Stratified hold-outs and nested subsets, and the groups that no split may part.
 
-An image's rank is a hash of the seed and its content. So reordering or renaming changes no split, and
-new images fall in between the old ones without moving them.
-
-Stratified hold-outs and nested subsets, drawn by the seed and the images' content.
+Every split follows one seeded order, in which an image's rank is a hash of the seed and its content. So
+reordering or renaming changes no split, and new images fall in between the old ones without moving them.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from fewsight.core.seeds import derive_seed
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Dataset
+from fewsight.data.dataset import Dataset, joined_by
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.keyed_store import mixed
+from fewsight.data.near_duplicates.search import copy_keys
 
 
 def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray:
@@ -89,3 +91,30 @@ def even_subset(labels: np.ndarray, content_hashes: np.ndarray, size: int, seed:
         is_member = labels[order] == label
         turns[is_member] = np.arange(is_member.sum())
     return np.sort(order[np.argsort(turns, kind="stable")[:size]])
+
+
+def groups_across(
+    sets: Sequence[Dataset], *, groups: bool = True, near_duplicates: bool = True
+) -> list[np.ndarray]:
+    """Return :meth:`Dataset.group_ids` for each of ``sets``, with ids that hold across all of them.
+
+    Args:
+        groups: Whether items of one group are joined. Without them, only copies are.
+        near_duplicates: Whether near-duplicates are joined. Identical images always are.
+    """
+    columns: list[np.ndarray | list[str | None]] = [np.concatenate([each.content_hashes for each in sets])]
+    if near_duplicates:
+        columns.append(np.concatenate(_shared_copy_keys(sets)))
+    if groups:
+        columns.append([group for each in sets for group in each.groups])
+    ends = np.cumsum([len(each) for each in sets])
+    return np.split(joined_by(*columns), ends[:-1])
+
+
+def _shared_copy_keys(sets: Sequence[Dataset]) -> list[np.ndarray]:
+    """Images are compared across the sets. Features have no pixels, and keep the keys that they came with."""
+    parts = [part for each in sets if isinstance(each, ImageDataset) for part in each.parts]
+    return [
+        copy_keys(parts, each.content_hashes) if isinstance(each, ImageDataset) else each.copy_keys()
+        for each in sets
+    ]

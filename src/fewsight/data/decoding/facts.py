@@ -5,9 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from fewsight.data.decoding.picture import Depth, Picture
+from fewsight.data.decoding.picture import BACKGROUNDS, Depth, Picture, is_hidden
 from fewsight.data.decoding.rendering import content_digest, rendering_digest
-from fewsight.data.decoding.transparency import BACKGROUNDS, is_hidden
 
 _VALUES_SAMPLED = 4096
 _FREQUENCIES = 16

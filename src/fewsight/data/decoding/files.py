@@ -1,8 +1,14 @@
-"""An image file to a picture. The format is recognised by content, never by name."""
+"""Decoding an image file. Its format is recognised by content, never by name.
 
+A file that is damaged or not there is ``Unreadable``, and is left out. A fault of the system may pass, so it
+stops the command instead.
+"""
+
+import errno
 import hashlib
 import os
 import stat
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -25,8 +31,6 @@ from fewsight.data.decoding.gdal_metadata import (
 )
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, check_size, flattened, too_large
 from fewsight.data.decoding.pillow_images import from_pillow, orientation_of, profile_of
-from fewsight.data.decoding.plain_jpeg import plain_jpeg_values
-from fewsight.data.decoding.system_faults import raise_if_system_fault
 
 _IMAGE_SUFFIXES = frozenset(
     [
@@ -61,6 +65,26 @@ _OTHER_STARTS = (_JPEG_START, b"\x89PNG", b"GIF8")
 _CAMERA_RAW_SUFFIXES = (".cr2", ".nef", ".arw", ".dng", ".pef", ".srw", ".nrw")
 _HEAD_BYTES = 32
 _BYTES_HASHED_AT_ONCE = 2**16
+
+_START_OF_SCAN = 0xDA
+_FRAMES = (0xC0, 0xC1, 0xC2)
+_TABLES_AND_COMMENTS = (0xE0, 0xC4, 0xDB, 0xDD, 0xFE)
+
+_ABOUT_THE_FILE = (
+    None,  # Decoders raise OSError without a number.
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EACCES,
+    errno.EPERM,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EILSEQ,
+    # A damaged header can ask to seek anywhere.
+    errno.EINVAL,
+    errno.EOVERFLOW,
+    errno.EFBIG,
+)
 
 
 @cache
@@ -222,3 +246,38 @@ def _from_deep_values(values: np.ndarray, profile: bytes | None) -> Picture:
     if values.shape[2] in (2, 4):
         return flattened(Layers(values[..., :-1], values[..., -1:], profile=profile))
     return flattened(Layers(values, profile=profile))
+
+
+def plain_jpeg_values(content: bytes) -> np.ndarray | None:
+    """[H, W, 1 or 3] uint8, or ``None`` if the file has metadata, is cut off or is otherwise unusual."""
+    if not content.endswith(b"\xff\xd9"):
+        return None
+    position = 2
+    try:
+        while True:
+            lead, marker, length = struct.unpack_from(">BBH", content, position)
+            if lead != 0xFF or marker not in (_START_OF_SCAN, *_FRAMES, *_TABLES_AND_COMMENTS):
+                return None
+            if marker == _START_OF_SCAN:
+                return np.atleast_3d(imagecodecs.jpeg8_decode(content))
+            if marker in _FRAMES:
+                bits, height, width, bands = struct.unpack_from(">BHHB", content, position + 4)
+                if bits != 8 or bands not in (1, 3):
+                    return None
+                check_size(height, width, bands)
+            position += 2 + length
+    except (struct.error, imagecodecs.Jpeg8Error):
+        return None
+
+
+def is_system_fault(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE
+
+
+def raise_if_system_fault(error: BaseException, path: object = None) -> None:
+    """Stop the command, as leaving the file out would let a passing fault change the result."""
+    if isinstance(error, OSError) and is_system_fault(error):
+        raise MachineFault(
+            f"Cannot read {error.filename or path or 'an image'}: {error.strerror}. Check the disk or the "
+            "connection, then repeat the command."
+        ) from error

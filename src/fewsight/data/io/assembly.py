@@ -14,7 +14,7 @@ from fewsight.data.conversion import ConvertedImages, ListedImages
 from fewsight.data.decoding.facts import HIDDEN_ON, Trait, having
 from fewsight.data.decoding.files import NOT_AN_IMAGE
 from fewsight.data.decoding.gdal_metadata import SIDECAR_SUFFIXES
-from fewsight.data.decoding.transparency import BACKGROUNDS
+from fewsight.data.decoding.picture import BACKGROUNDS
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.names import unify_labels

@@ -19,9 +19,8 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.data.band_names import usable_names
 from fewsight.data.decoding.facts import FACTS, Trait, facts_of
 from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
-from fewsight.data.decoding.picture import Picture, Unreadable
+from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
 from fewsight.data.decoding.rendering import content_digest, rendered, rendering_digest
-from fewsight.data.decoding.transparency import WHITE
 from fewsight.data.io.cache import taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
 from fewsight.data.io.listing import CacheableSource, ImageSource

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fewsight.data.near_duplicates.filters import grid, sample, transformed
+from fewsight.data.near_duplicates.thumbnails import grid, sample, transformed
 
 INNER_RADIUS = 0.92
 """However an image is turned about its centre, no corner fill comes within this distance of it."""

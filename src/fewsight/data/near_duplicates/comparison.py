@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.data.near_duplicates.alignment import INNER_RADIUS
-from fewsight.data.near_duplicates.filters import blur, grid, sample, transformed
-from fewsight.data.near_duplicates.thumbnails import to_grey
+from fewsight.data.near_duplicates.thumbnails import blur, grid, sample, to_grey, transformed
 
 _BLOCKS = 8
 _FAINTEST_DETAIL = 0.002

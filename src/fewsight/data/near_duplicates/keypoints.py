@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.data.near_duplicates.filters import grid, local_contrast, sample, zoomed
+from fewsight.data.near_duplicates.thumbnails import grid, local_contrast, sample, zoomed
 
 _PER_ZOOM = {1.0: 6, 1.2: 3}
 """How many keypoints are taken at each zoom. A zoomed image matches a copy that was cropped more deeply."""

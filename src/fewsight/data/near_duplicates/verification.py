@@ -13,8 +13,7 @@ from fewsight.data.near_duplicates.comparison import (
     largest_differences,
     with_equal_highlights,
 )
-from fewsight.data.near_duplicates.filters import local_contrast
-from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, to_grey
+from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, local_contrast, to_grey
 
 MATCH = np.dtype(
     [

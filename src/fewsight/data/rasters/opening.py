@@ -1,8 +1,9 @@
-"""Any raster file behind one way of reading windows."""
+"""Opening any raster file, with the sidecar files that belong to it, to be read in windows."""
 
 import base64
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +17,6 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from fewsight.core.extras import has_extra, install_command, require_extra
 from fewsight.core.messages import notify
 from fewsight.core.threads import ignoring_warnings
-from fewsight.data.decoding.colour_profiles import UnusableProfile, to_srgb
 from fewsight.data.decoding.files import (
     TIFF_STARTS,
     as_unreadable,
@@ -32,6 +32,7 @@ from fewsight.data.decoding.gdal_metadata import (
     metadata_sidecar,
 )
 from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.decoding.rendering import UnusableProfile, to_srgb
 from fewsight.data.decoding.tiff import (
     checked_series,
     declared_no_data,
@@ -42,12 +43,16 @@ from fewsight.data.decoding.tiff import (
 )
 from fewsight.data.rasters.georeference import Georeference
 from fewsight.data.rasters.raster import Raster, WindowReader
-from fewsight.data.rasters.sidecars import place_needs_gdal, sidecars_of
 from fewsight.data.rasters.tiff_windows import PageWindows, series_windows
 
 GDAL_SUFFIXES = (".vrt", ".img", ".ntf")
 _ORIENTATION_TAG, _PROFILE_TAG = 274, 34675
 _SAMPLED_SIDE = 256
+
+_PLACE_IN_METADATA = re.compile(rb"<(GeoTransform|GCPList|SRS)\b")
+_JP2_SIGNATURE = b"\0\0\0\x0cjP  "
+_GEOJP2_UUID = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")
+_MOST_BOXES = 1000
 
 
 @contextmanager
@@ -239,3 +244,40 @@ def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
         files=tuple(filter(Path.is_file, map(Path, source.files))),
     )
     return _with_alpha_if_it_is(raster, path) if source.colorinterp[-1] == ColorInterp.alpha else raster
+
+
+def sidecars_of(path: Path) -> list[Path]:
+    return [*_world_files(path), *filter(None, (metadata_sidecar(path), mask_sidecar(path)))]
+
+
+def place_needs_gdal(path: Path, has_own_place: bool) -> bool:
+    """As in GDAL, an ``.aux.xml`` file overrides a TIFF's own tags, and those override a world file."""
+    metadata = metadata_sidecar(path)
+    if metadata and _PLACE_IN_METADATA.search(metadata.read_bytes()):
+        return True
+    return not has_own_place and bool(_world_files(path) or _is_georeferenced_jp2(path))
+
+
+def _world_files(path: Path) -> list[Path]:
+    suffix = path.suffix or ".tif"
+    suffixes = (f"{suffix[:2]}{suffix[-1]}w", f"{suffix}w", ".wld")
+    spellings = (path.with_suffix(each) for own in suffixes for each in (own.lower(), own.upper()))
+    return list(filter(Path.is_file, spellings))
+
+
+def _is_georeferenced_jp2(path: Path) -> bool:
+    """JPEG 2000 keeps a place in a GeoJP2 box, or as GML in an association box."""
+    with path.open("rb") as file:
+        if file.read(len(_JP2_SIGNATURE)) != _JP2_SIGNATURE:
+            return False
+        start = 0
+        for _ in range(_MOST_BOXES):
+            file.seek(start)
+            head = file.read(24)
+            length, kind = int.from_bytes(head[:4]), head[4:8]
+            if kind == b"asoc" or (kind == b"uuid" and head[8:] == _GEOJP2_UUID):
+                return True
+            if length == 0:  # The last box, or the end of the file.
+                break
+            start += int.from_bytes(head[8:16]) if length == 1 else length
+    return False
