@@ -1,1 +1,1 @@
-"""Sources and layouts, decoding, the image store and batched views."""
+"""Data sets: listing, decoding and caching images, finding copies, splitting, and making views."""

@@ -12,7 +12,7 @@ Names = tuple[str, ...]
 
 
 def _key(name: str) -> str:
-    """``B02``, ``b2`` and ``B_2`` are one band."""
+    """Return a spelling in which ``B02``, ``b2`` and ``B_2`` are one band."""
     return re.sub(r"(?<![\d.])0+(?=\d)", "", re.sub(r"[\s_]+", "", name.casefold()))
 
 
@@ -21,18 +21,18 @@ def _keys(names: Names) -> frozenset[str]:
 
 
 def usable_names(names: Names) -> Names:
-    """The names if they tell several bands apart, or else none."""
+    """Return the names if they tell several bands apart, and otherwise none."""
     return names if len(_keys(names)) == len(names) > 1 and all(names) else ()
 
 
 def positions(wanted: Names, names: Names) -> list[int] | None:
-    """Where each of ``wanted`` is in ``names``, or ``None`` if one is lacking."""
+    """Return where each of ``wanted`` is in ``names``, or ``None`` if one is lacking."""
     place = {_key(name): index for index, name in enumerate(names)}
     return [place[_key(name)] for name in wanted] if _keys(wanted) <= place.keys() else None
 
 
 def common_names(set_name: str, names_of_images: Sequence[Names], paths: Sequence[str]) -> Names:
-    """The names, in the order of most images, by which the bands of a set are arranged."""
+    """Return the names, in the order of most images, by which the bands of a set are arranged."""
     orders = Counter(names for names in names_of_images if names)
     schemes: Counter[frozenset[str]] = Counter()
     for names, count in orders.items():

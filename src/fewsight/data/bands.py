@@ -1,4 +1,4 @@
-"""Any number of bands as red, green and blue."""
+"""Showing any number of bands as red, green and blue."""
 
 import operator
 import re
@@ -12,7 +12,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 
 
 def parse_bands(bands: str | Sequence[int] | None) -> tuple[int, ...] | None:
-    """Three band numbers from 0, or one to be shown as grey."""
+    """Parse ``--bands``: three band numbers from 0, or one to be shown as grey."""
     if bands is None:
         return None
     try:
@@ -30,6 +30,7 @@ def parse_bands(bands: str | Sequence[int] | None) -> tuple[int, ...] | None:
 
 
 def check_bands(bands: Sequence[int] | None, count: int) -> None:
+    """Refuse ``--bands`` that images with ``count`` bands do not have."""
     if bands is not None and max(bands) >= count:
         raise FewsightError(
             f"--bands names band {max(bands)}, but these images have {counted(count, 'band')}, "
@@ -38,7 +39,7 @@ def check_bands(bands: Sequence[int] | None, count: int) -> None:
 
 
 def to_rgb8(pixels: np.ndarray, scaling: PixelScaling, bands: Sequence[int] | None) -> np.ndarray:
-    """[..., bands] as [..., 3] uint8, for encoders that take colour pictures."""
+    """Convert [..., bands] to [..., 3] uint8, for encoders that take colour pictures."""
     count = pixels.shape[-1]
     if bands is None and count not in (1, 3):
         raise FewsightError(
@@ -54,7 +55,7 @@ def to_rgb8(pixels: np.ndarray, scaling: PixelScaling, bands: Sequence[int] | No
 
 
 def preview(pixels: np.ndarray, scaling: PixelScaling, bands: Sequence[int] | None = None) -> np.ndarray:
-    """As :func:`to_rgb8`, for looking at: unless usable bands are named, the first ones are shown."""
+    """Do as :func:`to_rgb8` for a page. Unless usable bands are named, the first ones are shown."""
     count = pixels.shape[-1]
     if bands is None or max(bands) >= count:
         bands = None if count in (1, 3) else (0, 1, 2 % count)

@@ -1,4 +1,4 @@
-"""What in a data set would flatter or muddle a score."""
+"""Finding what in a data set would flatter or muddle a score."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +14,8 @@ _LEAK = "in more than one split, which is a leak"
 
 
 class DataFaults(Record):
+    """The duplicates, leaks and untrained classes of a data set."""
+
     duplicates: list[list[str]]
     """Sets of paths with identical content."""
     conflicting_duplicates: list[list[str]]
@@ -26,23 +28,20 @@ class DataFaults(Record):
 
 
 class DataChecks(DataFaults):
+    """The faults of a data set, with the notices that describe them."""
+
     def notices(self, prefix: str = "") -> list[str]:
         """Return a notice for each kind of fault that was found, with ``prefix`` in front of its text."""
-        notices: list[str] = [
-            _notice_of_sets(
-                f"{prefix}{counted(len(sets), 'set')} of identical images {what}", kind, sets, " = "
-            )
-            for sets, what, kind in (
-                (self.duplicates, "found", "sets of identical images"),
-                (
-                    self.conflicting_duplicates,
-                    "with different labels",
-                    "identical images with different labels",
-                ),
-                (self.leaks, _LEAK, "identical images in more than one split"),
-            )
-            if sets
+        faults = [
+            (self.duplicates, "found", "sets of identical images"),
+            (self.conflicting_duplicates, "with different labels", "identical images with different labels"),
+            (self.leaks, _LEAK, "identical images in more than one split"),
         ]
+        notices: list[str] = []
+        for sets, what, kind in faults:
+            if sets:
+                text = f"{prefix}{counted(len(sets), 'set')} of identical images {what}"
+                notices.append(_notice_of_sets(text, kind, sets, " = "))
         if self.leaking_groups:
             text = f"{prefix}{counted(len(self.leaking_groups), 'group')} {_LEAK}"
             notices.append(Notice.of(text, "groups in more than one split", examples=self.leaking_groups))
@@ -59,6 +58,8 @@ class DataChecks(DataFaults):
 
 
 class NearDuplicates(Record):
+    """The near-duplicates of a data set."""
+
     near_duplicates: list[list[str]]
     """Sets of paths that are copies of one picture, and are not all identical."""
     conflicting_near_duplicates: list[list[str]]
@@ -68,19 +69,20 @@ class NearDuplicates(Record):
 
 
 def check(data: Dataset) -> DataChecks:
+    """Find the duplicates, leaks and untrained classes in ``data``."""
     splits = _splits(data)
     sets = _equal_rows(data.content_hashes)
 
     first_split: dict[str, str] = {}
-    leaking = {
-        group
-        for group, split in zip(data.groups, splits, strict=True)
+    leaking = set()
+    for group, split in zip(data.groups, splits, strict=True):
         # The id_ splits of WILDS share their groups with training by design.
-        if group is not None and not split.startswith("id_") and first_split.setdefault(group, split) != split
-    }
-    trained = {label for label, split in zip(data.label_keys(), splits, strict=True) if split == "train"} - {
-        None
-    }
+        if group is None or split.startswith("id_"):
+            continue
+        if first_split.setdefault(group, split) != split:
+            leaking.add(group)
+    labels = data.label_keys()
+    trained = {label for label, split in zip(labels, splits, strict=True) if split == "train"} - {None}
     return DataChecks(
         duplicates=_paths(data, sets),
         conflicting_duplicates=_paths(data, conflicting_rows(data)),

@@ -72,10 +72,12 @@ class ListedImages:
 
     @cached_property
     def decoded(self) -> DecodedImages:
+        """What decoding showed of each image."""
         return decode_source(self.listing.source)
 
     @cached_property
     def usable(self) -> UsableImages:
+        """The images that share the commonest bands and a known scale."""
         decoded = self.decoded
         band_counts = decoded.facts["bands"]
         bands, has_common_bands = _common_bands(band_counts)
@@ -170,6 +172,7 @@ class ConvertedImages:
 
     @property
     def decoded(self) -> DecodedImages:
+        """What decoding showed of each image."""
         return self.listed.decoded
 
     @property
@@ -184,6 +187,7 @@ class ConvertedImages:
 
     @cached_property
     def conversion(self) -> Conversion:
+        """The conversion in force."""
         if self.imposed is not None:
             return self.imposed
         return Conversion(
@@ -198,6 +202,7 @@ class ConvertedImages:
 
     @cached_property
     def bands(self) -> int:
+        """The number of bands after conversion. Grey among colour counts as colour."""
         return len(self.conversion.band_names) or int(self.decoded.facts["bands"][self.is_usable].max())
 
     @cached_property

@@ -28,7 +28,8 @@ _COLUMNS = ("paths", "labels", "groups", "splits")
 _ENCODER = "fewsight_encoder"
 KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, *_COLUMNS)
 # A file without this entry, which is any that this version writes, has format 1.
-_FORMAT, _NEWEST = "fewsight_format", 1
+_FORMAT = "fewsight_format"
+_NEWEST = 1
 _SMALLEST_MAPPED = 2**26
 _LENGTHS_IN_ZIP_HEADER = 26
 
@@ -97,14 +98,14 @@ class FeatureDataset(Dataset):
 def write_features(
     path: str | Path, dataset: Dataset, features: np.ndarray, encoder: EncoderStamp | None = None
 ) -> None:
-    """Text is stored as text, with ``""`` for none; a column with nothing in it is left out."""
+    """Write a features file. Text has ``""`` for none, and a column with nothing in it is left out."""
     if len(features) != len(dataset):
         raise ValueError(f"{len(features)} rows of features for {len(dataset)} items")
     arrays: dict[str, Any] = {
         "features": np.asarray(features, np.float32),
         "digests": dataset.content_hashes,
+        "copies": dataset.copy_keys(),
     }
-    arrays["copies"] = dataset.copy_keys()
     columns = {name: getattr(dataset, name) for name in _COLUMNS}
     if not dataset.target.labels_are_names:
         notify(
@@ -115,7 +116,8 @@ def write_features(
     for name, column in columns.items():
         if any(column):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
-    if root := _root_of(dataset):
+    root = _root_of(dataset)
+    if root:
         arrays["root"] = np.array(root)
     if encoder is None and isinstance(dataset, FeatureDataset):
         encoder = dataset.encoder
@@ -128,12 +130,14 @@ def write_features(
 def _root_of(dataset: Dataset) -> str | None:
     if isinstance(dataset, FeatureDataset):
         return dataset.root
-    if isinstance(dataset, ImageDataset) and (file := dataset.file(0)) and file.endswith(dataset.paths[0]):
+    file = dataset.file(0) if isinstance(dataset, ImageDataset) else None
+    if file and file.endswith(dataset.paths[0]):
         return file.removesuffix(dataset.paths[0]) or os.path.dirname(file)  # noqa: PTH120
     return None
 
 
 def read_features(path: Path) -> FeatureDataset:
+    """Read and check a features file."""
     arrays = _arrays(path)
     root = str(arrays.pop("root", "")) or None
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
@@ -176,7 +180,8 @@ def _stamp(path: Path, text: np.ndarray) -> EncoderStamp:
 def _arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-            if _FORMAT in saved and (version := int(saved[_FORMAT].item())) > _NEWEST:
+            version = int(saved[_FORMAT].item()) if _FORMAT in saved else 1
+            if version > _NEWEST:
                 raise FewsightError(
                     f"{path} has format {version}, and this fewsight reads up to {_NEWEST}. Upgrade fewsight."
                 )
@@ -201,7 +206,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _mapped_features(path: Path, archive: Any) -> dict[str, np.ndarray]:
-    """The matrix in place on disk, if it is large and not compressed."""
+    """Map the matrix where it lies on disk, if it is large and not compressed."""
     member = archive.getinfo("features.npy" if "features.npy" in archive.namelist() else "features")
     if member.compress_type != zipfile.ZIP_STORED or member.file_size < _SMALLEST_MAPPED:
         return {}
@@ -228,10 +233,12 @@ def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         features = np.ascontiguousarray(features, np.float32)
     pieces = np.array_split(features, features.size // 2**22 + 1)
-    if bad := np.flatnonzero(np.concatenate([~np.isfinite(piece).all(axis=1) for piece in pieces])).tolist():
+    is_finite = np.concatenate([np.isfinite(piece).all(axis=1) for piece in pieces])
+    bad = np.flatnonzero(~is_finite).tolist()
+    if bad:
         raise FewsightError(
             f"In {path}, 'features' has NaN or infinite values in {counted(len(bad), 'row')} "
-            f"({examples(bad)}, counted from 0). Mend or remove them."
+            f"({examples(bad)}, counted from 0). Fix or remove them."
         )
     return features
 

@@ -1,4 +1,4 @@
-"""From pixel values to 0-1, by a rule that is fitted on training images and stored with the encoder."""
+"""Normalising pixel values, by a rule that is fitted on training images and stored with the encoder."""
 
 from typing import Self
 
@@ -44,36 +44,38 @@ class PixelScaling(Config):
 
     @classmethod
     def fit(cls, images: ImageDataset) -> "PixelScaling":
-        """From a fixed sample of ``images``, with no-data left out."""
+        """Fit the scaling on a fixed sample of ``images``, with no-data left out."""
         values = _sample(images)
         reading = reading_of(images)
         # Images that are stored otherwise have been brought to the scale of these.
         usual = next((each for each in reading.ranges if each.gain == 1), reading.ranges[0])
         ranges = _ranges(values, usual)
         bands = [_known(band) for band in values.T]
-        units = [
+        scaled_bands = [
             ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
             for band, (low, high) in zip(bands, ranges, strict=True)
         ]
         return cls(
             low=tuple(low for low, _ in ranges),
             high=tuple(high for _, high in ranges),
-            mean=tuple(float(unit.mean()) for unit in units),
+            mean=tuple(float(band.mean()) for band in scaled_bands),
             # A band that never varies is left alone, so that noise in new images is not blown up.
-            std=tuple(float(unit.std()) if unit.std() > _SMALLEST_STD else 1.0 for unit in units),
+            std=tuple(float(band.std()) if band.std() > _SMALLEST_STD else 1.0 for band in scaled_bands),
             reading=reading,
         )
 
     @property
     def bands(self) -> int:
+        """The number of bands that it was fitted on."""
         return len(self.low)
 
     @property
     def is_identity(self) -> bool:
+        """Whether nominal values are in 0-1 as they are."""
         return set(self.low) == {0} and set(self.high) == {1}
 
     def to_unit(self, pixels: np.ndarray) -> np.ndarray:
-        """[..., bands] uint8 or nominal float32 as new float32 in 0-1. No-data takes the band's mean."""
+        """Scale [..., bands] uint8 or nominal float32 to new float32 in 0-1. No-data gets the mean."""
         if pixels.shape[-1] == 1 and self.bands == 3:
             pixels = pixels.repeat(3, axis=-1)
         if pixels.shape[-1] != self.bands:
@@ -104,10 +106,15 @@ class PixelScaling(Config):
         return images
 
     def _assumed_range(self) -> ValueRange:
-        """What the training images most likely held, where that was not recorded."""
-        low, high = min(self.low), max(self.high)
-        depth = Depth.EIGHT if self.is_identity else Depth.SIXTEEN if high <= 1 else Depth.FLOAT
-        least, peak = round(low * depth.unit, 2), round(high * depth.unit, 2)
+        """Return what the training images most likely held, where that was not recorded."""
+        if self.is_identity:
+            depth = Depth.EIGHT
+        elif max(self.high) <= 1:
+            depth = Depth.SIXTEEN
+        else:
+            depth = Depth.FLOAT
+        least = round(min(self.low) * depth.unit, 2)
+        peak = round(max(self.high) * depth.unit, 2)
         return ValueRange(
             depth=depth, count=1, least=least, peak=peak, usual_least=least, usual_peak=peak, dimmest_peak=0
         )
@@ -129,17 +136,19 @@ class PixelScaling(Config):
 
 
 def _sample(images: ImageDataset, most: int = _SAMPLED_IMAGES) -> np.ndarray:
-    """[pixels, bands] float64 in nominal units. It depends on the content, not on the order."""
+    """Return [pixels, bands] float64 in nominal units, chosen by the content and not by the order."""
     if not len(images):
         raise FewsightError(f"{images.name} has no images to train on. Add some, or name other data.")
     affordable = np.searchsorted(images.sample(most).sizes.prod(axis=1).cumsum(), _PIXELS_TO_READ)
     images = images.sample(min(most, max(int(affordable), _FEWEST_SAMPLED_IMAGES)))
-    each = _SAMPLED_PIXELS * most // len(images)
+    pixels_per_image = _SAMPLED_PIXELS * most // len(images)
     generator = numpy_generator(0, "scaling")
     parts = []
     for index in range(len(images)):
         pixels = images.read(index).reshape(-1, images.bands)
-        parts.append(pixels if len(pixels) <= each else pixels[generator.integers(len(pixels), size=each)])
+        if len(pixels) > pixels_per_image:
+            pixels = pixels[generator.integers(len(pixels), size=pixels_per_image)]
+        parts.append(pixels)
     return np.concatenate(parts).astype(np.float64) / (255 if images.dtype == np.uint8 else 1)
 
 
@@ -164,7 +173,7 @@ def _ranges(values: np.ndarray, usual: ValueRange) -> list[tuple[float, float]]:
 
 
 def _robust_range(values: np.ndarray) -> tuple[float, float]:
-    """The smallest and largest value, unless they lie far outside the rest, as hot pixels do."""
+    """Return the smallest and largest value, unless they lie far outside the rest, as hot pixels do."""
     if not len(values):
         return 0.0, 1.0
     least, most = float(values.min()), float(values.max())

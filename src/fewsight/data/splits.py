@@ -26,10 +26,10 @@ def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray
 
 
 def group_keys(items: Dataset, groups: np.ndarray | None = None) -> np.ndarray:
-    """Return [n] int64 names for the items' units, by content: the lowest digest in each unit.
+    """Return [n] int64 names for the items' groups, by content: the lowest content hash in each.
 
     Args:
-        units: The unit of each item, if other images than these may join them.
+        groups: The group of each item, if other images than these may join them.
     """
     if splits_0_1.in_force():
         return items.group_ids(near_duplicates=False) if groups is None else groups
@@ -42,30 +42,32 @@ def group_keys(items: Dataset, groups: np.ndarray | None = None) -> np.ndarray:
 def hold_out(
     labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int, eligible: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return [n] bool for about ``fraction`` of each class, in whole units.
+    """Return [n] bool for about ``fraction`` of each class, in whole groups.
 
-    No class loses its last unit, so nothing may be held out.
+    No class loses its last group, so nothing may be held out.
 
     Args:
-        units: [n] as from :func:`group_keys`.
-        eligible: [n] bool. A unit is held out only if all of its rows are eligible.
+        groups: [n], as from :func:`group_keys`.
+        eligible: [n] bool. A group is held out only if all of its rows are eligible.
     """
     counts = np.bincount(labels).tolist()
     wanted = [max(1, round(fraction * count)) for count in counts]
     taken = [0] * len(counts)
     keys, ids = np.unique(groups, return_inverse=True)
     contents: list[dict[int, int]] = [{} for _ in keys]
-    for unit, label in zip(ids.tolist(), labels.tolist(), strict=True):
-        contents[unit][label] = contents[unit].get(label, 0) + 1
+    for group, label in zip(ids.tolist(), labels.tolist(), strict=True):
+        contents[group][label] = contents[group].get(label, 0) + 1
     order = seeded_order(keys, seed, "hold out")
     if eligible is not None:
         order = order[~np.isin(order, ids[~eligible])]
     held = np.zeros(len(keys), dtype=bool)
-    for unit in order.tolist():
-        after = {label: taken[label] + size for label, size in contents[unit].items()}
-        nearer = sum(abs(after[c] - wanted[c]) - abs(taken[c] - wanted[c]) for c in after) < 0
-        if all(after[c] < counts[c] for c in after) and (nearer or not any(taken[c] for c in after)):
-            held[unit] = True
+    for group in order.tolist():
+        after = {label: taken[label] + size for label, size in contents[group].items()}
+        comes_nearer = sum(abs(after[c] - wanted[c]) - abs(taken[c] - wanted[c]) for c in after) < 0
+        is_first_of_its_classes = not any(taken[c] for c in after)
+        leaves_some_of_each = all(after[c] < counts[c] for c in after)
+        if leaves_some_of_each and (comes_nearer or is_first_of_its_classes):
+            held[group] = True
             for label, total in after.items():
                 taken[label] = total
     return held[ids]
@@ -112,7 +114,7 @@ def groups_across(
 
 
 def _shared_copy_keys(sets: Sequence[Dataset]) -> list[np.ndarray]:
-    """Images are compared across the sets. Features have no pixels, and keep the keys that they came with."""
+    """Seek copies across the sets of images. Features have no pixels, and keep the keys that they have."""
     parts = [part for each in sets if isinstance(each, ImageDataset) for part in each.parts]
     return [
         copy_keys(parts, each.content_hashes) if isinstance(each, ImageDataset) else each.copy_keys()

@@ -60,10 +60,11 @@ def is_sound_for(items: Dataset) -> bool:
 
 
 def shuffled_rows(count: int, seed: int, *purpose: str | int) -> np.ndarray:
+    """Return the order in which that release took ``count`` rows."""
     return numpy_generator(seed, *purpose).permutation(count)
 
 
 def dealt_folds(commonest_labels: np.ndarray, order: np.ndarray, folds: int) -> np.ndarray:
-    """Return the fold of each unit: class by class, they were dealt round in their shuffled ``order``."""
+    """Return the fold of each group: class by class, they were dealt round in their shuffled ``order``."""
     by_class = order[np.argsort(commonest_labels[order], kind="stable")]
     return np.argsort(by_class) % folds

@@ -49,8 +49,9 @@ class ValueRange(Config):
 
     @classmethod
     def of(cls, facts: np.ndarray) -> Self:
-        """Summarise rows of a survey's facts that are of one kind."""
-        least, peak = facts["least"], facts["peak"]
+        """Summarise the ``FACTS`` of images that are stored alike."""
+        least = facts["least"]
+        peak = facts["peak"]
         return cls(
             depth=Depth(int(facts["depth"][0])),
             count=len(facts),
@@ -91,9 +92,10 @@ class ValueRange(Config):
 
 
 def kinds_of(facts: np.ndarray) -> np.ndarray:
-    """[n] ids that images share if they are stored alike: of one depth, and not plainly on two scales."""
+    """Return [n] ids that images share if they have one depth, and are not plainly on two scales."""
     is_whole = having(facts, Trait.WHOLE_NUMBERS)
-    is_float, is_sixteen = facts["depth"] == Depth.FLOAT, facts["depth"] == Depth.SIXTEEN
+    is_float = facts["depth"] == Depth.FLOAT
+    is_sixteen = facts["depth"] == Depth.SIXTEEN
     peak = facts["peak"]
     kinds = 2 * facts["depth"].astype(np.int64)
 
@@ -112,7 +114,7 @@ def kinds_of(facts: np.ndarray) -> np.ndarray:
 
 
 def gain_towards(new: ValueRange, known: ValueRange, is_one_set: bool = False) -> float | None:
-    """The factor on the nominal values of ``new`` that puts them on the scale that ``known`` was put on."""
+    """Return the factor on the nominal values of ``new`` that puts them on the scale of ``known``."""
     ratio = _ratio(new, known, is_one_set)
     if ratio is None:
         return None
@@ -128,7 +130,7 @@ def scale_in_words(values: ValueRange, gain: float, other: ValueRange) -> str:
 
 
 def _ratio(new: ValueRange, known: ValueRange, is_one_set: bool) -> float | None:
-    """How many of the stored units of ``known`` one stored unit of ``new`` is."""
+    """Return how many of the stored units of ``known`` one stored unit of ``new`` is."""
     if new.depth == known.depth:
         return _ratio_at_one_depth(new, known)
     is_picture_for_pictures = known.depth == Depth.EIGHT and new.has_plain_white and not is_one_set
@@ -165,12 +167,12 @@ def _ratio_at_one_depth(new: ValueRange, known: ValueRange) -> float | None:
 
 
 def _is_shifted_from(signed: ValueRange, unsigned: ValueRange) -> bool:
-    """Whether each kind has values that the other's type cannot hold, as when 32,768 was taken off one."""
+    """Tell whether each has values that the other's type cannot hold, as when 32,768 was subtracted."""
     return signed.usual_least < 0 and unsigned.peak > _LARGEST_SIGNED
 
 
 def _is_a_display_of(shown: ValueRange, measured: ValueRange) -> bool:
-    """Whether each 8-bit image was stretched to its own extremes, which no one factor undoes."""
+    """Tell whether each 8-bit image was stretched to its own extremes, which no one factor undoes."""
     if not shown.is_stretched or shown.count < 3 or measured.count < _ENOUGH_IMAGES:
         return False
     white = measured.whites[0] if measured.whites else measured.peak
@@ -179,7 +181,7 @@ def _is_a_display_of(shown: ValueRange, measured: ValueRange) -> bool:
 
 
 def _ratio_of_plain_whites(new: ValueRange, known: ValueRange) -> float | None:
-    """White to white, if both are beyond doubt. The new images may then be as dark as they like."""
+    """Map white to white, if both are beyond doubt. The new images may then be as dark as they like."""
     if not new.has_plain_white:
         return None
     ratio = known.whites[0] / new.whites[0]
@@ -219,13 +221,13 @@ def _lies_within(new: ValueRange, known: ValueRange, ratio: float) -> bool:
 
 
 def _is_plausible(new: ValueRange, known: ValueRange, ratio: float) -> bool:
-    """Whether the usual new image would be within the known range, and no darker than any known image."""
+    """Tell whether the usual new image would be in the known range, and no darker than all known ones."""
     darkest = max(known.dimmest_peak - _TOLERANCE * abs(known.dimmest_peak), _NEARLY_BLACK * known.peak)
     return _lies_within(new, known, ratio) and new.usual_peak * ratio >= min(darkest, known.usual_peak)
 
 
 def _is_spread_alike(new: ValueRange, known: ValueRange, ratio: float) -> bool:
-    """Whether the brightest images agree, and the dimmest too, so that neither set is one dark class."""
+    """Tell whether the brightest images agree, and the dimmest, so that neither set is one dark class."""
     has_dim_images = new.dimmest_peak * ratio <= 2 * known.dimmest_peak
     return new.count >= _ENOUGH_IMAGES and has_dim_images and _has_the_same_peak(new, known, ratio)
 

@@ -1,1 +1,1 @@
-"""Files and arrays to pixels."""
+"""Decodes files and arrays to pixels."""

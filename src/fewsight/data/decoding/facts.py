@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from fewsight.data.decoding.picture import BACKGROUNDS, Depth, Picture, is_hidden
-from fewsight.data.decoding.rendering import content_digest, rendering_digest
+from fewsight.data.decoding.rendering import content_hash, rendering_hash
 
 _VALUES_SAMPLED = 4096
 _FREQUENCIES = 16
@@ -64,8 +64,8 @@ def facts_of(picture: Picture, result: Picture) -> np.ndarray:
         result.depth,
         picture.depth,
         picture.orientation,
-        content_digest(picture),
-        rendering_digest(picture, result),
+        content_hash(picture),
+        rendering_hash(picture, result),
         int(_traits_of(picture, result)),
         *_extremes_of(result),
         _signature_of(result.pixels),

@@ -70,7 +70,7 @@ _START_OF_SCAN = 0xDA
 _FRAMES = (0xC0, 0xC1, 0xC2)
 _TABLES_AND_COMMENTS = (0xE0, 0xC4, 0xDB, 0xDD, 0xFE)
 
-_ABOUT_THE_FILE = (
+_ERRORS_OF_THE_FILE = (
     None,  # Decoders raise OSError without a number.
     errno.ENOENT,
     errno.ENOTDIR,
@@ -89,7 +89,10 @@ _ABOUT_THE_FILE = (
 
 @cache
 def readable_formats() -> tuple[str, ...]:
-    """Pillow's names. A fixed list keeps out its rarely tested plugins, and EPS, which runs a program."""
+    """Return Pillow's names for the formats that are read.
+
+    A fixed list keeps out its rarely tested plugins, and EPS, which runs a program.
+    """
     Image.init()
     with suppress(ImportError):
         import pillow_heif
@@ -100,11 +103,12 @@ def readable_formats() -> tuple[str, ...]:
 
 
 def has_image_suffix(name: str) -> bool:
+    """Tell whether a name ends as that of an image file does."""
     return name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES
 
 
 def looks_like_image(path: str) -> bool:
-    """By its name or, failing that, by its first bytes."""
+    """Tell whether a file is an image, by its name or, failing that, by its first bytes."""
     if has_image_suffix(path):
         return True
     if path.endswith(SIDECAR_SUFFIXES):
@@ -123,7 +127,7 @@ def looks_like_image(path: str) -> bool:
 
 @contextmanager
 def as_unreadable(path: str | None = None) -> Iterator[None]:
-    """Decoders raise almost any exception on a damaged file; each becomes a reason to skip it."""
+    """Turn whatever a decoder raises on a damaged file into a reason to leave that file out."""
     try:
         yield
     except (Unreadable, MemoryError, MachineFault):
@@ -137,12 +141,13 @@ def as_unreadable(path: str | None = None) -> Iterator[None]:
 
 @contextmanager
 def quiet_decoders() -> Iterator[None]:
-    """Pillow warns of large images and odd metadata; we have our own limit and our own notices."""
+    """Hide Pillow's warnings of large images and odd metadata, for which we have a limit and notices."""
     with ignoring_warnings(module=r"PIL\."):
         yield
 
 
 def read_file(path: str) -> Picture:
+    """Decode an image file with its sidecars, or raise ``Unreadable``."""
     if path.endswith(SIDECAR_SUFFIXES):
         raise Unreadable(NOT_AN_IMAGE)  # A mask or an overview is a TIFF, but belongs to another image.
     with _opened(path) as file, as_unreadable(path):
@@ -176,8 +181,10 @@ def hash_file(path: str) -> int:
 
 
 def _read_other_format(file: BinaryIO, head: bytes) -> Picture:
-    if head.startswith(_JPEG_START) and (values := plain_jpeg_values(file.read())) is not None:
-        return flattened(Layers(values))
+    if head.startswith(_JPEG_START):
+        values = plain_jpeg_values(file.read())
+        if values is not None:
+            return flattened(Layers(values))
     try:
         image = Image.open(file, formats=readable_formats())
     except UnidentifiedImageError:
@@ -191,7 +198,8 @@ def _read_other_format(file: BinaryIO, head: bytes) -> Picture:
 
 
 def _with_sidecars(picture: Picture, path: str) -> Picture:
-    metadata_file, mask_file = metadata_sidecar(path), mask_sidecar(path)
+    metadata_file = metadata_sidecar(path)
+    mask_file = mask_sidecar(path)
     if metadata_file is None and mask_file is None:
         return picture
     from fewsight.data.decoding.tiff import read_mask
@@ -226,7 +234,7 @@ def _why_unidentified(head: bytes) -> str:
 
 
 def _deep_values(image: ImageFile, head: bytes, file: BinaryIO) -> np.ndarray | None:
-    """The 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
+    """Return the 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
     if image.format == "PNG" and head[24] == 16:
         file.seek(0)
         return imagecodecs.png_decode(file.read())
@@ -234,7 +242,8 @@ def _deep_values(image: ImageFile, head: bytes, file: BinaryIO) -> np.ndarray | 
         file.seek(0)
         values = imagecodecs.jpeg2k_decode(file.read())
         return values if values.itemsize > 1 else None
-    if head.startswith(b"P6") and isinstance(arguments := image.tile[0].args, tuple) and arguments[-1] > 255:
+    arguments = image.tile[0].args if head.startswith(b"P6") else None
+    if isinstance(arguments, tuple) and arguments[-1] > 255:
         file.seek(image.tile[0].offset)
         values = np.frombuffer(file.read(), ">u2", image.height * image.width * 3)
         return (values * (65535 / arguments[-1])).round().astype(np.uint16).reshape(image.height, -1, 3)
@@ -249,7 +258,11 @@ def _from_deep_values(values: np.ndarray, profile: bytes | None) -> Picture:
 
 
 def plain_jpeg_values(content: bytes) -> np.ndarray | None:
-    """[H, W, 1 or 3] uint8, or ``None`` if the file has metadata, is cut off or is otherwise unusual."""
+    """Decode a JPEG to [H, W, 1 or 3] uint8, or return ``None`` if it has metadata or is unusual.
+
+    Sets of many small images mostly have this form. Pillow spends two thirds of its time on such a file in
+    Python, holding the GIL, so this hands it straight to the same library, libjpeg-turbo.
+    """
     if not content.endswith(b"\xff\xd9"):
         return None
     position = 2
@@ -271,7 +284,8 @@ def plain_jpeg_values(content: bytes) -> np.ndarray | None:
 
 
 def is_system_fault(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno not in _ABOUT_THE_FILE
+    """Tell whether an error comes from the disk or the network, and not from the file."""
+    return isinstance(error, OSError) and error.errno not in _ERRORS_OF_THE_FILE
 
 
 def raise_if_system_fault(error: BaseException, path: object = None) -> None:

@@ -33,6 +33,7 @@ class BandMetadata:
 
     @property
     def is_calibrated(self) -> bool:
+        """Whether any band has a scale or an offset."""
         return any(scale != 1 for scale in self.scales) or any(self.offsets)
 
 
@@ -63,12 +64,12 @@ def band_metadata(bands: int, page: Any = None, sidecar: str | Path | None = Non
 
 
 def metadata_sidecar(path: str | Path) -> Path | None:
-    """The ``.aux.xml`` file of an image, if it has one."""
+    """Return the ``.aux.xml`` file of an image, if it has one."""
     return _existing(f"{path}{METADATA_SUFFIX}")
 
 
 def mask_sidecar(path: str | Path) -> Path | None:
-    """The ``.msk`` file of an image, if it has one. It is a TIFF in which 0 marks no data."""
+    """Return the ``.msk`` file of an image, if it has one. It is a TIFF in which 0 marks no data."""
     return _existing(f"{path}{MASK_SUFFIX}")
 
 
@@ -77,7 +78,7 @@ def _existing(path: str) -> Path | None:
 
 
 def mask_page(tiff: Any, image_page: Any) -> Any | None:
-    """The page of a ``TiffFile`` that is the full-size mask of its image, in which 0 marks no data."""
+    """Return the page of a ``TiffFile`` that is the full-size mask of its image, where 0 marks no data."""
     size = (image_page.imagelength, image_page.imagewidth)
     for page in tiff.pages:
         key = page.keyframe

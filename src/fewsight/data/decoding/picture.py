@@ -24,6 +24,8 @@ class Unreadable(Exception):
 
 
 class Depth(IntEnum):
+    """The kind of number that an image was saved in."""
+
     EIGHT = 0
     SIXTEEN = 1
     FLOAT = 2
@@ -59,6 +61,8 @@ class Layers:
 
 @dataclass(frozen=True)
 class Picture:
+    """One decoded image."""
+
     pixels: np.ndarray
     """[H, W, bands]: uint8, or else float32 in nominal units with NaN for no data.
 
@@ -73,12 +77,13 @@ class Picture:
     band_names: tuple[str, ...] = ()
 
     def upright(self, orientation: object) -> "Picture":
+        """Return the picture turned as an EXIF or TIFF orientation tag says."""
         if not isinstance(orientation, int) or not 2 <= orientation <= 8:
             return self
         return replace(self, pixels=_turned(self.pixels, orientation), orientation=int(orientation))
 
-    def digest(self) -> int:
-        """A 64-bit hash that copies share, even if turned in a photo viewer, or grey saved as colour."""
+    def value_hash(self) -> int:
+        """Return a 64-bit hash that copies share, even if turned in a viewer, or grey saved as colour."""
         pixels = _turned(self.pixels, {6: 8, 8: 6}.get(self.orientation, self.orientation))
         if pixels.shape[2] == 3 and _is_grey(pixels):
             pixels = pixels[..., :1]
@@ -93,6 +98,7 @@ def _is_grey(pixels: np.ndarray) -> bool:
 
 
 def check_size(height: int, width: int, bands: int) -> None:
+    """Refuse an image that is empty, or too large to decode whole."""
     if min(height, width, bands) < 1:
         raise Unreadable("it has no pixels")
     if height * width > limits.PIXELS_PER_IMAGE or height * width * bands > limits.VALUES_PER_IMAGE:
@@ -100,6 +106,7 @@ def check_size(height: int, width: int, bands: int) -> None:
 
 
 def too_large(size: str) -> Unreadable:
+    """Return the reason to leave out an image of this size."""
     return Unreadable(
         f"too large ({size}; the limit is {limits.PIXELS_PER_IMAGE:,} pixels and "
         f"{limits.VALUES_PER_IMAGE:,} values); cut it into tiles with `fewsight tile`"
@@ -107,9 +114,9 @@ def too_large(size: str) -> Unreadable:
 
 
 def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndarray | None = None) -> Picture:
-    """From [H, W, bands] numbers of any type. ``missing`` marks no data, which 8-bit pixels cannot hold."""
+    """Make a picture of [H, W, bands] numbers. ``missing`` marks no data, which 8-bit pixels cannot hold."""
     check_size(*values.shape)
-    kind, size = values.dtype.kind, values.dtype.itemsize
+    kind = values.dtype.kind
     if kind not in "buif":
         raise Unreadable(f"its values are {values.dtype}, not real numbers")
     if kind == "b":
@@ -123,19 +130,20 @@ def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndar
     if kind != "u":
         pixels[~(np.abs(pixels) < _LARGEST_MEASUREMENT)] = np.nan
         for marker in USUAL_NO_DATA:
-            if (marked := pixels == marker).any():
+            marked = pixels == marker
+            if marked.any():
                 pixels[marked] = np.nan
                 notes = (*notes, f"the value {marker} is taken to mean no data")
     if np.isnan(pixels).all():
         raise Unreadable("every pixel is marked as no data")
-    if kind != "f" and size == 2:
+    if kind != "f" and values.itemsize == 2:
         pixels /= 65535
         return Picture(pixels, Depth.SIXTEEN, notes)
     return Picture(pixels, Depth.FLOAT, notes)
 
 
 def saved_values(pixels: np.ndarray, depth: Depth) -> np.ndarray:
-    """The inverse of :func:`to_picture`: values that give these pixels again when saved and read."""
+    """Invert :func:`to_picture`: return values that give these pixels again when saved and read."""
     if pixels.dtype == np.uint8 or depth == Depth.FLOAT:
         return pixels
     # No-data, and values that were brought to another scale, need floats.
@@ -148,11 +156,12 @@ def saved_values(pixels: np.ndarray, depth: Depth) -> np.ndarray:
 
 
 def full_scale(dtype: np.dtype) -> float:
+    """Return the value that stands for white, or for opaque, in this type."""
     return float(np.iinfo(dtype).max) if dtype.kind in "ui" else 1.0
 
 
 def flattened(layers: Layers, notes: tuple[str, ...] = ()) -> Picture:
-    """The stored values on white, as a picture that keeps its layers."""
+    """Lay the stored values on white, as a picture that keeps its layers."""
     if layers.alpha is not None and (layers.alpha == full_scale(layers.colour.dtype)).all():
         layers = replace(layers, alpha=None)
     colour = layers.colour
@@ -163,7 +172,7 @@ def flattened(layers: Layers, notes: tuple[str, ...] = ()) -> Picture:
 
 
 def laid_on(background: int, colour: np.ndarray, alpha: np.ndarray, is_premultiplied: bool) -> np.ndarray:
-    """[H, W, bands] under [H, W, 1] opacity, on a grey level from 0 to 255."""
+    """Lay [H, W, bands] with [H, W, 1] opacity on a grey level from 0 to 255."""
     white = full_scale(colour.dtype)
     opacity = alpha.astype(np.float32) / np.float32(white)
     mixed = (colour if is_premultiplied else colour * opacity) + white * background / 255 * (1 - opacity)
@@ -181,7 +190,7 @@ def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def is_hidden(layers: Layers, background: int, contrast: int = _FAINTEST_CONTRAST) -> bool:
-    """Whether most of the shape's outline, or nearly all of it, is within ``contrast`` of ``background``."""
+    """Tell whether most of a shape's outline, or nearly all the shape, blends into ``background``."""
     assert layers.alpha is not None
     alpha = layers.alpha[..., 0]
     shape = alpha > alpha.max() / 2

@@ -1,4 +1,4 @@
-"""Pillow images to pictures."""
+"""Making pictures of Pillow images."""
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -10,6 +10,7 @@ _GREY = {"1", "L", "LA", "La"}
 
 
 def orientation_of(image: Image.Image) -> object:
+    """Return the image's EXIF orientation tag, or ``None``."""
     try:
         return image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Damaged metadata is common, and viewers show such a photo as it is stored.
@@ -17,12 +18,14 @@ def orientation_of(image: Image.Image) -> object:
 
 
 def profile_of(image: Image.Image) -> bytes | None:
+    """Return the ICC profile that still has to be applied to the image, if any."""
     profile = image.info.get("icc_profile")
     # Pillow's own conversion of Lab ends in sRGB.
     return profile if isinstance(profile, bytes) and image.mode != "LAB" else None
 
 
 def from_pillow(image: Image.Image) -> Picture:
+    """Decode a Pillow image of any mode."""
     notes: tuple[str, ...] = ()
     # A phone's MPO is one photo with previews or depth maps attached.
     if image.format != "MPO" and getattr(image, "is_animated", False):

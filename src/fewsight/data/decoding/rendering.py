@@ -85,30 +85,30 @@ def _calibrated(picture: Picture, scales: tuple[float, ...], offsets: tuple[floa
     return replace(picture, pixels=pixels, depth=Depth.FLOAT)
 
 
-def content_digest(picture: Picture) -> int:
-    """The hash by which copies, and the images that a model has seen, are known.
+def content_hash(picture: Picture) -> int:
+    """Return the content hash, by which copies and the images that a model has seen are known.
 
     It is taken of the stored values, so that no change in how they are rendered makes a stored model forget
     its images. A white shape is lost on white, so its transparency counts too.
     """
     layers = picture.layers
     if layers is None or layers.alpha is None or not is_hidden(layers, WHITE, contrast=0):
-        return picture.digest()
-    return _joined(picture.digest(), layers.alpha.tobytes())
+        return picture.value_hash()
+    return _joined(picture.value_hash(), layers.alpha.tobytes())
 
 
-def rendering_digest(picture: Picture, result: Picture) -> int:
-    """A hash of all that decides the rendered pixels, and that :func:`content_digest` does not cover."""
+def rendering_hash(picture: Picture, result: Picture) -> int:
+    """Return a hash of all that decides the rendered pixels, and that the content hash does not cover."""
     alpha = None if picture.layers is None else picture.layers.alpha
     if result.pixels is picture.pixels and alpha is None and not picture.band_names:
         return 0
     return _joined(
-        result.digest(), ascii(picture.band_names).encode() + (b"" if alpha is None else alpha.tobytes())
+        result.value_hash(), ascii(picture.band_names).encode() + (b"" if alpha is None else alpha.tobytes())
     )
 
 
-def _joined(digest: int, more: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(digest.to_bytes(8, "little") + more).digest()[:8], "little")
+def _joined(first: int, more: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(first.to_bytes(8, "little") + more).digest()[:8], "little")
 
 
 class UnusableProfile(Exception):
@@ -150,7 +150,10 @@ def _applied(transform: ImageCms.ImageCmsTransform, colour: np.ndarray) -> np.nd
 
 @lru_cache(_PROFILES_REMEMBERED)
 def _changes_nothing(profile: bytes, bands: int) -> bool:
-    """The many profiles of sRGB differ by rounding, which would tell their files from untagged ones."""
+    """Tell whether a profile is one of the many of sRGB.
+
+    They differ by rounding, which would let a model tell their files from untagged ones.
+    """
     transform = _transform(profile, bands)
     if transform is None or bands == 4:
         return False
@@ -159,7 +162,7 @@ def _changes_nothing(profile: bytes, bands: int) -> bool:
 
 
 def _converted_deep(colour: np.ndarray, profile: bytes) -> np.ndarray:
-    """ImageCms stops at 8 bits. This is the same library, Little CMS."""
+    """Convert 16-bit colours by Little CMS, as ImageCms does those of 8 bits."""
     is_grey = colour.shape[2] == 1
     values = np.ascontiguousarray(colour[..., 0] if is_grey else colour, np.uint16)
     return imagecodecs.cms_transform(

@@ -34,11 +34,12 @@ _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTO
 
 
 def _silence_tifffile() -> None:
-    """Its warnings about odd tags would print for every file; real faults raise, and become reasons."""
+    """Hide its warnings about odd tags, which would print for every file. Real faults still raise."""
     logging.getLogger("tifffile").addHandler(_SILENCE)
 
 
 def read_tiff(file: BinaryIO, path: str) -> Picture:
+    """Decode the open TIFF at ``path``, with its metadata and mask."""
     _silence_tifffile()
     with tifffile.TiffFile(file) as tiff:
         series, notes = checked_series(tiff)
@@ -59,25 +60,27 @@ def read_tiff(file: BinaryIO, path: str) -> Picture:
 
 
 def tiff_metadata(tiff: Any, page: Any, bands: int, path: str | Path) -> BandMetadata:
-    """What GDAL's tags, its sidecar file and OME's description say about the bands."""
+    """Return what GDAL's tags, its sidecar file and OME's description say about the bands."""
     # The metadata of a palette image are about its indices, not about the colours that they stand for.
     is_indexed = page.photometric == PHOTOMETRIC.PALETTE
     metadata = band_metadata(bands) if is_indexed else band_metadata(bands, page, metadata_sidecar(path))
-    if not any(metadata.names) and len(channels := _ome_channels(tiff)) == bands:
-        metadata = replace(metadata, names=channels)
-    return metadata
+    if any(metadata.names):
+        return metadata
+    channels = _ome_channels(tiff)
+    return replace(metadata, names=channels) if len(channels) == bands else metadata
 
 
 def _with_metadata(picture: Picture, tiff: Any, page: Any, path: str) -> Picture:
     metadata = tiff_metadata(tiff, page, picture.pixels.shape[2], path)
-    internal, external = mask_page(tiff, page), mask_sidecar(path)
+    internal = mask_page(tiff, page)
     if internal is not None:
         return described(picture, metadata, _mask_of(internal, tiff))
+    external = mask_sidecar(path)
     return described(picture, metadata, None if external is None else read_mask(external))
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """[H, W, 1 or bands], true where a ``.msk`` file says that there is no data."""
+    """Return [H, W, 1 or bands], true where a ``.msk`` file says that there is no data."""
     _silence_tifffile()
     with tifffile.TiffFile(path) as tiff:
         return _mask_of(tiff.pages.first, tiff)
@@ -106,7 +109,7 @@ def _bands_last(series: Any) -> np.ndarray:
 
 
 def checked_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
-    """The file's one image, which is known to be whole and no stack, and notes on it."""
+    """Return the file's one image and notes on it. Refuse one that is cut off or is a stack."""
     _silence_tifffile()
     series, notes = _main_series(tiff)
     if not _is_complete(tiff, series):
@@ -131,11 +134,12 @@ def _main_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
     others = [other for other in others if not (other.keyframe.is_reduced or other.keyframe.is_mask)]
     if any(4 * other.size > first.size for other in others):
         raise _stack(len(tiff.pages), "pages")
-    return first, ("smaller images in the same file are ignored",) if others else ()
+    notes = ("smaller images in the same file are ignored",) if others else ()
+    return first, notes
 
 
 def _is_complete(tiff: Any, series: Any) -> bool:
-    """Decoders fill a short strip or a lost page in silence, or read only the channels that are left."""
+    """Tell whether all pixel data are there. Decoders would fill a short strip or a lost page in silence."""
     key = series.keyframe
     channels = (tiff.imagej_metadata or {}).get("channels", 1)
     if math.prod(series.shape) < channels * key.imagelength * key.imagewidth:
@@ -156,8 +160,10 @@ def _is_complete(tiff: Any, series: Any) -> bool:
 
 
 def _has_lost_its_end(tiff: Any) -> bool:
-    """Whether the only page has lost tags and points to another. OME names its channels at the end."""
-    page, layout, file = tiff.pages.first, tiff.tiff, tiff.filehandle
+    """Tell whether the only page has lost tags and points to another. OME names its channels at the end."""
+    page = tiff.pages.first
+    layout = tiff.tiff
+    file = tiff.filehandle
     file.seek(page.offset)
     (tag_count,) = struct.unpack(layout.tagnoformat, file.read(layout.tagnosize))
     file.seek(page.offset + layout.tagnosize + tag_count * layout.tagsize)
@@ -165,12 +171,13 @@ def _has_lost_its_end(tiff: Any) -> bool:
 
 
 def is_plain(page: Any) -> bool:
-    """Whether tifffile's values are grey levels, RGB or palette indices. Pillow converts the rest."""
+    """Tell whether tifffile's values are grey levels, RGB or palette indices. Pillow converts the rest."""
     decoded_to_rgb = page.compression == COMPRESSION.JPEG and page.planarconfig == PLANARCONFIG.CONTIG
     return page.photometric in _PLAIN or (page.photometric == PHOTOMETRIC.YCBCR and decoded_to_rgb)
 
 
 def declared_no_data(page: Any) -> float | None:
+    """Return the value that GDAL's tag marks as no data, if there is one."""
     try:
         return float(str(page.tags.valueof(NO_DATA_TAG)).replace(",", "."))
     except ValueError:
@@ -178,7 +185,7 @@ def declared_no_data(page: Any) -> float | None:
 
 
 def plain_values(values: np.ndarray, page: Any) -> np.ndarray:
-    """With any palette applied, black as the lowest value, and depths under 8 bits stretched to 8."""
+    """Apply any palette, make black the lowest value, and stretch depths under 8 bits to 8."""
     if page.photometric == PHOTOMETRIC.PALETTE and values.shape[2] == 1:
         # The standard asks for 16-bit palettes, but some programs write 8-bit ones.
         palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
@@ -210,6 +217,7 @@ def _is_opaque(alpha: np.ndarray) -> np.ndarray:
 
 
 def looks_like_mask(alpha: np.ndarray) -> bool:
+    """Tell whether most of a band is either opaque or fully transparent."""
     opaque = _is_opaque(alpha)
     return bool(opaque.any() and (opaque | (alpha == 0)).mean() > 0.5)
 

@@ -45,6 +45,7 @@ _OLD_FILE = re.compile(r"[0-9a-f]{32}\.np[yz]")
 
 @contextmanager
 def writing_cache() -> Iterator[None]:
+    """Turn a failure to write into an error that names the cache and the fix."""
     try:
         yield
     except OSError as error:
@@ -55,7 +56,7 @@ def writing_cache() -> Iterator[None]:
 
 
 def file_stamp(path: str | Path) -> bytes:
-    """Changes when the file does, even if a copy tool puts its modification time back."""
+    """Return bytes that change when the file does, even if a copy tool puts its modification time back."""
     try:
         status = os.stat(path)  # noqa: PTH116  # Building a Path for each file costs more than the call.
     except (OSError, ValueError):
@@ -83,7 +84,7 @@ def _make_private(folder: Path) -> None:
 
 
 def private_opener(path: str, flags: int) -> int:
-    """An ``opener`` for :func:`open`, which creates the file if need be, for its owner alone."""
+    """Open a file for :func:`open`, and create it if need be, for its owner alone."""
     return os.open(path, flags | os.O_CREAT, _FILE_MODE)
 
 
@@ -95,7 +96,7 @@ def scratch_file(buffering: int = -1) -> Iterator[IO[bytes]]:
 
 
 def entry_path(section: str, name: str) -> Path:
-    """The place of an entry that is one file. ``name`` is a hash of at least 16 hex digits, and a suffix."""
+    """Return the place of an entry that is one file. ``name`` is at least 16 hex digits and a suffix."""
     with suppress(OSError):  # write_entry then says that it could not write.
         (make_root() / section).mkdir(_FOLDER_MODE, exist_ok=True)
     return cache_root() / section / f"{_FILE_MARK}{name}"
@@ -127,7 +128,7 @@ def write_entry(path: Path, write: Callable[[IO[bytes]], object]) -> bool:
 
 
 def version_folder(section: str, location: str, version: str) -> Path:
-    """The folder for this version of the data at ``location``. Other versions go, unless they are in use."""
+    """Return the folder for this version of the data at ``location``, and delete unused other versions."""
     parent = cache_root() / section / _hashed(location)
     folder = parent / _hashed(version)
     with writing_cache():
@@ -144,7 +145,7 @@ def _hashed(text: str) -> str:
 
 
 def _despite_clearing(action: Callable[[], None]) -> None:
-    """A clear may take an empty folder away between any two steps, so ``action`` is started again."""
+    """Repeat ``action`` as needed, since a clear may take an empty folder away between any two steps."""
     for _ in range(_TRIES):
         with suppress(FileNotFoundError, FileExistsError):
             action()
@@ -209,7 +210,7 @@ class Lease:
         weakref.finalize(self, _end_lease, lock, path, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy for another process holds nothing; the original outlives it."""
+        """Give another process a copy that holds nothing, as the original outlives it."""
         return object, ()
 
 
@@ -221,7 +222,7 @@ def _end_lease(lock: BaseFileLock, path: Path, holder: int) -> None:
 
 
 def _is_leased(folder: Path) -> bool:
-    """The system frees the lock of a command that was killed, so its lease does not count."""
+    """Tell whether a living command holds a lease. The system frees the lock of one that was killed."""
     for path in folder.glob(f"{_LEASE}*"):
         try:
             with _lock_on(path).acquire(timeout=0):
@@ -245,7 +246,7 @@ def _hashed_folders(parent: Path) -> list[Path]:
 
 
 def _children(folder: Path) -> list[Path]:
-    """Links are left out, as fewsight makes none."""
+    """List a folder without its links, as fewsight makes none."""
     try:
         return [path for path in folder.iterdir() if not path.is_symlink()]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -312,12 +313,13 @@ def clear_section(section: str) -> int:
 
 
 def bytes_used(section: str) -> int:
+    """Return the disk space that our entries in a section take."""
     total = 0
     for entry in _entries(section):
         inside = [Path(folder, name) for folder, _, names in os.walk(entry) for name in names]
         for path in inside or [entry]:
             with suppress(OSError):
                 status = path.lstat()
-                # A store takes disk space only for the slots that are filled.
+                # The stores of version 0.1.0 are sparse files.
                 total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
     return total

@@ -20,7 +20,7 @@ from fewsight.data.band_names import usable_names
 from fewsight.data.decoding.facts import FACTS, Trait, facts_of
 from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
 from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
-from fewsight.data.decoding.rendering import content_digest, rendered, rendering_digest
+from fewsight.data.decoding.rendering import content_hash, rendered, rendering_hash
 from fewsight.data.io.cache import taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
 from fewsight.data.io.listing import CacheableSource, ImageSource
@@ -89,8 +89,8 @@ class DecodedImages:
 def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
     return (
         picture.orientation == facts["orientation"]
-        and content_digest(picture) == int(facts["content_hash"])
-        and rendering_digest(picture, result) == int(facts["rendering"])
+        and content_hash(picture) == int(facts["content_hash"])
+        and rendering_hash(picture, result) == int(facts["rendering"])
     )
 
 

@@ -102,6 +102,7 @@ def _list_labelled_images(images: Any, label_count: int) -> tuple[Listing, Cells
 
 
 def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
+    """Return these rows of the cells as the columns of a table."""
     return [Column(title, [values[row] for row in rows]) for title, values in cells.items()]
 
 
@@ -120,14 +121,14 @@ def _file(path: str | os.PathLike[str]) -> str:
 
 
 def _is_single(item: Any) -> bool:
-    """Whether this is one image, or one ``(image, label)``, rather than several images."""
+    """Tell whether this is one image, or one ``(image, label)``, rather than several images."""
     if isinstance(item, tuple) and len(item) == 2:
         return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
     return isinstance(item, str | os.PathLike | Image.Image)
 
 
 def _is_label_matrix(images: Any, labels: Any) -> bool:
-    """Whether a pair is many images with a row of labels each, and not two images."""
+    """Tell whether a pair is many images with a row of labels each, and not two images."""
     shape = tuple(getattr(labels, "shape", ()))
     if len(shape) != 2 or shape[1] == 1 or len(getattr(images, "shape", ())) == 2:
         return False
@@ -174,7 +175,7 @@ def _indexable(data: Any, label_count: int | None = None) -> Any:
 
 
 def _is_one_image(array: Any) -> bool:
-    """Whether [3, H, W] is one colour image. For a tensor, that is PyTorch's own convention."""
+    """Tell whether [3, H, W] is one colour image. For a tensor, that is PyTorch's own convention."""
     if array.shape[0] != 3 or min(array.shape[1:]) <= 4:
         return False
     if hasattr(array, "detach"):
@@ -187,6 +188,8 @@ def _is_one_image(array: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Items:
+    """The items of a Python object, as an ``ImageSource``."""
+
     items: Any
     count: int
     with_labels: bool
@@ -226,7 +229,7 @@ class _Items:
 
 
 def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
-    """Part an item into its image and the rest, which is keyed as a table's columns are."""
+    """Split an item into its image and the rest, which is keyed as a table's columns are."""
     if isinstance(item, Mapping):
         values = {str(key): value for key, value in item.items()}
         titles = list(values)
@@ -234,7 +237,8 @@ def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
         # Pixels come before a file's name, which may be there only to say where they came from.
         keys = [key for key in (*titled, *titles) if _holds_pixels(values[key])]
         keys += [key for key in titled if isinstance(values[key], str | os.PathLike)]
-        keys += ["image"] if "image" in values else []
+        if "image" in values:
+            keys.append("image")
         if not keys:
             raise FewsightError(f"Item {row} has the keys {titles}. Call its image 'image'.")
         key = "image" if "image" in keys else keys[0]

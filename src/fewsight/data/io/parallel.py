@@ -23,17 +23,15 @@ _SECONDS_WORTH_A_THREAD = 0.001
 def map_rows(
     title: str | None, work: Callable[[int], T], rows: Sequence[int] | np.ndarray, threaded: bool = True
 ) -> Iterator[T]:
-    """``work(row)`` for each row, in order, with few results held at a time. A title gives a progress bar.
+    """Yield ``work(row)`` for each row, in order, holding few results at once. A title shows progress.
 
     Threads start once the rows prove slow. On tiny images they lose more to the GIL than they gain.
     """
     with progress(title, len(rows)) if title else nullcontext(lambda _: None) as advance:
         started = time.perf_counter()
         for done, row in enumerate(rows):
-            if (
-                threaded
-                and time.perf_counter() - started > _SECONDS_TO_WARM_UP + done * _SECONDS_WORTH_A_THREAD
-            ):
+            is_slow = time.perf_counter() - started > _SECONDS_TO_WARM_UP + done * _SECONDS_WORTH_A_THREAD
+            if threaded and is_slow:
                 advance(done % _ROWS_PER_REPORT)
                 for results in _in_threads(work, rows[done:]):
                     yield from results

@@ -23,6 +23,8 @@ _BLOCK = 128
 
 
 class Candidates(NamedTuple):
+    """Pairs of images that may be copies."""
+
     pairs: np.ndarray
     """[m, 2] images, the lower first."""
     transforms: np.ndarray
@@ -37,7 +39,8 @@ class Index:
     """
 
     def __init__(self, thumbnails: Thumbnails) -> None:
-        count, side = len(thumbnails), SIDES[0]
+        count = len(thumbnails)
+        side = SIDES[0]
         patches = np.empty((count, keypoints.PER_IMAGE, keypoints.WIDTH), np.float32)
         frames = np.empty((count, keypoints.PER_IMAGE, keypoints.FRAME), np.float32)
         wholes = np.empty((count, len(range(1, side, 3)) ** 2), np.float32)
@@ -118,8 +121,11 @@ def nearest_neighbours(vectors: np.ndarray, owners: np.ndarray, count: int) -> t
         for members, visits in zip(stored, visiting, strict=True):
             # Only where very many images look alike is a list this long. Cutting it bounds the time.
             searched = members[:_MOST_SEARCHED_EXACTLY]
+            if not len(searched):
+                advance(len(visits))
+                continue
             targets = vectors[searched].T
-            for start in range(0, len(visits) if len(searched) else 0, _BLOCK):
+            for start in range(0, len(visits), _BLOCK):
                 rows, turn = np.divmod(visits[start : start + _BLOCK], per_vector)
                 block = vectors[rows] @ targets
                 block[owners[rows, None] == owners[searched]] = -1

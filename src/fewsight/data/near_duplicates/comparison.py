@@ -30,6 +30,7 @@ class Overlay(NamedTuple):
 
     @classmethod
     def of(cls, first: np.ndarray, second: np.ndarray, transforms: np.ndarray) -> "Overlay":
+        """Lay each second image on the first, by the [n, 3, 3] transforms between them."""
         side = first.shape[-1]
         landing = transformed(transforms, grid(side))
         squared_radii = np.maximum((grid(side) ** 2).sum(axis=0), landing[:, 0] ** 2 + landing[:, 1] ** 2)
@@ -37,11 +38,12 @@ class Overlay(NamedTuple):
         return cls(first, sample(second, landing).reshape(first.shape), inner.astype(np.float32), landing)
 
     def subset(self, rows: np.ndarray) -> "Overlay":
+        """Return these pairs."""
         return Overlay(*(array[rows] for array in self))
 
 
 def with_equal_highlights(overlay: Overlay) -> Overlay:
-    """Where brightening has burnt out part of a band in one image, clip as much of it in the other."""
+    """Clip as much of each band in one image as brightening has burnt out in the other."""
     side = overlay.first.shape[-1]
     middle = slice(side * 3 // 16, side * 13 // 16, side // 32)
     images = np.stack([overlay.first, overlay.second])
@@ -95,10 +97,9 @@ def colours_disagree(overlay: Overlay) -> np.ndarray:
     is_colourful = np.ones(len(overlay.first), bool)
     for images in (overlay.first, overlay.second):
         centred = images - _mean(images, overlay.inner)
-        chromas.append(centred - centred.mean(axis=1, keepdims=True))
-        is_colourful &= _product(chromas[-1], chromas[-1], overlay) > _COLOURFUL * _product(
-            centred, centred, overlay
-        )
+        chroma = centred - centred.mean(axis=1, keepdims=True)
+        is_colourful &= _product(chroma, chroma, overlay) > _COLOURFUL * _product(centred, centred, overlay)
+        chromas.append(chroma)
     first, second = chromas
     energy = np.sqrt(_product(first, first, overlay) * _product(second, second, overlay))
     return is_colourful & (_product(first, second, overlay) < _LOWEST_COLOUR_CORRELATION * energy)
@@ -126,7 +127,8 @@ def largest_differences(overlay: Overlay) -> tuple[np.ndarray, np.ndarray]:
     at_edges = 0.35 * np.sqrt(blur(np.minimum(first_edges, second_edges), 1.0))
 
     # Brightening clips highlights, so the tones of only one of the two may follow from the other's.
-    inner_spots, spots = [], []
+    inner_spots = []
+    spots = []
     for source, target in ((first, second), (second, first)):
         error = np.abs(target - _tone_mapped(source, target, inner))
         # The mean of square roots, unlike the plain mean, is hardly raised by the spot itself.

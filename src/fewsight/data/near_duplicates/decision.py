@@ -23,9 +23,12 @@ _CROWDED_SHARES = (0.03, 0.20)
 """Between these shares of images among look-alikes, the bar rises from its lowest to its highest."""
 _SMALLEST_CROWD = 7
 _LARGEST_ZOOM_IN_A_CROWD = 1.15
-_PLAIN, _DETAILED = 0.5, 0.85
+_PLAIN = 0.5
+_DETAILED = 0.85
 """Shares of an image that have fine detail. Plain images, such as drawn shapes, are easily alike."""
-_NO_SPOT, _FAINT_SPOT, _CLEAR_SPOT = 1.2, 3.0, 6.0
+_NO_SPOT = 1.2
+_FAINT_SPOT = 3.0
+_CLEAR_SPOT = 6.0
 _RARE_SHARE = 0.02
 _SMALLEST_SCENE = 5
 _LARGEST_STILL_SHARE = 1 / 4
@@ -34,6 +37,8 @@ _LARGEST_FAMILY_IN_A_SMALL_SET = 10
 
 
 class Families(NamedTuple):
+    """The sets of copies among some images."""
+
     ids: np.ndarray
     """[n], shared by the copies of one picture."""
     indistinct: np.ndarray

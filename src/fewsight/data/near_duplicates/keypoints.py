@@ -21,6 +21,8 @@ WIDTH = 2 * sum(_HARMONICS) - len(_RADII)
 
 
 class Keypoints(NamedTuple):
+    """The keypoints of n images."""
+
     descriptors: np.ndarray
     """[n, PER_IMAGE, WIDTH], of unit length, or zero where an image has too few blobs."""
     frames: np.ndarray

@@ -56,7 +56,7 @@ def search(thumbnails: Thumbnails) -> Families:
 
 def stems(names: list[str]) -> list[str]:
     """Return the name of the upload that each file was made from, or "" if Roboflow did not name it."""
-    return [found[1] if (found := _NAME.search(name)) else "" for name in names]
+    return [found[1] if found else "" for found in map(_NAME.search, names)]
 
 
 def pairs_by_name(thumbnails: Thumbnails) -> np.ndarray:

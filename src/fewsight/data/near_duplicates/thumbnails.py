@@ -161,7 +161,8 @@ def sample(images: np.ndarray, points: np.ndarray) -> np.ndarray:
 
     Outside an image, its nearest edge is read.
     """
-    count, side = len(images), images.shape[-1]
+    count = len(images)
+    side = images.shape[-1]
     position = ((points + 1) * (side / 2) - 0.5).clip(0, side - 1.001)
     corner = np.floor(position)
     fraction = position - corner

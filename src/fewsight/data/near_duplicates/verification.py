@@ -66,7 +66,8 @@ def is_plainly_edited(matches: np.ndarray) -> np.ndarray:
 
     Chance seldom does that, and such edits can wear away all the detail of a smooth image.
     """
-    transforms, correlation = matches["transform"], matches["correlation"]
+    transforms = matches["transform"]
+    correlation = matches["correlation"]
     keeps_area = np.abs(np.abs(np.linalg.det(transforms)) - 1) < 0.06
     is_turned = is_tilted(transforms) & keeps_area & (correlation >= 0.93)
     return is_turned | (matches["is_resized"] & (correlation >= 0.985))

@@ -12,10 +12,22 @@ import numpy as np
 from fewsight.core.extras import require_extra
 from fewsight.core.results import Record
 
-_SCALE, _TIEPOINTS, _MATRIX, _KEYS, _DOUBLES, _TEXT = 33550, 33922, 34264, 34735, 34736, 34737
-_RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
-_MODEL_TYPE, _GEOGRAPHIC_MODEL = 1024, 2
-_GEOGRAPHIC_CODE, _PROJECTED_CODE, _USER_DEFINED = 2048, 3072, 32767
+# The codes of GeoTIFF's tags.
+_SCALE = 33550
+_TIEPOINTS = 33922
+_MATRIX = 34264
+_KEYS = 34735
+_DOUBLES = 34736
+_TEXT = 34737
+
+# The codes of its keys, each followed by a value that it can take.
+_RASTER_TYPE = 1025
+_PIXEL_IS_POINT = 2
+_MODEL_TYPE = 1024
+_GEOGRAPHIC_MODEL = 2
+_GEOGRAPHIC_CODE = 2048
+_PROJECTED_CODE = 3072
+_USER_DEFINED = 32767
 
 _LINEAR_UNITS = 3076
 _METRES_IN_UNIT = {9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}
@@ -26,6 +38,8 @@ _LONGITUDE_AND_LATITUDE = "EPSG:4326"
 
 
 class Georeference(Record):
+    """The GeoTIFF tags that give a raster's place and its coordinate system."""
+
     transform: tuple[float, float, float, float, float, float] | None = None
     """x = a·column + b·row + c, and y = d·column + e·row + f."""
     tiepoints: tuple[float, ...] = ()
@@ -36,28 +50,33 @@ class Georeference(Record):
 
     @classmethod
     def of_tags(cls, tags: Any) -> "Georeference | None":
+        """Read the tags of a ``TiffPage``, or return ``None`` if they give no place."""
+
         def numbers(code: int) -> tuple[Any, ...]:
             return tuple(np.ravel(tags.valueof(code, ())).tolist())
 
-        matrix, scale, ties, transform = numbers(_MATRIX), numbers(_SCALE), numbers(_TIEPOINTS), None
+        matrix = numbers(_MATRIX)
+        scale = numbers(_SCALE)
+        ties = numbers(_TIEPOINTS)
+        transform = None
         if len(matrix) == 16:
             transform = (matrix[0], matrix[1], matrix[3], matrix[4], matrix[5], matrix[7])
         elif len(scale) >= 2 and len(ties) >= 6:
-            transform = (
-                scale[0],
-                0,
-                ties[3] - ties[0] * scale[0],
-                0,
-                -scale[1],
-                ties[4] + ties[1] * scale[1],
-            )
+            left = ties[3] - ties[0] * scale[0]
+            top = ties[4] + ties[1] * scale[1]
+            transform = (scale[0], 0, left, 0, -scale[1], top)
         elif not ties:
             return None
-        described = {"keys": numbers(_KEYS), "doubles": numbers(_DOUBLES), "text": tags.valueof(_TEXT, "")}
-        return cls(transform=transform, tiepoints=() if transform else ties, **described)
+        return cls(
+            transform=transform,
+            tiepoints=() if transform else ties,
+            keys=numbers(_KEYS),
+            doubles=numbers(_DOUBLES),
+            text=tags.valueof(_TEXT, ""),
+        )
 
     def key(self, code: int) -> int | None:
-        """The value of a GeoTIFF key that holds one whole number."""
+        """Return the value of a GeoTIFF key that holds one whole number."""
         for key, location, _, value in self._entries():
             if key == code and location == 0:
                 return value
@@ -82,12 +101,12 @@ class Georeference(Record):
         return (*numbers, *self.doubles) if numbers else None
 
     def _to_stored(self) -> np.ndarray:
-        """[3, 3] from pixels counted from the raster's outer corner to pixels as the tags count them."""
+        """Return the [3, 3] matrix from pixels counted from the outer corner to the tags' own count."""
         inset = 0.5 if self.key(_RASTER_TYPE) == _PIXEL_IS_POINT else 0.0
         return np.array([[1, 0, -inset], [0, 1, -inset], [0, 0, 1]])
 
     def matrix(self) -> np.ndarray:
-        """[3, 3] from (column, row, 1), counted from the raster's outer corner, to (x, y, 1).
+        """Return the [3, 3] matrix from (column, row, 1), counted from the outer corner, to (x, y, 1).
 
         For control points it is their least-squares fit, which is only near the truth.
         """
@@ -108,16 +127,16 @@ class Georeference(Record):
         return bool(np.isfinite(area) and area != 0)
 
     def position(self, row: float, column: float) -> tuple[float, float]:
-        """The x and y of a point, where row 0 and column 0 are the raster's outer corner."""
+        """Return the x and y of a point, where row 0 and column 0 are the raster's outer corner."""
         x, y, _ = (self.matrix() @ [column, row, 1]).tolist()
         return x, y
 
     def window(self, top: int, left: int, step: int = 1) -> "Georeference":
-        """Of a raster that starts at this pixel, and whose pixels are each ``step`` of these a side."""
+        """Return the place of a raster that starts at this pixel, with pixels ``step`` times as wide."""
         return self.remapped(np.array([[step, 0, left], [0, step, top], [0, 0, 1]]))
 
     def remapped(self, to_these: np.ndarray) -> "Georeference":
-        """Of a raster whose (column, row, 1) ``to_these`` [3, 3] takes to this raster's."""
+        """Return the place of a raster whose (column, row, 1) ``to_these`` [3, 3] takes to this one's."""
         change = self._to_stored() @ to_these @ np.linalg.inv(self._to_stored())
         if self.transform is None:
             ties = np.reshape(self.tiepoints, (-1, 6)).astype(float)
@@ -127,7 +146,7 @@ class Georeference(Record):
         return self.model_copy(update={"transform": tuple(transform.ravel().tolist())})
 
     def tags(self) -> list[tuple[int, str, int, Any, bool]]:
-        """As tifffile takes them."""
+        """Return the tags in the form that tifffile writes."""
         values: dict[int, Any] = {_TIEPOINTS: self.tiepoints, _KEYS: self.keys, _DOUBLES: self.doubles}
         if self.transform is not None:
             a, b, c, d, e, f = self.transform
@@ -144,7 +163,7 @@ class Georeference(Record):
 
 
 def pixel_side(place: Georeference, row: float = 0, column: float = 0) -> float:
-    """The side of a square with the ground area of this pixel.
+    """Return the side of a square with the ground area of this pixel.
 
     It is in metres, or in the map's own units where no coordinate system is stated.
     """
@@ -160,7 +179,7 @@ def pixel_side(place: Georeference, row: float = 0, column: float = 0) -> float:
 
 
 def in_pixels_of(target: Georeference, place: Georeference, points: np.ndarray) -> np.ndarray:
-    """[..., 2] columns and rows of the raster at ``place``, as columns and rows of that at ``target``."""
+    """Convert [..., 2] columns and rows of the raster at ``place`` to those of the raster at ``target``."""
     positions = _applied(place.matrix(), points)
     if place.system != target.system:
         positions = _reprojected(positions, _crs_of(place), _crs_of(target))
@@ -170,7 +189,7 @@ def in_pixels_of(target: Georeference, place: Georeference, points: np.ndarray) 
 
 
 def bounds(place: Georeference, height: int, width: int, in_degrees: bool = False) -> np.ndarray:
-    """The least x and y of a raster, then the greatest: in its own system, or as longitude and latitude."""
+    """Return the least x and y of a raster, then the greatest, in its own system or in degrees."""
     # A straight edge is curved in another system, so the corners alone would not do.
     grid = np.meshgrid(np.linspace(0, width, 9), np.linspace(0, height, 9))
     positions = _applied(place.matrix(), np.stack(grid, axis=-1).reshape(-1, 2))
@@ -181,7 +200,7 @@ def bounds(place: Georeference, height: int, width: int, in_degrees: bool = Fals
 
 
 def _nearest_turn(longitudes: np.ndarray, reference: float) -> np.ndarray:
-    """The same longitudes, with no jump at the antimeridian."""
+    """Return the same longitudes, with no jump at the antimeridian."""
     return longitudes - 360 * np.round((longitudes - reference) / 360)
 
 
@@ -197,7 +216,7 @@ def _reprojected(positions: np.ndarray, source: Any, target: Any) -> np.ndarray:
 
 
 def _crs_of(place: Georeference) -> Any:
-    """GDAL reads the keys from a TIFF of one pixel."""
+    """Return the coordinate system as GDAL's, by letting it read the keys from a TIFF of one pixel."""
     require_extra("geo", "Telling whether scenes in different coordinate systems show the same ground")
     import rasterio
     import tifffile

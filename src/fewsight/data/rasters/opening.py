@@ -46,7 +46,8 @@ from fewsight.data.rasters.raster import Raster, WindowReader
 from fewsight.data.rasters.tiff_windows import PageWindows, series_windows
 
 GDAL_SUFFIXES = (".vrt", ".img", ".ntf")
-_ORIENTATION_TAG, _PROFILE_TAG = 274, 34675
+_ORIENTATION_TAG = 274
+_PROFILE_TAG = 34675
 _SAMPLED_SIDE = 256
 
 _PLACE_IN_METADATA = re.compile(rb"<(GeoTransform|GCPList|SRS)\b")
@@ -57,7 +58,7 @@ _MOST_BOXES = 1000
 
 @contextmanager
 def open_raster(path: Path) -> Iterator[Raster]:
-    """Raises ``Unreadable``, or ``FewsightError`` if the raster or its place needs a missing extra."""
+    """Open a raster. Raise ``Unreadable``, or ``FewsightError`` if it or its place needs a missing extra."""
     with ExitStack() as cleanup:
         with quiet_decoders():
             raster = _opened(path, cleanup)
@@ -92,7 +93,7 @@ def _opened(path: Path, cleanup: ExitStack) -> Raster:
 
 
 def _whole(path: Path, cleanup: ExitStack) -> Raster:
-    """Decoded at once. What is too large for that, or of a format that we do not know, is left to GDAL."""
+    """Decode a raster at once. Leave to GDAL what is too large for that, or of an unknown format."""
     try:
         picture = read_file(str(path))
     except Unreadable as reason:
@@ -105,7 +106,8 @@ def _whole(path: Path, cleanup: ExitStack) -> Raster:
             return _through_gdal(path, cleanup)
     layers = picture.layers
     assert layers is not None
-    values, profile = layers.colour, layers.profile
+    values = layers.colour
+    profile = layers.profile
     if layers.inks is not None and profile:
         # Tiles are RGB, to which a profile of inks does not apply.
         with suppress(UnusableProfile):
@@ -156,7 +158,8 @@ def _tiff(path: Path, tiff: Any, series: Any, cleanup: ExitStack) -> Raster:
 
 def _tiff_mask(path: Path, tiff: Any, key: Any, cleanup: ExitStack) -> WindowReader | None:
     page = mask_page(tiff, key)
-    if page is None and (sidecar := mask_sidecar(path)):
+    sidecar = mask_sidecar(path)
+    if page is None and sidecar:
         page = checked_series(cleanup.enter_context(tifffile.TiffFile(sidecar)))[0].keyframe
         if (page.imagelength, page.imagewidth) != (key.imagelength, key.imagewidth):
             raise Unreadable(f"its mask, {sidecar.name}, is of another size")
@@ -171,12 +174,12 @@ def _mask_of_marker(stored: WindowReader, marker: float | None) -> WindowReader 
 
 
 def _with_alpha_if_it_is(raster: Raster, path: Path) -> Raster:
-    """Decided once for a scene, so that all of its tiles have the same bands."""
-    high, wide = min(_SAMPLED_SIDE, raster.height), min(_SAMPLED_SIDE, raster.width)
-    corners = (
-        np.outer([0.1, 0.3, 0.5, 0.7, 0.9], [raster.height - high, raster.width - wide]).astype(int).tolist()
-    )
-    last_band = np.stack([raster.window(top, left, high, wide)[..., -1] for top, left in corners])
+    """Decide whether the last band is opacity, once for a scene, so that its tiles have the same bands."""
+    height = min(_SAMPLED_SIDE, raster.height)
+    width = min(_SAMPLED_SIDE, raster.width)
+    last_corner = [raster.height - height, raster.width - width]
+    corners = np.outer([0.1, 0.3, 0.5, 0.7, 0.9], last_corner).astype(int).tolist()
+    last_band = np.stack([raster.window(top, left, height, width)[..., -1] for top, left in corners])
     is_evenly_faded = last_band.dtype == np.uint8 and last_band.min() == last_band.max()
     if is_evenly_faded or not last_band.any() or looks_like_mask(last_band):
         return replace(raster, alpha="straight")
@@ -216,7 +219,8 @@ def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
     from rasterio.enums import ColorInterp, MaskFlags
     from rasterio.windows import Window
 
-    source, palette = _gdal_source(path, cleanup), None
+    source = _gdal_source(path, cleanup)
+    palette = None
     names = tuple(name or "" for name in source.descriptions)
     metadata = BandMetadata(source.scales, source.offsets, names, source.nodatavals)
     has_mask = source.mask_flag_enums[0] == [MaskFlags.per_dataset]
@@ -247,11 +251,15 @@ def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
 
 
 def sidecars_of(path: Path) -> list[Path]:
+    """Return the world files, metadata and mask that lie beside a raster."""
     return [*_world_files(path), *filter(None, (metadata_sidecar(path), mask_sidecar(path)))]
 
 
 def place_needs_gdal(path: Path, has_own_place: bool) -> bool:
-    """As in GDAL, an ``.aux.xml`` file overrides a TIFF's own tags, and those override a world file."""
+    """Tell whether only GDAL can read a raster's place on Earth.
+
+    As in GDAL, an ``.aux.xml`` file overrides a TIFF's own tags, and those override a world file.
+    """
     metadata = metadata_sidecar(path)
     if metadata and _PLACE_IN_METADATA.search(metadata.read_bytes()):
         return True
@@ -266,7 +274,7 @@ def _world_files(path: Path) -> list[Path]:
 
 
 def _is_georeferenced_jp2(path: Path) -> bool:
-    """JPEG 2000 keeps a place in a GeoJP2 box, or as GML in an association box."""
+    """Tell whether a JPEG 2000 file has a GeoJP2 box, or GML in an association box."""
     with path.open("rb") as file:
         if file.read(len(_JP2_SIGNATURE)) != _JP2_SIGNATURE:
             return False
@@ -274,7 +282,8 @@ def _is_georeferenced_jp2(path: Path) -> bool:
         for _ in range(_MOST_BOXES):
             file.seek(start)
             head = file.read(24)
-            length, kind = int.from_bytes(head[:4]), head[4:8]
+            length = int.from_bytes(head[:4])
+            kind = head[4:8]
             if kind == b"asoc" or (kind == b"uuid" and head[8:] == _GEOJP2_UUID):
                 return True
             if length == 0:  # The last box, or the end of the file.

@@ -16,11 +16,14 @@ WindowReader = Callable[[int, int, int, int], np.ndarray]
 """Takes top, left, height and width."""
 Alpha = Literal["straight", "premultiplied"]
 
-_PROBES_A_SIDE, _PROBE_SIDE = 5, 16
+_PROBES_A_SIDE = 5
+_PROBE_SIDE = 16
 
 
 @dataclass(frozen=True)
 class Raster:
+    """An open raster."""
+
     height: int
     width: int
     window: WindowReader
@@ -37,25 +40,30 @@ class Raster:
     """All that it is read from: its own file, and any sidecars or sources."""
 
     def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        """Return a window as [height, width, bands], or raise ``Unreadable``."""
         with as_unreadable():
             return self.window(top, left, height, width)
 
     def read_mask(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        """Return a window of the mask as [height, width], which is false where there is no data."""
         if self.mask is None:
             return np.ones((height, width), bool)
         with as_unreadable():
             return self.mask(top, left, height, width)
 
     def absent(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        """[H, W], true where no band of this window has data."""
+        """Return [H, W], which is true where no band of this window has data."""
         usual = USUAL_NO_DATA if values.dtype.kind in "if" else ()
         absent = np.ones(mask.shape, bool)
         # Band by band, because reducing over a short last axis is many times slower.
-        for band in range(values.shape[2] - bool(self.alpha)):
-            plane, declared = values[..., band], self.metadata.no_data[band]
+        data_bands = values.shape[2] - 1 if self.alpha else values.shape[2]
+        for band in range(data_bands):
+            plane = values[..., band]
+            declared = self.metadata.no_data[band]
+            markers = usual if declared is None else (declared, *usual)
             missing = ~np.isfinite(plane)
             with np.errstate(over="ignore"):
-                for marker in usual if declared is None else (declared, *usual):
+                for marker in markers:
                     missing |= plane == marker
             absent &= missing
         if self.alpha:
@@ -75,11 +83,12 @@ class Raster:
         return max(1, usable) / _PROBES_A_SIDE**2
 
     def upright(self, orientation: object) -> "Raster":
-        """As the TIFF orientation tag says to show it. Each pixel keeps its place on the ground."""
+        """Turn the raster as the TIFF orientation tag says. Each pixel keeps its place on the ground."""
         if not isinstance(orientation, int) or not 2 <= orientation <= 8:
             return self
         is_transposed = orientation >= 5
-        reverses_columns, reverses_rows = orientation in (2, 3, 6, 7), orientation in (3, 4, 7, 8)
+        reverses_columns = orientation in (2, 3, 6, 7)
+        reverses_rows = orientation in (3, 4, 7, 8)
         height, width = (self.width, self.height) if is_transposed else (self.height, self.width)
 
         def turned(read: WindowReader) -> WindowReader:
@@ -108,6 +117,6 @@ class Raster:
 
 
 def is_flat(values: np.ndarray, absent: np.ndarray) -> bool:
-    """Whether all pixels that have data are of one colour."""
+    """Tell whether all pixels that have data are of one colour."""
     known = values[~absent][None] if absent.any() else values
     return all((line == known[0, 0]).all() for line in known)

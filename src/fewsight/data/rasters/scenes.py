@@ -6,11 +6,14 @@ from pathlib import Path
 from fewsight.core.results import Record
 from fewsight.data.rasters.georeference import Georeference
 
-TABLE, SCENES = "tiles.csv", "scenes.json"
+TABLE = "tiles.csv"
+SCENES = "scenes.json"
 _TILE = re.compile(r"tiles/(?P<scene>[^/]+)/(?P=scene)_(?P<top>\d+)_(?P<left>\d+)\.\w+")
 
 
 class Scene(Record):
+    """A raster that tiles were cut from."""
+
     name: str
     """Unique, and safe in a file name."""
     source: str
@@ -18,13 +21,16 @@ class Scene(Record):
     width: int
     place: Georeference | None
     digest: str = ""
-    """Of the bytes of the scene's files. Release 0.1.0 kept none."""
+    """A hash of the bytes of the scene's files. Release 0.1.0 kept none."""
 
     def tile_path(self, top: int, left: int, suffix: str) -> str:
+        """Return the path of the tile at this pixel, relative to the folder of tiles."""
         return f"tiles/{self.name}/{self.name}_{top:06}_{left:06}{suffix}"
 
 
 class Tiling(Record):
+    """How a folder of tiles was cut, and from which scenes."""
+
     size: int
     stride: int
     scenes: list[Scene]
@@ -33,6 +39,6 @@ class Tiling(Record):
 
 
 def tile_at(path: str) -> tuple[str, int, int] | None:
-    """The scene, top and left that :meth:`Scene.tile_path` wrote."""
+    """Return the scene, top and left that :meth:`Scene.tile_path` wrote."""
     found = _TILE.fullmatch("/".join(Path(path).parts[-3:]))
     return found and (found["scene"], int(found["top"]), int(found["left"]))

@@ -38,25 +38,31 @@ def series_windows(series: Any, cleanup: ExitStack) -> Callable[[int, int, int, 
 
 
 class PageWindows:
+    """Reads windows of one TIFF page."""
+
     def __init__(self, page: Any, cleanup: ExitStack, shift: int = 0) -> None:
-        """``shift`` is how many bytes after the page's own pixels those to be read lie."""
-        self.page, self.key, self.cleanup, self.shift = page, page.keyframe, cleanup, shift
-        key = self.key
+        """Read the pixels that lie ``shift`` bytes after the page's own."""
+        key = page.keyframe
+        self.page = page
+        self.key = key
+        self.cleanup = cleanup
+        self.shift = shift
         self.planes, _, self.height, self.width, self.samples = key.shaped
         self.rows = key.tilelength if key.is_tiled else min(key.rowsperstrip or self.height, self.height)
         self.columns = key.tilewidth if key.is_tiled else self.width
-        self._line = self.columns * self.samples * key.dtype.itemsize
+        self._line_bytes = self.columns * self.samples * key.dtype.itemsize
         # Some programs write a whole scene as one strip, which must not be decoded into memory.
-        self._is_giant = self.rows * self._line > _LARGEST_SEGMENT and (
+        self._is_giant = self.rows * self._line_bytes > _LARGEST_SEGMENT and (
             key.bitspersample == 8 * key.dtype.itemsize
             and key.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS
         )
         self._unpacked: dict[int, IO[bytes]] = {}
 
     def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
-        """[height, width, bands]"""
+        """Return a window as [height, width, bands]."""
         window = np.empty((height, width, self.planes, self.samples), self.key.dtype)
-        down, across = -(-self.height // self.rows), -(-self.width // self.columns)
+        down = math.ceil(self.height / self.rows)
+        across = math.ceil(self.width / self.columns)
         for plane, row, column in product(
             range(self.planes),
             range(top // self.rows, (top + height - 1) // self.rows + 1),
@@ -65,7 +71,8 @@ class PageWindows:
             y, x = row * self.rows, column * self.columns
             first, last = max(top, y), min(top + height, y + self.rows)
             start, stop = max(left, x), min(left + width, x + self.columns)
-            index, at = (plane * down + row) * across + column, first - top
+            index = (plane * down + row) * across + column
+            at = first - top
             for lines in self._lines(index, first - y, last - y):
                 inside = lines[:, start - x : stop - x]
                 window[at : at + len(lines), start - left : stop - left, plane] = inside
@@ -73,9 +80,11 @@ class PageWindows:
         return window.reshape(height, width, -1)
 
     def _lines(self, index: int, first: int, last: int) -> Iterator[np.ndarray]:
-        """Rows ``first`` to ``last`` of a segment, each piece as [rows, columns, samples]."""
-        key, handle = self.key, self.page.parent.filehandle
-        offset, length = self.page.dataoffsets[index] + self.shift, self.page.databytecounts[index]
+        """Yield rows ``first`` to ``last`` of a strip or tile, in pieces of [rows, columns, samples]."""
+        key = self.key
+        handle = self.page.parent.filehandle
+        offset = self.page.dataoffsets[index] + self.shift
+        length = self.page.databytecounts[index]
         if not length:
             yield np.full((last - first, self.columns, self.samples), key.nodata, key.dtype)
         elif not self._is_giant:
@@ -84,25 +93,27 @@ class PageWindows:
             tables = {"jpegtables": key.jpegtables, "jpegheader": key.jpegheader}
             yield key.decode(content, index, **tables)[0][0, first:last]
         else:
-            source, offset = (
-                (handle, offset) if key.compression == COMPRESSION.NONE else (self._unpack(index), 0)
-            )
+            source = handle
+            if key.compression != COMPRESSION.NONE:
+                source = self._unpack(index)
+                offset = 0
             stored = key.dtype.newbyteorder(self.page.parent.byteorder)
-            step = max(1, _BYTES_AT_ONCE // self._line)
+            step = max(1, _BYTES_AT_ONCE // self._line_bytes)
             for row in range(first, last, step):
-                source.seek(offset + row * self._line)
-                content = bytearray(source.read(min(step, last - row) * self._line))
-                lines = np.frombuffer(content, stored).reshape(
-                    min(step, last - row), self.columns, self.samples
-                )
+                source.seek(offset + row * self._line_bytes)
+                count = min(step, last - row)
+                content = bytearray(source.read(count * self._line_bytes))
+                lines = np.frombuffer(content, stored).reshape(count, self.columns, self.samples)
                 yield lines if key.predictor == 1 else _without_predictor(lines, key.predictor)
 
     @writing_cache()
     def _unpack(self, index: int) -> IO[bytes]:
-        """The segment, decompressed into a scratch file."""
+        """Return a scratch file that holds a strip or tile, decompressed."""
         if index not in self._unpacked:
-            self._unpacked[index] = file = self.cleanup.enter_context(scratch_file())
-            handle, left = self.page.parent.filehandle, self.page.databytecounts[index]
+            file = self.cleanup.enter_context(scratch_file())
+            self._unpacked[index] = file
+            handle = self.page.parent.filehandle
+            left = self.page.databytecounts[index]
             handle.seek(self.page.dataoffsets[index])
             if self.key.compression in (COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE):
                 stream = zlib.decompressobj()
@@ -116,7 +127,7 @@ class PageWindows:
                 # The other codecs cannot stream. Mapped pages at least give way when memory is short.
                 packed = np.memmap(handle.path, np.uint8, "r", handle.tell(), left)
                 # The space is taken first: a full disk under a map kills the process without a word.
-                size = self.rows * self._line
+                size = self.rows * self._line_bytes
                 for start in range(0, size, _BYTES_AT_ONCE):
                     file.write(bytes(min(_BYTES_AT_ONCE, size - start)))
                 file.flush()

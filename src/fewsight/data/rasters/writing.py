@@ -1,4 +1,4 @@
-"""Pixels to a file, without loss, and with their meaning in the tags that GDAL reads."""
+"""Writing pixels to a file, without loss, and with their meaning in the tags that GDAL reads."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _MASK_SUBFILE = 4
 
 
 def image_suffix(values: np.ndarray, needs_tags: bool = False) -> str:
-    """PNG, which anything opens, where it can hold everything."""
+    """Choose PNG, which anything opens, where it can hold everything, and otherwise TIFF."""
     is_plain = values.dtype == np.uint8 and values.shape[2] in (1, 3) and not needs_tags
     return ".png" if is_plain else ".tif"
 
@@ -46,9 +46,10 @@ def write_image(
         import tifffile
 
         tags = [] if place is None else place.tags()
-        tags += [] if metadata is None else gdal_tags(metadata)
+        if metadata is not None:
+            tags += gdal_tags(metadata)
         # As grey with further samples, a fourth band cannot be mistaken for transparency.
-        is_colour = values.shape[2] - bool(alpha) == 3
+        is_colour = values.shape[2] == (4 if alpha else 3)
         extra_samples = ["unspecified"] * (values.shape[2] - (3 if is_colour else 1))
         if alpha:
             extra_samples[-1] = "assocalpha" if alpha == "premultiplied" else "unassalpha"
@@ -67,7 +68,7 @@ def write_image(
 
 
 def gdal_tags(metadata: BandMetadata) -> list[tuple[int, str, int, Any, bool]]:
-    """The tags of scale, offset, band names and no-data, as tifffile takes them. Defaults need none."""
+    """Return the tags of scale, offset, band names and no-data for tifffile. Defaults need none."""
     items = ElementTree.Element("GDALMetadata")
 
     def add(role: str, band: int, text: str) -> None:

@@ -4,7 +4,7 @@ import torch
 
 
 def grey(images: torch.Tensor) -> torch.Tensor:
-    """[B, 1, H, W]: the luma of three bands, or the mean of any other number."""
+    """Return [B, 1, H, W]: the luma of three bands, or the mean of any other number."""
     if images.shape[1] != 3:
         return images.mean(dim=1, keepdim=True)
     red, green, blue = images.split(1, dim=1)
@@ -14,7 +14,7 @@ def grey(images: torch.Tensor) -> torch.Tensor:
 def blend(
     images: torch.Tensor, own: torch.Tensor, of_grey: torch.Tensor, of_mean: torch.Tensor
 ) -> torch.Tensor:
-    """In place: a weighted sum of each image, its grey copy and its mean grey.
+    """Replace each image, in place, by a weighted sum of itself, its grey copy and its mean grey.
 
     Brightness a is (a, 0, 0), saturation (a, 1 − a, 0), contrast (a, 0, 1 − a) and greyscale (0, 1, 0).
     So one pass can give every image another of them, and no image has to be picked out and put back.

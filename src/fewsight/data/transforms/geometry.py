@@ -15,12 +15,13 @@ _MOST_TABLED_VALUES = 2**23
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without making the host wait for work that is already queued."""
+    """Send an array to a device, without making the host wait for work that is already queued."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def like(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
+    """Send ``values`` as float32 to the device of ``images``."""
     return to_device(values.astype(np.float32), images.device)
 
 
@@ -29,23 +30,25 @@ def on_some(
     is_chosen: np.ndarray,
     change: Callable[[torch.Tensor, np.ndarray | slice], torch.Tensor],
 ) -> torch.Tensor:
-    """``images`` with ``change(some, their rows)`` in place of the chosen ones."""
+    """Return ``images`` with ``change(some, their rows)`` in place of the chosen ones."""
     if is_chosen.all():
         return change(images, slice(None))
-    if not len(rows := np.flatnonzero(is_chosen)):
+    rows = np.flatnonzero(is_chosen)
+    if not len(rows):
         return images
     index = to_device(rows, images.device)
     return images.index_copy_(0, index, change(images.index_select(0, index), rows))
 
 
 def _cubic_weights(start: torch.Tensor, length: torch.Tensor, side: int, size: int) -> torch.Tensor:
-    """[B, size, side]: resamples pixels ``start`` to ``start + length`` to ``size`` pixels."""
+    """Return [B, size, side] weights that resample pixels ``start`` to ``start + length`` to ``size``."""
     start, length = start[:, None, None], length[:, None, None]
     sources = torch.arange(side, device=start.device) + 0.5 - start
     targets = (torch.arange(size, device=start.device)[:, None] + 0.5) * (length / size)
     distance = (sources - targets).abs_().div_((length / size).clamp(min=1)).clamp_(max=2)
     # Keys' kernel with a = -0.5, in truncated powers, which needs no branch.
-    far, near = 2 - distance, (1 - distance).clamp_(min=0)
+    far = 2 - distance
+    near = (1 - distance).clamp_(min=0)
     weights = far.square().mul_(far - 1).sub_(near.square().mul_(4 * near - 2))
     weights *= (sources > 0) & (sources < length)
     return weights.div_(weights.sum(dim=-1, keepdim=True))
@@ -53,7 +56,7 @@ def _cubic_weights(start: torch.Tensor, length: torch.Tensor, side: int, size: i
 
 @lru_cache(maxsize=8)
 def _weight_table(side: int, size: int, device: torch.device) -> torch.Tensor:
-    """[2 · side · 2·side, size]: by direction, length and offset, a source pixel's weights."""
+    """Return [2 · side · 2·side, size]: a source pixel's weights, by direction, length and offset."""
     with torch.inference_mode(False):
         weights = _cubic_weights(torch.zeros(side), torch.arange(1.0, side + 1), side, size).mT
         padded = functional.pad(torch.stack([weights, weights.flip(2)]), (0, 0, side, 0))
@@ -63,7 +66,7 @@ def _weight_table(side: int, size: int, device: torch.device) -> torch.Tensor:
 def _crop_weights(
     start: np.ndarray, length: np.ndarray, flip: np.ndarray, side: int, size: int, device: torch.device
 ) -> torch.Tensor:
-    """[B, side, size]. A crop's weights are those of its length, shifted, so small ones are looked up."""
+    """Return [B, side, size] weights. Small crops look theirs up, as those of their length, shifted."""
     if 4 * side**2 * size <= _MOST_TABLED_VALUES:
         rows = ((flip * side + length - 1) * 2 * side + side - start)[:, None] + np.arange(side)
         return functional.embedding(to_device(rows, device), _weight_table(side, size, device))
@@ -73,7 +76,7 @@ def _crop_weights(
 
 
 def _separable(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
-    """``down`` and ``across`` are [B, before, after]. Images that lie row by row in memory are quickest."""
+    """Apply the [B, before, after] matrices ``down`` and ``across``. Row-major images are quickest."""
     count, bands, height, _ = images.shape
     narrowed = torch.bmm(images.transpose(1, 2).reshape(count, height * bands, -1), across.to(images.dtype))
     result = torch.bmm(down.mT.to(images.dtype), narrowed.view(count, height, -1))
@@ -86,7 +89,7 @@ def _separable(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -
 
 
 def resized_crop(images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.ndarray) -> torch.Tensor:
-    """``boxes`` is [B, 4] top, left, height, width; ``flip`` is [B] bool, for left to right."""
+    """Cut out ``boxes`` [B, 4] (top, left, height, width), resize them, and mirror where ``flip`` says."""
     top, left, height, width = boxes.T
     down = _crop_weights(top, height, np.zeros_like(flip), images.shape[-2], size, images.device)
     across = _crop_weights(left, width, flip, images.shape[-1], size, images.device)
@@ -94,6 +97,7 @@ def resized_crop(images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.nd
 
 
 def resize(images: torch.Tensor, size: int) -> torch.Tensor:
+    """Resize square images to ``size``."""
     side = images.shape[-1]
     if side == size:
         return images
@@ -102,7 +106,7 @@ def resize(images: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def quarter_turn(images: torch.Tensor, turns: np.ndarray) -> torch.Tensor:
-    """Turns each square image anticlockwise."""
+    """Turn each square image anticlockwise, by its number of quarters."""
     for count in (1, 2, 3):
         images = on_some(images, turns == count, lambda some, _, k=count: some.rot90(k, dims=(2, 3)))  # type: ignore[misc]
     return images
@@ -110,13 +114,13 @@ def quarter_turn(images: torch.Tensor, turns: np.ndarray) -> torch.Tensor:
 
 @lru_cache(maxsize=8)
 def _shifts(side: int, radius: int, device: torch.device) -> torch.Tensor:
-    """[2·radius + 1, side · side]: the matrices that shift a line, reflecting at its ends."""
+    """Return [2·radius + 1, side · side]: the matrices that shift a line, reflecting at its ends."""
     sources = np.lib.stride_tricks.sliding_window_view(np.pad(np.arange(side), radius, "reflect"), side)
     return torch.eye(side)[sources.copy()].flatten(1).to(device)
 
 
 def blur(images: torch.Tensor, sigmas: np.ndarray, radius: int) -> torch.Tensor:
-    """Gaussian blur of square images; ``sigmas`` is [B], in pixels."""
+    """Blur square images with Gaussians. ``sigmas`` is [B], in pixels."""
     side = images.shape[-1]
     kernels = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigmas[:, None]) ** 2)
     # Tails this small change nothing, but as denormal numbers they would slow the products down.

@@ -1,4 +1,4 @@
-"""Stored pixels to network input, on the device, and back to pictures."""
+"""Turning stored pixels into network input on a device, and back into pictures."""
 
 import numpy as np
 import torch
@@ -8,19 +8,19 @@ from fewsight.data.transforms.geometry import like, to_device
 
 
 def unit_images(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
-    """[B, S, S, C] from the store to [B, C, S, S] in 0..1."""
+    """Convert [B, H, W, C] from the store to [B, C, H, W] in 0..1, on the device."""
     return as_unit(sendable(pixels, scaling, device))
 
 
 def sendable(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
-    """[B, S, C, S]: as bytes where they need no scaling, because those are a quarter of the size."""
+    """Send [B, H, W, C] to the device as [B, H, C, W]: as bytes if they need no scaling, to save traffic."""
     is_plain = pixels.dtype == np.uint8 and scaling.is_identity
     # NumPy transposes bytes several times faster than PyTorch does. Cropping wants each row's bands together.
     return to_device((pixels if is_plain else scaling.to_unit(pixels)).transpose(0, 1, 3, 2), device)
 
 
 def as_unit(images: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """From :func:`sendable` to [B, C, S, S] in 0..1. Only bytes take ``dtype``; deeper values need more."""
+    """Convert what :func:`sendable` gave to [B, C, H, W] in 0..1. Only bytes are converted to ``dtype``."""
     return (images.to(dtype).mul_(1 / 255) if images.dtype == torch.uint8 else images).transpose(1, 2)
 
 
@@ -29,8 +29,10 @@ def _per_band(images: torch.Tensor, values: tuple[float, ...]) -> torch.Tensor:
 
 
 def standardise(images: torch.Tensor, scaling: PixelScaling) -> torch.Tensor:
+    """Subtract each band's mean, and divide by its standard deviation."""
     return (images - _per_band(images, scaling.mean)).div_(_per_band(images, scaling.std))
 
 
 def unstandardise(images: torch.Tensor, scaling: PixelScaling) -> torch.Tensor:
+    """Undo :func:`standardise`, and clip to 0..1."""
     return (images * _per_band(images, scaling.std) + _per_band(images, scaling.mean)).clamp_(0, 1)

@@ -23,7 +23,7 @@ _UNCHANGED = [[1.0], [0.0], [0.0]]
 
 
 class ViewsConfig(ExtensibleConfig):
-    """The defaults are DINO's."""
+    """The table ``views`` of a recipe. The defaults are DINO's."""
 
     global_area: tuple[_Share, _Share] = (0.4, 1.0)
     local_area: tuple[_Share, _Share] = (0.05, 0.4)
@@ -54,6 +54,7 @@ class ViewsConfig(ExtensibleConfig):
 
     @classmethod
     def table_types(cls) -> Mapping[str, type[Config]]:
+        """Return the registered changes, each of which has a table of its own."""
         return VIEW_CHANGES
 
     @model_validator(mode="before")
@@ -70,16 +71,18 @@ class ViewsConfig(ExtensibleConfig):
         return self
 
     def global_views(self, size: int, count: int) -> list["View"]:
+        """Return ``count`` large crops for a backbone of this size."""
         size = self.global_size or size
         return [
             View(self, size, size, self.global_area, self.blur[i], self.solarise[i]) for i in range(count)
         ]
 
     def local_views(self, size: int) -> list["View"]:
+        """Return the small crops for a backbone of this size."""
         view = View(self, self.local_size, self.local_size, self.local_area, self.blur[2], self.solarise[2])
-        return [
-            replace(view, output_size=self.global_size or size) if self.upsample_local else view
-        ] * self.local_crops
+        if self.upsample_local:
+            view = replace(view, output_size=self.global_size or size)
+        return [view] * self.local_crops
 
 
 @dataclass(frozen=True)
@@ -99,16 +102,19 @@ class View:
     def __call__(
         self, images: torch.Tensor, rng: np.random.Generator, count: int = 0, rows: slice = slice(None)
     ) -> torch.Tensor:
-        """``images`` [B, C, S, S] in 0..1 to [B, C, output_size, output_size] in 0..1.
+        """Turn ``images`` [B, C, S, S] into views [B, C, output_size, output_size], both in 0..1.
 
         If they are ``rows`` of a batch of ``count``, they get the draws that they would get within it.
         """
-        config, count, is_colour = self.config, count or len(images), images.shape[1] == 3
+        config = self.config
+        count = count or len(images)
+        is_colour = images.shape[1] == 3
 
         def chosen(probability: float) -> np.ndarray:
             return rng.random(count) < probability
 
-        if border := round(config.pad * images.shape[-1]):
+        border = round(config.pad * images.shape[-1])
+        if border:
             images = functional.pad(images, (border,) * 4)
         boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
         views = geometry.resized_crop(images, boxes[rows], self.crop_size, chosen(config.flip)[rows])
@@ -132,16 +138,17 @@ class View:
 def draw_jitter(
     rng: np.random.Generator, is_chosen: np.ndarray, config: ViewsConfig, is_colour: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Brightness, contrast, saturation and hue, in a random order for each chosen image.
+    """Draw brightness, contrast, saturation and hue, in a random order for each chosen image.
 
-    Gives the weights of each blend [turns, 3, B]; the hue shifts [B]; and how many blends precede each.
+    Returns:
+        The weights of each blend [turns, 3, B]; the hue shifts [B]; and how many blends precede each shift.
     """
     count = len(is_chosen)
     # Saturation and hue mean nothing unless the bands are red, green and blue.
     changes = [
         (config.brightness, (0, 0)),
         (config.contrast, (0, 1)),
-        (config.saturation * is_colour, (1, 0)),
+        (config.saturation if is_colour else 0.0, (1, 0)),
     ]
     changes = [change for change in changes if change[0] and config.jitter]
     blends = np.empty((len(changes), 3, count))
@@ -162,14 +169,15 @@ def _recoloured(
     weights = geometry.like(views, blends[..., None, None, None])
     for turn in range(len(blends) + 1):
         views = geometry.on_some(views, (hue_turns == turn) & (hues != 0), shifted)
-        views = colour.blend(views, *weights[turn]) if turn < len(blends) else views
+        if turn < len(blends):
+            views = colour.blend(views, *weights[turn])
     return views
 
 
 def draw_boxes(
     rng: np.random.Generator, count: int, side: int, area: tuple[float, float], aspect: tuple[float, float]
 ) -> np.ndarray:
-    """[count, 4] top, left, height, width: the first of ten draws that fits, or else the whole image."""
+    """Draw [count, 4] top, left, height and width: the first of ten tries that fits, or the whole image."""
     areas = side**2 * rng.uniform(*area, (count, _CROP_ATTEMPTS))
     ratios = np.exp(rng.uniform(math.log(aspect[0]), math.log(aspect[1]), (count, _CROP_ATTEMPTS)))
     shapes = np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)).round().astype(np.int64)
@@ -186,11 +194,11 @@ class ViewChange(Config):
     """The share of images that it is applied to."""
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Every random choice for ``count`` images; the first axis of each is the image."""
+        """Draw every random choice for ``count`` images. The first axis of each is the image."""
         return {}
 
     def apply(self, images: torch.Tensor, drawn: dict[str, torch.Tensor]) -> torch.Tensor:
-        """``images`` is float32 [B, C, S, S] in 0..1, and so is the result. It draws nothing."""
+        """Change float32 ``images`` [B, C, S, S] in 0..1 as ``drawn`` says, without drawing anything."""
         raise NotImplementedError
 
 
@@ -200,8 +208,9 @@ VIEW_CHANGES: Registry[type[ViewChange]] = Registry("view")
 def changed(
     change: ViewChange, views: torch.Tensor, rng: np.random.Generator, count: int, rows: slice
 ) -> torch.Tensor:
-    """``views`` are ``rows`` of a batch of ``count``, and get the draws that they would get within it."""
-    is_chosen, drawn = rng.random(count) < change.probability, change.draw(count, rng)
+    """Apply a change to ``rows`` of a batch of ``count``, with the draws that they would get within it."""
+    is_chosen = rng.random(count) < change.probability
+    drawn = change.draw(count, rng)
     for name, values in drawn.items():
         if np.shape(values)[:1] != (count,):
             raise FewsightError(
@@ -210,17 +219,17 @@ def changed(
             )
 
     def apply(some: torch.Tensor, at: np.ndarray | slice) -> torch.Tensor:
-        own = {name: to_device(_single(values[rows][at]), some.device) for name, values in drawn.items()}
+        own = {name: to_device(_as_float32(values[rows][at]), some.device) for name, values in drawn.items()}
         result = change.apply(some.float(), own)
         if getattr(result, "shape", None) != some.shape:
             raise FewsightError(
                 f"The view {change.name} must return a tensor of the shape that it was given, "
-                f"{list(some.shape)}. Mend its apply."
+                f"{list(some.shape)}. Fix its apply."
             )
         return result.to(some.dtype)
 
     return on_some(views, is_chosen[rows], apply)
 
 
-def _single(values: Any) -> np.ndarray:
+def _as_float32(values: Any) -> np.ndarray:
     return values.astype(np.float32) if values.dtype == np.float64 else values
