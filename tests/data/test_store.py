@@ -1,15 +1,20 @@
 import errno
 import os
+import pickle
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from fewsight.core.errors import FewsightError
 from fewsight.data.io import decoded as decoding
 from fewsight.data.io import listing, store
+from fewsight.data.io.assembly import listed_images
 from fewsight.data.loading import concatenate, load_images
 from tests.data.samples import noise, pixels_of, write_images
 
@@ -55,6 +60,23 @@ def test_mixed_shapes_are_stretched_exactly_as_pillow_does(tmp_path):
     assert np.array_equal(images.store((48, 48)).take([0, 1, 2, 3]), expected)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "scaled", "corner"),
+    [((40, 100), (20, 20), (20, 50), (0, 15)), ((90, 30), (8, 16), (48, 16), (20, 0))],
+)
+def test_a_crop_is_the_centre_of_the_image_scaled_to_cover_it(tmp_path, shape, size, scaled, corner):
+    image = Image.fromarray(noise(0, (*shape, 3)))
+    image.save(tmp_path / "a.png")
+    images = load_images(tmp_path / "a.png")
+    (top, left), (height, width) = corner, size
+    cropped = image.resize(scaled[::-1], Image.BICUBIC).crop((left, top, left + width, top + height))
+    for fit, expected in (("stretch", image.resize(size[::-1], Image.BICUBIC)), ("crop", cropped)):
+        assert np.array_equal(images.store(size, fit).take([0]), [expected])
+        assert np.array_equal(images.resized([0], size, fit), [expected])
+    with pytest.raises(FewsightError, match="stretch"):
+        images.store(size, "strech")
+
+
 def test_no_data_does_not_spread_when_resized():
     values = np.full((1, 32, 32), 5, np.float32)
     values[0, :16], values[0, 25, 25] = np.nan, np.nan
@@ -94,6 +116,120 @@ def test_each_file_is_decoded_and_resized_once(folder, decoded, monkeypatch):
     monkeypatch.setattr(store, "resize", None)
     assert_whole(folder, 5)
     assert len(decoded) == len(NAMES)
+
+
+def bytes_in(cache):
+    return sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_an_added_file_is_decoded_alone_and_takes_only_its_own_room(
+    folder, cache, decoded, monkeypatch, is_kept
+):
+    monkeypatch.setattr(decoding, "_LARGEST_KEPT_IMAGE", 1000 if is_kept else 0)
+    keys = load_images(folder).pixel_keys()
+    assert_whole(folder)
+    before = bytes_in(cache)
+    decoded.clear()
+    images = load_images(write_images(folder, "0.png"))
+    assert np.array_equal(images.store((5, 5)).take([0])[0], bicubic(pixels_of("0.png"), 5))
+    assert set(decoded) == {str(folder / "0.png")}
+    assert np.array_equal(images.pixel_keys()[1:], keys)
+    assert bytes_in(cache) - before <= before / len(NAMES)
+
+
+def test_renamed_moved_and_copied_files_are_not_decoded_or_resized_again(folder, decoded, monkeypatch):
+    assert_whole(folder)
+    decoded.clear()
+    monkeypatch.setattr(store, "resize", None)
+    moved = folder.rename(folder.with_name("moved"))
+    assert_whole(shutil.copytree(moved, folder.with_name("copied")))
+    (moved / "00.png").rename(moved / "z.png")
+    shutil.copy(moved / "01.png", moved / "zz.png")
+    batch = load_images(moved).store((5, 5)).take([-2, -1])
+    assert np.array_equal(batch, [bicubic(pixels_of(name), 5) for name in NAMES[:2]])
+    assert decoded == []
+
+
+def test_an_unchanged_file_is_not_read_again(folder, monkeypatch):
+    assert_whole(folder)
+    monkeypatch.setattr(listing, "hash_file", None)
+    monkeypatch.setattr(listing, "read_file", None)
+    assert_whole(folder)
+
+
+def test_folders_that_swap_names_are_noticed_though_sizes_and_times_agree(tmp_path, monkeypatch):
+    root = write_images(tmp_path / "images", "a/0.png", "b/0.png")
+    plain_stat = os.stat
+
+    def coarse_stat(path, **options):
+        status = plain_stat(path, **options)
+        return os.stat_result((*status[:6], 1, 0, 0, 0), {"st_mtime_ns": 0, "st_ctime_ns": 0})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(listing, "os", SimpleNamespace(**vars(os) | {"stat": coarse_stat}))
+        load_images(root)
+        for old, new in ("ac", "ba", "cb"):
+            (root / old).rename(root / new)
+        assert np.array_equal(load_images(root).read(0), pixels_of("b/0.png"))
+
+
+def test_a_sidecar_that_comes_changes_and_goes_is_noticed(tmp_path):
+    (tmp_path / "images").mkdir()
+    tifffile.imwrite(tmp_path / "images/a.tif", np.full((4, 4), 0.25, np.float32))
+    sidecar = tmp_path / "images/a.tif.aux.xml"
+    for scale in (1, 2, 3, 1):
+        sidecar.write_text(f"<PAMDataset><PAMRasterBand><Scale>{scale}</Scale></PAMRasterBand></PAMDataset>")
+        if scale == 1:
+            sidecar.unlink()
+        assert np.allclose(load_images(tmp_path / "images").store((2, 2)).take([0]), 0.25 * scale)
+
+
+def test_the_same_bytes_are_converted_for_the_set_that_they_are_in(tmp_path):
+    """A transparent image is laid on the background that its set needs, whatever was cached before."""
+    corners = []
+    for name, level in (("dark", 0), ("light", 255)):
+        (tmp_path / name).mkdir()
+        for file, shade in (("a.png", 128), ("b.png", level), ("c.png", level)):
+            pixels = np.zeros((16, 16, 4), np.uint8)
+            pixels[5:11, 5:11] = (shade, shade, shade, 255)
+            Image.fromarray(pixels).save(tmp_path / name / file)
+        corners.append(load_images(tmp_path / name).store((8, 8)).take([0])[0, 0, 0, 0])
+    assert corners == [255, 0]
+
+
+def test_a_file_that_is_replaced_while_it_is_decoded_spoils_nothing(folder, monkeypatch):
+    read_file = listing.read_file
+
+    def replacing(path):
+        if path.endswith(NAMES[3]):
+            Image.fromarray(noise(2)).save(path)
+        return read_file(path)
+
+    with monkeypatch.context() as patch, pytest.raises(FewsightError, match="changed"):
+        patch.setattr(listing, "read_file", replacing)
+        load_images(folder)
+    assert_whole(write_images(folder, NAMES[3]))
+
+
+def test_a_pickled_set_carries_only_its_own_pixels(folder):
+    load_images(folder)
+    content = pickle.dumps(load_images(folder / NAMES[-1]))
+    assert pixels_of(NAMES[0]).tobytes() not in content
+    assert np.array_equal(pickle.loads(content).read(0), pixels_of(NAMES[-1]))
+
+
+def test_rows_are_known_before_anything_is_decoded(folder, decoded):
+    (folder / NAMES[1]).write_bytes(b"")
+    source = listing.Files(folder, NAMES)
+    images = listed_images("images", listing.Listing(source, NAMES, labels=["a", "b"] * 20)).subset([3, 1])
+    assert (images.paths, images.classes, images.file(0)) == (["03.png", "01.png"], ["b"], source.path(3))
+    with pytest.raises(FewsightError, match="no table describes"):
+        load_images(folder, group="patient")
+    assert decoded == []
+    assert np.array_equal(images.read(0), pixels_of(NAMES[3]))
+    with pytest.raises(FewsightError, match=r"01\.png: an empty file"):
+        images.read(1)
 
 
 def test_an_overwritten_and_a_deleted_file_are_noticed(folder):
@@ -152,14 +288,16 @@ def start(folder, preamble=""):
 
 
 @pytest.mark.parametrize("function", ["listing.read_file", "store.resize"])
-def test_a_kill_leaves_nothing_false(folder, function):
+def test_a_kill_leaves_nothing_false_and_loses_little(folder, decoded, function):
     preamble = (
-        "import itertools, os\nfrom fewsight.data.io import listing, store\n"
+        "import itertools, os\nfrom fewsight.data.io import keyed_store, listing, store\n"
+        "keyed_store._MOST_PENDING_BYTES = 1000\n"
         f"calls, real = itertools.count(), {function}\n"
         f"{function} = lambda *given: os._exit(9) if next(calls) == 35 else real(*given)"
     )
     assert start(folder, preamble).wait() == 9
     assert_whole(folder)
+    assert len(decoded) < len(NAMES) / 2
 
 
 def test_two_processes_fill_one_cache(folder):

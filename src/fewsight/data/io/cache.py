@@ -24,8 +24,6 @@ from fewsight.core.errors import MachineFault
 from fewsight.core.files import PARTIAL_SUFFIX, atomic_path, cache_root
 
 SECTIONS = ("images", "archives", "features")
-NO_FILE = b"missing;"
-"""The stamp of a file that is not there."""
 
 _MARKER = ".fewsight-entry"
 _FILE_MARK = "fewsight-"
@@ -58,9 +56,9 @@ def writing_cache() -> Iterator[None]:
 def file_stamp(path: str | Path) -> bytes:
     """Return bytes that change when the file does, even if a copy tool puts its modification time back."""
     try:
-        status = os.stat(path)  # noqa: PTH116  # Building a Path for each file costs more than the call.
+        status = Path(path).stat()
     except (OSError, ValueError):
-        return NO_FILE
+        return b"missing;"
     return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 

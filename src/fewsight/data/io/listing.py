@@ -13,7 +13,7 @@ from fewsight.core.results import Skipped
 from fewsight.data.decoding.files import as_unreadable, hash_file, read_file
 from fewsight.data.decoding.gdal_metadata import MASK_SUFFIX, METADATA_SUFFIX
 from fewsight.data.decoding.picture import Picture, to_picture
-from fewsight.data.io.cache import NO_FILE, Lease, file_stamp
+from fewsight.data.io.cache import Lease
 from fewsight.data.io.keyed_store import key_of
 
 _SIDECARS = (METADATA_SUFFIX, MASK_SUFFIX)
@@ -83,12 +83,25 @@ class Files:
 
 
 def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:
-    described = path.encode("utf-8", "backslashreplace") + b"\0" + file_stamp(path)
+    described = path.encode("utf-8", "backslashreplace") + _status_of(path)
     for suffix in sidecar_suffixes:
-        sidecar_stamp = file_stamp(path + suffix)
-        if sidecar_stamp != NO_FILE:
-            described += suffix.encode() + sidecar_stamp
+        status = _status_of(path + suffix)
+        if status:
+            described += suffix.encode() + status
     return key_of(described)
+
+
+def _status_of(path: str) -> bytes:
+    """Return bytes that change when the file does, or none if there is no such file.
+
+    The time of change notices an edit whose modification time was put back. The inode notices that two
+    folders have swapped names, although their files may have the same sizes and times.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116  # Building a Path for each file costs more than the call.
+    except (OSError, ValueError):
+        return b""
+    return b"\0%d,%d,%d,%d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def _possible_sidecars(folder: str) -> tuple[str, ...]:
