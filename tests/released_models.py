@@ -25,8 +25,8 @@ FAMILIES = {
 }
 
 
-def save_released(folder, family, dtype=torch.float32):
-    """Its processor stretches bicubically, as ours does, so both see the same pixels."""
+def save_released(folder, family, dtype=torch.float32, crops=False):
+    """Save a model whose processor stretches bicubically, as ours does, or else ``crops`` the centre."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = timm.create_model("test_resnet") if family == "timm" else FAMILIES[family]()
@@ -35,8 +35,8 @@ def save_released(folder, family, dtype=torch.float32):
     if family == "timm":
         described = {
             "input_size": (3, 32, 32),
-            "crop_pct": 1.0,
-            "crop_mode": "squash",
+            "crop_pct": 0.8 if crops else 1.0,
+            "crop_mode": "center" if crops else "squash",
             "mean": MEAN,
             "std": STD,
         }
@@ -45,5 +45,10 @@ def save_released(folder, family, dtype=torch.float32):
     else:
         model.to(dtype).save_pretrained(folder)
         size = {"height": 32, "width": 32}
-        tf.ViTImageProcessor(size=size, resample=3, image_mean=MEAN, image_std=STD).save_pretrained(folder)
+        options = {"resample": 3, "image_mean": MEAN, "image_std": STD}
+        if crops:
+            processor = tf.BitImageProcessor(size={"shortest_edge": 40}, crop_size=size, **options)
+        else:
+            processor = tf.ViTImageProcessor(size=size, **options)
+        processor.save_pretrained(folder)
     return str(folder)

@@ -67,7 +67,9 @@ def test_a_released_model_needs_the_range_of_deep_images(encoders):
     rng = np.random.default_rng(0)
     scenes = np.stack([striped(rng, kind, 16, bands=5) for kind in range(4)]).astype(np.uint16) * 9
     with pytest.raises(FewsightError, match="training images too"):
-        fewsight.TorchEncoder(encoders("timm"), bands="3,2,1").preprocess(scenes)
+        fewsight.TorchEncoder(encoders("timm"), bands="3,2,1")
+    with pytest.raises(FewsightError, match="training images too"):
+        fewsight.TorchEncoder(encoders("timm")).preprocess(scenes[..., :3])
     expected = fewsight.embed(scenes, encoders("timm"), bands="3,2,1").features
     module = fewsight.TorchEncoder(encoders("timm"), scenes, bands="3,2,1")
     np.testing.assert_allclose(module(module.preprocess(scenes[:1])).detach(), expected[:1], atol=1e-4)

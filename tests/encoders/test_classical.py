@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from fewsight.data.loading import load_images
-from fewsight.encoders.classical import describe
-from fewsight.encoders.gaussian import GaussianEncoder
+from fewsight.encoders.baselines import GaussianEncoder, colour_and_texture
 from fewsight.encoders.reference_distances import with_reference_distances
 
 
@@ -12,13 +11,13 @@ def test_stripes_have_the_statistics_worked_out_by_hand():
     stripes[:, ::2] = 255
     # Neighbours across differ by all 31 levels and neighbours down by none; each way has two kinds of pair.
     expected = [0, 0, 0.5, 0.5, 1 / (1 + 31**2), 1, 0.1, 0.1]
-    np.testing.assert_allclose(describe(stripes)[:8], expected, atol=1e-6)
+    np.testing.assert_allclose(colour_and_texture(stripes)[:8], expected, atol=1e-6)
 
 
 def test_three_classes_give_fourteen_features_with_distances_to_each():
     colours = np.array([[255, 0, 0], [120, 60, 60], [30, 30, 30]], dtype=np.uint8)
-    rows = np.stack([describe(np.tile(colour, (4, 4, 1))) for colour in colours])
-    half_and_half = describe(np.tile(colours[:2], (4, 2, 1)))
+    rows = np.stack([colour_and_texture(np.tile(colour, (4, 4, 1))) for colour in colours])
+    half_and_half = colour_and_texture(np.tile(colours[:2], (4, 2, 1)))
     features = with_reference_distances(rows, np.arange(3), np.vstack([rows, half_and_half]))
     assert features.shape == (4, 14)
     np.testing.assert_allclose(features[:3, 8:], np.tile(1 - np.eye(3), 2), atol=1e-6)

@@ -16,7 +16,7 @@ from fewsight.core.messages import collect_notices
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.hub import source
-from fewsight.encoders.hub.pretrained import load_pretrained
+from fewsight.encoders.loading import load_encoder
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 VIT = TINY | {"image_size": 32, "patch_size": 8}
@@ -110,8 +110,8 @@ def images(tmp_path_factory):
     return load_images(folder), [Image.open(path) for path in sorted(folder.iterdir())]
 
 
-def load(spec, images):
-    return load_pretrained(str(spec), scaling=PixelScaling.fit(images[0]))
+def load(spec, images, fit="crop"):
+    return load_encoder(spec, scaling=PixelScaling.fit(images[0]), device="cpu", fit=fit)
 
 
 def saved(folder, family):
@@ -128,13 +128,22 @@ def test_transformers_features_equal_the_documented_usage(family, images, tmp_pa
     with torch.no_grad():
         expected = documented(model, processor(images=images[1], return_tensors="pt"))
     encoder = load(tmp_path, images)
-    features, tokens = encoder.embed(images[0]), encoder.tokens(images[0])
+    features, tokens = encoder.embed(images[0]), encoder.embed(images[0], "tokens")
     np.testing.assert_allclose(features, expected, atol=1e-4)
     assert tokens.shape[:2] == (3, patches)
     again = load(tmp_path, images)
     assert np.array_equal(again.embed(images[0]), features)
-    assert np.array_equal(again.tokens(images[0]), tokens)
+    assert np.array_equal(again.embed(images[0], "tokens"), tokens)
     assert again.fingerprint() == encoder.fingerprint()
+
+    whole = load(tmp_path, images, "stretch")
+    stretched = [picture.resize(whole.preprocessing.size, Image.Resampling.BICUBIC) for picture in images[1]]
+    unresized = {} if family == "siglip2" else {"do_resize": False, "do_center_crop": False}
+    with torch.no_grad():
+        expected = documented(model, processor(images=stretched, return_tensors="pt", **unresized))
+    np.testing.assert_allclose(whole.embed(images[0]), expected, atol=1e-4)
+    assert whole.embed(images[0], "patches").shape[:3] == (3, patches**0.5, patches**0.5)
+    assert whole.fingerprint() != encoder.fingerprint()
 
 
 @pytest.mark.parametrize(("architecture", "patches"), [("test_resnet", 25), ("test_vit", 100)])
@@ -148,7 +157,7 @@ def test_timm_features_equal_the_documented_usage(architecture, patches, images,
     encoder = load(tmp_path, images)
     np.testing.assert_allclose(encoder.embed(images[0]), expected, atol=1e-4)
     assert np.array_equal(encoder.embed(images[0]), encoder.embed(images[0]))
-    assert encoder.tokens(images[0]).shape[1] == patches
+    assert encoder.embed(images[0], "tokens").shape[1] == patches
 
 
 def test_a_suffix_chooses_the_pooling_and_registers_stay_out_of_it(images, tmp_path):
@@ -244,6 +253,7 @@ RELEASED = {
     "google/vit-base-patch16-224": ({}, lambda model, x: model(**x).last_hidden_state[:, 0]),
     "google/siglip2-base-patch16-224": ({}, image_features),
     "facebook/vit-mae-base": ({"mask_ratio": 0.0}, lambda model, x: model(**x).last_hidden_state[:, 0]),
+    "facebook/dinov2-small": ({}, pooled),
     "facebook/dinov2-base": ({}, pooled),
     "microsoft/resnet-50": ({}, pooled),
 }

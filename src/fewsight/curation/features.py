@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.curation.vendi import nonzero_rows, vendi
@@ -14,16 +13,16 @@ from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.cache import features_in_pieces
-from fewsight.encoders.hub.released import Released
-from fewsight.encoders.loading import load_encoder
-from fewsight.encoders.stamp import stamp_of
+from fewsight.encoders.loading import describe_model, load_encoder
+from fewsight.encoders.preprocessing import checked_fit
 
 DEFAULT = "facebook/dinov2-small"
 _SMALLEST_USEFUL_SIZE = 98
 
 
 class PoolFeatures(NamedTuple):
+    """The features of a pool, and what made them."""
+
     encoder: str
     matrix: np.ndarray
     stamp: EncoderStamp | None
@@ -35,8 +34,13 @@ def pool_features(
     bands: Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
+    fit: str | None = None,
 ) -> PoolFeatures:
-    """``None`` or ``default`` is DINOv2-small, at the least size that keeps the images' detail."""
+    """Embed ``pool``, unless it already holds features.
+
+    ``None`` or ``default`` stands for DINOv2-small, at the least size that keeps the images' detail.
+    """
+    checked_fit(fit)
     if isinstance(pool, FeatureDataset):
         if encoder is not None:
             notify(
@@ -45,19 +49,23 @@ def pool_features(
             )
         return PoolFeatures("given features", pool.features, pool.encoder)
     scaling = PixelScaling.fit(pool)
-    if encoder is not None and encoder != "default":
-        loaded = load_encoder(encoder, scaling=scaling, seed=seed, device=device, bands=bands)
-        return PoolFeatures(loaded.name, features_in_pieces(loaded, pool), stamp_of(loaded, pool))
-    name, loaded = _default_encoder(pool, scaling, bands, seed, device)
-    return PoolFeatures(name, features_in_pieces(loaded, pool), stamp_of(loaded, pool))
+    if encoder is None or encoder == "default":
+        loaded = _default_encoder(pool, scaling, bands, seed, device, fit)
+    else:
+        loaded = load_encoder(encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit)
+    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool))
 
 
 def _default_encoder(
-    pool: ImageDataset, scaling: PixelScaling, bands: Sequence[int] | None, seed: int, device: str
-) -> tuple[str, Encoder]:
-    where = resolve_device(device)
+    pool: ImageDataset,
+    scaling: PixelScaling,
+    bands: Sequence[int] | None,
+    seed: int,
+    device: str,
+    fit: str | None,
+) -> Encoder:
     try:
-        released = Released.open(DEFAULT)
+        model = describe_model(DEFAULT)
     except MachineFault:
         raise
     except FewsightError as error:
@@ -65,18 +73,19 @@ def _default_encoder(
             f"{error} An untrained network stands in, which sees little but colour and texture.",
             kind="an untrained network stood in for the encoder",
         )
-        return "random", load_encoder("random", scaling=scaling, seed=seed, device=device)
-    sizes = released.sizes()
+        return load_encoder("random", scaling=scaling, seed=seed, device=device)
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))
-    size = released.at(min((size for size in sizes if size >= needed), default=sizes[0])).size
-    return f"{DEFAULT} at {size} px", released.encoder(size, scaling, bands, where).quick()
+    size = min((size for size in model.flops if size >= needed), default=max(model.flops))
+    encoder = load_encoder(DEFAULT, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
+    return encoder.with_precision("bf16").renamed(f"{DEFAULT} at {size} px")
 
 
 def diversity_of(
-    images: ImageDataset, encoder: str, bands: Sequence[int] | None, device: str
+    images: ImageDataset, encoder: str, bands: Sequence[int] | None, device: str, fit: str | None = None
 ) -> float | None:
-    """V of a run's training images, if an encoder to measure it by was named."""
+    """Return the Vendi score of a run's training images, if an encoder to measure it by was named."""
     if not encoder:
         return None
-    matrix = pool_features(images, encoder, bands, device=device).matrix
-    return vendi(matrix, rows) if len(rows := nonzero_rows(matrix)) else None
+    matrix = pool_features(images, encoder, bands, device=device, fit=fit).matrix
+    rows = nonzero_rows(matrix)
+    return vendi(matrix, rows) if len(rows) else None

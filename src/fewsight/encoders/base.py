@@ -1,24 +1,274 @@
-"""The protocol behind which every frozen encoder sits."""
+"""What every frozen encoder offers. Members have defaults, so that no caller asks for an encoder's kind."""
 
-from typing import Protocol
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify, progress
+from fewsight.core.outputs import write_json
+from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
+from fewsight.data.reading import reading_of
+from fewsight.encoders.feature_cache import cached_features, stacked
+from fewsight.encoders.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    import torch
+
+    from fewsight.nn.backbone import Encoded
 
 BASELINES = ("random", "pixels", "gaussian", "classical")
+DESCRIPTION_FILE = "encoder.json"
+"""Holds the kind and settings of a stored encoder that is not one network of ours."""
+
+Precision: TypeAlias = Literal["fp32", "bf16"]
+Pooling: TypeAlias = Literal["cls", "mean", "head"]
+POOLINGS: dict[Pooling, str] = {
+    "cls": "class token",
+    "mean": "mean of the patch tokens",
+    "head": "the model's own pooled output",
+}
+
+# One probe reads the token map once, and it is hundreds of times as large as the pooled features.
+_UNCACHED_LAYERS = ("tokens",)
 
 
-class Encoder(Protocol):
-    @property
-    def name(self) -> str:
-        """As shown in result rows."""
+def split_pooling(spec: str) -> tuple[str, Pooling | None]:
+    """Split a spec such as ``facebook/vit-mae-base@mean`` into the model's name and the pooling, if any."""
+    for pooling in POOLINGS:
+        if spec.endswith(f"@{pooling}") and not Path(spec).expanduser().exists():
+            return spec.removesuffix(f"@{pooling}"), pooling
+    return spec, None
 
-    @property
-    def parameter_count(self) -> int: ...
 
-    def fingerprint(self) -> str | None:
-        """Changes with anything but the images that changes the features. ``None``: do not cache."""
+def absolute_spec(spec: str) -> str:
+    """Return a spec that names the same encoder from any working directory."""
+    name = split_pooling(spec)[0]
+    folder = Path(name).expanduser()
+    if spec in BASELINES or not folder.exists():
+        return spec
+    return f"{folder.resolve()}{spec.removeprefix(name)}"
 
-    def embed(self, images: ImageDataset) -> np.ndarray:
-        """[n, D] float32 features."""
+
+class Encoder:
+    """Turns images into features, and never changes once it is made.
+
+    A subclass gives ``kind``, ``name``, ``width``, :meth:`fingerprint` and :meth:`batches`. To be stored
+    with a predictor, it also gives :meth:`save` and :meth:`load`, and has an entry in ``ENCODERS``.
+    """
+
+    kind: ClassVar[str]
+    """Its key in ``ENCODERS``."""
+    name: str
+    """As shown in result rows."""
+    width: int
+    """Of the pooled features."""
+    layers: tuple[str, ...] = ("pooled",)
+    """What it can give, out of ``pooled`` [n, D], ``patches`` [n, h, w, D], ``last4`` (the pooled features
+    of the last four blocks, side by side) and ``tokens`` [n, N, D] (what an attentive probe reads)."""
+    preprocessing: Preprocessing | None = None
+    """``None`` if it reads no pixels, or reads them in several ways."""
+    precision: Precision = "fp32"
+    parameter_count: int = 0
+    flops: float = 0.0
+    """For the pooled features of one image."""
+    pooling: Pooling | None = None
+    """Of a pretrained model as it was published."""
+
+    image_table: ImageTable = ImageTable.empty()
+    """The images that it, its start or its teacher learned from, as far as fewsight trained them."""
+    pretrained_sources: tuple[str, ...] = ()
+    """The pretrained models that it is, started from or was taught by."""
+
+    is_baseline: bool = False
+    is_cached: bool = True
+    reads_images: bool = True
+    """False if it stands for features that were made elsewhere."""
+    takes_views: bool = False
+    """Whether it has :meth:`encode_views` and :meth:`features_of_views`."""
+    needs_centring: bool = False
+    """True if its values are all positive, so that cosines between them say little until they are centred."""
+    needs_references: bool = False
+    """True if its rows end in histograms, which a head turns into distances to each class's reference."""
+    whitening_power: float = 0.0
+    saliency_kind: str = ""
+    """What :meth:`saliency` shows: ``attention`` or ``activation``."""
+
+    # TRANSITION
+    scaling = property(lambda self: self.preprocessing and self.preprocessing.scaling)
+    # END
+
+    def fingerprint(self) -> str:
+        """Return text that changes with anything but the images that changes the features."""
+        raise NotImplementedError
+
+    def batches(
+        self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Yield these layers by name, for one batch of ``images`` after another, in order."""
+        raise NotImplementedError
+
+    def features(self, dataset: Dataset, layer: str = "pooled") -> np.ndarray:
+        """Return one layer for every row of ``dataset``, as finite float32.
+
+        Only images that are new to the cache are embedded, and a large result stays on disk. A data set
+        that already holds features is checked to come from this encoder.
+        """
+        if isinstance(dataset, FeatureDataset):
+            return self._given_features(dataset, layer)
+        assert isinstance(dataset, ImageDataset)
+        if not len(dataset) or not self.is_cached or layer in _UNCACHED_LAYERS:
+            return self.embed(dataset, layer)
+        images = dataset if self.preprocessing is None else self.preprocessing.adapt(dataset)
+        return cached_features(
+            f"{self.kind} {self.fingerprint()} {layer}", images, lambda new: self._checked_batches(new, layer)
+        )
+
+    def embed(self, images: ImageDataset, layer: str = "pooled") -> np.ndarray:
+        """Return what :meth:`features` does, without reading or filling the cache of features."""
+        if not len(images):
+            return np.zeros((0, self.width), dtype=np.float32)
+        return stacked(self._checked_batches(images, layer), len(images))
+
+    def _checked_batches(self, images: ImageDataset, layer: str) -> Iterator[np.ndarray]:
+        if layer not in self.layers:
+            raise FewsightError(
+                f"The encoder '{self.name}' has no layer '{layer}', only {', '.join(self.layers)}. "
+                "Name a network, such as facebook/dinov2-small."
+            )
+        done = 0
+        with progress(f"Embedding with {self.name}", len(images)) as advance:
+            for layers in self.batches(images, (layer,)):
+                batch = np.asarray(layers[layer], dtype=np.float32)
+                is_finite = np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
+                if not is_finite.all():
+                    raise FewsightError(
+                        f"The encoder '{self.name}' gives non-finite features for images such as "
+                        f"{images.paths[done + int(is_finite.argmin())]}. Its weights have diverged: train "
+                        "again with a lower optim.lr."
+                    )
+                yield batch
+                done += len(batch)
+                advance(len(batch))
+
+    def _given_features(self, dataset: FeatureDataset, layer: str) -> np.ndarray:
+        """Refuse features that another encoder made. On those a head is confident and wrong."""
+        if layer != "pooled":
+            raise FewsightError(
+                f"{dataset.name} holds pooled features, and not the layer '{layer}'. Give the images."
+            )
+        expected = self.stamp()
+        if dataset.encoder is None or expected is None:
+            notify(
+                f"It is not recorded whether {dataset.name} and the model come from the same encoder. If "
+                "they do not, the results mean nothing.",
+                kind="the encoder of the features could not be checked",
+            )
+        elif difference := dataset.encoder.difference_from(expected):
+            fix = "Give the images themselves" if self.reads_images else "Embed the images with that encoder"
+            raise FewsightError(
+                f"The features in {dataset.name} come from {difference}, which is not what the model was "
+                f"fitted on ('{expected.name}'). {fix}."
+            )
+        return dataset.features
+
+    def stamp(self, images: ImageDataset | None = None) -> EncoderStamp | None:
+        """Return what a file records of the features of ``images``, or of images like the training ones."""
+        reading = None
+        if self.preprocessing is not None and images is not None:
+            reading = reading_of(self.preprocessing.adapt(images))
+        elif self.preprocessing is not None:
+            reading = self.preprocessing.scaling.reading
+        return EncoderStamp(
+            name=self.name,
+            fingerprint=self._stamped_fingerprint(),
+            background=None if reading is None else reading.background,
+            band_names=() if reading is None else reading.band_names,
+        )
+
+    def _stamped_fingerprint(self) -> str:
+        """Return a fingerprint that is shared by encoders whose features can stand in for each other."""
+        return self.fingerprint()
+
+    def renamed(self, name: str, is_cached: bool | None = None) -> Self:
+        """Return a copy under another name. Turn ``is_cached`` off for one that is used only once."""
+        other = copy.copy(self)
+        vars(other).update(name=name, is_cached=self.is_cached if is_cached is None else is_cached)
+        return other
+
+    def with_precision(self, precision: Precision) -> Self:
+        """Return a copy that computes in ``precision``, or this encoder if that would be no faster."""
+        return self
+
+    def whitened(self, images: ImageDataset, power: float) -> Self:
+        """Return a copy whose whitening is fitted on a sample of ``images``, or has none at ``power`` 0."""
+        if power:
+            raise FewsightError(f"The features of {self.name} cannot be whitened. Set whiten=0.")
+        return self.unwhitened()
+
+    def unwhitened(self) -> Self:
+        """Return this encoder without any whitening."""
+        return self
+
+    def inverse_whitening(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the matrix and offset with which ``(features - offset) @ matrix.T`` undoes any whitening."""
+        return None
+
+    def untrained(self, images: ImageDataset, seed: int, name: str) -> "Encoder | None":
+        """Return what it would be untrained, whitened alike on ``images``, if fewsight trained it."""
+        return None
+
+    def saliency(self, images: ImageDataset) -> np.ndarray | None:
+        """Return [n, N]: how much each patch, in raster order, adds to the pooled features, if known."""
+        return None
+
+    def encode_views(self, views: "torch.Tensor") -> "Encoded":
+        """Return the pooled features and patch tokens of ``views`` [B, bands, H, W] in 0..1, of any size."""
+        raise self._takes_no_views()
+
+    def features_of_views(
+        self,
+        images: ImageDataset,
+        layer: str,
+        view: Callable[["torch.Tensor"], "torch.Tensor"],
+        source_size: int,
+    ) -> np.ndarray:
+        """Return ``layer`` for a ``view`` of each image, which is cut from it at ``source_size``."""
+        raise self._takes_no_views()
+
+    def _takes_no_views(self) -> FewsightError:
+        return FewsightError(f"{self.name} cannot embed augmented views. Name a network that takes images.")
+
+    def module(self) -> "torch.nn.Module":
+        """Return the network from the preprocessing's output [B, C, H, W] to the pooled features."""
+        raise FewsightError(
+            f"'{self.name}' is not a network that takes a stack of images. Use SklearnEncoder or embed for "
+            "its features."
+        )
+
+    def write_onnx(self, path: Path) -> None:
+        """Write the graph from ``pixel_values``, as its preprocessing gives them, to ``features``."""
+        raise FewsightError(f"{self.name} has no ONNX graph. Export a model whose encoder is a network.")
+
+    def settings(self) -> dict[str, Any]:
+        """Return the JSON values that :meth:`save` writes beside the kind."""
+        return {}
+
+    def save(self, folder: Path) -> None:
+        """Write all that :meth:`load` needs into ``folder``."""
+        write_json(folder / DESCRIPTION_FILE, {"kind": self.kind, **self.settings()})
+
+    @classmethod
+    def load(cls, folder: Path, device: "str | torch.device") -> Self:
+        """Return the encoder that :meth:`save` wrote."""
+        raise NotImplementedError
+
+
+ENCODERS: dict[str, type[Encoder]] = {}
+"""The classes of stored encoders, by kind."""

@@ -1,67 +1,345 @@
-"""From what follows ``--encoder`` to an encoder. Each kind is imported only when it is asked for."""
+"""From what follows ``--encoder``, ``--init`` or ``--teacher`` to an encoder.
+
+PyTorch is imported only when a network is asked for.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self, TypeVar
 
-from fewsight.core.run_folder import MANIFEST
+from pydantic import ConfigDict
+
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.messages import notify
+from fewsight.core.records import read_record
+from fewsight.core.results import Record, Skipped
+from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.base import BASELINES, Encoder
-from fewsight.encoders.gaussian import GaussianEncoder
-from fewsight.encoders.pixels import PixelEncoder
-from fewsight.encoders.pooling_suffix import split_pooling
+from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders import given  # noqa: F401  # It adds its kind to ENCODERS.
+from fewsight.encoders.base import (
+    BASELINES,
+    DESCRIPTION_FILE,
+    ENCODERS,
+    Encoder,
+    absolute_spec,
+    split_pooling,
+)
+from fewsight.encoders.baselines import ClassicalEncoder, GaussianEncoder, PixelEncoder
+from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, checked_fit
 
 if TYPE_CHECKING:
+    import torch
+
+    from fewsight.encoders.network import NetworkEncoder
     from fewsight.nn.backbone import BackboneConfig
+
+T = TypeVar("T")
+
+CHOSEN_FILE = "chosen_encoder.json"
+"""In a ``compare`` folder, names the encoder that won."""
+_WEIGHTS_FILE = "encoder.safetensors"
 
 
 def load_encoder(
     spec: str | Path,
     *,
-    scaling: PixelScaling,
+    scaling: PixelScaling | None = None,
     seed: int = 0,
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
     bands: Sequence[int] | None = None,
     backbone: "BackboneConfig | None" = None,
+    fit: str | None = None,
+    size: int | None = None,
 ) -> Encoder:
-    """``scaling`` is fitted on training images; ours keep their own. ``backbone`` shapes ``random``."""
+    """Return the encoder that ``spec`` names: a baseline, one of our output folders, or a pretrained model.
+
+    Args:
+        scaling: Fitted on the training images. An output folder has its own, and needs none.
+        bands: Red, green and blue, for an encoder of colour pictures.
+        backbone: The shape of ``random``.
+        fit: How images meet a pretrained model. Baselines see the whole image, and an output folder
+            keeps its own.
+        size: The side of a pretrained model's input, if not its usual one.
+    """
     spec = str(spec)
-    if spec == "pixels":
-        return PixelEncoder(scaling)
+    chosen_fit = checked_fit(fit)
     if spec == "gaussian":
         return GaussianEncoder(seed)
+    if is_output_folder(spec):
+        encoder = _load_folder(spec, device)
+        _check_own_preprocessing(encoder, fit, size)
+        return encoder
+    if scaling is None:
+        raise ValueError(f"{spec} needs the scaling of the training images")
+    if spec == "pixels":
+        return PixelEncoder(scaling)
     if spec == "classical":
-        from fewsight.encoders.classical import ClassicalEncoder
-
         return ClassicalEncoder(scaling, bands)
 
     from fewsight.core.devices import resolve_device
-    from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-    from fewsight.nn.backbone import BackboneConfig
 
     if spec == "random":
+        from fewsight.encoders.network import untrained_encoder
+        from fewsight.nn.backbone import BackboneConfig
+
         config = backbone or BackboneConfig(kind="conv")
-        return untrained_encoder(spec, config, scaling, seed, resolve_device(device))
-    if (Path(spec).expanduser() / MANIFEST).exists():
-        return NetworkEncoder.load(spec, resolve_device(device))
+        return untrained_encoder(spec, config, scaling, seed, resolve_device(str(device)))
 
-    from fewsight.encoders.hub.pretrained import load_pretrained
+    from fewsight.encoders.hub.model import HubModel
 
-    return load_pretrained(spec, scaling=scaling, bands=bands, device=resolve_device(device))
+    return HubModel.open(spec).encoder(scaling, bands, resolve_device(str(device)), chosen_fit, size)
+
+
+def load_trainable(
+    spec: str | Path,
+    *,
+    scaling: PixelScaling | None = None,
+    device: "str | torch.device" = "auto",
+    bands: Sequence[int] | None = None,
+    fit: str | None = None,
+    size: int | None = None,
+) -> "NetworkEncoder":
+    """Return what :func:`load_encoder` does, if training can start from its weights."""
+    from fewsight.encoders.hub.model import HubModel
+    from fewsight.encoders.network import NetworkEncoder
+
+    spec = str(spec)
+    if spec in BASELINES:
+        raise FewsightError(f"'{spec}' has no weights to start from. Leave out --init to train from scratch.")
+    # Refused before any weights are fetched.
+    refusal = "" if is_output_folder(spec) else HubModel.open(spec).refusal
+    if refusal:
+        raise FewsightError(refusal)
+    encoder = load_encoder(spec, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
+    if isinstance(encoder, NetworkEncoder) and encoder.is_trainable:
+        return encoder
+    if is_output_folder(spec):
+        raise FewsightError(
+            f"The encoder of {spec} can only be used frozen. Name a pretrained model instead."
+        )
+    raise FewsightError(
+        f"With --fit crop and these bands, {spec} can only be used frozen. Use --fit stretch."
+    )
+
+
+def is_output_folder(spec: str | Path) -> bool:
+    """Tell whether ``spec`` names a folder in which fewsight stored a model, such as one of a study's."""
+    folder = Path(spec).expanduser()
+    return str(spec) not in BASELINES and (folder / MANIFEST).exists()
+
+
+def _load_folder(spec: str, device: "str | torch.device") -> Encoder:
+    folder = RunFolder.open(spec)
+    if folder.kind == "export":
+        raise FewsightError(f"{folder.path} is an export for other tools. Name the folder that it came from.")
+    folder.check_model_files()
+    if not any((folder.path / name).exists() for name in (_WEIGHTS_FILE, DESCRIPTION_FILE, CHOSEN_FILE)):
+        can_hold_one = folder.kind in ("run", "pretrain", "compare")
+        fix = "Repeat its command to finish it." if can_hold_one else "Name an output of run or pretrain."
+        raise FewsightError(f"{folder.path} holds no trained encoder. {fix}")
+    encoder = load_stored(folder.path, device)
+    if not encoder.reads_images:
+        raise _made_from_features(folder.path)
+    return encoder.renamed(spec)
+
+
+def _check_own_preprocessing(encoder: Encoder, fit: str | None, size: int | None) -> None:
+    own = encoder.preprocessing
+    if own is None:
+        return
+    if size is not None and size != own.size[0]:
+        raise FewsightError(
+            f"{encoder.name} takes images at one size only, {own.size[0]} pixels. Leave the size unset."
+        )
+    if fit is not None and fit != own.fit:
+        notify(
+            f"{encoder.name} keeps the fit that it was made with, {own.fit}, so --fit {fit} does not apply.",
+            kind="a stored encoder kept its own fit",
+        )
+
+
+def _made_from_features(folder: Path) -> FewsightError:
+    return FewsightError(
+        f"{folder} was made from a file of features, so it has no encoder for images. Name the encoder that "
+        "made those features."
+    )
+
+
+class EncoderReference(Record):
+    """All that it takes to load the same encoder again by its name, from any working directory."""
+
+    spec: str
+    fingerprint: str | None
+    """``None`` where release 0.1.0 stored a baseline that has no weights."""
+    scaling: PixelScaling
+    bands: tuple[int, ...] | None
+    seed: int = 0
+    fit: Fit = "crop"
+    """Release 0.1.0 did not record it, and gave pretrained models their own preprocessing."""
+
+    @classmethod
+    def of(
+        cls, encoder: Encoder, spec: str, scaling: PixelScaling, bands: Sequence[int] | None, seed: int
+    ) -> Self:
+        """Return the reference to ``encoder``, which :func:`load_encoder` gave for these arguments."""
+        return cls(
+            spec=absolute_spec(spec),
+            fingerprint=encoder.fingerprint(),
+            scaling=scaling,
+            bands=None if bands is None else tuple(bands),
+            seed=seed,
+            fit="stretch" if encoder.preprocessing is None else encoder.preprocessing.fit,
+        )
+
+    def load(self, device: "str | torch.device", folder: Path) -> Encoder:
+        """Return the encoder, provided that it is still the one that ``folder`` was made with."""
+        encoder = load_encoder(
+            self.spec,
+            scaling=self.scaling,
+            seed=self.seed,
+            device=device,
+            bands=self.bands,
+            fit=None if is_output_folder(self.spec) else self.fit,
+        )
+        if self.fingerprint not in (None, encoder.fingerprint()):
+            raise FewsightError(
+                f"The encoder '{self.spec}' has changed since {folder} was made, so the model no longer fits "
+                "it. Restore its weights, or run the command again with another --out."
+            )
+        return encoder
+
+
+class _Description(Record):
+    """What :func:`load_stored` reads of ``DESCRIPTION_FILE`` and ``CHOSEN_FILE``."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    kind: str | None = None
+    recipe: EncoderReference | None = None
+
+
+def load_stored(folder: Path, device: "str | torch.device", kind: str | None = None) -> Encoder:
+    """Return the encoder that was saved in ``folder``, or that a ``compare`` folder chose.
+
+    ``kind`` is needed only for a kind whose ``save`` does not record it.
+    """
+    if (folder / DESCRIPTION_FILE).exists():
+        description = read_record(folder / DESCRIPTION_FILE, _Description)
+        if description.recipe is not None:
+            return description.recipe.load(device, folder)
+        kind = kind or description.kind
+    elif kind is None and (folder / CHOSEN_FILE).exists():
+        reference = read_record(folder / CHOSEN_FILE, _Description).recipe
+        if reference is None:
+            raise _made_from_features(folder)
+        return reference.load(device, folder)
+    if kind in (None, "network"):
+        from fewsight.encoders.network import NetworkEncoder
+
+        return NetworkEncoder.load(folder, device)
+    if kind not in ENCODERS:
+        raise FewsightError(
+            f"The encoder in {folder} is of the kind '{kind}', which this fewsight does not know. Upgrade it."
+        )
+    return ENCODERS[kind].load(folder, device)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What planning needs to know of a pretrained model or an output folder."""
+
+    name: str
+    parameter_count: int
+    size: int
+    """The side of its usual input."""
+    flops: dict[int, float]
+    """For one image, at each size that is worth running, largest first."""
+    is_trainable: bool
+    is_resizable: bool
+    """Whether :func:`load_encoder` takes another ``size``."""
+
+    def largest_size_within(self, flops: float) -> int:
+        """Return the largest size at which an image takes no more than ``flops``, or else the smallest."""
+        return next((size for size, needed in self.flops.items() if needed <= flops), min(self.flops))
+
+
+def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> ModelFacts:
+    """Return the facts of a model for images of this many bands. Weights are fetched only if need be."""
+    from fewsight.encoders.hub.model import HubModel
+    from fewsight.encoders.network import NetworkEncoder
+    from fewsight.nn.build import parameter_count
+    from fewsight.nn.flops import inference_flops
+
+    spec = str(spec)
+    if spec in BASELINES:
+        raise FewsightError(f"{spec} is a baseline with no weights to train. Name a pretrained model here.")
+    model = None if is_output_folder(spec) else HubModel.open(spec)
+    if model is not None and model.config is not None and model.can_be_trained_with(checked_fit(fit)):
+        bands = 3 if bands == 1 else bands
+        flops = {config.size: inference_flops(config, bands) for config in model.configs()}
+        count = parameter_count(model.config, bands)
+        return ModelFacts(spec, count, model.config.size, flops, is_trainable=True, is_resizable=True)
+    encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, device="cpu", fit=fit if model else None)
+    if encoder.preprocessing is None:
+        raise FewsightError(f"The encoder of {spec} is not one network. Name a pretrained model instead.")
+    size = encoder.preprocessing.size[0]
+    is_trainable = isinstance(encoder, NetworkEncoder) and encoder.is_trainable
+    return ModelFacts(
+        spec, encoder.parameter_count, size, {size: encoder.flops}, is_trainable, is_resizable=False
+    )
+
+
+def load_each(
+    specs: Iterable[str],
+    load: Callable[[str], T],
+    stand_ins: Mapping[str, str] | None = None,
+    *,
+    must_succeed: bool = True,
+) -> tuple[dict[str, T], list[Skipped]]:
+    """Return ``load(spec)`` for the encoders that can be used, and the others, each named in a notice.
+
+    Where one fails, its entry in ``stand_ins`` is tried in its place. It is an error if all fail, unless
+    ``must_succeed`` is false. A fault of the machine, such as a full disk, always stops the command.
+    """
+    waiting = list(dict.fromkeys(specs))
+    loaded = {}
+    failures = []
+    while waiting:
+        spec = waiting.pop(0)
+        try:
+            loaded[spec] = load(spec)
+        except MachineFault:
+            raise
+        except FewsightError as error:
+            stand_in = (stand_ins or {}).get(spec)
+            if stand_in:
+                waiting.insert(0, stand_in)
+            if must_succeed and not (loaded or waiting):
+                if not failures:
+                    raise
+                reasons = "\n".join([*(failure.reason for failure in failures), str(error)])
+                raise FewsightError(f"None of the encoders could be used. {reasons}") from error
+            failures.append(Skipped(path=spec, reason=str(error)))
+            instead = f", and {stand_in} is tried in its place" if stand_in else ""
+            notify(f"{spec} is left out{instead}. {error}", kind="an encoder was left out")
+    return loaded, failures
 
 
 def encoder_version(spec: str) -> str:
-    """Changes with a local model's files. It fetches no weights, but refuses a model that cannot be had."""
+    """Return text that changes with a local model's files. It refuses a model that cannot be had."""
     if spec in BASELINES:
         return spec
     name = split_pooling(spec)[0]
-    if not (Path(name).expanduser() / MANIFEST).exists():
+    folder = Path(name).expanduser()
+    if not is_output_folder(name):
         from fewsight.encoders.hub.source import find_source
 
         find_source(name)
-    files = sorted(Path(name).expanduser().glob("*.safetensors"))
+    files = sorted(folder.glob("*.safetensors"))
     return " ".join(_digest(file, file.stat().st_mtime_ns) for file in files) or spec
 
 

@@ -1,231 +1,514 @@
-"""A backbone of ours as a frozen encoder, and its stored form."""
+"""A network as a frozen encoder, whether pretrained or trained by fewsight, and its stored form."""
 
 import copy
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
+from torch.nn import functional
 
 from fewsight.core.config import identity
-from fewsight.core.devices import has_fast_bf16
+from fewsight.core.devices import has_fast_bf16, resolve_device
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify, progress
+from fewsight.core.memory import is_out_of_memory, keep_freed_memory
+from fewsight.core.messages import notify, progress, say
+from fewsight.core.outputs import write_json
 from fewsight.core.plugins import HOW_TO_LOAD
-from fewsight.core.recipe_files import read_recipe
-from fewsight.core.run_folder import RunFolder
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.transforms.tensors import standardise, unit_images
-from fewsight.encoders.shrinking_batches import ShrinkingBatches
-from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
+from fewsight.data.transforms.resizing import Fit
+from fewsight.data.transforms.tensors import unit_images
+from fewsight.encoders.base import DESCRIPTION_FILE, ENCODERS, Encoder, Pooling, Precision
+from fewsight.encoders.feature_cache import stacked
+from fewsight.encoders.hub.frozen import FrozenNet
+from fewsight.encoders.onnx import write_graph
+from fewsight.encoders.preprocessing import IMAGENET, Crop, Preprocessing, batch_rows, checked_fit
+from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
+from fewsight.nn.flops import inference_flops
+from fewsight.nn.ops.lanes import in_lanes
+from fewsight.nn.vit import VisionTransformer
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.nn.whitening import blank_whitening, fit_whitening
 
-ENCODER = "encoder.safetensors"
-SEEN = "seen.safetensors"
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_WHITENING = "whitening"
+WEIGHTS_FILE = "encoder.safetensors"
 IMAGES_TO_WHITEN_ON = 4000
+_WHITENING = "whitening"
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
-
-Readout = Callable[[Backbone, torch.Tensor], torch.Tensor]
-"""What to take from a backbone for a batch of standardised images."""
-
-
-def input_scaling(scaling: PixelScaling, config: BackboneConfig) -> PixelScaling:
-    """The data's own scaling, or with ImageNet's mean and deviation where the recipe asks and bands allow."""
-    use_imagenet = config.normalise == "imagenet" and scaling.bands == 3
-    return scaling.model_copy(update=IMAGENET) if use_imagenet else scaling
+_IMAGES_AT_ONCE_IN_A_LIBRARY = {"cpu": 8, "cuda": 128, "mps": 32}
+_FULL_SIZE_PIXELS_AT_ONCE = 50_000_000
+# A library's model is not measured, but taken for a ViT with this many tokens.
+_USUAL_TOKENS = 200
 
 
-@dataclass(frozen=True, eq=False)
-class NetworkEncoder:
+@dataclass(frozen=True)
+class Published:
+    """What is known of a pretrained model for as long as its weights and preprocessing are untouched."""
+
+    pooling: Pooling
+    arguments: dict[str, Any]
+    """The fields of an ``EncoderReference`` that load it again, but for the fingerprint."""
+    fingerprint: str | None = None
+    """With its own preprocessing: a fingerprint of what was published, which ``compare`` folders store."""
+    stamped_fingerprint: str | None = None
+
+
+@dataclass(eq=False)
+class NetworkEncoder(Encoder):
+    """A backbone with its preprocessing, and perhaps a whitening of its pooled features."""
+
+    kind = "network"
+
     name: str
     backbone: Backbone
-    scaling: PixelScaling
+    preprocessing: Preprocessing = field()
     device: torch.device
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.uint64))
-    """Digests of the images it was trained on, by which a later test set is checked for leaks."""
+    seen: Any = None  # TRANSITION
+    image_table: ImageTable = field(default_factory=ImageTable.empty)
+    pretrained_sources: tuple[str, ...] = ()
     whitening: nn.Linear | None = None
-    outside: tuple[str, ...] = ()
-    """The released models that it started from or was taught by."""
     whitening_power: float = 0.0
+    published: Published | None = field(default=None, init=False)
+    # TRANSITION
     is_cached: bool = True
-    """False for one of the many encoders of a study, whose features would only fill the cache."""
+    outside: tuple[str, ...] = ()
     used_labels: bool = False
-    """Whether it, its start or its teacher learned from the labels of any ``seen`` image."""
+    scaling: Any = None
+
+    def tokens(self, images: ImageDataset) -> np.ndarray:
+        return self.embed(images, "tokens")
+
+    @classmethod
+    def read(cls, folder: Path, device: torch.device, name: str) -> Self:
+        return cls.load(folder, device, name)
+
+    def quick(self) -> Self:
+        return self.with_precision("bf16")
+
+    def read_out(self, images: Any, readout: Any, view: Any = None, source_size: Any = None) -> np.ndarray:
+        images = self.preprocessing.adapt(images)
+        size = (source_size,) * 2 if source_size else self.preprocessing.size
+        batch = unit_images(
+            images.resized(np.arange(len(images)), size, "stretch"), self.scaling, self.device
+        )
+        with torch.inference_mode():
+            batch = self.preprocessing.standardise(view(batch) if view else batch)
+            return readout(self.backbone, batch).float().cpu().numpy()
+
+    def _transition(self) -> None:
+        if isinstance(self.preprocessing, PixelScaling):
+            self.preprocessing = Preprocessing((self.backbone.config.size,) * 2, self.preprocessing)
+        if self.scaling is not None and self.scaling.bands == self.preprocessing.scaling.bands:
+            self.preprocessing = replace(self.preprocessing, scaling=self.scaling)
+        self.scaling = self.preprocessing.scaling
+        self.outside = self.pretrained_sources = self.pretrained_sources or self.outside
+        if self.seen is not None and not len(self.image_table):
+            self.image_table = ImageTable._of_hashes(
+                self.seen, "labelled" if self.used_labels else "unlabelled"
+            )
+        self.seen, self.used_labels = self.image_table.learned_from, self.image_table.used_labels
+
+    # END
 
     def __post_init__(self) -> None:
-        self.network().to(self.device).eval()
-
-    def network(self) -> nn.ModuleDict:
-        return nn.ModuleDict(
-            {"backbone": self.backbone} | ({_WHITENING: self.whitening} if self.whitening else {})
-        )
+        self._transition()  # TRANSITION
+        self._network.to(self.device).eval()
+        self.width = self.backbone.width
+        self.parameter_count = sum(parameter.numel() for parameter in self._network.parameters())
+        self.takes_views = self.preprocessing.gives_images
+        self.layers = ("pooled", "patches", "tokens") if self.takes_views else ("pooled", "tokens")
+        if not isinstance(self.backbone, FrozenNet):
+            config = self.backbone.config
+            self.layers += ("last4",)
+            self.saliency_kind = "attention" if (config.kind, config.pool) == ("vit", "cls") else "activation"
 
     @property
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.network().parameters())
+    def is_trainable(self) -> bool:
+        """Tell whether it is wholly in a form of ours, which can be trained, stored and exported."""
+        return not isinstance(self.backbone, FrozenNet) and self.preprocessing.processor is None
 
-    def pooled(self, batch: torch.Tensor) -> torch.Tensor:
-        """The features of standardised images [B, C, S, S]."""
-        features = self.backbone.pooled(batch)
-        return features if self.whitening is None else self.whitening(features)
+    @cached_property
+    def flops(self) -> float:  # type: ignore[override]
+        if isinstance(self.backbone, FrozenNet):
+            return 2 * _USUAL_TOKENS * self.parameter_count
+        return inference_flops(self.backbone.config, self.backbone.bands)
 
-    def whitened(self, images: ImageDataset, power: float) -> "NetworkEncoder":
-        """With whitening fitted on a sample of ``images``; with none if ``power`` is 0."""
-        plain = replace(self, whitening=None, whitening_power=0.0)
-        if not power:
-            return plain
-        sample = images.sample(IMAGES_TO_WHITEN_ON)
-        seen = np.union1d(self.seen, sample.content_hashes)
-        return replace(
-            self, whitening=fit_whitening(plain.embed(sample), power), whitening_power=power, seen=seen
-        )
+    @property
+    def _network(self) -> "_PooledFeatures":
+        return _PooledFeatures(self.backbone, self.whitening)
 
-    def quick(self) -> "NetworkEncoder":
-        """A bfloat16 copy where that is faster, for features to learn from: they are a few percent off."""
-        if self.whitening is not None or not has_fast_bf16(self.device):
-            return self
-        return replace(self, backbone=copy.deepcopy(self.backbone).bfloat16())
+    def module(self) -> nn.Module:
+        return self._network if self.preprocessing.gives_images else super().module()
+
+    def with_backbone(self, backbone: Backbone) -> Self:
+        """Return an encoder of other weights, without whitening, that reads images as this one does."""
+        return replace(self, backbone=backbone, whitening=None, whitening_power=0.0)
+
+    def as_published(self, published: Published) -> Self:
+        """Mark it as an untouched pretrained model. Any encoder that is derived from it loses the mark."""
+        self.published = published
+        self.pooling = published.pooling
+        return self
 
     def fingerprint(self) -> str:
-        """Rests on resolved values and explicit versions, so a new setting at its default changes nothing.
+        exact = (self.published and self.published.fingerprint) or self._own_fingerprint
+        return exact if self.precision == "fp32" else f"{exact} {self.precision}"
 
-        How images are read is no part of it; the fingerprint of their pixels covers that.
+    def _stamped_fingerprint(self) -> str:
+        return (self.published and self.published.stamped_fingerprint) or self._own_fingerprint
+
+    @cached_property
+    def _own_fingerprint(self) -> str:
+        """Hash resolved values and explicit versions, so that a new setting at its default changes nothing.
+
+        How images are read is no part of it, as the keys of their pixels cover that.
         """
-        statistics = self.scaling.model_dump(include={"low", "high", "mean", "std"})
         as_json = TypeAdapter(dict).dump_json
-        digest = hashlib.sha256(as_json(identity(self.backbone.config)) + as_json(statistics))
-        digest.update("".join(self.backbone.code.values()).encode())
-        if self.backbone.version > 1:
-            digest.update(f"version {self.backbone.version}".encode())
-        for tensor in self.network().state_dict().values():
+        backbone = self.backbone
+        preprocessing = self.preprocessing
+        settings = backbone.settings if isinstance(backbone, FrozenNet) else identity(backbone.config)
+        statistics = preprocessing.scaling.model_dump(include={"low", "high", "mean", "std"})
+        digest = hashlib.sha256(as_json(settings) + as_json(statistics))
+        digest.update("".join(backbone.code.values()).encode())
+        if backbone.version > 1:
+            digest.update(f"version {backbone.version}".encode())
+        if preprocessing.fit != "stretch":
+            crop = preprocessing.crop and preprocessing.crop.model_dump()
+            processor = preprocessing.processor and preprocessing.processor.settings
+            digest.update(ascii((preprocessing.fit, crop, processor, preprocessing.bands)).encode())
+        for tensor in self._network.state_dict().values():
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
         return digest.hexdigest()[:32]
 
-    def embed(self, images: ImageDataset) -> np.ndarray:
-        return self.read_out(images, lambda _, batch: self.pooled(batch))
+    def with_precision(self, precision: Precision) -> Self:
+        """Return a bfloat16 copy where that is faster. Its features are a few percent off."""
+        if precision == self.precision:
+            return self
+        if precision == "fp32":
+            raise ValueError(f"{self.name} has lost its precision; keep the encoder that it was copied from")
+        # Whitening would blow the rounding errors up.
+        if self.whitening is not None or not has_fast_bf16(self.device):
+            return self
+        self.fingerprint()  # The copy is known by the exact weights.
+        rough = copy.copy(self)
+        rough.backbone = copy.deepcopy(self.backbone).bfloat16()
+        rough.precision = precision
+        return rough
 
-    def tokens(self, images: ImageDataset) -> np.ndarray:
-        return self.read_out(images, lambda backbone, batch: backbone.probe_tokens(batch))
+    def unwhitened(self) -> Self:
+        return self if self.whitening is None else self.with_backbone(self.backbone)
 
-    def read_out(
-        self,
-        images: ImageDataset,
-        readout: Readout,
-        view: Callable[[torch.Tensor], torch.Tensor] | None = None,
-        source_size: int | None = None,
+    def whitened(self, images: ImageDataset, power: float) -> Self:
+        plain = self.unwhitened()
+        if not power:
+            return plain
+        sample = images.sample(IMAGES_TO_WHITEN_ON)
+        is_new = ~np.isin(sample.content_hashes, self.image_table.learned_from)
+        learned_from = ImageTable.of({"unlabelled": sample.subset(np.flatnonzero(is_new))})
+        return replace(
+            plain,
+            whitening=fit_whitening(plain.embed(sample), power),
+            whitening_power=power,
+            image_table=ImageTable.joined(self.image_table, learned_from),
+        )
+
+    def inverse_whitening(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if self.whitening is None:
+            return None
+        weight, bias = (parameter.cpu().double().numpy() for parameter in self.whitening.parameters())
+        return np.linalg.inv(weight), bias
+
+    def untrained(self, images: ImageDataset, seed: int, name: str) -> "NetworkEncoder | None":
+        if not self.is_trainable or not len(self.image_table.learned_from):
+            return None
+        backbone = build_backbone(self.backbone.config, self.backbone.bands, seed)
+        encoder = NetworkEncoder(name, backbone, self.preprocessing, self.device)
+        encoder.is_baseline = True
+        return encoder.whitened(images, self.whitening_power)
+
+    def batches(
+        self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
+    ) -> Iterator[dict[str, np.ndarray]]:
+        return self._run(images, partial(self._read_layers, layers))
+
+    def saliency(self, images: ImageDataset) -> np.ndarray | None:
+        if not self.saliency_kind:
+            return None
+        batches = self._run(images, lambda inputs: {"saliency": self.backbone.saliency(inputs)})
+        return np.concatenate([batch["saliency"] for batch in batches])
+
+    @torch.no_grad()
+    def encode_views(self, views: torch.Tensor) -> Encoded:
+        if not self.takes_views:
+            return super().encode_views(views)
+        views = functional.interpolate(views, self.preprocessing.size, mode="bicubic", antialias=True)
+        views = views.clamp(0, 1)
+        if self.preprocessing.scaling.bands == 1:
+            views = views.mean(dim=1, keepdim=True)
+        pooled, tokens = self.backbone(self.preprocessing.standardise(views).to(self._dtype))
+        return Encoded(self._network.whitening(pooled), tokens)
+
+    def features_of_views(
+        self, images: ImageDataset, layer: str, view: Callable[[torch.Tensor], torch.Tensor], source_size: int
     ) -> np.ndarray:
-        """``readout`` of every image, or of a ``view`` cut from it at ``source_size``."""
+        if not self.takes_views:
+            return super().features_of_views(images, layer, view, source_size)
+        preprocessing = self.preprocessing
+        store = preprocessing.adapt(images).store((source_size, source_size), preprocessing.fit)
+
+        def prepare(rows: np.ndarray) -> torch.Tensor:
+            views = view(unit_images(store.take(rows), preprocessing.scaling, self.device))
+            return preprocessing.standardise(views).to(self._dtype)
+
+        def batches() -> Iterator[np.ndarray]:
+            encode = _ShrinkingBatches(prepare, partial(self._read_layers, (layer,)), self._batch_size)
+            with progress(f"Embedding with {self.name}", len(store)) as advance:
+                for rows in batch_rows(len(store), self._batch_size):
+                    yield encode(rows)[layer]
+                    advance(len(rows))
+
+        return stacked(batches(), len(store))
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return next(self.backbone.parameters()).dtype
+
+    @property
+    def _batch_size(self) -> int:
+        if isinstance(self.backbone, FrozenNet):
+            return _IMAGES_AT_ONCE_IN_A_LIBRARY[self.device.type]
         config = self.backbone.config
-        images = self.scaling.adapt(images).with_bands(self.backbone.bands)
-        store = images.store(source_size or config.size)
-        per_image = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
-        batch_size = max(4, _VALUES_AT_ONCE[self.device.type] // per_image)
-        dtype = next(self.backbone.parameters()).dtype
-        output = np.zeros((0, self.backbone.width), dtype=np.float32)
+        values = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
+        return max(4, _VALUES_AT_ONCE[self.device.type] // values)
 
-        def encode(rows: np.ndarray) -> np.ndarray:
-            batch = unit_images(store.take(rows), self.scaling, self.device)
-            batch = standardise(batch if view is None else view(batch), self.scaling)
-            return readout(self.backbone, batch.to(dtype)).float().cpu().numpy()
+    def _run(
+        self, images: ImageDataset, read: Callable[[Any], dict[str, torch.Tensor]]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Yield ``read`` of the network's input, for each batch of ``images``."""
+        images = self.preprocessing.adapt(images)
+        batch_size = self._batch_size
+        if self.preprocessing.processor is not None:
+            largest = int(images.sizes.prod(axis=1).max())
+            batch_size = min(batch_size, max(1, _FULL_SIZE_PIXELS_AT_ONCE // largest))
+        if self.pretrained_sources:
+            keep_freed_memory()
+        prepare = partial(self.preprocessing.inputs, device=self.device, dtype=self._dtype)
+        encode = _ShrinkingBatches(prepare, read, batch_size)
+        pixels = self.preprocessing.pixels(images, batch_size)
+        # Other networks may change themselves as they run, and in float32 two batches at once are slower.
+        is_own_vit = isinstance(self.backbone, VisionTransformer)
+        if is_own_vit and self.device.type == "cpu" and self.precision == "bf16":
+            return in_lanes(encode, pixels)
+        return map(encode, pixels)
 
-        encode_in_parts = ShrinkingBatches(encode, batch_size)
-        with torch.inference_mode(), progress(f"Embedding with {self.name}", len(store)) as advance:
-            for start in range(0, len(store), batch_size):
-                rows = np.arange(start, min(start + batch_size, len(store)))
-                values = encode_in_parts(rows)
-                if start == 0:
-                    output = np.empty((len(store), *values.shape[1:]), dtype=np.float32)
-                output[rows] = values
-                advance(len(rows))
-        return output
+    def _read_layers(self, layers: Sequence[str], inputs: Any) -> dict[str, torch.Tensor]:
+        found = {}
+        # An attentive probe reads a pretrained model's final tokens, and a mean over blocks in one of ours.
+        reads_final_tokens = "tokens" in layers and self.published is not None
+        if "patches" in layers or reads_final_tokens:
+            pooled, tokens = self.backbone(inputs)
+            found["pooled"] = self._network.whitening(pooled)
+            if "patches" in layers:
+                found["patches"] = _as_grid(tokens, *self.preprocessing.size)
+            if reads_final_tokens:
+                found["tokens"] = tokens
+        elif "pooled" in layers:
+            found["pooled"] = self._network(inputs)
+        if "tokens" in layers and not reads_final_tokens:
+            found["tokens"] = self.backbone.probe_tokens(inputs)
+        if "last4" in layers:
+            found["last4"] = self.backbone.last_pooled(inputs, 4)
+        return {layer: found[layer] for layer in layers}
+
+    def write_onnx(self, path: Path) -> None:
+        write_graph(self.module(), (len(self.preprocessing.mean), *self.preprocessing.size), path)
 
     def save(self, folder: Path) -> None:
-        content_hashes = torch.from_numpy(self.seen.view(np.int64))
-        write_tensors(folder / SEEN, {"digests": content_hashes}, {"used_labels": self.used_labels})
-        description = {"backbone": self.backbone.config.model_dump(), "scaling": self.scaling.model_dump()}
-        description |= {"code": dict(self.backbone.code)} if self.backbone.code else {}
+        """Write the weights. A pretrained model that no backbone of ours can hold is stored by its name."""
+        if self.precision != "fp32":
+            raise ValueError(f"{self.name} has lost its precision; save the encoder that it was copied from")
+        self.image_table.save(folder)
+        if not self.is_trainable:
+            self._save_reference(folder)
+            return
+        preprocessing = self.preprocessing
+        description: dict[str, Any] = {
+            "backbone": self.backbone.config.model_dump(),
+            "scaling": preprocessing.scaling.model_dump(),
+            "fit": preprocessing.fit,
+            "crop": preprocessing.crop and preprocessing.crop.model_dump(),
+            "outside": self.pretrained_sources,
+            "whiten": self.whitening_power,
+        }
+        if self.backbone.code:
+            description["code"] = dict(self.backbone.code)
         tensors = self.backbone.state_dict()
         if self.whitening is not None:
             tensors |= self.whitening.state_dict(prefix=f"{_WHITENING}.")
-        write_tensors(
-            folder / ENCODER, tensors, description | {"outside": self.outside, "whiten": self.whitening_power}
-        )
+        write_tensors(folder / WEIGHTS_FILE, tensors, description)
+
+    def _save_reference(self, folder: Path) -> None:
+        if self.published is None:
+            raise FewsightError(f"{self.name} can be stored only as it was published. Set whiten=0.")
+        reference = self.published.arguments | {"fingerprint": self.fingerprint()}
+        write_json(folder / DESCRIPTION_FILE, {"kind": self.kind, "recipe": reference})
 
     @classmethod
-    def load(cls, path: str | Path, device: torch.device, name: str | None = None) -> "NetworkEncoder":
-        folder = RunFolder.open(path)
-        folder.check_model_files()
-        if not (folder.path / ENCODER).exists():
-            is_training = folder.kind in ("run", "pretrain")
-            fix = "Repeat its command to finish it." if is_training else "Name an output of run or pretrain."
-            raise FewsightError(f"{folder.path} holds no trained encoder. {fix}")
-        return cls.read(folder.path, device, name or str(path))
-
-    @classmethod
-    def read(cls, folder: Path, device: torch.device, name: str) -> "NetworkEncoder":
-        file, fix = folder / ENCODER, "Restore it, or train again."
+    def load(cls, folder: str | Path, device: str | torch.device, name: str | None = None) -> Self:
+        """Return the encoder whose weights are in ``folder``, under ``name`` or else that of the folder."""
+        name = name or str(folder)
+        folder = Path(folder).expanduser()
+        file = folder / WEIGHTS_FILE
+        fix = "Restore it, or train again."
         tensors, description = read_tensors(file, fix)
         try:
-            if (kind := description["backbone"]["kind"]) not in BUILT_IN_KINDS and kind not in NETWORKS:
-                raise FewsightError(
-                    f"The encoder in {folder} has the backbone '{kind}', which is not registered. An output "
-                    f"folder holds no code: {HOW_TO_LOAD}."
-                )
+            _check_is_registered(description["backbone"]["kind"], folder)
             config = BackboneConfig.model_validate(description["backbone"])
-            scaling = PixelScaling.model_validate(description["scaling"])
+            crop = description.get("crop")
+            preprocessing = Preprocessing(
+                size=(config.size, config.size),
+                scaling=PixelScaling.model_validate(description["scaling"]),
+                fit=checked_fit(description.get("fit")),
+                crop=crop and Crop.model_validate(crop),
+            )
+            sources = tuple(description["outside"])
+            whitening_power = description["whiten"]
         except (KeyError, TypeError, ValidationError) as error:
             raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
-        backbone = build_backbone(config, scaling.bands, seed=0)
+        backbone = build_backbone(config, preprocessing.scaling.bands, seed=0)
         if description.get("code", {}) != backbone.code:
             notify(
-                f"The code of {kind} has changed since {name} was trained, so its features may have too.",
+                f"The code of {config.kind} has changed since {name} was trained, so its features may have "
+                "too.",
                 kind="a plugin's code has changed",
             )
-        extra = {
-            key.partition(".")[2]: tensors.pop(key) for key in list(tensors) if key.startswith(_WHITENING)
-        }
+        whitening = None
+        whitening_keys = [key for key in tensors if key.startswith(_WHITENING)]
+        if whitening_keys:
+            whitening = blank_whitening(backbone.width)
+            load_strictly(
+                whitening, {key.partition(".")[2]: tensors.pop(key) for key in whitening_keys}, file
+            )
         load_strictly(backbone, tensors, file)
-        if (whitening := blank_whitening(backbone.width) if extra else None) is not None:
-            load_strictly(whitening, extra, file)
-        seen = read_tensors(folder / SEEN, fix)[0]["digests"].numpy().view(np.uint64)
         return cls(
             name,
             backbone,
-            scaling,
-            device,
-            seen,
-            whitening,
-            tuple(description["outside"]),
-            description["whiten"],
-            used_labels=learned_from_labels(folder),
+            preprocessing,
+            resolve_device(str(device)),
+            image_table=ImageTable.load(folder).of_encoder(),
+            pretrained_sources=sources,
+            whitening=whitening,
+            whitening_power=whitening_power,
         )
 
 
+ENCODERS["network"] = NetworkEncoder
+
+# TRANSITION
+ENCODER, SEEN = WEIGHTS_FILE, "seen.safetensors"
+Readout = Any
+
+
 def learned_from_labels(folder: Path) -> bool:
-    """Return whether the encoder in ``folder``, its start or its teacher was trained on labels."""
-    _, description = read_tensors(folder / SEEN, "Restore it, or train again.")
-    if "used_labels" in description:
-        return bool(description["used_labels"])
-    # Release 0.1.0 did not record it. Its recipe tells, and a study's encoder has a head if it used labels.
-    if not (folder / "recipe.toml").is_file():
-        return (folder / "head.safetensors").is_file()
-    settings = read_recipe(folder / "recipe.toml")
-    return settings.get("method") == "supervised" or bool(settings.get("distil.label_weight"))
+    return ImageTable.load(folder).of_encoder().used_labels
+
+
+# END
+
+
+class _PooledFeatures(nn.Module):
+    """A backbone's pooled features, after any whitening."""
+
+    def __init__(self, backbone: Backbone, whitening: nn.Module | None) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.whitening = nn.Identity() if whitening is None else whitening
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.whitening(self.backbone.pooled(pixel_values))
+
+
+def input_scaling(scaling: PixelScaling, config: BackboneConfig) -> PixelScaling:
+    """Return ``scaling``, with ImageNet's mean and deviation where the recipe asks and the bands allow."""
+    if config.normalise == "imagenet" and scaling.bands == 3:
+        return scaling.model_copy(update=IMAGENET)
+    return scaling
 
 
 def untrained_encoder(
-    name: str, config: BackboneConfig, scaling: PixelScaling, seed: int, device: torch.device
+    name: str,
+    config: BackboneConfig,
+    scaling: PixelScaling,
+    seed: int,
+    device: torch.device,
+    fit: Fit = "stretch",
 ) -> NetworkEncoder:
-    return NetworkEncoder(
-        name, build_backbone(config, scaling.bands, seed), input_scaling(scaling, config), device
-    )
+    """Return a backbone with the random weights that training would start from."""
+    preprocessing = Preprocessing((config.size, config.size), input_scaling(scaling, config), fit)
+    encoder = NetworkEncoder(name, build_backbone(config, scaling.bands, seed), preprocessing, device)
+    encoder.is_baseline = True
+    return encoder
+
+
+def _check_is_registered(kind: str, folder: Path) -> None:
+    if kind not in BUILT_IN_KINDS and kind not in NETWORKS:
+        raise FewsightError(
+            f"The encoder in {folder} has the backbone '{kind}', which is not registered. An output folder "
+            f"holds no code: {HOW_TO_LOAD}."
+        )
+
+
+def _as_grid(tokens: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Return tokens [B, N, D] of an input of this height and width as [B, h, w, D]."""
+    rows = round(math.sqrt(tokens.shape[1] * height / width))
+    return tokens.unflatten(1, (rows, -1))
+
+
+class _ShrinkingBatches:
+    """Runs a network on a batch in parts, whose size is halved for good each time that one does not fit.
+
+    If a single image does not fit, the error is raised.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Any], Any], read: Callable[[Any], dict[str, torch.Tensor]], size: int
+    ) -> None:
+        self._prepare = prepare
+        self._read = read
+        self._size = size
+
+    def __call__(self, batch: Any) -> dict[str, np.ndarray]:
+        results = []
+        start = 0
+        while start < len(batch):
+            part = batch[start : start + self._size]
+            try:
+                results.append(self._encode(part))
+                start += len(part)
+                continue
+            except (MemoryError, RuntimeError) as error:
+                if len(part) == 1 or not is_out_of_memory(error):
+                    raise
+            # Only here has the error let go of the tensors in its traceback.
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+            self._size = len(part) // 2
+            say(f"Memory ran out, so images are now embedded {self._size} at a time.")
+        # This copies even a single part, or each class token would keep its whole batch of tokens alive.
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+
+    @torch.inference_mode()
+    def _encode(self, part: Any) -> dict[str, np.ndarray]:
+        return {
+            name: values.float().cpu().numpy() for name, values in self._read(self._prepare(part)).items()
+        }

@@ -3,19 +3,23 @@
 import numpy as np
 
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
 
 _CACHED_AT_ONCE = 1000
 
 
-class RememberingEncoder:
+class RememberingEncoder(Encoder):
     """Images to learn from go through the quick copy. Those given to :meth:`embed_exactly` do not."""
 
     def __init__(self, name: str, encoder: NetworkEncoder, is_quick: bool) -> None:
         self.name, self.encoder, self.parameter_count = name, encoder, encoder.parameter_count
         self._quick = encoder.quick() if is_quick else encoder
         self._rows: dict[tuple[int, str], np.ndarray] = {}
+
+    def features(self, images, layer="pooled"):
+        return self.embed(images)
 
     def fingerprint(self) -> None:
         return None

@@ -1,7 +1,8 @@
-"""``embed``: features of every image, in one ``.npz``."""
+"""``embed``: the features of every image, in one ``.npz``."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import ConfigDict, Field
@@ -13,21 +14,29 @@ from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import claim_files
+from fewsight.core.wording import counted, examples
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_dataset import write_features
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
-from fewsight.encoders.cache import features_in_pieces
-from fewsight.encoders.stamp import stamp_of
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.base import Encoder
+from fewsight.encoders.loading import is_output_folder, load_encoder
+from fewsight.encoders.preprocessing import checked_fit
 from fewsight.training.recipe import UserSettings
-from fewsight.workflows.fitted_encoder import fitted_encoder
+from fewsight.training.resolving import untrained_backbone
 
 
 class Embedding(Result):
+    """What :func:`embed` returns."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     encoder: str
     images: int
     width: int
+    fit: str | None
+    """How the images met the encoder, if it reads pixels."""
     out: Path | None
     skipped: list[Skipped]
     features: np.ndarray = Field(exclude=True, repr=False)
@@ -41,61 +50,96 @@ def embed(
     out: str | Path | None = None,
     *,
     precision: str = "fp32",
+    fit: str | None = None,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
+    encoding: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
 ) -> Embedding:
-    """Features of ``data``, also written to the ``.npz`` file ``out`` if given.
+    """Return the features of ``data``, and write them to the ``.npz`` file ``out`` if it is given.
 
-    ``precision`` ``bf16`` is faster where the hardware has it, and a few percent off.
-    ``recipe`` and ``settings`` give the backbone of ``random``.
+    Args:
+        precision: ``bf16`` is faster where the hardware has it, and a few percent off.
+        fit: ``stretch`` (the default) shows a pretrained model the whole image, and ``crop`` uses its own
+            preprocessing.
+        recipe: With ``settings``, gives the backbone of ``random``.
     """
     if precision not in ("fp32", "bf16"):
         raise unknown_name("precision", precision, ("fp32", "bf16"))
+    checked_fit(fit)
     path = None if out is None else _checked_output(Path(out).expanduser())
-    request, chosen_bands = UserSettings.read(recipe=recipe, overrides=settings), parse_bands(bands)
+    user_settings = UserSettings.read(recipe=recipe, overrides=settings)
+    chosen_bands = parse_bands(bands)
     with (
         collect_notices() as notices,
         distributed.process_group(resolve_device(device)),
         claim_files("embed", None if distributed.rank() else path),
     ):
-        images = load_images(data, group=group)
-        loaded, scaling = fitted_encoder(encoder, images, request, chosen_bands, seed, device)
-        # Taken first, as features in bf16 are still this encoder's.
-        stamp = None if path is None else stamp_of(loaded, images)
-        if precision == "bf16":
-            exact, loaded = loaded, getattr(loaded, "quick", lambda: loaded)()
-            if loaded is exact:
-                notify(
-                    f"{loaded.name} gains nothing from bf16 on this device, so it runs in fp32.",
-                    kind="bf16 not used",
-                )
-        shard = images.subset(np.arange(len(images))[distributed.own_rows(len(images))])
-        shards = distributed.all_gather_objects(features_in_pieces(loaded, shard) if len(shard) else None)
-        embedded = (
-            shards[0] if len(shards) == 1 else np.concatenate([part for part in shards if part is not None])
+        images = load_images(data, group=group, encoding=encoding)
+        loaded = encoder_for(
+            images, encoder, user_settings, bands=chosen_bands, fit=fit, seed=seed, device=device
         )
-        if encoder == "random" or (getattr(loaded, "scaling", None) is scaling and not scaling.is_identity):
+        if precision == "bf16":
+            loaded = _in_bf16(loaded)
+        features = _features_from_all_processes(loaded, images)
+        if _depends_on_the_images(loaded, str(encoder)):
             notify(
                 f"{encoder} takes its pixel statistics from {images.name}, so these features cannot be mixed "
                 "with those of other data. Embed everything in one command.",
                 kind="features depend on their own set",
             )
         if path is not None and not distributed.rank():
-            write_features(path, images, embedded, stamp)
+            write_features(path, images, features, loaded.stamp(images))
     return Embedding(
         encoder=loaded.name,
         images=len(images),
-        width=embedded.shape[1],
+        width=features.shape[1],
+        fit=None if loaded.preprocessing is None else loaded.preprocessing.fit,
         out=path,
         skipped=list(images.skipped),
-        features=embedded,
+        features=features,
         paths=list(images.paths),
         notices=notices,
     )
+
+
+def encoder_for(
+    images: ImageDataset,
+    spec: str | Path,
+    user_settings: UserSettings,
+    *,
+    bands: Sequence[int] | None,
+    fit: str | None,
+    seed: int,
+    device: str,
+) -> Encoder:
+    """Load an encoder with the pixel scaling of the training split. ``user_settings`` shape ``random``."""
+    training = images.subset([row for row, split in enumerate(images.splits) if split in (None, "train")])
+    scaling = PixelScaling.fit(training if len(training) else images)
+    backbone = None
+    if spec == "random":
+        backbone = untrained_backbone(user_settings, images, scaling, resolve_device(device))
+    return load_encoder(
+        spec, scaling=scaling, seed=seed, device=device, bands=bands, backbone=backbone, fit=fit
+    )
+
+
+def every_image(data: Any) -> ImageDataset:
+    """Load images for a caller that pairs them with labels of its own, so that none may be left out."""
+    is_column = tuple(getattr(data, "shape", ()))[1:] == (1,)
+    if is_column:
+        data = np.asarray(data)[:, 0]
+    images = load_images(data)
+    if images.skipped and not isinstance(data, str | Path):
+        reasons = [f"{skip.path} ({skip.reason})" for skip in images.skipped]
+        raise FewsightError(
+            f"{counted(len(reasons), 'image')} cannot be used: {examples(reasons, separator='; ')}. Every "
+            "image needs its row, so leave these out, with their labels."
+        )
+    return images
 
 
 def _checked_output(path: Path) -> Path:
@@ -104,3 +148,31 @@ def _checked_output(path: Path) -> Path:
             f"Features are written as an .npz file, and {path} is not one. Try --out features.npz."
         )
     return path
+
+
+def _in_bf16(encoder: Encoder) -> Encoder:
+    rough = encoder.with_precision("bf16")
+    if rough.precision != "bf16":
+        notify(
+            f"{encoder.name} gains nothing from bf16 on this device, so it runs in fp32.",
+            kind="bf16 not used",
+        )
+    return rough
+
+
+def _features_from_all_processes(encoder: Encoder, images: ImageDataset) -> np.ndarray:
+    shard = images.subset(np.arange(len(images))[distributed.own_rows(len(images))])
+    shards = distributed.all_gather_objects(encoder.features(shard))
+    # One shard may be mapped from the disk, and is not copied.
+    return shards[0] if len(shards) == 1 else np.concatenate(shards)
+
+
+def _depends_on_the_images(encoder: Encoder, spec: str) -> bool:
+    """Tell whether the features of an image change with the other images that were embedded with it."""
+    if encoder.preprocessing is None or is_output_folder(spec):
+        return False
+    scaling = encoder.preprocessing.scaling
+    is_standardised_by_them = spec == "random" or (
+        bool(encoder.pretrained_sources) and scaling.bands not in (1, 3)
+    )
+    return is_standardised_by_them or not scaling.is_identity

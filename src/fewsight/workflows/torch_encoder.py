@@ -1,65 +1,47 @@
 """Any encoder that is a network, as a ``torch.nn.Module``."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
 from fewsight.core.config import Overrides
 from fewsight.core.errors import FewsightError
-from fewsight.data.bands import parse_bands, to_rgb8
-from fewsight.data.conversion import Reading
+from fewsight.data.bands import parse_bands
 from fewsight.data.decoding.picture import Depth
-from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_images
-from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.transforms.tensors import standardise, unit_images
-from fewsight.encoders.base import BASELINES
-from fewsight.encoders.hub.parts import pool
-from fewsight.encoders.hub.pretrained import PretrainedEncoder
-from fewsight.encoders.loading import load_encoder
-from fewsight.encoders.network import NetworkEncoder
-from fewsight.encoders.pooling_suffix import Pooling
+from fewsight.encoders.loading import is_output_folder, load_encoder
+from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, Preprocessing
 from fewsight.training.recipe import UserSettings
-from fewsight.workflows.fitted_encoder import every_image, fitted_encoder
-
-_EIGHT_BIT = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=(1,) * 3, reading=Reading())
+from fewsight.workflows.embed import encoder_for, every_image
 
 
 @dataclass(frozen=True)
-class Preprocess:
-    """Images to a network's input. It holds no weights, so it is cheap to hand to a loader's workers."""
+class ImageTransform:
+    """Turns images into a network's input. It holds no weights, so a loader's workers get it cheaply."""
 
-    size: int
-    scaling: PixelScaling
-    bands: Sequence[int] | None = None
-    released: Callable[[Sequence[Image.Image]], Mapping[str, torch.Tensor]] | None = None
-    """A released model's own resizing, cropping and normalisation."""
+    preprocessing: Preprocessing
+    knows_range: bool
+    """False if there were no images to fit the range of values on, so that only 8-bit ones can be taken."""
 
     def __call__(self, images: Any) -> torch.Tensor:
-        """One path, PIL image or array as [C, S, S]; a list or stack of them as [B, C, S, S]."""
+        """Return one path, PIL image or array as [C, S, S], and a list or stack of them as [B, C, S, S]."""
         is_one = isinstance(images, str | Path | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
-        batch = self._batch(every_image([images] if is_one else images))
+        dataset = every_image([images] if is_one else images)
+        is_eight_bit = (dataset.depths == Depth.EIGHT).all() and dataset.bands in (1, 3)
+        if not (self.knows_range or is_eight_bit):
+            raise _needs_data("These images are not 8-bit grey or colour, so their range has to be fitted.")
+        (pixels,) = self.preprocessing.pixels(self.preprocessing.adapt(dataset), len(dataset), keep=False)
+        batch = self.preprocessing.inputs(pixels, torch.device("cpu"), torch.float32).contiguous()
         return batch[0] if is_one else batch
 
-    def _batch(self, images: ImageDataset) -> torch.Tensor:
-        is_eight_bit = (images.depths == Depth.EIGHT).all() and images.bands in (1, 3)
-        if self.scaling == _EIGHT_BIT and not is_eight_bit:
-            raise FewsightError(
-                "These images are not 8-bit grey or colour, so their range has to be fitted. Give the "
-                "training images too: TorchEncoder(encoder, data)."
-            )
-        images = self.scaling.adapt(images)
-        if self.released is not None:
-            pixels = (to_rgb8(images.read(row), self.scaling, self.bands) for row in range(len(images)))
-            return self.released([*map(Image.fromarray, pixels)])["pixel_values"]
-        stored = images.with_bands(self.scaling.bands).store(self.size).take(np.arange(len(images)))
-        return standardise(unit_images(stored, self.scaling, torch.device("cpu")), self.scaling).contiguous()
+
+def _needs_data(cause: str) -> FewsightError:
+    return FewsightError(f"{cause} Give the training images too: TorchEncoder(encoder, data).")
 
 
 class TorchEncoder(nn.Module):
@@ -69,9 +51,11 @@ class TorchEncoder(nn.Module):
     with S = ``size``, holding (pixels in 0..1 − ``mean``) / ``std``.
 
     Args:
-        encoder: An output folder, a released model, or ``random``.
-        data: Training images. ``random`` is sized to them, and a released model needs them for the range
+        encoder: An output folder, a pretrained model, or ``random``.
+        data: Training images. ``random`` is sized to them, and a pretrained model needs them for the range
             of images that are not 8-bit. An output folder has its own.
+        fit: ``stretch`` (the default) shows a pretrained model the whole image, and ``crop`` uses its own
+            preprocessing.
     """
 
     def __init__(
@@ -80,61 +64,46 @@ class TorchEncoder(nn.Module):
         data: Data | None = None,
         *,
         bands: str | Sequence[int] | None = None,
+        fit: str | None = None,
         seed: int = 0,
         settings: Overrides = None,
     ) -> None:
         super().__init__()
-        if str(encoder) in BASELINES and encoder != "random":
-            raise FewsightError(
-                f"'{encoder}' is not a network. Use SklearnEncoder or embed for its features."
+        user_settings = UserSettings.read(overrides=settings)
+        chosen = parse_bands(bands)
+        knows_range = data is not None or is_output_folder(encoder)
+        if data is not None:
+            images = load_images(data)
+            loaded = encoder_for(
+                images, encoder, user_settings, bands=chosen, fit=fit, seed=seed, device="cpu"
             )
-        if encoder == "random" and data is None:
+        elif encoder == "random":
             raise FewsightError("'random' is sized to the images. Give them: TorchEncoder('random', data).")
-        request, chosen = UserSettings.read(overrides=settings), parse_bands(bands)
-        if data is None:
-            loaded = load_encoder(encoder, scaling=_EIGHT_BIT, device="cpu", bands=chosen)
+        elif not knows_range and chosen is not None and max(chosen) > 2:
+            raise _needs_data("Images with more than three bands have a range that has to be fitted.")
         else:
-            loaded = fitted_encoder(encoder, load_images(data), request, chosen, seed, "cpu")[0]
+            loaded = load_encoder(encoder, scaling=EIGHT_BIT_COLOUR, device="cpu", bands=chosen, fit=fit)
+        self.network = loaded.module()
+        preprocessing = loaded.preprocessing
+        assert preprocessing is not None
         self.name = loaded.name
-        self.pooling: Pooling | None = None
-        if isinstance(loaded, PretrainedEncoder):
-            self._wrap_released(loaded)
-        else:
-            assert isinstance(loaded, NetworkEncoder)
-            self._wrap_own(loaded)
+        self.width = loaded.width
+        self.size = preprocessing.size[0]
+        self.mean = preprocessing.mean
+        self.std = preprocessing.std
+        self.preprocess = ImageTransform(preprocessing, knows_range)
         self.requires_grad_(True).eval()
-        self.size = self.preprocess.size
-        with torch.no_grad():
-            self.width: int = self(torch.zeros(1, len(self.mean), self.size, self.size)).shape[1]
-
-    def _wrap_own(self, loaded: NetworkEncoder) -> None:
-        self.backbone: Any = loaded.backbone
-        self.whitening: nn.Module = loaded.whitening or nn.Identity()
-        self.mean, self.std = loaded.scaling.mean, loaded.scaling.std
-        self.preprocess = Preprocess(loaded.backbone.config.size, loaded.scaling)
-
-    def _wrap_released(self, loaded: PretrainedEncoder) -> None:
-        preparation = loaded.preprocessing
-        shape = (inputs := preparation.apply([Image.new("RGB", (64, 64))]))["pixel_values"].shape
-        if len(inputs) > 1 or len(shape) != 4:
-            raise FewsightError(
-                f"{loaded.name} takes more than a stack of images. Use SklearnEncoder or embed."
-            )
-        self.backbone, self.whitening, self.pooling = loaded.backbone, nn.Identity(), loaded.pooling
-        self.mean, self.std = preparation.mean, preparation.std
-        self.preprocess = Preprocess(shape[-1], loaded.scaling, loaded.bands, preparation.apply)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        """[B, C, S, S] from :attr:`preprocess` to [B, ``width``]."""
+        """Return [B, ``width``] for [B, C, S, S] from :attr:`preprocess`."""
         if images.ndim != 4 or images.shape[1] != len(self.mean) or not images.is_floating_point():
             raise FewsightError(
                 f"{self.name} takes floats of shape [images, {len(self.mean)}, {self.size}, {self.size}], "
                 f"not {images.dtype} of shape {list(images.shape)}. Make them with its preprocess([...])."
             )
-        if self.pooling is None:
-            return self.whitening(self.backbone.pooled(images))
-        return pool(self.backbone(pixel_values=images), self.pooling)
+        return self.network(images)
 
     def extra_repr(self) -> str:
-        mean, std = (", ".join(f"{value:.4g}" for value in each) for each in (self.mean, self.std))
+        mean = ", ".join(f"{value:.4g}" for value in self.mean)
+        std = ", ".join(f"{value:.4g}" for value in self.std)
         return f"{self.name!r}, size={self.size}, mean=({mean}), std=({std}), width={self.width}"

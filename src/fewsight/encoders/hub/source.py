@@ -1,4 +1,4 @@
-"""Finding a model by name or folder, and saying plainly why it cannot be had."""
+"""Finds a pretrained model by name or folder, and says plainly why one cannot be had."""
 
 import json
 from collections.abc import Iterator
@@ -25,8 +25,14 @@ _UNREACHABLE = {
 _BROKEN_OFF = {"TransportError", "ConnectionError", "TimeoutError"}
 
 
+class NotTrainableError(FewsightError):
+    """The model may well serve as a frozen encoder, but no backbone of ours can hold it."""
+
+
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
+    """Where a pretrained model is, and its ``config.json``."""
+
     name: str
     """As the user wrote it."""
     location: str
@@ -37,38 +43,49 @@ class Source:
     def is_timm(self) -> bool:
         return "architecture" in self.config
 
+    def file(self, name: str) -> Path | None:
+        """Return one of a transformers model's files, fetched if need be, or ``None`` if it has none."""
+        folder = Path(self.location)
+        if folder.is_dir():
+            return folder / name if (folder / name).exists() else None
+        try:
+            return Path(hf_hub_download(self.location, name))
+        except errors.EntryNotFoundError:
+            return None
 
-def find_source(name: str) -> Source:
+
+def find_source(name: str) -> ModelSource:
+    """Return the model in the folder ``name``, or of that name on the hub or in timm. No weights are read."""
     path = Path(name).expanduser()
     if path.is_dir():
         config = _read_config(name, path / "config.json")
-        return Source(name, f"local-dir:{path}" if "architecture" in config else str(path), config)
+        return ModelSource(name, f"local-dir:{path}" if "architecture" in config else str(path), config)
     if path.is_file():
         raise FewsightError(f"The encoder '{name}' is a file. Name the folder with the model's config.json.")
     if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
         raise FewsightError(f"The encoder folder '{name}' does not exist. Check the path.")
-    repository = (
-        name.removeprefix("hf-hub:").removeprefix("hf_hub:") if "/" in name else _timm_repository(name)
-    )
+    if "/" in name:
+        repository = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    else:
+        repository = _timm_repository(name)
     with explained(name):
         config = _read_config(name, Path(hf_hub_download(repository, "config.json")))
     if "architecture" not in config:
-        return Source(name, repository, config)
-    return Source(name, f"hf-hub:{repository}" if "/" in name else name, config)
+        return ModelSource(name, repository, config)
+    return ModelSource(name, f"hf-hub:{repository}" if "/" in name else name, config)
 
 
 def _timm_repository(name: str) -> str:
     import timm
 
-    released = timm.list_pretrained()
-    if name in released or (name and timm.is_model_pretrained(name)):
+    pretrained = timm.list_pretrained()
+    if name in pretrained or (name and timm.is_model_pretrained(name)):
         return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
-    if name in BASELINES:
-        raise FewsightError(f"{name} is a baseline with no weights to train. Name a pretrained model here.")
-    nearest = get_close_matches(name, [*BASELINES, *released], n=1, cutoff=0.7)
+    nearest = get_close_matches(name, [*BASELINES, *pretrained], n=1, cutoff=0.7)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     raise FewsightError(
-        f"Unknown encoder '{name}'. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Name a folder, a "
-        f"Hugging Face model such as facebook/dinov2-small, a timm model with released weights, or one of "
+        f"Unknown encoder '{name}'. {hint}Name a folder, a "
+        f"Hugging Face model such as facebook/dinov2-small, a timm model with pretrained weights, or one of "
         f"{', '.join(BASELINES)}."
     )
 
@@ -95,17 +112,25 @@ def explained(name: str) -> Iterator[None]:
         raise
     # Damaged weights and configs surface as a dozen unrelated types, some private to the libraries.
     except Exception as error:
-        chain: list[BaseException] = [error]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-            chain.append(cause)
-        raise _machine_fault(name, chain) or FewsightError(
-            f"The encoder '{name}' {_reason(chain)}"
-        ) from error
+        chain = _causes(error)
+        fault = _machine_fault(name, chain)
+        raise fault or FewsightError(f"The encoder '{name}' {_reason(chain)}") from error
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return ``error``, then what caused it, and so on."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    return chain
 
 
 def _machine_fault(name: str, chain: list[BaseException]) -> MachineFault | None:
-    """A download that began and broke off. A hub that cannot be reached at all is no such fault."""
-    if full := next(filter(is_disk_fault, chain), None):
+    """Return the fault if a download began and broke off. A hub that cannot be reached is no such fault."""
+    full = next(filter(is_disk_fault, chain), None)
+    if full is not None:
         return MachineFault(
             f"Cannot write the download of '{name}': {getattr(full, 'strerror', full)}. Free some space or "
             "point HF_HOME elsewhere, then repeat the command."
@@ -114,7 +139,7 @@ def _machine_fault(name: str, chain: list[BaseException]) -> MachineFault | None
     is_short = any(str(link).startswith("Consistency check failed") for link in chain)
     if (is_short or kinds & _BROKEN_OFF) and not kinds & _UNREACHABLE:
         return MachineFault(
-            f"The download of '{name}' broke off. Repeat the command to carry on, or name a local copy."
+            f"The download of '{name}' broke off. Repeat the command to resume it, or name a local copy."
         )
     return None
 
@@ -145,6 +170,7 @@ def _reason(chain: list[BaseException]) -> str:
 
 
 def unfitting_weights(name: str, missing: list[str], total: int) -> FewsightError:
+    """Return the error for a model of ``total`` tensors, of which its files do not fill those ``missing``."""
     return FewsightError(
         f"The weights of '{name}' do not fit its architecture: {total - len(missing)} tensors matched and "
         f"{len(missing)} are missing or misshapen, such as {missing[0]}. They would be left at random, so "

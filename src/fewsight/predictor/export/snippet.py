@@ -119,10 +119,10 @@ def _difference(encoder: NetworkEncoder, snippet: str) -> tuple[float, float]:
     """Runs the very code that the user is given, on made-up images in the encoder's range of values."""
     scaling, size = encoder.scaling, encoder.backbone.config.size
     coarse = np.random.default_rng(0).normal(scaling.mean, scaling.std, (3, 5, 5, scaling.bands)).clip(0, 1)
-    images = np.stack([resize(image.astype(np.float32), size + 7) for image in coarse]).clip(0, 1)
+    images = np.stack([resize(image.astype(np.float32), (size + 7,) * 2) for image in coarse]).clip(0, 1)
     images = scaling.low + images * np.subtract(scaling.high, scaling.low)
     images = (images * 255).astype(np.uint8) if scaling.is_identity else images.astype(np.float32)
-    resized = np.stack([resize(image, size) for image in images])
+    resized = np.stack([resize(image, (size, size)) for image in images])
     ours = encoder.pooled(standardise(unit_images(resized, scaling, encoder.device), scaling)).numpy()
     namespace: dict[str, Any] = {}
     with seeded(0, "snippet"):

@@ -1,0 +1,57 @@
+"""Features kept on disk for each image, so that no image is embedded twice however the images are grouped."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fewsight.core.errors import MachineFault
+from fewsight.core.messages import notify
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.cache import scratch_file
+from fewsight.data.io.keyed_store import open_store
+from fewsight.encoders.preprocessing import batch_rows
+
+_MOST_BYTES_IN_MEMORY = 2**27
+_BYTES_READ_AT_ONCE = 2**24
+
+
+def cached_features(
+    name: str, images: ImageDataset, embed: Callable[[ImageDataset], Iterator[np.ndarray]]
+) -> np.ndarray:
+    """Return the features of ``images``. Those that the entry ``name`` lacks come from ``embed``, in batches.
+
+    ``name`` must change with anything but the images that changes the features.
+    """
+    keys = images.pixel_keys()
+    try:
+        with open_store("features", name) as store:
+            missing = store.missing(keys)
+            done = 0
+            if len(missing):
+                for batch in embed(images.subset(missing)):
+                    store.add_arrays(keys[missing[done : done + len(batch)]], batch)
+                    done += len(batch)
+            stored = store.read_arrays(keys)
+    except MachineFault as fault:
+        # A fault in reading the images comes again here, and then stops the command.
+        features = stacked(embed(images), len(images))
+        notify(f"Features are not being cached. {fault}", kind="features not cached")
+        return features
+    rows_at_once = max(1, _BYTES_READ_AT_ONCE // stored.take(np.arange(1)).nbytes)
+    return stacked(map(stored.take, batch_rows(len(keys), rows_at_once)), len(keys))
+
+
+def stacked(batches: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """Join batches of ``count`` rows in all into one float32 array. A large one stays on disk."""
+    first = next(batches)
+    shape = (count, *first.shape[1:])
+    batches = itertools.chain([first], batches)
+    if 4 * np.prod(shape) <= _MOST_BYTES_IN_MEMORY:
+        return np.concatenate(list(batches), dtype=np.float32)
+    # Written, not mapped: a full disk then raises an error instead of killing the process.
+    with scratch_file() as file:
+        for batch in batches:
+            file.write(np.ascontiguousarray(batch, np.float32).data)
+        file.flush()
+        return np.asarray(np.memmap(file, np.float32, "c", shape=shape))
