@@ -9,8 +9,7 @@ from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.timeline import Clock
-from fewsight.data.transforms.plugins import VIEW_CHANGES, ViewChange
-from fewsight.data.transforms.views import ViewsConfig
+from fewsight.data.transforms.views import VIEW_CHANGES, ViewChange, ViewsConfig
 from fewsight.methods.base import Batch, Method, Setup
 from fewsight.methods.joint import Criterion, JointEmbedding
 from fewsight.methods.registry import METHODS

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fewsight.stats.jackknife import jackknife_interval
+from fewsight.stats.intervals import jackknife_interval
 from fewsight.stats.score_intervals import Estimate, PairedDifference, bootstrap_weights, independent_count
 from fewsight.stats.selection import corrected_for_selection
 

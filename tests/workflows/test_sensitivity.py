@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 import fewsight
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.pixels import PixelEncoder
+from fewsight.encoders.baselines import PixelEncoder
 from fewsight.workflows.sensitivity.report import draw
 from tests.pictures import striped
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, WrapValidator, computed_field, model
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.display import as_html, one_line
-from fewsight.core.notices import Notice, as_notice
+from fewsight.core.messages import Notice, as_notice
 
 LEVEL = 0.05
 """The significance level of every test. Every interval covers 1 - LEVEL."""

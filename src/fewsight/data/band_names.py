@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 
 Names = tuple[str, ...]
 

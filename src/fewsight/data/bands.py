@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted
 from fewsight.data.pixel_scaling import PixelScaling
 
 

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fewsight.core.messages import repeat_notice
-from fewsight.core.notices import Notice
+from fewsight.core.messages import Notice, counted, examples, repeat_notice
 from fewsight.core.results import Record
-from fewsight.core.wording import counted, examples
 from fewsight.data.dataset import Dataset
 
 _LEAK = "in more than one split, which is a leak"

@@ -14,9 +14,8 @@ import numpy as np
 
 from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted
 from fewsight.data.band_names import common_names, positions
 from fewsight.data.decoding.facts import HIDDEN_ON, Trait, having
 from fewsight.data.decoding.picture import BACKGROUNDS, WHITE, Depth

@@ -15,10 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
-from fewsight.core.wording import counted, examples
 from fewsight.data.band_names import positions
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset

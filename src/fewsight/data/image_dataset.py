@@ -9,8 +9,7 @@ from typing import Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.keyed_store import combined_keys

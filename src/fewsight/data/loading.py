@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset, with_shared_labels
 from fewsight.data.feature_dataset import FeatureDataset, read_features

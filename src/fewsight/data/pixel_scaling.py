@@ -7,9 +7,8 @@ from pydantic import model_validator
 
 from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.core.seeds import numpy_generator
-from fewsight.core.wording import counted
 from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.image_dataset import ImageDataset

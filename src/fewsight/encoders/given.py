@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import counted, examples
 from fewsight.core.records import read_record
 from fewsight.core.results import Record
-from fewsight.core.wording import counted, examples
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
 from fewsight.data.image_dataset import ImageDataset

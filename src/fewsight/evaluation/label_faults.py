@@ -12,9 +12,8 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data.dataset import Dataset, SetT
 
 _SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d_])")

@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 from fewsight.data import splits_0_1
 from fewsight.data.dataset import Dataset, SetT
-from fewsight.data.grouping import groups_across
-from fewsight.data.splits import group_keys, hold_out
+from fewsight.data.splits import group_keys, groups_across, hold_out
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
 
 _LEAST_SHARE_LEFT = 0.1

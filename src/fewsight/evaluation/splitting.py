@@ -10,18 +10,16 @@ from typing import Generic
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted
 from fewsight.data import splits_0_1
 from fewsight.data.dataset import Dataset, SetT, with_shared_labels
 from fewsight.data.feature_dataset import FeatureDataset
-from fewsight.data.grouping import groups_across
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
 from fewsight.data.names import unify_groups
 from fewsight.data.reading import read_like_the_first
-from fewsight.data.splits import group_keys, hold_out, label_subset
+from fewsight.data.splits import group_keys, groups_across, hold_out, label_subset
 from fewsight.evaluation import label_faults, leaks
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen

@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import examples, notify
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Record
-from fewsight.core.wording import examples
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.rasters.georeference import Georeference
-from fewsight.data.rasters.ground import pixel_side
+from fewsight.data.rasters.georeference import Georeference, pixel_side
 
 GROUND_FILE = "ground.json"
 _TOLERANCE = 1.25

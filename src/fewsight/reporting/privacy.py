@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from fewsight.core.notices import shareable_lines
+from fewsight.core.messages import shareable_lines
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
 

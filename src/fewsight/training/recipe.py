@@ -16,8 +16,7 @@ from fewsight.core.generators import private_initialisation, seeded
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.timeline import Timeline
-from fewsight.data.transforms.plugins import VIEW_CHANGES
-from fewsight.data.transforms.views import View, ViewsConfig
+from fewsight.data.transforms.views import VIEW_CHANGES, View, ViewsConfig
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.methods.base import Method, Setup, Teacher
 from fewsight.methods.joint import JointEmbedding

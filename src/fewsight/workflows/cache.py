@@ -4,9 +4,8 @@ import gc
 from pathlib import Path
 
 from fewsight.core.files import cache_root
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.results import Result
-from fewsight.core.wording import counted
 from fewsight.data.io.cache import SECTIONS, bytes_used, clear_section
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.numbers import parse_whole
 from fewsight.core.results import Result, Skipped
-from fewsight.core.wording import counted
 from fewsight.curation.features import pool_features
 from fewsight.curation.vendi import nonzero_rows, sampled_vendi, vendi
 from fewsight.data.bands import parse_bands

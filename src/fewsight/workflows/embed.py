@@ -11,10 +11,9 @@ from fewsight.core import distributed
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, examples, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import claim_files
-from fewsight.core.wording import counted, examples
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_dataset import write_features
 from fewsight.data.image_dataset import ImageDataset

@@ -17,9 +17,9 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-from fewsight.encoders.pixels import PixelEncoder
 from fewsight.evaluation.readouts import obstacle
 from fewsight.evaluation.scoring import Scorer, checked_fractions, checked_protocols
 from fewsight.evaluation.seen_images import seen_by, seen_not_to_score, was_seen

@@ -20,7 +20,7 @@ from fewsight.core.messages import counted, notify, say
 from fewsight.core.results import Skipped
 from fewsight.core.text import decode_text
 from fewsight.data import limits
-from fewsight.data.decoding.system_faults import raise_if_system_fault
+from fewsight.data.decoding.files import raise_if_system_fault
 from fewsight.data.io.cache import Lease, file_stamp, locked, private_opener, version_folder, writing_entry
 from fewsight.data.io.file_names import on_disk
 from fewsight.data.layouts.walk import children, is_litter

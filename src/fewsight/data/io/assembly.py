@@ -7,9 +7,8 @@ from itertools import compress
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data.conversion import ConvertedImages, ListedImages
 from fewsight.data.decoding.facts import HIDDEN_ON, Trait, having
 from fewsight.data.decoding.files import NOT_AN_IMAGE

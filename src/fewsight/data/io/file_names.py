@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fewsight.core.errors import MachineFault
-from fewsight.data.decoding.system_faults import is_system_fault
+from fewsight.data.decoding.files import is_system_fault
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from fewsight.core.files import cache_root
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST
 from fewsight.data import limits
-from fewsight.data.decoding.system_faults import is_system_fault
+from fewsight.data.decoding.files import is_system_fault
 from fewsight.data.io.file_names import as_unicode, with_retries
 
 _LITTER = {

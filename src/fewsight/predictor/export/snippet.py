@@ -10,7 +10,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
 from fewsight.core.outputs import write_json, write_text
 from fewsight.data.conversion import Reading
-from fewsight.data.decoding.transparency import WHITE
+from fewsight.data.decoding.picture import WHITE
 from fewsight.data.transforms.resizing import resize
 from fewsight.data.transforms.tensors import standardise, unit_images
 from fewsight.encoders.network import NetworkEncoder

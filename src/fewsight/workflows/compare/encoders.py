@@ -9,16 +9,14 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Record, Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders import cache
-from fewsight.encoders.base import Encoder
+from fewsight.encoders.base import POOLINGS, Encoder, split_pooling
 from fewsight.encoders.loading import BASELINES, load_encoder
-from fewsight.encoders.pooling_suffix import POOLINGS, split_pooling
 from fewsight.evaluation.cross_validation import Representation
 from fewsight.workflows.compare.result import EncoderFacts
 

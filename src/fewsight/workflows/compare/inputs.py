@@ -7,8 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted, examples
+from fewsight.core.messages import counted, examples, notify
 from fewsight.data.dataset import Dataset
 from fewsight.data.splits import group_keys
 from fewsight.evaluation import label_faults

@@ -10,12 +10,11 @@ from scipy import special
 from fewsight.core.config import Overrides, build_config
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.numbers import parse_whole
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import claim_files
 from fewsight.core.seeds import derive_seed
-from fewsight.core.wording import counted
 from fewsight.curation.features import pool_features
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import random_sample, stratified_sample

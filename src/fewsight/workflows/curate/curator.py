@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, notify, repeat_notice
-from fewsight.core.notices import Notice, as_notice
+from fewsight.core.messages import Notice, as_notice, collect_notices, notify, repeat_notice
 from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarchy
 from fewsight.curation.near_duplicates import find_originals
 from fewsight.curation.points import Points

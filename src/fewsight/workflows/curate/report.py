@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fewsight.core.messages import examples
 from fewsight.core.seeds import numpy_generator
-from fewsight.core.wording import examples
 from fewsight.data.bands import preview
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset

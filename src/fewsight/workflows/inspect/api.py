@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices
+from fewsight.core.messages import collect_notices, counted, examples
 from fewsight.core.results import Record, Result, Skipped
 from fewsight.core.run_folder import check_available, claim, claim_files
-from fewsight.core.wording import counted, examples
 from fewsight.data.bands import parse_bands
 from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, check_near_duplicates
 from fewsight.data.decoding.picture import Depth

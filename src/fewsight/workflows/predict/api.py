@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, examples, notify
 from fewsight.core.outputs import is_stream
 from fewsight.core.records import read_record
 from fewsight.core.results import Record, Result, Skipped, write_rows
 from fewsight.core.run_folder import RunFolder, claim_files
-from fewsight.core.wording import counted, examples
 from fewsight.data.conversion import Reading
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset

@@ -10,9 +10,8 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import check_writable
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.core.records import read_record
-from fewsight.core.wording import counted
 from fewsight.data.decoding.gdal_metadata import BandMetadata
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset

@@ -29,9 +29,9 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.splits import label_subset
+from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.encoders.pixels import PixelEncoder
 from fewsight.evaluation.readouts import obstacle
 from fewsight.evaluation.scoring import Scorer, Trial, checked_protocols
 from fewsight.evaluation.seen_images import seen_not_to_score

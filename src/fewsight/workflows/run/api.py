@@ -16,10 +16,9 @@ from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
-from fewsight.core.messages import collect_notices, notify, say
+from fewsight.core.messages import collect_notices, counted, examples, notify, say
 from fewsight.core.numbers import parse_count
 from fewsight.core.run_folder import check_available, claim, format_of
-from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_dataset import ImageDataset

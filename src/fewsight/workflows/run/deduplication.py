@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.core.messages import notify
-from fewsight.core.wording import counted
+from fewsight.core.messages import counted, notify
 from fewsight.data.image_dataset import ImageDataset
 
 _SHARE_WORTH_THINNING = 0.1

@@ -11,8 +11,8 @@ from fewsight.core.outputs import write_bytes
 from fewsight.curation.features import diversity_of
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
+from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.network import untrained_encoder
-from fewsight.encoders.pixels import PixelEncoder
 from fewsight.encoders.remembering import RememberingEncoder
 from fewsight.evaluation.scoring import DEFAULT_PROTOCOLS, Scorer, Trial
 from fewsight.evaluation.settings import ProbeConfig

@@ -14,9 +14,8 @@ import numpy as np
 from scipy import stats
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
-from fewsight.core.wording import counted, examples
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.number_table import SHEET, NumberTable
 from fewsight.workflows.scaling.fitting import LawProblem, can_fit, settings_needed

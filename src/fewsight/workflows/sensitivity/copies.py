@@ -8,9 +8,8 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.seeds import numpy_generator
-from fewsight.core.wording import counted, examples
 from fewsight.data.bands import preview
 from fewsight.data.folds import Fold, folds_of, groups_per_class, stratified_assignment, suits_leave_one_out
 from fewsight.data.image_dataset import ImageDataset

@@ -14,8 +14,7 @@ from fewsight.data.folds import Fold
 from fewsight.evaluation.cross_validation import Representation
 from fewsight.evaluation.task import Task
 from fewsight.heads.batched.logistic import logistic_logits
-from fewsight.stats.intervals import accuracy_interval
-from fewsight.stats.jackknife import jackknife_interval
+from fewsight.stats.intervals import accuracy_interval, jackknife_interval
 from fewsight.stats.permutation import holm
 
 

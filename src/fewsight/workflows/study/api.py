@@ -10,10 +10,9 @@ import torch
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, check_known, unknown_name
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.records import write_record
 from fewsight.core.run_folder import check_available, claim
-from fewsight.core.wording import counted
 from fewsight.training.followers import run_distributed
 from fewsight.workflows.scaling.api import scaling
 from fewsight.workflows.study.aggregation import Aggregator, published_rows

@@ -10,12 +10,11 @@ import torch
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, examples, notify
 from fewsight.core.outputs import write_json
 from fewsight.core.records import read_record
 from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import format_of
-from fewsight.core.wording import counted, examples
 from fewsight.data import splits_0_1
 from fewsight.training.cost_model import Throughput
 from fewsight.workflows.study.cells import END, CellFolder, Job, Scores, what_changed

@@ -9,15 +9,14 @@ from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.ledger import Ledger
-from fewsight.core.messages import collect_notices, notify
+from fewsight.core.messages import collect_notices, counted, examples, notify
+from fewsight.core.outputs import Ledger
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import RunFolder, check_available, claim, format_of
-from fewsight.core.wording import counted, examples
 from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.io.file_names import as_unicode
-from fewsight.data.layouts.labelling_rounds import tables_beside
+from fewsight.data.layouts.own_tables import tables_beside
 from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling

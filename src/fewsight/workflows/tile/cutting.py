@@ -17,8 +17,8 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
-from fewsight.core.ledger import Ledger, file_hash
 from fewsight.core.messages import progress
+from fewsight.core.outputs import Ledger, file_hash
 from fewsight.data.decoding.picture import Unreadable, full_scale
 from fewsight.data.decoding.tiff import looks_like_mask
 from fewsight.data.io.parallel import map_rows

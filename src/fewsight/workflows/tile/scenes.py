@@ -14,9 +14,8 @@ from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.walk import walk
-from fewsight.data.rasters.opening import GDAL_SUFFIXES, open_raster
+from fewsight.data.rasters.opening import GDAL_SUFFIXES, open_raster, sidecars_of
 from fewsight.data.rasters.scenes import Scene
-from fewsight.data.rasters.sidecars import sidecars_of
 from fewsight.workflows.tile.cutting import content_digest
 
 _POLYGON_SUFFIXES = (".geojson", ".geojsonl", ".shp", ".gpkg", ".kml", ".kmz", ".gml", ".fgb")

@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fewsight.data.rasters.georeference import Georeference
-from fewsight.data.rasters.ground import bounds, in_pixels_of, pixel_side
+from fewsight.data.rasters.georeference import Georeference, bounds, in_pixels_of, pixel_side
 from fewsight.data.rasters.scenes import Scene
 from fewsight.workflows.tile.grid import LARGEST_SIDE, default_side, even_borders, fixed_borders, tile_starts
 

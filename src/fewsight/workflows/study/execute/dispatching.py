@@ -10,10 +10,9 @@ import torch
 
 from fewsight.core import distributed
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify, say
+from fewsight.core.messages import counted, notify, say
 from fewsight.core.plugins import plugin_files
 from fewsight.core.run_folder import format_of
-from fewsight.core.wording import counted
 from fewsight.data import splits_0_1
 from fewsight.workflows.study.cells import Job
 from fewsight.workflows.study.execute.local import run_in_workers

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fewsight.core.messages import counted
 from fewsight.core.results import Difference, ResultRow
-from fewsight.core.wording import counted
 from fewsight.stats.means import mean_interval
 from fewsight.workflows.study.result import COSTS, SCORED, Row
 

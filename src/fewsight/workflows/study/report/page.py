@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from fewsight.core.csv_text import write_csv
+from fewsight.core.messages import counted, examples
 from fewsight.core.outputs import write_text
 from fewsight.core.records import read_record
-from fewsight.core.wording import counted, examples
 from fewsight.reporting.page import figure_uri, save_figure, write_report
 from fewsight.reporting.privacy import for_sharing, rows_for_sharing
 from fewsight.reporting.table_files import latex_table, markdown_table, markdown_text

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fewsight.core.wording import examples
+from fewsight.core.messages import examples
 from fewsight.reporting.tables import compact, metric_name, percent
 from fewsight.workflows.study.result import COSTS, MARGIN_METRICS, Row
 

@@ -1,2 +1,0 @@
-from fewsight.core.messages import counted as counted
-from fewsight.core.messages import examples as examples

@@ -1,2 +1,0 @@
-from fewsight.data.decoding.picture import BACKGROUNDS as BACKGROUNDS
-from fewsight.data.decoding.picture import WHITE as WHITE

@@ -1,1 +1,0 @@
-from fewsight.data.splits import groups_across as groups_across

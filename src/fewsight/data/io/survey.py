@@ -1,5 +1,0 @@
-"""Goes when encoders/cache.py imports from io.cache."""
-
-from fewsight.data.io.cache import scratch_file
-
-__all__ = ["scratch_file"]

@@ -1,1 +1,0 @@
-from fewsight.data.rasters.opening import sidecars_of as sidecars_of

@@ -1,2 +1,0 @@
-from fewsight.data.transforms.views import VIEW_CHANGES as VIEW_CHANGES
-from fewsight.data.transforms.views import ViewChange as ViewChange
