@@ -24,11 +24,12 @@ def inspect(
     ] = None,
     group: options.Group = None,
     bands: options.Bands = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:
     """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""
-    result = fewsight.inspect(data, out=out, group=group, bands=bands, seed=seed)
+    result = fewsight.inspect(data, out=out, group=group, bands=bands, encoding=encoding, seed=seed)
     emit(result, as_json, _show_inspection)
 
 
@@ -62,6 +63,7 @@ def tile(
             show_default="about 50 squares; from ten places, whole scenes",
         ),
     ] = None,
+    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Cut rasters of any size into tiles, in bounded memory. Repeat it to resume."""
@@ -74,6 +76,7 @@ def tile(
         max_no_data=max_no_data,
         keep_blank=keep_blank,
         block=block,
+        encoding=encoding,
     )
     emit(result, as_json, show_summary)
 
@@ -97,6 +100,7 @@ def curate(
     recipe: options.Recipe = None,
     group: options.Group = None,
     bands: options.Bands = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     settings: options.Settings = None,
@@ -113,6 +117,7 @@ def curate(
         recipe=recipe,
         group=group,
         bands=bands,
+        encoding=encoding,
         seed=seed,
         device=device,
         settings=settings,
@@ -156,6 +161,7 @@ def diversity(
     ] = None,
     repeats: Annotated[int, typer.Option(help="How many samples.")] = 10,
     bands: options.Bands = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -168,6 +174,7 @@ def diversity(
         sample=sample,
         repeats=repeats,
         bands=bands,
+        encoding=encoding,
         seed=seed,
         device=device,
     )

@@ -201,6 +201,8 @@ def embed(
     recipe: options.Recipe = None,
     group: options.Group = None,
     bands: options.Bands = None,
+    fit: options.Fit = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     settings: options.Settings = None,
@@ -215,6 +217,8 @@ def embed(
         recipe=recipe,
         group=group,
         bands=bands,
+        fit=fit,
+        encoding=encoding,
         seed=seed,
         device=device,
         settings=settings,
@@ -223,7 +227,8 @@ def embed(
 
 
 def _show_embedding(result: "fewsight.Embedding") -> None:
-    show_text(f"Wrote {result.images} × {result.width} features to {result.out}.")
+    how = f", with --fit {result.fit}" if result.fit else ""
+    show_text(f"Wrote {result.images} × {result.width} features to {result.out}{how}.")
 
 
 def export(

@@ -85,12 +85,15 @@ def scaling(
         list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Use only these rows.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a report and figures.")] = None,
+    encoding: options.Encoding = None,
     seed: options.Seed = 0,
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
     """Fit scaling laws to a table of runs, test how they extrapolate, and say what the runs cannot tell."""
-    result = fewsight.scaling(runs, law, predict=predict, where=where, out=out, seed=seed, settings=settings)
+    result = fewsight.scaling(
+        runs, law, predict=predict, where=where, out=out, encoding=encoding, seed=seed, settings=settings
+    )
     emit(result, as_json, _show_scaling)
 
 
