@@ -184,5 +184,5 @@ def _findings(
     differences = maker.differences(trials)
     chosen = maker.choice(winner, corrected, trials, differences)
     verdict, p = judge(winner, corrected["auc"], trials, floors)
-    summary = summarise(verdict, chosen, p, images, picked=len(trials) > 1)
+    summary = summarise(verdict, chosen, p, images, was_picked=len(trials) > 1)
     return winner, {"chosen": chosen, "verdict": verdict, "summary": summary, "differences": differences}

@@ -1,16 +1,19 @@
-"""What ``compare`` returns and stores; the report is drawn from these alone."""
+"""What ``compare`` returns and stores. The report is drawn from these records alone."""
 
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from fewsight.core.results import Record, ResultRow, ScoredResult, Skipped
 
-RESULT_FILE, DETAIL_FILE = "results.json", "figures.json"
+RESULT_FILE = "results.json"
+DETAIL_FILE = "figures.json"
 
 Verdict: TypeAlias = Literal["signal", "too few", "no signal", "untested"]
 
 
 class EncoderFacts(Record):
+    """What the report says about one of the encoders."""
+
     name: str
     features: int
     parameters: int | None = None
@@ -27,13 +30,16 @@ class Choice(Record):
     indistinguishable: list[str]
     """The other encoders that these data cannot tell apart from it."""
     behind: list[str]
+    """The other encoders that are clearly worse."""
 
 
 class CompareResult(ScoredResult):
+    """The scores of every encoder under every probe, the winner, and whether it is more than luck."""
+
     dataset: str
     classes: dict[str, int]
     units: int
-    """How many independent items there are, once groups and duplicates count as one."""
+    """The number of independent groups. Duplicates share a group, and so do the images of one subject."""
     scheme: str
     majority_rate: float
     permutations: dict[str, int]
@@ -50,6 +56,8 @@ class CompareResult(ScoredResult):
 
 
 class NullDistribution(Record):
+    """The AUC of one encoder and probe with the real labels, and with each shuffle of them."""
+
     encoder: str
     probe: str
     observed: float
@@ -57,6 +65,8 @@ class NullDistribution(Record):
 
 
 class RocCurve(Record):
+    """One class against the rest, from one encoder's held-out scores."""
+
     encoder: str
     label: str
     false_positives: list[float]
@@ -64,7 +74,10 @@ class RocCurve(Record):
 
 
 class LearningPoint(Record):
+    """The winner's balanced accuracy, with its interval, when it is trained on fewer images."""
+
     images: float
+    """The mean size of the training folds."""
     value: float
     low: float
     high: float
@@ -81,6 +94,8 @@ class LikelyLabelError(Record):
 
 
 class CompareDetail(Record):
+    """The numbers behind the report's figures."""
+
     nulls: list[NullDistribution]
     roc: list[RocCurve]
     learning: list[LearningPoint]

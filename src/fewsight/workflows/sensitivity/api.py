@@ -108,7 +108,7 @@ def sensitivity(
         rows, differences, pairs = [], [], []
         for index, each in enumerate(copies):
             for name, margins in measured.items():
-                names = {"encoder": name, "dataset": originals.name, "protocol": each.name}
+                names = {"encoder": name, "dataset": originals.name, "edit": each.name}
                 own, beyond = margin_rows(margins[index], task.groups[each.sources], **names)
                 rows += own
                 differences.append(beyond)

@@ -1,10 +1,8 @@
-"""How far an edit moves an image towards another class, under a probe that never saw the original.
-
-From margins to the result rows of ``sensitivity``.
-"""
+"""How far an edit moves images towards another class, under a probe that never saw their originals."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ from fewsight.stats.permutation import holm
 
 @dataclass(frozen=True)
 class Margins:
-    """[k] for each edited image: its own class's logit less the strongest other. Positive is right."""
+    """For each of k edited images, its own class's logit less the strongest other. Positive is right."""
 
     clean: np.ndarray
     edited: np.ndarray
@@ -35,73 +33,104 @@ def held_out_margins(
     folds: Sequence[Fold],
     c: float,
 ) -> Margins:
-    """``versions`` holds the clean, edited and sham features [k, D] of the originals at ``rows`` [k]."""
+    """Score each copy with the logistic probe of the fold that holds its original out.
+
+    Args:
+        rows: [k] the original of each copy.
+        versions: The features [k, D] of the clean, the edited and the sham copies.
+        c: The inverse strength of the probe's penalty.
+    """
+    # The copies follow the originals as further rows, which a fold can then name as its test rows.
     joined = Representation(np.concatenate([originals.features, *versions]), originals.needs_references)
     margins = np.full((len(versions), len(rows)), np.nan)
-    places = len(task.labels) + np.arange(margins.size).reshape(margins.shape)
+    rows_in_joined = len(task.labels) + np.arange(margins.size).reshape(margins.shape)
     for train, test in folds:
-        if (here := np.isin(rows, test)).any():
-            span = joined.span(Fold(train, places[:, here].ravel()), task.labels[train], task.classes)
-            logits = logistic_logits(span, task.labels[train, None], task.classes, c)
-            logits = logits.reshape(len(versions), here.sum(), task.classes)
-            own = task.labels[rows[here], None] == np.arange(task.classes)
-            margins[:, here] = (logits * own).sum(-1) - np.where(own, -np.inf, logits).max(-1)
+        is_held_out = np.isin(rows, test)
+        if not is_held_out.any():
+            continue
+        fold = Fold(train, rows_in_joined[:, is_held_out].ravel())
+        span = joined.span(fold, task.labels[train], task.classes)
+        logits = logistic_logits(span, task.labels[train, None], task.classes, c)
+        logits = logits.reshape(len(versions), is_held_out.sum(), task.classes)
+        is_own_class = task.labels[rows[is_held_out], None] == np.arange(task.classes)
+        own = (logits * is_own_class).sum(-1)
+        strongest_other = np.where(is_own_class, -np.inf, logits).max(-1)
+        margins[:, is_held_out] = own - strongest_other
     return Margins(*margins)
 
 
-_UNDEFINED = {"value": None, "low": None, "high": None}
+def margin_rows(
+    margins: Margins, groups: np.ndarray, *, encoder: str, dataset: str, edit: str
+) -> tuple[list[ResultRow], Difference]:
+    """Return the edit's rows, each with the sham's value as its baseline, and the edit less the sham.
 
-
-def margin_rows(margins: Margins, groups: np.ndarray, **names: Any) -> tuple[list[ResultRow], Difference]:
-    """The edit's rows, each with the sham's value as its baseline, and the edit less the sham.
-
-    ``groups`` [k, sources] are those that went into each copy, its own first.
+    Args:
+        groups: [k, sources] the groups of the originals that went into each copy, its own first.
     """
-    drop, sham_drop = margins.clean - margins.edited, margins.clean - margins.sham
-    everything = np.ones(len(groups), dtype=bool)
+    names: dict[str, Any] = {"encoder": encoder, "dataset": dataset, "protocol": edit}
+    drops = margins.clean - margins.edited
+    sham_drops = margins.clean - margins.sham
 
-    def scaled(drops: np.ndarray) -> Callable[[np.ndarray], float]:
+    def scaled_mean(values: np.ndarray, kept: np.ndarray) -> float:
         # Logits have no common scale across encoders; the spread of the clean margins gives one.
-        return lambda kept: (
-            float(drops[kept].mean() / spread) if (spread := margins.clean[kept].std()) > 1e-9 else np.nan
-        )
+        spread = margins.clean[kept].std()
+        return float(values[kept].mean() / spread) if spread > 1e-9 else np.nan
 
-    def estimated(statistic: Callable[[np.ndarray], float]) -> tuple[dict[str, Any], float | None]:
-        if found := jackknife_interval(statistic, groups):
-            return found[0]._asdict() | {"n": len(groups)}, found[1]
-        value = _defined(statistic(everything))
-        return _UNDEFINED | {"value": value, "n": len(groups), "note": "too few images for an interval"}, None
-
-    right = margins.clean > 0
-    flips: dict[str, Any] = _UNDEFINED | {"note": "no original was classified rightly"}
-    if right.any():
-        flips = accuracy_interval(margins.edited[right] <= 0, groups[right, 0])._asdict()
-        flips["baseline"] = float((margins.sham[right] <= 0).mean())
-    plain = estimated(lambda kept: float(drop[kept].mean()))[0]
-    plain["note"] = plain.get("note") or f"standard deviation {drop.std(ddof=1):.3g}"
+    mean_drop, _ = _jackknife(lambda kept: float(drops[kept].mean()), groups)
+    if "note" not in mean_drop:
+        mean_drop["note"] = f"standard deviation {drops.std(ddof=1):.3g}"
+    scaled_drop, _ = _jackknife(partial(scaled_mean, drops), groups)
+    scaled_sham_drop = _finite_or_none(scaled_mean(sham_drops, np.ones(len(groups), dtype=bool)))
     rows = [
-        ResultRow(**names, **plain, metric="margin_drop", baseline=float(sham_drop.mean())),
-        ResultRow(
-            **names,
-            **estimated(scaled(drop))[0],
-            metric="scaled_margin_drop",
-            baseline=_defined(scaled(sham_drop)(everything)),
-        ),
-        ResultRow(**names, **flips, metric="reclassification_rate", n=int(right.sum())),
+        ResultRow(**names, **mean_drop, metric="margin_drop", baseline=float(sham_drops.mean())),
+        ResultRow(**names, **scaled_drop, metric="scaled_margin_drop", baseline=scaled_sham_drop),
+        ResultRow(**names, **_reclassification(margins, groups[:, 0]), metric="reclassification_rate"),
     ]
-    beyond, p = estimated(scaled(drop - sham_drop))
-    return rows, Difference(
-        **names, **beyond, metric="scaled_margin_drop", reference="sham", baseline=0.0, p=p
+    beyond_sham, p = _jackknife(partial(scaled_mean, drops - sham_drops), groups)
+    difference = Difference(
+        **names, **beyond_sham, metric="scaled_margin_drop", reference="sham", baseline=0.0, p=p
     )
-
-
-def _defined(value: float) -> float | None:
-    return value if np.isfinite(value) else None
+    return rows, difference
 
 
 def with_adjusted_p(differences: Sequence[Difference]) -> list[Difference]:
-    """Holm's correction over every encoder and edit."""
-    adjusted = iter(holm(np.array([row.p for row in differences if row.p is not None])).tolist())
-    return [
-        row if row.p is None else row.model_copy(update={"p_adjusted": next(adjusted)}) for row in differences
-    ]
+    """Apply Holm's correction over every encoder and edit that could be tested."""
+    tested = [index for index, row in enumerate(differences) if row.p is not None]
+    adjusted = holm(np.array([differences[index].p for index in tested]))
+    rows = list(differences)
+    for index, p in zip(tested, adjusted.tolist(), strict=True):
+        rows[index] = rows[index].model_copy(update={"p_adjusted": p})
+    return rows
+
+
+def _jackknife(
+    statistic: Callable[[np.ndarray], float], groups: np.ndarray
+) -> tuple[dict[str, Any], float | None]:
+    """Return a row's fields for ``statistic``, a function of the copies kept, and its p against zero."""
+    found = jackknife_interval(statistic, groups)
+    if found is not None:
+        interval, p = found
+        return interval._asdict() | {"n": len(groups)}, p
+    value = _finite_or_none(statistic(np.ones(len(groups), dtype=bool)))
+    fields = {"value": value, "low": None, "high": None, "n": len(groups)}
+    return fields | {"note": "too few images for an interval"}, None
+
+
+def _reclassification(margins: Margins, groups: np.ndarray) -> dict[str, Any]:
+    """Return a row's fields for the share of rightly classified images that the edit makes wrong."""
+    was_right = margins.clean > 0
+    if not was_right.any():
+        return {
+            "value": None,
+            "low": None,
+            "high": None,
+            "n": 0,
+            "note": "no original was classified rightly",
+        }
+    interval = accuracy_interval(margins.edited[was_right] <= 0, groups[was_right])
+    by_sham = float((margins.sham[was_right] <= 0).mean())
+    return interval._asdict() | {"n": int(was_right.sum()), "baseline": by_sham}
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if np.isfinite(value) else None

@@ -1,7 +1,4 @@
-"""What ``sensitivity`` returns and stores; the report is drawn from these alone.
-
-The tables and the plain-words finding of ``sensitivity``.
-"""
+"""What ``sensitivity`` returns and stores, and its finding in words and in tables."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +8,13 @@ from fewsight.reporting.tables import TextTable, p_value
 
 RESULT_FILE = "results.json"
 VERSIONS = ("original", "edited", "sham")
+TITLES = {"edited": "Your edits", "spots": "Dark spots", "background": "Backdrop from another class"}
+SHAMS = {
+    "edited": "noise of the same strength",
+    "spots": "noise of the same strength",
+    "background": "another backdrop from the same class",
+}
+_LEVEL = 0.05
 
 
 class PairMargins(Record):
@@ -26,6 +30,8 @@ class PairMargins(Record):
 
 
 class SensitivityResult(ScoredResult):
+    """How far each edit lowers each encoder's margins, beside a sham edit."""
+
     dataset: str
     margins: list[PairMargins]
     unavailable: list[Skipped]
@@ -37,42 +43,32 @@ class SensitivityResult(ScoredResult):
 
 
 def picture_name(edit: str, example: int, version: str) -> str:
+    """Return the name under which one version of an example image is stored."""
     return f"{edit}-{example}-{version}"
 
 
-TITLES = {"edited": "Your edits", "spots": "Dark spots", "background": "Backdrop from another class"}
-_NOISE = "noise of the same strength"
-SHAMS = {"edited": _NOISE, "spots": _NOISE, "background": "another backdrop from the same class"}
-_LEVEL = 0.05
-
-
 def edits_of(rows: Sequence[ResultRow]) -> list[str]:
+    """Return the edits that ``rows`` are about, in order."""
     return list(dict.fromkeys(row.protocol for row in rows))
 
 
-def _cell(row: ResultRow) -> str:
-    show = "{:.0%}".format if row.metric == "reclassification_rate" else "{:z.2f}".format
-    if row.value is None or row.low is None:
-        return "undefined" if row.value is None else f"{show(row.value)} (no interval)"
-    return f"{show(row.value)} ({show(row.low)} to {show(row.high)})"
-
-
 def edit_table(result: SensitivityResult, edit: str) -> TextTable:
-    cells = {(row.encoder, row.metric): row for row in result.results if row.protocol == edit}
+    """Tabulate one edit's effects, with a line for each encoder."""
+    rows = {(row.encoder, row.metric): row for row in result.results if row.protocol == edit}
     lines = []
-    for beyond in (row for row in result.differences if row.protocol == edit):
-        drop, scaled, rate = (
-            cells[beyond.encoder, m] for m in ("margin_drop", "scaled_margin_drop", "reclassification_rate")
-        )
-        flips = f"{_cell(rate)} of {rate.n}"
+    for beyond_sham in result.differences:
+        if beyond_sham.protocol != edit:
+            continue
+        encoder = beyond_sham.encoder
+        rate = rows[encoder, "reclassification_rate"]
         lines.append(
             [
-                beyond.encoder,
-                _cell(drop),
-                _cell(scaled),
-                _cell(beyond),
-                p_value(beyond.p_adjusted),
-                flips,
+                encoder,
+                _with_interval(rows[encoder, "margin_drop"]),
+                _with_interval(rows[encoder, "scaled_margin_drop"]),
+                _with_interval(beyond_sham),
+                p_value(beyond_sham.p_adjusted),
+                f"{_with_interval(rate)} of {rate.n}",
                 "" if rate.baseline is None else f"{rate.baseline:.0%}",
             ]
         )
@@ -81,23 +77,37 @@ def edit_table(result: SensitivityResult, edit: str) -> TextTable:
 
 
 def summarise(differences: Sequence[Difference]) -> str:
-    return " ".join(
-        _finding(edit, [row for row in differences if row.protocol == edit]) for edit in edits_of(differences)
-    )
+    """Say, for each edit, which encoders it moves more than its sham does."""
+    findings = []
+    for edit in edits_of(differences):
+        findings.append(_finding(edit, [row for row in differences if row.protocol == edit]))
+    return " ".join(findings)
 
 
 def _finding(edit: str, rows: Sequence[Difference]) -> str:
     if all(row.p_adjusted is None for row in rows):
         return f"{TITLES[edit]}: too few separate images were edited to say anything."
-    moved = [
-        row for row in rows if row.p_adjusted is not None and row.p_adjusted < _LEVEL and (row.value or 0) > 0
-    ]
+    moved = [row for row in rows if _is_clear_drop(row)]
     if not moved:
         return f"{TITLES[edit]}: no encoder's margin clearly drops more than with {SHAMS[edit]}."
-    names = ", ".join(
-        f"{row.encoder} by {_cell(row)}" for row in sorted(moved, key=lambda row: -(row.value or 0))
-    )
-    finding = f"{TITLES[edit]}: the scaled margin drops more than with {SHAMS[edit]} for {names}."
+    moved.sort(key=lambda row: -(row.value or 0))
+    drops = ", ".join(f"{row.encoder} by {_with_interval(row)}" for row in moved)
+    finding = f"{TITLES[edit]}: the scaled margin drops more than with {SHAMS[edit]} for {drops}."
     if edit == "background":
         finding += " So the backdrop carries part of the label: photograph every class on the same backdrops."
-    return finding + (" The other encoders show no clear drop." if len(moved) < len(rows) else "")
+    if len(moved) < len(rows):
+        finding += " The other encoders show no clear drop."
+    return finding
+
+
+def _is_clear_drop(row: Difference) -> bool:
+    return row.p_adjusted is not None and row.p_adjusted < _LEVEL and (row.value or 0) > 0
+
+
+def _with_interval(row: ResultRow) -> str:
+    if row.value is None:
+        return "undefined"
+    form = ".0%" if row.metric == "reclassification_rate" else "z.2f"
+    if row.low is None:
+        return f"{row.value:{form}} (no interval)"
+    return f"{row.value:{form}} ({row.low:{form}} to {row.high:{form}})"
