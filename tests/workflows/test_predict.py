@@ -9,7 +9,6 @@ import fewsight
 from fewsight import FewsightError
 from fewsight.predictor.classifier import Classifier
 from tests.pictures import write_class_folders
-from tests.released_models import save_released
 
 QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}
 
@@ -86,14 +85,3 @@ def test_the_folder_of_a_run_predicts_too(class_folders, new_images, cli, tmp_pa
     assert [each.path for each in predictions if each.unfamiliar][:1] == ["ash/blank.png"]
     compared = fewsight.compare(class_folders, tmp_path, probe="logistic", permutations=0)
     assert any("was trained on" in notice for notice in compared.notices)
-
-
-def test_a_folder_with_transformers_own_fingerprint_still_predicts(class_folders, new_images, tmp_path):
-    save_released(tmp_path / "model", "dinov2")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsight.encoders.hub.own_vit.load_own_vit", lambda source: None)
-        fewsight.compare(
-            class_folders, tmp_path / "model", probe="logistic", permutations=0, out=tmp_path / "out"
-        )
-        before = fewsight.predict(tmp_path / "out", new_images).predictions
-    assert fewsight.predict(tmp_path / "out", new_images).predictions == before

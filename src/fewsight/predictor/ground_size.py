@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import examples, notify
@@ -23,15 +23,6 @@ _FILES_MEASURED = 400
 _FEWEST_IN_A_FOLDER = 2
 
 
-class GroundSize(Record):
-    """The sides of the training images on the ground."""
-
-    least: float
-    usual: float
-    most: float
-    unit: str
-
-
 class _Measure(NamedTuple):
     """The lengths on the ground of one image's side and of one of its pixels."""
 
@@ -40,55 +31,73 @@ class _Measure(NamedTuple):
     unit: str
 
 
-def record_ground(folder: Path, images: Dataset) -> None:
-    """Store the ground size of the images that a model learns from, if they are georeferenced."""
-    measures = list(chain.from_iterable(_measures_by_folder(images).values()))
-    if not measures:
-        return
-    unit = statistics.mode(measure.unit for measure in measures)
-    sides = [measure.side for measure in measures if measure.unit == unit]
-    size = GroundSize(least=min(sides), usual=statistics.median_low(sides), most=max(sides), unit=unit)
-    write_record(folder / GROUND_FILE, size)
+class GroundSize(Record):
+    """The sides of the training images on the ground."""
+
+    least: float
+    usual: float
+    most: float
+    unit: str
+
+    @classmethod
+    def of(cls, images: Dataset) -> Self | None:
+        """Measure the images that a model learns from, or return ``None`` if they are not georeferenced."""
+        measures = list(chain.from_iterable(_measures_by_folder(images).values()))
+        if not measures:
+            return None
+        unit = statistics.mode(measure.unit for measure in measures)
+        sides = [measure.side for measure in measures if measure.unit == unit]
+        return cls(least=min(sides), usual=statistics.median_low(sides), most=max(sides), unit=unit)
+
+    def save(self, folder: Path) -> None:
+        """Write the size into an output folder."""
+        write_record(folder / GROUND_FILE, self)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """Return the size that an output folder holds, if it holds one."""
+        return read_record(folder / GROUND_FILE, cls) if (folder / GROUND_FILE).exists() else None
+
+    def check(self, images: Dataset) -> None:
+        """Stop if the images of some scene cover more or less ground than the training images did.
+
+        Their pixel count may differ, because every image is resampled to the encoder's size.
+        """
+        learned = f"The model learned from images that are {_length(self.usual, self.unit)} across"
+        medians = {}
+        for scene, measures in _measures_by_folder(images).items():
+            comparable = [measure for measure in measures if measure.unit == self.unit]
+            if comparable:
+                medians[scene] = sorted(comparable)[len(comparable) // 2]
+        if not medians:
+            notify(
+                f"{learned}. These images do not say how much ground they cover, so that is not checked.",
+                kind="ground size not checked",
+            )
+        faults = [
+            self._describe_fault(scene, measure)
+            for scene, measure in medians.items()
+            if not self.least / _TOLERANCE <= measure.side <= self.most * _TOLERANCE
+        ]
+        if faults:
+            raise FewsightError(
+                f"{learned}, and its answers at another ground resolution would be wrong. "
+                f"{examples(faults, separator='; ')}. Give `fewsight tile` that size and a new --out; tiles "
+                "of the same ground size are resampled to suit the model."
+            )
+
+    def _describe_fault(self, scene: Path, measure: _Measure) -> str:
+        size = round(self.usual / measure.pixel)
+        fix = f"cut it with --size {size}" if size >= 2 else "it is too coarse for this model"
+        side = _length(measure.side, measure.unit)
+        pixel = _length(measure.pixel, measure.unit)
+        return f"{scene.name} has images of {side}, at {pixel} a pixel: {fix}"
 
 
-def check_ground(folder: Path, images: Dataset) -> None:
-    """Stop if the images of some scene cover more or less ground than those that the model learned from.
-
-    Their pixel count may differ, because every image is resampled to the encoder's size.
-    """
-    if not (folder / GROUND_FILE).exists():
-        return
-    trained = read_record(folder / GROUND_FILE, GroundSize)
-    learned = f"The model learned from images that are {_length(trained.usual, trained.unit)} across"
-    medians = {}
-    for scene, measures in _measures_by_folder(images).items():
-        comparable = [measure for measure in measures if measure.unit == trained.unit]
-        if comparable:
-            medians[scene] = sorted(comparable)[len(comparable) // 2]
-    if not medians:
-        notify(
-            f"{learned}. These images do not say how much ground they cover, so that is not checked.",
-            kind="ground size not checked",
-        )
-    faults = [
-        _describe_fault(scene, measure, trained)
-        for scene, measure in medians.items()
-        if not trained.least / _TOLERANCE <= measure.side <= trained.most * _TOLERANCE
-    ]
-    if faults:
-        raise FewsightError(
-            f"{learned}, and its answers at another ground resolution would be wrong. "
-            f"{examples(faults, separator='; ')}. Give `fewsight tile` that size and a new --out; tiles of "
-            "the same ground size are resampled to suit the model."
-        )
-
-
-def _describe_fault(scene: Path, measure: _Measure, trained: GroundSize) -> str:
-    size = round(trained.usual / measure.pixel)
-    fix = f"cut it with --size {size}" if size >= 2 else "it is too coarse for this model"
-    side = _length(measure.side, measure.unit)
-    pixel = _length(measure.pixel, measure.unit)
-    return f"{scene.name} has images of {side}, at {pixel} a pixel: {fix}"
+def record_ground(folder: Path, images: Dataset) -> None:  # OLD
+    size = GroundSize.of(images)
+    if size is not None:
+        size.save(folder)
 
 
 def _length(value: float, unit: str) -> str:

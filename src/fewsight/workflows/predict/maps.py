@@ -20,6 +20,7 @@ from fewsight.data.io.listing import Files, Listing
 from fewsight.data.loading import Data, concatenate
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling, tile_at
 from fewsight.data.rasters.writing import write_image
+from fewsight.predictor.predictor import Predictor
 
 _ZERO_IS_NO_TILE = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
 _NEEDS_TILES = (
@@ -74,17 +75,24 @@ class MapWriter:
         names = sorted(set(self.tiling.border_tiles) - set(tiles.paths))
         if not (names and self.has_all_tiles and isinstance(tiles, ImageDataset)):
             return tiles
-        files = Files(self.tiles_folder, names, str(self.tiles_folder / SCENES))
+        files = Files(self.tiles_folder, names)
         return concatenate([tiles, assemble(tiles.name, Listing(files, names))])
 
-    def write(self, paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str]) -> list[Path]:
+    def write(self, paths: Sequence[str], scores: np.ndarray, predictor: Predictor) -> list[Path]:
         """Write a map for each scene that has tiles among ``paths``, and return the files."""
+        target = predictor.target
+        probabilities = target.probabilities(scores, predictor.rule.calibration)
+        if probabilities is None or probabilities.ndim != 2:
+            raise FewsightError(
+                f"--map needs one class for each tile, and this model's target is '{target.kind}'. "
+                "Leave --map out."
+            )
         corners_by_scene = self._corners_by_scene(paths)
         scenes = [scene for scene in self.tiling.scenes if corners_by_scene[scene.name]]
         for scene in scenes:
             corners = corners_by_scene[scene.name]
             cells = self._cells(scene, list(corners.values()), probabilities[list(corners)])
-            self._write_map(scene, cells, classes)
+            self._write_map(scene, cells, target.names)
         unplaced = [scene.name for scene in scenes if scene.place is None]
         if unplaced:
             notify(
