@@ -15,7 +15,8 @@ from fewsight.core.errors import FewsightError
 from fewsight.encoders.hub.frozen import FrozenNet, HiddenStates
 from fewsight.encoders.hub.source import ModelSource, NotTrainableError, unfitting_weights
 from fewsight.encoders.preprocessing import Crop, LibraryProcessor
-from fewsight.nn.timm_net import _encode, plain_vit_settings
+from fewsight.nn.ops.memory_format import for_convolution
+from fewsight.nn.timm_net import _read_out, plain_vit_settings
 
 _USUAL_SIZE = 224
 # Saving a model records these arguments even when they are the architecture's own.
@@ -46,7 +47,7 @@ class FrozenTimmNet(FrozenNet):
         if self.pooling == "cls" and getattr(self.model, "cls_token", None) is not None:
             states = self.model.forward_features(pixel_values)
             return HiddenStates(states[:, getattr(self.model, "num_prefix_tokens", 1) :], states[:, 0], None)
-        pooled, patches = _encode(self.model, pixel_values)
+        pooled, patches = _read_out(self.model, self.model.forward_features(for_convolution(pixel_values)))
         return HiddenStates(patches, None, pooled)
 
 
