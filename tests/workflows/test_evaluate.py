@@ -8,7 +8,7 @@ from PIL import Image
 import fewsight
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
-from fewsight.evaluation.protocols import PROTOCOLS
+from fewsight.evaluation.scorer import PROTOCOLS
 from fewsight.nn.backbone import BackboneConfig
 from tests.pictures import write_class_folders
 from tests.tiny import VIT, make_images, settings_for

@@ -9,8 +9,8 @@ from torchvision import datasets
 import fewsight
 from fewsight.core.messages import collect_notices
 from fewsight.data.suites.published import SUITES
-from fewsight.evaluation import protocols
 from fewsight.evaluation.suites import task_split
+from fewsight.heads import sgd
 from tests.pictures import striped, write_class_folders, write_vtab_task
 
 
@@ -22,16 +22,17 @@ def save(path, kind):
 def test_vtab_tunes_on_its_200_refits_on_all_and_labels_a_partial_mean(tmp_path, monkeypatch):
     for name in ("cifar_100", "dtd", "eurosat"):
         write_vtab_task(tmp_path / name)
-    sizes, probe = [], protocols.sgd_linear_logits
+    sizes = []
+    train_weights = sgd.sgd_linear_weights
 
-    def spy(at, labels, queries, *rest):
-        sizes.append((len(labels), len(queries)))
-        return probe(at, labels, queries, *rest)
+    def spy(train, classes, rates, *rest):
+        sizes.append((len(train), len(rates)))
+        return train_weights(train, classes, rates, *rest)
 
-    monkeypatch.setattr(protocols, "sgd_linear_logits", spy)
+    monkeypatch.setattr(sgd, "sgd_linear_weights", spy)
     result = fewsight.evaluate(tmp_path, "pixels", settings={"probe.sgd_epochs": 20})
     rows = {row.dataset: row for row in result.results}
-    assert sizes == [(12, 6), (18, 9)] * 3
+    assert sizes == [(12, len(sgd.SGD_RATES)), (18, 1)] * 3 and rows["dtd"].n == 9
     means = ["natural mean (2 of 7 tasks)", "specialised mean (1 of 4 tasks)", "vtab-1k mean (3 of 19 tasks)"]
     assert list(rows) == ["cifar", "dtd", "eurosat", *means]
     assert rows[means[2]].value == pytest.approx(np.mean([row.value for row in result.results[:3]]))
@@ -87,8 +88,8 @@ def test_each_usual_layout_is_read_with_its_split(name, tmp_path):
     task = task_named("recognition-15", name)
     lay_out(name, tmp_path / task.folders[0])
     split = task_split(task, tmp_path)
-    assert split.train.codes(split.classes).tolist() == [0, 0, 1, 1]
-    assert split.test.codes(split.classes).tolist() == [0, 1] and "a_2" in split.test.paths[0]
+    assert split.train.y(split.target).tolist() == [0, 0, 1, 1]
+    assert split.test.y(split.target).tolist() == [0, 1] and "a_2" in split.test.paths[0]
 
 
 def test_unpublished_classes_and_splits_are_seeded_and_said(tmp_path):

@@ -1,7 +1,8 @@
 """``evaluate``: scores of frozen encoders on a split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,22 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
+from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.baselines import PixelEncoder
-from fewsight.encoders.loading import load_encoder
-from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-from fewsight.evaluation.readouts import obstacle
-from fewsight.evaluation.scoring import Scorer, checked_fractions, checked_protocols
+from fewsight.encoders.given import GivenFeatures
+from fewsight.encoders.loading import load_each, load_encoder
+from fewsight.evaluation.rows import Scored, like_for_like_differences
+from fewsight.evaluation.scorer import Scorer, checked_fractions, checked_protocols, obstacle
 from fewsight.evaluation.seen_images import seen_by, seen_not_to_score, was_seen
 from fewsight.evaluation.splitting import Split, split_data
-from fewsight.evaluation.suites import RowT, mean_row, suite_at, task_groups, task_split
+from fewsight.evaluation.suites import mean_rows, suite_at, task_groups, task_split
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings, untrained_backbone
 
@@ -40,20 +43,27 @@ def evaluate(
     label_fraction: float | Sequence[float] | None = None,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
+    encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
+    fit: Fit | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
 ) -> ScoredResult:
     """Score one or more encoders on labelled ``data``, beside raw pixels and with paired differences.
 
-    The test set is ``test``, else the data's own test or validation split, else a held-out fifth.
-    ``protocol`` is any of ``knn``, ``linear``, ``linear-sgd``, ``linear-last4`` and ``attentive``.
-    ``recipe`` and ``settings`` give the probes' settings and the backbone of ``random``.
-    ``suite`` is ``vtab-1k``, ``recognition-15``, ``remote-sensing`` or ``sgc``, with its sets under ``data``;
-    with ``download``, torchvision fetches those that it can. A folder in VTAB's layout needs no name.
+    Args:
+        test: The test set. Without it, the data's own test or validation split is, or a held-out fifth.
+        suite: ``vtab-1k``, ``recognition-15``, ``remote-sensing`` or ``sgc``, with its sets under ``data``.
+            A folder in VTAB's layout needs no name.
+        download: Let torchvision fetch those sets of the suite that it can.
+        protocol: Any of ``knn``, ``linear``, ``linear-sgd``, ``linear-last4`` and ``attentive``.
+        recipe: With ``settings``, gives the probes' settings and the backbone of ``random``.
+        encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
+        fit: How an image meets a pretrained model: ``stretch`` (the default) or ``crop``. An output folder
+            keeps its own.
     """
-    specs = [str(spec) for spec in ([encoder] if isinstance(encoder, str | Path) else encoder or [])]
+    specs = [encoder] if isinstance(encoder, str | Path) else encoder or []
     root = Path(data).expanduser() if isinstance(data, str | Path) else None
     with collect_notices() as notices:
         found = None if root is None else suite_at(root, suite)
@@ -64,47 +74,67 @@ def evaluate(
             )
         if found and group:
             raise FewsightError("A suite has its own splits, which --group cannot change. Leave it out.")
-        request = UserSettings.read(recipe=recipe, overrides=settings)
+        user_settings = UserSettings.read(recipe=recipe, overrides=settings)
         if found:
-            request = replace(request, settings={**found.settings, **request.settings})
-        protocols = checked_protocols(protocol or (found and found.protocol) or None)
-        job = _Evaluation(
-            specs, protocols, checked_fractions(label_fraction), request, parse_bands(bands), seed, device
+            user_settings = user_settings.with_defaults(found.settings)
+            protocol = protocol or found.protocol or None
+        job = _EvaluateJob(
+            specs=list(dict.fromkeys(map(str, specs))),
+            protocol=protocol,
+            fractions=checked_fractions(label_fraction),
+            user_settings=user_settings,
+            bands=parse_bands(bands),
+            fit=fit,
+            seed=seed,
+            device=device,
         )
-        result = job.on_suite(found, root, download) if found and root else job.on_data(data, test, group)
+        if found and root:
+            result = job.on_suite(found, root, download)
+        else:
+            result = job.on_data(data, test, group, encoding)
     return result.model_copy(update={"notices": notices})
 
 
 @dataclass(frozen=True)
-class _Evaluation:
+class _EvaluateJob:
     specs: list[str]
-    protocols: list[str]
+    protocol: str | Sequence[str] | None
     fractions: list[float]
-    request: UserSettings
+    user_settings: UserSettings
     bands: tuple[int, ...] | None
+    fit: Fit | None
     seed: int
     device: str
 
-    def on_data(self, data: Data, test: Data | None, group: GroupColumns) -> ScoredResult:
-        fraction = probe_settings(self.request).test_fraction
+    def on_data(
+        self, data: Data, test: Data | None, group: GroupColumns, encoding: str | None
+    ) -> ScoredResult:
+        test_fraction = probe_settings(self.user_settings).test_fraction
+        # A wrong device is named before the images are read.
         resolve_device(self.device)
-        loaded, loaded_test = load_together(data, test, group=group)
+        loaded, loaded_test = load_together(data, test, group=group, encoding=encoding)
+        checked_protocols(self.protocol, loaded.target)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        seen = seen_not_to_score(self.specs if isinstance(loaded, ImageDataset) else [], loaded, loaded_test)
-        split = split_data(loaded, None, loaded_test, fraction, self.seed, seen)
-        if not len(split.test) and (split.withdrawn or was_seen(loaded, seen).any()):
+        specs = self.specs if isinstance(loaded, ImageDataset) else []
+        seen = seen_not_to_score(specs, loaded, loaded_test)
+        split = split_data(loaded, None, loaded_test, test_fraction, self.seed, seen)
+        if len(split.test):
+            return self._on_split(split)
+        if split.withdrawn or was_seen(loaded, seen).any():
             raise self._nothing_unseen(split)
-        if not len(split.test):
-            raise FewsightError(
-                f"{loaded.name} has too few labels to score: that takes two classes, one of them with two "
-                "images or groups. Put images in a folder per class, or give a table with a label column."
-            )
-        return self._on_split(split)
+        if not loaded.target.labels_are_names:
+            raise FewsightError(f"{loaded.name} has too few labels to score. Label more images or groups.")
+        raise FewsightError(
+            f"{loaded.name} has too few labels to score: that takes two classes, one of them with two "
+            "images or groups. Put images in a folder per class, or give a table with a label column."
+        )
 
     def on_suite(self, suite: Suite, root: Path, may_download: bool) -> ScoredResult:
-        scored, skipped = {}, []
+        checked_protocols(self.protocol)
         seen = seen_by(self.specs)
+        by_task = {}
+        skipped = []
         for task in suite.tasks:
             try:
                 if may_download and finding.task_folder(task, root) is None:
@@ -118,23 +148,25 @@ class _Evaluation:
                 notify(f"Not scored: {error}", kind="a task of the suite was not scored")
                 skipped.append(Skipped(path=task.name, reason=str(error)))
                 continue
-            scored[task.name] = self._on_split(split)
-        if not scored:
+            by_task[task.name] = self._on_split(split)
+        if not by_task:
             raise FewsightError(
                 f"No task of {suite.name} is under {root}. The notes above say where each is to be had."
             )
-        groups = task_groups(suite.name, {task.name: task.category for task in suite.tasks}, list(scored))
-        rows = [row for each in scored.values() for row in each.results]
-        differences = [row for each in scored.values() for row in each.differences]
-        for group in (group for group in groups if group.part != "leave-one-out"):
-            rows += _means([scored[task].results for task in group.tasks], group.name)
-            differences += _means([scored[task].differences for task in group.tasks], group.name)
+        rows = [row for result in by_task.values() for row in result.results]
+        differences = [row for result in by_task.values() for row in result.differences]
+        skipped += [file for result in by_task.values() for file in result.skipped]
+        categories = {task.name: task.category for task in suite.tasks}
+        for group in task_groups(suite.name, categories, list(by_task)):
+            if group.part != "leave-one-out":
+                rows += mean_rows([by_task[task].results for task in group.tasks], group.name)
+                differences += mean_rows([by_task[task].differences for task in group.tasks], group.name)
         return ScoredResult(
-            summary=f"Scored {len(scored)} of the {len(suite.tasks)} tasks of {suite.name}. Means are "
+            summary=f"Scored {len(by_task)} of the {len(suite.tasks)} tasks of {suite.name}. Means are "
             "unweighted, over tasks. The baseline is always naming a task's commonest class.",
             results=rows,
             differences=differences,
-            skipped=[*skipped, *(skip for each in scored.values() for skip in each.skipped)],
+            skipped=skipped,
         )
 
     def _nothing_unseen(self, split: Split[Any]) -> FewsightError:
@@ -147,85 +179,93 @@ class _Evaluation:
         )
 
     def _on_split(self, split: Split[Any]) -> ScoredResult:
-        config, where = probe_settings(self.request), resolve_device(self.device)
-        protocols, fractions = self.protocols, self.fractions
-        scorer = Scorer(split.with_bank_limit(config.bank_limit, self.seed), config, self.seed, where)
-        encoders: list[Encoder | None] = [None]
-        controls: list[Encoder] = []
-        if isinstance(split.pool, ImageDataset):
-            scaling = PixelScaling.fit(split.pool)
-            backbone = (
-                untrained_backbone(self.request, split.pool, scaling, where)
-                if "random" in self.specs
-                else None
-            )
-            options = {"scaling": scaling, "seed": self.seed, "device": self.device, "bands": self.bands}
-            encoders = [*_load_all(self.specs, options | {"backbone": backbone})]
-            controls = [] if "pixels" in self.specs else [PixelEncoder(scaling)]
-        elif self.specs:
-            notify(
-                f"{split.pool.name} already holds features, so --encoder is not used.",
-                kind="no encoder was used, as the data are features",
-            )
-        _refuse_unfit(encoders, protocols, config.crops)
+        config = probe_settings(self.user_settings)
+        limited = split.with_bank_limit(config.bank_limit, self.seed)
+        scorer = Scorer(limited, config, self.seed, resolve_device(self.device))
+        protocols = checked_protocols(self.protocol, split.target)
+        encoders, baselines = self._encoders_and_baselines(split.pool)
+        _refuse_unsuited(encoders, protocols, scorer)
 
-        scored = [scorer.score(each, protocols, fractions) for each in encoders]
-        trials, differences = [trial for group in scored for trial in group], []
-        for index, (each, group) in enumerate(zip(encoders, scored, strict=True)):
-            references = [trial for later in scored[index + 1 :] for trial in later]
-            if isinstance(each, NetworkEncoder) and len(each.seen) and isinstance(split.pool, ImageDataset):
-                twin = untrained_encoder(
-                    f"{each.name} (untrained)", each.backbone.config, each.scaling, self.seed, where
-                ).whitened(split.pool, each.whitening_power)
-                trials += (twin_trials := scorer.score(twin, protocols, fractions))
-                references += twin_trials
-            differences += scorer.differences(group, references)
-        for control in controls:
-            fitting = dict.fromkeys("linear" if obstacle(control, p, config.crops) else p for p in protocols)
-            trials += (control_trials := scorer.score(control, list(fitting), fractions))
-            differences += scorer.differences([trial for group in scored for trial in group], control_trials)
+        by_encoder = [scorer.score(encoder, protocols, self.fractions) for encoder in encoders]
+        own = [scored for results in by_encoder for scored in results]
+        others: list[Scored] = []
+        differences = []
+        for index, encoder in enumerate(encoders):
+            references = [scored for later in by_encoder[index + 1 :] for scored in later]
+            untrained = encoder.untrained(split.pool, self.seed, f"{encoder.name} (untrained)")
+            if untrained is not None:
+                before_training = scorer.score(untrained, protocols, self.fractions)
+                references += before_training
+                others += before_training
+            differences += like_for_like_differences(by_encoder[index], references)
+        for baseline in baselines:
+            references = scorer.score(
+                baseline, _nearest_protocols(baseline, protocols, scorer), self.fractions
+            )
+            others += references
+            differences += like_for_like_differences(own, references)
         return ScoredResult(
             summary=f"Scored on the {len(split.test)} images of {split.test.name}. "
-            "The baseline is always naming its commonest class.",
-            results=[scorer.row(trial) for trial in trials],
+            f"The baseline is {split.target.metrics[0].baseline_is}.",
+            results=scorer.rows(own + others),
             differences=differences,
             skipped=split.skipped,
         )
 
+    def _encoders_and_baselines(
+        self, pool: ImageDataset | FeatureDataset
+    ) -> tuple[list[Encoder], list[Encoder]]:
+        """Return the encoders that load, and the baselines that are scored beside them."""
+        if isinstance(pool, FeatureDataset):
+            if self.specs:
+                notify(
+                    f"{pool.name} already holds features, so --encoder is not used.",
+                    kind="no encoder was used, as the data are features",
+                )
+            return [GivenFeatures.of(pool)], []
+        if not self.specs:
+            raise FewsightError(
+                "Name what to score with --encoder: an output folder, a model name, or pixels."
+            )
+        scaling = PixelScaling.fit(pool)
+        backbone = None
+        if "random" in self.specs:
+            backbone = untrained_backbone(self.user_settings, pool, scaling, resolve_device(self.device))
+        load = partial(
+            load_encoder,
+            scaling=scaling,
+            seed=self.seed,
+            device=self.device,
+            bands=self.bands,
+            backbone=backbone,
+            fit=self.fit,
+        )
+        loaded, _ = load_each(self.specs, load)
+        return list(loaded.values()), [] if "pixels" in self.specs else [PixelEncoder(scaling)]
 
-def _means(by_task: Sequence[Sequence[RowT]], name: str) -> list[RowT]:
-    """Of the scores that every one of these tasks has."""
-    alike: dict[tuple[object, ...], list[RowT]] = {}
-    for row in (row for rows in by_task for row in rows):
-        key = (row.encoder, row.protocol, row.label_fraction, getattr(row, "reference", ""))
-        alike.setdefault(key, []).append(row)
-    return [mean_row(rows, name) for rows in alike.values() if len(rows) == len(by_task)]
 
-
-def _load_all(specs: list[str], options: dict[str, Any]) -> list[Encoder]:
-    """Those that load. One that does not is a notice, unless none does."""
-    if not specs:
-        raise FewsightError("Name what to score with --encoder: an output folder, a model name, or pixels.")
-    encoders, failures = [], []
-    for spec in dict.fromkeys(specs):
-        try:
-            encoders.append(load_encoder(spec, **options))
-        except MachineFault:
-            raise
-        except FewsightError as error:
-            failures.append((spec, error))
-    if not encoders:
-        raise FewsightError("\n".join(str(error) for _, error in failures))
-    for spec, failure in failures:
-        notify(f"{spec} is left out. {failure}", kind="an encoder was left out")
-    return encoders
-
-
-def _refuse_unfit(encoders: list[Encoder | None], protocols: list[str], crops: bool) -> None:
+def _refuse_unsuited(encoders: Sequence[Encoder], protocols: Sequence[str], scorer: Scorer) -> None:
     for encoder in encoders:
         for protocol in protocols:
-            if reason := obstacle(encoder, protocol, crops):
-                name = "stored features" if encoder is None else encoder.name
-                raise FewsightError(
-                    f"The {protocol} protocol cannot score {name}: {reason}. Use knn or linear."
-                )
+            reason = obstacle(encoder, protocol, scorer.config.crops, scorer.target)
+            if reason:
+                name = encoder.name if encoder.reads_images else "stored features"
+                defaults = [each for each in scorer.target.default_protocols if each != protocol]
+                fix = f"Use {' or '.join(defaults)}" if defaults else "Name another encoder"
+                raise FewsightError(f"The {protocol} protocol cannot score {name}: {reason}. {fix}.")
+
+
+def _nearest_protocols(baseline: Encoder, protocols: Sequence[str], scorer: Scorer) -> list[str]:
+    """Return the protocols, with the target's default head in place of any that cannot score a baseline."""
+
+    def suits(protocol: str) -> bool:
+        return obstacle(baseline, protocol, scorer.config.crops, scorer.target) is None
+
+    nearest = dict.fromkeys(protocol if suits(protocol) else scorer.target.head for protocol in protocols)
+    suited = list(filter(suits, nearest))
+    if not suited:
+        notify(
+            f"The baseline {baseline.name} is not scored, as it has no layer '{scorer.target.layer}'.",
+            kind="a baseline was not scored",
+        )
+    return suited
