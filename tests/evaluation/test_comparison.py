@@ -6,7 +6,6 @@ from fewsight.evaluation.comparison import STOP_AFTER, Comparison, adjusted_floo
 from fewsight.evaluation.cross_validation import Representation
 from fewsight.evaluation.task import Task
 from fewsight.heads.settings import ProbeSettings
-from fewsight.workflows.compare.output import learning_curve
 
 LABELS = np.arange(18) % 3
 
@@ -62,11 +61,3 @@ def test_constant_features_are_never_an_effect():
     assert (trial.estimates["auc"].value, trial.p) == (0, 1)
     assert trial.estimates["auc"].limits()[1] >= 0.5
     assert comparison.auc_within_folds(trial).value == 0.5
-
-
-def test_the_learning_curve_rises_with_the_training_set():
-    labels = np.arange(60) % 3
-    (trial,) = in_folds(labels).trials({"": encoder(1.2, labels=labels)}, {"logistic": 0})
-    first, *_, last = learning_curve(trial.validation)
-    assert (first.images, last.images) == (6, 48)
-    assert last.balanced_accuracy.value > first.balanced_accuracy.value + 0.05

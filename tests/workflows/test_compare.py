@@ -8,7 +8,12 @@ import pytest
 
 import fewsight
 from fewsight import FewsightError
+from fewsight.data.folds import Scheme
+from fewsight.evaluation.ranking import Comparison, Entrant
+from fewsight.heads.registry import make_head
+from fewsight.targets.classes import Classes
 from fewsight.workflows.compare import encoders as compare_encoders
+from fewsight.workflows.compare.output import learning_curve
 from fewsight.workflows.compare.report import draw
 
 LABELS = np.repeat(["low", "mid", "high"], [8, 6, 6])
@@ -103,6 +108,16 @@ def test_noise_is_never_recommended(count, permutations, verdict, words, tmp_pat
     result = fewsight.compare(data, probe="logistic", permutations=permutations)
     assert (result.verdict, words in result.summary) == (verdict, True)
     assert ("stratified" in result.scheme) == (count > 100)
+
+
+def test_the_learning_curve_rises_with_the_training_set():
+    y = np.arange(60) % 3
+    groups = np.arange(60)
+    features = np.random.default_rng(0).normal(size=(60, 9)) + 1.2 * np.eye(3).repeat(3, 1)[y]
+    comparison = Comparison("", y, groups, Classes(["a", "b", "c"]), Scheme.stratified(y, groups, 3, 1, 0))
+    first, *_, last = learning_curve(comparison, Entrant("", make_head("logistic"), features))
+    assert (first.images, last.images) == (6, 48)
+    assert last.value > first.value + 0.05
 
 
 def test_a_class_in_one_group_enters_no_mean(tmp_path):

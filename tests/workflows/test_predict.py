@@ -3,11 +3,19 @@ import csv
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image
 
 import fewsight
 from fewsight import FewsightError
-from fewsight.predictor.classifier import Classifier
+from fewsight.core.run_folder import claim
+from fewsight.data.image_table import ImageTable
+from fewsight.data.loading import load_images
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.loading import load_encoder
+from fewsight.nn.weights import write_tensors
+from fewsight.predictor.predictor import Predictor
+from fewsight.workflows.predict.api import Prediction, PredictResult, prediction_table
 from tests.pictures import write_class_folders
 
 QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}
@@ -22,19 +30,21 @@ def new_images(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("encoder", "probe", "kind"),
-    [("pixels", "svm", "linear"), ("pixels", "forest", "forest"), ("classical", "xgboost", "xgboost")],
+    ("encoder", "probe"), [("pixels", "svm"), ("pixels", "forest"), ("classical", "xgboost")]
 )
-def test_new_images_get_labels_from_what_was_chosen(
-    encoder, probe, kind, class_folders, new_images, cli, tmp_path
-):
+def test_new_images_get_labels_from_what_was_chosen(encoder, probe, class_folders, new_images, cli, tmp_path):
     fewsight.compare(
         class_folders, encoder, probe=probe, permutations=0, out=tmp_path / "out", settings=QUICK
     )
-    assert Classifier.load(tmp_path / "out").probe.kind == kind
+    assert Predictor.load(tmp_path / "out").head.kind == probe
+    table = ImageTable.load(tmp_path / "out")
+    assert set(table.hashes("labelled")) == set(load_images(class_folders).content_hashes)
+    assert not len(table.of_encoder())
     result = cli("predict", tmp_path / "out", new_images, "--out", tmp_path / "labels.csv", "--json").json
     with (tmp_path / "labels.csv").open() as file:
         rows = {row["path"]: row for row in csv.DictReader(file)}
+    assert list(rows["ash/blank.png"]) == ["path", "label", "probability", "unfamiliar"]
+    assert list(result["predictions"][0]) == list(rows["ash/blank.png"])
     assert rows.pop("ash/blank.png")["unfamiliar"] == "True"
     assert sum(row["unfamiliar"] == "True" for row in rows.values()) <= 2
     assert sum(path.startswith(row["label"]) for path, row in rows.items()) >= 7
@@ -59,9 +69,41 @@ def test_a_local_model_is_found_from_elsewhere_and_refused_once_changed(
     assert result.encoders[0].pooling == "mean of the patch tokens"
     monkeypatch.chdir(new_images)
     assert len(fewsight.predict(tmp_path / "out", new_images).predictions) == 10
+    features = fewsight.embed(new_images, f"{tmp_path / 'model'}@mean", tmp_path / "new.npz").out
     save_model()
     with pytest.raises(FewsightError, match="has changed"):
         fewsight.predict(tmp_path / "out", new_images)
+    # Features that were made in time need no encoder.
+    assert len(fewsight.predict(tmp_path / "out", features).predictions) == 10
+
+
+def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_path, capsys):
+    model = tmp_path / "model"
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), model, safe_serialization=True)
+
+    def compare(out, **options):
+        settings = {"folds": 2, "repeats": 1}
+        return fewsight.compare(
+            class_folders,
+            model,
+            probe="svm",
+            permutations=0,
+            out=tmp_path / out,
+            settings=settings,
+            **options,
+        )
+
+    assert compare("crop", fit="crop").encoders[0].fit == "crop"
+    assert "sees the centre of each image" in capsys.readouterr().err
+    before = fewsight.predict(tmp_path / "crop", new_images).predictions
+    assert "sees the centre of each image" in compare("crop").report.read_text("utf-8")
+    with pytest.raises(FewsightError, match="fit: was 'crop', now 'stretch'"):
+        compare("crop", fit="stretch")
+    assert fewsight.predict(tmp_path / "crop", new_images).predictions == before
+
+    whole = fewsight.embed(new_images, model, tmp_path / "whole.npz").out
+    with pytest.raises(FewsightError, match="other weights, settings"):
+        fewsight.predict(tmp_path / "crop", whole)
 
 
 def test_a_folder_made_from_features_takes_features(new_images, cli, tmp_path):
@@ -85,3 +127,30 @@ def test_the_folder_of_a_run_predicts_too(class_folders, new_images, cli, tmp_pa
     assert [each.path for each in predictions if each.unfamiliar][:1] == ["ash/blank.png"]
     compared = fewsight.compare(class_folders, tmp_path, probe="logistic", permutations=0)
     assert any("was trained on" in notice for notice in compared.notices)
+
+
+def test_a_trained_layer_beside_an_encoder_predicts_and_says_what_it_lacks(class_folders, tmp_path):
+    """This is how a study stores an encoder that learned from labels."""
+    images = load_images(class_folders)
+    encoder = load_encoder("random", scaling=PixelScaling.fit(images), device="cpu")
+    layer = torch.nn.Linear(encoder.width, len(images.classes)).requires_grad_(False)
+    with claim(tmp_path, "encoder", {}):
+        encoder.whitened(images, 0.5).save(tmp_path)
+        write_tensors(tmp_path / "head.safetensors", layer.state_dict(), {"classes": images.classes})
+    expected = layer(torch.tensor(encoder.features(images))).softmax(dim=1).max(dim=1)
+    result = fewsight.predict(tmp_path, class_folders)
+    assert [each.label for each in result.predictions] == [images.classes[i] for i in expected.indices]
+    assert [each.probability for each in result.predictions] == pytest.approx(
+        expected.values.tolist(), abs=1e-4
+    )
+    assert {each.unfamiliar for each in result.predictions} == {None}
+    assert "not calibrated" in " ".join(result.notices)
+
+
+def test_the_terminal_shows_the_columns_of_any_target():
+    row = Prediction(path="a.png", value=3.14159, grid=[[0] * 30], unfamiliar=True)
+    result = PredictResult(predictions=[row], classes=[], skipped=[], out=None, maps=[])
+    header, [cells] = prediction_table(result)
+    assert header == ["path", "value", "grid", "flag"]
+    assert (cells[1], cells[2][-1], cells[3]) == ("3.142", "…", "unlike anything seen")
+    assert prediction_table(result.model_copy(update={"out": "labels.csv"})) == (["images"], [["1"]])

@@ -50,7 +50,8 @@ def test_margins_equal_those_of_a_probe_that_never_saw_the_original(class_folder
     )
     result = cli(*arguments, "--json").json
     originals = load_images(class_folders)
-    encoder, labels = PixelEncoder(PixelScaling.fit(originals)), originals.codes(originals.classes)
+    encoder = PixelEncoder(PixelScaling.fit(originals))
+    labels = originals.y()
     features, changed = encoder.embed(originals).astype(float), encoder.embed(load_images(edited))
     drops = []
     for row, pair in enumerate(result["margins"]):

@@ -67,12 +67,7 @@ class DecisionRule:
             familiar: The features of the images that count as familiar, in the layer that the head reads.
             groups: [n] the groups of those images.
         """
-        return cls.of(held_out.calibration, familiar, groups, seed)
-
-    @classmethod
-    def of(cls, calibration: Calibration, familiar: np.ndarray, groups: np.ndarray, seed: int) -> Self:
-        """Return the rule that :meth:`fit` does, for a calibration that is already fitted."""
-        return cls(calibration, OutOfDistribution.fit(familiar, groups, seed))
+        return cls(held_out.calibration, OutOfDistribution.fit(familiar, groups, seed))
 
     def unfamiliar(self, features: np.ndarray) -> list[bool | None]:
         """Return whether each image is unlike the training images, or ``None`` where that is not known."""

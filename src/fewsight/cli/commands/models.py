@@ -1,6 +1,5 @@
 """The commands that make a model, and those that use one."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -161,26 +160,19 @@ def predict(
             metavar="FILE.tif", help="For the output of `tile`: a GeoTIFF of classes for each scene."
         ),
     ] = None,
+    encoding: options.Encoding = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
-    result = fewsight.predict(folder, data, out=out, map=map, device=device)
+    result = fewsight.predict(folder, data, out=out, map=map, encoding=encoding, device=device)
     emit(result, as_json, _show_predictions)
 
 
 def _show_predictions(result: "fewsight.PredictResult") -> None:
-    from fewsight.reporting.tables import percent
+    from fewsight.workflows.predict.api import prediction_table
 
-    if result.out is None and not result.maps:
-        rows = []
-        for each in result.predictions:
-            flag = "unlike anything seen" if each.unfamiliar else ""
-            rows.append([each.path, each.label, percent(each.probability), flag])
-        show_table(["path", "label", "probability", "flag"], rows)
-    else:
-        counts = Counter(each.label for each in result.predictions)
-        show_table(["label", "images"], ([label, f"{count:,}"] for label, count in counts.most_common()))
+    show_table(*prediction_table(result))
     if result.out is not None:
         show_text(f"Labels: {result.out}")
     if result.maps:

@@ -5,35 +5,32 @@ lists where it departs from the paper.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fewsight.core.config import Overrides, build_config, identity
-from fewsight.core.messages import collect_notices, notify, say
-from fewsight.core.results import ResultRow
+from fewsight.core.messages import collect_notices, notify, say, without_progress
+from fewsight.core.results import LEVEL, ResultRow
 from fewsight.core.run_folder import check_claimable, claim, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
-from fewsight.encoders import gaussian
-from fewsight.evaluation.comparison import Comparison, Trial, adjusted_floors, pick_winner
-from fewsight.workflows.compare.encoders import (
-    PAPER_ENCODERS,
-    Embedded,
-    EncoderLoader,
-    encoder_specs,
-    given_features,
-)
-from fewsight.workflows.compare.inputs import fairly_scorable, labelled_training_part, task_for
-from fewsight.workflows.compare.result import CompareResult, EncoderFacts
-from fewsight.workflows.compare.rows import LEVEL, RowMaker, judge
-from fewsight.workflows.compare.settings import CompareSettings, chosen_probes
+from fewsight.encoders.baselines import GaussianEncoder
+from fewsight.encoders.given import GivenFeatures
+from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
+from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
+from fewsight.heads.transforms import head_for
+from fewsight.workflows.compare.encoders import PAPER_ENCODERS, Embedded, EncoderLoader, encoder_specs
+from fewsight.workflows.compare.result import Choice, CompareResult, EncoderFacts
+from fewsight.workflows.compare.settings import CompareSettings, chosen_probes, parse_grades
 from fewsight.workflows.compare.summary import summarise
+
+_NOISE = GaussianEncoder.name
 
 
 def compare(
@@ -46,6 +43,8 @@ def compare(
     out: str | Path | None = None,
     group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
+    fit: str | None = None,
+    encoding: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -54,135 +53,165 @@ def compare(
 
     Args:
         data: Labelled images, or an ``.npz`` of features.
-        encoder: One or several. By default the paper's four families and its two controls.
+        encoder: One or several. By default the paper's four families and its two baselines.
         probe: Any of ``logistic``, ``svm``, ``forest`` and ``xgboost``. By default the first two.
         permutations: Label shuffles for each test. By default 1,000 on a small set, and 99 for trees.
         order: The classes from the lowest grade to the highest, which adds a weighted kappa.
         out: A folder for the report, and for the classifier that :func:`predict` uses.
+        fit: How a pretrained model sees an image: ``stretch`` (whole, the default) or ``crop``.
+        encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(CompareSettings, settings)
-    probes, specs = chosen_probes(probe), encoder_specs(encoder)
+    probes = chosen_probes(probe)
+    specs = encoder_specs(encoder)
     if out is not None:
         check_claimable(out, "compare")
     with collect_notices() as notices, ExitStack() as stack:
-        loaded = load_data(data, group=group)
+        loaded = load_data(data, group=group, encoding=encoding)
         given = labelled_training_part(loaded)
-        items = fairly_scorable(given, loaded, specs)
+        labelled = fairly_scorable(given, loaded, specs)
         keeps_old_folds = False
         if out is not None and format_of(out) == 1:
             given = splits_0_1.as_first_read(given, out, "data")
-            keeps_old_folds = splits_0_1.is_sound_for(items)
+            keeps_old_folds = splits_0_1.is_sound_for(labelled)
         stack.enter_context(splits_0_1.applied(keeps_old_folds))
-        task = task_for(items, seed, order)
-        counts = config.permutations(len(given), probes, permutations)
-        loader = EncoderLoader(items, seed, device, parse_bands(bands))
-        embedded, with_noise = _embed(loader, specs)
-        request = {
-            "data": given.fingerprint(),
-            "encoders": specs,
-            "permutations": counts,
-            "order": None if task.grades is None else task.grades.tolist(),
-            "bands": loader.bands,
-            "seed": seed,
-            "settings": identity(config),
-        }
-        with nullcontext() if out is None else claim(out, "compare", request) as folder:
-            comparison = Comparison(task, config.scheme(task), config)
-            say(f"Scoring {len(items):,} images of {task.classes} classes by {comparison.scheme}.")
-            floors = adjusted_floors(counts, len(embedded))
-            _notify_of_floors(floors, counts)
-            trials = comparison.trials({name: each.representation for name, each in embedded.items()}, counts)
-            maker = RowMaker(items.name, task)
-            rows = [
-                row for trial in trials for row in maker.of_trial(trial, comparison.auc_within_folds(trial))
-            ]
-            facts = [each.facts for each in embedded.values()]
-            if with_noise:
-                rows += _noise_rows(
-                    items, comparison, maker, {name: config.draws(task, name) for name in probes}
-                )
-                facts.append(EncoderFacts(name="gaussian", features=gaussian.WIDTH))
-            winner, findings = _findings(maker, trials, floors)
-            result = CompareResult(
-                **findings,
-                results=rows,
-                dataset=items.name,
-                classes=dict(zip(items.classes, np.bincount(task.labels).tolist(), strict=True)),
-                units=len(np.unique(task.groups)),
-                scheme=str(comparison.scheme),
-                majority_rate=task.baselines()["accuracy"],
-                permutations=counts,
-                p_floor={name: 1 / (1 + count) for name, count in counts.items() if count},
-                encoders=facts,
-                unavailable=loader.unavailable,
-                skipped=list(items.skipped),
-                notices=notices,
-            )
-            if folder is None:
-                return result
-            # Drawing and refitting need Matplotlib and scikit-learn, which are slow to import.
-            from fewsight.workflows.compare.output import CompareOutput
 
-            CompareOutput(folder.path, loader, trials).write(
-                result, winner, embedded[winner.encoder] if winner else None
-            )
-            return result.model_copy(update={"out": folder.path, "report": folder.path / "report.html"})
+        grades = parse_grades(order, labelled.classes)
+        comparison = Comparison.of(labelled, seed, config.folds, config.repeats_for(len(labelled)), grades)
+        shuffles = config.permutations(len(given), probes, permutations)
+        loader = EncoderLoader(labelled, seed, device, parse_bands(bands), fit, out)
+        embedded = _embed(loader, specs)
+        folder = None
+        if out is not None:
+            request = {
+                "data": given.fingerprint(),
+                "encoders": specs,
+                "permutations": shuffles,
+                "order": None if grades is None else grades.tolist(),
+                "bands": loader.bands,
+                "seed": seed,
+                "settings": identity(config),
+                **loader.fit_in_request(),
+            }
+            folder = stack.enter_context(claim(out, "compare", request)).path
 
-
-def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded], bool]:
-    """The candidates, and whether the gaussian control is wanted beside them."""
-    data, candidates = loader.data, [spec for spec in specs if spec != "gaussian"]
-    if isinstance(data, FeatureDataset):
-        embedded = {data.name: given_features(data.name, data.features, data.encoder)}
-        embedded |= {spec: loader.embed(spec) for spec in candidates}
-    else:
-        embedded = loader.each(
-            candidates if specs else [*PAPER_ENCODERS, "classical"], loader.embed, not specs
+        say(f"Scoring {len(labelled):,} images of {len(labelled.classes)} classes by {comparison.scheme}.")
+        ranking = _rank(comparison, embedded, shuffles, config)
+        rows = [] if ranking is None else ranking.rows()
+        facts = [each.facts for each in embedded.values()]
+        has_default_encoders = not specs and not isinstance(labelled, FeatureDataset)
+        if has_default_encoders or _NOISE in specs:
+            rows += _noise_rows(comparison, labelled, probes, config)
+            facts.append(EncoderFacts(name=_NOISE, features=GaussianEncoder.width))
+        class_sizes = np.bincount(comparison.y).tolist()
+        result = CompareResult(
+            **_findings(ranking, len(labelled)),
+            results=rows,
+            dataset=labelled.name,
+            classes=dict(zip(labelled.classes, class_sizes, strict=True)),
+            units=len(np.unique(comparison.groups)),
+            scheme=str(comparison.scheme),
+            majority_rate=max(class_sizes) / len(labelled),
+            permutations=shuffles,
+            p_floor={name: 1 / (1 + count) for name, count in shuffles.items() if count},
+            encoders=facts,
+            unavailable=loader.unavailable,
+            skipped=list(labelled.skipped),
+            notices=notices,
         )
+        if folder is None:
+            return result
+        # The report needs Matplotlib, which is slow to import.
+        from fewsight.workflows.compare.output import write_output
+
+        report = write_output(folder, result, ranking, embedded, loader)
+        return result.model_copy(update={"out": folder, "report": report})
+
+
+def _embed(loader: EncoderLoader, specs: list[str]) -> dict[str, Embedded]:
+    """Return the features under every encoder but the noise, which is drawn many times."""
+
+    def embed(spec: str) -> Embedded:
+        is_file = spec.lower().endswith(".npz")
+        return Embedded.of(spec, GivenFeatures.read(spec) if is_file else loader.load(spec), loader)
+
+    data = loader.data
+    named = [spec for spec in specs if spec != _NOISE]
+    if isinstance(data, FeatureDataset):
+        embedded = {data.name: Embedded.of(data.name, GivenFeatures.of(data), loader)}
+        embedded |= {spec: embed(spec) for spec in named}
+    elif specs:
+        embedded = loader.each(named, embed, are_defaults=False)
+    else:
+        embedded = loader.each([*PAPER_ENCODERS, "classical"], embed, are_defaults=True)
     for name, each in embedded.items():
-        if not np.ptp(each.representation.features, axis=0).any():
+        if not np.ptp(each.features, axis=0).any():
             notify(
                 f"{name} gives every image the same features, so its scores say nothing about the images.",
                 kind="an encoder gives every image the same features",
             )
-    return embedded, "gaussian" in specs or not (specs or isinstance(data, FeatureDataset))
+    return embedded
 
 
-def _notify_of_floors(floors: Mapping[str, float], counts: Mapping[str, int]) -> None:
-    for probe, floor in floors.items():
+def _rank(
+    comparison: Comparison,
+    embedded: Mapping[str, Embedded],
+    shuffles: Mapping[str, int],
+    config: CompareSettings,
+) -> Ranking | None:
+    """Score and test every encoder under every probe. There is no ranking if only noise was asked for."""
+    if not embedded:
+        return None
+    for probe, floor in adjusted_floors(shuffles, len(embedded)).items():
         if floor >= LEVEL:
-            needed = int(floor * (1 + counts[probe]) / LEVEL + 1e-6)
+            needed = int(floor * (1 + shuffles[probe]) / LEVEL + 1e-6)
             notify(
-                f"With {counts[probe]:,} permutations, the {probe} probe's adjusted p cannot go below "
+                f"With {shuffles[probe]:,} permutations, the {probe} probe's adjusted p cannot go below "
                 f"{min(floor, 1):.2g}. It takes --permutations {needed} or more to pass {LEVEL}.",
                 kind="too few permutations for a finding",
             )
+    entrants = [
+        Entrant(name, head_for(each.stand_in, config.head(probe)), each.features, count)
+        for name, each in embedded.items()
+        for probe, count in shuffles.items()
+    ]
+    return comparison.rank(entrants)
 
 
 def _noise_rows(
-    items: Dataset, comparison: Comparison, maker: RowMaker, draws: Mapping[str, int]
+    comparison: Comparison, labelled: Dataset, probes: Sequence[str], config: CompareSettings
 ) -> list[ResultRow]:
     def draw(seed: int) -> np.ndarray:
-        return gaussian.GaussianEncoder(seed).embed(items)
+        with without_progress():
+            return GaussianEncoder(seed).features(labelled)
 
-    scored = {probe: comparison.noise_scores(draw, count, probe) for probe, count in draws.items()}
-    return [row for probe, values in scored.items() for row in maker.of_noise(probe, values)]
+    rows = []
+    for probe in probes:
+        draws = config.noise_draws(len(labelled), probe)
+        rows += comparison.noise_rows(_NOISE, config.head(probe), draw, draws)
+    return rows
 
 
-def _findings(
-    maker: RowMaker, trials: Sequence[Trial], floors: Mapping[str, float]
-) -> tuple[Trial | None, dict[str, Any]]:
-    images = len(maker.task.labels)
-    if not trials:
-        return None, {
+def _findings(ranking: Ranking | None, images: int) -> dict[str, Any]:
+    """Return the fields of the result that say which encoder to use, and how sure that is."""
+    if ranking is None:
+        return {
             "chosen": None,
             "verdict": "untested",
-            "summary": summarise("untested", None, None, images, False),
+            "summary": "Only noise was scored, which shows what chance can do on these labels. "
+            "Name an encoder too.",
         }
-    winner, corrected = pick_winner(trials)
-    differences = maker.differences(trials)
-    chosen = maker.choice(winner, corrected, trials, differences)
-    verdict, p = judge(winner, corrected["auc"], trials, floors)
-    summary = summarise(verdict, chosen, p, images, was_picked=len(trials) > 1)
-    return winner, {"chosen": chosen, "verdict": verdict, "summary": summary, "differences": differences}
+    winner = ranking.winner
+    behind = ranking.behind_the_winner()
+    encoders = dict.fromkeys(result.encoder for result in ranking.results)
+    chosen = Choice(
+        encoder=winner.encoder,
+        probe=winner.protocol,
+        results=ranking.corrected_rows(),
+        indistinguishable=[name for name in encoders if name not in (winner.encoder, *behind)],
+        behind=behind,
+    )
+    verdict, p = ranking.verdict()
+    summary = summarise(verdict, chosen, p, images, was_picked=len(ranking.results) > 1)
+    return {"chosen": chosen, "verdict": verdict, "summary": summary, "differences": ranking.differences}

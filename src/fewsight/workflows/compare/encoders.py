@@ -1,4 +1,4 @@
-"""The encoders of ``compare`` and ``sensitivity``: loaded one at a time, and none lost in silence."""
+"""The encoders of ``compare`` and ``sensitivity``. They are loaded one at a time, as each may be large."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +8,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import counted, examples, notify
-from fewsight.core.results import Record, Skipped
-from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import say
+from fewsight.core.results import Skipped
+from fewsight.core.run_folder import MANIFEST, RunFolder, format_of
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders import cache
-from fewsight.encoders.base import POOLINGS, Encoder, split_pooling
-from fewsight.encoders.loading import BASELINES, load_encoder
-from fewsight.evaluation.cross_validation import Representation
+from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders.base import POOLINGS, Encoder
+from fewsight.encoders.given import GivenFeatures
+from fewsight.encoders.loading import EncoderReference, is_output_folder, load_each, load_encoder
+from fewsight.encoders.preprocessing import checked_fit
+from fewsight.heads.transforms import distances_to, reference_histograms
 from fewsight.workflows.compare.result import EncoderFacts
 
 T = TypeVar("T")
@@ -29,52 +32,34 @@ PAPER_ENCODERS = (
     "facebook/vit-mae-base",
     _DINOV3,
 )
+# DINOv3 is gated.
 _STAND_INS = {_DINOV3: "facebook/dinov2-base"}
-
-RECIPE_FILE = "chosen_encoder.json"
-
-
-class EncoderRecipe(Record):
-    """All it takes to load the same encoder again, from any working directory."""
-
-    spec: str
-    fingerprint: str | None
-    scaling: PixelScaling
-    bands: tuple[int, ...] | None
-    seed: int
-
-
-class ChosenEncoder(Record):
-    recipe: EncoderRecipe | None
-    """``None`` where the features came from a file."""
-    caution: str | None
-    features_from: EncoderStamp | None = None
-    """What made the features of that file, if it says."""
-
-
-@dataclass(frozen=True)
-class Embedded:
-    representation: Representation
-    facts: EncoderFacts
-    recipe: EncoderRecipe | None = None
-    features_from: EncoderStamp | None = None
+# Release 0.1.0 always cropped, and so its requests do not say it.
+_FIT_OF_FORMAT_1 = "crop"
 
 
 def encoder_specs(encoder: str | Path | Sequence[str | Path] | None) -> list[str]:
+    """Return what ``--encoder`` names as a list, without repeats."""
     specs = [encoder] if isinstance(encoder, str | Path) else encoder or []
     return list(dict.fromkeys(map(str, specs)))
 
 
 @dataclass
 class EncoderLoader:
+    """Loads encoders to suit one labelled set, and remembers those that could not be used."""
+
     data: ImageDataset | FeatureDataset
     seed: int
     device: str
     bands: tuple[int, ...] | None
+    asked_fit: str | None = None
+    out: str | Path | None = None
+    """The folder that the command writes. If it exists, its fit is the default."""
     unavailable: list[Skipped] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        # Checked here, or a mistyped device would read as every encoder being unavailable.
+        # Checked here, or a mistyped fit or device would read as every encoder being unavailable.
+        checked_fit(self.asked_fit)
         if self.device not in ("auto", "cpu"):
             from fewsight.core.devices import resolve_device
 
@@ -82,82 +67,85 @@ class EncoderLoader:
 
     @cached_property
     def scaling(self) -> PixelScaling:
+        """The pixel scaling of the images."""
         assert isinstance(self.data, ImageDataset)
         return PixelScaling.fit(self.data)
 
+    @cached_property
+    def fit(self) -> Fit:
+        """How an image meets a pretrained model."""
+        if self.asked_fit or self.out is None or not Path(self.out, MANIFEST).expanduser().is_file():
+            return checked_fit(self.asked_fit)
+        return checked_fit(RunFolder.open(self.out).request.get("fit", _FIT_OF_FORMAT_1))
+
+    def fit_in_request(self) -> dict[str, str]:
+        """Return what the folder's request says of the fit."""
+        is_implied = self.out is not None and format_of(self.out) == 1 and self.fit == _FIT_OF_FORMAT_1
+        return {} if is_implied else {"fit": self.fit}
+
     def load(self, spec: str) -> Encoder:
-        return load_encoder(spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands)
-
-    def each(self, specs: Sequence[str], work: Callable[[str], T], stand_ins: bool = False) -> dict[str, T]:
-        """``work(spec)`` for the encoders that can be used; the others are reported."""
-        done, waiting = {}, list(specs)
-        while waiting:
-            spec = waiting.pop(0)
-            try:
-                done[spec] = work(spec)
-            except MachineFault:
-                raise
-            except FewsightError as error:
-                if len(specs) == 1:
-                    raise
-                self.unavailable.append(Skipped(path=spec, reason=str(error)))
-                stand_in = _STAND_INS.get(spec) if stand_ins else None
-                instead = f", and {stand_in} is tried in its place" if stand_in else ""
-                notify(f"{spec} is left out{instead}. {error}", kind="an encoder was left out")
-                if stand_in:
-                    waiting.insert(0, stand_in)
-        if not done and self.unavailable:
-            raise FewsightError(f"None of the encoders could be used. {self.unavailable[0].reason}")
-        return done
-
-    def embed(self, spec: str) -> Embedded:
-        if spec.lower().endswith(".npz"):
-            return self._from_file(spec)
+        """Return the encoder that ``spec`` names, and say how it sees the images."""
         if isinstance(self.data, FeatureDataset):
             raise FewsightError(
                 f"{self.data.name} holds features, and the encoder '{spec}' needs images. Leave out "
                 "--encoder, or name the images as DATA."
             )
-        encoder = self.load(spec)
-        features = cache.features(encoder, self.data)
-        representation = Representation(features, needs_references=spec == "classical")
-        labels = self.data.codes(self.data.classes)
-        pooling = getattr(encoder, "pooling", None)
-        facts = EncoderFacts(
-            name=spec,
-            features=representation.finished(np.arange(len(labels)), labels, labels.max() + 1).shape[1],
-            parameters=encoder.parameter_count,
-            pooling=pooling and POOLINGS.get(pooling),
+        # An output folder keeps its own fit, which is news only to a user who asked for another.
+        fit = self.asked_fit if is_output_folder(spec) else self.fit
+        encoder = load_encoder(
+            spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands, fit=fit
         )
-        recipe = EncoderRecipe(
-            spec=_absolute(spec),
-            fingerprint=encoder.fingerprint(),
-            scaling=self.scaling,
-            bands=self.bands,
-            seed=self.seed,
+        view = self.facts(spec, encoder).view
+        if view and not encoder.is_baseline:
+            say(f"{spec} sees {view}.")
+        return encoder
+
+    def reference(self, spec: str, encoder: Encoder) -> EncoderReference:
+        """Return what a folder stores in order to load the same encoder again."""
+        return EncoderReference.of(encoder, spec, self.scaling, self.bands, self.seed)
+
+    def each(self, specs: Sequence[str], work: Callable[[str], T], *, are_defaults: bool) -> dict[str, T]:
+        """Return ``work(spec)`` for each encoder that can be used. A default may give way to a stand-in."""
+        done, unavailable = load_each(specs, work, _STAND_INS if are_defaults else {})
+        self.unavailable += unavailable
+        return done
+
+    def facts(self, name: str, encoder: Encoder) -> EncoderFacts:
+        """Describe an encoder for the result and its report."""
+        width = encoder.width
+        if encoder.needs_references:
+            # The probes read distances to each class's reference, in place of the histograms.
+            blank = np.zeros((1, width))
+            references = reference_histograms(blank, np.zeros(1, np.int64), len(self.data.classes))
+            width = distances_to(references, blank).shape[1]
+        preprocessing = encoder.preprocessing
+        return EncoderFacts(
+            name=name,
+            features=width,
+            parameters=encoder.parameter_count if encoder.reads_images else None,
+            pooling=None if encoder.pooling is None else POOLINGS[encoder.pooling],
+            fit=None if preprocessing is None else preprocessing.fit,
+            size=None if preprocessing is None else preprocessing.size,
         )
-        return Embedded(representation, facts, recipe)
-
-    def _from_file(self, spec: str) -> Embedded:
-        path = Path(spec).expanduser()
-        saved = read_features(path)
-        rows = {name: row for row, name in enumerate(saved.paths)}
-        if absent := [name for name in self.data.paths if name not in rows]:
-            raise FewsightError(
-                f"{path} has no features for {counted(len(absent), 'image')} of {self.data.name} "
-                f"({examples(absent)}). Give it a 'paths' array with the same names."
-            )
-        return given_features(spec, saved.features[[rows[name] for name in self.data.paths]], saved.encoder)
 
 
-def given_features(name: str, features: np.ndarray, encoder: EncoderStamp | None = None) -> Embedded:
-    facts = EncoderFacts(name=name, features=features.shape[1])
-    return Embedded(Representation(features), facts, features_from=encoder)
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """The labelled set's features under one encoder, and all else that outlives the encoder's weights."""
 
+    features: np.ndarray
+    facts: EncoderFacts
+    stand_in: GivenFeatures
+    """Has the encoder's width, stamp, image table and needs, and no weights."""
+    reference: EncoderReference | None
+    """``None`` where the features came from a file."""
 
-def _absolute(spec: str) -> str:
-    name = split_pooling(spec)[0]
-    folder = Path(name).expanduser()
-    return (
-        f"{folder.resolve()}{spec.removeprefix(name)}" if spec not in BASELINES and folder.exists() else spec
-    )
+    @classmethod
+    def of(cls, name: str, encoder: Encoder, loader: EncoderLoader) -> "Embedded":
+        """Embed the loader's data with ``encoder``."""
+        stand_in = GivenFeatures(name, encoder.width, encoder.stamp())
+        stand_in.image_table = encoder.image_table
+        stand_in.needs_centring = encoder.needs_centring
+        stand_in.needs_references = encoder.needs_references
+        reference = loader.reference(name, encoder) if encoder.reads_images else None
+        return cls(encoder.features(loader.data), loader.facts(name, encoder), stand_in, reference)

@@ -1,190 +1,199 @@
-"""How a probe's score grows with the number of labelled images.
+"""The folder that ``compare`` writes: results, held-out predictions, the predictor and the report."""
 
-The folder that ``compare`` writes: results, held-out predictions, the classifier and the report.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from scipy import special
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.records import store_picture, write_record
 from fewsight.core.results import Difference, write_rows
 from fewsight.data.bands import preview
+from fewsight.data.dataset import Dataset
 from fewsight.data.folds import Fold, Scheme, folds_of, unit_strata
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.splits import seeded_order
-from fewsight.encoders.reference_distances import reference_histograms
-from fewsight.evaluation.comparison import Trial
-from fewsight.evaluation.cross_validation import CrossValidation
-from fewsight.evaluation.task import Task
-from fewsight.heads.calibration import fit_inverse_temperature
-from fewsight.heads.stored_probe import StoredProbe, scores_as_logits
-from fewsight.predictor.classifier import Classifier
-from fewsight.predictor.ground_size import record_ground
-from fewsight.predictor.novelty import OutOfDistribution
-from fewsight.stats.metrics import roc_curve
-from fewsight.stats.score_intervals import Estimate
-from fewsight.workflows.compare import result as record
-from fewsight.workflows.compare.encoders import RECIPE_FILE, ChosenEncoder, Embedded, EncoderLoader
+from fewsight.encoders.base import Encoder
+from fewsight.evaluation.held_out import HeldOut
+from fewsight.evaluation.ranking import Comparison, Entrant, Ranking
+from fewsight.heads.base import LabelledFeatures
+from fewsight.predictor.decision import DecisionRule
+from fewsight.predictor.predictor import Predictor
+from fewsight.workflows.compare.encoders import Embedded, EncoderLoader
 from fewsight.workflows.compare.report import draw
+from fewsight.workflows.compare.result import (
+    DETAIL_FILE,
+    RESULT_FILE,
+    CompareDetail,
+    CompareResult,
+    LearningPoint,
+    LikelyLabelError,
+    NullDistribution,
+    RocCurve,
+)
+from fewsight.workflows.compare.settings import SMALL_SET
 
-_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
-_FOLDS = 5
+_CURVE_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
+_CURVE_FOLDS = 5
+_LABEL_ERRORS_SHOWN = 7
 
 
-@dataclass(frozen=True)
-class CurvePoint:
-    images: float
-    """The mean size of the training sets."""
-    balanced_accuracy: Estimate
+def write_output(
+    folder: Path,
+    result: CompareResult,
+    ranking: Ranking | None,
+    embedded: Mapping[str, Embedded],
+    loader: EncoderLoader,
+) -> Path:
+    """Write every file of a ``compare`` folder, and return the report."""
+    labelled = loader.data
+    write_rows(folder / "results.csv", result.results)
+    write_rows(folder / "differences.csv", result.differences, Difference)
+    header = ["encoder", "probe", "repeat", "path", "label", "predicted"]
+    header += [f"score: {name}" for name in labelled.classes]
+    write_csv(folder / "predictions.csv", header, [] if ranking is None else _predictions(ranking, labelled))
+
+    detail = CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
+    if ranking is not None:
+        chosen = embedded[ranking.winner.encoder]
+        predictor = _fit_predictor(ranking, chosen.stand_in, beats_luck=result.verdict == "signal")
+        predictor.save_by_reference(folder, chosen.reference, labelled)
+        seen_by_head = ImageTable.of({"labelled": labelled}, origin="head")
+        ImageTable.joined(predictor.encoder.image_table.of_encoder(), seen_by_head).save(folder)
+        detail = CompareDetail(
+            nulls=_null_distributions(ranking),
+            roc=_roc_curves(ranking),
+            learning=learning_curve(ranking.comparison, ranking.winner.entrant),
+            doubts=_likely_label_errors(folder, ranking, predictor.rule, loader),
+        )
+    write_record(folder / DETAIL_FILE, detail)
+    write_record(folder / RESULT_FILE, result)
+    return draw(folder)
 
 
-def learning_curve(validation: CrossValidation) -> list[CurvePoint]:
-    """Stratified folds whose training units are thinned to nested shares, at least one of each class."""
-    task = validation.task
-    scheme = Scheme.stratified(
-        task.labels, task.groups, _FOLDS, 4 if len(task.labels) <= 300 else 1, task.seed
+def _predictions(ranking: Ranking, labelled: Dataset) -> Iterator[list[object]]:
+    """Yield a row of held-out scores for each encoder, probe, repeat and image."""
+    for result in ranking.results:
+        for repeat, scores in enumerate(result.held_out.all_scores):
+            predicted = ranking.comparison.target.predicted_labels(scores)
+            stated = result.entrant.head.native_scores(scores).tolist()
+            for row, path in enumerate(labelled.paths):
+                label = labelled.labels[row]
+                yield [result.encoder, result.protocol, repeat, path, label, predicted[row], *stated[row]]
+
+
+def _fit_predictor(ranking: Ranking, encoder: Encoder, beats_luck: bool) -> Predictor:
+    """Return the winning probe, refitted on every image and calibrated on its held-out scores."""
+    comparison = ranking.comparison
+    target = comparison.target
+    winner = ranking.winner
+    train = LabelledFeatures(winner.entrant.features, comparison.y, comparison.groups)
+    head = winner.entrant.head.fit(train, target, comparison.seed)
+    # A class that lies in one group is always missed when held out, which says nothing of the refitted head.
+    is_scorable = comparison.scorable[comparison.y]
+    held_out = HeldOut(
+        winner.held_out.scores[is_scorable], train.y[is_scorable], train.groups[is_scorable], target
     )
-    points: dict[int, CurvePoint] = {}
-    for share in _SHARES:
-        repeats = [
-            _thinned_folds(task, assignment, share, r) for r, assignment in enumerate(scheme.assignments)
+    rule = DecisionRule.fit(held_out, train.features, train.groups, comparison.seed)
+    caution = None if beats_luck else "`compare` did not show that this classifier beats luck."
+    return Predictor(encoder, head, rule, target, caution)
+
+
+def _null_distributions(ranking: Ranking) -> list[NullDistribution]:
+    return [
+        NullDistribution(
+            encoder=result.encoder,
+            probe=result.protocol,
+            observed=result.statistic,
+            shuffled=result.null.round(5).tolist(),
+        )
+        for result in ranking.results
+        if len(result.null)
+    ]
+
+
+def _roc_curves(ranking: Ranking) -> list[RocCurve]:
+    """Return a curve for each encoder and class, under the winner's probe."""
+    # scikit-learn is slow to import, and a comparison without a report does not need it.
+    from sklearn.metrics import roc_curve
+
+    comparison = ranking.comparison
+    curves = []
+    for result in ranking.results:
+        if result.protocol != ranking.winner.protocol:
+            continue
+        for index in np.flatnonzero(comparison.scorable):
+            false_positives, true_positives, _ = roc_curve(
+                comparison.y == index, result.held_out.scores[:, index], drop_intermediate=False
+            )
+            curve = RocCurve(
+                encoder=result.encoder,
+                label=comparison.target.names[index],
+                false_positives=false_positives.round(4).tolist(),
+                true_positives=true_positives.round(4).tolist(),
+            )
+            curves.append(curve)
+    return curves
+
+
+def learning_curve(comparison: Comparison, entrant: Entrant) -> list[LearningPoint]:
+    """Return the balanced accuracy in stratified folds whose training rows are thinned to nested shares."""
+    repeats = 4 if len(comparison.y) <= SMALL_SET else 1
+    scheme = Scheme.stratified(comparison.y, comparison.groups, _CURVE_FOLDS, repeats, comparison.seed)
+    # On a tiny set, several shares come to the same size.
+    points_by_size = {}
+    for share in _CURVE_SHARES:
+        thinned = [
+            _thinned_folds(comparison, assignment, share, repeat)
+            for repeat, assignment in enumerate(scheme.assignments)
         ]
-        size = float(np.mean([len(fold.train) for folds in repeats for fold in folds]))
-        scores = np.stack([validation.scores(folds) for folds in repeats])
-        points[round(size)] = CurvePoint(size, task.label_metrics(scores)["balanced_accuracy"])
-    return list(points.values())
+        size = float(np.mean([len(fold.train) for folds in thinned for fold in folds]))
+        held_out = comparison.held_out(entrant, thinned)
+        value, low, high = held_out.estimate(comparison.metrics["balanced_accuracy"]).interval()
+        points_by_size[round(size)] = LearningPoint(images=size, value=value, low=low, high=high)
+    return list(points_by_size.values())
 
 
-def _thinned_folds(task: Task, assignment: np.ndarray, share: float, repeat: int) -> list[Fold]:
+def _thinned_folds(comparison: Comparison, assignment: np.ndarray, share: float, repeat: int) -> list[Fold]:
+    """Return folds that train on this share of each class's groups, and on at least one."""
     folds = []
     for number, (train, test) in enumerate(folds_of(assignment)):
-        keys, ids = np.unique(task.groups[train], return_inverse=True)
-        strata = unit_strata(task.labels[train], ids)
-        order = seeded_order(keys, task.seed, "curve", repeat, number)
-        by_stratum = (order[strata[order] == stratum] for stratum in np.unique(strata))
-        kept = np.concatenate([members[: max(1, round(share * len(members)))] for members in by_stratum])
-        folds.append(Fold(train[np.isin(ids, kept)], test))
+        keys, group_ids = np.unique(comparison.groups[train], return_inverse=True)
+        strata = unit_strata(comparison.y[train], group_ids)
+        order = seeded_order(keys, comparison.seed, "curve", repeat, number)
+        kept = []
+        for stratum in np.unique(strata):
+            members = order[strata[order] == stratum]
+            kept.extend(members[: max(1, round(share * len(members)))])
+        folds.append(Fold(train[np.isin(group_ids, kept)], test))
     return folds
 
 
-_DOUBTS = 7
-
-
-@dataclass(frozen=True)
-class CompareOutput:
-    folder: Path
-    loader: EncoderLoader
-    trials: Sequence[Trial]
-
-    def write(self, result: record.CompareResult, winner: Trial | None, embedded: Embedded | None) -> None:
-        write_rows(self.folder / "results.csv", result.results)
-        write_rows(self.folder / "differences.csv", result.differences, Difference)
-        header = ["encoder", "probe", "repeat", "path", "label", "predicted"]
-        header += [f"score: {name}" for name in self.loader.data.classes]
-        write_csv(self.folder / "predictions.csv", header, self._predictions())
-        detail = record.CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
-        if winner is not None:
-            classifier = self._classifier(winner)
-            classifier.save(self.folder)
-            record_ground(self.folder, self.loader.data)
-            caution = None
-            if result.verdict != "signal":
-                caution = "`compare` did not show that this classifier beats luck."
-            assert embedded is not None
-            chosen = ChosenEncoder(
-                recipe=embedded.recipe, caution=caution, features_from=embedded.features_from
-            )
-            write_record(self.folder / RECIPE_FILE, chosen)
-            detail = self._detail(winner, classifier.inverse_temperature)
-        write_record(self.folder / record.DETAIL_FILE, detail)
-        write_record(self.folder / record.RESULT_FILE, result)
-        draw(self.folder)
-
-    def _predictions(self) -> Iterator[list[object]]:
-        data, classes = self.loader.data, self.loader.data.classes
-        for trial in self.trials:
-            for repeat, scores in enumerate(trial.scores):
-                for path, label, row in zip(data.paths, data.labels, scores, strict=True):
-                    yield [
-                        trial.encoder,
-                        trial.probe,
-                        repeat,
-                        path,
-                        label,
-                        classes[row.argmax()],
-                        *row.tolist(),
-                    ]
-
-    def _classifier(self, winner: Trial) -> Classifier:
-        """The winning probe refitted on every image, and calibrated on its held-out scores."""
-        task, representation = winner.validation.task, winner.validation.representation
-        inputs = representation.finished(np.arange(len(task.labels)), task.labels, task.classes)
-        fair = task.scorable[task.labels]
-        references = None
-        if representation.needs_references:
-            references = reference_histograms(representation.features, task.labels, task.classes)
-        return Classifier(
-            self.loader.data.classes,
-            StoredProbe.fit(
-                winner.probe, inputs, task.labels, task.groups, winner.validation.settings, task.seed
-            ),
-            fit_inverse_temperature(
-                scores_as_logits(winner.probe, winner.scores[0, fair]), task.labels[fair]
-            ),
-            OutOfDistribution.fit(representation.features, task.groups, task.seed),
-            references,
+def _likely_label_errors(
+    folder: Path, ranking: Ranking, rule: DecisionRule, loader: EncoderLoader
+) -> list[LikelyLabelError]:
+    """Return the images whose labels the winner found least likely, and store their pictures."""
+    comparison = ranking.comparison
+    target = comparison.target
+    labelled = loader.data
+    by_repeat = target.probabilities(np.stack(ranking.winner.held_out.all_scores), rule.calibration)
+    assert by_repeat is not None
+    probabilities = by_repeat.mean(axis=0)
+    of_own_label = probabilities[np.arange(len(labelled)), comparison.y]
+    least_likely_first = [row for row in np.argsort(of_own_label) if comparison.scorable[comparison.y[row]]]
+    errors = []
+    for rank, row in enumerate(least_likely_first[:_LABEL_ERRORS_SHOWN]):
+        picture = None
+        if isinstance(labelled, ImageDataset):
+            pixels = preview(labelled.read(row), loader.scaling, loader.bands)
+            picture = store_picture(folder, f"doubt-{rank}", pixels)
+        error = LikelyLabelError(
+            path=labelled.paths[row],
+            label=target.names[comparison.y[row]],
+            predicted=target.names[probabilities[row].argmax()],
+            label_probability=of_own_label[row],
+            picture=picture,
         )
-
-    def _detail(self, winner: Trial, inverse_temperature: float) -> record.CompareDetail:
-        task, classes = winner.validation.task, self.loader.data.classes
-        nulls = [
-            record.NullDistribution(
-                encoder=t.encoder, probe=t.probe, observed=t.statistic, shuffled=t.null.round(5).tolist()
-            )
-            for t in self.trials
-            if len(t.null)
-        ]
-        curves = []
-        for trial in (trial for trial in self.trials if trial.probe == winner.probe):
-            for code in np.flatnonzero(task.scorable):
-                x, y = roc_curve(trial.scores[0, :, code], task.labels == code).round(4).tolist()
-                curves.append(
-                    record.RocCurve(
-                        encoder=trial.encoder, label=classes[code], false_positives=x, true_positives=y
-                    )
-                )
-        learning = []
-        for point in learning_curve(winner.validation):
-            value, (low, high) = point.balanced_accuracy.value, point.balanced_accuracy.limits()
-            learning.append(record.LearningPoint(images=point.images, value=value, low=low, high=high))
-        return record.CompareDetail(
-            nulls=nulls, roc=curves, learning=learning, doubts=self._doubts(winner, inverse_temperature)
-        )
-
-    def _doubts(self, winner: Trial, inverse_temperature: float) -> list[record.LikelyLabelError]:
-        task, data, classes = winner.validation.task, self.loader.data, self.loader.data.classes
-        probabilities = special.softmax(
-            inverse_temperature * scores_as_logits(winner.probe, winner.scores), axis=-1
-        ).mean(0)
-        own = probabilities[np.arange(len(data)), task.labels]
-        doubts = []
-        for rank, row in enumerate([r for r in np.argsort(own) if task.scorable[task.labels[r]]][:_DOUBTS]):
-            picture = None
-            if isinstance(data, ImageDataset):
-                pixels = preview(data.read(row), self.loader.scaling, self.loader.bands)
-                picture = store_picture(self.folder, f"doubt-{rank}", pixels)
-            doubts.append(
-                record.LikelyLabelError(
-                    path=data.paths[row],
-                    label=classes[task.labels[row]],
-                    predicted=classes[probabilities[row].argmax()],
-                    label_probability=own[row],
-                    picture=picture,
-                )
-            )
-        return doubts
+        errors.append(error)
+    return errors

@@ -1,14 +1,12 @@
 """What ``compare`` returns and stores. The report is drawn from these records alone."""
 
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from fewsight.core.results import Record, ResultRow, ScoredResult, Skipped
+from fewsight.evaluation.ranking import Verdict
 
 RESULT_FILE = "results.json"
 DETAIL_FILE = "figures.json"
-
-Verdict: TypeAlias = Literal["signal", "too few", "no signal", "untested"]
 
 
 class EncoderFacts(Record):
@@ -18,6 +16,18 @@ class EncoderFacts(Record):
     features: int
     parameters: int | None = None
     pooling: str | None = None
+    fit: str | None = None
+    """How an image meets it: ``stretch`` or ``crop``."""
+    size: tuple[int, int] | None = None
+    """The height and width of its input."""
+
+    @property
+    def view(self) -> str:
+        """What it sees of an image, in words, or nothing if that is not known."""
+        if self.size is None:
+            return ""
+        part = "the centre of each image, cropped" if self.fit == "crop" else "each image whole, stretched"
+        return f"{part} to {self.size[0]}×{self.size[1]} px"
 
 
 class Choice(Record):

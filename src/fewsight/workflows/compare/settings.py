@@ -3,53 +3,111 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
-from fewsight.core.errors import FewsightError, check_known
-from fewsight.data.folds import Scheme, suits_leave_one_out
-from fewsight.evaluation.task import Task
-from fewsight.heads.settings import LINEAR_PROBES, PROBES, ProbeSettings
+from fewsight.core.config import Config
+from fewsight.core.errors import FewsightError, check_known, unknown_name
+from fewsight.core.messages import examples
+from fewsight.heads.base import Head
+from fewsight.heads.batched.heads import Strength
+from fewsight.heads.registry import make_head
+from fewsight.targets.classes import Classes
 
-_SMALL, _MEDIUM = 300, 2000
+# The most images in a small set, and in one of medium size.
+SMALL_SET = 300
+_MEDIUM_SET = 2000
+_TREE_PERMUTATIONS = 99
 _MOST_PERMUTATIONS = 100_000
 
 
-class CompareSettings(ProbeSettings):
+class CompareSettings(Config):
+    """The keys of ``--set``. No probe is tuned, because on a few dozen images that would fit noise."""
+
+    c: Strength = 1.0
+    """scikit-learn's ``C``, for the linear probes."""
+    trees: int = Field(100, ge=1)
+    """Trees that vote on each image in the forest."""
+    rounds: int = Field(30, ge=1)
+    """XGBoost's boosting rounds."""
+    features_per_tree: int = Field(128, ge=1)
+    """How many randomly drawn features each of XGBoost's trees may use."""
     folds: Literal["auto", "leave-one-out"] | Annotated[int, Field(ge=2)] = "auto"
     repeats: int | None = Field(None, ge=1)
     """Of the stratified folds."""
     tree_permutations: int | None = Field(None, ge=0, le=_MOST_PERMUTATIONS)
     gaussian_draws: int | None = Field(None, ge=3)
 
-    def scheme(self, task: Task) -> Scheme:
-        if self.folds == "leave-one-out" or (self.folds == "auto" and suits_leave_one_out(task.groups)):
+    def head(self, probe: str) -> Head:
+        """Return the unfitted head that the name of a probe stands for."""
+        return make_head(probe, self.model_dump())
+
+    def scheme(self, task):  # TRANSITION
+        from fewsight.data.folds import Scheme, suits_leave_one_out
+
+        if self.folds == "auto" and suits_leave_one_out(task.groups):
             return Scheme.leave_one_out(task.groups)
-        folds = self.folds if isinstance(self.folds, int) else 5
-        return Scheme.stratified(
-            task.labels, task.groups, folds, self.repeats or _by_size(len(task.labels), 5, 3, 1), task.seed
-        )
+        return Scheme.stratified(task.labels, task.groups, 5, 1, task.seed)
+
+    def repeats_for(self, images: int) -> int:
+        """Return how often stratified folds are drawn for a set of this size."""
+        return self.repeats or _by_size(images, small=5, medium=3, large=1)
 
     def permutations(self, images: int, probes: Sequence[str], asked: int | None) -> dict[str, int]:
-        """For each probe."""
-        if asked is not None and not 0 <= asked <= _MOST_PERMUTATIONS:
+        """Return the number of label shuffles for each probe, given that of ``--permutations``."""
+        if asked is None:
+            for_linear = _by_size(images, small=1000, medium=199, large=99)
+            for_trees = _TREE_PERMUTATIONS
+        elif 0 <= asked <= _MOST_PERMUTATIONS:
+            for_linear = for_trees = asked
+        else:
             raise FewsightError(
                 f"--permutations cannot be {asked}. Give a number from 0 to {_MOST_PERMUTATIONS:,}."
             )
-        linear = _by_size(images, 1000, 199, 99) if asked is None else asked
-        trees = next(count for count in (self.tree_permutations, asked, 99) if count is not None)
-        return {probe: linear if probe in LINEAR_PROBES else trees for probe in probes}
+        if self.tree_permutations is not None:
+            for_trees = self.tree_permutations
+        return {probe: for_linear if _is_linear(probe) else for_trees for probe in probes}
 
-    def draws(self, task: Task, probe: str) -> int:
-        return self.gaussian_draws or _by_size(len(task.labels), 50 if probe in LINEAR_PROBES else 20, 20, 10)
-
-
-def _by_size(images: int, small: int, medium: int, large: int) -> int:
-    if images <= _SMALL:
-        return small
-    return medium if images <= _MEDIUM else large
+    def noise_draws(self, images: int, probe: str) -> int:
+        """Return how many draws of the gaussian baseline are scored under this probe."""
+        for_small_sets = 50 if _is_linear(probe) else 20
+        return self.gaussian_draws or _by_size(images, small=for_small_sets, medium=20, large=10)
 
 
 def chosen_probes(probe: str | Sequence[str] | None) -> list[str]:
-    names = [probe] if isinstance(probe, str) else list(probe or LINEAR_PROBES)
-    check_known("probe", names, PROBES)
-    return [name for name in PROBES if name in names]
+    """Return the probes that ``--probe`` names, the simplest first. By default they are the linear ones."""
+    known = Classes.comparison_heads
+    if not probe:
+        return [name for name in known if _is_linear(name)]
+    names = [probe] if isinstance(probe, str) else list(probe)
+    check_known("probe", names, known)
+    return [name for name in known if name in names]
+
+
+def parse_grades(order: str | Sequence[str] | None, classes: list[str]) -> np.ndarray | None:
+    """Return [C] each class's place in ``--order``, or ``None`` if that is not given."""
+    if not order:
+        return None
+    names = [order] if isinstance(order, str) else [str(name) for name in order]
+    if len(names) == 1:
+        names = [name.strip() for name in names[0].split(",")]
+    for name in names:
+        if name not in classes:
+            raise unknown_name("class in --order", name, classes)
+    if sorted(names) != classes:
+        raise FewsightError(
+            "--order must name every class once, from the lowest grade to the highest: "
+            f"{examples(classes, 12)}."
+        )
+    return np.array([names.index(name) for name in classes])
+
+
+def _is_linear(probe: str) -> bool:
+    # The linear probes solve all their shuffles at once, and so can afford many.
+    return make_head(probe).is_batched
+
+
+def _by_size(images: int, *, small: int, medium: int, large: int) -> int:
+    if images <= SMALL_SET:
+        return small
+    return medium if images <= _MEDIUM_SET else large

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 
 from fewsight.core.results import ResultRow
+from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
-from fewsight.workflows.compare.result import Choice, CompareResult, Verdict
+from fewsight.workflows.compare.result import Choice, CompareResult
 
 _PERCENTAGES = ("accuracy", "balanced_accuracy")
 
 
-def summarise(verdict: Verdict, chosen: Choice | None, p: float | None, images: int, was_picked: bool) -> str:
+def summarise(verdict: Verdict, chosen: Choice, p: float | None, images: int, was_picked: bool) -> str:
     """Put the verdict into a few sentences.
 
     Args:
         p: The chosen encoder's smallest adjusted p.
         was_picked: Whether it was chosen among several encoders or probes.
     """
-    if chosen is None:
-        return "Only noise was scored, which shows what chance can do on these labels. Name an encoder too."
     rows = {row.metric: row for row in chosen.results}
     accuracy = rows["accuracy"]
     best = f"{chosen.encoder} with the {chosen.probe} probe"

@@ -5,7 +5,9 @@ held out of the fit, a common scale, intervals and a sham edit added.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -20,13 +22,12 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
-from fewsight.encoders import cache
-from fewsight.evaluation.cross_validation import Representation
-from fewsight.evaluation.task import Task
-from fewsight.heads.settings import Strength
+from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
+from fewsight.evaluation.ranking import Comparison
+from fewsight.heads.batched.heads import LogisticHead, Strength
+from fewsight.heads.transforms import head_for
 from fewsight.workflows.compare.encoders import PAPER_ENCODERS, EncoderLoader, encoder_specs
-from fewsight.workflows.compare.inputs import fairly_scorable, labelled_training_part, task_for
-from fewsight.workflows.sensitivity import result as record
+from fewsight.workflows.compare.result import EncoderFacts
 from fewsight.workflows.sensitivity.copies import (
     BUILT_IN,
     EditedCopies,
@@ -36,14 +37,31 @@ from fewsight.workflows.sensitivity.copies import (
 )
 from fewsight.workflows.sensitivity.margins import Margins, held_out_margins, margin_rows, with_adjusted_p
 from fewsight.workflows.sensitivity.report import draw
-from fewsight.workflows.sensitivity.result import summarise
+from fewsight.workflows.sensitivity.result import (
+    RESULT_FILE,
+    VERSIONS,
+    PairMargins,
+    SensitivityResult,
+    picture_name,
+    summarise,
+)
 
 _EXAMPLES = 4
 
 
 class SensitivitySettings(Config):
+    """The keys of ``--set``."""
+
     c: Strength = 1.0
+    """scikit-learn's ``C``, for the logistic probe."""
     most_edits: int = Field(200, ge=2)
+    """Of each kind."""
+
+
+class _Measured(NamedTuple):
+    facts: EncoderFacts
+    margins: dict[str, Margins]
+    """By the name of the edit."""
 
 
 def sensitivity(
@@ -56,11 +74,13 @@ def sensitivity(
     out: str | Path | None = None,
     group: GroupColumns = None,
     bands: str | Sequence[int] | None = None,
+    fit: str | None = None,
+    encoding: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
-) -> record.SensitivityResult:
-    """How much an edit lowers each encoder's margin for an image's own class.
+) -> SensitivityResult:
+    """Measure how much an edit lowers each encoder's margin for an image's own class.
 
     Args:
         data: The labelled originals.
@@ -69,58 +89,53 @@ def sensitivity(
         edit: The built-in ``spots`` or ``background``. By default both, unless ``edited`` is given.
         label: Edit only images of these classes.
         out: A folder for the report.
+        fit: How a pretrained model sees an image: ``stretch`` (whole, the default) or ``crop``.
+        encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         settings: The keys listed in ``docs/compare.md``.
     """
-    config, specs = build_config(SensitivitySettings, settings), encoder_specs(encoder)
-    built_in = _known("edit", edit, BUILT_IN) or (list(BUILT_IN) if edited is None else [])
+    config = build_config(SensitivitySettings, settings)
+    specs = encoder_specs(encoder)
+    built_in = _checked_names("edit", edit, BUILT_IN)
+    if not built_in and edited is None:
+        built_in = list(BUILT_IN)
     if out is not None:
         check_claimable(out, "sensitivity")
     with collect_notices() as notices:
-        loaded = load_images(data, group=group)
+        loaded = load_images(data, group=group, encoding=encoding)
         given = labelled_training_part(loaded)
         originals = fairly_scorable(given, loaded, specs)
-        supplied = None if edited is None else load_images(edited)
-        task, labels = task_for(originals, seed), _known("class", label, originals.classes)
-        loader = EncoderLoader(originals, seed, device, parse_bands(bands))
-        editor = Editor(
-            originals,
-            task,
-            loader.scaling,
-            loader.bands,
-            _editable(originals, task, labels),
-            config.most_edits,
-        )
-        copies = _make_copies(editor, _edits_of(originals, given, supplied), built_in)
+        supplied = None if edited is None else load_images(edited, encoding=encoding)
+        labels = _checked_names("class", label, originals.classes)
+        comparison = Comparison.of(originals, seed)
+        loader = EncoderLoader(originals, seed, device, parse_bands(bands), fit, out)
+        is_editable = _editable(comparison, labels)
+        editor = Editor(originals, comparison, loader.scaling, loader.bands, is_editable, config.most_edits)
+        edits = _make_edits(editor, _edits_of(originals, given, supplied), built_in)
+        measure = partial(_measure, loader=loader, editor=editor, edits=edits, c=config.c)
+        measured = loader.each(specs or PAPER_ENCODERS, measure, are_defaults=not specs)
 
-        def measure(spec: str) -> list[Margins]:
-            model = loader.load(spec)
-            training = Representation(cache.features(model, originals), needs_references=spec == "classical")
-            margins = []
-            for each in copies:
-                # Unless they were shrunk for editing, the clean copies have been embedded already.
-                unchanged = np.array_equal(each.clean.sizes, originals.sizes[each.rows])
-                clean = training.features[each.rows] if unchanged else cache.features(model, each.clean)
-                versions = [clean, cache.features(model, each.edited), cache.features(model, each.sham)]
-                margins.append(held_out_margins(training, each.rows, versions, task, each.folds, config.c))
-            return margins
-
-        measured = loader.each(specs or PAPER_ENCODERS, measure, stand_ins=not specs)
-        rows, differences, pairs = [], [], []
-        for index, each in enumerate(copies):
-            for name, margins in measured.items():
-                names = {"encoder": name, "dataset": originals.name, "edit": each.name}
-                own, beyond = margin_rows(margins[index], task.groups[each.sources], **names)
-                rows += own
-                differences.append(beyond)
-                pairs += _pairs(name, each, margins[index], originals)
+        rows = []
+        differences = []
+        pairs = []
+        for copies in edits:
+            groups = comparison.groups[copies.sources]
+            for name, each in measured.items():
+                margins = each.margins[copies.name]
+                own_rows, beyond_sham = margin_rows(
+                    margins, groups, encoder=name, dataset=originals.name, edit=copies.name
+                )
+                rows += own_rows
+                differences.append(beyond_sham)
+                pairs += _pairs(name, copies, margins, originals)
         differences = with_adjusted_p(differences)
-        result = record.SensitivityResult(
+        result = SensitivityResult(
             dataset=originals.name,
             summary=summarise(differences),
             results=rows,
             differences=differences,
             margins=pairs,
             examples={},
+            encoders=[each.facts for each in measured.values()],
             unavailable=loader.unavailable,
             skipped=[*originals.skipped, *([] if supplied is None else supplied.skipped)],
             notices=notices,
@@ -138,24 +153,29 @@ def sensitivity(
         "bands": loader.bands,
         "seed": seed,
         "settings": identity(config),
+        **loader.fit_in_request(),
     }
     with claim(out, "sensitivity", request) as folder:
-        return _write(folder.path, result, copies, editor)
+        return _write(folder.path, result, edits, editor)
 
 
-def _known(kind: str, given: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
+def _checked_names(kind: str, given: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    """Return one name or several as a list, and refuse any that is not ``known``."""
     names = [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
     check_known(kind, names, known)
     return names
 
 
-def _editable(originals: ImageDataset, task: Task, labels: list[str]) -> np.ndarray:
-    wanted = (task.scorable & np.isin(originals.classes, labels or originals.classes))[task.labels]
-    if not wanted.any():
+def _editable(comparison: Comparison, labels: list[str]) -> np.ndarray:
+    """Return [n] bool: the originals whose class can be held out, and is among any ``labels`` given."""
+    is_class_editable = comparison.scorable
+    if labels:
+        is_class_editable = is_class_editable & np.isin(comparison.target.names, labels)
+    if not is_class_editable.any():
         raise FewsightError(
             "The classes named with --label each sit in one group, so none can be tested. Name others."
         )
-    return wanted
+    return is_class_editable[comparison.y]
 
 
 def _edits_of(
@@ -169,25 +189,42 @@ def _edits_of(
     return supplied.subset([row for row, source in enumerate(sources) if given.paths[source] in kept])
 
 
-def _make_copies(editor: Editor, supplied: ImageDataset | None, built_in: list[str]) -> list[EditedCopies]:
-    copies = [] if supplied is None else [editor.supplied(supplied)]
+def _make_edits(editor: Editor, supplied: ImageDataset | None, built_in: list[str]) -> list[EditedCopies]:
+    edits = [] if supplied is None else [editor.supplied(supplied)]
     if "spots" in built_in:
-        copies.append(editor.spots())
+        edits.append(editor.spots())
     if "background" in built_in:
         try:
-            copies.append(editor.background())
+            edits.append(editor.background())
         except NotApplicable as reason:
-            if not copies:
+            if not edits:
                 raise
             notify(f"No background swap was made. {reason}", kind="no background swap was made")
-    return copies
+    return edits
+
+
+def _measure(
+    spec: str, loader: EncoderLoader, editor: Editor, edits: Sequence[EditedCopies], c: float
+) -> _Measured:
+    """Load one encoder, and return its margins under every edit."""
+    encoder = loader.load(spec)
+    probe = head_for(encoder, LogisticHead(c=c))
+    originals = encoder.features(editor.originals)
+    margins = {}
+    for copies in edits:
+        # Unless they were shrunk for editing, the clean copies are the originals themselves.
+        were_shrunk = not np.array_equal(copies.clean.sizes, editor.originals.sizes[copies.rows])
+        clean = encoder.features(copies.clean) if were_shrunk else originals[copies.rows]
+        versions = np.stack([clean, encoder.features(copies.edited), encoder.features(copies.sham)])
+        margins[copies.name] = held_out_margins(probe, editor.comparison, originals, copies, versions)
+    return _Measured(loader.facts(spec, encoder), margins)
 
 
 def _pairs(
     encoder: str, copies: EditedCopies, margins: Margins, originals: ImageDataset
-) -> list[record.PairMargins]:
+) -> list[PairMargins]:
     return [
-        record.PairMargins(
+        PairMargins(
             encoder=encoder,
             edit=copies.name,
             path=originals.paths[row],
@@ -201,18 +238,20 @@ def _pairs(
 
 
 def _write(
-    folder: Path, result: record.SensitivityResult, copies: Sequence[EditedCopies], editor: Editor
-) -> record.SensitivityResult:
+    folder: Path, result: SensitivityResult, edits: Sequence[EditedCopies], editor: Editor
+) -> SensitivityResult:
+    """Write the folder, with pictures of a few examples of each edit, and return the result as stored."""
     examples = {}
-    for each in copies:
-        shown = np.unique(np.linspace(0, len(each.rows) - 1, _EXAMPLES).astype(int))
-        examples[each.name] = [editor.originals.paths[row] for row in each.rows[shown]]
+    for copies in edits:
+        shown = np.unique(np.linspace(0, len(copies.rows) - 1, _EXAMPLES).astype(int))
+        examples[copies.name] = [editor.originals.paths[row] for row in copies.rows[shown]]
+        versions = dict(zip(VERSIONS, (copies.clean, copies.edited, copies.sham), strict=True))
         for example, index in enumerate(shown):
-            for version, images in zip(record.VERSIONS, (each.clean, each.edited, each.sham), strict=True):
+            for version, images in versions.items():
                 pixels = preview(images.read(index), editor.scaling, editor.bands)
-                store_picture(folder, record.picture_name(each.name, example, version), pixels)
+                store_picture(folder, picture_name(copies.name, example, version), pixels)
     result = result.model_copy(update={"examples": examples})
     write_rows(folder / "results.csv", result.results)
-    write_rows(folder / "margins.csv", result.margins, record.PairMargins)
-    write_record(folder / record.RESULT_FILE, result)
+    write_rows(folder / "margins.csv", result.margins, PairMargins)
+    write_record(folder / RESULT_FILE, result)
     return result.model_copy(update={"out": folder, "report": draw(folder)})

@@ -18,7 +18,7 @@ from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.reading import as_edited_copies
 from fewsight.data.splits import seeded_order
-from fewsight.evaluation.task import Task
+from fewsight.evaluation.ranking import Comparison
 from fewsight.workflows.sensitivity import edits
 
 BUILT_IN = ("spots", "background")
@@ -57,7 +57,8 @@ class Editor:
     """Makes the copies for each kind of edit from one labelled set."""
 
     originals: ImageDataset
-    task: Task
+    comparison: Comparison
+    """The originals' classes and groups, and the seed."""
     scaling: PixelScaling
     bands: tuple[int, ...] | None
     is_editable: np.ndarray
@@ -170,20 +171,20 @@ class Editor:
 
     def _assignment_for_swaps(self, has_object: np.ndarray) -> np.ndarray:
         """Return each original's fold, with two groups of every class in a fold where there are enough."""
-        task = self.task
-        fewest_groups = groups_per_class(task.labels, task.groups)[task.scorable].min()
+        comparison = self.comparison
+        fewest_groups = groups_per_class(comparison.y, comparison.groups)[comparison.scorable].min()
         folds = int(np.clip(fewest_groups // 2, 2, _FOLDS))
         # Images without an object are strata of their own, so that each fold gets its share of donors.
-        strata = np.where(has_object, task.labels, task.labels + task.classes)
-        return stratified_assignment(strata, task.groups, folds, task.seed)
+        strata = np.where(has_object, comparison.y, comparison.y + len(comparison.target.names))
+        return stratified_assignment(strata, comparison.groups, folds, comparison.seed)
 
     def _donors(self, has_object: np.ndarray, assignment: np.ndarray) -> dict[int, list[int]]:
         """Choose, for each original that can have them, a donor of another class and one of its own.
 
         Both come from the original's own fold, or the probe would have been trained on their backdrops.
         """
-        labels = self.task.labels
-        groups = self.task.groups
+        labels = self.comparison.y
+        groups = self.comparison.groups
         donors = {}
         for row in np.flatnonzero(self.is_editable & has_object).tolist():
             is_in_fold = assignment == assignment[row]
@@ -201,17 +202,17 @@ class Editor:
         return int(self._generator("donors", row).choice(by_content))
 
     def _folds(self) -> list[Fold]:
-        task = self.task
-        if suits_leave_one_out(task.groups):
-            return folds_of(task.groups)
-        return folds_of(stratified_assignment(task.labels, task.groups, _FOLDS, task.seed))
+        comparison = self.comparison
+        if suits_leave_one_out(comparison.groups):
+            return folds_of(comparison.groups)
+        return folds_of(stratified_assignment(comparison.y, comparison.groups, _FOLDS, comparison.seed))
 
     def _pixels_and_mask(self, row: int) -> tuple[np.ndarray, np.ndarray | None]:
         pixels = edits.shrunk(self.originals.read(row), _WORKING_SIDE)
         return pixels, edits.object_mask(preview(pixels, self.scaling, self.bands))
 
     def _generator(self, purpose: str, row: int) -> np.random.Generator:
-        return numpy_generator(self.task.seed, purpose, int(self.originals.content_hashes[row]))
+        return numpy_generator(self.comparison.seed, purpose, int(self.originals.content_hashes[row]))
 
     def _sample(self, rows: np.ndarray, images: ImageDataset) -> np.ndarray:
         """Return at most ``most_edits`` of these ``rows`` of ``images``, and say so if some are dropped."""
@@ -223,7 +224,7 @@ class Editor:
             kind="edits not scored for their number",
             count=len(rows) - self.most_edits,
         )
-        order = seeded_order(images.content_hashes[rows], self.task.seed, "edited rows")
+        order = seeded_order(images.content_hashes[rows], self.comparison.seed, "edited rows")
         return np.sort(rows[order[: self.most_edits]])
 
     def _copies(

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from fewsight.core.results import Difference, ResultRow
-from fewsight.data.folds import Fold
-from fewsight.evaluation.cross_validation import Representation
-from fewsight.evaluation.task import Task
-from fewsight.heads.batched.logistic import logistic_logits
+from fewsight.evaluation.ranking import Comparison
+from fewsight.heads.base import Head, LabelledFeatures
 from fewsight.stats.intervals import accuracy_interval, jackknife_interval
 from fewsight.stats.permutation import holm
+from fewsight.workflows.sensitivity.copies import EditedCopies
 
 
 @dataclass(frozen=True)
@@ -26,33 +25,23 @@ class Margins:
 
 
 def held_out_margins(
-    originals: Representation,
-    rows: np.ndarray,
-    versions: Sequence[np.ndarray],
-    task: Task,
-    folds: Sequence[Fold],
-    c: float,
+    probe: Head, comparison: Comparison, originals: np.ndarray, copies: EditedCopies, versions: np.ndarray
 ) -> Margins:
-    """Score each copy with the logistic probe of the fold that holds its original out.
+    """Score each copy with the probe, fitted on the fold that holds the copy's original out.
 
     Args:
-        rows: [k] the original of each copy.
-        versions: The features [k, D] of the clean, the edited and the sham copies.
-        c: The inverse strength of the probe's penalty.
+        originals: [n, D] the features of every original.
+        versions: [3, k, D] those of the clean, the edited and the sham copies.
     """
-    # The copies follow the originals as further rows, which a fold can then name as its test rows.
-    joined = Representation(np.concatenate([originals.features, *versions]), originals.needs_references)
-    margins = np.full((len(versions), len(rows)), np.nan)
-    rows_in_joined = len(task.labels) + np.arange(margins.size).reshape(margins.shape)
-    for train, test in folds:
-        is_held_out = np.isin(rows, test)
+    labelled = LabelledFeatures(originals, comparison.y, comparison.groups)
+    margins = np.full(versions.shape[:2], np.nan)
+    for train, test in copies.folds:
+        is_held_out = np.isin(copies.rows, test)
         if not is_held_out.any():
             continue
-        fold = Fold(train, rows_in_joined[:, is_held_out].ravel())
-        span = joined.span(fold, task.labels[train], task.classes)
-        logits = logistic_logits(span, task.labels[train, None], task.classes, c)
-        logits = logits.reshape(len(versions), is_held_out.sum(), task.classes)
-        is_own_class = task.labels[rows[is_held_out], None] == np.arange(task.classes)
+        fitted = probe.fit(labelled.subset(train), comparison.target, comparison.seed)
+        logits = np.stack([fitted.scores(features[is_held_out]) for features in versions])
+        is_own_class = comparison.y[copies.rows[is_held_out], None] == np.arange(logits.shape[-1])
         own = (logits * is_own_class).sum(-1)
         strongest_other = np.where(is_own_class, -np.inf, logits).max(-1)
         margins[:, is_held_out] = own - strongest_other
@@ -68,6 +57,7 @@ def margin_rows(
         groups: [k, sources] the groups of the originals that went into each copy, its own first.
     """
     names: dict[str, Any] = {"encoder": encoder, "dataset": dataset, "protocol": edit}
+    in_logits = names | {"shown_as": "number"}
     drops = margins.clean - margins.edited
     sham_drops = margins.clean - margins.sham
 
@@ -82,13 +72,13 @@ def margin_rows(
     scaled_drop, _ = _jackknife(partial(scaled_mean, drops), groups)
     scaled_sham_drop = _finite_or_none(scaled_mean(sham_drops, np.ones(len(groups), dtype=bool)))
     rows = [
-        ResultRow(**names, **mean_drop, metric="margin_drop", baseline=float(sham_drops.mean())),
-        ResultRow(**names, **scaled_drop, metric="scaled_margin_drop", baseline=scaled_sham_drop),
+        ResultRow(**in_logits, **mean_drop, metric="margin_drop", baseline=float(sham_drops.mean())),
+        ResultRow(**in_logits, **scaled_drop, metric="scaled_margin_drop", baseline=scaled_sham_drop),
         ResultRow(**names, **_reclassification(margins, groups[:, 0]), metric="reclassification_rate"),
     ]
     beyond_sham, p = _jackknife(partial(scaled_mean, drops - sham_drops), groups)
     difference = Difference(
-        **names, **beyond_sham, metric="scaled_margin_drop", reference="sham", baseline=0.0, p=p
+        **in_logits, **beyond_sham, metric="scaled_margin_drop", reference="sham", baseline=0.0, p=p
     )
     return rows, difference
 

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, Skipped
+from pydantic import Field
+
+from fewsight.core.results import LEVEL, Difference, Record, ResultRow, ScoredResult, Skipped
 from fewsight.reporting.tables import TextTable, p_value
+from fewsight.workflows.compare.result import EncoderFacts
 
 RESULT_FILE = "results.json"
 VERSIONS = ("original", "edited", "sham")
@@ -14,7 +17,6 @@ SHAMS = {
     "spots": "noise of the same strength",
     "background": "another backdrop from the same class",
 }
-_LEVEL = 0.05
 
 
 class PairMargins(Record):
@@ -34,6 +36,7 @@ class SensitivityResult(ScoredResult):
 
     dataset: str
     margins: list[PairMargins]
+    encoders: list[EncoderFacts] = Field(default_factory=list)
     unavailable: list[Skipped]
     """Encoders that could not be used."""
     examples: dict[str, list[str]]
@@ -101,7 +104,7 @@ def _finding(edit: str, rows: Sequence[Difference]) -> str:
 
 
 def _is_clear_drop(row: Difference) -> bool:
-    return row.p_adjusted is not None and row.p_adjusted < _LEVEL and (row.value or 0) > 0
+    return row.p_adjusted is not None and row.p_adjusted < LEVEL and (row.value or 0) > 0
 
 
 def _with_interval(row: ResultRow) -> str:
