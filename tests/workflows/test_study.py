@@ -10,6 +10,8 @@ import pytest
 from scipy import stats
 
 import fewsight
+from fewsight.data.image_table import ImageTable
+from fewsight.data.loading import load_images
 from fewsight.data.transforms.views import View
 from fewsight.methods.dino import Dino
 from fewsight.nn.build import backbone_type
@@ -124,9 +126,27 @@ def test_everything_is_redrawn_from_the_table_alone_with_text_as_text(grid, tmp_
     assert r"a\|b" in markdown_table(table) and r"50\% \textbackslash{}input\{x\}" in latex_table(table)
 
 
-def test_a_cells_encoder_is_an_output_folder(grid):
+def test_a_cells_encoder_is_an_output_folder_that_knows_its_images(grid):
     home, result, _ = grid
-    assert fewsight.embed(home / "images", home / "out" / result.cells[0].folder / "encoders/end").width == 16
+    folder = home / "out" / result.cells[0].folder / "encoders/end"
+    assert fewsight.embed(home / "images", folder).width == 16
+    table = ImageTable.load(folder)
+    assert (len(table.learned_from), len(table.hashes("test"))) == (12, 9)
+    assert not np.isin(table.hashes("test"), table.learned_from).any()
+
+
+def test_a_supervised_cell_predicts_what_it_was_scored_on(grid):
+    home, result, _ = grid
+    cell = result.cells[-1]
+    folder = home / "out" / cell.folder / "encoders/end"
+    images = load_images(home / "images")
+    test = images.subset(
+        np.flatnonzero(np.isin(images.content_hashes, ImageTable.load(folder).hashes("test")))
+    )
+    predicted = {each.path: each.label for each in fewsight.predict(folder, home / "images").predictions}
+    right = [predicted[path] == label for path, label in zip(test.paths, test.labels, strict=True)]
+    (row,) = rows_of(home / "out", protocol="head", model_seed=str(cell.model_seed))
+    assert row["value"] == pytest.approx(np.mean(right))
 
 
 @pytest.fixture
@@ -202,7 +222,7 @@ def test_no_stand_in_curates_a_cell(home, monkeypatch):
     def offline(name):
         raise fewsight.FewsightError("There is no network.")
 
-    monkeypatch.setattr("fewsight.curation.features.Released.open", offline)
+    monkeypatch.setattr("fewsight.curation.features.describe_model", offline)
     with pytest.raises(fewsight.FewsightError, match="cannot be downloaded here"):
         run(home, 'selection = "balanced"\nsubset = 12')
 

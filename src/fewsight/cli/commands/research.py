@@ -51,16 +51,15 @@ def study(
 
 
 def _show_study(result: "fewsight.StudyResult") -> None:
-    from fewsight.workflows.study.report.page import cell_table, views_of
-    from fewsight.workflows.study.report.tables import score_tables
+    from fewsight.workflows.study.report.page import cell_table, figure_tables
 
     if result.out is None:
         show_table(*cell_table(result.cells))
         show_text("\n".join([*(f"Missing: {line}" for line in result.missing), result.summary]))
         return
-    for view in views_of(result.out)[1]:
-        show_text(f"{view.title}: {view.unit}. {view.caption}")
-        for table in score_tables(view):
+    for heading, tables in figure_tables(result.out):
+        show_text(heading)
+        for table in tables:
             show_table(*table)
     show_text(f"{result.summary}\nReport: {result.report}")
 

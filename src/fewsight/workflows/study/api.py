@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +14,14 @@ from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.records import write_record
 from fewsight.core.run_folder import check_available, claim
+from fewsight.data.transforms.resizing import Fit
 from fewsight.training.followers import run_distributed
 from fewsight.workflows.scaling.api import scaling
 from fewsight.workflows.study.aggregation import Aggregator, published_rows
 from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
-from fewsight.workflows.study.grid import arms_of
+from fewsight.workflows.study.grid import Arm, arms_of
 from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
@@ -92,18 +94,22 @@ def study(
             with claim(folder, "study", {}):
                 ran = Dispatcher(spec, folder, executor, workers, device, where, sources).run_cells(index)
                 index.notify_of_choices()
-                return _collect(spec, folder, index, ran, notices)
+                return _collect(spec, folder, index, sources, ran, notices)
 
     return run_distributed(where, lead, partial(followed_training, where))
 
 
-def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: list[str]) -> StudyResult:
+def _collect(
+    spec: Study, folder: Path, index: CellIndex, sources: StudyData, ran: int, notices: list[str]
+) -> StudyResult:
     """Write the study's table from its cells, and draw everything else from that table."""
     cells = cell_reports(index)
     for cell in cells:
         if cell.status in ("failed", "waiting"):
             reason = cell.reason or "none of the candidates for its settings finished."
             notify(f"{cell.name} failed: {reason}", kind="cell failed")
+    arms_by_fit = index.arms_by_fit(sources)
+    _notify_of_fits(arms_by_fit)
     rows = Aggregator(index, index.cells()).rows()
     rows += [row for figure in spec.figures for row in published_rows(figure, rows)]
     write_study_rows(folder / RESULTS, _axes(spec), rows)
@@ -112,7 +118,7 @@ def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: lis
         about=spec.about,
         figures=[figure.model_copy(update={"published": {}}) for figure in spec.figures],
         scaling=_fit_scaling_laws(folder) if spec.scaling else "",
-        fits=sorted({cell.job.options.fit or "" for cell in index.cells()}),
+        fits=sorted(arms_by_fit),
         notices=notices,
     )
     write_record(folder / LAYOUT, layout)
@@ -134,6 +140,24 @@ def _collect(spec: Study, folder: Path, index: CellIndex, ran: int, notices: lis
         out=folder,
         report=report,
         notices=notices,
+    )
+
+
+def _notify_of_fits(arms_by_fit: Mapping[Fit, list[Arm]]) -> None:
+    """Name the arms that saw a crop, where the study mixes fits or crops without having asked for it."""
+    cropped = arms_by_fit.get("crop", [])
+    whole = arms_by_fit.get("stretch", [])
+    is_as_asked = all(arm.settings.get("fit") == "crop" for arm in cropped) and all(
+        arm.settings.get("fit") == "stretch" for arm in whole
+    )
+    if not cropped or is_as_asked:
+        return
+    others = ", and the others saw all of it" if whole else ""
+    notify(
+        f"Some arms saw only the centre of each image{others}. The study's key fit chooses between crop and "
+        "stretch. The arms that saw a crop",
+        kind="some arms saw only the centre of each image",
+        examples=dict.fromkeys(f"{arm.experiment.name}: {arm.name}" for arm in cropped),
     )
 
 

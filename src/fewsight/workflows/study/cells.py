@@ -20,6 +20,7 @@ from fewsight.core.files import PARTIAL_SUFFIX, read_json, unwritable
 from fewsight.core.outputs import output_path, write_json, write_text
 from fewsight.core.results import Record, ResultRow
 from fewsight.core.run_folder import RunFolder, format_of, writing_in
+from fewsight.data.transforms.resizing import Fit
 from fewsight.stats.metric import Metric
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import target_from_json
@@ -77,7 +78,7 @@ class Score(Record):
     k: int | None = None
     """Where kNN was scored at several, for the study to choose one."""
     validation: float | None = None
-    """The same metric on validation data, where something is to be chosen by it."""
+    """The headline metric on validation data, where something is to be chosen by it."""
 
 
 class Scores(Record):
@@ -89,6 +90,8 @@ class Scores(Record):
     categories: dict[str, str] = Field(default_factory=dict)
     targets: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The target of each data set. Release 0.1.0 stored none, as it knew only classes."""
+    fit: Fit | None = None
+    """How the images met the encoder. Release 0.1.0 did not store it."""
 
     def metric_of(self, row: ResultRow) -> Metric:
         """Return the metric of one of these rows, in a cell that scores an encoder on a test set."""
@@ -212,15 +215,3 @@ class CellFolder:
     def _writing(self) -> AbstractContextManager[None]:
         """Write under the cell's own ledger, as jobs on several machines cannot safely share one."""
         return writing_in(RunFolder(self.path, "study", {}, format_of(self.path.parent.parent)))
-
-
-def what_changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """Say in words how two identities of a cell differ."""
-    names = {
-        "settings": "its settings",
-        "data": "its data",
-        "code": "its method's code",
-        "plugins": "a plugin's code",
-    }
-    changed = [name for key, name in names.items() if digest(before.get(key)) != digest(after.get(key))]
-    return f"{' and '.join(changed) or 'its evaluation'} changed"

@@ -1,4 +1,7 @@
-"""The arms of an experiment: the product of its axes, less its exclusions, and its baselines."""
+"""The arms of an experiment, and the settings of each.
+
+The arms are the product of its axes, less its exclusions, and then its baselines.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,9 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from fewsight.core.config import flatten
+from fewsight.core.config import flatten, setting_names
 from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.workflows.study.spec import Evaluation, Experiment
+from fewsight.core.plugins import KEY
+from fewsight.methods.registry import DEFAULT_METHOD, foreign_tables, method_names, parse_method
+from fewsight.training.recipe import recipe_type, recipe_with_plugins
+from fewsight.workflows.study.sources import StudyData
+from fewsight.workflows.study.spec import CellOptions, Evaluation, Experiment, checked
 
 _NOT_FOR_BASELINES = ("subset", "selection", "checkpoints", "branches", "init", "teacher", "encoder")
 
@@ -148,3 +155,54 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
         if first.data or first.test:
             supervised["test"] = first.test
         yield replace(base, own=own | supervised, evaluations=(Evaluation(protocol=("head",)),))
+
+
+def options_and_settings(
+    arm: Arm, tuned: dict[str, Any], arms: list[Arm], sources: StudyData
+) -> tuple[CellOptions, dict[str, Any]]:
+    """Part an arm's settings into the cell's own options and the keys of its recipe."""
+    given = arm.settings | tuned
+    own_options = {key: value for key, value in given.items() if key in CellOptions.model_fields}
+    options = checked(CellOptions, own_options, "The cell")
+    settings = {key: value for key, value in given.items() if key not in own_options}
+    recipe = recipe_with_plugins(sources.file_or_name(options.recipe)) if options.recipe else {}
+    if options.task == "pretrain":
+        _check_names(settings)
+    if not options.data:
+        raise FewsightError('It has no data. Name some, like data = "images".')
+    if options.task != "pretrain":
+        return options, settings
+    if "budget" in settings:
+        recipe.pop("optim.replanned", None)
+    settings = recipe | settings
+
+    has_several_methods = (
+        arm.baseline
+        or any("method" in other.own for other in arms if other.experiment is arm.experiment)
+        or len({other.settings.get("method") for other in arms}) > 1
+    )
+    if has_several_methods:
+        # The study's shared settings may then hold a table for each of them.
+        foreign = foreign_tables(str(settings.get("method", DEFAULT_METHOD)))
+        for key in settings.keys() - arm.own.keys() - tuned.keys():
+            if key.partition(".")[0] in foreign:
+                del settings[key]
+    return options, settings
+
+
+def _check_names(settings: dict[str, Any]) -> None:
+    """Refuse a key that no method's recipe has."""
+    if KEY in settings:
+        raise FewsightError(f"{KEY} are loaded for the whole study. Move the key to the top of the file.")
+    parse_method(str(settings.get("method", DEFAULT_METHOD)))
+    known = {key for method in method_names() for key in setting_names(recipe_type(method))}
+    for key in settings:
+        if key not in known and not key.startswith("curation."):
+            same_leaf = sorted(name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2])
+            if same_leaf:
+                raise FewsightError(
+                    f"Unknown setting or axis '{key}'. Did you mean {' or '.join(map(repr, same_leaf))}?"
+                )
+            raise unknown_name(
+                "setting or axis", key, sorted({*known, *CellOptions.model_fields, *Experiment.model_fields})
+            )

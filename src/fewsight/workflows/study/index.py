@@ -16,15 +16,15 @@ from fewsight.core.records import read_record
 from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import format_of
 from fewsight.data import splits_0_1
+from fewsight.data.transforms.resizing import Fit
 from fewsight.training.cost_model import Throughput
-from fewsight.workflows.study.cells import END, CellFolder, Job, Scores, what_changed
+from fewsight.workflows.study.cells import END, CellFolder, Job, Scores
 from fewsight.workflows.study.grid import Arm, axis_value
+from fewsight.workflows.study.identity import what_changed
 from fewsight.workflows.study.planning import ArmPlan, Planner
 from fewsight.workflows.study.report.wording import duration
-from fewsight.workflows.study.result import (
-    CellReport,
-    Status,
-)
+from fewsight.workflows.study.result import CellReport, Status
+from fewsight.workflows.study.sources import StudyData
 
 INDEX = "cells.json"
 
@@ -190,6 +190,17 @@ class CellIndex:
             if not cell.is_waiting and self.status(cell)[0] != "stale"
         }
         write_json(self.folder / INDEX, self.finished)
+
+    def arms_by_fit(self, sources: StudyData) -> dict[Fit, list[Arm]]:
+        """Return the arms that have results, under the fit by which those results came about."""
+        arms: dict[Fit, list[Arm]] = {}
+        for cell in self.cells():
+            job = self.finished_job(cell)
+            if job is not None:
+                stored = read_record(self.cell_folder(job).scores(END, job.scorings[0]), Scores)
+                fit = stored.fit or sources.fit_of_0_1(job.options.frozen_encoders)
+                arms.setdefault(fit, []).append(cell.arm)
+        return arms
 
     def notify_of_choices(self) -> None:
         """Say where the best setting was the first or last of those tried."""

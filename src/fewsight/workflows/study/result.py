@@ -90,7 +90,7 @@ class StudyLayout(WithNotices):
     scaling: str = ""
     """What the scaling laws found, if they were fitted."""
     fits: Sequence[str] = ()
-    """The values of ``fit`` among its cells."""
+    """The fits by which its results came about. Release 0.1.0 did not store them."""
 
 
 Status: TypeAlias = Literal["done", "new", "started", "stale", "failed", "waiting", "missing data"]

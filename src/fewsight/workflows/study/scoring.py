@@ -1,7 +1,6 @@
-"""Scoring one encoder of a cell, and what is kept of it."""
+"""Scores one encoder of a cell, or runs a cell's ``compare`` or ``sensitivity``, and stores the scores."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +16,15 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.loading import load_encoder
-from fewsight.encoders.network import NetworkEncoder
-from fewsight.evaluation.protocols import PROTOCOLS
-from fewsight.evaluation.scoring import Scorer, Trial
-from fewsight.evaluation.seen_images import NOTHING_SEEN
+from fewsight.encoders.loading import load_encoder, load_stored
+from fewsight.evaluation.held_out import HeldOut
+from fewsight.evaluation.rows import Scored
+from fewsight.evaluation.scorer import Scorer
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import Split
-from fewsight.nn.weights import read_tensors
+from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.compare.api import compare
 from fewsight.workflows.sensitivity.api import sensitivity
 from fewsight.workflows.study.cells import (
@@ -37,124 +36,146 @@ from fewsight.workflows.study.cells import (
     Scoring,
     write_image_records,
 )
-from fewsight.workflows.study.sources import StudyData
-from fewsight.workflows.study.training import FACTS, HEAD, training_for, validation_images
+from fewsight.workflows.study.sources import SPLIT_SEED, StudyData
+from fewsight.workflows.study.training import FACTS, training_for, user_settings_of
 
 
-class _Found(NamedTuple):
-    score: Score
-    correct: np.ndarray
-    groups: np.ndarray
+class _Predictions(NamedTuple):
+    """What one protocol predicts at one label fraction."""
+
+    test: Scored
+    validation: HeldOut | None
+    k: int | None = None
 
 
 def score_point(
     cell: CellFolder, job: Job, point: str, scoring: Scoring, sources: StudyData, device: torch.device
 ) -> None:
-    path, evaluation, options = cell.scores(point, scoring), scoring.evaluation, job.options
-    config, found, facts = build_config(ProbeConfig, evaluation.probe), list[_Found](), {}
+    """Score the encoder at one point of a cell by one evaluation, and store the scores."""
+    evaluation = scoring.evaluation
+    config = build_config(ProbeConfig, evaluation.probe)
+    folder = cell.point(point)
+    own_encoder = _own_encoder(folder, job, sources, device)
+    scores = []
     records = []
-    encoder: Encoder | None = None
-    if options.encoder == "random":
-        training = training_for(job, sources, device).training
-        encoder = replace(training.start_encoder(), name="untrained", is_cached=False)
-    elif not options.encoder:
-        encoder = replace(NetworkEncoder.load(cell.point(point), device, "trained"), is_cached=False)
-        facts = read_json(cell.point(point) / FACTS)
-    for split in sources.scored_splits(evaluation, options):
-        shared: dict[str, Any] = {
-            "seed": job.model_seed,
-            "device": str(device),
-            "bands": parse_bands(options.bands or None),
-        }
-        own = encoder or load_encoder(
-            sources.file_or_name(options.encoder), scaling=PixelScaling.fit(split.pool), **shared
-        )
-        # Probes draw by one fixed seed, so that every arm is tuned and scored on the same labels.
-        seen = own.seen if isinstance(own, NetworkEncoder) else NOTHING_SEEN
-        scorer = Scorer(split.without_seen(seen).with_bank_limit(config.bank_limit, 0), config, 0, device)
+    targets = {}
+    fit: Fit = "stretch"
+    for split in sources.scored_splits(evaluation, job.options):
+        encoder = own_encoder or _frozen_encoder(job, split, sources, device)
+        if encoder.preprocessing is not None:
+            fit = encoder.preprocessing.fit
+        seen = encoder.image_table.learned_from
+        unseen = split.without_seen(seen).with_bank_limit(config.bank_limit, SPLIT_SEED)
+        scorer = Scorer(unseen, config, SPLIT_SEED, device)
         is_scored = split.is_unseen(seen)
-        for each in _scored(scorer, own, scoring, cell.point(point), job):
-            correct = np.zeros((1, len(split.test)), dtype=np.float32)
-            correct[:, is_scored] = each.correct
-            found.append(each)
-            records.append(ImageRecords(correct, is_scored, split.test.group_ids()))
-    write_image_records(path, [each.score for each in found], records)
-    scores = Scores(scores=[each.score for each in found], facts=facts)
-    if suite := sources.suite(evaluation):
-        categories = {task.name: task.category for task in suite[0].tasks}
-        scores = scores.model_copy(update={"suite": suite[0].name, "categories": categories})
-    write_record(path, scores)
+        targets[split.test.name] = scorer.target.to_json()
+        for test, validation, k in _predictions(scorer, encoder, scoring, folder, job):
+            validation_score = None if validation is None else validation.value()
+            for row, metric in zip(scorer.rows([test]), scorer.target.metrics, strict=True):
+                scores.append(Score(row=row, k=k, validation=validation_score))
+                own = np.stack(test.held_out.records(metric))
+                padded = np.zeros((len(own), len(split.test), *own.shape[2:]), dtype=own.dtype)
+                padded[:, is_scored] = own
+                records.append(ImageRecords(padded, is_scored, split.test.group_ids()))
+
+    facts = {} if job.options.encoder else read_json(folder / FACTS)
+    stored = Scores(scores=scores, facts=facts, targets=targets, fit=fit)
+    if found := sources.suite(evaluation):
+        suite, _ = found
+        categories = {task.name: task.category for task in suite.tasks}
+        stored = stored.model_copy(update={"suite": suite.name, "categories": categories})
+    path = cell.scores(point, scoring)
+    write_image_records(path, scores, records)
+    write_record(path, stored)
 
 
-def _scored(scorer: Scorer, encoder: Encoder, scoring: Scoring, folder: Path, job: Job) -> Iterator[_Found]:
-    def found(trial: Trial, **extra: Any) -> _Found:
-        correct = (trial.predicted == scorer.truth).mean(axis=0).astype(np.float32)
-        return _Found(Score(row=scorer.row(trial), **extra), correct, scorer.test_groups)
-
-    tasks = {}
-    for place, protocol in enumerate(scoring.evaluation.protocol):
-        validates = scoring.validates and not place
-        if protocol == "head":
-            assert isinstance(encoder, NetworkEncoder)
-            predicted = _by_head(encoder, folder, scorer.split, scorer.split.test)
-            trial = Trial(
-                encoder.name, "head", predicted[None], "", job.settings.get("supervised.label_fraction", 1.0)
-            )
-            yield found(
-                trial, validation=_head_on_validation(encoder, folder, scorer.split) if validates else None
-            )
-            continue
-        if (reads := PROTOCOLS[protocol].reads) not in tasks:
-            tasks = {reads: scorer.task(encoder, reads)}
-        for k in (protocol == "knn" and scorer.config.k_choices) or [None]:
-            task = replace(tasks[reads], config=scorer.config.model_copy(update={"k": k or scorer.config.k}))
-            validation = scorer.validation_accuracy(encoder, protocol, task) if validates or k else None
-            for fraction in scoring.evaluation.label_fractions:
-                yield found(scorer.trial(encoder, protocol, task, fraction), k=k, validation=validation)
+def _own_encoder(folder: Path, job: Job, sources: StudyData, device: torch.device) -> Encoder | None:
+    """Return the trained or the untrained encoder of a cell, whose features are not worth caching."""
+    if job.options.encoder == "random":
+        start = training_for(job, sources, device).training.start_encoder()
+        return start.renamed("untrained", is_cached=False)
+    if job.options.encoder:
+        return None
+    return load_stored(folder, device).renamed("trained", is_cached=False)
 
 
-def _by_head(
-    encoder: NetworkEncoder, folder: Path, split: Split[ImageDataset], images: ImageDataset
-) -> np.ndarray:
-    weights, described = read_tensors(
-        folder / HEAD, "Only a method that learns from labels has a head to score."
+def _frozen_encoder(
+    job: Job, split: Split[ImageDataset], sources: StudyData, device: torch.device
+) -> Encoder:
+    """Load the encoder that a cell names, with the pixel scaling of the data that it is scored on."""
+    return load_encoder(
+        sources.file_or_name(job.options.encoder),
+        scaling=PixelScaling.fit(split.pool),
+        seed=job.model_seed,
+        device=device,
+        bands=parse_bands(job.options.bands or None),
+        fit=sources.fit_for(job.options.fit, job.options.frozen_encoders),
     )
-    if described["classes"] != split.classes:
+
+
+def _predictions(
+    scorer: Scorer, encoder: Encoder, scoring: Scoring, folder: Path, job: Job
+) -> Iterator[_Predictions]:
+    """Yield the predictions of each protocol. kNN is scored at every k, as the whole study chooses one."""
+    evaluation = scoring.evaluation
+    for place, protocol in enumerate(evaluation.protocol):
+        validates = scoring.validates and place == 0
+        if protocol == "head":
+            yield _by_own_head(scorer, encoder.name, folder, job, validates)
+            continue
+        ks = scorer.config.k_choices if protocol == "knn" else ()
+        for k in ks or [None]:
+            validation = scorer.on_validation(encoder, protocol, k) if validates or k else None
+            for test in scorer.score(encoder, [protocol], evaluation.label_fractions, k=k):
+                yield _Predictions(test, validation, k)
+
+
+def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: bool) -> _Predictions:
+    """Return the predictions of the head that was trained with the encoder in ``folder``."""
+    predictor = Predictor.load(folder, scorer.device)
+    target = scorer.target
+    if predictor.target.to_json() != target.to_json():
         raise FewsightError(
             "The protocol head scores only the classes that were trained on. Leave its data unset."
         )
-    return (
-        encoder.whitened(images, 0).embed(images) @ weights["weight"].numpy().T + weights["bias"].numpy()
-    ).argmax(axis=1)
-
-
-def _head_on_validation(encoder: NetworkEncoder, folder: Path, split: Split[ImageDataset]) -> float:
-    held = validation_images(split)
-    return float((_by_head(encoder, folder, split, held) == held.codes(split.classes)).mean())
+    label_fraction = user_settings_of(job.settings).label_fraction
+    test = scorer.of_scores(name, "head", predictor.scores(scorer.split.test), label_fraction=label_fraction)
+    if not validates:
+        return _Predictions(test, None)
+    images = scorer.split.validation_images(SPLIT_SEED)
+    return _Predictions(test, HeldOut(predictor.scores(images), images.y(target), images.group_ids(), target))
 
 
 def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
-    """The whole work of a ``compare`` or ``sensitivity`` cell, whose own report stays in its folder."""
-    options, data = job.options, sources.path(job.options.data)
+    """Do the whole work of a ``compare`` or ``sensitivity`` cell, whose own report stays in its folder."""
+    options = job.options
+    data = sources.path(options.data)
     encoders = [sources.file_or_name(name) for name in options.encoders]
+    fit = sources.fit_for(options.fit, options.encoders)
     shared: dict[str, Any] = {
         "out": cell.path / options.task,
+        "encoding": sources.encoding,
         "bands": options.bands or None,
+        "fit": fit,
         "seed": job.data_seed,
+        "device": str(device),
+        "settings": job.settings,
     }
-    shared |= {"device": str(device), "settings": job.settings}
     if options.task == "compare":
-        result: Any = compare(
-            data, encoders, probe=options.probes, permutations=options.permutations, **shared
-        )
-        rows = result.results
+        compared = compare(data, encoders, probe=options.probes, permutations=options.permutations, **shared)
+        rows = compared.results
+        notices = compared.notices
     else:
         edited = sources.path(options.edited) if options.edited else None
         with splits_0_1.applied(False):
-            result = sensitivity(data, edited, encoders, edit=options.edits, label=options.labels, **shared)
-        beyond = [
-            row.model_dump(exclude={"reference"}) | {"metric": "beyond_sham"} for row in result.differences
+            probed = sensitivity(data, edited, encoders, edit=options.edits, label=options.labels, **shared)
+        beyond_sham = [
+            ResultRow(**row.model_dump(exclude={"reference", "metric"}), metric="beyond_sham")
+            for row in probed.differences
         ]
-        rows = [*result.results, *(ResultRow(**row) for row in beyond)]
-    scores = Scores(scores=[Score(row=row) for row in rows], facts={"warnings": result.notices})
+        rows = [*probed.results, *beyond_sham]
+        notices = probed.notices
+    scores = Scores(
+        scores=[Score(row=row) for row in rows], facts={"warnings": notices}, fit=fit or "stretch"
+    )
     write_record(cell.scores(job.points[0], job.scorings[0]), scores)

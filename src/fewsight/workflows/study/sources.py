@@ -1,4 +1,4 @@
-"""Finds the data that a study names, loads each set once, and splits it alike for every cell."""
+"""Finds the data and models that a study names. Each set is loaded once, and split alike for every cell."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,12 +11,17 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images_together
 from fewsight.data.suites.finding import how_to_get, task_folder
 from fewsight.data.suites.published import SUITES, Suite, SuiteTask
+from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders.base import BASELINES
+from fewsight.encoders.loading import is_output_folder
 from fewsight.evaluation.leaks import apart_from, is_too_little, nothing_to_train_on, notify_of_leak
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import suite_at, task_split
 from fewsight.workflows.study.spec import CellOptions, Evaluation
 from fewsight.workflows.study.stand_ins import MADE, made_folder
 
+SPLIT_SEED = 0
+"""Splits and probes draw by this one seed, so that every arm is tuned and scored on the same labels."""
 _TEST_SHARE = 0.2
 
 
@@ -63,6 +68,21 @@ class StudyData:
         """Return the path of a recipe or a model that lies beside the study, or else its name."""
         return str(self.home / name) if name and self.home and (self.home / name).exists() else name
 
+    def fit_of_0_1(self, encoders: Sequence[str]) -> Fit:
+        """Return the fit that release 0.1.0 gave these frozen encoders: a crop for named pretrained models.
+
+        An empty list stands for the default encoders of ``compare``, which are such models.
+        """
+        names = [name for name in encoders if name not in ("", "default", *BASELINES)]
+        has_pretrained = any(not is_output_folder(self.file_or_name(name)) for name in names)
+        return "crop" if has_pretrained or not encoders else "stretch"
+
+    def fit_for(self, given: Fit | None, encoders: Sequence[str]) -> Fit | None:
+        """Return the fit to load frozen encoders with. A study of release 0.1.0 keeps that one's default."""
+        if given is None and splits_0_1.in_force() and self.fit_of_0_1(encoders) == "crop":
+            return "crop"
+        return given
+
     def _made_folder(self, name: str) -> Path:
         if name not in MADE:
             raise unknown_name("made data set", name, MADE)
@@ -89,7 +109,7 @@ class StudyData:
                 self.path(data), self.path(test) if test else None, encoding=self.encoding
             )
             assert images is not None
-            split = split_data(images, None, held, _TEST_SHARE, seed=0)
+            split = split_data(images, None, held, _TEST_SHARE, seed=SPLIT_SEED)
             is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))
             name = images.name.removesuffix("/train") if is_own else Path(test).as_posix()
             self._splits[key] = replace(split, test=replace(split.test, name=name))

@@ -61,7 +61,7 @@ class CellOptions(Config):
     """A name for a cell that figures show as a level line."""
     bands: str = ""
     fit: Annotated[Fit | None, ADDED_LATER] = None
-    """How images meet the cell's own encoders. Planning fills it in, as it does ``curation_fit``."""
+    """How images meet the cell's own encoders."""
     checkpoints: Names = ()
     branches: Names = ()
     encoders: Names = ()
@@ -71,6 +71,11 @@ class CellOptions(Config):
     edits: Names = ()
     labels: Names = ()
     """These six are options of ``compare`` and ``sensitivity``."""
+
+    @property
+    def frozen_encoders(self) -> tuple[str, ...]:
+        """The names that it gives for encoders to score. With none, its task's default ones are scored."""
+        return (self.encoder,) if self.task == "pretrain" else self.encoders
 
 
 class Experiment(Config):

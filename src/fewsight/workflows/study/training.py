@@ -1,6 +1,7 @@
 """Chooses a cell's images, and trains it: to its checkpoints, along its branches and to its end."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,10 +25,12 @@ from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import writing_cache
-from fewsight.data.splits import even_subset, group_keys, hold_out, label_subset, seeded_order
+from fewsight.data.splits import even_subset, label_subset, seeded_order
 from fewsight.evaluation.splitting import Split
 from fewsight.nn.weights import write_tensors
+from fewsight.predictor.predictor import TRAINED_LAYER_FILE
 from fewsight.training.branching import Branch, branches_of
 from fewsight.training.checkpoint import CHECKPOINT, TrainingState
 from fewsight.training.followers import announce_training
@@ -39,12 +42,11 @@ from fewsight.workflows.cost import proxy_cost
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.pretrain.result import Exposure
 from fewsight.workflows.study.cells import END, CellFolder, Job
-from fewsight.workflows.study.sources import StudyData
+from fewsight.workflows.study.sources import SPLIT_SEED, StudyData
 from fewsight.workflows.study.spec import CellOptions
 
 FACTS = "facts.json"
 """The costs of an encoder. It is written last, so it also shows that the encoder's folder is whole."""
-HEAD = "head.safetensors"
 
 
 class CellTraining(NamedTuple):
@@ -52,6 +54,8 @@ class CellTraining(NamedTuple):
 
     training: Training
     split: Split[ImageDataset]
+    held_out: ImageTable
+    """The validation and test images of its split."""
     vendi: float | None
     """The Vendi score of its images, if that was asked for."""
 
@@ -78,25 +82,14 @@ def usable_pool(split: Split[ImageDataset], settings: UserSettings, holds_out: b
     """Return the images that a method can train on, less the validation images if it ``holds_out``."""
     if not settings.method_type.needs_labels:
         return split.pool
-    if len(split.classes) < 2:
+    if not split.target.can_be_learned:
         raise FewsightError(
             f"{settings.method} needs labels of two or more classes, and {split.pool.name} lacks them."
         )
     if not holds_out:
         return split.train
-    validates = np.isin(split.train.content_hashes, validation_images(split).content_hashes)
+    validates = np.isin(split.train.content_hashes, split.validation_images(SPLIT_SEED).content_hashes)
     return split.train.subset(np.flatnonzero(~validates))
-
-
-def validation_images(split: Split[ImageDataset]) -> ImageDataset:
-    """Those that a study's probes are validated on."""
-    if len(split.validation):
-        return split.validation
-    bank = split.train
-    held = split.tuning_rows()
-    if not held.any():
-        held = hold_out(bank.codes(split.classes), group_keys(bank), 0.2, 0)
-    return bank.subset(np.flatnonzero(held))
 
 
 def sampled_rows(pool: ImageDataset, options: CellOptions, settings: UserSettings, seed: int) -> np.ndarray:
@@ -122,10 +115,10 @@ def shared_features(
     pool: ImageDataset, encoder: str, options: CellOptions, sources: StudyData, device: torch.device
 ) -> np.ndarray:
     """Return the features of a whole pool. The first cell to need them computes them; the others wait."""
+    bands = parse_bands(options.bands or None)
+    fit = sources.fit_for(options.curation_fit, [encoder])
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
-        name, matrix, _ = pool_features(
-            pool, sources.file_or_name(encoder), parse_bands(options.bands or None), 0, str(device)
-        )
+        name, matrix, _ = pool_features(pool, sources.file_or_name(encoder), bands, 0, str(device), fit)
     if encoder == "default" and name == "random":
         raise FewsightError(
             "The default encoder for curation and diversity cannot be downloaded here, and another would not "
@@ -148,7 +141,7 @@ def training_on(
     return set_up_training(
         settings,
         images,
-        split.classes,
+        split.target,
         seed=model_seed,
         data_seed=data_seed,
         device=device,
@@ -189,7 +182,9 @@ def training_for(job: Job, sources: StudyData, device: torch.device) -> CellTrai
     training = training_on(
         pool.subset(rows), split, options, settings, sources, device, job.data_seed, job.model_seed
     )
-    return CellTraining(training, split, score)
+    validation = split.validation_images(SPLIT_SEED) if job.holds_out else split.validation
+    held_out = ImageTable.of({"validation": validation, "test": split.test})
+    return CellTraining(training, split, held_out, score)
 
 
 def checkpoint_steps(options: CellOptions, recipe: Recipe, images: int) -> dict[str, int]:
@@ -272,6 +267,7 @@ def _store_encoder(
     images = len(training.images)
     batch_size = training.recipe.optim.batch_size
     encoder = training.trained_encoder(copy.deepcopy(method.encoder()))
+    encoder = replace(encoder, image_table=ImageTable.joined(encoder.image_table, prepared.held_out))
     epochs = state.done / (images // batch_size)
     exposures = state.done * batch_size
     warnings = [*notices, *state.collapses]
@@ -289,5 +285,6 @@ def _store_encoder(
     with claim(folder, "encoder", {}):
         encoder.save(folder)
         if (head := method.classifier()) is not None:
-            write_tensors(folder / HEAD, head.state_dict(), {"classes": training.classes})
+            classes = list(prepared.split.target.names)
+            write_tensors(folder / TRAINED_LAYER_FILE, head.state_dict(), {"classes": classes})
         write_json(folder / FACTS, facts)

@@ -102,7 +102,7 @@ class Dispatcher:
             if job.options.selection == "balanced" and job.options.subset:
                 with splits_0_1.applied(format_of(self.folder) == 1):
                     pool = training_split(job, self.sources).pool
-                shared_features(pool, job.options.curate_by, job.options, self.sources, self.where)
+                    shared_features(pool, job.options.curate_by, job.options, self.sources, self.where)
         threads = str(max(1, torch.get_num_threads() // len(devices)))
         environment = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
         command = [sys.executable, "-m", run_cell.__module__, str(self.folder)]

@@ -103,7 +103,9 @@ def draw(folder: Path, shareable: bool = False) -> Path:
 
 def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> Path:
     """Write the summary, tables, figures and page; or, to share, only a page."""
-    axes, rows, summary = study.axes, study.rows, study.summary
+    axes = study.axes
+    rows = study.rows
+    summary = study.summary
     if not shareable:
         columns = summary_columns(axes)
         write_csv(folder / "summary.csv", columns, ([row[name] for name in columns] for row in summary))
@@ -228,8 +230,3 @@ def _paired(rows: list[Row], columns: Sequence[str]) -> str:
     ]
     sentences += [f"{side}: {examples(arms, _MOST_NAMED, '; ')}." for side, arms in sides.items() if arms]
     return " ".join(sentences)
-
-
-def views_of(folder: Path) -> tuple[StudyLayout, list[FigureData]]:
-    study = StoredStudy.read(folder)
-    return study.layout, study.figures()
