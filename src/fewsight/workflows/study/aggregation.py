@@ -12,7 +12,7 @@ from fewsight.core.results import ResultRow
 from fewsight.evaluation.suites import mean_row, task_groups
 from fewsight.stats.intervals import Interval
 from fewsight.stats.means import mean_over_sets
-from fewsight.workflows.study.cells import END, ImageRecords, Job, Scores, Scoring, read_image_records
+from fewsight.workflows.study.cells import END, Job, ScoreRecords, Scores, Scoring, read_score_records
 from fewsight.workflows.study.grid import axis_value, matches
 from fewsight.workflows.study.index import Cell, CellIndex
 from fewsight.workflows.study.result import COSTS, MARGIN_METRICS, FigureSpec, Row, shown_as_by_name
@@ -31,7 +31,7 @@ class _ScoreKey(NamedTuple):
 
 class _StoredScore(NamedTuple):
     row: ResultRow
-    records: ImageRecords | None
+    records: ScoreRecords | None
     """``None`` in a cell of ``compare`` or ``sensitivity``."""
 
 
@@ -114,7 +114,7 @@ class Aggregator:
         """Read the scores of one evaluation, and keep those of kNN only at the chosen k."""
         path = self.index.cell_folder(job).scores(point, scoring)
         stored = read_record(path, Scores)
-        records = read_image_records(path, stored.scores) if job.options.task == "pretrain" else None
+        records = read_score_records(path, stored.scores) if job.options.task == "pretrain" else None
         found = {}
         for place, score in enumerate(stored.scores):
             row = score.row

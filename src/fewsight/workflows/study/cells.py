@@ -82,7 +82,7 @@ class Score(Record):
 
 
 class Scores(Record):
-    """The scores of one evaluation at one point. Their :class:`ImageRecords` lie beside them."""
+    """The scores of one evaluation at one point. Their :class:`ScoreRecords` lie beside them."""
 
     scores: list[Score]
     facts: dict[str, Any]
@@ -99,7 +99,7 @@ class Scores(Record):
         return next(metric for metric in target.metrics if metric.name == row.metric)
 
 
-class ImageRecords(NamedTuple):
+class ScoreRecords(NamedTuple):
     """What one score rests on, for each of the n test images, so that two arms can be paired.
 
     Arms may have seen different test images in training, and are paired on those that both were scored on.
@@ -111,7 +111,7 @@ class ImageRecords(NamedTuple):
     groups: np.ndarray
 
 
-def write_image_records(path: Path, scores: Sequence[Score], records: Sequence[ImageRecords]) -> None:
+def write_score_records(path: Path, scores: Sequence[Score], records: Sequence[ScoreRecords]) -> None:
     """Write the records of each score beside the file of scores ``path``."""
     arrays: dict[str, Any] = {}
     for place, (score, each) in enumerate(zip(scores, records, strict=True)):
@@ -122,8 +122,8 @@ def write_image_records(path: Path, scores: Sequence[Score], records: Sequence[I
         np.savez_compressed(file, **arrays)
 
 
-def read_image_records(path: Path, scores: Sequence[Score]) -> list[ImageRecords]:
-    """Read what :func:`write_image_records` wrote."""
+def read_score_records(path: Path, scores: Sequence[Score]) -> list[ScoreRecords]:
+    """Read what :func:`write_score_records` wrote."""
     file = path.with_suffix(".npz")
     try:
         with np.load(file) as saved:
@@ -132,13 +132,13 @@ def read_image_records(path: Path, scores: Sequence[Score]) -> list[ImageRecords
         raise FewsightError(f"{file} is damaged. Delete {path}, and repeat the command.") from error
 
 
-def _records_of(saved: Mapping[str, np.ndarray], place: int, dataset: str) -> ImageRecords:
+def _records_of(saved: Mapping[str, np.ndarray], place: int, dataset: str) -> ScoreRecords:
     groups = saved[f"units {dataset}"]
     if f"correct {place}" in saved:
         # Release 0.1.0 stored how often each image was right, over all draws.
         correct = saved[f"correct {place}"]
-        return ImageRecords(correct[None], np.isfinite(correct), groups)
-    return ImageRecords(saved[f"records {place}"], saved[f"scored {dataset}"], groups)
+        return ScoreRecords(correct[None], np.isfinite(correct), groups)
+    return ScoreRecords(saved[f"records {place}"], saved[f"scored {dataset}"], groups)
 
 
 @dataclass(frozen=True)

@@ -29,18 +29,18 @@ from fewsight.workflows.compare.api import compare
 from fewsight.workflows.sensitivity.api import sensitivity
 from fewsight.workflows.study.cells import (
     CellFolder,
-    ImageRecords,
     Job,
     Score,
+    ScoreRecords,
     Scores,
     Scoring,
-    write_image_records,
+    write_score_records,
 )
 from fewsight.workflows.study.sources import SPLIT_SEED, StudyData
 from fewsight.workflows.study.training import FACTS, training_for, user_settings_of
 
 
-class _Predictions(NamedTuple):
+class _ProtocolResult(NamedTuple):
     """What one protocol predicts at one label fraction."""
 
     test: Scored
@@ -76,7 +76,7 @@ def score_point(
                 own = np.stack(test.held_out.records(metric))
                 padded = np.zeros((len(own), len(split.test), *own.shape[2:]), dtype=own.dtype)
                 padded[:, is_scored] = own
-                records.append(ImageRecords(padded, is_scored, split.test.group_ids()))
+                records.append(ScoreRecords(padded, is_scored, split.test.group_ids()))
 
     facts = {} if job.options.encoder else read_json(folder / FACTS)
     stored = Scores(scores=scores, facts=facts, targets=targets, fit=fit)
@@ -85,7 +85,7 @@ def score_point(
         categories = {task.name: task.category for task in suite.tasks}
         stored = stored.model_copy(update={"suite": suite.name, "categories": categories})
     path = cell.scores(point, scoring)
-    write_image_records(path, scores, records)
+    write_score_records(path, scores, records)
     write_record(path, stored)
 
 
@@ -115,7 +115,7 @@ def _frozen_encoder(
 
 def _predictions(
     scorer: Scorer, encoder: Encoder, scoring: Scoring, folder: Path, job: Job
-) -> Iterator[_Predictions]:
+) -> Iterator[_ProtocolResult]:
     """Yield the predictions of each protocol. kNN is scored at every k, as the whole study chooses one."""
     evaluation = scoring.evaluation
     for place, protocol in enumerate(evaluation.protocol):
@@ -127,10 +127,10 @@ def _predictions(
         for k in ks or [None]:
             validation = scorer.on_validation(encoder, protocol, k) if validates or k else None
             for test in scorer.score(encoder, [protocol], evaluation.label_fractions, k=k):
-                yield _Predictions(test, validation, k)
+                yield _ProtocolResult(test, validation, k)
 
 
-def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: bool) -> _Predictions:
+def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: bool) -> _ProtocolResult:
     """Return the predictions of the head that was trained with the encoder in ``folder``."""
     predictor = Predictor.load(folder, scorer.device)
     target = scorer.target
@@ -141,9 +141,11 @@ def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: b
     label_fraction = user_settings_of(job.settings).label_fraction
     test = scorer.of_scores(name, "head", predictor.scores(scorer.split.test), label_fraction=label_fraction)
     if not validates:
-        return _Predictions(test, None)
+        return _ProtocolResult(test, None)
     images = scorer.split.validation_images(SPLIT_SEED)
-    return _Predictions(test, HeldOut(predictor.scores(images), images.y(target), images.group_ids(), target))
+    return _ProtocolResult(
+        test, HeldOut(predictor.scores(images), images.y(target), images.group_ids(), target)
+    )
 
 
 def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
