@@ -7,14 +7,14 @@ from scipy import special
 from sklearn.neighbors import NearestNeighbors
 
 from fewsight import FewsightError
-from fewsight.core.run_folder import claim
+from fewsight.core.run_folder import CLASSIFIER_ARRAYS_FILE, CLASSIFIER_FILE, ENCODER_FILE, claim
 from fewsight.data.feature_dataset import read_features
 from fewsight.encoders.given import GivenFeatures
 from fewsight.evaluation.held_out import held_out_for_calibration
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.registry import make_head
 from fewsight.predictor.decision import DecisionRule, OutOfDistribution
-from fewsight.predictor.predictor import ARRAYS_FILE, DESCRIPTION_FILE, Predictor
+from fewsight.predictor.predictor import Predictor
 from fewsight.targets.classes import Classes, fit_inverse_temperature
 
 TARGET = Classes(["a", "b", "c"])
@@ -125,16 +125,23 @@ def test_a_missing_changed_or_damaged_model_is_named(tmp_path):
     with claim(tmp_path, "run", {}), pytest.raises(FewsightError, match="holds no classifier"):
         Predictor.load(tmp_path)
     store(fitted(9, 3), tmp_path)
-    (tmp_path / ARRAYS_FILE).write_bytes(b"cut")
+    (tmp_path / CLASSIFIER_ARRAYS_FILE).write_bytes(b"cut")
     with pytest.raises(FewsightError, match="not the file that fewsight wrote"):
         Predictor.load(tmp_path)
     with pytest.raises(FewsightError, match=r"classifier in .* is damaged"):
         Predictor.load(without_ledger(tmp_path))
 
 
-@pytest.mark.parametrize("change", [{"target": {"kind": "novel"}}, {"head": "novel"}, {"encoder": "novel"}])
-def test_an_unknown_kind_is_named(tmp_path, change):
-    file = without_ledger(store(fitted(9, 3), tmp_path)) / DESCRIPTION_FILE
+@pytest.mark.parametrize(
+    ("part", "name", "change"),
+    [
+        ("target", CLASSIFIER_FILE, {"target": {"kind": "novel"}}),
+        ("head", CLASSIFIER_FILE, {"head": "novel"}),
+        ("encoder", ENCODER_FILE, {"kind": "novel"}),
+    ],
+)
+def test_an_unknown_kind_is_named(tmp_path, part, name, change):
+    file = without_ledger(store(fitted(9, 3), tmp_path)) / name
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(FewsightError, match=f"{next(iter(change))}.* kind 'novel'"):
+    with pytest.raises(FewsightError, match=f"{part}.* kind 'novel'"):
         Predictor.load(tmp_path)

@@ -39,16 +39,27 @@ from fewsight.core.outputs import (
 FORMAT_VERSION = 2
 MANIFEST = "fewsight.json"
 _LOCK = ".lock"
+
+# The files of a stored model. docs/formats.md says what each holds.
+ENCODER_WEIGHTS_FILE = "encoder.safetensors"
+ENCODER_FILE = "encoder.json"
+CHOSEN_ENCODER_FILE = "chosen_encoder.json"
+IMAGE_TABLE_FILE = "seen.safetensors"
+TRAINED_LAYER_FILE = "head.safetensors"
+CLASSIFIER_FILE = "classifier.json"
+CLASSIFIER_ARRAYS_FILE = "classifier.safetensors"
+GROUND_FILE = "ground.json"
 _MODEL_FILES = (
-    "encoder.safetensors",
-    "encoder.json",
-    "seen.safetensors",
-    "head.safetensors",
-    "classifier.json",
-    "classifier.safetensors",
-    "chosen_encoder.json",
-    "ground.json",
+    ENCODER_WEIGHTS_FILE,
+    ENCODER_FILE,
+    IMAGE_TABLE_FILE,
+    TRAINED_LAYER_FILE,
+    CLASSIFIER_FILE,
+    CLASSIFIER_ARRAYS_FILE,
+    CHOSEN_ENCODER_FILE,
+    GROUND_FILE,
 )
+
 RESULT = "result.json"
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}
 _DATA_KEYS = ("data", "labelled", "test", "edited")
@@ -122,12 +133,12 @@ class RunFolder:
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
         # A folder of format 1 has no ledger to say what it held.
         if (self.path / RESULT).exists():
-            expected.append("seen.safetensors")
+            expected.append(IMAGE_TABLE_FILE)
             # An encoder that is no single network is described by encoder.json instead.
-            if "encoder.json" not in expected and not (self.path / "encoder.json").exists():
-                expected.insert(0, "encoder.safetensors")
+            if ENCODER_FILE not in expected and not (self.path / ENCODER_FILE).exists():
+                expected.insert(0, ENCODER_WEIGHTS_FILE)
             if any(self.path.glob("classifier.*")):
-                expected += ["classifier.json", "classifier.safetensors"]
+                expected += [CLASSIFIER_FILE, CLASSIFIER_ARRAYS_FILE]
         return [self.path / name for name in expected if not (self.path / name).exists()]
 
     def _check_unchanged(self, file: Path, ledger: Ledger) -> None:

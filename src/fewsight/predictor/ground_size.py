@@ -11,12 +11,12 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import examples, notify
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Record
+from fewsight.core.run_folder import GROUND_FILE
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.rasters.georeference import Georeference, pixel_side
 
-GROUND_FILE = "ground.json"
 _TOLERANCE = 1.25
 """Scales within this factor count as one. Cutting at a whole number of pixels can miss by as much."""
 _FILES_MEASURED = 400
