@@ -88,9 +88,9 @@ def test_a_study_of_the_release_goes_on_cropping_and_says_so(fits_of_the_model):
 
 def test_another_fit_makes_only_the_cropped_cells_stale_and_kept_results_keep_their_fit(fits_of_the_model):
     run(_FROZEN)
-    kept = run(_FROZEN, settings={"fit": "stretch"}, keep_stale=True)
+    kept = run(_FROZEN, fit="stretch", keep_stale=True)
     assert [cell.status for cell in kept.cells] == ["done", "done", "stale"] and crop_notices(kept)
-    stretched = run(_FROZEN, settings={"fit": "stretch"})
+    stretched = run(_FROZEN, fit="stretch")
     assert (stretched.ran, fits_of_the_model) == (1, {"crop", "stretch"})
     assert not crop_notices(stretched)
 

@@ -29,6 +29,8 @@ def study(
         bool, typer.Option("--keep-stale", help="Report stale cells in place of running them again.")
     ] = False,
     seed: Annotated[int | None, typer.Option(help="Run this one seed in place of the study's.")] = None,
+    fit: options.Fit = None,
+    encoding: options.Encoding = None,
     device: options.Device = "auto",
     settings: options.Settings = None,
     as_json: options.Json = False,
@@ -44,6 +46,8 @@ def study(
         executor=executor,
         workers=workers,
         keep_stale=keep_stale,
+        fit=fit,
+        encoding=encoding,
         device=device,
         settings=settings,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from fewsight.core.config import Overrides
+from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.core.messages import collect_notices, counted, notify
@@ -49,6 +49,8 @@ def study(
     executor: str = "local",
     workers: int | None = None,
     keep_stale: bool = False,
+    fit: str | None = None,
+    encoding: str | None = None,
     device: str = "auto",
     settings: Overrides = None,
 ) -> StudyResult:
@@ -59,13 +61,15 @@ def study(
         executor: ``local`` or ``slurm``.
         workers: Local processes. By default one for each core or GPU; several can share a GPU.
         keep_stale: Report stale cells as they are, in place of running them again.
+        fit: With ``encoding``, replaces the study's key of that name.
         settings: Keys of the study to change, such as ``seeds``, ``budget`` or ``slurm.partition``.
     """
     if executor not in _EXECUTORS:
         raise unknown_name("executor", executor, _EXECUTORS)
     if (out is None and not dry_run) or (workers is not None and workers < 1):
         raise FewsightError("Give --out a folder for the study, and --workers 1 or more.")
-    spec = read_study(study, settings)
+    keys = {"fit": fit, "encoding": encoding}
+    spec = read_study(study, parse_overrides(settings) | {key: value for key, value in keys.items() if value})
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder is not None:
         check_available(folder, "study")

@@ -143,9 +143,8 @@ def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: b
     if not validates:
         return _ProtocolResult(test, None)
     images = scorer.split.validation_images(SPLIT_SEED)
-    return _ProtocolResult(
-        test, HeldOut(predictor.scores(images), images.y(target), images.group_ids(), target)
-    )
+    validation = HeldOut(predictor.scores(images), images.y(target), images.group_ids(), target)
+    return _ProtocolResult(test, validation)
 
 
 def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch.device) -> None:
