@@ -13,7 +13,7 @@ from fewsight.data.io.listing import Files, Listing
 from fewsight.data.layouts.walk import children, walk
 from fewsight.data.tables.file_index import FileIndex, is_absolute, with_slashes
 from fewsight.data.tables.label_table import LabelTable, read_tables
-from fewsight.data.tables.matching import ImageRow, match_entries, merge_tables
+from fewsight.data.tables.matching import TableEntry, match_entries, merge_tables
 
 _ROWS_SAMPLED = 200
 
@@ -41,7 +41,7 @@ def read_table(path: Path, findings: Findings) -> Listing:
         files = index().find(with_slashes(written), hints, search)
         return [file for file in files if has_image_suffix(file)] or files
 
-    def find(entry: ImageRow, sheet: str) -> list[str]:
+    def find(entry: TableEntry, sheet: str) -> list[str]:
         images = files_named(entry.path, (entry.split, sheet, path.stem, entry.label))
         written = with_slashes(entry.path)
         if (

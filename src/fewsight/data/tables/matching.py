@@ -23,7 +23,7 @@ _TYPO_SIMILARITY = 0.8
 _LEAST_HELD_OUT_FIRST = ("train", "val", "test")
 
 
-class ImageRow(NamedTuple):
+class TableEntry(NamedTuple):
     """What one row of a table says about an image."""
 
     row: int
@@ -40,26 +40,26 @@ class MatchedTable:
 
     table: LabelTable
     roles: ColumnRoles
-    entries: dict[str, ImageRow]
+    entries: dict[str, TableEntry]
     """The row of each file, by the file's path."""
     skipped: list[Skipped]
     """The rows that name no file."""
 
 
 def match_entries(
-    table: LabelTable, find: Callable[[ImageRow], Sequence[str]], findings: Findings
+    table: LabelTable, find: Callable[[TableEntry], Sequence[str]], findings: Findings
 ) -> MatchedTable:
     """Match each row to the file that ``find`` gives, and add the table's subjects to ``findings``."""
     roles = table.column_roles(findings.group_columns)
     blank = [None] * len(table.rows)
     labels = unify_labels(roles.labels or blank)
     splits = roles.splits or blank
-    matched: dict[str, ImageRow] = {}
+    matched: dict[str, TableEntry] = {}
     skipped: list[Skipped] = []
     conflicts: list[str] = []
     for index, (row, path) in enumerate(zip(table.rows, table.paths(), strict=True)):
         subjects = tuple(cells[index] for cells in roles.subjects.values())
-        entry = ImageRow(row.number, path, labels[index], splits[index], subjects)
+        entry = TableEntry(row.number, path, labels[index], splits[index], subjects)
         where = f"row {entry.row} of {table.name}"
         files = find(entry) if path else []
         if not path:
@@ -100,7 +100,7 @@ def match_entries(
     return MatchedTable(table, roles, matched, skipped)
 
 
-def _merged_rows(file: str, first: ImageRow, second: ImageRow, conflicts: list[str]) -> ImageRow:
+def _merged_rows(file: str, first: TableEntry, second: TableEntry, conflicts: list[str]) -> TableEntry:
     """Merge two rows that name one file, and add their disagreements to ``conflicts``."""
     pairs = [("label", first.label, second.label), ("split", first.split, second.split)]
     # An image of two lesions has two rows. Only rows that share no subject contradict each other.
@@ -121,7 +121,7 @@ def _is_subject(name: str | None) -> bool:
     return name is not None and not is_missing_id(name)
 
 
-def _notify_of_gaps(table: LabelTable, roles: ColumnRoles, entries: Sequence[ImageRow]) -> None:
+def _notify_of_gaps(table: LabelTable, roles: ColumnRoles, entries: Sequence[TableEntry]) -> None:
     gaps = {
         "label": (sum(not entry.label for entry in entries), "is unlabelled"),
         "group": (sum(not any(entry.subjects) for entry in entries), "stands alone"),
@@ -138,7 +138,7 @@ def _notify_of_gaps(table: LabelTable, roles: ColumnRoles, entries: Sequence[Ima
             )
 
 
-def _notify_of_misspellings(table: LabelTable, entries: Sequence[ImageRow]) -> None:
+def _notify_of_misspellings(table: LabelTable, entries: Sequence[TableEntry]) -> None:
     """Point out rare labels that are nearly a commoner one, unless they differ in a number, as grades do."""
     counts = Counter(entry.label for entry in entries if entry.label)
     if len(counts) > _MOST_CLASSES_COMPARED:
