@@ -11,6 +11,7 @@ from fewsight.encoders.network import untrained_encoder
 from fewsight.evaluation.scorer import PROTOCOLS
 from fewsight.nn.backbone import BackboneConfig
 from tests.pictures import write_class_folders
+from tests.released_models import save_released
 from tests.tiny import VIT, make_images, settings_for
 
 SHORT = VIT | {"probe.sgd_epochs": 3, "probe.attentive_epochs": 3, "probe.draws": 2}
@@ -154,3 +155,10 @@ def test_mistakes_are_named(class_folders, options, message):
 def test_unlabelled_data_cannot_be_scored(class_folders):
     with pytest.raises(fewsight.FewsightError, match="too few labels"):
         fewsight.evaluate(class_folders / "ash", "pixels")
+
+
+@pytest.mark.parametrize(("fit", "is_stated"), [(None, True), ("stretch", False), ("crop", False)])
+def test_a_pretrained_models_default_fit_is_stated(class_folders, tmp_path, fit, is_stated):
+    model = save_released(tmp_path / "model", "timm", crops=True)
+    result = fewsight.evaluate(class_folders, [model, "pixels"], protocol="knn", fit=fit)
+    assert any(notice.endswith(f"whole: {model}.") for notice in result.notices) == is_stated

@@ -241,7 +241,19 @@ class _EvaluateJob:
             fit=self.fit,
         )
         loaded, _ = load_each(self.specs, load)
+        stretched = [encoder.name for encoder in loaded.values() if _is_stretched(encoder)]
+        if stretched and self.fit is None:
+            notify(
+                "Published scores use a model's own crop, which --fit crop gives. These see each image whole",
+                kind="pretrained models saw each image whole",
+                examples=stretched,
+            )
         return list(loaded.values()), [] if "pixels" in self.specs else [PixelEncoder(scaling)]
+
+
+def _is_stretched(encoder: Encoder) -> bool:
+    """Tell whether this is a pretrained model as published, but for its preprocessing."""
+    return bool(encoder.pooling and encoder.preprocessing and encoder.preprocessing.fit == "stretch")
 
 
 def _refuse_unsuited(encoders: Sequence[Encoder], protocols: Sequence[str], scorer: Scorer) -> None:

@@ -70,14 +70,22 @@ def compare(
 def _show_comparison(result: "fewsight.CompareResult") -> None:
     from fewsight.workflows.compare.summary import gaps_table, probe_caption, probe_table
 
+    _show_fits(result)
     for probe in result.permutations:
         show_text(f"{probe_caption(result, probe)}; 95% intervals in brackets")
-        show_table(*probe_table(result, probe, ["auc", "accuracy", "balanced_accuracy", "f1", "kappa"]))
+        show_table(*probe_table(result, probe))
     if result.chosen and result.differences:
         show_text(f"Paired differences under the {result.chosen.probe} probe")
         show_table(*gaps_table(result, result.chosen.probe, only=result.chosen.encoder))
     show_text(result.summary)
     show_report_or_hint(result.report, "Add --out DIR for a report and a classifier.")
+
+
+def _show_fits(result: "fewsight.CompareResult | fewsight.SensitivityResult") -> None:
+    """Say what each pretrained model saw of an image, which ``--fit`` decides."""
+    for encoder in result.encoders:
+        if encoder.pooling and encoder.view:
+            show_text(f"{encoder.name} sees {encoder.view}.")
 
 
 def evaluate(
@@ -177,6 +185,7 @@ def sensitivity(
 def _show_sensitivity(result: "fewsight.SensitivityResult") -> None:
     from fewsight.workflows.sensitivity.result import SHAMS, TITLES, edit_table, edits_of
 
+    _show_fits(result)
     for edit in edits_of(result.results):
         show_text(f"{TITLES[edit]}; the sham is {SHAMS[edit]}; 95% intervals in brackets")
         show_table(*edit_table(result, edit))

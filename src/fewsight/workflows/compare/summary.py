@@ -7,6 +7,7 @@ from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
 from fewsight.workflows.compare.result import Choice, CompareResult
 
+_MAIN_METRICS = ("auc", "accuracy", "balanced_accuracy", "f1", "kappa")
 _PERCENTAGES = ("accuracy", "balanced_accuracy")
 
 
@@ -47,7 +48,7 @@ def summarise(verdict: Verdict, chosen: Choice, p: float | None, images: int, wa
     return " ".join(sentences)
 
 
-def probe_table(result: CompareResult, probe: str, metrics: Sequence[str]) -> TextTable:
+def probe_table(result: CompareResult, probe: str, metrics: Sequence[str] = _MAIN_METRICS) -> TextTable:
     """Tabulate one probe's scores: a line for each encoder, best first, and a line for the baseline."""
     rows = {(row.encoder, row.metric): row for row in result.results if row.protocol == probe}
     aucs = [row for row in rows.values() if row.metric == "auc"]
