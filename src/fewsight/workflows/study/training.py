@@ -17,7 +17,7 @@ from fewsight.core.files import cache_root
 from fewsight.core.messages import collect_notices
 from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import read_recipe
-from fewsight.core.run_folder import claim
+from fewsight.core.run_folder import TRAINED_LAYER_FILE, claim
 from fewsight.curation.features import pool_features
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import stratified_sample
@@ -30,7 +30,6 @@ from fewsight.data.io.cache import writing_cache
 from fewsight.data.splits import even_subset, label_subset, seeded_order
 from fewsight.evaluation.splitting import Split
 from fewsight.nn.weights import write_tensors
-from fewsight.predictor.predictor import TRAINED_LAYER_FILE
 from fewsight.training.branching import Branch, branches_of
 from fewsight.training.checkpoint import CHECKPOINT, TrainingState
 from fewsight.training.followers import announce_training
