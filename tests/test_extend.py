@@ -16,8 +16,9 @@ import fewsight
 from fewsight import FewsightError, extend
 from fewsight.core import plugins
 from fewsight.methods.registry import METHODS
+from fewsight.targets.classes import Classes
 from fewsight.training.recipe import UserSettings, plugin_versions
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 from fewsight.workflows.study.result import read_study_rows
 from tests.pictures import write_class_folders
 from tests.studies import write_study
@@ -56,12 +57,12 @@ def edit(file, old, new):
 
 def training_of(method, settings):
     request = UserSettings.read(method, budget="4steps", overrides={"optim.batch_size": 6} | settings)
-    return Training.of(request, make_images(), CLASSES, 0, torch.device("cpu"))
+    return set_up_training(request, make_images(), Classes(CLASSES), seed=0, device=torch.device("cpu"))
 
 
 def trainer_of(method, settings):
     training = training_of(method, {"optim.precision": "fp32"} | settings)
-    return training.trainer(training.recipe()), training.recipe().timeline(12)
+    return training.trainer(training.recipe), training.recipe.timeline(12)
 
 
 def test_the_guide_works_as_printed(cli, home):
@@ -226,9 +227,9 @@ def test_a_view_changes_nothing_else_and_is_the_same_in_any_part_of_a_batch():
 
 
 def test_plugins_that_are_not_used_change_no_recipe():
-    before = training_of("simclr", TINY).recipe().model_dump_json()
+    before = training_of("simclr", TINY).recipe.model_dump_json()
     extend.load("vicreg.py", "cutout.py", "mixer.py")
-    assert training_of("simclr", TINY | {"backbone.mixer.depth": 2}).recipe().model_dump_json() == before
+    assert training_of("simclr", TINY | {"backbone.mixer.depth": 2}).recipe.model_dump_json() == before
 
 
 def documented_method():
@@ -259,7 +260,7 @@ def test_a_plugin_is_costed_and_its_batch_is_never_split_unasked(backbone):
     edit("vicreg.py", "batch_norm=True", "batch_norm=False")
     extend.load("vicreg.py")
     with pytest.raises(FewsightError, match="would change the gradient"):
-        training_of("vicreg", backbone | HEAD | {"optim.accumulate": 2}).recipe()
+        training_of("vicreg", backbone | HEAD | {"optim.accumulate": 2}).recipe
     trainer, timeline = trainer_of("vicreg", backbone | HEAD)
     batch = trainer.feed.batch(trainer.method, 0)
     with FlopCounterMode(display=False) as counter:

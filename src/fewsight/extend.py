@@ -10,8 +10,8 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.timeline import Clock
 from fewsight.data.transforms.views import VIEW_CHANGES, ViewChange, ViewsConfig
-from fewsight.methods.base import Batch, Method, Setup
-from fewsight.methods.joint import Criterion, JointEmbedding
+from fewsight.methods.base import Batch, Criterion, Method, Setup
+from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.registry import METHODS
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, BackboneConfig, Network
 from fewsight.nn.global_batch import gathered

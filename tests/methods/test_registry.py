@@ -34,11 +34,11 @@ ACCELERATORS = [
 def test_trains_and_exports(name, bands, tmp_path):
     images = make_images(bands=bands)
     training = make_training(name, images=images, backbone=VIT if bands == 3 else None)
-    trainer, recipe, state = training.run(tmp_path, lambda: 0)
+    trainer, _, state = training.run(tmp_path, lambda: 0)
     assert (state.done, state.skipped) == (6, [])
-    trained = training.encoder("trained", trainer.method.encoder(), recipe)
+    trained = training.trained_encoder(trainer.method.encoder())
     features = trained.embed(images)
-    start = training.start(recipe).embed(images)
+    start = training.start_encoder().embed(images)
     assert np.isfinite(features).all() and np.abs(features - start).max() > 1e-3
     export_timm(trained, tmp_path / "timm")
     exported = runpy.run_path(str(tmp_path / "timm" / "load.py"))["embed"](
@@ -158,7 +158,7 @@ def test_an_accelerator_gives_the_cpus_loss(name, device):
     losses = []
     for where in (CPU, torch.device(device)):
         placed = replace(training, device=where)
-        trainer = placed.trainer(recipe := placed.recipe())
+        trainer = placed.trainer(recipe := placed.recipe)
         trainer.prepare()
         losses.append([trainer.step(recipe.timeline(12).at(step))["loss"] for step in range(2)])
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
@@ -210,7 +210,7 @@ def test_the_multi_crop_recipe_is_the_papers_table_1():
 )
 def test_what_cannot_work_is_refused_with_the_reason(name, settings, reason):
     with pytest.raises(FewsightError, match=reason):
-        make_training(name, settings).recipe()
+        make_training(name, settings).recipe
 
 
 @pytest.mark.parametrize("method", [*METHODS.built_in, "dino+sgc"])

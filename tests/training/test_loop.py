@@ -11,7 +11,7 @@ from fewsight.core.recipe_files import read_recipe
 from fewsight.training import loop, pacing
 from fewsight.training.optimiser import OptimConfig, build_optimiser, clip_gradients
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 from fewsight.training.step import Trainer
 from tests.tiny import VIT, assert_same_tensors, make_trainer, make_training, poison
 
@@ -141,7 +141,9 @@ def test_a_time_budget_holds_when_the_speed_changes_and_its_recipe_repeats_it(
     assert bool(recipe.optim.replanned) == (later_seconds != 1)
     assert read_recipe(tmp_path / "timed" / "recipe.toml")["budget"] == f"{state.steps}steps"
     request = UserSettings.read(recipe=tmp_path / "timed" / "recipe.toml")
-    Training.of(request, training.images, [], 0, training.device).run(tmp_path / "again", lambda: 0)
+    set_up_training(request, training.images, None, seed=0, device=training.device).run(
+        tmp_path / "again", lambda: 0
+    )
     assert_same_tensors(weights(tmp_path / "timed"), weights(tmp_path / "again"))
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from fewsight.core import distributed
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
 from fewsight.methods.registry import method_names
-from fewsight.training.followers import run_distributed
+from fewsight.targets.classes import Classes
+from fewsight.training.followers import announce_training, run_distributed
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -36,15 +36,15 @@ def training_of(case):
         teacher = untrained_encoder("teacher", tiny.TEACHER, PixelScaling.fit(images), 7, CPU)
         settings |= {"distil.teacher_width": [24, 24]}
     request = UserSettings.read(method, budget="4steps", overrides=settings)
-    return Training.of(request, images, tiny.CLASSES, 0, CPU, teacher=teacher)
+    return set_up_training(request, images, Classes(tiny.CLASSES), seed=0, device=CPU, teacher=teacher)
 
 
 def outcomes():
     found = {}
     for case in CASES:
-        distributed.broadcast_message("training", case)
+        announce_training(case)
         training = training_of(case)
-        trainer = training.trainer(recipe := training.recipe())
+        trainer = training.trainer(recipe := training.recipe)
         trainer.prepare()
         losses = [trainer.step(recipe.timeline(16).at(step))["loss"] for step in range(2)]
         gradients = {

@@ -122,11 +122,6 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) if launch_size() > 1 else 0
 
 
-def broadcast_message(*message: Any) -> None:  # OLD
-    if size() > 1 and rank() == 0 and not is_out_of_step():
-        dist.broadcast_object_list([message], device=torch.device("cpu"))
-
-
 def all_gather_objects(part: Any) -> list[Any]:
     """Return every process's ``part``, in order."""
     parts = [part] * size()

@@ -73,6 +73,10 @@ class PixelScaling(Config):
         """Whether nominal values are in 0-1 as they are."""
         return set(self.low) == {0} and set(self.high) == {1}
 
+    def with_unit_range(self) -> "PixelScaling":
+        """Return the scaling of values that :meth:`to_unit` has already brought into 0..1."""
+        return self.model_copy(update={"low": (0.0,) * self.bands, "high": (1.0,) * self.bands})
+
     def to_unit(self, pixels: np.ndarray) -> np.ndarray:
         """Scale [..., bands] uint8 or nominal float32 to new float32 in 0-1. No-data gets the mean."""
         if pixels.shape[-1] == 1 and self.bands == 3:

@@ -88,6 +88,8 @@ class Encoder:
 
     is_baseline: bool = False
     is_cached: bool = True
+    is_trainable: bool = False
+    """Whether it is wholly in a form of ours, which can be trained, stored and exported."""
     reads_images: bool = True
     """False if it stands for features that were made elsewhere."""
     takes_views: bool = False

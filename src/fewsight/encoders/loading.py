@@ -132,6 +132,11 @@ def is_output_folder(spec: str | Path) -> bool:
     return str(spec) not in BASELINES and (folder / MANIFEST).exists()
 
 
+def is_pretrained_model(spec: str | Path) -> bool:
+    """Tell whether ``spec`` can only name a model of transformers or timm."""
+    return str(spec) not in BASELINES and not is_output_folder(spec)
+
+
 def _load_folder(spec: str, device: "str | torch.device") -> Encoder:
     folder = RunFolder.open(spec)
     if folder.kind == "export":
@@ -267,29 +272,40 @@ class ModelFacts:
         return next((size for size, needed in self.flops.items() if needed <= flops), min(self.flops))
 
 
-def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> ModelFacts:
-    """Return the facts of a model for images of this many bands. Weights are fetched only if need be."""
+def describe_if_resizable(spec: str | Path, fit: str | None = None, bands: int = 3) -> ModelFacts | None:
+    """Return the facts of a model whose input size can be chosen, without its weights, or else ``None``."""
+    if not is_pretrained_model(spec):
+        return None
+
     from fewsight.encoders.hub.model import HubModel
-    from fewsight.encoders.network import NetworkEncoder
     from fewsight.nn.build import parameter_count
     from fewsight.nn.flops import inference_flops
 
+    model = HubModel.open(str(spec))
+    if model.config is None or not model.can_be_trained_with(checked_fit(fit)):
+        return None
+    # Grey images are given to the model as colour.
+    channels = 3 if bands == 1 else bands
+    flops = {config.size: inference_flops(config, channels) for config in model.configs()}
+    count = parameter_count(model.config, channels)
+    return ModelFacts(str(spec), count, model.config.size, flops, is_trainable=True, is_resizable=True)
+
+
+def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> ModelFacts:
+    """Return the facts of a model for images of this many bands. Weights are fetched only if need be."""
     spec = str(spec)
     if spec in BASELINES:
         raise FewsightError(f"{spec} is a baseline with no weights to train. Name a pretrained model here.")
-    model = None if is_output_folder(spec) else HubModel.open(spec)
-    if model is not None and model.config is not None and model.can_be_trained_with(checked_fit(fit)):
-        bands = 3 if bands == 1 else bands
-        flops = {config.size: inference_flops(config, bands) for config in model.configs()}
-        count = parameter_count(model.config, bands)
-        return ModelFacts(spec, count, model.config.size, flops, is_trainable=True, is_resizable=True)
-    encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, device="cpu", fit=fit if model else None)
+    facts = describe_if_resizable(spec, fit, bands)
+    if facts is not None:
+        return facts
+    own_fit = None if is_output_folder(spec) else fit
+    encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, device="cpu", fit=own_fit)
     if encoder.preprocessing is None:
         raise FewsightError(f"The encoder of {spec} is not one network. Name a pretrained model instead.")
     size = encoder.preprocessing.size[0]
-    is_trainable = isinstance(encoder, NetworkEncoder) and encoder.is_trainable
     return ModelFacts(
-        spec, encoder.parameter_count, size, {size: encoder.flops}, is_trainable, is_resizable=False
+        spec, encoder.parameter_count, size, {size: encoder.flops}, encoder.is_trainable, is_resizable=False
     )
 
 

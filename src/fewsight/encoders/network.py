@@ -108,8 +108,6 @@ class NetworkEncoder(Encoder):
     def _transition(self) -> None:
         if isinstance(self.preprocessing, PixelScaling):
             self.preprocessing = Preprocessing((self.backbone.config.size,) * 2, self.preprocessing)
-        if self.scaling is not None and self.scaling.bands == self.preprocessing.scaling.bands:
-            self.preprocessing = replace(self.preprocessing, scaling=self.scaling)
         self.scaling = self.preprocessing.scaling
         self.outside = self.pretrained_sources = self.pretrained_sources or self.outside
         if self.seen is not None and not len(self.image_table):
@@ -125,17 +123,13 @@ class NetworkEncoder(Encoder):
         self._network.to(self.device).eval()
         self.width = self.backbone.width
         self.parameter_count = sum(parameter.numel() for parameter in self._network.parameters())
+        self.is_trainable = not isinstance(self.backbone, FrozenNet) and self.preprocessing.processor is None
         self.takes_views = self.preprocessing.gives_images
         self.layers = ("pooled", "patches", "tokens") if self.takes_views else ("pooled", "tokens")
         if not isinstance(self.backbone, FrozenNet):
             config = self.backbone.config
             self.layers += ("last4",)
             self.saliency_kind = "attention" if (config.kind, config.pool) == ("vit", "cls") else "activation"
-
-    @property
-    def is_trainable(self) -> bool:
-        """Tell whether it is wholly in a form of ours, which can be trained, stored and exported."""
-        return not isinstance(self.backbone, FrozenNet) and self.preprocessing.processor is None
 
     @cached_property
     def flops(self) -> float:  # type: ignore[override]

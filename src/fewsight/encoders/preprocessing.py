@@ -168,7 +168,7 @@ class Preprocessing:
                 for name, value in self.processor.apply(pixels).items()
             }
             return arguments["pixel_values"] if self.processor.gives_images else arguments
-        scaling = self.scaling if self.crop is None else self._with_range_applied()
+        scaling = self.scaling if self.crop is None else self.scaling.with_unit_range()
         return self.standardise(unit_images(pixels, scaling, device)).to(dtype)
 
     def standardise(self, images: "torch.Tensor") -> "torch.Tensor":
@@ -185,10 +185,6 @@ class Preprocessing:
 
     def _stored_bytes(self, images: ImageDataset) -> int:
         return len(images) * self.size[0] * self.size[1] * images.bands * images.dtype.itemsize
-
-    def _with_range_applied(self) -> PixelScaling:
-        bands = self.scaling.bands
-        return self.scaling.model_copy(update={"low": (0.0,) * bands, "high": (1.0,) * bands})
 
     def _bytes(self, pixels: np.ndarray) -> np.ndarray:
         """Return ``pixels`` in eight bits, which is what a pretrained model's own preprocessing takes."""

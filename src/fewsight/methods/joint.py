@@ -15,7 +15,6 @@ from fewsight.nn.backbone import Backbone, Encoded
 from fewsight.nn.ema import ema_update, make_teacher
 from fewsight.nn.global_batch import all_reduce_sum
 
-__all__ = ["Criterion", "JointEmbedding", "encode"]  # OLD
 _NO_SPREAD = 1e-5
 
 

@@ -46,13 +46,6 @@ class Branch:
 
         return Milestone(self.timeline.stable_steps, save)
 
-    @property
-    def fork_step(self) -> int:  # OLD
-        return self.timeline.stable_steps
-
-    def save_fork(self, trunk: Path, trainer: Trainer, state: TrainingState) -> None:  # OLD
-        self.fork_milestone(trunk).act(trainer, state)
-
 
 def start_from_fork(fork: Path, folder: Path) -> None:
     """Move the trunk's checkpoint into a branch's folder. Without one, the branch trains from step 0."""

@@ -146,6 +146,3 @@ def _measured_speed(device: torch.device, dtype: torch.dtype) -> float:
         durations.append(time.perf_counter() - started)
     median = sorted(durations)[len(durations) // 2]
     return _NETWORK_EFFICIENCY * 2 * x.numel() * len(weight) / median
-
-
-measured_flops = Throughput.measure  # OLD

@@ -9,7 +9,6 @@ import torch
 from fewsight.core.budget import Budget
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.training import cost_model
 from fewsight.training.cost_model import nominal_flops, probe_label_limit
 
 _IMAGES_TO_INSPECT = 512
@@ -62,8 +61,6 @@ _WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
 
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
-bank_limit = probe_label_limit  # OLD
-NOMINAL_SECONDS = cost_model.NOMINAL_SECONDS  # OLD
 
 # A subject has to stay in view, and its lighting is chance. In a tile any part stands for the whole, and
 # colour is usually measured, so it is signal.

@@ -71,9 +71,6 @@ class Recipe(Config):
         """Whether the method learns from labels with these settings."""
         return self.method_type.uses_labels(self.method_config)
 
-    def __call__(self) -> Self:  # OLD
-        return self
-
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """Return a copy with these dotted keys set, and check it."""
         return build_config(type(self), self.model_dump(), settings)

@@ -12,17 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import say
 from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import write_recipe
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.network import NetworkEncoder, input_scaling
+from fewsight.encoders.preprocessing import Preprocessing, checked_fit
+from fewsight.heads.base import Head
+from fewsight.heads.linear import LinearHead
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.build import backbone_type, build_backbone
+from fewsight.targets.base import Target
+from fewsight.targets.classes import UNKNOWN, Classes
 from fewsight.training.batches import BatchFeed
 from fewsight.training.branching import Branch, start_from_fork
 from fewsight.training.checkpoint import TrainingState
@@ -42,7 +50,6 @@ from fewsight.training.step import Trainer
 from fewsight.training.teacher import (
     images_for_teacher,
     load_teacher,
-    outside_weights,
     teacher_targets,
     with_teacher_settings,
 )
@@ -68,9 +75,10 @@ class FinishedTraining(NamedTuple):
 class Training:
     """A training that is ready to run. :func:`set_up_training` makes it."""
 
-    request: UserSettings
+    user_settings: UserSettings
     images: ImageDataset
-    classes: list[str]
+    target: Target
+    """What the labels mean. It matters only to a method that uses them."""
     scaling: PixelScaling
     seed: int
     device: torch.device
@@ -78,39 +86,15 @@ class Training:
     teacher: Encoder | None = None
     data_seed: int | None = None
     """The seed of the images' order and views, if it is not ``seed``."""
-    fit: Any = "stretch"
+    fit: Fit = "stretch"
     fixed_recipe: Recipe | None = None
     """A recipe to train by as it is, in place of one resolved from the user's settings."""
     fork: Path | None = None
     """For a branch: where its trunk left the checkpoint to start from."""
 
     @property
-    def user_settings(self) -> UserSettings:
-        return self.request
-
-    @classmethod
-    def of(
-        cls,
-        request: UserSettings,
-        images: ImageDataset,
-        classes: list[str],
-        seed: int,
-        device: torch.device,
-        init: NetworkEncoder | None = None,
-        teacher: Encoder | None = None,
-    ) -> "Training":  # OLD
-        if init is not None:
-            request = with_finetuning_defaults(with_backbone_of(request, init), init)
-            images = init.scaling.adapt(images).with_bands(init.backbone.bands)
-        scaling = PixelScaling.fit(images) if init is None else init.scaling
-        return cls(request, images, classes, scaling, seed, device, init, teacher).taught()
-
-    def taught(self) -> "Training":  # OLD
-        count = self.teacher and self.request.method_config().images
-        return replace(self, images=images_for_teacher(self.images, count)) if count else self
-
-    def encoder(self, name: str, backbone: Backbone, recipe: Recipe) -> NetworkEncoder:  # OLD
-        return self.trained_encoder(backbone, name)
+    def classes(self) -> list[str]:  # OLD
+        return list(self.target.names)
 
     @cached_property
     def facts(self) -> DataFacts:
@@ -124,16 +108,16 @@ class Training:
 
     def with_settings(self, settings: dict[str, Any]) -> "Training":
         """Return the same training with these dotted keys set. The defaults follow them."""
-        return replace(self, request=self.user_settings.with_settings(settings))
+        return replace(self, user_settings=self.user_settings.with_settings(settings))
 
     def with_recipe(self, recipe: Recipe) -> "Training":
         """Return the training of the same images by exactly this recipe, such as a stored one."""
-        return replace(self, request=UserSettings.of(recipe), fixed_recipe=recipe)
+        return replace(self, user_settings=UserSettings.of(recipe), fixed_recipe=recipe)
 
     def continued_from(self, encoder: NetworkEncoder) -> "Training":
         """Return the same training, with the same rates, from the weights that a short trial of it gave."""
-        init = replace(encoder, whitening=None)
-        return replace(self, request=with_backbone_of(self.user_settings, init), init=init)
+        init = encoder.unwhitened()
+        return replace(self, user_settings=with_backbone_of(self.user_settings, init), init=init)
 
     def branch(self, branch: Branch, trunk: Path) -> "Training":
         """Return the training of a branch, once this one has run in ``trunk`` with it among ``branches``."""
@@ -174,10 +158,11 @@ class Training:
             teacher = teacher_targets(
                 self.teacher, self.images, recipe.method_config, scaling, is_bf16, self.device
             )
-        method = recipe.build_method(self.starting_backbone(recipe), len(self.classes), self.seed, teacher)
+        backbone = self.starting_backbone(recipe)
+        method = recipe.build_method(backbone, len(self.target.names), self.seed, teacher)
         feed = BatchFeed(
-            store=self.images.store(recipe.views.source_size),
-            labels=self.images.codes(self.classes if recipe.uses_labels else []),
+            store=self.images.store(recipe.views.source_size, self.fit),
+            labels=self.images.y(self.target) if recipe.uses_labels else np.full(len(self.images), UNKNOWN),
             scaling=scaling,
             batch_size=recipe.optim.batch_size,
             seed=self.seed if self.data_seed is None else self.data_seed,
@@ -200,38 +185,66 @@ class Training:
     def start_encoder(self) -> NetworkEncoder:
         """Return the encoder before any step. It is whitened as the trained one will be, to compare alike."""
         backbone = self.starting_backbone(self.recipe)
-        scaling = input_scaling(self.scaling, backbone.config)
+        preprocessing = self._preprocessing(backbone)
         if self.init is None:
-            start = NetworkEncoder("start", backbone, scaling, self.device)
+            start = NetworkEncoder("start", backbone, preprocessing, self.device)
         else:
-            start = replace(self.init, name="start", backbone=backbone, scaling=scaling)
+            start = replace(
+                self.init,
+                name="start",
+                backbone=backbone,
+                preprocessing=preprocessing,
+                image_table=self.init.image_table.inherited("start"),
+            )
         return start.whitened(self.images, self.recipe.whiten) if self.recipe.whiten else start
 
     def trained_encoder(self, backbone: Backbone, name: str = "trained") -> NetworkEncoder:
         """Return the encoder of a trained backbone. What its start or teacher had seen counts for it too."""
-        sources = [source for source in (self.init, self.teacher) if source is not None]
-        seen = [
-            self.images.content_hashes,
-            *(source.seen for source in sources if isinstance(source, NetworkEncoder)),
-        ]
-        outside = tuple(dict.fromkeys(model for source in sources for model in outside_weights(source)))
-        used_labels = self.recipe.uses_labels or any(
-            source.used_labels for source in sources if isinstance(source, NetworkEncoder)
-        )
-        scaling = input_scaling(self.scaling, backbone.config)
+        tables = [self._own_image_table]
+        pretrained_sources: list[str] = []
+        if self.init is not None:
+            tables.append(self.init.image_table.inherited("start"))
+            pretrained_sources += self.init.pretrained_sources
+        if self.teacher is not None:
+            tables.append(self.teacher.image_table.inherited("teacher"))
+            pretrained_sources += self.teacher.pretrained_sources
         encoder = NetworkEncoder(
             name,
             backbone,
-            scaling,
+            self._preprocessing(backbone),
             self.device,
-            np.unique(np.concatenate(seen)),
-            outside=outside,
-            used_labels=used_labels,
+            image_table=ImageTable.joined(*tables),
+            pretrained_sources=tuple(dict.fromkeys(pretrained_sources)),
         )
         return encoder.whitened(self.images, self.recipe.whiten)
 
-    def start(self, recipe: Recipe) -> NetworkEncoder:  # OLD
-        return self.start_encoder()
+    def trained_head(self, trainer: Trainer, encoder: Encoder) -> Head | None:
+        """Return the layer that the method trained on the labels, if any, as a head of ``encoder``."""
+        layer = trainer.method.classifier()
+        if layer is None:
+            return None
+        head = LinearHead.of_layer(layer)
+        # The layer was trained on the features as they were before any whitening.
+        inverse = encoder.inverse_whitening()
+        return head if inverse is None else head.after_affine(*inverse)
+
+    @cached_property
+    def _own_image_table(self) -> ImageTable:
+        images = self.images
+        is_label_used = images.is_labelled & self.recipe.uses_labels
+        return ImageTable.of(
+            {
+                "labelled": images.subset(np.flatnonzero(is_label_used)),
+                "unlabelled": images.subset(np.flatnonzero(~is_label_used)),
+            }
+        )
+
+    def _preprocessing(self, backbone: Backbone) -> Preprocessing:
+        config = backbone.config
+        crop = None if self.init is None else self.init.preprocessing.crop
+        return Preprocessing(
+            (config.size, config.size), input_scaling(self.scaling, config), self.fit, crop=crop
+        )
 
     def starting_backbone(self, recipe: Recipe) -> Backbone:
         """Build the backbone with the weights of ``init``, or else with those that the seed gives."""
@@ -262,7 +275,7 @@ class Training:
 def set_up_training(
     user_settings: UserSettings,
     images: ImageDataset,
-    target: Any,
+    target: Target | None,
     *,
     seed: int,
     device: torch.device,
@@ -270,7 +283,7 @@ def set_up_training(
     teacher: str | Path | Encoder | None = None,
     teacher_images: int = 0,
     bands: Sequence[int] | None = None,
-    fit: Any = None,
+    fit: str | None = None,
     scaling: PixelScaling | None = None,
     data_seed: int | None = None,
     test_images: int = 0,
@@ -281,26 +294,33 @@ def set_up_training(
     load, at an input size that a time budget can afford, or an encoder that the caller has sized itself;
     ``teacher_images`` is then how many images that teacher has time for. ``bands`` are the ones that a
     pretrained model is to read as colours. ``scaling`` is fitted on ``images`` unless it is given or comes
-    with ``init``. ``test_images`` is how many the same budget also has to score.
+    with ``init``, which also keeps its own ``fit``. ``test_images`` is how many the same budget also has to
+    score.
     """
     user_settings.check_teacher(teacher is not None)
+    if target is None:
+        target = Classes()
+    if user_settings.uses_labels and not target.is_known(images.y(target)).any():
+        cause = ", ".join(user_settings.method_type.label_settings) or user_settings.method
+        raise FewsightError(f"{cause} needs labels in DATA itself. Add some, or train without it.")
+    scaling = scaling or PixelScaling.fit(images)
+    chosen_fit = checked_fit(fit)
     if isinstance(init, str | Path):
-        init = load_init(init, user_settings, images, test_images, bands, device)
+        init = load_init(init, user_settings, len(images), test_images, scaling, bands, fit, device)
         user_settings = with_affordable_probes(user_settings, init, device)
     if isinstance(teacher, str | Path):
-        teacher, teacher_images = load_teacher(teacher, user_settings, images, bands, device)
+        teacher, teacher_images = load_teacher(teacher, user_settings, images, scaling, bands, fit, device)
     if teacher is not None:
         user_settings = with_teacher_settings(user_settings, teacher, images, teacher_images)
     if init is not None:
         user_settings = with_finetuning_defaults(with_backbone_of(user_settings, init), init)
-        images = init.scaling.adapt(images).with_bands(init.backbone.bands)
-        scaling = init.scaling
-    scaling = scaling or PixelScaling.fit(images)
+        images = init.preprocessing.adapt(images)
+        scaling = init.preprocessing.scaling
+        chosen_fit = init.preprocessing.fit
     if teacher is not None:
         images = images_for_teacher(images, user_settings.method_config().images)
-    classes = list(getattr(target, "names", target) or [])  # OLD
     return Training(
-        user_settings, images, classes, scaling, seed, device, init, teacher, data_seed, fit or "stretch"
+        user_settings, images, target, scaling, seed, device, init, teacher, data_seed, chosen_fit
     )
 
 

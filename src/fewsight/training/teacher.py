@@ -1,126 +1,83 @@
-"""A frozen encoder as the teacher of ``distil``."""
+"""A frozen encoder as the teacher of a method such as ``distil``."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from fewsight.core.devices import on_device_or_cpu
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.core.run_folder import MANIFEST
+from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.transforms.tensors import standardise, unstandardise
+from fewsight.data.transforms.tensors import unstandardise
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.cache import features_in_pieces
-from fewsight.encoders.hub.parts import pool
-from fewsight.encoders.hub.pretrained import PretrainedEncoder
-from fewsight.encoders.hub.released import NotTrainableError, Released
-from fewsight.encoders.loading import BASELINES, load_encoder
-from fewsight.encoders.network import NetworkEncoder
+from fewsight.encoders.loading import describe_if_resizable, is_pretrained_model, load_encoder
 from fewsight.methods.base import Teacher, TeacherConfig
-from fewsight.nn.backbone import Encoded
-from fewsight.nn.flops import inference_flops
 from fewsight.nn.whitening import fit_whitening
 from fewsight.training.cost_model import TEACHER_SHARES_OF_A_BUDGET, nominal_flops
 from fewsight.training.recipe import UserSettings
 
-_USUAL_TOKENS = 200
-
 
 def load_teacher(
     spec: str | Path,
-    request: UserSettings,
+    user_settings: UserSettings,
     images: ImageDataset,
+    scaling: PixelScaling,
     bands: Sequence[int] | None,
+    fit: str | None,
     device: torch.device,
 ) -> tuple[Encoder, int]:
     """Return the teacher, at a size that the budget affords, and the images it has time for (0 is all)."""
-    config: TeacherConfig = request.method_config()
-    is_limited = request.is_sized_to_time and config.targets == "cached"
-    affordable = nominal_flops(device, request.budget) if is_limited else np.inf
-    wanted_share, largest_share = TEACHER_SHARES_OF_A_BUDGET
-    each = wanted_share * affordable / len(images)
-    teacher = _load(str(spec), config.teacher_size, each, PixelScaling.fit(images), bands, device)
-    if isinstance(teacher, NetworkEncoder):
-        flops = inference_flops(teacher.backbone.config, teacher.backbone.bands)
-    else:
-        flops = 2 * _USUAL_TOKENS * teacher.parameter_count
-    if config.teacher_size not in (
-        0,
-        teacher.backbone.config.size if isinstance(teacher, NetworkEncoder) else 0,
-    ):
-        raise FewsightError(f"{spec} takes images at one size only. Leave distil.teacher_size unset.")
-    if flops * len(images) <= largest_share * affordable:
+    config: TeacherConfig = user_settings.method_config()
+    is_limited = user_settings.is_sized_to_time and config.targets == "cached"
+    affordable = nominal_flops(device, user_settings.budget) if is_limited else np.inf
+    shares = TEACHER_SHARES_OF_A_BUDGET
+    size = config.teacher_size or None
+    model = describe_if_resizable(spec, fit)
+    if model is not None:
+        size = size or model.largest_size_within(shares.wanted * affordable / len(images))
+    elif splits_0_1.in_force() and is_pretrained_model(spec):
+        # Release 0.1.0 gave a model that it could not resize its own preprocessing.
+        fit = "crop"
+    teacher = load_encoder(spec, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
+    if size is not None and (teacher.preprocessing is None or teacher.preprocessing.size[0] != size):
+        raise FewsightError(f"{spec} takes images at one size only. Leave the size unset.")
+    if teacher.flops * len(images) <= shares.most * affordable:
         return teacher, 0
-    return teacher, max(2, int(largest_share * affordable / flops))
+    return teacher, max(2, int(shares.most * affordable / teacher.flops))
 
 
 def with_teacher_settings(
-    request: UserSettings, teacher: Encoder, images: ImageDataset, count: int
+    user_settings: UserSettings, teacher: Encoder, images: ImageDataset, count: int
 ) -> UserSettings:
     """Record what follows from the teacher in the method's table, so that the stored recipe shows it."""
-    table = request.method_type.name
+    table = user_settings.method_type.name
     defaults = {}
-    if isinstance(teacher, NetworkEncoder):
-        defaults[f"{table}.teacher_size"] = teacher.backbone.config.size
+    if teacher.is_trainable and teacher.preprocessing is not None:
+        defaults[f"{table}.teacher_size"] = teacher.preprocessing.size[0]
     if count:
         defaults[f"{table}.images"] = count
-    widths = teacher_width(teacher, images, request.method_config())
-    return request.with_defaults(defaults).with_settings({f"{table}.teacher_width": widths})
+    widths = _teacher_width(teacher, images, user_settings.method_config())
+    return user_settings.with_defaults(defaults).with_settings({f"{table}.teacher_width": widths})
 
 
-def with_teacher(
-    request: UserSettings,
-    spec: str | Path,
-    images: ImageDataset,
-    scaling: PixelScaling,
-    bands: Sequence[int] | None,
-    device: torch.device,
-) -> tuple[UserSettings, Encoder]:  # OLD
-    teacher, count = load_teacher(spec, request, images, bands, device)
-    return with_teacher_settings(request, teacher, images, count), teacher
-
-
-def _load(
-    spec: str,
-    size: int,
-    flops_for_each: float,
-    scaling: PixelScaling,
-    bands: Sequence[int] | None,
-    device: torch.device,
-) -> Encoder:
-    if spec not in BASELINES and not (Path(spec).expanduser() / MANIFEST).exists():
-        try:
-            released = Released.open(spec)
-        except NotTrainableError:
-            return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
-        return released.encoder(size or released.largest_size_within(flops_for_each), scaling, bands, device)
-    return load_encoder(spec, scaling=scaling, device=str(device), bands=bands)
-
-
-def teacher_width(teacher: Encoder, images: ImageDataset, config: TeacherConfig) -> tuple[int, int]:
-    first = images.subset([0])
-    width = teacher.embed(first).shape[1]
+def _teacher_width(teacher: Encoder, images: ImageDataset, config: TeacherConfig) -> tuple[int, int]:
+    """Return the widths of the teacher's pooled features and of the tokens that the student is to match."""
     if config.targets == "cached":
-        return width, width
-    if not isinstance(teacher, NetworkEncoder | PretrainedEncoder):
+        return teacher.width, teacher.width
+    if not teacher.takes_views:
         raise FewsightError(
-            f"Online targets need a network, and {teacher.name} is none. Set distil.targets=cached."
+            f"Online targets need a network that takes images, and {teacher.name} is none. Set "
+            "distil.targets=cached."
         )
-    return width, teacher.tokens(first).shape[-1]
-
-
-def outside_weights(encoder: Encoder) -> tuple[str, ...]:
-    if isinstance(encoder, NetworkEncoder):
-        return encoder.outside
-    return (encoder.name,) if isinstance(encoder, PretrainedEncoder) else ()
+    return teacher.width, teacher.embed(images.subset([0]), "patches").shape[-1]
 
 
 def images_for_teacher(images: ImageDataset, count: int) -> ImageDataset:
+    """Return the ``count`` images that the teacher has time for, the labelled ones first; 0 is all."""
     if not 0 < count < len(images):
         return images
     notify(
@@ -128,8 +85,8 @@ def images_for_teacher(images: ImageDataset, count: int) -> ImageDataset:
         kind="images left out for the teacher's time",
         count=len(images) - count,
     )
-    is_unlabelled = images.codes(images.classes) < 0
-    return images.subset(np.sort(np.lexsort((images.content_hashes, is_unlabelled))[:count]))
+    order = np.lexsort((images.content_hashes, ~images.is_labelled))
+    return images.subset(np.sort(order[:count]))
 
 
 def teacher_targets(
@@ -140,33 +97,11 @@ def teacher_targets(
     is_bf16: bool,
     device: torch.device,
 ) -> Teacher:
+    """Return what the method is given of its teacher: a table of features, or a function of its views."""
     if config.targets == "online":
-        return Teacher(encode=lambda views: _encode(teacher, unstandardise(views, student_scaling)))
-    quick = teacher.quick() if is_bf16 and isinstance(teacher, NetworkEncoder) else teacher
-    found = features_in_pieces(quick, images)
-    targets = fit_whitening(found, config.whiten_targets)(torch.from_numpy(found))
+        return Teacher(encode=lambda views: teacher.encode_views(unstandardise(views, student_scaling)))
+    if is_bf16:
+        teacher = teacher.with_precision("bf16")
+    features = teacher.features(images)
+    targets = fit_whitening(features, config.whiten_targets)(torch.from_numpy(features))
     return Teacher(features=on_device_or_cpu(targets.to, device, "the table of the teacher's features"))
-
-
-@torch.no_grad()
-def _encode(teacher: Encoder, views: torch.Tensor) -> Encoded:
-    """``views`` is [B, bands, S, S] in 0..1."""
-    if isinstance(teacher, NetworkEncoder):
-        views = _resized(views, teacher.backbone.config.size, teacher.backbone.bands)
-        pooled, tokens = teacher.backbone(standardise(views, teacher.scaling))
-        return Encoded(pooled if teacher.whitening is None else teacher.whitening(pooled), tokens)
-    assert isinstance(teacher, PretrainedEncoder)
-    preparation, shape = teacher.preprocessing, teacher.input_shape
-    if len(shape) != 4 or (views.shape[1] not in (1, 3) and teacher.bands is None):
-        raise FewsightError(
-            f"{teacher.name} cannot take these views. Give --bands, or set distil.targets=cached."
-        )
-    views = _resized(views[:, list(teacher.bands)] if teacher.bands else views, shape[-1], 3)
-    statistics = teacher.scaling.model_copy(update={"mean": preparation.mean, "std": preparation.std})
-    hidden = teacher.backbone(pixel_values=standardise(views, statistics))
-    return Encoded(pool(hidden, teacher.pooling), hidden.patches)
-
-
-def _resized(views: torch.Tensor, size: int, bands: int) -> torch.Tensor:
-    views = functional.interpolate(views, size=size, mode="bicubic", antialias=True).clamp(0, 1)
-    return views.mean(dim=1, keepdim=True) if bands == 1 else views.expand(-1, bands, -1, -1)

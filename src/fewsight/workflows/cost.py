@@ -1,6 +1,6 @@
-"""``cost``: what a recipe costs by the XTRA supplement's proxy, in FLOPs, and on this machine.
+"""``cost``: what a recipe costs in FLOPs, on this machine, and by a paper's proxy.
 
-The cost proxy of the supplement to "Sample- and Parameter-Efficient Auto-Regressive Image Models".
+The proxy is that of the supplement to "Sample- and Parameter-Efficient Auto-Regressive Image Models" (XTRA).
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import computed_field
 
-from fewsight.core.config import Overrides, build_config
+from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
@@ -21,13 +21,13 @@ from fewsight.core.results import Record, Result
 from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.methods.base import Method
-from fewsight.nn.build import build_backbone
+from fewsight.targets.classes import Classes
 from fewsight.training.defaults import DataFacts
 from fewsight.training.measuring import counted_flops, peak_memory
 from fewsight.training.pacing import seconds_per_step
 from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
-from fewsight.training.setup import Training, describe
+from fewsight.training.setup import describe, set_up_training
 
 _ASSUMED = DataFacts(images=10_000, side=64, bands=3, is_framed=True)
 _ASSUMED_CLASSES = 10
@@ -52,6 +52,7 @@ class ProxyCost(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def cost(self) -> float:
+        """The product."""
         return self.parameters * self.samples * self.epochs * self.views**2 * self.tokens**2
 
 
@@ -66,7 +67,7 @@ TABLE_8 = [
 
 
 class Measured(Record):
-    """From real steps on this machine."""
+    """What real steps on this machine showed."""
 
     batch_size: int
     counted_flops_per_image: float
@@ -75,6 +76,8 @@ class Measured(Record):
 
 
 class Cost(Result):
+    """The result of ``cost``."""
+
     proxy: ProxyCost
     published: list[ProxyCost] = TABLE_8
     """The supplement's Table 8, worked out from its inputs."""
@@ -83,7 +86,7 @@ class Cost(Result):
     """Analytic: two for each multiply-add, over all views, forward and backward, with teacher and heads."""
     flops: float | None = None
     seconds: float | None = None
-    """Of training steps, at the measured speed."""
+    """The time of the training steps, at the measured speed."""
     measured: Measured | None = None
 
 
@@ -100,11 +103,15 @@ def cost(
     views: float | str | None = None,
     tokens: float | str | None = None,
     measure: bool = True,
+    encoding: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
 ) -> Cost:
-    """The cost of training on ``data`` or on ``samples`` images; given all five inputs, the proxy alone."""
+    """Estimate the cost of training on ``data`` or on ``samples`` images.
+
+    Given all five inputs of the proxy, it works out the proxy alone.
+    """
     given = {"parameters": parameters, "samples": samples, "epochs": epochs, "views": views, "tokens": tokens}
     inputs = {name: parse_count(name, value) for name, value in given.items() if value is not None}
     if len(inputs) == len(given):
@@ -112,47 +119,63 @@ def cost(
     if inputs.keys() - {"samples", "epochs"}:
         missing = ", ".join(f"--{name}" for name in given if name not in inputs)
         raise FewsightError(f"The proxy of your own figures also needs {missing}.")
-    budget = f"{inputs['epochs']:f}epochs" if "epochs" in inputs else budget
-    request, where = UserSettings.read(method, recipe, budget, batch_size, settings), resolve_device(device)
-    if request.method == "distil" and measure:
+    if "epochs" in inputs:
+        budget = f"{inputs['epochs']:f}epochs"
+    user_settings = UserSettings.read(method, recipe, budget, batch_size, settings)
+    chosen_device = resolve_device(device)
+    if user_settings.method_type.needs_teacher and measure:
         raise FewsightError(
-            "The time of distil depends on its teacher. Add --no-measure for the student's FLOPs."
+            f"The time of {user_settings.method} depends on its teacher. Add --no-measure for the student's "
+            "FLOPs."
         )
-    if request.budget.is_time and not measure:
+    if user_settings.budget.is_time and not measure:
         raise FewsightError("What a time buys has to be measured. Give --budget a count, such as 100epochs.")
     with collect_notices() as notices:
-        images = None if data is None else load_images(data)
-        facts = _ASSUMED if images is None else DataFacts.of(images, PixelScaling.fit(images))
-        facts = replace(facts, images=int(inputs.get("samples", facts.images)))
-        if images is None:
-            notify(
-                f"With no DATA, this is for {facts.images:,} colour images. Change that with --samples.",
-                kind="number of images assumed",
+        facts, classes = _describe_data(data, inputs.get("samples"), encoding)
+        resolved = resolve(user_settings, facts, chosen_device)
+        model = resolved.meta_method(facts.bands, classes)
+        flops_per_image = 2 * model.macs()
+        batch = resolved.optim.batch_size
+        measured = None
+        if measure:
+            measured = _measure(
+                user_settings, resolved, facts.bands, classes, flops_per_image, seed, chosen_device
             )
-        classes = len(images.classes) if images is not None and images.classes else _ASSUMED_CLASSES
-        resolved = resolve(request, facts, where)
-        with torch.device("meta"):
-            model = resolved.build_method(build_backbone(resolved.backbone, facts.bands, seed), classes, seed)
-        per_image, batch = 2 * model.macs(), resolved.optim.batch_size
-        measured = (
-            _measure(request, resolved, facts.bands, classes, per_image, seed, where) if measure else None
-        )
-        if request.budget.is_time and measured is not None:
-            steps = max(1, int(request.budget.amount * measured.images_per_second / batch))
-            resolved = resolve(request, facts, where, steps)
+        if user_settings.budget.is_time and measured is not None:
+            steps = max(1, int(user_settings.budget.amount * measured.images_per_second / batch))
+            resolved = resolve(user_settings, facts, chosen_device, steps)
     steps = resolved.timeline(facts.images).steps
     return Cost(
         proxy=proxy_cost(resolved, model, facts.images, steps / (facts.images // batch)),
-        chosen=describe(resolved, facts.images, where),
-        flops_per_image=per_image,
-        flops=per_image * steps * batch,
+        chosen=describe(resolved, facts.images, chosen_device),
+        flops_per_image=flops_per_image,
+        flops=flops_per_image * steps * batch,
         seconds=None if measured is None else steps * batch / measured.images_per_second,
         measured=measured,
         notices=notices,
     )
 
 
+def _describe_data(data: Data | None, samples: float | None, encoding: str | None) -> tuple[DataFacts, int]:
+    """Return the facts of the images and their number of classes. What is not given is assumed."""
+    facts = _ASSUMED
+    classes = _ASSUMED_CLASSES
+    if data is not None:
+        images = load_images(data, encoding=encoding)
+        facts = DataFacts.of(images, PixelScaling.fit(images))
+        classes = len(images.classes) or classes
+    if samples is not None:
+        facts = replace(facts, images=int(samples))
+    if data is None:
+        notify(
+            f"With no DATA, this is for {facts.images:,} colour images. Change that with --samples.",
+            kind="number of images assumed",
+        )
+    return facts, classes
+
+
 def proxy_cost(recipe: Recipe, method: Method[Any], samples: int, epochs: float) -> ProxyCost:
+    """Return the proxy's inputs for this method and length of training."""
     return ProxyCost(
         name=recipe.method,
         parameters=sum(parameter.numel() for parameter in method.student.parameters()),
@@ -164,7 +187,7 @@ def proxy_cost(recipe: Recipe, method: Method[Any], samples: int, epochs: float)
 
 
 def _measure(
-    request: UserSettings,
+    user_settings: UserSettings,
     recipe: Recipe,
     bands: int,
     classes: int,
@@ -172,24 +195,26 @@ def _measure(
     seed: int,
     device: torch.device,
 ) -> Measured:
-    """On noise: a step costs the same whatever the images show."""
-    whole = batch = recipe.optim.batch_size
+    """Time real steps on noise, because a step costs the same whatever the images show."""
+    whole = recipe.optim.batch_size
+    batch = whole
     if device.type == "cpu" and whole * per_image > _MOST_FLOPS_IN_A_CPU_TRIAL:
         batch = max(2, int(_MOST_FLOPS_IN_A_CPU_TRIAL / per_image))
         notify(
             f"Time and memory are measured at a batch of {batch}, not {whole}, to keep this quick.",
             kind="measured at a smaller batch",
         )
-    pieces = math.ceil(recipe.optim.accumulate * batch / whole)
-    trial = build_config(
-        type(recipe), recipe.model_dump(), {"optim.batch_size": batch, "optim.accumulate": pieces}
-    )
-    side, names = recipe.views.source_size, [str(code) for code in range(classes)]
+    micro_batches = math.ceil(recipe.optim.accumulate * batch / whole)
+    trial = recipe.changed({"optim.batch_size": batch, "optim.accumulate": micro_batches})
+    side = recipe.views.source_size
+    target = Classes([str(index) for index in range(classes)])
     noise = np.random.default_rng(seed).integers(256, size=(batch, side, side, bands), dtype=np.uint8)
-    images = load_images((noise, [names[row % classes] for row in range(batch)]))
+    images = load_images((noise, [target.names[row % classes] for row in range(batch)]))
+    training = set_up_training(user_settings, images, target, seed=seed, device=device)
     with peak_memory(device) as peak:
-        trainer = Training.of(request, images, names, seed, device).trainer(trial)
-        seconds, memory = seconds_per_step(trainer, _SECONDS_TO_TIME), peak()
+        trainer = training.trainer(trial)
+        seconds = seconds_per_step(trainer, _SECONDS_TO_TIME)
+        memory = peak()
     return Measured(
         batch_size=batch,
         counted_flops_per_image=counted_flops(trainer),

@@ -1,19 +1,14 @@
-"""The work of ``pretrain``: split, score the start, train, score again, and report.
-
-``pretrain``: one training run.
-"""
+"""``pretrain``: split the images, score the start, train, score again, and report."""
 
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from fewsight.core import distributed
 from fewsight.core.budget import Budget, command_clock
 from fewsight.core.command_line import command_line
 from fewsight.core.config import Overrides, parse_overrides
@@ -26,307 +21,35 @@ from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import Data, GroupColumns, load_images_together
-from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import label_subset
+from fewsight.data.splits import group_keys, label_subset
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.baselines import PixelEncoder
-from fewsight.encoders.cache import features
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.evaluation.readouts import obstacle
-from fewsight.evaluation.scoring import Scorer, Trial, checked_protocols
+from fewsight.encoders.preprocessing import checked_fit
+from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, validate
+from fewsight.evaluation.rows import like_for_like_differences
+from fewsight.evaluation.scorer import Scorer, checked_protocols, obstacle
 from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.splitting import Split, split_data
-from fewsight.methods.registry import parse_method
-from fewsight.training.branching import BRANCHES, Branch, branches_of, start_from_fork
-from fewsight.training.finetuning import better_of, load_init, with_affordable_probes
-from fewsight.training.followers import run_distributed
-from fewsight.training.loop import Milestone
+from fewsight.heads.base import LabelledFeatures
+from fewsight.heads.registry import make_head
+from fewsight.methods.registry import DEFAULT_METHOD_WITH_A_TEACHER
+from fewsight.reporting.tables import metric_name, shown
+from fewsight.targets.base import Target
+from fewsight.training.branching import Branch, branches_of
+from fewsight.training.followers import announce_training, run_distributed
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings
-from fewsight.training.setup import RECIPE, Training, describe
-from fewsight.training.step import Trainer
-from fewsight.training.teacher import with_teacher
+from fewsight.training.setup import RECIPE, Training, describe, set_up_training
 from fewsight.workflows.pretrain import report
-from fewsight.workflows.pretrain.collecting import AssetCollector, saliency_kind
+from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.result import BranchResult, Exposure, TrainingResult
 from fewsight.workflows.pretrain.verdict import label_free_verdict, training_verdict
 
 _SECONDS_TO_DRAW = 3.0
 _OVERRUN_TO_MENTION = 1.15
-
-
-@dataclass(frozen=True)
-class TrainingJob:
-    """The arguments of the command, as given."""
-
-    data: Data
-    out: str | Path
-    labelled: Data | None = None
-    test: Data | None = None
-    method: str | None = None
-    recipe: str | Path | None = None
-    budget: str | None = None
-    batch_size: int | None = None
-    backbone: str | None = None
-    init: str | Path | None = None
-    teacher: str | Path | None = None
-    protocol: str | Sequence[str] | None = None
-    group: GroupColumns = None
-    bands: str | Sequence[int] | None = None
-    seed: int = 0
-    device: str = "auto"
-    settings: Overrides = None
-    branch: str | Sequence[str] | None = None
-    fork: Path | None = None
-    """For a branch: where its trunk left the state to go on from."""
-
-    def execute(self) -> TrainingResult:
-        # A branch goes on from its trunk's weights, so it keeps the trunk's split.
-        is_old = splits_0_1.in_force() if self.fork else format_of(self.out) == 1
-        with command_clock(), splits_0_1.applied(is_old):
-            return run_distributed(
-                resolve_device(self.device), self._lead, lambda: self._load(self._request())[0]
-            )
-
-    def _request(self) -> UserSettings:
-        named = {} if self.backbone is None else {"backbone.name": self.backbone}
-        method = self.method or (None if self.teacher is None or self.recipe or self.fork else "distil")
-        return UserSettings.read(
-            method, self.recipe, self.budget, self.batch_size, parse_overrides(self.settings) | named
-        )
-
-    def _lead(self) -> TrainingResult:
-        with command_clock() as elapsed, collect_notices() as notices:
-            request = self._request()
-            if (request.method == "distil") != (self.teacher is not None):
-                raise FewsightError("--method distil and --teacher go together. Give both, or neither.")
-            protocols = checked_protocols(self.protocol)
-            protocols = list(dict.fromkeys([parse_method(request.method)[0].judged_by, *protocols]))
-            parse_bands(self.bands)
-            check_available(self.out, "pretrain")
-            training, split, fingerprints = self._load(request)
-            if self.fork is None:
-                distributed.broadcast_message("training")
-            # Resolving refuses what cannot work, before the folder is made.
-            limit = training.recipe().probe.bank_limit
-            budgets = [self.branch] if isinstance(self.branch, str) else self.branch or []
-            branches = branches_of(training.recipe(), len(training.images), budgets)
-            identity = {**request.identity(), **fingerprints, "seed": self.seed, "protocols": protocols}
-            identity |= {"branches": [branch.budget for branch in branches]} if branches else {}
-            if training.request.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
-                training.rehearse()
-            with claim(self.out, "pretrain", identity) as folder:
-                if folder.is_finished():
-                    say(f"The run in {folder.path} has already finished.")
-                else:
-                    split = split.with_bank_limit(limit, self.seed)
-                    if self.fork is not None:
-                        start_from_fork(self.fork, folder.path)
-                    result = self._train_and_score(training, split, protocols, folder.path, elapsed, branches)
-                    finished = [self._finish(branch, folder.path) for branch in branches]
-                    result.model_copy(update={"notices": notices, "branches": finished}).save(folder.path)
-                report.draw(folder.path)
-                return TrainingResult.load(folder.path)
-
-    def _finish(self, branch: Branch, trunk: Path) -> BranchResult:
-        fork = branch.fork_folder(trunk)
-        say(f"Next: the branch at {branch.budget}.")
-        unasked: dict[str, Any] = dict.fromkeys(
-            ("method", "recipe", "budget", "batch_size", "backbone", "branch")
-        )
-        settings, out = branch.recipe.model_dump(exclude_none=True), trunk / BRANCHES / branch.budget
-        result = replace(self, out=out, settings=settings, fork=fork, **unasked).execute()
-        shutil.rmtree(fork, ignore_errors=True)
-        return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
-
-    def _load(self, request: UserSettings) -> tuple[Training, Split[ImageDataset], dict[str, str | None]]:
-        device, fraction = resolve_device(self.device), probe_settings(request).test_fraction
-        loaded = load_images_together(self.data, self.labelled, self.test, group=self.group)
-        roles = ("data", "labelled", "test")
-        sets = {role: images for role, images in zip(roles, loaded, strict=True) if images is not None}
-        as_read_today = list(sets.values())
-        if splits_0_1.in_force():
-            trunk = Path(self.out).parents[1] if self.fork else self.out
-            sets = {role: splits_0_1.as_first_read(images, trunk, role) for role, images in sets.items()}
-        data, labelled, test = sets["data"], sets.get("labelled"), sets.get("test")
-        seen = seen_not_to_score([self.init, self.teacher], data if labelled is None else labelled, test)
-        split = split_data(data, labelled, test, fraction, self.seed, seen, as_read_today)
-        if parse_method(request.method)[0].needs_labels:
-            split = _labelled_only(split, request, self.seed)
-        bands, pool, teacher = parse_bands(self.bands), split.pool, None
-        tested = len(split.test) + split.withdrawn
-        init = None if self.init is None else load_init(self.init, request, pool, tested, bands, device)
-        if init is not None:
-            request = with_affordable_probes(request, init, device)
-        if self.teacher is not None:
-            request, teacher = with_teacher(
-                request, self.teacher, pool, PixelScaling.fit(pool), bands, device
-            )
-            if request.method_config().label_weight and not (pool.codes(split.classes) >= 0).any():
-                raise FewsightError(
-                    "distil.label_weight needs labels in DATA itself. Add some, or leave it at 0."
-                )
-        training = Training.of(request, pool, split.classes, self.seed, device, init, teacher)
-        for images in (split.train, split.test):
-            images.with_bands(training.images.bands)
-        given = {"data": data, "labelled": labelled, "test": test, "init": init, "teacher": teacher}
-        fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
-        return training, split, fingerprints
-
-    def _train_and_score(
-        self,
-        training: Training,
-        split: Split[ImageDataset],
-        protocols: list[str],
-        folder: Path,
-        elapsed: Callable[[], float],
-        branches: Sequence[Branch],
-    ) -> TrainingResult:
-        recipe, budget, is_scored = training.recipe(), training.request.budget, bool(len(split.test))
-        scorer = Scorer(split, recipe.probe, self.seed, training.device)
-        protocols = protocols if is_scored else []
-        gallery, bands = split.train if is_scored else training.images, parse_bands(self.bands)
-        collector = AssetCollector(gallery, split.test, split.classes, training.scaling, bands, self.seed)
-
-        def assess(encoder: NetworkEncoder) -> list[Trial]:
-            collector.add_encoder(encoder)
-            return scorer.score(encoder, protocols)
-
-        # The baselines go first: their time tells how much to keep back for the trained encoder.
-        vendi = diversity_of(training.images, recipe.probe.diversity, bands, self.device)
-        began, start = time.monotonic(), training.start(recipe)
-        baselines, pixels = assess(start), PixelEncoder(training.scaling)
-        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
-        baselines += scorer.score(
-            pixels, [name for name in protocols if not obstacle(pixels, name, recipe.probe.crops)]
-        )
-
-        forks = [Milestone(branch.fork_step, partial(branch.save_fork, folder)) for branch in branches]
-        trainer, recipe, state = training.run(folder, lambda: budget.amount - elapsed() - kept_back, forks)
-        exposure = Exposure.of(
-            len(training.images.distinct_rows()), state.steps * recipe.optim.batch_size, vendi
-        )
-        trained = training.encoder("trained", trainer.method.encoder(), recipe)
-        trials = assess(trained)
-        used_labels = trainer.method.classifier() is not None
-        kept = trained if training.init is None else better_of(start, trained, split, used_labels, self.seed)
-        kept.save(folder)
-        collector.add_saliency(trained)
-        collector.add_task(trainer)
-        differences = scorer.differences(trials, baselines)
-        if is_scored:
-            trials = _head_trials(trainer, trained, split.test) + trials
-            collector.add_confusion(scorer.truth, trials[0].predicted[0])
-            scorer.write_predictions(folder / "predictions.csv", trials + baselines)
-        collector.assets.save(folder)
-        notify_of_overrun(budget, elapsed(), state.seconds)
-
-        rows = [scorer.row(trial) for trial in trials + baselines]
-        ranks, backbone = collector.effective_ranks, trained.backbone
-        command, exact_command = self._commands(folder)
-        verdict = (
-            training_verdict(rows, differences, protocols[0])
-            if rows
-            else label_free_verdict(ranks, backbone.width)
-        )
-        chosen = describe(recipe, len(training.images), training.device)
-        if kept is start:
-            verdict = (
-                f"The stored encoder is the start, which did better on held-out training labels. {verdict}"
-            )
-            chosen = f"The weights of --init, in place of {chosen}"
-        return TrainingResult(
-            summary=verdict,
-            results=rows,
-            differences=differences,
-            skipped=split.skipped,
-            out=str(folder),
-            method=recipe.method,
-            chosen=chosen,
-            parameters=kept.parameter_count,
-            steps=state.steps,
-            images=len(training.images),
-            seconds=state.seconds,
-            classes=split.classes,
-            effective_rank=ranks,
-            width=backbone.width,
-            saliency=saliency_kind(backbone.config),
-            confusion_of=f"{trials[0].encoder}, {trials[0].protocol}" if trials else "",
-            command=command,
-            exact_command=exact_command,
-            **exposure.model_dump(),
-        )
-
-    def _commands(self, folder: Path) -> tuple[str, str]:
-        bands = parse_bands(self.bands)
-        shared: dict[str, Any] = {
-            "labelled": self.labelled,
-            "test": self.test,
-            "group": self.group if isinstance(self.group, str | None) else list(self.group),
-            "init": self.init,
-            "teacher": self.teacher,
-            "protocol": self.protocol and checked_protocols(self.protocol),
-            "bands": bands and ",".join(map(str, bands)),
-            "seed": self.seed,
-            "device": None if self.device == "auto" else self.device,
-        }
-        asked = {
-            "method": self.method,
-            "recipe": self.recipe,
-            "budget": self.budget,
-            "batch_size": self.batch_size,
-            "backbone": self.backbone,
-            "branch": self.branch if isinstance(self.branch, str | None) else list(self.branch),
-        }
-        again = {"out": another_folder(folder)}
-        # A stored recipe names no code, so that nothing in a folder can make it run.
-        files = [plugin_files()[plugin] for plugin in self._request().plugins()]
-        plugins = {KEY: [*dict.fromkeys(str(file) for file in files if file)] or None}
-        return (
-            command_line("pretrain", self.data, again | asked | shared, self.settings),
-            command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared, plugins),
-        )
-
-
-def another_folder(folder: Path) -> str:
-    return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
-
-
-def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:
-    if budget.is_time and spent + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
-        notify(
-            f"The budget of {budget} was overrun: "
-            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s.",
-            kind="the budget was overrun",
-        )
-
-
-def _head_trials(trainer: Trainer, trained: NetworkEncoder, test: ImageDataset) -> list[Trial]:
-    """The score of the layer that a method trained on labels, which reads features before any whitening."""
-    if (head := trainer.method.classifier()) is None:
-        return []
-    plain = torch.tensor(features(trained.whitened(test, 0), test), device=head.weight.device)
-    return [Trial("trained", "head", head(plain).argmax(dim=1).cpu().numpy()[None])]
-
-
-def _labelled_only(split: Split[ImageDataset], request: UserSettings, seed: int) -> Split[ImageDataset]:
-    """For supervised training: both the pool and the probes' bank are the labels that it may use."""
-    if len(split.classes) < 2:
-        raise FewsightError(
-            f"{request.method} needs labelled images of two or more classes. Use class folders, a label "
-            "table or --labelled, or choose a method that needs none, such as dino."
-        )
-    fraction = request.method_config().label_fraction
-    rows = label_subset(split.train.codes(split.classes), split.train.content_hashes, fraction, seed)
-    bank = split.train.subset(rows)
-    if len(bank) < len(split.pool):
-        notify(
-            f"Training and the probes use {len(bank)} labelled images of {len(split.pool)}.",
-            kind="images not used by supervised training",
-            count=len(split.pool) - len(bank),
-        )
-    validation = split.validation if fraction == 1 else split.validation.subset([])
-    return replace(split, pool=bank, train=bank, validation=validation)
 
 
 def pretrain(
@@ -345,7 +68,9 @@ def pretrain(
     protocol: str | Sequence[str] | None = None,
     branch: str | Sequence[str] | None = None,
     group: GroupColumns = None,
+    encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
+    fit: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -353,9 +78,375 @@ def pretrain(
     """Train an encoder on ``data``, and score it beside its start and raw pixels.
 
     ``method`` defaults to the recipe's, or ``dino``; ``budget`` to the recipe's, or ten minutes.
-    ``backbone`` is a timm architecture. ``init`` is an output folder or a released model to start from, and
+    ``backbone`` is a timm architecture. ``init`` is an output folder or a pretrained model to start from, and
     ``teacher`` any encoder to distil. ``branch`` names shorter budgets that share this run's stable phase and
-    then decay by themselves. Calling again with the same arguments carries on from the last
-    checkpoint in ``out``.
+    then decay by themselves. Calling again with the same arguments resumes from the last checkpoint in
+    ``out``.
     """
-    return TrainingJob(**locals()).execute()
+    command = _Command(
+        data=data,
+        out=out,
+        labelled=labelled,
+        test=test,
+        init=init,
+        teacher=teacher,
+        protocol=protocol,
+        group=group,
+        encoding=encoding,
+        bands=parse_bands(bands),
+        fit=fit,
+        seed=seed,
+        device=device,
+        how=_HowToTrain(
+            method=method,
+            recipe=recipe,
+            budget=budget,
+            batch_size=batch_size,
+            backbone=backbone,
+            branch=[branch] if isinstance(branch, str) else list(branch or []),
+        ),
+        settings=settings,
+    )
+    with command_clock(), splits_0_1.applied(format_of(out) == 1):
+        return run_distributed(resolve_device(device), command.lead, lambda: command.set_up().training)
+
+
+class _HowToTrain(NamedTuple):
+    """The options that a stored recipe takes the place of."""
+
+    method: str | None = None
+    recipe: str | Path | None = None
+    budget: str | None = None
+    batch_size: int | None = None
+    backbone: str | None = None
+    branch: Sequence[str] = ()
+
+
+class _Experiment(NamedTuple):
+    """A training, and how it is to be scored."""
+
+    training: Training
+    split: Split[ImageDataset]
+    protocols: list[str]
+    """The verdict rests on the first."""
+    fingerprints: dict[str, str | None]
+    """Of the data sets and encoders that were given, by their option."""
+
+
+@dataclass(frozen=True)
+class _Command:
+    """One call of :func:`pretrain`."""
+
+    data: Data
+    out: str | Path
+    labelled: Data | None
+    test: Data | None
+    init: str | Path | None
+    teacher: str | Path | None
+    protocol: str | Sequence[str] | None
+    group: GroupColumns
+    encoding: str | None
+    bands: tuple[int, ...] | None
+    fit: str | None
+    seed: int
+    device: str
+    how: _HowToTrain
+    settings: Overrides
+
+    def user_settings(self) -> UserSettings:
+        how = self.how
+        overrides = parse_overrides(self.settings)
+        if how.backbone is not None:
+            overrides |= {"backbone.name": how.backbone}
+        method = how.method
+        if self.teacher is not None and not (method or how.recipe or "method" in overrides):
+            method = DEFAULT_METHOD_WITH_A_TEACHER
+        return UserSettings.read(method, how.recipe, how.budget, how.batch_size, overrides)
+
+    def lead(self) -> TrainingResult:
+        """Do the whole command. Under ``torchrun`` only the first process comes here."""
+        with collect_notices() as notices:
+            self.user_settings().check_teacher(self.teacher is not None)
+            checked_fit(self.fit)
+            check_available(self.out, "pretrain")
+            experiment = self.set_up()
+            announce_training()
+            training = experiment.training
+            # Resolving the recipe refuses what cannot work, before the folder is made.
+            branches = branches_of(training.recipe, len(training.images), self.how.branch)
+            if training.user_settings.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
+                training.rehearse()
+            return self._complete(experiment, branches, list(notices))
+
+    def set_up(self) -> _Experiment:
+        """Read and split the images, and load any start and teacher."""
+        user_settings = self.user_settings()
+        test_fraction = probe_settings(user_settings).test_fraction
+        loaded = load_images_together(
+            self.data, self.labelled, self.test, group=self.group, encoding=self.encoding
+        )
+        roles = ("data", "labelled", "test")
+        sets = {role: images for role, images in zip(roles, loaded, strict=True) if images is not None}
+        as_read_today = list(sets.values())
+        if splits_0_1.in_force():
+            sets = {role: splits_0_1.as_first_read(images, self.out, role) for role, images in sets.items()}
+        with_labels = sets.get("labelled", sets["data"])
+        protocols = _protocols(user_settings, self.protocol, with_labels.target)
+
+        test = sets.get("test")
+        seen = seen_not_to_score([self.init, self.teacher], with_labels, test)
+        split = split_data(
+            sets["data"], sets.get("labelled"), test, test_fraction, self.seed, seen, as_read_today
+        )
+        if user_settings.method_type.needs_labels:
+            split = _labelled_only(split, user_settings, self.seed)
+        training = set_up_training(
+            user_settings,
+            split.pool,
+            split.target,
+            seed=self.seed,
+            device=resolve_device(self.device),
+            init=self.init,
+            teacher=self.teacher,
+            bands=self.bands,
+            fit=self.fit,
+            test_images=len(split.test) + split.withdrawn,
+        )
+        # This refuses labelled images with other bands now, and not after the training.
+        for images in (split.train, split.test):
+            images.with_bands(training.images.bands)
+        given = {role: sets.get(role) for role in roles} | {
+            "init": training.init,
+            "teacher": training.teacher,
+        }
+        fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
+        return _Experiment(training, split, protocols, fingerprints)
+
+    def _complete(
+        self, experiment: _Experiment, branches: Sequence[Branch], earlier_notices: list[str]
+    ) -> TrainingResult:
+        """Finish the training in ``out`` and its branches, unless they are finished, and draw the report."""
+        identity = self.user_settings().identity() | experiment.fingerprints
+        identity |= {"seed": self.seed, "protocols": experiment.protocols}
+        if branches:
+            identity["branches"] = [branch.budget for branch in branches]
+        if experiment.training.fit != "stretch":
+            identity["fit"] = experiment.training.fit
+        with collect_notices() as notices, claim(self.out, "pretrain", identity) as folder:
+            if folder.is_finished():
+                say(f"The run in {folder.path} has already finished.")
+            else:
+                with command_clock() as elapsed:
+                    result = self._train_and_score(experiment, folder.path, elapsed, branches)
+                finished = [
+                    self._complete_branch(experiment, each, folder.path, earlier_notices) for each in branches
+                ]
+                all_notices = list(dict.fromkeys([*earlier_notices, *notices]))
+                result.model_copy(update={"notices": all_notices, "branches": finished}).save(folder.path)
+            report.draw(folder.path)
+            return TrainingResult.load(folder.path)
+
+    def _complete_branch(
+        self, experiment: _Experiment, branch: Branch, trunk: Path, earlier_notices: list[str]
+    ) -> BranchResult:
+        say(f"Next: the branch at {branch.budget}.")
+        settings = branch.recipe.model_dump(exclude_none=True)
+        command = replace(self, out=branch.folder(trunk), how=_HowToTrain(), settings=settings)
+        training = experiment.training.branch(branch, trunk)
+        result = command._complete(experiment._replace(training=training), [], earlier_notices)
+        shutil.rmtree(branch.fork_folder(trunk), ignore_errors=True)
+        return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
+
+    def _train_and_score(
+        self, experiment: _Experiment, folder: Path, elapsed: Callable[[], float], branches: Sequence[Branch]
+    ) -> TrainingResult:
+        training = experiment.training
+        probes = training.recipe.probe
+        budget = training.user_settings.budget
+        split = experiment.split.with_bank_limit(probes.bank_limit, self.seed)
+        is_scored = bool(len(split.test))
+        protocols = experiment.protocols if is_scored else []
+        scorer = Scorer(split, probes, self.seed, training.device)
+        gallery = split.train if is_scored else training.images
+        collector = AssetCollector(gallery, split.test, split.target, training.scaling, self.bands, self.seed)
+        vendi = diversity_of(training.images, probes.diversity, self.bands, self.device)
+
+        # The baselines go first: their time tells how much to keep back for the trained encoder.
+        began = time.monotonic()
+        start = training.start_encoder()
+        baselines = scorer.score(start, protocols)
+        collector.add_encoder(start)
+        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
+        pixels = PixelEncoder(training.scaling)
+        possible = [name for name in protocols if not obstacle(pixels, name, probes.crops, split.target)]
+        baselines += scorer.score(pixels, possible)
+
+        trainer, recipe, state = training.run(
+            folder, lambda: budget.amount - elapsed() - kept_back, branches=branches
+        )
+        trained = training.trained_encoder(trainer.method.encoder())
+        scored = scorer.score(trained, protocols)
+        differences = like_for_like_differences(scored, baselines)
+        kept = trained
+        if training.init is not None:
+            kept = _better_of(start, trained, split, recipe.uses_labels, self.seed)
+        held_out_images = ImageTable.of({"validation": split.validation, "test": split.test})
+        replace(kept, image_table=ImageTable.joined(kept.image_table, held_out_images)).save(folder)
+
+        if is_scored:
+            head = training.trained_head(trainer, trained)
+            if head is not None:
+                scored.insert(
+                    0, scorer.of_scores("trained", "head", head.scores(trained.features(split.test)))
+                )
+            collector.add_confusion(scored[0].held_out)
+            scorer.write_predictions(folder / "predictions.csv", scored + baselines)
+        collector.add_encoder(trained)
+        collector.add_saliency(trained)
+        collector.add_task(trainer)
+        collector.assets.save(folder)
+        notify_of_overrun(budget, elapsed(), state.seconds)
+
+        rows = scorer.rows(scored + baselines)
+        if is_scored:
+            verdict = training_verdict(rows, differences, protocols[0], split.target)
+        else:
+            verdict = label_free_verdict(collector.effective_ranks, trained.width)
+        chosen = describe(recipe, len(training.images), training.device)
+        if kept is start:
+            verdict = (
+                f"The stored encoder is the start, which did better on held-out training labels. {verdict}"
+            )
+            chosen = f"The weights of --init, in place of {chosen}"
+        exposures = state.steps * recipe.optim.batch_size
+        command, exact_command = self._command_lines(folder)
+        return TrainingResult(
+            summary=verdict,
+            results=rows,
+            differences=differences,
+            skipped=split.skipped,
+            out=str(folder),
+            method=recipe.method,
+            chosen=chosen,
+            parameters=kept.parameter_count,
+            steps=state.steps,
+            images=len(training.images),
+            seconds=state.seconds,
+            classes=split.classes,
+            effective_rank=collector.effective_ranks,
+            width=trained.width,
+            saliency=trained.saliency_kind,
+            confusion_of=f"{scored[0].encoder}, {scored[0].protocol}" if scored else "",
+            command=command,
+            exact_command=exact_command,
+            **Exposure.of(len(training.images.distinct_rows()), exposures, vendi).model_dump(),
+        )
+
+    def _command_lines(self, folder: Path) -> tuple[str, str]:
+        """Return the shell command that was asked for, and the one that repeats it by its stored recipe."""
+        shared: dict[str, Any] = {
+            "labelled": self.labelled,
+            "test": self.test,
+            "group": self.group if isinstance(self.group, str | None) else list(self.group),
+            "encoding": self.encoding,
+            "init": self.init,
+            "teacher": self.teacher,
+            "protocol": self.protocol if isinstance(self.protocol, str | None) else list(self.protocol),
+            "bands": self.bands and ",".join(map(str, self.bands)),
+            "fit": self.fit,
+            "seed": self.seed,
+            "device": None if self.device == "auto" else self.device,
+        }
+        again = {"out": another_folder(folder)}
+        asked = self.how._asdict() | {"branch": list(self.how.branch)}
+        # A stored recipe names no code, so that nothing in a folder can make it run.
+        files = [plugin_files()[plugin] for plugin in self.user_settings().plugins()]
+        plugins = {KEY: [*dict.fromkeys(str(file) for file in files if file)] or None}
+        return (
+            command_line("pretrain", self.data, again | asked | shared, self.settings),
+            command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared, plugins),
+        )
+
+
+def another_folder(folder: Path) -> str:
+    """Return a name for the folder of a repeat of the run in ``folder``."""
+    return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
+
+
+def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:
+    """Say so if a command has taken clearly longer than its budget."""
+    if budget.is_time and spent + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
+        notify(
+            f"The budget of {budget} was overrun: "
+            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s.",
+            kind="the budget was overrun",
+        )
+
+
+def _protocols(user_settings: UserSettings, asked: str | Sequence[str] | None, target: Target) -> list[str]:
+    """Return the protocols to score by, led by the method's own if the target has it."""
+    own = user_settings.method_type.judged_by
+    first = own if own in target.protocols else target.head
+    return list(dict.fromkeys([first, *checked_protocols(asked, target)]))
+
+
+def _labelled_only(split: Split[ImageDataset], user_settings: UserSettings, seed: int) -> Split[ImageDataset]:
+    """Return the split of a supervised method, which trains and is probed on the labels that it may use."""
+    target = split.target
+    if not len(split.train):
+        raise FewsightError(
+            f"{user_settings.method} needs labelled images of two or more classes. Use class folders, a "
+            "label table or --labelled, or choose a method that needs none, such as dino."
+        )
+    fraction = user_settings.label_fraction
+    rows = label_subset(target.strata(split.train.y()), split.train.content_hashes, fraction, seed)
+    train = split.train.subset(rows)
+    if len(train) < len(split.pool):
+        notify(
+            f"Training and the probes use {len(train)} labelled images of {len(split.pool)}.",
+            kind="images not used by supervised training",
+            count=len(split.pool) - len(train),
+        )
+    validation = split.validation if fraction == 1 else split.validation.subset([])
+    return replace(split, pool=train, train=train, validation=validation)
+
+
+def _better_of(
+    start: NetworkEncoder, trained: NetworkEncoder, split: Split[ImageDataset], used_labels: bool, seed: int
+) -> NetworkEncoder:
+    """Return the encoder to keep, by a head on labels that training did not use and never by the test set."""
+    if not len(split.train) or (used_labels and not len(split.validation)):
+        why = "every label was trained on" if len(split.train) else "there are no labels"
+        notify(
+            f"The trained weights are kept without a check against those of --init, because {why}.",
+            kind="the trained weights were not checked against the start",
+        )
+        return trained
+    before = _validated(start, split, seed)
+    after = _validated(trained, split, seed)
+    is_worse = choose([after, before]) == 1
+    outcome = "better, so the folder keeps the trained weights."
+    if is_worse:
+        outcome = "worse, so the folder keeps the weights of --init. The trained ones are in its checkpoint."
+    metric = before.metric
+    notify(
+        f"On {len(before)} held-out training labels, {metric_name(metric.name)} went from "
+        f"{shown(metric, before.value())} to {shown(metric, after.value())} and the loss got {outcome}",
+        kind="the trained weights were checked against the start",
+    )
+    return start if is_worse else trained
+
+
+def _validated(encoder: Encoder, split: Split[ImageDataset], seed: int) -> HeldOut:
+    """Return the target's head's predictions for the validation images, or else by cross-validation."""
+    target = split.target
+
+    def labelled_features(images: ImageDataset, groups: np.ndarray) -> LabelledFeatures:
+        return LabelledFeatures(encoder.features(images, target.layer), images.y(target), groups)
+
+    head = make_head(target.head)
+    train = labelled_features(split.train, group_keys(split.train))
+    if not len(split.validation):
+        return cross_validate(head, train, target, seed)
+    validation = labelled_features(split.validation, split.validation.group_ids())
+    return validate(head.fit(train, target, seed), validation, target)

@@ -1,9 +1,7 @@
-"""The figures of a training report.
-
-``report.html`` of ``run`` and ``pretrain``, from stored results alone.
-"""
+"""Draws ``report.html`` of ``pretrain`` and ``run``, from stored results alone."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +30,7 @@ from fewsight.reporting.page import (
     write_report,
 )
 from fewsight.reporting.privacy import for_sharing
+from fewsight.reporting.tables import metric_name
 from fewsight.workflows.pretrain.result import TrainingResult
 
 _MOST_NAMED_CLASSES = 20
@@ -47,35 +46,48 @@ _CURVES = {
 
 
 def scores_figure(rows: Sequence[ResultRow]) -> Figure:
-    ordered = sorted(rows, key=lambda row: [other.protocol for other in rows].index(row.protocol))
-    figure, axes = new_figure(WIDEST, 0.7 + 0.26 * len(rows))
-    for place, row in enumerate(ordered):
+    """Plot the scores in the metric of the first row, with their intervals and the baseline."""
+    first = rows[0]
+    protocols = [row.protocol for row in rows]
+    plotted = [row for row in rows if row.metric == first.metric]
+    plotted.sort(key=lambda row: protocols.index(row.protocol))
+    figure, axes = new_figure(WIDEST, 0.7 + 0.26 * len(plotted))
+    for place, row in enumerate(plotted):
         colour = ACCENT if row.encoder in ("trained", "chosen") else MUTED
-        axes.plot(np.array([row.low, row.high]), [place, place], color=colour, linewidth=2)
-        axes.plot(np.array([row.value]), [place], "o", color=colour, markersize=5, clip_on=False)
-    axes.axvline(rows[0].baseline or 0, color=MUTED, linestyle=":")
-    axes.set_yticks(range(len(rows)), [f"{plain(row.encoder, 30)}, {row.protocol}" for row in ordered])
-    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="test accuracy")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.plot(np.array([row.low, row.high], float), [place, place], color=colour, linewidth=2)
+        axes.plot(np.array([row.value], float), [place], "o", color=colour, markersize=5, clip_on=False)
+    if first.baseline is not None:
+        axes.axvline(first.baseline, color=MUTED, linestyle=":")
+    axes.set_yticks(range(len(plotted)), [f"{plain(row.encoder, 30)}, {row.protocol}" for row in plotted])
+    direction = "" if first.higher_is_better else " (lower is better)"
+    axes.set(ylim=(len(plotted) - 0.5, -0.5), xlabel=f"test {metric_name(first.metric)}{direction}")
+    if first.shown_as == "percent":
+        axes.set_xlim(min(0, *(row.low or 0 for row in plotted)), 1)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x", alpha=0.25)
     return figure
 
 
 def curve_figures(metrics: Sequence[Mapping[str, float]]) -> list[Figure]:
+    """Plot each logged metric over the steps, averaged over stretches of a long run."""
     stretches = np.array_split(np.arange(len(metrics)), min(len(metrics), _CURVE_POINTS))
 
     def curve(name: str) -> list[float]:
         return [float(np.mean([metrics[step][name] for step in stretch])) for stretch in stretches]
 
-    steps, figures = curve("step"), []
-    for name in (name for name in _CURVES if name in metrics[0]):
+    steps = curve("step")
+    figures = []
+    for name, title in _CURVES.items():
+        if name not in metrics[0]:
+            continue
         figure, axes = new_figure(SMALL_PANEL, 2.0)
         axes.plot(steps, curve(name), color=ACCENT, marker="." if len(steps) < 30 else None, linewidth=1.2)
-        if parts := [part for part in metrics[0] if part.startswith(f"{name}_")]:
-            for index, part in enumerate(parts, start=1):
-                axes.plot(steps, curve(part), color=f"C{index}", linewidth=0.8, label=part.partition("_")[2])
+        parts = [part for part in metrics[0] if part.startswith(f"{name}_")]
+        for index, part in enumerate(parts, start=1):
+            axes.plot(steps, curve(part), color=f"C{index}", linewidth=0.8, label=part.partition("_")[2])
+        if parts:
             axes.legend(frameon=False, fontsize=8)
-        figure.suptitle(_CURVES[name], fontsize=9)
+        figure.suptitle(title, fontsize=9)
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
         figures.append(figure)
@@ -83,6 +95,7 @@ def curve_figures(metrics: Sequence[Mapping[str, float]]) -> list[Figure]:
 
 
 def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
+    """Plot ``counts`` [true, predicted], shaded by their share of each row."""
     figure, axes = new_figure(WIDEST, 4.9)
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1 if len(classes) <= _MOST_NAMED_CLASSES else None)
@@ -99,10 +112,14 @@ def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
     return figure
 
 
-def map_figure(title: str, points: np.ndarray, codes: np.ndarray, classes: Sequence[str]) -> Figure:
+def map_figure(title: str, points: np.ndarray, codes: np.ndarray | None, classes: Sequence[str]) -> Figure:
+    """Plot ``points`` [n, 2], coloured by their class indices if they have any."""
+    if codes is None:
+        codes = np.full(len(points), -1)
     present = np.unique(codes)
     is_named = 1 < len(present) <= _MOST_NAMED_CLASSES
-    figure, axes = new_figure(PANEL_WIDTH, 3.6 + 0.18 * -(-len(present) // 3) * is_named)
+    legend_rows = math.ceil(len(present) / 3) if is_named else 0
+    figure, axes = new_figure(PANEL_WIDTH, 3.6 + 0.18 * legend_rows)
     palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
     colours = np.where((codes >= 0)[:, None], palette(codes % palette.N), to_rgba(MUTED))
     axes.scatter(points[:, 0], points[:, 1], s=12, c=colours)
@@ -128,7 +145,8 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
     if shareable:
         result = for_sharing(result)
         assets = ReportAssets(strips=[], arrays=assets.arrays)
-    metrics, recipe = [], ""
+    metrics = []
+    recipe = ""
     try:
         if result.steps:
             metrics = [
@@ -145,11 +163,17 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         "curves": curve_figures(metrics) if metrics else [],
         "confusion": [confusion_figure(arrays["confusion"], result.classes)] if "confusion" in arrays else [],
         "maps": [
-            map_figure(name, arrays[f"map/{name}"], arrays["map/codes"], result.classes)
+            map_figure(name, arrays[f"map/{name}"], arrays.get("map/codes"), result.classes)
             for name in result.effective_rank
         ],
     }
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
-    context = {"result": result, "strips": assets.strips, "recipe": recipe, "figures": sources}
+    context = {
+        "result": result,
+        "strips": assets.strips,
+        "recipe": recipe,
+        "figures": sources,
+        "metric_name": metric_name,
+    }
     made_in = Path(read_json(folder / RESULT)["out"])
     return write_report(folder, template, shareable, made_in, **context, **more)

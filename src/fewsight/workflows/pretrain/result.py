@@ -20,16 +20,19 @@ class Exposure(Record):
     exposures: int = 0
     """C: steps times batch size."""
     repetitions: float = 0.0
-    """R = C / U"""
+    """R: exposures over unique images."""
     vendi: float | None = None
     """V: the diversity of its training images, if ``probe.diversity`` asked for it."""
 
     @classmethod
     def of(cls, unique: int, exposures: int, vendi: float | None) -> "Exposure":
+        """Return the record of a run that saw ``exposures`` images in all, of ``unique`` different ones."""
         return Exposure(unique=unique, exposures=exposures, repetitions=exposures / unique, vendi=vendi)
 
 
 class BranchResult(Exposure):
+    """The scores of one ``--branch``, whose own folder is ``out``."""
+
     budget: str
     out: str
     summary: str
@@ -37,6 +40,8 @@ class BranchResult(Exposure):
 
 
 class TrainingResult(ScoredResult, Exposure):
+    """The result of ``pretrain``."""
+
     out: str
     method: str
     chosen: str
@@ -52,7 +57,7 @@ class TrainingResult(ScoredResult, Exposure):
     """Of each encoder's features, out of ``width``."""
     width: int
     saliency: str
-    """``attention`` or ``activation``: what the report's maps show."""
+    """``attention`` or ``activation``: what the report's maps show, if it has any."""
     confusion_of: str = ""
     command: str
     exact_command: str
@@ -61,17 +66,20 @@ class TrainingResult(ScoredResult, Exposure):
 
     @property
     def report(self) -> Path:
+        """The path of the report."""
         return Path(self.out) / "report.html"
 
     def save(self, folder: Path) -> None:
+        """Write the tables, and last the file that marks the folder as finished."""
         write_rows(folder / "results.csv", self.results)
         write_rows(folder / "differences.csv", self.differences, Difference)
         write_json(folder / RESULT, self.model_dump())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read the result of a finished folder."""
         if not (folder / RESULT).exists():
-            raise FewsightError(f"The run in {folder} has not finished. Repeat its command to carry on.")
+            raise FewsightError(f"The run in {folder} has not finished. Repeat its command to resume it.")
         try:
             return cls.model_validate(read_json(folder / RESULT)).model_copy(update={"out": str(folder)})
         except ValidationError as error:

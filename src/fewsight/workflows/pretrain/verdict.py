@@ -1,91 +1,63 @@
-"""Did training help, by how much, and how sure is that: in plain words."""
+"""Says in plain words whether training helped, by how much, and how sure that is."""
 
 from collections.abc import Mapping, Sequence
 
 from fewsight.core.results import Difference, ResultRow
-from fewsight.reporting.tables import interval, percent, points
+from fewsight.reporting.tables import difference_unit, interval, metric_name, shown, shown_difference
+from fewsight.targets.base import Target
+
+VERSUS = {"better": "beats", "unclear": "cannot be told apart from", "worse": "is worse than"}
+"""The verb for each ``Difference.direction``."""
+HELPED = {"better": "Training helped", "unclear": "It is not clear that training helped"}
 
 _PROTOCOL_NAMES = {"knn": "kNN", "attentive": "attentive-probe"}
-_VERSUS = {1: "beats", 0: "cannot be told apart from", -1: "is worse than"}
-_HELPED = {1: "Training helped", 0: "It is not clear that training helped"}
 _FEW_TEST_IMAGES = 50
 
 
-def direction(difference: Difference) -> int:
-    """1 or -1 when both the interval and the test show a change, and otherwise 0."""
-    if difference.low is None or difference.high is None or (difference.p or 0) >= 0.05:
-        return 0
-    return (difference.low > 0) - (difference.high < 0)
-
-
-def training_verdict(rows: Sequence[ResultRow], differences: Sequence[Difference], protocol: str) -> str:
-    scores = {row.encoder: row for row in rows if row.protocol == protocol}
+def training_verdict(
+    rows: Sequence[ResultRow], differences: Sequence[Difference], protocol: str, target: Target
+) -> str:
+    """Compare the trained encoder with its start and with raw pixels, in the target's headline metric."""
+    judged = (protocol, target.metrics[0].name)
+    scores = {row.encoder: row for row in rows if (row.protocol, row.metric) == judged}
     gains = {
-        row.reference: row for row in differences if (row.encoder, row.protocol) == ("trained", protocol)
+        row.reference: row
+        for row in differences
+        if row.encoder == "trained" and (row.protocol, row.metric) == judged
     }
-    trained, gain = scores["trained"], gains["start"]
-    opening = _HELPED.get(direction(gain), "Training made the encoder worse")
+    trained = scores["trained"]
+    gain = gains["start"]
+    opening = HELPED.get(gain.direction, "Training made the encoder worse")
+    measure = f"{_PROTOCOL_NAMES.get(protocol, protocol)} {metric_name(trained.metric)}"
+    if not trained.higher_is_better:
+        measure += " (lower is better)"
+    change = shown_difference(gain, gain.value) + difference_unit(gain)
     sentences = [
-        f"{opening}: {_PROTOCOL_NAMES.get(protocol, protocol)} accuracy on "
-        f"{trained.n} test images went from {percent(scores['start'].value)} to {percent(trained.value)}, "
-        f"{points(gain.value)} points (95% interval {interval(gain, points)})."
+        f"{opening}: {measure} on {trained.n} test images went from {shown(trained, scores['start'].value)} "
+        f"to {shown(trained, trained.value)}, {change} (95% interval {interval(gain)})."
     ]
     if "pixels" in gains:
-        versus = _VERSUS[direction(gains["pixels"])]
-        sentences.append(f"That {versus} raw pixels, which score {percent(scores['pixels'].value)}.")
-    return " ".join(sentences + _cautions(trained))
+        versus = VERSUS[gains["pixels"].direction]
+        sentences.append(f"That {versus} raw pixels, which score {shown(trained, scores['pixels'].value)}.")
+    return " ".join(sentences + cautions(trained, target))
 
 
-def _cautions(row: ResultRow) -> list[str]:
-    cautions = []
-    if (row.low or 0) <= (row.baseline or 0):
-        cautions.append(
-            f"It is not shown to beat always naming the commonest class ({percent(row.baseline)})."
-        )
+def cautions(row: ResultRow, target: Target) -> list[str]:
+    """Return the sentences that should follow a score which says little."""
+    sentences = []
+    if row.baseline is not None and not row.beats_baseline:
+        baseline = "always naming the commonest class"
+        if not target.labels_are_names:
+            baseline = "the baseline, which knows nothing of the images"
+        sentences.append(f"It is not shown to beat {baseline} ({shown(row, row.baseline)}).")
     if (row.n or 0) < _FEW_TEST_IMAGES:
-        cautions.append(
-            "So few test images say little; fewsight compare tests on every labelled image in turn."
-        )
-    return cautions
-
-
-def run_verdict(
-    winner: str,
-    is_frozen: bool,
-    rows: Sequence[ResultRow],
-    differences: Sequence[Difference],
-    ranks: Mapping[str, float],
-    width: int,
-) -> str:
-    """The first of ``differences`` is the classifier's, from the strongest rival."""
-    opening = f"Use {winner}, frozen." if is_frozen else f"Use the {winner}."
-    if not rows:
-        return (
-            f"{opening} With no held-out labels to score on, its quality is not known. Its {width} features "
-            f"have an effective rank of {ranks['chosen']:.0f}, against {ranks['untrained']:.0f} for an "
-            f"untrained network; a rank near 1 would mean collapse, but a high one proves nothing. "
-            f"Look at the report's neighbours, or add a few labels with --labelled."
-        )
-    own, gain = rows[0], differences[0]
-    score = (
-        f"Its classifier scores {percent(own.value)} on {own.n} test images (95% interval {interval(own)}; "
-        f"baseline {percent(own.baseline)})."
-    )
-    if is_frozen:
-        finding = f"That {_VERSUS[direction(gain)]} a linear probe on a small untrained network:"
-    else:
-        # The classifier may have had more to learn from than a probe, so like is compared with like.
-        protocol, against = "linear", f"by a linear probe against the frozen {gain.reference}"
-        if gain.reference == "untrained":
-            protocol, against = "knn", "by kNN against an untrained network"
-        gain = next(row for row in differences if (row.protocol, row.reference) == (protocol, gain.reference))
-        finding = f"{_HELPED.get(direction(gain), 'Training did harm')}, {against}:"
-    return " ".join(
-        [opening, score, finding, f"{points(gain.value)} points ({interval(gain, points)}).", *_cautions(own)]
-    )
+        remedy = "; fewsight compare tests on every labelled image in turn" if target.comparison_heads else ""
+        sentences.append(f"So few test images say little{remedy}.")
+    return sentences
 
 
 def label_free_verdict(ranks: Mapping[str, float], width: int) -> str:
+    """Say what can be said of a training without labels, from the effective ranks before and after."""
     return (
         "There are no labels to score on, so whether training helped is not known. The features' "
         f"effective rank went from {ranks['start']:.0f} to {ranks['trained']:.0f} of {width}; a rank near 1 "
