@@ -3,7 +3,7 @@ import pytest
 
 from fewsight.data.loading import load_images
 from fewsight.encoders.baselines import GaussianEncoder, colour_and_texture
-from fewsight.encoders.reference_distances import with_reference_distances
+from fewsight.heads.transforms import distances_to, reference_histograms
 
 
 def test_stripes_have_the_statistics_worked_out_by_hand():
@@ -18,7 +18,7 @@ def test_three_classes_give_fourteen_features_with_distances_to_each():
     colours = np.array([[255, 0, 0], [120, 60, 60], [30, 30, 30]], dtype=np.uint8)
     rows = np.stack([colour_and_texture(np.tile(colour, (4, 4, 1))) for colour in colours])
     half_and_half = colour_and_texture(np.tile(colours[:2], (4, 2, 1)))
-    features = with_reference_distances(rows, np.arange(3), np.vstack([rows, half_and_half]))
+    features = distances_to(reference_histograms(rows, np.arange(3), 3), np.vstack([rows, half_and_half]))
     assert features.shape == (4, 14)
     np.testing.assert_allclose(features[:3, 8:], np.tile(1 - np.eye(3), 2), atol=1e-6)
     assert features[3, 8] == pytest.approx(np.sqrt(1 - np.sqrt(0.5)))

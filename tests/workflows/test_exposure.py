@@ -6,7 +6,8 @@ from PIL import Image
 
 import fewsight
 from fewsight.data.loading import load_images
-from fewsight.stats.intervals import Interval, bootstrap_deviation
+from fewsight.stats.classification import Accuracy
+from fewsight.stats.intervals import Interval
 from fewsight.stats.means import deviation_of_mean, mean_over_sets
 from fewsight.training.step import Trainer
 from fewsight.workflows.run.deduplication import thinned
@@ -59,13 +60,10 @@ def test_k_is_chosen_once_on_validation_data_and_kept(class_folders):
 
 
 def test_the_bootstrap_and_the_mean_over_sets():
-    correct = np.arange(400) < 300
-    assert bootstrap_deviation(correct, np.arange(400), 4000, 0) == pytest.approx(
-        (0.75 * 0.25 / 400) ** 0.5, rel=0.05
-    )
-    assert bootstrap_deviation(correct, np.arange(400) // 4, 4000, 0) == pytest.approx(
-        (0.75 * 0.25 / 100) ** 0.5, rel=0.05
-    )
+    correct = (np.arange(400) < 300).astype(float)
+    for groups in (400, 100):
+        deviation = Accuracy().deviation([correct], np.arange(400) * groups // 400, 4000, 0)
+        assert deviation == pytest.approx((0.75 * 0.25 / groups) ** 0.5, rel=0.05)
     assert deviation_of_mean([3, 4]) == 2.5
     assert mean_over_sets([Interval(10, 7, 16), Interval(20, 16, 28)]) == (15, 12.5, 20)
 

@@ -1,4 +1,6 @@
-"""The batched probes against a plain scikit-learn loop."""
+"""The heads of ``compare`` against a plain scikit-learn loop."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,14 +11,14 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from fewsight.data.folds import Fold, folds_of, stratified_assignment
-from fewsight.encoders.reference_distances import with_reference_distances
-from fewsight.evaluation import cross_validation
-from fewsight.evaluation.cross_validation import CrossValidation, Representation
-from fewsight.evaluation.task import Task
-from fewsight.heads.settings import LINEAR_PROBES, PROBES, ProbeSettings
-from fewsight.heads.stored_probe import StoredProbe, scores_as_logits
+from fewsight.heads.base import LabelledFeatures
+from fewsight.heads.batched import heads as batched
+from fewsight.heads.registry import make_head
+from fewsight.heads.transforms import distances_to, head_for, reference_histograms
+from fewsight.targets.classes import Classes
 
-QUICK = ProbeSettings(trees=15, rounds=5)
+LINEAR_PROBES = ("logistic", "svm")
+PROBES = Classes.comparison_heads
 
 
 def sample(counts, width, gap=1.0, seed=0):
@@ -30,15 +32,31 @@ def histogram_rows(count):
     return np.hstack([rng.random((count, 8)), *rng.dirichlet(np.ones(32), (2, count))])
 
 
-def validation(probe, features, labels, units=None, classical=False, settings=QUICK):
-    task = Task(labels, np.arange(len(labels)) if units is None else units)
-    return CrossValidation(probe, Representation(features, classical), task, settings)
+def classes_of(labels):
+    return Classes([str(label) for label in range(labels.max() + 1)])
+
+
+def quick_head(probe, classical=False, **settings):
+    encoder = SimpleNamespace(needs_centring=classical, needs_references=classical)
+    return head_for(encoder, make_head(probe, {"trees": 15, "rounds": 5} | settings))
+
+
+def held_out(head, features, labels, folds, groups=None):
+    data = LabelledFeatures(features, labels, np.arange(len(labels)) if groups is None else groups)
+    return head.native_scores(head.cross_validate(data, classes_of(labels), folds, seed=0))
+
+
+def held_out_together(head, features, labellings, folds):
+    scores = head.cross_validate_labellings(features, labellings, classes_of(labellings), folds)
+    return head.native_scores(scores)
 
 
 def loop(probe, features, labels, folds, classical=False, c=1.0):
     scores = np.full((len(labels), labels.max() + 1), np.nan)
     for train, test in folds:
-        inputs = with_reference_distances(features[train], labels[train], features) if classical else features
+        inputs = features
+        if classical:
+            inputs = distances_to(reference_histograms(features[train], labels[train], 3), features)
         exact = {"C": c, "tol": 1e-9, "max_iter": 10_000}
         model = LogisticRegression(**exact) if probe == "logistic" else LinearSVC(dual=False, **exact)
         fitted = make_pipeline(StandardScaler(), model).fit(inputs[train].astype(float), labels[train])
@@ -72,13 +90,13 @@ CASES = {
 @pytest.mark.parametrize("probe", LINEAR_PROBES)
 @pytest.mark.parametrize("case", CASES)
 def test_linear_scores_equal_the_loop(probe, case, monkeypatch):
-    monkeypatch.setattr(cross_validation, "_NUMBERS_AT_ONCE", 1)
-    monkeypatch.setattr(cross_validation, "_FEWEST_AT_ONCE", 2)
+    monkeypatch.setattr(batched, "_NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(batched, "_FEWEST_AT_ONCE", 2)
     features, labels = CASES[case]
     folds, rng = folds_of(np.arange(len(labels)) % 5), np.random.default_rng(0)
     labellings = np.stack([labels, rng.permutation(labels), rng.permutation(labels)])
     for ours, labelling in zip(
-        validation(probe, features, labels).linear_scores(folds, labellings), labellings, strict=True
+        held_out_together(quick_head(probe), features, labellings, folds), labellings, strict=True
     ):
         expected = loop(probe, features, labelling, folds)
         known = ~np.isnan(expected)
@@ -91,7 +109,7 @@ def test_linear_scores_equal_the_loop(probe, case, monkeypatch):
 def test_leave_one_out_equals_the_loop_at_any_strength(probe, c):
     features, labels = sample((4, 3, 3), 14, 0.4)
     folds = folds_of(np.arange(len(labels)))
-    ours = validation(probe, features, labels, settings=ProbeSettings(c=c)).scores(folds)
+    ours = held_out(quick_head(probe, c=c), features, labels, folds)
     np.testing.assert_allclose(ours, loop(probe, features, labels, folds, c=c), atol=1e-3)
 
 
@@ -99,7 +117,7 @@ def test_leave_one_out_equals_the_loop_at_any_strength(probe, c):
 def test_classical_references_are_refitted_for_each_fold_and_labelling(probe):
     features, labels = histogram_rows(15), np.arange(15) % 3
     folds, labellings = folds_of(np.arange(15) % 4), np.stack([labels, np.sort(labels)])
-    ours = validation(probe, features, labels, classical=True).linear_scores(folds, labellings)
+    ours = held_out_together(quick_head(probe, classical=True), features, labellings, folds)
     expected = [loop(probe, features, labelling, folds, classical=True) for labelling in labellings]
     np.testing.assert_allclose(ours, expected, atol=1e-3)
 
@@ -107,16 +125,17 @@ def test_classical_references_are_refitted_for_each_fold_and_labelling(probe):
 @pytest.mark.parametrize("probe", PROBES)
 @pytest.mark.parametrize("classical", [False, True])
 def test_a_groups_own_labels_never_reach_its_scores(probe, classical):
-    features, units = histogram_rows(18), np.arange(18) // 2
-    labels = units % 3
-    relabelled = np.where(units == 0, 1, labels)
+    features, groups = histogram_rows(18), np.arange(18) // 2
+    labels = groups % 3
+    relabelled = np.where(groups == 0, 1, labels)
     before, after = (
-        validation(probe, features, y, units, classical).scores(folds_of(units)) for y in (labels, relabelled)
+        held_out(quick_head(probe, classical), features, y, folds_of(groups), groups)
+        for y in (labels, relabelled)
     )
     if probe == "forest" and not classical:
         # Its trees share one random stream, so other trees' labels reshuffle the splits. A leak would
         # show as a group being recognised by its twin images.
-        twins = validation(probe, features[units], labels, units).scores(folds_of(units))
+        twins = held_out(quick_head(probe), features[groups], labels, folds_of(groups), groups)
         assert twins[np.arange(18), labels].mean() < 0.45
     else:
         np.testing.assert_allclose(before[:2], after[:2], atol=1e-9)
@@ -126,15 +145,14 @@ def test_a_groups_own_labels_never_reach_its_scores(probe, classical):
 @pytest.mark.parametrize("rows", [2, 3, 4])
 def test_svm_scores_are_not_reversed_on_a_few_rows(rows):
     features, labels = sample((rows, rows), 30, 3)
-    assert (
-        validation("svm", features, labels).scores(folds_of(np.arange(2 * rows))).argmax(1) == labels
-    ).all()
+    scores = held_out(quick_head("svm"), features, labels, folds_of(np.arange(2 * rows)))
+    assert (scores.argmax(1) == labels).all()
 
 
 def test_the_shared_forest_votes_like_one_refitted_for_each_fold():
     features, labels = sample((5, 4, 3), 9, 0.8)
     folds = folds_of(np.arange(12))
-    ours = validation("forest", features, labels, settings=ProbeSettings(trees=300)).scores(folds)
+    ours = held_out(quick_head("forest", trees=300), features, labels, folds)
     for train, test in folds[::6]:
         forest = RandomForestClassifier(300, random_state=0).fit(features[train], labels[train])
         np.testing.assert_allclose(ours[test], forest.predict_proba(features[test]), atol=0.13)
@@ -142,19 +160,21 @@ def test_the_shared_forest_votes_like_one_refitted_for_each_fold():
 
 @pytest.mark.parametrize("probe", PROBES)
 @pytest.mark.parametrize("counts", [(12, 12), (10, 8, 6)])
-def test_the_stored_probe_is_the_one_that_was_cross_validated(probe, counts):
+def test_the_fitted_head_is_the_one_that_was_cross_validated(probe, counts):
     features, labels = sample(counts, 10, 0.7)
     train, test = Fold(np.arange(1, 24, 2), np.arange(0, 24, 2))
-    held_out = scores_as_logits(probe, validation(probe, features, labels).scores([Fold(train, test)])[test])
-    logits = StoredProbe.fit(probe, features[train], labels[train], train, QUICK, 0).logits(features[test])
-    np.testing.assert_allclose(logits - logits[:, :1], held_out - held_out[:, :1], atol=2e-3)
+    head = quick_head(probe)
+    data = LabelledFeatures(features, labels, np.arange(24))
+    validated = head.cross_validate(data, classes_of(labels), [Fold(train, test)], seed=0)[test]
+    logits = head.fit(data.subset(train), classes_of(labels), seed=0).scores(features[test])
+    np.testing.assert_allclose(logits - logits[:, :1], validated - validated[:, :1], atol=2e-3)
 
 
-def test_stratified_folds_keep_units_whole_and_classes_even():
-    units = np.random.default_rng(0).permutation(np.arange(20).repeat(np.arange(20) % 3 + 1))
-    labels = (units >= 15).astype(int)
-    assignment = stratified_assignment(labels, units, 5, seed=0)
+def test_stratified_folds_keep_groups_whole_and_classes_even():
+    groups = np.random.default_rng(0).permutation(np.arange(20).repeat(np.arange(20) % 3 + 1))
+    labels = (groups >= 15).astype(int)
+    assignment = stratified_assignment(labels, groups, 5, seed=0)
     for train, test in folds_of(assignment):
-        assert not set(units[train]) & set(units[test])
-        assert np.bincount(np.unique(units[test]) >= 15).tolist() == [3, 1]
-    assert not np.array_equal(assignment, stratified_assignment(labels, units, 5, seed=0, repeat=1))
+        assert not set(groups[train]) & set(groups[test])
+        assert np.bincount(np.unique(groups[test]) >= 15).tolist() == [3, 1]
+    assert not np.array_equal(assignment, stratified_assignment(labels, groups, 5, seed=0, repeat=1))
