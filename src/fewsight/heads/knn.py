@@ -1,7 +1,7 @@
 """Weighted nearest neighbours, as in "Emerging Properties in Self-Supervised Vision Transformers"."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,12 +9,8 @@ from fewsight.core.messages import notify
 from fewsight.heads.base import Arrays, Head, LabelledFeatures, split_for_tuning, votes_as_logits
 from fewsight.targets.base import Target
 
-if TYPE_CHECKING:
-    import torch
-
 _QUERIES_AT_ONCE = 256
 _KEYS_AT_ONCE = 25_600
-_KEYS_IN_A_BUNDLE = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,41 +114,19 @@ def nearest(keys: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, 
     """Return the cosines and the rows, both [q, k], of each query's nearest ``keys``, the nearest first."""
     import torch
 
+    from fewsight.nn.ops.matmul import linear
+
     def unit_rows(features: np.ndarray) -> torch.Tensor:
         return torch.nn.functional.normalize(torch.tensor(features, dtype=torch.float32), dim=1)
 
-    unit_keys = unit_rows(keys)
-    k = min(k, len(keys))
-    found = [_top_cosines(part, unit_keys, k) for part in unit_rows(queries).split(_QUERIES_AT_ONCE)]
-    cosines, rows = zip(*found, strict=True)
+    # A block's cosines stay in the processor's cache.
+    blocks = unit_rows(keys).split(_KEYS_AT_ONCE)
+    cosines = []
+    rows = []
+    for part in unit_rows(queries).split(_QUERIES_AT_ONCE):
+        in_blocks = [linear(part, block).topk(min(k, len(block))) for block in blocks]
+        block_rows = [found.indices + index * _KEYS_AT_ONCE for index, found in enumerate(in_blocks)]
+        best = torch.cat([found.values for found in in_blocks], dim=1).topk(min(k, len(keys)))
+        cosines.append(best.values)
+        rows.append(torch.cat(block_rows, dim=1).gather(1, best.indices))
     return torch.cat(cosines).numpy(), torch.cat(rows).numpy()
-
-
-def _top_cosines(
-    queries: "torch.Tensor", keys: "torch.Tensor", k: int
-) -> tuple["torch.Tensor", "torch.Tensor"]:
-    """Search a block of the keys at a time, so that its cosines stay in the cache.
-
-    A full ``topk`` costs more than the product. So the keys are dealt into bundles. The k best lie in the k
-    bundles with the best maxima, and only those are searched.
-    """
-    import torch
-
-    from fewsight.nn.ops.matmul import linear
-
-    best = queries[:, :0]
-    rows = torch.zeros(len(queries), 0, dtype=torch.int64)
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        cosines = linear(queries, keys[start : start + _KEYS_AT_ONCE])
-        places = torch.arange(cosines.shape[1]).expand_as(cosines)
-        bundles = cosines.shape[1] // _KEYS_IN_A_BUNDLE
-        if bundles > 2 * k:
-            bundled = bundles * _KEYS_IN_A_BUNDLE
-            maxima = cosines[:, :bundled].unflatten(1, (_KEYS_IN_A_BUNDLE, bundles)).amax(dim=1)
-            best_bundles = maxima.topk(k, sorted=False).indices
-            members = best_bundles[..., None] + bundles * torch.arange(_KEYS_IN_A_BUNDLE)
-            places = torch.cat([members.flatten(1), places[:, bundled:]], dim=1)
-            cosines = cosines.gather(1, places)
-        best, kept = torch.cat([best, cosines], dim=1).topk(min(k, best.shape[1] + cosines.shape[1]))
-        rows = torch.cat([rows, places + start], dim=1).gather(1, kept)
-    return best, rows

@@ -10,10 +10,11 @@ training images. Held-out images never enter it, or their labels would leak into
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import numpy as np
 
+from fewsight.core.errors import FewsightError
 from fewsight.data.folds import Fold
 from fewsight.heads.base import Arrays, Head, LabelledFeatures
 from fewsight.heads.batched.heads import BatchedLinearHead
@@ -96,6 +97,11 @@ class TransformedHead(Head):
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         raise TypeError("The arrays do not name the head behind the transform. Use head_from_arrays.")
+
+    def as_module(self) -> NoReturn:
+        raise FewsightError(
+            "A head on a baseline's features cannot be made into a network. Use another encoder."
+        )
 
     def untuned(self) -> Self:
         return replace(self, head=self.head.untuned())

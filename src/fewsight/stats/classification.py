@@ -13,7 +13,6 @@ from fewsight.stats.estimates import Estimate
 from fewsight.stats.intervals import (
     Interval,
     accuracy_interval,
-    bootstrap_deviation,
     independent_count,
     paired_difference,
 )
@@ -50,9 +49,6 @@ class Accuracy(Metric):
         is_tested: bool = True,
     ) -> tuple[Interval, float]:
         return paired_difference(np.mean(repeats, axis=0), np.mean(reference, axis=0), groups, is_tested)
-
-    def deviation(self, repeats: Sequence[np.ndarray], groups: np.ndarray, draws: int, seed: int) -> float:
-        return bootstrap_deviation(np.mean(repeats, axis=0), groups, draws, seed)
 
 
 @dataclass(eq=False)
@@ -172,7 +168,7 @@ class MacroAuc(_MeanOverClasses):
         for label in np.flatnonzero(self.scorable):
             is_positive = labellings == label
             count = is_positive.sum(1)
-            wins = (_midranks(scores[..., label]) * is_positive).sum(1) - count * (count + 1) / 2
+            wins = (midranks(scores[..., label]) * is_positive).sum(1) - count * (count + 1) / 2
             total += wins / (count * (labellings.shape[1] - count))
         return total / self.scorable.sum()
 
@@ -195,7 +191,7 @@ def _totals_by_value(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.add.reduceat(weights[:, order], starts, axis=1)
 
 
-def _midranks(values: np.ndarray) -> np.ndarray:
+def midranks(values: np.ndarray) -> np.ndarray:
     """Return ``scipy.stats.rankdata`` on the last axis, whose import takes longer than a permutation test."""
     order = np.argsort(values, axis=-1)
     ranked = np.take_along_axis(values, order, axis=-1)

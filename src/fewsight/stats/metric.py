@@ -110,7 +110,9 @@ class Metric(ABC):
 
     def deviation(self, repeats: Sequence[np.ndarray], groups: np.ndarray, draws: int, seed: int) -> float:
         """Return the metric's standard deviation over so many resamplings of the test set's groups."""
-        return float(self.bootstrap(repeats, groups, seed, draws)[1:].std())
+        count = independent_count(groups)
+        # Random weights vary a little less than the counts of an ordinary resampling, which papers report.
+        return float(self.bootstrap(repeats, groups, seed, draws)[1:].std() * np.sqrt((count + 1) / count))
 
     def estimate(self, repeats: Sequence[np.ndarray], groups: np.ndarray, seed: int) -> Estimate:
         """Return the metric of cross-validated predictions, whose interval allows for shared training."""
