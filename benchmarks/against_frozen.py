@@ -1,7 +1,7 @@
 """Ten minutes of ``run`` against frozen DINOv2-small, paired on the images that ``run`` held out.
 
-``python -m benchmarks.against_frozen [cifar10] [gems300] [gems37]``. The rival is transformers' own model
-and preprocessing under our linear probe, with no time limit. It runs in mixed precision where that is faster.
+``python -m benchmarks.against_frozen [cifar10] [gems300] [gems37]``. The rival has the model's own
+preprocessing, under our linear probe, with no time limit. It runs in mixed precision where that is faster.
 """
 
 import csv
@@ -16,13 +16,12 @@ import torch
 
 from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_interval
 from fewsight.core.csv_text import unguard, write_csv
-from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.splits import group_keys
-from fewsight.encoders.hub.pretrained import load_pretrained
+from fewsight.encoders.loading import load_encoder
+from fewsight.evaluation.scorer import Scorer
+from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import split_data
-from fewsight.heads.linear import fit_linear
 from fewsight.stats.intervals import accuracy_interval, paired_difference
 
 
@@ -48,11 +47,10 @@ def ours(name: str) -> dict[str, Any]:
 def rival(name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         split = split_data(load_images(data_for(name, Path(scratch))), None, None, 0.2, seed=0)
-    encoder = load_pretrained("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool), by_own_vit=False)
-    with torch.autocast("cpu", enabled=has_fast_bf16(torch.device("cpu"))):
-        bank, test = encoder.embed(split.train), encoder.embed(split.test)
-    model = fit_linear(bank, split.train.codes(split.classes), len(split.classes), group_keys(split.train), 0)
-    correct = model.logits(test).argmax(axis=1) == split.test.codes(split.classes)
+    encoder = load_encoder("facebook/dinov2-small", scaling=PixelScaling.fit(split.pool), fit="crop")
+    scorer = Scorer(split, ProbeConfig(), 0, torch.device("cpu"))
+    (scored,) = scorer.score(encoder.with_precision("bf16"), ["linear"])
+    correct = scored.held_out.scores.argmax(axis=1) == scored.held_out.y
     return {
         "correct": dict(zip(split.test.paths, correct.tolist(), strict=True)),
         "units": split.test.group_ids().tolist(),

@@ -30,7 +30,8 @@ from fewsight.core.memory import keep_freed_memory
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.network import IMAGENET, NetworkEncoder
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.encoders.preprocessing import IMAGENET, Preprocessing
 from fewsight.heads.knn import knn_scores
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
@@ -81,11 +82,11 @@ def knn(
 ) -> dict[str, float]:
     backbone.config = backbone.config.model_copy(update={"size": size})
     scaling = PixelScaling(low=(0,) * 3, high=(1,) * 3, **IMAGENET)
-    encoder = NetworkEncoder("lightly", backbone, scaling, CPU).whitened(bank, whiten)
-    votes = knn_scores(
-        encoder.embed(bank), bank.codes(bank.classes), encoder.embed(queries), len(bank.classes)
+    encoder = NetworkEncoder("lightly", backbone, Preprocessing((size, size), scaling), CPU).whitened(
+        bank, whiten
     )
-    return accuracy_interval(votes.argmax(axis=1) == queries.codes(bank.classes))._asdict()
+    votes = knn_scores(encoder.embed(bank), bank.y(), encoder.embed(queries), len(bank.classes))
+    return accuracy_interval(votes.argmax(axis=1) == queries.y(bank.target))._asdict()
 
 
 def main() -> None:

@@ -22,10 +22,12 @@ from fewsight.core.threads import worker_count
 from fewsight.data.feature_dataset import read_features, write_features
 from fewsight.data.folds import folds_of
 from fewsight.data.loading import load_images
-from fewsight.evaluation.cross_validation import CrossValidation, Representation
-from fewsight.evaluation.task import Task
-from fewsight.heads.settings import ProbeSettings
-from fewsight.workflows.compare.encoders import PAPER_ENCODERS, EncoderLoader
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.loading import load_encoder
+from fewsight.heads.base import LabelledFeatures
+from fewsight.heads.registry import make_head
+from fewsight.targets.base import Target
+from fewsight.workflows.compare.encoders import PAPER_ENCODERS
 
 PERMUTATIONS, SAMPLED = 1000, 40
 FEATURES = RESULTS / "gems37-vit.npz"
@@ -54,18 +56,18 @@ def loop_seconds(features: np.ndarray, labels: np.ndarray) -> float:
     return (time.perf_counter() - started) * PERMUTATIONS / SAMPLED
 
 
-def largest_gaps(features: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """To scikit-learn, both at its default tolerance and when it is run to convergence."""
-    task, features = Task(labels, np.arange(len(labels))), features.astype(np.float64)
+def largest_gaps(features: np.ndarray, labels: np.ndarray, target: Target) -> dict[str, float]:
+    """Return the gaps to scikit-learn, both at its default tolerance and when it is run to convergence."""
+    features = features.astype(np.float64)
+    data = LabelledFeatures(features, labels, np.arange(len(labels)))
     peers = {
         "logistic": (LogisticRegression, "predict_proba"),
         "svm": (LinearSVC, "decision_function"),
     }
     gaps = {}
     for probe, (kind, method) in peers.items():
-        ours = CrossValidation(probe, Representation(features), task, ProbeSettings()).scores(
-            folds_of(task.groups)
-        )
+        head = make_head(probe)
+        ours = head.native_scores(head.cross_validate(data, target, folds_of(data.groups), seed=0))
         for tolerance in (1e-4, 1e-8):
             theirs = loop(features, labels, kind(tol=tolerance, max_iter=100_000, random_state=0), method)
             gaps[f"{probe}, tol={tolerance:g}"] = float(np.abs(ours - theirs).max())
@@ -75,11 +77,13 @@ def largest_gaps(features: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 def main() -> None:
     if not FEATURES.exists():
         images = load_images(data_root() / "gems37")
-        embedded = EncoderLoader(images, 0, "auto", None).embed(PAPER_ENCODERS[0])
-        write_features(FEATURES, images, embedded.representation.features)
-    data, ledger = read_features(FEATURES), Ledger("compare_speed")
-    labels = data.codes(data.classes)
-    print("largest gap to scikit-learn:", ledger.measure("gaps", lambda: largest_gaps(data.features, labels)))
+        encoder = load_encoder(PAPER_ENCODERS[0], scaling=PixelScaling.fit(images), fit="crop")
+        write_features(FEATURES, images, encoder.features(images))
+    data = read_features(FEATURES)
+    labels = data.y()
+    ledger = Ledger("compare_speed")
+    gaps = ledger.measure("gaps", lambda: largest_gaps(data.features, labels, data.target))
+    print("largest gap to scikit-learn:", gaps)
     command = ("compare", FEATURES, "--probe", "logistic", "--permutations", PERMUTATIONS)
     ours = ledger.measure("ours", lambda: statistics.median(timed_command(*command)[1] for _ in range(3)))
     theirs = ledger.measure("loop", lambda: loop_seconds(data.features, labels))

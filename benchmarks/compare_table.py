@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
 from fewsight.core.csv_text import write_csv
-from fewsight.heads.settings import PROBES
 from fewsight.reporting.terminal import show_table
+from fewsight.targets.classes import Classes
 from fewsight.workflows.compare.result import CompareResult
 from fewsight.workflows.compare.summary import probe_caption, probe_table
 from fewsight.workflows.sensitivity.result import SensitivityResult, edit_table, edits_of
@@ -16,17 +16,17 @@ from fewsight.workflows.sensitivity.result import SensitivityResult, edit_table,
 
 def main() -> None:
     ledger, gems, folder = Ledger("compare_table"), data_root() / "gems37", RESULTS / "gems37-compare"
-    probes = [word for probe in PROBES for word in ("--probe", probe)]
+    probes = [word for probe in Classes.comparison_heads for word in ("--probe", probe)]
     output, seconds = ledger.measure(
-        "compare", lambda: timed_command("compare", gems, *probes, "--out", folder)
+        "compare", lambda: timed_command("compare", gems, *probes, "--fit", "crop", "--out", folder)
     )
     compared = CompareResult.model_validate(output)
-    for probe in PROBES:
+    for probe in Classes.comparison_heads:
         print(probe_caption(compared, probe))
         show_table(*probe_table(compared, probe, ["auc", "accuracy", "f1"]))
     print(f"{compared.summary}\n{seconds:.0f} s")
 
-    command = ("sensitivity", gems, "--out", RESULTS / "gems37-sensitivity")
+    command = ("sensitivity", gems, "--fit", "crop", "--out", RESULTS / "gems37-sensitivity")
     edited = SensitivityResult.model_validate(
         ledger.measure("sensitivity", lambda: timed_command(*command))[0]
     )

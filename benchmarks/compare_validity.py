@@ -1,4 +1,4 @@
-"""False alarms, power and interval coverage of ``compare``, on simulated sets of 21 + 9 + 7 units.
+"""False alarms, power and interval coverage of ``compare``, on simulated sets of 21 + 9 + 7 groups.
 
 Run as ``python -m benchmarks.compare_validity [alarms] [power] [coverage]``. No data are needed.
 
@@ -20,10 +20,9 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.harness import Ledger
 from fewsight.data.folds import Scheme
-from fewsight.evaluation.comparison import Comparison, pick_winner
-from fewsight.evaluation.cross_validation import Representation
-from fewsight.evaluation.task import Task
-from fewsight.stats.score_intervals import PairedDifference
+from fewsight.evaluation.ranking import Comparison, Entrant, Ranking
+from fewsight.heads.registry import make_head
+from fewsight.targets.classes import Classes
 
 NULL_SETS, POWER_SETS, COVERAGE_SETS = 500, 100, 200
 PERMUTATIONS = 99
@@ -41,25 +40,39 @@ class World:
 
     def labelled(self, rng: Generator, scale: int = 1) -> tuple[np.ndarray, np.ndarray]:
         labels = np.repeat(np.arange(len(self.counts)), np.multiply(self.counts, scale))
-        units = np.repeat(np.arange(len(labels)), rng.integers(1, self.group_size + 1, len(labels)))
-        return labels[units], units
+        groups = np.repeat(np.arange(len(labels)), rng.integers(1, self.group_size + 1, len(labels)))
+        return labels[groups], groups
 
-    def features(self, rng: Generator, labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    def features(self, rng: Generator, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
         noise = rng.standard_normal((len(labels), self.width), dtype=np.float32)
         if self.group_size > 1:
-            noise = 0.5 * noise + 0.87 * rng.standard_normal((units[-1] + 1, self.width), np.float32)[units]
+            noise = 0.5 * noise + 0.87 * rng.standard_normal((groups[-1] + 1, self.width), np.float32)[groups]
         noise[np.arange(len(labels)), 2 * labels + 1] += self.effect
         return noise @ mixing(self.width)
 
     def fresh(self, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
-        labels, units = self.labelled(rng, 2 * FRESH // (sum(self.counts) * (1 + self.group_size)))
-        return self.features(rng, labels, units), labels
+        labels, groups = self.labelled(rng, 2 * FRESH // (sum(self.counts) * (1 + self.group_size)))
+        return self.features(rng, labels, groups), labels
 
-    def comparison(self, labels: np.ndarray, units: np.ndarray, seed: int) -> Comparison:
-        task = Task(labels, units, seed, grades=np.arange(len(self.counts)))
+    def rank(
+        self,
+        encoders: dict[str, np.ndarray],
+        labels: np.ndarray,
+        groups: np.ndarray,
+        seed: int,
+        shuffles: int,
+    ) -> Ranking:
+        scheme = Scheme.leave_one_out(groups)
         if self.folds:
-            return Comparison(task, Scheme.stratified(labels, units, self.folds, 3, seed))
-        return Comparison(task, Scheme.leave_one_out(units))
+            scheme = Scheme.stratified(labels, groups, self.folds, 3, seed)
+        grades = np.arange(len(self.counts))
+        comparison = Comparison(
+            "simulated", labels, groups, Classes(grades.astype(str)), scheme, seed, grades
+        )
+        head = make_head("logistic")
+        return comparison.rank(
+            [Entrant(name, head, features, shuffles) for name, features in encoders.items()]
+        )
 
 
 @cache
@@ -88,16 +101,13 @@ def false_alarms(world: World) -> dict[str, object]:
     single, best, raw, corrected = [], [], [], []
     for seed in range(NULL_SETS):
         rng = np.random.default_rng([1, seed])
-        labels, units = world.labelled(rng)
-        encoders = {
-            str(w): Representation(replace(world, width=w).features(rng, labels, units)) for w in (8, 64, 128)
-        }
-        trials = world.comparison(labels, units, seed).trials(encoders, {"logistic": PERMUTATIONS})
-        winner, scores = pick_winner(trials)
-        single.append([trial.p < 0.05 for trial in trials])
-        best.append(min(trial.p_adjusted for trial in trials) < 0.05)
-        raw.append(winner.estimates["auc"].value)
-        corrected.append(scores["auc"].value)
+        labels, groups = world.labelled(rng)
+        encoders = {str(w): replace(world, width=w).features(rng, labels, groups) for w in (8, 64, 128)}
+        ranking = world.rank(encoders, labels, groups, seed, PERMUTATIONS)
+        single.append([result.p < 0.05 for result in ranking.results])
+        best.append(min(result.p_adjusted for result in ranking.results) < 0.05)
+        raw.append(ranking.estimate(ranking.winner).value)
+        corrected.append(ranking.corrected().value)
     return {
         "each encoder": np.mean(single, axis=0).tolist(),
         "best of three, uncorrected": np.any(single, axis=1).mean(),
@@ -112,7 +122,7 @@ def effect_for(world: World, auc: float) -> float:
     for _ in range(8):
         trial, rng = replace(world, effect=(low + high) / 2), np.random.default_rng(2)
         fresh, sets = trial.fresh(rng), [trial.labelled(rng) for _ in range(20)]
-        reached = np.mean([truth(trial.features(rng, y, units), y, *fresh)["auc"] for y, units in sets])
+        reached = np.mean([truth(trial.features(rng, y, groups), y, *fresh)["auc"] for y, groups in sets])
         low, high = (trial.effect, high) if reached < auc else (low, trial.effect)
     return (low + high) / 2
 
@@ -122,12 +132,9 @@ def power(world: World) -> dict[str, object]:
     fresh, found, aucs = world.fresh(np.random.default_rng(3)), [], []
     for seed in range(POWER_SETS):
         rng = np.random.default_rng([4, seed])
-        labels, units = world.labelled(rng)
-        features = world.features(rng, labels, units)
-        (trial,) = world.comparison(labels, units, seed).trials(
-            {"": Representation(features)}, {"logistic": PERMUTATIONS}
-        )
-        found.append(trial.p < 0.05)
+        labels, groups = world.labelled(rng)
+        features = world.features(rng, labels, groups)
+        found.append(world.rank({"": features}, labels, groups, seed, PERMUTATIONS).winner.p < 0.05)
         aucs.append(truth(features, labels, *fresh)["auc"])
     return {"AUC on fresh data": np.mean(aucs), "found": np.mean(found)}
 
@@ -139,22 +146,22 @@ def coverage(world: World) -> dict[str, object]:
     records: dict[str, list] = {}
     for seed in range(COVERAGE_SETS):
         rng = np.random.default_rng([6, seed])
-        labels, units = world.labelled(rng)
-        features = {name: each.features(rng, labels, units) for name, each in worlds.items()}
-        comparison = world.comparison(labels, units, seed)
-        strong, weak = trials = comparison.trials(
-            {k: Representation(x) for k, x in features.items()}, {"logistic": 0}
-        )
+        labels, groups = world.labelled(rng)
+        features = {name: each.features(rng, labels, groups) for name, each in worlds.items()}
+        ranking = world.rank(features, labels, groups, seed, shuffles=0)
+        comparison = ranking.comparison
+        strong, weak = ranking.results
         true = {name: truth(features[name], labels, *fresh[name]) for name in worlds}
-        winner, corrected = pick_winner(trials)
-        checks = {name: (estimate, true["strong"][name]) for name, estimate in strong.estimates.items()}
-        checks["auc_within_folds"] = comparison.auc_within_folds(strong), true["strong"]["auc"]
-        checks["winner's auc"] = corrected["auc"], true[winner.encoder]["auc"]
+        checks = {
+            name: (ranking.estimate(strong, name).interval(), true["strong"][name])
+            for name in comparison.metrics
+        }
+        checks["auc_within_folds"] = comparison.auc_within_folds(strong).interval(), true["strong"]["auc"]
+        checks["winner's auc"] = ranking.corrected().interval(), true[ranking.winner.encoder]["auc"]
         for name in ("auc", "accuracy"):
-            gap = PairedDifference(strong.estimates[name], weak.estimates[name])
-            checks[f"{name} difference"] = gap, true["strong"][name] - true["weak"][name]
-        for name, (estimate, target) in checks.items():
-            low, high = estimate.limits()
+            difference = ranking.estimate(strong, name).minus(ranking.estimate(weak, name))
+            checks[f"{name} difference"] = difference, true["strong"][name] - true["weak"][name]
+        for name, ((_, low, high), target) in checks.items():
             records.setdefault(name, []).append((low <= target <= high, high - low, target))
     return {
         name: dict(zip(("covered", "width", "truth"), np.mean(rows, axis=0), strict=True))

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from fewsight.workflows.run.inputs import thinned
 
 import fewsight
 from benchmarks.harness import Ledger, data_root
+from fewsight.curation.features import pool_features
 from fewsight.data.loading import load_images
+from fewsight.heads.base import LabelledFeatures
+from fewsight.heads.linear import LinearHead
 from fewsight.stats.means import mean_interval
-from fewsight.workflows.run.deduplication import thinned
 from fewsight.workflows.study.stand_ins import made_folder
 
 SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50
@@ -55,9 +58,6 @@ def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
 
 def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
     """A linear probe on the default encoder's features of the images that were chosen for labelling."""
-    from fewsight.curation.features import pool_features
-    from fewsight.heads.linear import fit_linear
-
     images, test = load_images(pool), load_images(data_root() / "eurosat" / "test")
     bare = load_images([images.file(row) for row in range(len(images))])
     chosen = fewsight.curate(
@@ -65,8 +65,9 @@ def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
     )
     rows = np.flatnonzero(np.isin(bare.paths, chosen.paths))
     known, asked = (pool_features(each, None).matrix for each in (images, test))
-    model = fit_linear(known[rows], images.codes(test.classes)[rows], len(test.classes), rows, seed)
-    return {"accuracy": float((model.logits(asked).argmax(axis=1) == test.codes(test.classes)).mean())}
+    train = LabelledFeatures(known[rows], images.y(test.target)[rows], rows)
+    head = LinearHead().fit(train, test.target, seed)
+    return {"accuracy": float((head.scores(asked).argmax(axis=1) == test.y()).mean())}
 
 
 def main() -> None:

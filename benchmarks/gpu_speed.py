@@ -23,7 +23,7 @@ from fewsight.core.devices import resolve_device
 from fewsight.data.loading import load_images
 from fewsight.training.loop import METRICS
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 
 SECONDS_EACH, TARGET_ON_AN_H100 = 100, 10_000
 
@@ -33,11 +33,11 @@ def train(device_name: str, batch_size: int, steps: int, compilation: str) -> di
     images = load_images(
         np.random.default_rng(0).integers(256, size=(16 * batch_size, 64, 64, 3), dtype=np.uint8)
     )
-    request = UserSettings.read(
+    user_settings = UserSettings.read(
         None, "dino-tiny-imagenet", f"{steps}steps", batch_size, {"speed.compile": compilation}
     )
     with tempfile.TemporaryDirectory() as out:
-        trainer = Training.of(request, images, [], 0, device).run(Path(out), lambda: 0)[0]
+        trainer = set_up_training(user_settings, images, None, seed=0, device=device).run(Path(out)).trainer
         lines = [json.loads(line) for line in Path(out, METRICS).read_text("utf-8").splitlines()]
     middle, last = lines[len(lines) // 2 - 1], lines[-1]
     per_second = batch_size * (last["step"] - middle["step"]) / (last["seconds"] - middle["seconds"])

@@ -10,17 +10,16 @@ from benchmarks.harness import Ledger, data_root
 from fewsight.data.loading import load_images
 from fewsight.training.pacing import trial_timeline
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 from fewsight.training.step import Trainer
 
 BATCH, TURNS, TARGET = 32, 5, 0.15
 
 
 def build(method: str) -> Trainer:
-    request = UserSettings.read(method, "dino-tiny-imagenet", batch_size=BATCH)
+    user_settings = UserSettings.read(method, "dino-tiny-imagenet", batch_size=BATCH)
     images = load_images(data_root() / "tiny-imagenet-200" / "val" / "images")
-    training = Training.of(request, images, [], 0, torch.device("cpu"))
-    trainer = training.trainer(training.recipe())
+    trainer = set_up_training(user_settings, images, None, seed=0, device=torch.device("cpu")).trainer()
     trainer.step(trial_timeline(trainer).at(0))
     return trainer
 

@@ -20,16 +20,15 @@ from benchmarks.harness import Ledger, verdict
 from fewsight.data.loading import load_images
 from fewsight.training.pacing import trial_timeline
 from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 
 COUNTS, TURNS, WARM_UP, STEPS = (5_000, 50_000), 3, 20, 300
 
 
 def train(folder: str) -> None:
-    training = Training.of(
-        UserSettings.read("simclr", budget="1000steps"), load_images(folder), [], 0, torch.device("cpu")
-    )
-    trainer = training.trainer(training.recipe())
+    user_settings = UserSettings.read("simclr", budget="1000steps")
+    training = set_up_training(user_settings, load_images(folder), None, seed=0, device=torch.device("cpu"))
+    trainer = training.trainer()
     timeline, times = trial_timeline(trainer), []
     for step in range(WARM_UP + STEPS + 1):
         times.append(time.perf_counter())

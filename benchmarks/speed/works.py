@@ -14,13 +14,15 @@ import fewsight
 from benchmarks.harness import data_root
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
+from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.knn import knn_scores
-from fewsight.heads.sgd_linear import sgd_linear_logits
+from fewsight.heads.sgd import SgdLinearHead
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
+from fewsight.targets.classes import Classes
 from fewsight.training.recipe import Recipe, UserSettings
-from fewsight.training.setup import Training
+from fewsight.training.setup import set_up_training
 
 CPU = torch.device("cpu")
 QUICKEST = "bf16" if has_fast_bf16(CPU) else "fp32"
@@ -66,18 +68,19 @@ class Train:
         folder = copied(self.source, self.batches[stage] * self.settings["optim.batch_size"], scratch)
         # Schedules in epochs would outlast so short a run.
         settings = self.settings | {"optim.warmup": "10%"}
-        request = UserSettings.read(self.method, self.recipe, f"{epochs}epochs", overrides=settings)
+        user_settings = UserSettings.read(self.method, self.recipe, f"{epochs}epochs", overrides=settings)
         # From other files, so that those to be timed are not yet in our cache.
         sample = load_images(copied(self.source, 256, scratch / "sample"))
-        recipe = Training.of(request, sample, [], 0, CPU).recipe()
-        return folder, request, recipe, epochs
+        recipe = set_up_training(user_settings, sample, None, seed=0, device=CPU).recipe
+        return folder, user_settings, recipe, epochs
 
     def ours(self, scratch: Path, stage: str, turn: int) -> Job:
-        folder, request, recipe, epochs = self._plan(scratch, stage)
+        folder, user_settings, recipe, epochs = self._plan(scratch, stage)
         flops = 2 * recipe.build_method(build_backbone(recipe.backbone, 3, 0), 0, 0).macs()
 
         def run() -> None:
-            done = Training.of(request, load_images(folder), [], 0, CPU).run(scratch / "out", lambda: 0)[1]
+            training = set_up_training(user_settings, load_images(folder), None, seed=0, device=CPU)
+            done = training.run(scratch / "out").recipe
             assert (done.backbone, done.views) == (recipe.backbone, recipe.views), (
                 "The peer has other settings."
             )
@@ -111,9 +114,9 @@ class Embed:
         flops = inference_flops(
             BackboneConfig(kind="vit", size=224, patch=14, width=384, depth=12, heads=6), 3
         )
-        run = partial(
-            fewsight.embed, folder, self.MODEL, scratch / "out.npz", precision=self.precision, device="cpu"
-        )
+        # The peer has the model's own preprocessing.
+        options = {"fit": "crop", "precision": self.precision, "device": "cpu"}
+        run = partial(fewsight.embed, folder, self.MODEL, scratch / "out.npz", **options)
         return Job(run, count, flops, self.precision)
 
     def peer(self, scratch: Path, stage: str, turn: int, **options: Any) -> Job:
@@ -138,12 +141,15 @@ class LinearProbe:
     EPOCHS: ClassVar = {"warm-up": 1, "trial": 10, "turn": 100}
 
     def ours(self, scratch: Path, stage: str, turn: int) -> Job:
-        (features, labels), queries, epochs = (
-            _features(50_000, 192),
-            _features(10_000, 192)[0],
-            self.EPOCHS[stage],
-        )
-        run = partial(sgd_linear_logits, lambda _: features, labels, queries, 10, [0.1], epochs, 256, 0, CPU)
+        features, labels = _features(50_000, 192)
+        queries = _features(10_000, 192)[0]
+        epochs = self.EPOCHS[stage]
+        train = LabelledFeatures(features, labels, np.arange(len(labels)))
+        head = SgdLinearHead(sgd_rates=[0.1], sgd_epochs=epochs)
+
+        def run() -> np.ndarray:
+            return head.fit(train, Classes(list("0123456789")), seed=0).scores(queries)
+
         return Job(run, epochs, 4 * features.size * 10)
 
     def peer(self, scratch: Path, stage: str, turn: int, threads: int) -> Job:
