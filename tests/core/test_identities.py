@@ -8,7 +8,6 @@ from pydantic_core import to_json
 
 from fewsight.core.config import ADDED_LATER, Config, identity
 from fewsight.data.transforms.views import View
-from fewsight.heads.settings import ProbeSettings
 from fewsight.methods.dino import Dino
 from fewsight.methods.registry import METHODS
 from fewsight.methods.sgc import Sgc
@@ -16,6 +15,7 @@ from fewsight.nn.backbone import BUILT_IN_KINDS, BackboneConfig
 from fewsight.nn.build import backbone_type
 from fewsight.nn.conv import ConvNet
 from fewsight.training.recipe import UserSettings, raised_versions, recipe_type
+from fewsight.workflows.compare.settings import CompareSettings
 from fewsight.workflows.study.spec import CellOptions
 
 
@@ -56,7 +56,7 @@ def unmarked_keys(kind, prefix):
 def hashed_keys():
     first_methods = "dino+sgc ibot simclr byol barlow mae beit aim xtra supervised distil"
     keys = {key for method in first_methods.split() for key in unmarked_keys(recipe_type(method), "")}
-    return keys | {*unmarked_keys(CellOptions, "study:"), *unmarked_keys(ProbeSettings, "compare:")}
+    return keys | {*unmarked_keys(CellOptions, "study:"), *unmarked_keys(CompareSettings, "compare:")}
 
 
 def test_every_key_that_the_first_release_lacked_is_marked():

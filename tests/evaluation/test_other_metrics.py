@@ -14,6 +14,7 @@ from fewsight.stats.metric import Metric
 from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
 from tests.pictures import write_vtab_task
+from tests.tiny import settings_for
 
 
 class AbsoluteError(Metric):
@@ -130,3 +131,17 @@ def test_a_second_metric_gets_its_own_suite_means(tmp_path, monkeypatch):
     assert (misses.higher_is_better, misses.shown_as) == (False, "number")
     means = [row.metric for row in result.differences if row.dataset == accuracy.dataset]
     assert means == ["accuracy", "misses"]
+
+
+def test_a_second_metric_does_not_replace_the_headline(class_folders, tmp_path, monkeypatch):
+    def pretrain(name):
+        return fewsight.pretrain(
+            class_folders, tmp_path / name, budget="2steps", settings=settings_for("dino")
+        )
+
+    alone = pretrain("alone")
+    monkeypatch.setattr(Classes, "metrics", (Accuracy(), Misses()))
+    with_second = pretrain("with second")
+    assert [row.metric for row in with_second.results] == ["accuracy", "misses"] * len(alone.results)
+    assert with_second.summary == alone.summary
+    assert "accuracy" in alone.summary

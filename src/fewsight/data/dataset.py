@@ -79,9 +79,6 @@ class Dataset(ABC):
         """The names that the labels take, if they are names."""
         return list(self.target.names) if self.target.labels_are_names else []
 
-    def codes(self, classes: Sequence[str]) -> np.ndarray:
-        return self.y(Classes(classes))
-
     def label_keys(self) -> list[str | None]:
         """Return a text for each label, so that labels of any kind can be compared and counted."""
         return [label if label is None or isinstance(label, str) else _hashed(label) for label in self.labels]

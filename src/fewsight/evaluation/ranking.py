@@ -163,7 +163,8 @@ class Comparison:
         return shuffles[:, np.argsort(rows)]
 
     def _tested_at_once(self, result: Compared, shuffles: np.ndarray) -> Compared:
-        _, head, features, _ = result.entrant
+        head = result.entrant.head
+        features = result.entrant.features
         folds = folds_of(self.scheme.assignments[0])
         parts = min(len(shuffles), 1 + shuffles.size * len(self.scorable) // _SCORES_AT_ONCE)
         aucs = []
@@ -175,7 +176,8 @@ class Comparison:
         return replace(result, null=null, p=permutation.p_value(result.statistic, null))
 
     def _tested_in_turn(self, result: Compared, shuffles: np.ndarray) -> Compared:
-        _, head, features, _ = result.entrant
+        head = result.entrant.head
+        features = result.entrant.features
         shuffled = [LabelledFeatures(features, y, self.groups) for y in shuffles]
         null = np.empty(0)
         for scores, y in zip(

@@ -131,9 +131,9 @@ class Scorer:
         name = name or encoder.name
         results = []
         for protocol in self.target.default_protocols if protocols is None else protocols:
-            head_kind, layer, _ = _protocol_named(protocol, self.target)
-            features = self._split_features(train_encoder or encoder, layer)
-            test_features = self._features(encoder, "test", layer)
+            needs = _protocol_named(protocol, self.target)
+            features = self._split_features(train_encoder or encoder, needs.layer)
+            test_features = self._features(encoder, "test", needs.layer)
             if test_features.shape[-1] != features.train.features.shape[-1]:
                 raise FewsightError(
                     f"The training features have {features.train.features.shape[-1]} values and the test "
@@ -141,7 +141,7 @@ class Scorer:
                 )
             if protocol == "knn" and k is None and self.config.k_choices:
                 self._choose_k(name, encoder, features)
-            head = self._head(encoder, head_kind, k)
+            head = self._head(encoder, needs.head, k)
             for fraction in fractions:
                 draws = []
                 for fitted in self._fitted(head, features, fraction):
@@ -170,14 +170,13 @@ class Scorer:
 
         This reads nothing of the test split.
         """
-        head_kind, layer, _ = _protocol_named(protocol, self.target)
-        train, validation = self._split_features(encoder, layer)
+        needs = _protocol_named(protocol, self.target)
+        train, validation = self._split_features(encoder, needs.layer)
         kept, held = split_for_tuning(train, self.target, self.seed, validation)
         if not len(held):
             return None
-        return validate(
-            self._head(encoder, head_kind, k).fit(kept, self.target, self.seed), held, self.target
-        )
+        fitted = self._head(encoder, needs.head, k).fit(kept, self.target, self.seed)
+        return validate(fitted, held, self.target)
 
     def rows(self, results: Iterable[Scored]) -> list[ResultRow]:
         """Return the result rows, with standard deviations if ``probe.bootstrap`` asks for them."""

@@ -107,7 +107,7 @@ class Head(ABC):
     kind: ClassVar[str]
     """Its key in ``HEADS``, which is stored with its arrays."""
     is_affine: ClassVar[bool] = False
-    """Whether it has :meth:`after_affine`."""
+    """Whether it is one linear layer once fitted, and so has :meth:`after_affine`."""
     ignores_scale: ClassVar[bool] = False
     """Whether shifting or stretching a feature makes no difference to it."""
 
@@ -144,7 +144,7 @@ class Head(ABC):
         raise FewsightError(f"The {self.kind} head cannot be made into a network. Use a linear head.")
 
     def after_affine(self, matrix: np.ndarray, offset: np.ndarray) -> Self:
-        """Return the head of features ``f`` that this one is of ``(f - offset) @ matrix.T``."""
+        """Return the head that scores features ``f`` as this one scores ``(f - offset) @ matrix.T``."""
         raise NotImplementedError
 
     def untuned(self) -> Self:
@@ -163,7 +163,7 @@ class Head(ABC):
 
     @property
     def is_batched(self) -> bool:
-        """Whether it has :meth:`cross_validate_labellings`."""
+        """Whether it can solve many labellings at once, by :meth:`cross_validate_labellings`."""
         return False
 
     def native_scores(self, scores: np.ndarray) -> np.ndarray:

@@ -149,27 +149,3 @@ class _LbfgsSolver:
         self.solution = found.x.reshape(classes, width) * stretch
         weight = self.solution[:, :-1] @ self.to_basis.T
         return LinearHead(weight=weight, bias=self.solution[:, -1] - weight @ self.mean, penalty=penalty)
-
-
-# OLD FORMS, to be deleted once nothing uses them.
-@dataclass(frozen=True)
-class LinearModel:
-    weight: np.ndarray
-    bias: np.ndarray
-    penalty: float
-
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weight.T + self.bias
-
-
-def choose_penalty(f: np.ndarray, y: np.ndarray, classes: int, v: np.ndarray, vy: np.ndarray) -> float:
-    return _best_penalty(LabelledFeatures(f, y, y), LabelledFeatures(v, vy, vy), classes)
-
-
-def fit_linear(
-    f: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray, seed: int, penalty: float | None = None
-) -> LinearModel:
-    from fewsight.targets.classes import Classes
-
-    head = LinearHead(penalty=penalty).fit(LabelledFeatures(f, y, groups), Classes([""] * classes), seed)
-    return LinearModel(head.weight, head.bias, head.penalty or 0)

@@ -77,7 +77,8 @@ class ForestHead(Head):
         votes = np.zeros((len(features), leaf_votes.shape[1]))
         for root in roots:
             reached = np.full(len(features), root)
-            while len(rows := np.flatnonzero(feature[reached] >= 0)):
+            while (feature[reached] >= 0).any():
+                rows = np.flatnonzero(feature[reached] >= 0)
                 at = reached[rows]
                 goes_right = features[rows, feature[at]] > threshold[at]
                 reached[rows] = children[at, goes_right.astype(np.int64)]

@@ -10,7 +10,6 @@ import numpy as np
 from scipy import special
 
 from fewsight.core.results import LEVEL
-from fewsight.core.seeds import numpy_generator
 
 Z95 = float(special.ndtri(1 - LEVEL / 2))
 SMALLEST_P = 1e-6
@@ -159,12 +158,3 @@ def jackknife_interval(
     error = float(np.sqrt((count - 1) * left_out.var()))
     reach = error * t_quantile(count - 1)
     return Interval(value, value - reach, value + reach), t_test_p(value, error, count - 1)
-
-
-def bootstrap_deviation(correct: np.ndarray, groups: np.ndarray, draws: int, seed: int) -> float:
-    """Return the standard deviation of the mean of ``correct`` [n], over resamplings of whole groups."""
-    # Groups that are alike in size and score need not be told apart, which makes this quick for any n.
-    pairs = np.column_stack(_totals_and_sizes(correct, groups))
-    kinds, counts = np.unique(pairs, axis=0, return_counts=True)
-    totals = numpy_generator(seed, "bootstrap").multinomial(len(pairs), counts / len(pairs), draws) @ kinds
-    return float((totals[:, 0] / totals[:, 1]).std())

@@ -18,10 +18,6 @@ _NEWTON_STEPS = 200
 _HALVINGS = 30
 
 
-def logistic_logits(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
-    return times(span.test, solve_logistic(span, labels, classes, c))
-
-
 def solve_logistic(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
     """Return [r, C, P] weights on the span's columns, from [m, P] training labels."""
     targets = labels[:, None, :] == np.arange(classes)[:, None]

@@ -17,10 +17,6 @@ _TUNING_CHECKS = 20
 _CHECKS = 5000
 
 
-def svm_decisions(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
-    return times(span.test, solve_svm(span, labels, classes, c))
-
-
 def solve_svm(span: RowSpan, labels: np.ndarray, classes: int, c: float) -> np.ndarray:
     """Return [r, C, P] weights on the span's columns, from [m, P] training labels."""
     targets = labels[:, None, :] == np.arange(classes)[:, None]
