@@ -260,7 +260,7 @@ def test_a_plugin_is_costed_and_its_batch_is_never_split_unasked(backbone):
     edit("vicreg.py", "batch_norm=True", "batch_norm=False")
     extend.load("vicreg.py")
     with pytest.raises(FewsightError, match="would change the gradient"):
-        training_of("vicreg", backbone | HEAD | {"optim.accumulate": 2}).recipe
+        _ = training_of("vicreg", backbone | HEAD | {"optim.accumulate": 2}).recipe
     trainer, timeline = trainer_of("vicreg", backbone | HEAD)
     batch = trainer.feed.batch(trainer.method, 0)
     with FlopCounterMode(display=False) as counter:

@@ -210,7 +210,7 @@ def test_the_multi_crop_recipe_is_the_papers_table_1():
 )
 def test_what_cannot_work_is_refused_with_the_reason(name, settings, reason):
     with pytest.raises(FewsightError, match=reason):
-        make_training(name, settings).recipe
+        _ = make_training(name, settings).recipe
 
 
 @pytest.mark.parametrize("method", [*METHODS.built_in, "dino+sgc"])

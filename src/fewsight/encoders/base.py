@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fewsight.nn.backbone import Encoded
 
 BASELINES = ("random", "pixels", "gaussian", "classical")
+WEIGHTS_FILE = "encoder.safetensors"
 DESCRIPTION_FILE = "encoder.json"
 """Holds the kind and settings of a stored encoder that is not one network of ours."""
 
@@ -101,10 +102,6 @@ class Encoder:
     whitening_power: float = 0.0
     saliency_kind: str = ""
     """What :meth:`saliency` shows: ``attention`` or ``activation``."""
-
-    # TRANSITION
-    scaling = property(lambda self: self.preprocessing and self.preprocessing.scaling)
-    # END
 
     def fingerprint(self) -> str:
         """Return text that changes with anything but the images that changes the features."""

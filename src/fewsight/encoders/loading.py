@@ -24,6 +24,7 @@ from fewsight.encoders.base import (
     BASELINES,
     DESCRIPTION_FILE,
     ENCODERS,
+    WEIGHTS_FILE,
     Encoder,
     absolute_spec,
     split_pooling,
@@ -41,7 +42,6 @@ T = TypeVar("T")
 
 CHOSEN_FILE = "chosen_encoder.json"
 """In a ``compare`` folder, names the encoder that won."""
-_WEIGHTS_FILE = "encoder.safetensors"
 
 
 def load_encoder(
@@ -142,7 +142,7 @@ def _load_folder(spec: str, device: "str | torch.device") -> Encoder:
     if folder.kind == "export":
         raise FewsightError(f"{folder.path} is an export for other tools. Name the folder that it came from.")
     folder.check_model_files()
-    if not any((folder.path / name).exists() for name in (_WEIGHTS_FILE, DESCRIPTION_FILE, CHOSEN_FILE)):
+    if not any((folder.path / name).exists() for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CHOSEN_FILE)):
         can_hold_one = folder.kind in ("run", "pretrain", "compare")
         fix = "Repeat its command to finish it." if can_hold_one else "Name an output of run or pretrain."
         raise FewsightError(f"{folder.path} holds no trained encoder. {fix}")

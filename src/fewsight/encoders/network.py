@@ -1,4 +1,4 @@
-"""A network as a frozen encoder, whether pretrained or trained by fewsight, and its stored form."""
+"""A network as a frozen encoder, whether pretrained or trained by fewsight."""
 
 import copy
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 from torch import nn
 from torch.nn import functional
 
@@ -19,9 +19,8 @@ from fewsight.core.config import identity
 from fewsight.core.devices import has_fast_bf16, resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import is_out_of_memory, keep_freed_memory
-from fewsight.core.messages import notify, progress, say
+from fewsight.core.messages import progress, say
 from fewsight.core.outputs import write_json
-from fewsight.core.plugins import HOW_TO_LOAD
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
@@ -30,19 +29,17 @@ from fewsight.data.transforms.tensors import unit_images
 from fewsight.encoders.base import DESCRIPTION_FILE, ENCODERS, Encoder, Pooling, Precision
 from fewsight.encoders.feature_cache import stacked
 from fewsight.encoders.hub.frozen import FrozenNet
+from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
 from fewsight.encoders.onnx import write_graph
-from fewsight.encoders.preprocessing import IMAGENET, Crop, Preprocessing, batch_rows, checked_fit
-from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig, Encoded
+from fewsight.encoders.preprocessing import IMAGENET, Preprocessing, batch_rows
+from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.ops.lanes import in_lanes
 from fewsight.nn.vit import VisionTransformer
-from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
-from fewsight.nn.whitening import blank_whitening, fit_whitening
+from fewsight.nn.whitening import fit_whitening
 
-WEIGHTS_FILE = "encoder.safetensors"
 IMAGES_TO_WHITEN_ON = 4000
-_WHITENING = "whitening"
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
 _IMAGES_AT_ONCE_IN_A_LIBRARY = {"cpu": 8, "cuda": 128, "mps": 32}
@@ -73,53 +70,13 @@ class NetworkEncoder(Encoder):
     backbone: Backbone
     preprocessing: Preprocessing = field()
     device: torch.device
-    seen: Any = None  # TRANSITION
     image_table: ImageTable = field(default_factory=ImageTable.empty)
     pretrained_sources: tuple[str, ...] = ()
     whitening: nn.Linear | None = None
     whitening_power: float = 0.0
     published: Published | None = field(default=None, init=False)
-    # TRANSITION
-    is_cached: bool = True
-    outside: tuple[str, ...] = ()
-    used_labels: bool = False
-    scaling: Any = None
-
-    def tokens(self, images: ImageDataset) -> np.ndarray:
-        return self.embed(images, "tokens")
-
-    @classmethod
-    def read(cls, folder: Path, device: torch.device, name: str) -> Self:
-        return cls.load(folder, device, name)
-
-    def quick(self) -> Self:
-        return self.with_precision("bf16")
-
-    def read_out(self, images: Any, readout: Any, view: Any = None, source_size: Any = None) -> np.ndarray:
-        images = self.preprocessing.adapt(images)
-        size = (source_size,) * 2 if source_size else self.preprocessing.size
-        batch = unit_images(
-            images.resized(np.arange(len(images)), size, "stretch"), self.scaling, self.device
-        )
-        with torch.inference_mode():
-            batch = self.preprocessing.standardise(view(batch) if view else batch)
-            return readout(self.backbone, batch).float().cpu().numpy()
-
-    def _transition(self) -> None:
-        if isinstance(self.preprocessing, PixelScaling):
-            self.preprocessing = Preprocessing((self.backbone.config.size,) * 2, self.preprocessing)
-        self.scaling = self.preprocessing.scaling
-        self.outside = self.pretrained_sources = self.pretrained_sources or self.outside
-        if self.seen is not None and not len(self.image_table):
-            self.image_table = ImageTable._of_hashes(
-                self.seen, "labelled" if self.used_labels else "unlabelled"
-            )
-        self.seen, self.used_labels = self.image_table.learned_from, self.image_table.used_labels
-
-    # END
 
     def __post_init__(self) -> None:
-        self._transition()  # TRANSITION
         self._network.to(self.device).eval()
         self.width = self.backbone.width
         self.parameter_count = sum(parameter.numel() for parameter in self._network.parameters())
@@ -335,21 +292,10 @@ class NetworkEncoder(Encoder):
         if not self.is_trainable:
             self._save_reference(folder)
             return
-        preprocessing = self.preprocessing
-        description: dict[str, Any] = {
-            "backbone": self.backbone.config.model_dump(),
-            "scaling": preprocessing.scaling.model_dump(),
-            "fit": preprocessing.fit,
-            "crop": preprocessing.crop and preprocessing.crop.model_dump(),
-            "outside": self.pretrained_sources,
-            "whiten": self.whitening_power,
-        }
-        if self.backbone.code:
-            description["code"] = dict(self.backbone.code)
-        tensors = self.backbone.state_dict()
-        if self.whitening is not None:
-            tensors |= self.whitening.state_dict(prefix=f"{_WHITENING}.")
-        write_tensors(folder / WEIGHTS_FILE, tensors, description)
+        stored = StoredNetwork(
+            self.backbone, self.preprocessing, self.pretrained_sources, self.whitening, self.whitening_power
+        )
+        write_network(folder, stored)
 
     def _save_reference(self, folder: Path) -> None:
         if self.published is None:
@@ -358,66 +304,18 @@ class NetworkEncoder(Encoder):
         write_json(folder / DESCRIPTION_FILE, {"kind": self.kind, "recipe": reference})
 
     @classmethod
-    def load(cls, folder: str | Path, device: str | torch.device, name: str | None = None) -> Self:
-        """Return the encoder whose weights are in ``folder``, under ``name`` or else that of the folder."""
-        name = name or str(folder)
-        folder = Path(folder).expanduser()
-        file = folder / WEIGHTS_FILE
-        fix = "Restore it, or train again."
-        tensors, description = read_tensors(file, fix)
-        try:
-            _check_is_registered(description["backbone"]["kind"], folder)
-            config = BackboneConfig.model_validate(description["backbone"])
-            crop = description.get("crop")
-            preprocessing = Preprocessing(
-                size=(config.size, config.size),
-                scaling=PixelScaling.model_validate(description["scaling"]),
-                fit=checked_fit(description.get("fit")),
-                crop=crop and Crop.model_validate(crop),
-            )
-            sources = tuple(description["outside"])
-            whitening_power = description["whiten"]
-        except (KeyError, TypeError, ValidationError) as error:
-            raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
-        backbone = build_backbone(config, preprocessing.scaling.bands, seed=0)
-        if description.get("code", {}) != backbone.code:
-            notify(
-                f"The code of {config.kind} has changed since {name} was trained, so its features may have "
-                "too.",
-                kind="a plugin's code has changed",
-            )
-        whitening = None
-        whitening_keys = [key for key in tensors if key.startswith(_WHITENING)]
-        if whitening_keys:
-            whitening = blank_whitening(backbone.width)
-            load_strictly(
-                whitening, {key.partition(".")[2]: tensors.pop(key) for key in whitening_keys}, file
-            )
-        load_strictly(backbone, tensors, file)
+    def load(cls, folder: str | Path, device: str | torch.device) -> Self:
+        """Return the encoder whose weights are in ``folder``, under the folder's name."""
+        path = Path(folder).expanduser()
         return cls(
-            name,
-            backbone,
-            preprocessing,
-            resolve_device(str(device)),
-            image_table=ImageTable.load(folder).of_encoder(),
-            pretrained_sources=sources,
-            whitening=whitening,
-            whitening_power=whitening_power,
+            name=str(folder),
+            device=resolve_device(str(device)),
+            **read_network(path)._asdict(),
+            image_table=ImageTable.load(path).of_encoder(),
         )
 
 
 ENCODERS["network"] = NetworkEncoder
-
-# TRANSITION
-ENCODER, SEEN = WEIGHTS_FILE, "seen.safetensors"
-Readout = Any
-
-
-def learned_from_labels(folder: Path) -> bool:
-    return ImageTable.load(folder).of_encoder().used_labels
-
-
-# END
 
 
 class _PooledFeatures(nn.Module):
@@ -452,14 +350,6 @@ def untrained_encoder(
     encoder = NetworkEncoder(name, build_backbone(config, scaling.bands, seed), preprocessing, device)
     encoder.is_baseline = True
     return encoder
-
-
-def _check_is_registered(kind: str, folder: Path) -> None:
-    if kind not in BUILT_IN_KINDS and kind not in NETWORKS:
-        raise FewsightError(
-            f"The encoder in {folder} has the backbone '{kind}', which is not registered. An output folder "
-            f"holds no code: {HOW_TO_LOAD}."
-        )
 
 
 def _as_grid(tokens: torch.Tensor, height: int, width: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from fewsight.data.bands import to_rgb8
 from fewsight.data.conversion import Reading
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.transforms.resizing import Fit
+from fewsight.data.transforms.resizing import Fit, resize
 
 if TYPE_CHECKING:
     import torch
@@ -149,7 +149,7 @@ class Preprocessing:
                 yield [Image.fromarray(self._picture(images.read(row))) for row in rows]
         elif self.crop is not None:
             for rows in batch_rows(len(images), batch_size):
-                yield np.stack([self.crop.apply(self._bytes(images.read(row)), self.size) for row in rows])
+                yield np.stack([self.fitted(images.read(row)) for row in rows])
         elif keep and self._stored_bytes(images) <= _MOST_BYTES_STORED:
             store = images.store(self.size, self.fit)
             yield from map(store.take, batch_rows(len(images), batch_size))
@@ -157,6 +157,12 @@ class Preprocessing:
             for rows in batch_rows(len(images), batch_size * _BATCHES_RESIZED_AT_ONCE):
                 resized = images.resized(rows, self.size, self.fit)
                 yield from (resized[part] for part in batch_rows(len(rows), batch_size))
+
+    def fitted(self, image: np.ndarray) -> np.ndarray:
+        """Return one image [H, W, bands] at the input's size. A ``processor`` does this in :meth:`inputs`."""
+        if self.crop is None:
+            return resize(image, self.size, self.fit)
+        return self.crop.apply(self._bytes(image), self.size)
 
     def inputs(self, pixels: Any, device: "torch.device", dtype: "torch.dtype") -> Any:
         """Return the network's input for a batch from :meth:`pixels`: as a rule, one tensor [B, C, H, W]."""

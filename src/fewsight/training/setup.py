@@ -92,10 +92,6 @@ class Training:
     fork: Path | None = None
     """For a branch: where its trunk left the checkpoint to start from."""
 
-    @property
-    def classes(self) -> list[str]:  # OLD
-        return list(self.target.names)
-
     @cached_property
     def facts(self) -> DataFacts:
         """What the defaults need to know of the images."""

@@ -1,6 +1,7 @@
 """``demo``: ``run`` on tiles of photographs that scikit-image ships."""
 
 import io
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,10 @@ _PHOTOGRAPHS = (
     "camera",
     "coins",
 )
-_TILE, _STRIDE, _BLOCK, _LARGEST = 32, 16, 96, 512
+_TILE = 32
+_STRIDE = 16
+_BLOCK = 96
+_LARGEST_SIDE = 512
 
 
 def demo(
@@ -46,13 +50,18 @@ def demo(
 
 
 def _write_tiles(table: Path) -> Path:
-    """Tiles overlap only inside a block, and each block is a group, so no test pixel is ever trained on."""
-    rows, inside = [], range(0, _BLOCK - _TILE + 1, _STRIDE)
+    """Write the tiles and their label table.
+
+    Tiles overlap only inside a block, and each block is a group, so no test pixel is ever trained on.
+    """
+    rows = []
+    offsets = range(0, _BLOCK - _TILE + 1, _STRIDE)
     for name in _PHOTOGRAPHS:
-        grey = np.asarray(Image.fromarray(getattr(photographs, name)()).convert("L"))[:_LARGEST, :_LARGEST]
+        grey = np.asarray(Image.fromarray(getattr(photographs, name)()).convert("L"))
+        grey = grey[:_LARGEST_SIDE, :_LARGEST_SIDE]
         for down, across in np.ndindex(grey.shape[0] // _BLOCK, grey.shape[1] // _BLOCK):
             block = grey[down * _BLOCK :, across * _BLOCK :]
-            for top, left in ((top, left) for top in inside for left in inside):
+            for top, left in itertools.product(offsets, offsets):
                 path = f"{name}/{down}-{across}-{top}-{left}.png"
                 rows.append((path, name, f"{name} {down}-{across}"))
                 if not (table.parent / path).exists():

@@ -44,6 +44,7 @@ def diversity(
     repeats: int = 10,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
+    fit: str | None = None,
     seed: int = 0,
     device: str = "auto",
 ) -> Diversity:
@@ -63,7 +64,7 @@ def diversity(
         items = load_data(data, encoding=encoding)
         if size is not None and size > len(items):
             raise _too_few(size, len(items), items.name)
-        name, matrix, _ = pool_features(items, encoder, parse_bands(bands), seed, device)
+        name, matrix, _ = pool_features(items, encoder, parse_bands(bands), seed, device, fit)
         rows = nonzero_rows(matrix)
         zeros = [items.paths[row] for row in np.setdiff1d(np.arange(len(items)), rows)]
         if not len(rows):

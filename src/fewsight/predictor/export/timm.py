@@ -1,4 +1,4 @@
-"""An encoder of ours as files that timm loads."""
+"""Writes an encoder as files that timm loads."""
 
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,15 @@ def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
         described |= _for_create_model(encoder, kind)
     else:
         constructor = f"timm.models.{kind}("
-    loading, mask = _LOADING.format(constructor=constructor), ""
+    loading = _LOADING.format(constructor=constructor)
+    mask = ""
     if config.kind == "vit" and config.norm_eps != NORM_EPS:
-        described["norm_eps"], loading = config.norm_eps, loading + _OTHER_EPS
+        described["norm_eps"] = config.norm_eps
+        loading += _OTHER_EPS
     if config.kind == "vit" and config.causal_block:
         order = block_ids(config.grid, config.grid, config.causal_block)
-        described["attention_mask"], mask = causal_mask(order).int().tolist(), _MASK
+        described["attention_mask"] = causal_mask(order).int().tolist()
+        mask = _MASK
     elif config.kind == "vit":
         described |= _for_create_model(encoder, "vit_tiny_patch16_224")
     write_bytes(
@@ -51,7 +54,7 @@ def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
 
 
 def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[str, str]:
-    """The code that loads any whitening, whose file is written here, and that gives the features."""
+    """Write any whitening's file, and return the code that loads it and the code that gives the features."""
     running = f"    with torch.no_grad():\n        features = {features}\n"
     if encoder.whitening is None:
         return "", f"{running}    return features"
@@ -61,19 +64,24 @@ def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[
 
 
 def pretrained_cfg(encoder: NetworkEncoder) -> dict[str, Any]:
-    """Our preprocessing, as timm describes it."""
-    size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
+    """Return our preprocessing as timm describes it."""
+    preprocessing = encoder.preprocessing
+    crop = preprocessing.crop
+    size = preprocessing.size[0]
+    resized = size if crop is None else crop.resized
+    keeps_shape = preprocessing.fit == "crop" and isinstance(resized, int)
+    mean, std = folded_statistics(encoder)
     return {
         "input_size": [encoder.backbone.bands, size, size],
         "mean": mean,
         "std": std,
-        "interpolation": "bicubic",
-        "crop_pct": 1.0,
-        "crop_mode": "squash",
+        "interpolation": "bicubic" if crop is None else crop.interpolation,
+        "crop_pct": size / (resized if isinstance(resized, int) else resized[0]),
+        "crop_mode": "center" if keeps_shape else "squash",
     }
 
 
 def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
-    """What ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides every size of the base."""
+    """Return what ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides the base's sizes."""
     headless = {"num_classes": 0}
     return {"architecture": architecture, **headless, "pretrained_cfg": pretrained_cfg(encoder) | headless}

@@ -1,8 +1,9 @@
-"""An encoder of ours as a folder that transformers' ``AutoModel`` loads."""
+"""Writes an encoder as a folder that transformers' ``AutoModel`` loads."""
 
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from safetensors.torch import save
 
 from fewsight.core.outputs import write_bytes, write_json
@@ -12,11 +13,12 @@ from fewsight.nn.vit_keys import Weights, to_transformers
 from fewsight.predictor.export.snippet import folded_statistics, write_checked_snippet
 from fewsight.predictor.export.timm import pretrained_cfg, torch_ending
 
-_IMPORTS = "import torch\nimport transformers\nfrom safetensors.torch import load_file"
-_BICUBIC = 3
+_IMPORTS = "import torch\nimport transformers\nfrom PIL import Image
+from safetensors.torch import load_file"
 
 
 def refusal(config: BackboneConfig) -> str | None:
+    """Return why transformers has no model with this backbone, or ``None`` if it has one."""
     if config.kind == "conv":
         return "transformers has no plain convolutional net"
     if config.kind == "vit" and not config.cls_token:
@@ -27,9 +29,12 @@ def refusal(config: BackboneConfig) -> str | None:
 
 
 def export_transformers(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
-    config, output = encoder.backbone.config, "model(pixel_values=torch.from_numpy(batch))"
+    """Write the files, and return the loading snippet and how far its features are from ours."""
+    config = encoder.backbone.config
+    output = "model(pixel_values=torch.from_numpy(batch))"
     if config.kind == "timm":
-        (described, weights), output = _wrapped_timm(encoder), f"{output}.pooler_output"
+        described, weights = _wrapped_timm(encoder)
+        output += ".pooler_output"
     else:
         described, weights = _vit(encoder)
         tokens = f"{1 + config.registers}:].mean(dim=1)" if config.pool == "mean" else "0]"
@@ -78,11 +83,23 @@ def _wrapped_timm(encoder: NetworkEncoder) -> tuple[dict[str, Any], Weights]:
 
 
 def _processor(encoder: NetworkEncoder) -> dict[str, Any]:
-    size, (mean, std) = encoder.backbone.config.size, folded_statistics(encoder)
-    return {
+    """Return our preprocessing as transformers describes it."""
+    preprocessing = encoder.preprocessing
+    crop = preprocessing.crop
+    height, width = preprocessing.size
+    mean, std = folded_statistics(encoder)
+    described = {
         "image_processor_type": "ViTImageProcessor",
-        "size": {"height": size, "width": size},
-        "resample": _BICUBIC,
+        "size": {"height": height, "width": width},
+        "resample": Image.Resampling["BICUBIC" if crop is None else crop.interpolation.upper()].value,
         "image_mean": mean,
         "image_std": std,
     }
+    if preprocessing.fit == "stretch":
+        return described
+    resized = height if crop is None else crop.resized
+    if isinstance(resized, int):
+        size = {"shortest_edge": resized}
+    else:
+        size = {"height": resized[0], "width": resized[1]}
+    return described | {"image_processor_type": "BitImageProcessor", "size": size, "crop_size": described["size"]}

@@ -24,6 +24,7 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.encoders.preprocessing import checked_fit
 from fewsight.stats.means import prediction_interval
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.curate.result import CurateResult, Subset, VersusRandom
@@ -46,6 +47,7 @@ def curate(
     group: GroupColumns = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
+    fit: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -70,6 +72,7 @@ def curate(
     )
     outs = _outputs(out, sizes, data)
     chosen_bands = parse_bands(bands)
+    checked_fit(fit)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
         pool = _training_pool(load_data(data, group=group, encoding=encoding), sizes[-1])
@@ -80,7 +83,7 @@ def curate(
         )
         name, matrix, stamp = None, None, None
         if method == "balanced" or encoder is not None or wants_features:
-            name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device)
+            name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device, fit)
         curator = None
         if method == "balanced" and matrix is not None:
             curator = Curator.of(pool, matrix, config, seed, resolve_device(device))

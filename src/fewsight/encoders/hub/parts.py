@@ -1,3 +1,0 @@
-"""TRANSITION: goes when its users have moved."""
-
-pool = None

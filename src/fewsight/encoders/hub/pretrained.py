@@ -1,5 +1,0 @@
-"""TRANSITION: goes when its users have moved."""
-
-
-class PretrainedEncoder:
-    pass

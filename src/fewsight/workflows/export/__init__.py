@@ -1,1 +1,0 @@
-"""``export`` writes a stored model for other tools."""
