@@ -72,7 +72,8 @@ def read_network(folder: Path) -> StoredNetwork:
     backbone = build_backbone(config, preprocessing.scaling.bands, seed=0)
     if description.get("code", {}) != backbone.code:
         notify(
-            f"The code of {config.kind} has changed since {folder} was trained, so its features may have too.",
+            f"The code of {config.kind} has changed since {folder} was trained, so its features may have "
+            "too.",
             kind="a plugin's code has changed",
         )
     whitening = None

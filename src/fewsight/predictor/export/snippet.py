@@ -89,14 +89,16 @@ def fitted(pixels, size, low, high):
     bands = pixels.transpose(2, 0, 1)
     planes = [Image.fromarray(band).resize((width, height), Image.BICUBIC) for band in bands]
     top, left = (height - size) // 2, (width - size) // 2
-    values = np.dstack(planes)[top : top + size, left : left + size] / (255 if pixels.dtype == np.uint8 else 1)
+    centre = np.dstack(planes)[top : top + size, left : left + size]
+    values = centre / (255 if pixels.dtype == np.uint8 else 1)
     return ((values - low) / np.subtract(high, low)).clip(0, 1)'''
 
 _CROPPING_AS_PRETRAINED = '''\
 def fitted(pixels, size, low, high):
     """Bring the values into 0..1, and resize and crop them in eight bits, as the pretrained model did."""
     values = pixels / 255 if pixels.dtype == np.uint8 else pixels
-    unit = np.nan_to_num(((values - low) / np.subtract(high, low)).clip(0, 1))
+    unit = ((values - low) / np.subtract(high, low)).clip(0, 1)
+    unit = np.where(np.isnan(unit), settings["mean"], unit)
     pixels = (unit * 255).round().astype(np.uint8)
     crop = settings["crop"]
     if isinstance(crop["resized"], int):
@@ -110,7 +112,8 @@ def fitted(pixels, size, low, high):
 _RESIZING_BY_LIBRARY = {
     "timm": """\
     how = Image.Resampling[crop["interpolation"].upper()]
-    pixels = np.dstack([Image.fromarray(band).resize((width, height), how) for band in pixels.transpose(2, 0, 1)])
+    bands = pixels.transpose(2, 0, 1)
+    pixels = np.dstack([Image.fromarray(band).resize((width, height), how) for band in bands])
     top, left = round((height - size) / 2), round((width - size) / 2)""",
     "transformers": """\
     import torch

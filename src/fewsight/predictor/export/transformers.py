@@ -13,8 +13,7 @@ from fewsight.nn.vit_keys import Weights, to_transformers
 from fewsight.predictor.export.snippet import folded_statistics, write_checked_snippet
 from fewsight.predictor.export.timm import pretrained_cfg, torch_ending
 
-_IMPORTS = "import torch\nimport transformers\nfrom PIL import Image
-from safetensors.torch import load_file"
+_IMPORTS = "import torch\nimport transformers\nfrom safetensors.torch import load_file"
 
 
 def refusal(config: BackboneConfig) -> str | None:
@@ -102,4 +101,5 @@ def _processor(encoder: NetworkEncoder) -> dict[str, Any]:
         size = {"shortest_edge": resized}
     else:
         size = {"height": resized[0], "width": resized[1]}
-    return described | {"image_processor_type": "BitImageProcessor", "size": size, "crop_size": described["size"]}
+    cropping = {"image_processor_type": "BitImageProcessor", "size": size, "crop_size": described["size"]}
+    return described | cropping
