@@ -108,8 +108,8 @@ def test_the_wrappers_give_the_librarys_features(fit, model, data):
 @pytest.mark.parametrize("family", ["dinov2", "timm"])
 def test_a_folder_keeps_its_starts_crop_in_commands_and_exports(family, data, tmp_path):
     start = save_released(tmp_path / "start", family, crops=True)
-    # With its backbone frozen throughout, the trained encoder is still the pretrained model.
-    settings = {"optim.freeze_backbone": "100%", "optim.batch_size": 4, "optim.precision": "fp32"}
+    # At so low a rate, the trained encoder is still the pretrained model.
+    settings = {"optim.lr": 1e-12, "optim.batch_size": 4, "optim.precision": "fp32"}
     out = tmp_path / "out"
     fewsight.pretrain(
         data, out, method="supervised", init=start, fit="crop", budget="1steps", settings=settings
@@ -189,13 +189,13 @@ def test_a_folders_table_has_the_images_of_its_start_and_teacher(data, tmp_path)
         return ImageTable.load(tmp_path / name)
 
     noise = np.random.default_rng(1).integers(256, size=(2, 8, 16, 16, 3), dtype=np.uint8)
-    start = trained("start", noise[0])
-    teacher = trained("teacher", noise[1])
-    student = trained("student", data, init=tmp_path / "start", teacher=tmp_path / "teacher")
-    own = load_images(data).content_hashes
-    assert len(student.hashes("test")) and not np.isin(student.hashes("test"), student.learned_from).any()
-    met = student.hashes("unlabelled", "test")
-    assert set(met) == {*own, *start.learned_from, *teacher.learned_from}
+    start = trained("start", data)
+    assert len(start.hashes("test")) == 4 and len(start.learned_from) == 20
+    assert set(start.hashes("unlabelled", "test")) == set(load_images(data).content_hashes)
+    teacher = trained("teacher", noise[0])
+    student = trained("student", noise[1], init=tmp_path / "start", teacher=tmp_path / "teacher")
+    own = load_images(noise[1]).content_hashes
+    assert set(student.learned_from) == {*own, *start.learned_from, *teacher.learned_from}
     assert not student.used_labels
 
 
