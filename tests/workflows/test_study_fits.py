@@ -26,6 +26,14 @@ selection = "balanced"
 curate_by = "model"
 axes = {}
 """
+_COMPARED = """
+data = "images"
+seeds = [0]
+task = "compare"
+encoders = ["model"]
+probes = ["logistic"]
+permutations = 19
+"""
 # The settings by which that release named the frozen cell.
 _IDENTITY_IN_0_1 = {
     "task": "pretrain",
@@ -108,3 +116,10 @@ def test_a_new_study_stretches_and_states_it(fits_of_the_model):
     result = run(_FROZEN.replace('[[experiment]]\nname = "main"', ""), "new")
     assert fits_of_the_model == {"stretch"} and not crop_notices(result)
     assert "each image whole (stretch)" in result.report.read_text("utf-8")
+
+
+@pytest.mark.parametrize(("out", "fit"), [("study", "crop"), ("new", "stretch")])
+def test_a_comparison_has_the_fit_of_its_study(fits_of_the_model, out, fit):
+    Path("compare.toml").write_text(_COMPARED)
+    result = fewsight.study("compare.toml", out, device="cpu")
+    assert fits_of_the_model == {fit} and bool(crop_notices(result)) == (fit == "crop")
