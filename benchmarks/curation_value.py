@@ -18,7 +18,7 @@ from fewsight.curation.features import pool_features
 from fewsight.data.loading import load_images
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.linear import LinearHead
-from fewsight.stats.means import mean_interval
+from fewsight.stats.intervals import mean_interval
 from fewsight.workflows.study.stand_ins import made_folder
 
 SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50

@@ -7,8 +7,7 @@ from PIL import Image
 import fewsight
 from fewsight.data.loading import load_images
 from fewsight.stats.classification import Accuracy
-from fewsight.stats.intervals import Interval
-from fewsight.stats.means import deviation_of_mean, mean_over_sets
+from fewsight.stats.intervals import Interval, deviation_of_mean, mean_over_sets
 from fewsight.training.step import Trainer
 from fewsight.workflows.run.deduplication import thinned
 from tests.tiny import make_images, settings_for

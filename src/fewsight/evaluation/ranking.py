@@ -34,7 +34,7 @@ from fewsight.stats.classification import (
     WeightedKappa,
 )
 from fewsight.stats.estimates import Estimate, corrected_for_selection
-from fewsight.stats.means import prediction_interval
+from fewsight.stats.intervals import prediction_interval
 from fewsight.stats.metric import Metric
 from fewsight.targets.base import Target
 
@@ -252,7 +252,7 @@ def _with_adjusted_p(results: list[Compared]) -> list[Compared]:
     stopped early and get Holm's. The two families split the error rate in proportion to their size.
     """
     tested = [result for result in results if result.p is not None]
-    adjusted = {}
+    adjusted: dict[Compared, float] = {}
     for is_batched in (True, False):
         family = [result for result in tested if result.entrant.head.is_batched == is_batched]
         if not family:

@@ -12,8 +12,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.suites.finding import how_to_get, load_task, named_suite, suite_in_vtab_layout, task_folder
 from fewsight.data.suites.published import Suite, SuiteTask
 from fewsight.evaluation.splitting import Split, split_data
-from fewsight.stats.intervals import Interval
-from fewsight.stats.means import deviation_of_mean, mean_over_sets
+from fewsight.stats.intervals import Interval, deviation_of_mean, mean_over_sets
 
 RowT = TypeVar("RowT", bound=ResultRow)
 

@@ -53,6 +53,7 @@ class SgdLinearHead(AffineHead):
                 for layer, rate in zip(layers, rates, strict=True)
             ]
 
+        fitted: Self
         fitted, note = _at_best_rate(train_at, self.sgd_rates, self.device, train, target, seed, validation)
         return replace(fitted, rate_note=note)
 
@@ -105,6 +106,7 @@ class AttentiveHead(Head):
             ]
 
         rates = self.attentive_rates
+        fitted: Self
         fitted, note = _at_best_rate(train_at, rates, self.device, train, target, seed, validation)
         return replace(fitted, rate_note=note)
 

@@ -14,7 +14,7 @@ from fewsight.curation.features import pool_features
 from fewsight.curation.vendi import nonzero_rows, sampled_vendi, vendi
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, load_data
-from fewsight.stats.means import mean_interval
+from fewsight.stats.intervals import mean_interval
 
 
 class Diversity(Result):

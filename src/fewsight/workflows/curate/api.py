@@ -25,7 +25,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.encoders.preprocessing import checked_fit
-from fewsight.stats.means import prediction_interval
+from fewsight.stats.intervals import prediction_interval
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.curate.result import CurateResult, Subset, VersusRandom
 from fewsight.workflows.curate.subset_table import check_subset_path, write_subset

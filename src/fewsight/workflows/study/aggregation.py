@@ -10,8 +10,7 @@ from fewsight.core.messages import notify
 from fewsight.core.records import read_record
 from fewsight.core.results import ResultRow
 from fewsight.evaluation.suites import mean_row, task_groups
-from fewsight.stats.intervals import Interval
-from fewsight.stats.means import mean_over_sets
+from fewsight.stats.intervals import Interval, mean_over_sets
 from fewsight.workflows.study.cells import END, Job, ScoreRecords, Scores, Scoring, read_score_records
 from fewsight.workflows.study.grid import axis_value, matches
 from fewsight.workflows.study.index import Cell, CellIndex

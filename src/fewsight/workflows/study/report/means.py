@@ -6,7 +6,7 @@ import numpy as np
 
 from fewsight.core.messages import counted
 from fewsight.core.results import Difference, ResultRow
-from fewsight.stats.means import mean_interval
+from fewsight.stats.intervals import mean_interval
 from fewsight.workflows.study.result import COSTS, SCORED, Row
 
 _VALUE = ("value", "sd", "low", "high")
