@@ -36,7 +36,7 @@ def forget_plugins():
     for name, module in list(sys.modules.items()):
         if Path(getattr(module, "__dict__", {}).get("__file__") or "") in files:
             del sys.modules[name]
-    plugins._state = plugins._State()
+    plugins._state = type(plugins._state)()
 
 
 @pytest.fixture(autouse=True)

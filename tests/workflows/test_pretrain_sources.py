@@ -1,4 +1,4 @@
-"""``pretrain`` from released weights, with a teacher, and on timm's architectures."""
+"""``pretrain`` from pretrained weights, with a teacher, and on timm's architectures."""
 
 import json
 
@@ -23,7 +23,9 @@ def heads(method):
 @pytest.mark.parametrize(
     ("family", "method"), [("dinov2", "ibot"), ("mae", "mae"), ("vit", "supervised"), ("timm", "simclr")]
 )
-def test_continuing_starts_from_the_sources_features(family, method, class_folders, tmp_path):
+def test_continuing_starts_from_the_sources_features(family, method, class_folders, tmp_path, monkeypatch):
+    # Both encoders are all but perfect on these images, so which of them is kept would be luck.
+    monkeypatch.setattr("fewsight.workflows.pretrain.api._better_of", lambda start, trained, *_: trained)
     source, settings = (
         save_released(tmp_path / "source", family),
         heads(method) | {"probe.attentive_epochs": 1},
@@ -41,7 +43,7 @@ def test_continuing_starts_from_the_sources_features(family, method, class_folde
     before, after = (fewsight.embed(class_folders, each).features for each in (source, result.out))
     assert not np.allclose(before, after, atol=1e-4)
     assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.97
-    assert NetworkEncoder.load(result.out, "cpu").outside == (source,)
+    assert NetworkEncoder.load(result.out, "cpu").pretrained_sources == (source,)
 
 
 def test_training_that_does_harm_says_so_and_the_start_is_kept(tmp_path):
@@ -91,9 +93,9 @@ def test_any_frozen_encoder_teaches(family, targets, class_folders, cli, tmp_pat
         *options,
         "--json",
     )
-    assert result.json["method"] == "distil" and NetworkEncoder.load(tmp_path / "out", "cpu").outside == (
-        teacher,
-    )
+    assert result.json["method"] == "distil" and NetworkEncoder.load(
+        tmp_path / "out", "cpu"
+    ).pretrained_sources == (teacher,)
     log = (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()
     assert np.isfinite([json.loads(line)["loss"] for line in log]).all() and len(log) == 12
 

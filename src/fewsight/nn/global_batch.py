@@ -61,6 +61,7 @@ def gathered(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
     """Return every process's ``x``, joined along ``dim`` in order, with the gradient: an all-gather."""
     if not is_distributed():
         return x
+    # PyTorch's all-gather has no gradient, and a sum of shards that are padded with zeros has.
     parts = [x if rank == distributed.rank() else torch.zeros_like(x) for rank in range(distributed.size())]
     return all_reduce_sum(torch.cat(parts, dim))
 
