@@ -9,8 +9,7 @@ from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
 from fewsight.core.csv_text import write_csv
 from fewsight.reporting.terminal import show_table
 from fewsight.targets.classes import Classes
-from fewsight.workflows.compare.result import CompareResult
-from fewsight.workflows.compare.summary import probe_caption, probe_table
+from fewsight.workflows.compare.result import CompareResult, probe_caption, probe_table
 from fewsight.workflows.sensitivity.result import SensitivityResult, edit_table, edits_of
 
 

@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 from scipy import fft
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.image_table import IMAGE_TABLE, ImageTable
+from fewsight.core.run_folder import IMAGE_TABLE_FILE
+from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import load_images
 from tests.data.samples import noise
 from tests.pictures import photograph
@@ -51,14 +52,14 @@ def test_groups_are_stored_as_hashes_that_spellings_share(images, tmp_path):
     by_image = dict(zip(table.content_hashes.tolist(), table.group_hashes.tolist(), strict=True))
     first, second, third, fourth = (by_image[each] for each in images.content_hashes[:4].tolist())
     assert first == second != third != fourth == 0
-    assert b"smith" not in (tmp_path / IMAGE_TABLE).read_bytes().lower()
+    assert b"smith" not in (tmp_path / IMAGE_TABLE_FILE).read_bytes().lower()
 
 
 @pytest.mark.parametrize(
     ("recipe", "used_labels"), [('method = "dino"', False), ('method = "supervised"', True)]
 )
 def test_the_hashes_of_format_1_are_read_as_a_table(tmp_path, recipe, used_labels):
-    save_file({"digests": np.array([3, -1])}, tmp_path / IMAGE_TABLE)
+    save_file({"digests": np.array([3, -1])}, tmp_path / IMAGE_TABLE_FILE)
     (tmp_path / "recipe.toml").write_text(recipe)
     table = ImageTable.load(tmp_path)
     assert (table.learned_from.tolist(), table.used_labels) == ([3, 2**64 - 1], used_labels)
@@ -67,7 +68,7 @@ def test_the_hashes_of_format_1_are_read_as_a_table(tmp_path, recipe, used_label
 def test_an_empty_table_is_read_back_and_a_cut_off_one_is_refused(tmp_path):
     ImageTable.empty().save(tmp_path)
     assert len(ImageTable.load(tmp_path)) == 0
-    (tmp_path / IMAGE_TABLE).write_bytes((tmp_path / IMAGE_TABLE).read_bytes()[:20])
+    (tmp_path / IMAGE_TABLE_FILE).write_bytes((tmp_path / IMAGE_TABLE_FILE).read_bytes()[:20])
     with pytest.raises(FewsightError, match="cut off"):
         ImageTable.load(tmp_path)
 

@@ -13,6 +13,7 @@ from pydantic import create_model
 
 import fewsight
 from fewsight.core.config import ADDED_LATER
+from fewsight.evaluation.seen_images import seen_by
 from tests.stored.make import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
@@ -84,6 +85,11 @@ def test_an_encoder_knows_the_profiled_images_that_it_has_seen(expected):
     seen = load_file("profiled-run/seen.safetensors")["digests"].view(np.uint64)
     fewsight.embed("profiled", "pixels", "profiled.npz")
     assert len(seen) and np.isin(seen, np.load("profiled.npz")["digests"]).all()
+
+
+def test_a_comparison_as_an_encoder_has_seen_what_its_winner_saw(expected):
+    seen = seen_by(["pretrain"])
+    assert len(seen) and np.array_equal(seen_by(["compare"]), seen)
 
 
 def test_a_stopped_search_resumes_with_its_own_split_and_ends_as_the_unbroken_one(expected, capsys):

@@ -16,12 +16,11 @@ from safetensors.numpy import save
 from fewsight.core.errors import FewsightError
 from fewsight.core.outputs import write_bytes
 from fewsight.core.recipe_files import read_recipe
+from fewsight.core.run_folder import IMAGE_TABLE_FILE, TRAINED_LAYER_FILE
 from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.io.keyed_store import key_of
 from fewsight.data.names import group_key
-
-IMAGE_TABLE = "seen.safetensors"
 
 Role: TypeAlias = Literal["unlabelled", "labelled", "validation", "test"]
 Origin: TypeAlias = Literal["own", "start", "teacher", "head"]
@@ -120,12 +119,12 @@ class ImageTable:
         """Write the table into an output folder."""
         columns = {name: np.ascontiguousarray(column) for name, column in self._columns().items()}
         legend = json.dumps({"roles": _ROLES, "origins": _ORIGINS})
-        write_bytes(folder / IMAGE_TABLE, save(columns, {"fewsight": legend}))
+        write_bytes(folder / IMAGE_TABLE_FILE, save(columns, {"fewsight": legend}))
 
     @classmethod
     def load(cls, folder: Path) -> "ImageTable":
         """Read the table of an output folder."""
-        path = folder / IMAGE_TABLE
+        path = folder / IMAGE_TABLE_FILE
         try:
             with safe_open(path, "numpy") as file:
                 if "digests" not in file.keys():  # noqa: SIM118  # It is not a mapping.
@@ -157,6 +156,6 @@ def hash_groups(dataset: Dataset) -> np.ndarray:
 def _format_1_used_labels(folder: Path) -> bool:
     """Tell by the recipe. A study's encoder has none, but has a head if it was trained on labels."""
     if not (folder / "recipe.toml").is_file():
-        return (folder / "head.safetensors").is_file()
+        return (folder / TRAINED_LAYER_FILE).is_file()
     settings = read_recipe(folder / "recipe.toml")
     return settings.get("method") == "supervised" or bool(settings.get("distil.label_weight"))

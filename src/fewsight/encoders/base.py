@@ -10,6 +10,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify, progress
 from fewsight.core.outputs import write_json
+from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from fewsight.nn.backbone import Encoded
 
 BASELINES = ("random", "pixels", "gaussian", "classical")
-WEIGHTS_FILE = "encoder.safetensors"
-DESCRIPTION_FILE = "encoder.json"
-"""Holds the kind and settings of a stored encoder that is not one network of ours."""
 
 Precision: TypeAlias = Literal["fp32", "bf16"]
 Pooling: TypeAlias = Literal["cls", "mean", "head"]
@@ -261,7 +259,7 @@ class Encoder:
 
     def save(self, folder: Path) -> None:
         """Write all that :meth:`load` needs into ``folder``."""
-        write_json(folder / DESCRIPTION_FILE, {"kind": self.kind, **self.settings()})
+        write_json(folder / ENCODER_FILE, {"kind": self.kind, **self.settings()})
 
     @classmethod
     def load(cls, folder: Path, device: "str | torch.device") -> Self:

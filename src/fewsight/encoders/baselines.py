@@ -10,13 +10,14 @@ from PIL import Image
 from fewsight.core.messages import without_progress
 from fewsight.core.records import read_record
 from fewsight.core.results import Record
+from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.bands import to_rgb8
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.parallel import map_rows
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.base import DESCRIPTION_FILE, ENCODERS, Encoder
+from fewsight.encoders.base import ENCODERS, Encoder
 from fewsight.encoders.preprocessing import Preprocessing, batch_rows
 
 _BATCH_SIZE = 256
@@ -73,7 +74,7 @@ class GaussianEncoder(Encoder):
 
     @classmethod
     def load(cls, folder: Path, device: object) -> Self:
-        return cls(read_record(folder / DESCRIPTION_FILE, _StoredNoise).seed)
+        return cls(read_record(folder / ENCODER_FILE, _StoredNoise).seed)
 
 
 class PixelEncoder(Encoder):
@@ -105,7 +106,7 @@ class PixelEncoder(Encoder):
 
     @classmethod
     def load(cls, folder: Path, device: object) -> Self:
-        return cls(read_record(folder / DESCRIPTION_FILE, _StoredScaling).scaling)
+        return cls(read_record(folder / ENCODER_FILE, _StoredScaling).scaling)
 
 
 class ClassicalEncoder(Encoder):
@@ -157,7 +158,7 @@ class ClassicalEncoder(Encoder):
 
     @classmethod
     def load(cls, folder: Path, device: object) -> Self:
-        stored = read_record(folder / DESCRIPTION_FILE, _StoredScaling)
+        stored = read_record(folder / ENCODER_FILE, _StoredScaling)
         return cls(stored.scaling, stored.bands)
 
 

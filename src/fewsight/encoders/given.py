@@ -11,10 +11,11 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples
 from fewsight.core.records import read_record
 from fewsight.core.results import Record
+from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.encoders.base import DESCRIPTION_FILE, ENCODERS, Encoder
+from fewsight.encoders.base import ENCODERS, Encoder
 
 
 class _StoredFeatures(Record):
@@ -75,7 +76,7 @@ class GivenFeatures(Encoder):
 
     @classmethod
     def load(cls, folder: Path, device: object) -> Self:
-        stored = read_record(folder / DESCRIPTION_FILE, _StoredFeatures)
+        stored = read_record(folder / ENCODER_FILE, _StoredFeatures)
         return cls(stored.name, stored.width, stored.made_by)
 
 

@@ -16,15 +16,19 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.core.records import read_record
 from fewsight.core.results import Record, Skipped
-from fewsight.core.run_folder import MANIFEST, RunFolder
+from fewsight.core.run_folder import (
+    CHOSEN_ENCODER_FILE,
+    ENCODER_FILE,
+    ENCODER_WEIGHTS_FILE,
+    MANIFEST,
+    RunFolder,
+)
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders import given  # noqa: F401  # It adds its kind to ENCODERS.
 from fewsight.encoders.base import (
     BASELINES,
-    DESCRIPTION_FILE,
     ENCODERS,
-    WEIGHTS_FILE,
     Encoder,
     absolute_spec,
     split_pooling,
@@ -39,9 +43,6 @@ if TYPE_CHECKING:
     from fewsight.nn.backbone import BackboneConfig
 
 T = TypeVar("T")
-
-CHOSEN_FILE = "chosen_encoder.json"
-"""In a ``compare`` folder, names the encoder that won."""
 
 
 def load_encoder(
@@ -142,7 +143,9 @@ def _load_folder(spec: str, device: "str | torch.device") -> Encoder:
     if folder.kind == "export":
         raise FewsightError(f"{folder.path} is an export for other tools. Name the folder that it came from.")
     folder.check_model_files()
-    if not any((folder.path / name).exists() for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CHOSEN_FILE)):
+    if not any(
+        (folder.path / name).exists() for name in (ENCODER_WEIGHTS_FILE, ENCODER_FILE, CHOSEN_ENCODER_FILE)
+    ):
         can_hold_one = folder.kind in ("run", "pretrain", "compare")
         fix = "Repeat its command to finish it." if can_hold_one else "Name an output of run or pretrain."
         raise FewsightError(f"{folder.path} holds no trained encoder. {fix}")
@@ -219,7 +222,7 @@ class EncoderReference(Record):
 
 
 class _Description(Record):
-    """What :func:`load_stored` reads of ``DESCRIPTION_FILE`` and ``CHOSEN_FILE``."""
+    """What :func:`load_stored` reads of ``ENCODER_FILE`` and ``CHOSEN_ENCODER_FILE``."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -227,18 +230,23 @@ class _Description(Record):
     recipe: EncoderReference | None = None
 
 
-def load_stored(folder: Path, device: "str | torch.device", kind: str | None = None) -> Encoder:
-    """Return the encoder that was saved in ``folder``, or that a ``compare`` folder chose.
+def chosen_reference(folder: Path) -> EncoderReference | None:
+    """Return the encoder that a ``compare`` folder chose, if it is such a folder and names one."""
+    if not (folder / CHOSEN_ENCODER_FILE).exists():
+        return None
+    return read_record(folder / CHOSEN_ENCODER_FILE, _Description).recipe
 
-    ``kind`` is needed only for a kind whose ``save`` does not record it.
-    """
-    if (folder / DESCRIPTION_FILE).exists():
-        description = read_record(folder / DESCRIPTION_FILE, _Description)
+
+def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
+    """Return the encoder that was saved in ``folder``, or that a ``compare`` folder chose."""
+    kind = None
+    if (folder / ENCODER_FILE).exists():
+        description = read_record(folder / ENCODER_FILE, _Description)
         if description.recipe is not None:
             return description.recipe.load(device, folder)
-        kind = kind or description.kind
-    elif kind is None and (folder / CHOSEN_FILE).exists():
-        reference = read_record(folder / CHOSEN_FILE, _Description).recipe
+        kind = description.kind
+    elif (folder / CHOSEN_ENCODER_FILE).exists():
+        reference = chosen_reference(folder)
         if reference is None:
             raise _made_from_features(folder)
         return reference.load(device, folder)

@@ -21,12 +21,13 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.memory import is_out_of_memory, keep_freed_memory
 from fewsight.core.messages import progress, say
 from fewsight.core.outputs import write_json
+from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.data.transforms.tensors import unit_images
-from fewsight.encoders.base import DESCRIPTION_FILE, ENCODERS, Encoder, Pooling, Precision
+from fewsight.encoders.base import ENCODERS, Encoder, Pooling, Precision
 from fewsight.encoders.feature_cache import stacked
 from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
@@ -301,7 +302,7 @@ class NetworkEncoder(Encoder):
         if self.published is None:
             raise FewsightError(f"{self.name} can be stored only as it was published. Set whiten=0.")
         reference = self.published.arguments | {"fingerprint": self.fingerprint()}
-        write_json(folder / DESCRIPTION_FILE, {"kind": self.kind, "recipe": reference})
+        write_json(folder / ENCODER_FILE, {"kind": self.kind, "recipe": reference})
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device) -> Self:

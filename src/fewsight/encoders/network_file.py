@@ -9,8 +9,8 @@ from torch import nn
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.core.plugins import HOW_TO_LOAD
+from fewsight.core.run_folder import ENCODER_WEIGHTS_FILE
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.base import WEIGHTS_FILE
 from fewsight.encoders.preprocessing import Crop, Preprocessing, checked_fit
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
@@ -47,12 +47,12 @@ def write_network(folder: Path, network: StoredNetwork) -> None:
     tensors = backbone.state_dict()
     if network.whitening is not None:
         tensors |= network.whitening.state_dict(prefix=_WHITENING)
-    write_tensors(folder / WEIGHTS_FILE, tensors, description)
+    write_tensors(folder / ENCODER_WEIGHTS_FILE, tensors, description)
 
 
 def read_network(folder: Path) -> StoredNetwork:
     """Read the file of an output folder. That of release 0.1.0 names no fit, and stretched its images."""
-    file = folder / WEIGHTS_FILE
+    file = folder / ENCODER_WEIGHTS_FILE
     fix = "Restore it, or train again."
     tensors, description = read_tensors(file, fix)
     try:

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.messages import notify
-from fewsight.core.run_folder import MANIFEST, RunFolder
+from fewsight.core.run_folder import IMAGE_TABLE_FILE, MANIFEST, RunFolder
 from fewsight.data.dataset import Dataset
-from fewsight.data.image_table import IMAGE_TABLE, ImageTable
+from fewsight.data.image_table import ImageTable
+from fewsight.encoders.loading import chosen_reference
 from fewsight.evaluation.leaks import related_to
 
 NOTHING_SEEN = np.zeros(0, dtype=np.uint64)
@@ -87,7 +88,10 @@ def _scorable(items: Dataset) -> Dataset:
 
 def _image_table(spec: str | Path) -> ImageTable:
     folder = Path(spec).expanduser()
-    # A folder without the table holds no encoder either, and loading it says so.
-    if not (folder / MANIFEST).is_file() or not (folder / IMAGE_TABLE).is_file():
+    if not (folder / MANIFEST).is_file():
         return ImageTable.empty()
-    return ImageTable.load(RunFolder.open(folder).path).of_encoder()
+    if (folder / IMAGE_TABLE_FILE).is_file():
+        return ImageTable.load(RunFolder.open(folder).path).of_encoder()
+    # A comparison of release 0.1.0 has no table, but the encoder that it chose may have one.
+    chosen = chosen_reference(folder)
+    return ImageTable.empty() if chosen is None else _image_table(chosen.spec)

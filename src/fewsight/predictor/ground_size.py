@@ -94,12 +94,6 @@ class GroundSize(Record):
         return f"{scene.name} has images of {side}, at {pixel} a pixel: {fix}"
 
 
-def record_ground(folder: Path, images: Dataset) -> None:  # OLD
-    size = GroundSize.of(images)
-    if size is not None:
-        size.save(folder)
-
-
 def _length(value: float, unit: str) -> str:
     rounded = float(f"{value:.3g}")
     return f"{rounded:,g} {unit}"

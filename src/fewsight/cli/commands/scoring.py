@@ -68,7 +68,7 @@ def compare(
 
 
 def _show_comparison(result: "fewsight.CompareResult") -> None:
-    from fewsight.workflows.compare.summary import gaps_table, probe_caption, probe_table
+    from fewsight.workflows.compare.result import gaps_table, probe_caption, probe_table
 
     _show_fits(result)
     for probe in result.permutations:

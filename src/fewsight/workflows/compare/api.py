@@ -26,9 +26,8 @@ from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
 from fewsight.heads.transforms import head_for
 from fewsight.workflows.compare.encoders import PAPER_ENCODERS, Embedded, EncoderLoader, encoder_specs
-from fewsight.workflows.compare.result import Choice, CompareResult, EncoderFacts
+from fewsight.workflows.compare.result import Choice, CompareResult, EncoderFacts, summarise
 from fewsight.workflows.compare.settings import CompareSettings, chosen_probes, parse_grades
-from fewsight.workflows.compare.summary import summarise
 
 _NOISE = GaussianEncoder.name
 

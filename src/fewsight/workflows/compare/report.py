@@ -24,7 +24,6 @@ from fewsight.reporting.page import (
     write_report,
 )
 from fewsight.reporting.privacy import for_sharing
-from fewsight.workflows.compare import summary
 from fewsight.workflows.compare.result import (
     DETAIL_FILE,
     RESULT_FILE,
@@ -33,6 +32,9 @@ from fewsight.workflows.compare.result import (
     LearningPoint,
     NullDistribution,
     RocCurve,
+    gaps_table,
+    probe_caption,
+    probe_table,
 )
 
 MOST_CLASSES_DRAWN = 12
@@ -132,7 +134,9 @@ def draw(folder: Path, shareable: bool = False) -> Path:
         figures={name: figure_uri(figure) for name, figure in figures.items()},
         nulls=nulls,
         roc=list(map(figure_uri, roc)),
-        tables=summary,
+        probe_caption=probe_caption,
+        probe_table=probe_table,
+        gaps_table=gaps_table,
         most_classes=MOST_CLASSES_DRAWN,
         picture=lambda name: picture_uri(read_picture(folder, name)),
     )

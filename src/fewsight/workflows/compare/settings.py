@@ -42,13 +42,6 @@ class CompareSettings(Config):
         """Return the unfitted head that the name of a probe stands for."""
         return make_head(probe, self.model_dump())
 
-    def scheme(self, task):  # TRANSITION
-        from fewsight.data.folds import Scheme, suits_leave_one_out
-
-        if self.folds == "auto" and suits_leave_one_out(task.groups):
-            return Scheme.leave_one_out(task.groups)
-        return Scheme.stratified(task.labels, task.groups, 5, 1, task.seed)
-
     def repeats_for(self, images: int) -> int:
         """Return how often stratified folds are drawn for a set of this size."""
         return self.repeats or _by_size(images, small=5, medium=3, large=1)
