@@ -58,7 +58,7 @@ class SensitivitySettings(Config):
     """Of each kind."""
 
 
-class _Measured(NamedTuple):
+class _EncoderMargins(NamedTuple):
     facts: EncoderFacts
     margins: dict[str, Margins]
     """By the name of the edit."""
@@ -205,7 +205,7 @@ def _make_edits(editor: Editor, supplied: ImageDataset | None, built_in: list[st
 
 def _measure(
     spec: str, loader: EncoderLoader, editor: Editor, edits: Sequence[EditedCopies], c: float
-) -> _Measured:
+) -> _EncoderMargins:
     """Load one encoder, and return its margins under every edit."""
     encoder = loader.load(spec)
     probe = head_for(encoder, LogisticHead(c=c))
@@ -217,7 +217,7 @@ def _measure(
         clean = encoder.features(copies.clean) if were_shrunk else originals[copies.rows]
         versions = np.stack([clean, encoder.features(copies.edited), encoder.features(copies.sham)])
         margins[copies.name] = held_out_margins(probe, editor.comparison, originals, copies, versions)
-    return _Measured(loader.facts(spec, encoder), margins)
+    return _EncoderMargins(loader.facts(spec, encoder), margins)
 
 
 def _pairs(
