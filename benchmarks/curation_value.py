@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fewsight.workflows.run.inputs import thinned
 
 import fewsight
 from benchmarks.harness import Ledger, data_root
@@ -19,6 +18,7 @@ from fewsight.data.loading import load_images
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.linear import LinearHead
 from fewsight.stats.intervals import mean_interval
+from fewsight.workflows.run.inputs import thinned
 from fewsight.workflows.study.stand_ins import made_folder
 
 SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50

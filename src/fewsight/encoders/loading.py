@@ -268,7 +268,7 @@ class ModelFacts:
     name: str
     parameter_count: int
     size: int
-    """The side of its usual input."""
+    """The side of its usual input, or 0 if it has no single size."""
     flops: dict[int, float]
     """For one image, at each size that is worth running, largest first."""
     is_trainable: bool
@@ -309,9 +309,7 @@ def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> 
         return facts
     own_fit = None if is_output_folder(spec) else fit
     encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, device="cpu", fit=own_fit)
-    if encoder.preprocessing is None:
-        raise FewsightError(f"The encoder of {spec} is not one network. Name a pretrained model instead.")
-    size = encoder.preprocessing.size[0]
+    size = 0 if encoder.preprocessing is None else encoder.preprocessing.size[0]
     return ModelFacts(
         spec, encoder.parameter_count, size, {size: encoder.flops}, encoder.is_trainable, is_resizable=False
     )

@@ -5,28 +5,42 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fewsight.encoders.loading import ModelFacts
+from fewsight.targets.classes import Classes
+from fewsight.training.cost_model import Throughput
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.policy import Offer, Resources
+from fewsight.workflows.run.candidates.base import Situation
+from fewsight.workflows.run.candidates.registry import candidates_to_screen, candidates_to_train
+from fewsight.workflows.run.policy import Resources
 
 
-def offer(name, parameters, gflop):
-    return Offer(
-        name, parameters, {size: gflop * 1e9 * (size / 224) ** 2 for size in (224, 168, 112, 84, 56)}
-    )
+def model(name, parameters, gflop):
+    flops = {size: gflop * 1e9 * (size / 224) ** 2 for size in (224, 168, 112, 84, 56)}
+    return ModelFacts(name, parameters, 224, flops, is_trainable=True, is_resizable=True)
 
 
-OFFERS = [offer("small", 22e6, 12), offer("conv", 11e6, 3.6), offer("base", 86e6, 46)]
-LABELLED = Resources(600, 9000, 9000, 1000, 3000, 10, 3, quick_flops=3e11, exact_flops=1.5e11)
+def classes(count):
+    return Classes([str(index) for index in range(count)])
+
+
+MODELS = [model("small", 22e6, 12), model("conv", 11e6, 3.6), model("base", 86e6, 46)]
+LABELLED = Resources(
+    600, Throughput(3e11, 1.5e11), classes(10), pool=9000, labelled=9000, validation=1000, test=3000, bands=3
+)
 POOL = replace(LABELLED, pool=10_000, labelled=100, validation=0)
-TINY = replace(POOL, pool=29, labelled=29, test=8, classes=3)
+TINY = replace(POOL, pool=29, labelled=29, test=8, target=classes(3))
 
 
-def plan(resources, offers=OFFERS):
-    options = policy.frozen_options(resources, offers)
-    trained = policy.challengers(resources, offers, options[0] if options else None, 0.7 * resources.seconds)
-    return [(option.offer.name, option.size) for option in options], [
-        challenger.kind for challenger in trained
-    ]
+def candidates(resources, models, seconds):
+    """Return those to screen, and those to train in ``seconds`` if the first wins the screening."""
+    screened = candidates_to_screen(Situation(resources, models, resources.screening_seconds))
+    return screened, candidates_to_train(Situation(resources, models, seconds, *screened[:1]))
+
+
+def plan(resources, models=MODELS):
+    screened, trained = candidates(resources, models, 0.7 * resources.seconds)
+    sources = [source for candidate in screened for source in candidate.sources]
+    return [(source.model.name, source.size) for source in sources], [each.kind for each in trained]
 
 
 def test_a_tiny_set_compares_frozen_encoders_at_full_size_and_trains_nothing():
@@ -45,7 +59,7 @@ def test_a_size_limit_leaves_large_models_as_teachers():
     assert {name for name, _ in plan(replace(TINY, max_parameters=12e6))[0]} == {"conv"}
 
 
-def test_without_released_models_it_trains_from_scratch():
+def test_without_pretrained_models_it_trains_from_scratch():
     assert plan(POOL, []) == ([], ["self-supervised"]) == plan(TINY, [])
     assert plan(LABELLED, []) == ([], ["supervised"])
     assert plan(replace(LABELLED, pool=100_000), []) == ([], ["supervised", "self-supervised"])
@@ -59,7 +73,7 @@ def test_without_labels_one_candidate_takes_all():
 
 def test_permutation_tests_shrink_to_fit_the_budget():
     assert policy.permutation_test(TINY, 6)[:2] == (199, True)
-    many_classes = replace(POOL, labelled=400, classes=200)
+    many_classes = replace(POOL, labelled=400, target=classes(200))
     assert (
         policy.permutation_test(many_classes, 6).permutations
         == 0
@@ -69,8 +83,14 @@ def test_permutation_tests_shrink_to_fit_the_budget():
 
 
 def test_a_slower_machine_runs_smaller_images():
-    slow = replace(POOL, quick_flops=3e10, exact_flops=3e10)
+    slow = replace(POOL, throughput=Throughput(3e10, 3e10))
     assert plan(slow)[0][0][1] < plan(POOL)[0][0][1]
+
+
+def test_a_model_that_cannot_be_trained_is_only_screened_or_a_teacher():
+    frozen_only = [replace(MODELS[0], is_trainable=False)]
+    frozen, trained = plan(LABELLED, frozen_only)
+    assert {name for name, _ in frozen} == {"small"} and trained == ["distilled"]
 
 
 @given(
@@ -80,12 +100,14 @@ def test_a_slower_machine_runs_smaller_images():
 def test_any_situation_gets_a_plan_within_its_limits(pool, share, seconds, flops, most, bands, offered):
     labels = int(pool * share)
     held = policy.validation_size(labels)
-    resources = Resources(seconds, pool, labels - held, held, labels // 4, 5, bands, flops, flops, most)
-    options = policy.frozen_options(resources, OFFERS[:offered])
-    challengers = policy.challengers(resources, OFFERS[:offered], options[0] if options else None, seconds)
-    assert options or challengers
-    for option in options:
-        assert option.offer.parameters <= most and resources.scoring_seconds(option.flops, 0) <= seconds
-    for kind, source in challengers:
-        assert held or kind not in ("fine-tuned", "supervised")
-        assert kind == "distilled" or source is None or source.offer.parameters <= most
+    counts = (pool, labels - held, held, labels // 4, bands)
+    resources = Resources(seconds, Throughput(flops, flops), classes(5), *counts, max_parameters=most)
+    screened, trained = candidates(resources, MODELS[:offered], seconds)
+    assert screened or trained
+    assert len({candidate.key for candidate in screened + trained}) == len(screened + trained)
+    for candidate in screened:
+        assert resources.scoring_seconds(candidate.sources[0].flops, 0) <= seconds
+    for candidate in screened + trained:
+        assert held or candidate.kind not in ("fine-tuned", "supervised")
+        if candidate.kind != "distilled":
+            assert all(source.model.parameter_count <= most for source in candidate.sources)

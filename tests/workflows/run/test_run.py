@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,17 @@ import torch
 from huggingface_hub import errors
 
 import fewsight
+from fewsight.data.image_table import ImageTable
+from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-from fewsight.evaluation.validation import HeldOut
-from fewsight.heads.linear import LinearModel
+from fewsight.evaluation import held_out
+from fewsight.heads.linear import LinearHead
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.training.step import Trainer
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.validator import Entry
+from fewsight.workflows.run.fitting import FittedEncoder, Validator
+from fewsight.workflows.run.inputs import TrainingData
 from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
 from tests.tiny import CONV, make_images
@@ -32,16 +36,29 @@ def models(tmp_path_factory):
 @pytest.fixture
 def hurried(monkeypatch):
     """A run that sees a minute as over once a few steps are done, and so races as a long one would."""
-    for name, value in {"_SHORTEST_TRAINING": 0, "_FEWEST_EXPOSURES": 0, "TRIAL_SHARE": 0.001}.items():
-        monkeypatch.setattr(policy, name, value)
+    monkeypatch.setattr(policy, "_SHORTEST_TRAINING", 0)
+    monkeypatch.setattr(policy, "TRIAL_SHARE", 0.001)
+    monkeypatch.setattr("fewsight.workflows.run.candidates.fine_tuned._FEWEST_EXPOSURES", 0)
     monkeypatch.setattr("fewsight.training.setup.seconds_per_step", lambda *_: 8.0)
     monkeypatch.setattr("fewsight.training.pacing.Pacer.review", lambda self, timeline, *_: timeline)
+
+
+def let_challengers_win(monkeypatch):
+    """Make every challenger look better than the incumbent."""
+    weigh = held_out.weigh
+    monkeypatch.setattr(
+        "fewsight.workflows.run.search.weigh", lambda *pair: weigh(*pair)._replace(is_better=True)
+    )
 
 
 def stripes(count, seed=0, shift=0, bands=3):
     rng = np.random.default_rng(seed)
     pixels = np.stack([striped(rng, index % 3, 16, bands) for index in range(count)])
     return pixels, ["abc"[(index + shift) % 3] for index in range(count)]
+
+
+def hashes(data):
+    return np.unique(load_images(data).content_hashes)
 
 
 def stored(folder):
@@ -105,15 +122,19 @@ def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_pat
         "not shown to be better"
     ]
     assert kept.method == "frozen" and "frozen encoder is kept" in kept.reason
-    lead = HeldOut.lead_over
-    monkeypatch.setattr(HeldOut, "lead_over", lambda *a: lead(*a)._replace(is_shown=True))
+    let_challengers_win(monkeypatch)
     beaten = fewsight.run(stripes(450), tmp_path / "beaten", **options)
     assert beaten.method == "supervised"
     assert beaten.differences[0].reference == kept.winner
-    assert len(NetworkEncoder.load(beaten.out, "cpu").seen) == 450 - policy.validation_size(450) + 1
+    table = ImageTable.load(Path(beaten.out))
+    learned_from = table.of_encoder().hashes("labelled")
+    assert len(learned_from) == 450 - policy.validation_size(450) + 1
+    assert np.array_equal(np.setxor1d(table.hashes("validation"), learned_from), hashes(stripes(450)))
+    assert np.array_equal(table.hashes("test"), hashes(options["test"]))
+    assert not len(ImageTable.load(Path(kept.out)).of_encoder())
 
 
-def test_a_stopped_run_carries_on_to_the_same_weights(models, hurried, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_weights(models, hurried, tmp_path, monkeypatch):
     options = {"test": stripes(30, seed=1), "encoder": models, "budget": "1m"}
     options["settings"] = {"speed.checkpoint_seconds": 0}
     step, taken = Trainer.step, []
@@ -144,7 +165,8 @@ def test_a_size_limit_gives_a_student_whose_classifier_learns_from_the_pool(mode
         and 4000 < result.parameters <= 8000
         and result.outside_weights == models[:1]
     )
-    assert result.results[0].note == "12 labels spread to 588 more images" and result.results[0].value > 0.9
+    assert result.results[0].note == "propagation head, on 12 labels and 588 unlabelled images"
+    assert result.results[0].value > 0.9
 
 
 def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, monkeypatch):
@@ -153,7 +175,7 @@ def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, mo
 
     monkeypatch.setattr("fewsight.encoders.hub.source.hf_hub_download", offline)
     result = fewsight.run(class_folders, tmp_path, budget="2steps", settings=CONV)
-    assert "No released model could be had, so the run goes on from scratch." in result.notices
+    assert "No pretrained model could be had, so the run goes on from scratch." in result.notices
     assert (result.method, result.outside_weights) == (
         "simclr",
         [],
@@ -186,6 +208,8 @@ def test_many_bands_are_all_used(models, tmp_path):
         (["--max-params", "1k", "--set", "backbone.stages=[[32,1],[64,1]]"], "chosen backbone has"),
         (["--from-scratch", "--encoder", "x"], "Drop one"),
         (["--encoder", "./absent"], "does not exist"),
+        (["--encoder", "pixels"], "is a baseline"),
+        (["--fit", "crpo"], "crop"),
         (["--bands", "3,2,1"], "names band 3"),
         (["--set", "distil.label_weight=1"], "Leave distil.label_weight unset"),
         (["--from-scratch", "--replay", "absent"], "is not a folder"),
@@ -216,27 +240,30 @@ def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
 
 @pytest.mark.sweep
 def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewsight.workflows.run.api.hold_out", lambda labels, *_: np.zeros(len(labels), bool))
-    result = fewsight.run(stripes(600), tmp_path, encoder=models[0], budget="2steps")
+    monkeypatch.setattr(
+        "fewsight.evaluation.splitting.hold_out", lambda labels, *_: np.zeros(len(labels), bool)
+    )
+    result = fewsight.run(
+        stripes(480), tmp_path, test=stripes(30, seed=1), encoder=models[0], budget="2steps"
+    )
     assert {each.scored_on for each in result.candidates} == {"cross-validation on 399 labels"}
     assert result.candidates[-1].kind == "adapted"
 
 
 @pytest.mark.parametrize(
-    ("pool_bands", "labelled_bands", "is_released"),
+    ("pool_bands", "labelled_bands", "is_pretrained"),
     [
         (1, 3, False),
         *(pytest.param(*case, marks=pytest.mark.sweep) for case in [(1, 1, True), (3, 1, False)]),
     ],
 )
 def test_deep_grey_and_colour_images_mix(
-    pool_bands, labelled_bands, is_released, models, tmp_path, monkeypatch
+    pool_bands, labelled_bands, is_pretrained, models, tmp_path, monkeypatch
 ):
-    lead = HeldOut.lead_over
-    monkeypatch.setattr(HeldOut, "lead_over", lambda *pair: lead(*pair)._replace(is_shown=True))
+    let_challengers_win(monkeypatch)
     (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
     pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
-    source = {"encoder": models[0]} if is_released else {"from_scratch": True, "settings": CONV}
+    source = {"encoder": models[0]} if is_pretrained else {"from_scratch": True, "settings": CONV}
     result = fewsight.run(pool, tmp_path, labelled=(pixels, names), budget="2steps", **source)
     assert result.method == "supervised" and len(fewsight.predict(tmp_path, pixels[:2]).predictions) == 2
 
@@ -271,7 +298,98 @@ def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it()
     plain = untrained_encoder(
         "e", BackboneConfig(kind="conv", size=16), PixelScaling.fit(images), 0, torch.device("cpu")
     )
-    entry, model = Entry("e", "frozen", plain.whitened(images, 1)), LinearModel(np.eye(3, 128), np.ones(3), 0)
-    np.testing.assert_allclose(entry.plain(images), plain.embed(images), atol=1e-5)
-    logits = entry.on_features(model).logits(entry.features.embed(images))
-    np.testing.assert_allclose(logits, model.logits(plain.embed(images)), atol=1e-5)
+    no_hashes = np.zeros(0, np.uint64)
+    data = TrainingData(
+        images, images, images.subset([]), images.target, PixelScaling.fit(images), no_hashes, 0, 0, 0
+    )
+    validator = Validator(data, seed=0)
+    fitted = FittedEncoder(plain.whitened(images, 1))
+    head = LinearHead(weight=np.eye(3, 128), bias=np.ones(3))
+    np.testing.assert_allclose(
+        validator.features_for(head, fitted, images).features, plain.embed(images), atol=1e-5
+    )
+    logits = validator.behind_whitening(head, fitted).scores(fitted.encoder.embed(images))
+    np.testing.assert_allclose(logits, head.scores(plain.embed(images)), atol=1e-5)
+
+
+@pytest.mark.parametrize("has_bf16", [True, pytest.param(False, marks=pytest.mark.sweep)])
+def test_no_image_is_embedded_twice_and_the_test_images_as_predict_embeds_them(
+    has_bf16, models, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("fewsight.encoders.network.has_fast_bf16", lambda _: has_bf16)
+    monkeypatch.setattr("fewsight.workflows.run.fitting._FLOPS_WORTH_BF16", 0)
+    let_challengers_win(monkeypatch)
+    precisions = defaultdict(list)
+    batches = NetworkEncoder.batches
+
+    def counting(self, images, layers):
+        weights = self.fingerprint().split()[0]
+        for content in images.content_hashes.tolist():
+            precisions[weights, content].append(self.precision)
+        return batches(self, images, layers)
+
+    monkeypatch.setattr(NetworkEncoder, "batches", counting)
+    test = stripes(30, seed=1)
+    options = {"test": test, "encoder": models[0], "budget": "2steps", "settings": CONV}
+    result = fewsight.run(stripes(450), tmp_path / "out", **options)
+    assert {len(each) for each in precisions.values()} == {1}
+    chosen = NetworkEncoder.load(result.out, "cpu").fingerprint()
+    assert {precisions[chosen, content][0] for content in hashes(test).tolist()} == {"fp32"}
+    assert {precisions[chosen, content][0] for content in hashes(stripes(450)).tolist()} == {
+        "bf16" if has_bf16 else "fp32"
+    }
+
+
+def test_an_output_folder_is_never_validated_or_tested_on_what_it_learned_from(tmp_path):
+    pixels, names = stripes(700)
+    earlier = fewsight.pretrain(
+        (pixels[:400], names[:400]),
+        tmp_path / "earlier",
+        test=stripes(6, seed=1),
+        method="supervised",
+        budget="2steps",
+        settings=CONV,
+    )
+    result = fewsight.run(
+        (pixels, names), tmp_path / "out", encoder=earlier.out, budget="2steps", settings=CONV
+    )
+    assert [each.kind for each in result.candidates] == ["frozen", "fine-tuned"]
+    table = ImageTable.load(tmp_path / "out")
+    seen = hashes(pixels[:400])
+    assert np.isin(table.hashes("test"), hashes(pixels[400:])).sum() == result.results[0].n > 30
+    assert len(table.hashes("validation")) > 30
+    assert not np.isin(table.hashes("test", "validation"), seen).any()
+    assert np.isin(seen, table.of_encoder().learned_from).all()
+
+    # With no new training label, nothing can be compared, and no score on the old ones is reported.
+    options = {"test": (pixels[350:450], names[350:450]), "encoder": earlier.out, "budget": "2steps"}
+    options["settings"] = CONV
+    result = fewsight.run((pixels[:60], names[:60]), tmp_path / "few", **options)
+    assert [each.value for each in result.candidates] == [None] and result.cross_validation == []
+    assert result.results[0].n == 50
+
+    shutil.rmtree(earlier.out)
+    fewsight.pretrain(pixels[:20], earlier.out, method="simclr", budget="1steps", settings=CONV)
+    with pytest.raises(fewsight.FewsightError, match="the weights of"):
+        fewsight.run((pixels[:60], names[:60]), tmp_path / "few", **options)
+
+
+def test_the_fit_is_stored_with_the_encoder_and_is_part_of_the_request(class_folders, tmp_path):
+    model = save_released(tmp_path / "model", "dinov2", crops=True)
+    options = {"encoder": model, "budget": "2steps"}
+    result = fewsight.run(class_folders, tmp_path / "out", fit="crop", **options)
+    assert NetworkEncoder.load(result.out, "cpu").preprocessing.fit == "crop"
+    assert "--fit crop" in result.exact_command
+    with pytest.raises(fewsight.FewsightError, match="fit: was 'crop', now unset"):
+        fewsight.run(class_folders, tmp_path / "out", **options)
+
+
+def test_a_table_is_read_in_the_encoding_that_is_named(class_folders, tmp_path):
+    names = {"ash": "ясень", "beech": "бук", "cedar": "кедр"}
+    rows = [f"{file},{names[file.parent.name]}" for file in sorted(class_folders.glob("*/*"))]
+    table = tmp_path / "labels.csv"
+    table.write_text("\n".join(["path,label", *rows]), encoding="iso8859_5")
+    options = {"budget": "1steps", "from_scratch": True, "settings": CONV}
+    result = fewsight.run(table, tmp_path / "out", encoding="iso8859_5", **options)
+    assert result.classes == sorted(names.values()) and "--encoding iso8859_5" in result.command

@@ -1,155 +1,332 @@
-"""Why the winner won, how sure that is on few labels, and what more labels or time might bring."""
+"""A run in words: the verdict, why the winner won, whether that is luck, and what more would bring."""
 
-from fewsight.core.results import ResultRow
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fewsight.core.results import Difference, ResultRow, Skipped
+from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
-from fewsight.data.folds import groups_per_class
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.splits import group_keys
-from fewsight.evaluation.comparison import Comparison, Trial, adjusted_floors, pick_winner
-from fewsight.evaluation.cross_validation import Representation
-from fewsight.evaluation.task import Task
-from fewsight.reporting.tables import p_value, percent, points
-from fewsight.stats.intervals import Interval
-from fewsight.workflows.compare.rows import RowMaker, judge
-from fewsight.workflows.compare.settings import CompareSettings
+from fewsight.evaluation.held_out import HeldOut, weigh
+from fewsight.evaluation.ranking import Comparison, Entrant
+from fewsight.evaluation.rows import Scored
+from fewsight.heads.registry import make_head
+from fewsight.heads.transforms import head_for
+from fewsight.reporting.tables import (
+    difference_unit,
+    interval,
+    metric_name,
+    p_value,
+    shown,
+    shown_difference,
+)
+from fewsight.targets.base import Target
+from fewsight.training.setup import describe
+from fewsight.workflows.pretrain.result import Exposure
+from fewsight.workflows.pretrain.verdict import HELPED, VERSUS, cautions
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.search import Search
-from fewsight.workflows.run.validator import Entry
+from fewsight.workflows.run.inputs import RunSettings
+from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.result import CandidateRow, RunResult
+from fewsight.workflows.run.scoring import FinalScores
+from fewsight.workflows.run.search import SearchResult, TriedCandidate
 
 _UNUSED_SHARE = 0.25
+_BASELINES = {"untrained": "an untrained network", "pixels": "raw pixels"}
 
 
-def _gain(interval: Interval) -> str:
-    return f"{points(interval.value)} points (95% interval {points(interval.low)} to {points(interval.high)})"
+def explained_result(
+    search: SearchResult, scores: FinalScores, skipped: list[Skipped], command: str, exact_command: str
+) -> RunResult:
+    """Return the result of a run, with its findings in words."""
+    winner = search.winner
+    encoder = winner.fitted.encoder
+    data = search.context.data
+    cross_validation, cross_validation_summary = _permutation_tests(search)
+    return RunResult(
+        summary=_verdict(winner, data.target, scores),
+        results=scores.rows,
+        differences=scores.differences,
+        skipped=skipped,
+        out=str(search.plan.folder),
+        parameters=encoder.parameter_count,
+        classes=data.labelled.classes,
+        effective_rank=scores.effective_ranks,
+        width=encoder.width,
+        saliency=encoder.saliency_kind,
+        confusion_of="chosen, classifier" if scores.rows else "",
+        command=command,
+        exact_command=exact_command,
+        winner=winner.name,
+        reason=_reason(search),
+        candidates=[_candidate_row(tried, search.resources) for tried in search.tried],
+        outside_weights=list(encoder.pretrained_sources),
+        cross_validation=cross_validation,
+        cross_validation_summary=cross_validation_summary,
+        near_duplicates=data.near_duplicates,
+        thinned=data.thinned,
+        **_training_fields(winner, search.context.settings),
+        outlook=_outlook(search),
+    )
 
 
-def reason(search: Search, winner: Entry) -> str:
-    frozen, contender = search.frozen, search.contender
-    if winner.held_out is None:
-        if winner is frozen:
-            return (
-                "Without labels nothing can be shown to beat a frozen encoder, so none was trained. To train "
-                "anyway, use --from-scratch, --max-params, or fewsight pretrain --init."
-            )
-        return "Without labels candidates cannot be compared, so the likeliest one had all the time."
-    if frozen and contender and frozen.held_out and contender.held_out:
-        lead = contender.held_out.lead_over(frozen.held_out)
-        versus = (
-            f"By {contender.scored_on}, {contender.name} differs from {frozen.name} by "
-            f"{_gain(lead.accuracy)} in accuracy, with p = {p_value(lead.p)} for the difference in "
-            f"their probabilities' errors."
+def _training_fields(winner: TriedCandidate, settings: RunSettings) -> dict[str, Any]:
+    """Return the fields of the result that describe the winner's training."""
+    if winner.fitted.training is None:
+        chosen = f"{winner.name}, frozen."
+        return {"method": winner.candidate.kind, "chosen": chosen, "steps": 0, "images": 0, "seconds": 0}
+    images = winner.fitted.training.images
+    _, recipe, state = winner.fitted.training.finished
+    exposures = winner.fitted.training.exposures
+    if winner.trial is not None and winner.trial.fitted.training is not None:
+        exposures += winner.trial.fitted.training.exposures
+    vendi = diversity_of(
+        images, settings.probes.diversity, settings.bands, str(settings.device), settings.fit
+    )
+    return {
+        "method": recipe.method,
+        "chosen": describe(recipe, len(images), settings.device),
+        "steps": state.steps,
+        "images": len(images),
+        "seconds": state.seconds,
+        **Exposure.of(len(images.distinct_rows()), exposures, vendi).model_dump(),
+    }
+
+
+def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str:
+    """Say what to use, how well it does on the test set, and how that compares."""
+    rows, differences, ranks = scores
+    is_trained = winner.fitted.training is not None
+    opening = f"Use the {winner.name}." if is_trained else f"Use {winner.name}, frozen."
+    if not rows:
+        return (
+            f"{opening} With no held-out labels to score on, its quality is not known. Its "
+            f"{winner.fitted.encoder.width} features have an effective rank of {ranks['chosen']:.0f}, "
+            f"against {ranks['untrained']:.0f} for an untrained network; a rank near 1 would mean collapse, "
+            "but a high one proves nothing. Look at the report's neighbours, or add a few labels with "
+            "--labelled."
         )
-        shown = "That shows it to be better." if lead.is_shown else "That does not show it to be better."
-        return f"{versus} {shown}" + ("" if lead.is_shown else " The frozen encoder is kept.")
-    if winner is frozen:
+    own = rows[0]
+    score = f"Its classifier scores {shown(own, own.value)}"
+    if not target.labels_are_names:
+        direction = "" if own.higher_is_better else ", where lower is better,"
+        score = f"Its {metric_name(own.metric)}{direction} is {shown(own, own.value)}"
+    context = f"95% interval {interval(own)}; baseline {shown(own, own.baseline)}"
+    sentences = [opening, f"{score} on {own.n} test images ({context})."]
+    if differences:
+        sentences.append(
+            _effect_of_training(target, differences) if is_trained else _lead(target, differences[0])
+        )
+    return " ".join([*sentences, *cautions(own, target)])
+
+
+def _lead(target: Target, difference: Difference) -> str:
+    rival = _BASELINES[difference.reference].replace("an untrained", "a small untrained")
+    return f"That {VERSUS[difference.direction]} a {target.head} probe on {rival}: {_margin(difference)}."
+
+
+def _effect_of_training(target: Target, differences: Sequence[Difference]) -> str:
+    """Compare two probes, because the stored head may have had more to learn from than the rival's."""
+    strongest = differences[0]
+    protocol = target.head
+    rival = f"the frozen {strongest.reference}"
+    if strongest.reference in _BASELINES:
+        protocol = target.default_protocols[0]
+        rival = _BASELINES[strongest.reference]
+    wanted = (protocol, strongest.reference, strongest.metric)
+    difference = next(row for row in differences if (row.protocol, row.reference, row.metric) == wanted)
+    finding = HELPED.get(difference.direction, "Training did harm")
+    probe = "kNN" if protocol == "knn" else f"a {protocol} probe"
+    return f"{finding}, by {probe} against {rival}: {_margin(difference)}."
+
+
+def _margin(difference: Difference) -> str:
+    value = shown_difference(difference, difference.value)
+    return f"{value}{difference_unit(difference)} ({interval(difference)})"
+
+
+def _change(held_out: HeldOut, reference: HeldOut) -> str:
+    """Return the headline metric minus the reference's, with its interval."""
+    metric = held_out.metric
+    value, low, high = (shown_difference(metric, each) for each in weigh(held_out, reference).difference)
+    return f"{value}{difference_unit(metric)} (95% interval {low} to {high})"
+
+
+def _reason(search: SearchResult) -> str:
+    """Say why the winner won."""
+    resources = search.resources
+    winner = search.winner
+    incumbent = search.incumbent
+    challenger = search.challenger
+    if resources.labelled and not resources.can_compare:
+        return "No labelled training image is new to every model, so the likeliest candidate was taken."
+    if winner.validation is None and winner is incumbent:
+        return (
+            "Without labels nothing can be shown to beat a frozen encoder, so none was trained. To train "
+            "anyway, use --from-scratch, --max-params, or fewsight pretrain --init."
+        )
+    if winner.validation is None:
+        return "Without labels candidates cannot be compared, so the likeliest one had all the time."
+    if incumbent is not None and challenger is not None:
+        evidence = weigh(challenger.held_out, incumbent.held_out)
+        conclusion = "That shows it to be better."
+        if not evidence.is_better:
+            conclusion = "That does not show it to be better. The frozen encoder is kept."
+        return (
+            f"By {winner.validation.scored_on}, {challenger.name} differs from {incumbent.name} by "
+            f"{_change(challenger.held_out, incumbent.held_out)} in "
+            f"{metric_name(winner.held_out.metric.name)}, with p = {p_value(evidence.p)} for the difference "
+            f"in their losses. {conclusion}"
+        )
+    if winner is incumbent:
+        standing = "the only frozen encoder that fitted the budget"
+        if len(search.tried) > 1:
+            standing = f"the best of {len(search.tried)} frozen encoders, by its loss on held-out labels"
         why = (
             "the notes above name what failed" if search.failures else "there were too few images or seconds"
         )
-        rivals = "the only frozen encoder that fitted the budget"
-        if len(search.entries) > 1:
-            rivals = f"the best of {len(search.entries)} frozen encoders, by the errors of its probabilities"
-        return f"It was {rivals}. No trained candidate competed: {why}."
+        return f"It was {standing}. No trained candidate competed: {why}."
+    standing = (
+        "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
+    )
     why = "none fits --max-params and the budget"
-    if search.failures or not search.offers:
+    if search.failures or not search.models:
         why = "none was to be used or could be had"
-    rivals = "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
-    return f"{rivals}. No frozen encoder competed: {why}."
+    return f"{standing}. No frozen encoder competed: {why}."
 
 
-def outlook(search: Search, winner: Entry) -> list[str]:
-    lines = [_of_labels(search, winner)]
-    contender, frozen = search.contender, search.frozen
-    if contender and contender.held_out and contender.trial and contender.trial.held_out:
-        gain = contender.held_out.lead_over(contender.trial.held_out).accuracy
+def _outlook(search: SearchResult) -> list[str]:
+    """Say what more labels, or more time, would be likely to bring."""
+    resources = search.resources
+    lines = [_with_more_labels(search), _with_more_training(search.challenger), _with_larger_images(search)]
+    seconds_left = search.plan.seconds_left("end", resources)
+    if resources.is_timed and seconds_left > _UNUSED_SHARE * resources.seconds:
         lines.append(
-            f"More time: {contender.name} gained {_gain(gain)} between its trial and its end, after "
-            f"{1 + contender.seconds / contender.trial.seconds:.0f} times as long. Expect less from "
-            f"doubling it again."
+            f"About {seconds_left:.0f} s of the budget were left, because nothing else worth trying fitted "
+            "in them."
         )
-    elif contender:
-        lines.append(f"More time: {contender.name} was scored only at its end, so the trend is not known.")
-    for offer in search.offers if frozen else ():
-        tried = [
-            each.encoder.backbone.config.size for each in search.entries if each.encoder.name == offer.name
-        ]
-        if offer.parameters <= search.resources.max_parameters and max(offer.flops) not in tried:
-            lines.append(f"A larger budget could also try {offer.name} at its usual {max(offer.flops)} px.")
-            break
-    if (
-        search.budget.is_time
-        and (left := search.left("at the end")) > _UNUSED_SHARE * search.resources.seconds
-    ):
-        lines.append(
-            f"About {left:.0f} s of the budget were left, because nothing else worth trying fitted in them."
-        )
-    return lines
+    return [line for line in lines if line]
 
 
-def _of_labels(search: Search, winner: Entry) -> str:
-    referee = search.judge
-    # Features that were trained on every label cannot show what half of the labels would give.
-    entry = winner if winner.head is None else search.frozen
-    if winner.held_out is None:
+def _with_more_labels(search: SearchResult) -> str:
+    resources = search.resources
+    if not resources.labelled:
         return (
             "More labels: ten images of each class would let candidates be compared, and give a classifier."
         )
-    if entry is None or entry.held_out is None:
+    # Features that were trained on every label cannot show what half of the labels would give.
+    tried = search.winner if search.winner.fitted.head is None else search.incumbent
+    if tried is None or tried.validation is None:
         return "More labels: not measured, because every candidate was trained on all of them."
-    if len(referee.validation):
-        halved = referee.on_validation(entry, referee.sample(entry.learnt_from // 2))
-    else:
-        halved = referee.cross_validate(entry, referee.sample(search.resources.screened), 0.5)
+    labels = tried.validation.labels
+    sample_size = labels if resources.validation else resources.screening_labels
+    halved = search.validator.validate(tried.fitted, sample_size, share=0.5)
     return (
-        f"More labels: with {entry.name}, going from half of its {entry.learnt_from} labels to all gained "
-        f"{_gain(entry.held_out.lead_over(halved).accuracy)}. Doubling them again usually brings a "
-        f"little less."
+        f"More labels: with {tried.name}, going from half of its {labels} labels to all changed its "
+        f"{metric_name(tried.held_out.metric.name)} by {_change(tried.held_out, halved.held_out)}. Doubling "
+        "them again usually brings a little less."
     )
 
 
-def few_label_statistics(search: Search, winner: Entry) -> tuple[list[ResultRow], str]:
-    """Those of ``compare``, for every candidate: permutation tests, corrected over all of them."""
-    labelled = search.judge.sample(search.resources.screened)
-    if search.resources.validation or not len(labelled):
+def _with_more_training(challenger: TriedCandidate | None) -> str:
+    if challenger is None:
+        return ""
+    trial = challenger.trial
+    if trial is None:
+        return f"More time: {challenger.name} was scored only at its end, so the trend is not known."
+    return (
+        f"More time: the {metric_name(trial.held_out.metric.name)} of {challenger.name} changed by "
+        f"{_change(challenger.held_out, trial.held_out)} between its trial and its end, after "
+        f"{1 + challenger.seconds / trial.seconds:.0f} times as long. Expect less from doubling it again."
+    )
+
+
+def _with_larger_images(search: SearchResult) -> str:
+    resources = search.resources
+    if search.incumbent is None or not resources.has_new_labels:
+        return ""
+    screened = {
+        (source.model.name, source.size)
+        for tried in search.tried
+        if not tried.candidate.trains
+        for source in tried.candidate.sources
+    }
+    for model in search.models:
+        usual = max(model.flops)
+        if model.parameter_count <= resources.max_parameters and (model.name, usual) not in screened:
+            return f"A larger budget could also try {model.name} at its usual {usual} px."
+    return ""
+
+
+def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
+    """Return a candidate's line in the table of candidates."""
+    encoder = tried.fitted.encoder
+    metric = resources.target.metrics[0]
+    scores = {}
+    if tried.validation is not None:
+        row = Scored(tried.name, "", "", tried.held_out).row(metric, tried.held_out.interval())
+        scores = row.model_dump(include={"value", "low", "high", "baseline"})
+        scores["scored_on"] = tried.validation.scored_on
+    sizes = [source.size for source in tried.candidate.sources]
+    return CandidateRow(
+        name=tried.name,
+        kind=tried.candidate.kind,
+        outcome=tried.outcome,
+        parameters=encoder.parameter_count,
+        size=max(sizes if encoder.preprocessing is None else encoder.preprocessing.size, default=0),
+        images_per_second=1 / resources.throughput.embedding_seconds(encoder.flops, 1, in_fp32=True),
+        seconds=tried.seconds,
+        outside_weights=list(encoder.pretrained_sources),
+        metric=metric.name,
+        higher_is_better=metric.higher_is_better,
+        shown_as=metric.shown_as,
+        **scores,
+    )
+
+
+def _permutation_tests(search: SearchResult) -> tuple[list[ResultRow], str]:
+    """Test every candidate against shuffled labels as ``compare`` does, where the labels are few.
+
+    Returns the rows, and the finding in words.
+    """
+    resources = search.resources
+    validator = search.validator
+    if resources.validation or not resources.can_compare or not resources.target.comparison_heads:
         return [], ""
+    sample = validator.sample(resources.screening_labels)
+    labelled = sample.subset(np.flatnonzero(validator.data.is_scorable(sample)))
     with splits_0_1.applied(splits_0_1.in_force() and splits_0_1.is_sound_for(labelled)):
-        return _cross_validated(search, winner, labelled)
+        return _permutation_tests_on(labelled, search)
 
 
-def _cross_validated(search: Search, winner: Entry, labelled: ImageDataset) -> tuple[list[ResultRow], str]:
-    copies = group_keys(labelled, labelled.copies())
-    task = Task(labelled.codes(search.judge.classes), group_keys(labelled), search.judge.seed, copies=copies)
-    if (groups_per_class(task.labels, task.groups) > 1).sum() < 2:
+def _permutation_tests_on(labelled: ImageDataset, search: SearchResult) -> tuple[list[ResultRow], str]:
+    resources = search.resources
+    validator = search.validator
+    test = policy.permutation_test(resources, len(search.tried))
+    comparison = Comparison.of(labelled, validator.seed, folds="auto" if test.leaves_one_out else 5)
+    if comparison.scorable.sum() < 2:
         return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
-    test = policy.permutation_test(search.resources, len(search.entries))
     if not test.permutations:
-        return (
-            [],
-            "There was no time for permutation tests. Run fewsight compare, with this folder as an encoder.",
+        fix = "Run fewsight compare, with this folder as an encoder."
+        return [], f"There was no time for permutation tests. {fix}"
+    entrants = []
+    for tried in search.tried:
+        train = validator.features_for(validator.default_head(tried.fitted), tried.fitted, labelled)
+        head = head_for(tried.fitted.encoder, make_head(resources.target.comparison_heads[0]))
+        entrants.append(Entrant(tried.name, head, train.features, test.permutations))
+    ranking = comparison.rank(entrants)
+    finding, p = ranking.verdict(ranking.results[search.tried.index(search.winner)])
+    outcome = "beats shuffled labels" if finding == "signal" else "cannot be told from luck"
+    summary = f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {outcome}"
+    if len(entrants) == 1:
+        summary += f" (p = {p_value(p)})."
+    else:
+        accuracy = comparison.metrics["accuracy"]
+        value, low, high = (shown(accuracy, each) for each in ranking.corrected("accuracy").interval())
+        summary += (
+            f" (p = {p_value(p)}, adjusted for {len(entrants)} candidates). Corrected for picking, the best "
+            f"of them can be expected to score {value} ({low} to {high})."
         )
-    comparison = Comparison(
-        task, CompareSettings(folds="auto" if test.leaves_one_out else 5, repeats=1).scheme(task)
-    )
-    permutations = {"logistic": test.permutations}
-    encoders = {entry.name: Representation(entry.plain(labelled)) for entry in search.entries}
-    trials, maker = comparison.trials(encoders, permutations), RowMaker(labelled.name, task)
-    own = next(trial for trial in trials if trial.encoder == winner.name)
-    verdict, p = judge(own, own.estimates["auc"], trials, adjusted_floors(permutations, len(trials)))
-    finding = "beats shuffled labels" if verdict == "signal" else "cannot be told from luck"
-    adjusted = f", adjusted for {len(trials)} candidates" if len(trials) > 1 else ""
-    summary = (
-        f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {finding} "
-        f"(p = {p_value(p)}{adjusted})."
-    )
-    if len(trials) > 1:
-        summary += f" {_corrected(trials)}"
-    rows = [row for trial in trials for row in maker.of_trial(trial, comparison.auc_within_folds(trial))]
-    return [row for row in rows if row.metric in ("auc", "accuracy")], summary
-
-
-def _corrected(trials: list[Trial]) -> str:
-    accuracy = pick_winner(trials)[1]["accuracy"]
-    low, high = map(percent, accuracy.limits())
-    return (
-        f"Corrected for picking, the best of them can be expected to score "
-        f"{percent(accuracy.value)} ({low} to {high})."
-    )
+    return ranking.rows(["auc", "accuracy"]), summary

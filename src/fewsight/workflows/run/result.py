@@ -3,64 +3,77 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fewsight.core.results import Record, ResultRow, write_rows
-from fewsight.reporting.tables import TextTable, percent
+from fewsight.core.results import Record, ResultRow, ShownAs, write_rows
+from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
 
 
-class Candidate(Record):
+class CandidateRow(Record):
+    """One candidate that was tried, with its score on held-out training labels."""
+
     name: str
     kind: str
     """``frozen``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised`` or ``self-supervised``."""
     outcome: str
     scored_on: str = ""
-    """Which held-out labels ``value`` comes from. They are never the test split."""
+    """Which held-out labels ``value`` comes from. They are never the test set."""
     value: float | None = None
     low: float | None = None
     high: float | None = None
     baseline: float | None = None
     parameters: int
     size: int
-    """The side of its input, in pixels."""
+    """The side of its input in pixels, or the largest if it has several."""
     images_per_second: float
     """Embedding in float32, estimated from its FLOPs and this machine's measured speed."""
     seconds: float
     outside_weights: list[str]
+    metric: str = "accuracy"
+    higher_is_better: bool = True
+    shown_as: ShownAs = "percent"
 
 
 class RunResult(TrainingResult):
-    """``steps``, ``images`` and ``seconds`` are those of the winner's last training; 0 for a frozen one."""
+    """The result of ``run``.
+
+    ``steps``, ``images`` and ``seconds`` are those of the winner's last training, and 0 for a frozen one.
+    """
 
     winner: str
     reason: str
-    candidates: list[Candidate]
+    candidates: list[CandidateRow]
     outside_weights: list[str]
-    """The released models that the winner is, started from or was taught by."""
+    """The pretrained models that the winner is, started from or was taught by."""
     outlook: list[str]
     """What more labels or time would be likely to bring."""
     cross_validation: list[ResultRow]
     """For few labels: the statistics of ``compare``, on the training labels."""
     cross_validation_summary: str
     near_duplicates: int = 0
-    """Training images that look like resized or re-saved copies of others."""
+    """How many training images look like resized or re-saved copies of others."""
     thinned: int = 0
-    """Unlabelled duplicates and near-duplicates that were left out of training."""
+    """How many unlabelled duplicates and near-duplicates were left out of training."""
 
     def save(self, folder: Path) -> None:
-        write_rows(folder / "candidates.csv", self.candidates, Candidate)
+        write_rows(folder / "candidates.csv", self.candidates, CandidateRow)
         super().save(folder)
 
 
-def candidate_table(candidates: Sequence[Candidate]) -> TextTable:
-    columns: dict[str, Callable[[Candidate], str]] = {
+def candidate_table(candidates: Sequence[CandidateRow]) -> TextTable:
+    """Return the candidates as cells of text, without the columns that have nothing to say."""
+    first = candidates[0]
+    metric = metric_name(first.metric) + ("" if first.higher_is_better else " (lower is better)")
+    columns: dict[str, Callable[[CandidateRow], str]] = {
         "candidate": lambda row: row.name,
         "outcome": lambda row: row.outcome,
-        "accuracy": lambda row: "" if row.value is None else percent(row.value),
-        "95% interval": lambda row: "" if row.low is None else f"{percent(row.low)} to {percent(row.high)}",
-        "baseline": lambda row: "" if row.baseline is None else percent(row.baseline),
+        metric: lambda row: "" if row.value is None else shown(row, row.value),
+        "95% interval": lambda row: (
+            "" if row.low is None else f"{shown(row, row.low)} to {shown(row, row.high)}"
+        ),
+        "baseline": lambda row: "" if row.baseline is None else shown(row, row.baseline),
         "scored by": lambda row: row.scored_on,
-        "parameters": lambda row: f"{row.parameters / 1e6:.3g}M",
-        "px": lambda row: str(row.size),
+        "parameters": lambda row: compact(row.parameters),
+        "px": lambda row: str(row.size or ""),
         "images/s": lambda row: f"{float(f'{row.images_per_second:.2g}'):,g}",
         "seconds": lambda row: f"{row.seconds:.0f}",
     }

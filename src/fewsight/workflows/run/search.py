@@ -1,227 +1,424 @@
-"""Carrying out the policy: screen, train and choose. The test split is not within its reach."""
+"""The search: screen the candidates that need no training, train challengers, and choose.
+
+It names no kind of candidate, and it is never given the test set.
+"""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from fewsight.core.budget import Budget
-from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.errors import FewsightError
+from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.loading import concatenate
+from fewsight.encoders.loading import ModelFacts
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
-from fewsight.heads.linear import LinearModel
+from fewsight.evaluation.held_out import HeldOut, choose, weigh
 from fewsight.nn.flops import inference_flops
-from fewsight.reporting.tables import percent
-from fewsight.training.defaults import bank_limit
-from fewsight.training.finetuning import finetuning_settings
+from fewsight.reporting.tables import shown
+from fewsight.training.checkpoint import CHECKPOINT
+from fewsight.training.cost_model import Throughput
 from fewsight.training.health import DivergedError
 from fewsight.training.loop import METRICS
-from fewsight.training.recipe import UserSettings
-from fewsight.training.setup import Training, describe
+from fewsight.training.recipe import stored_recipe
+from fewsight.training.setup import Training
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.plan import Journal
-from fewsight.workflows.run.policy import Challenger, Frozen, Offer, Resources
-from fewsight.workflows.run.trainings import Stable
-from fewsight.workflows.run.validator import Entry, Trained, Validator
+from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
+from fewsight.workflows.run.candidates.registry import candidates_to_screen, candidates_to_train
+from fewsight.workflows.run.fitting import FinalModel, FittedEncoder, TrainingRecord, Validation, Validator
+from fewsight.workflows.run.models import failure_of
+from fewsight.workflows.run.plan import CANDIDATES_FOLDER, Plan
+from fewsight.workflows.run.policy import Resources
 
-CANDIDATES = "candidates"
-# Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
-_CLOSING_SECONDS, _CLOSING_SECONDS_AN_IMAGE = 7.0, 0.0012
-_LEAST_SHARE = 0.1
+_SCREENING_OVERRUN = 1.3
+_LEAST_SHARE_TO_TRAIN = 0.1
+"""Of the budget, where no screened candidate could win instead."""
+_SHARE_TO_VALIDATE = 0.05
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One fit of a candidate."""
+
+    candidate: Candidate
+    is_trial: bool = False
+    """Whether it is a short training, which only ranks the challengers."""
+
+    @property
+    def key(self) -> str:
+        """What the stored plan knows it by."""
+        return f"{self.candidate.key}/trial" if self.is_trial else self.candidate.key
+
+    @property
+    def name(self) -> str:
+        """What the user knows it by."""
+        return f"{self.candidate.name} (trial)" if self.is_trial else self.candidate.name
+
+
+@dataclass(eq=False)
+class TriedCandidate:
+    """A candidate that was fitted, and how it has fared."""
+
+    name: str
+    candidate: Candidate
+    fitted: FittedEncoder
+    validation: Validation | None
+    """``None`` where there are no labels to score it on."""
+    outcome: str
+    seconds: float = 0.0
+    trial: "TriedCandidate | None" = None
+    """The trial that it went on from."""
+
+    @property
+    def held_out(self) -> HeldOut:
+        """Its predictions for the labels that it was validated on."""
+        assert self.validation is not None
+        return self.validation.held_out
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What was tried, and what won."""
+
+    winner: TriedCandidate
+    incumbent: TriedCandidate | None
+    """The best of the screened candidates."""
+    challenger: TriedCandidate | None
+    """The best of the trained ones."""
+    tried: list[TriedCandidate]
+    failures: list[str]
+    """The names of those that could not be loaded or trained."""
+    models: list[ModelFacts]
+    """The models that could be used."""
+    context: FitContext
+    resources: Resources
+    validator: Validator
+    plan: Plan
+
+
+def run_search(context: FitContext, plan: Plan) -> SearchResult:
+    """Try the candidates that fit in the budget, and return them with the winner."""
+    keep_freed_memory()
+    resources = _resources(context, plan)
+    validator = Validator(context.data, context.settings.seed)
+    return _Search(context, resources, validator, context.loader.available(plan), plan).run()
+
+
+def fit_winner(search: SearchResult, pool: ImageDataset) -> FinalModel:
+    """Return the winner as a predictor. Its head may also learn from the unlabelled images of ``pool``."""
+    winner = search.winner
+    data = search.context.data
+    if not len(data.labelled):
+        return FinalModel(winner.fitted, data.labelled, data.validation)
+    labelled = _final_labels(search)
+    rows = pool.distinct_rows()
+    unlabelled = pool.subset(rows[~np.isin(pool.content_hashes[rows], labelled.content_hashes)])
+    unlabelled = unlabelled.sample(
+        policy.affordable_unlabelled(search.resources, winner.fitted.encoder.flops)
+    )
+    return winner.candidate.fit_predictor(
+        winner.fitted, winner.validation, search.validator, labelled, unlabelled
+    )
+
+
+def drop_checkpoints(folder: Path) -> None:
+    """Delete the candidates' checkpoints, which serve only to resume. Their recipes and logs stay."""
+    for checkpoint in (folder / CANDIDATES_FOLDER).glob(f"*/{CHECKPOINT}"):
+        checkpoint.unlink()
+
+
+def _resources(context: FitContext, plan: Plan) -> Resources:
+    data = context.data
+    settings = context.settings
+    if settings.budget.is_time:
+        exposures = None
+        seconds = settings.budget.amount
+        throughput = Throughput(*plan.recall("speed", lambda: Throughput.measure(settings.device)))
+    else:
+        exposures, seconds = policy.count_as_time(settings.budget, len(data.pool))
+        throughput = Throughput.nominal(settings.device, settings.budget)
+    return Resources(
+        seconds=seconds,
+        throughput=throughput,
+        target=data.target,
+        pool=len(data.pool),
+        labelled=len(data.labelled),
+        validation=len(data.validation),
+        test=data.test_count,
+        bands=data.pool.bands,
+        max_parameters=settings.max_parameters,
+        exposures=exposures,
+        has_recipe=settings.has_recipe,
+        has_new_labels=data.has_new_labels,
+    )
+
+
+def _final_labels(search: SearchResult) -> ImageDataset:
+    """Return the labelled images, or as many as the encoders that will be tested have time to embed."""
+    data = search.context.data
+    resources = search.resources
+    if not len(data.validation):
+        return data.labelled
+    flops = search.winner.fitted.encoder.flops
+    embedded = 0
+    if search.incumbent is not None and search.incumbent.validation is not None:
+        embedded = search.incumbent.validation.labels
+        if search.incumbent is not search.winner:
+            flops += search.incumbent.fitted.encoder.flops
+    count = policy.final_labels(resources, flops, embedded, search.plan.seconds_left("scoring", resources))
+    count = min(count, search.context.settings.probes.bank_limit or count)
+    if count < resources.labelled:
+        notify(
+            f"For lack of time, the final probes learn from about {count + resources.validation} of the "
+            f"{resources.labelled + resources.validation} labelled images.",
+            kind="labelled images not used for lack of time",
+            count=resources.labelled - count,
+        )
+    return concatenate([search.validator.sample(count), data.validation])
 
 
 @dataclass
-class Search:
+class _Search:
+    context: FitContext
     resources: Resources
-    budget: Budget
-    offers: Sequence[Offer]
-    judge: Validator
-    stable: Stable
-    journal: Journal
-    folder: Path
-    entries: list[Entry] = field(default_factory=list)
-    frozen: Entry | None = None
-    """The frozen encoder to beat."""
-    contender: Entry | None = None
-    """The best of the trained."""
+    validator: Validator
+    models: list[ModelFacts]
+    plan: Plan
+    incumbent: TriedCandidate | None = None
+    tried: list[TriedCandidate] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
-    """The candidates that could not be loaded or trained."""
-    _trainings: int = 0
 
-    def fly(self) -> Entry:
-        """The winner."""
-        leader = self._screen()
-        seconds = self.left("before training") - self._closing_seconds()
-        seconds = seconds if leader else max(seconds, _LEAST_SHARE * self.resources.seconds)
-        challengers = policy.challengers(self.resources, self.offers, leader, seconds)
-        self.contender = self._race(challengers, seconds)
-        if not (self.frozen or self.contender) and any(challenger.source for challenger in challengers):
-            notify(
-                "No released model could be used, so the run goes on from scratch.",
-                kind="no pretrained model could be used",
-            )
-            self.contender = self._race(policy.challengers(self.resources, [], None, seconds)[:1], seconds)
-        if (winner := self.frozen or self.contender) is None:
+    def run(self) -> SearchResult:
+        incumbent = self._screen()
+        self.incumbent = incumbent
+        challenger = self._train_challengers()
+        winner = incumbent or challenger
+        if winner is None:
             raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
-        if self.frozen and self.contender and self.contender.held_out and self.frozen.held_out:
-            is_shown = self.contender.held_out.lead_over(self.frozen.held_out).is_shown
-            winner = self.contender if is_shown else self.frozen
-            self.frozen.outcome, self.contender.outcome = "beaten", "not shown to be better"
+        if incumbent is not None and challenger is not None:
+            if weigh(challenger.held_out, incumbent.held_out).is_better:
+                winner = challenger
+            incumbent.outcome = "beaten"
+            challenger.outcome = "not shown to be better"
         winner.outcome = "chosen"
-        return winner
-
-    def left(self, moment: str) -> float:
-        """Of the budget. A count is planned as a nominal time, and never looks at the clock."""
-        seconds = self.resources.seconds
-        return self.journal.recall(
-            f"left {moment}", lambda: seconds - (self.journal.spent() if self.budget.is_time else 0.0)
+        return SearchResult(
+            winner=winner,
+            incumbent=incumbent,
+            challenger=challenger,
+            tried=self.tried,
+            failures=self.failures,
+            models=self.models,
+            context=self.context,
+            resources=self.resources,
+            validator=self.validator,
+            plan=self.plan,
         )
 
-    def _screen(self) -> Frozen | None:
-        resources, screened, at_first = self.resources, dict[Entry, Frozen](), self.left("before screening")
-        for option in policy.frozen_options(resources, self.offers):
-            name = f"{option.offer.name} at {option.size} px"
-            if screened and at_first - self.left(f"before {name}") > 1.3 * resources.screening_seconds:
+    def _screen(self) -> TriedCandidate | None:
+        """Cross-validate the candidates that need no training on a sample, and validate the best."""
+        resources = self.resources
+        allowed = resources.screening_seconds
+        at_first = self.plan.seconds_left("screening", resources)
+        screened: list[TriedCandidate] = []
+        for candidate in candidates_to_screen(Situation(resources, self.models, allowed)):
+            attempt = Attempt(candidate)
+            spent = at_first - self.plan.seconds_left(attempt.key, resources) if screened else 0.0
+            if spent > _SCREENING_OVERRUN * allowed:
                 notify(
-                    f"Screening ran out of time before {name}.",
+                    f"Screening ran out of time before {attempt.name}.",
                     kind="an encoder was not tried for lack of time",
                 )
                 continue
-            started = self.journal.spent()
-            if failure := self.journal.recall(f"failure of {name}", lambda: self._failure(option)):  # noqa: B023
-                self._leave_out(option.offer.name, failure)
-                self.offers = [offer for offer in self.offers if offer.name != option.offer.name]
+            started = self.plan.spent()
+            fitted = self._fit(attempt, allowed)
+            if fitted is None:
+                # What cannot be used frozen cannot be trained either.
+                if len(candidate.sources) == 1:
+                    self.models = [model for model in self.models if model != candidate.sources[0].model]
                 continue
-            entry = Entry(name, "frozen", self.stable.load(option), outcome="dropped in screening")
-            if resources.labelled:
-                self.judge.screen(entry, resources.screened)
-            screened[self._enter(entry, started)] = option
+            validation = None
+            if resources.can_compare:
+                sample = self.validator.sample(resources.screening_labels)
+                validation = self.validator.cross_validate(fitted, sample)
+            screened.append(
+                TriedCandidate(attempt.name, candidate, fitted, validation, "dropped in screening")
+            )
+            self._enter(screened[-1], attempt, started)
         if not screened:
             return None
-        self.frozen, started = min(screened, key=lambda entry: entry.error), self.journal.spent()
+        best = _best_of(screened)
         if resources.validation:
-            allowed = resources.frozen_share * resources.seconds
-            self.judge.validate(self.frozen, policy.bank_size(resources, self.frozen.flops, allowed))
-            self._announce(self.frozen, started)
-        return screened[self.frozen]
+            started = self.plan.spent()
+            labels = policy.affordable_labels(resources, best.fitted.encoder.flops, resources.frozen_seconds)
+            best.validation = self.validator.validate(best.fitted, labels)
+            self._announce(best, f"{best.candidate.key}/validated", started)
+        return best
 
-    def _failure(self, option: Frozen) -> str:
-        try:
-            self.stable.load(option)
-        except MachineFault:
-            raise
-        except FewsightError as error:
-            return str(error)
-        return ""
+    def _train_challengers(self) -> TriedCandidate | None:
+        """Spend the time that is left on the candidates that train, and return the best."""
+        seconds = self.plan.seconds_left("training", self.resources) - self._closing_seconds()
+        if self.incumbent is not None:
+            situation = Situation(self.resources, self.models, seconds, self.incumbent.candidate)
+            return self._race(candidates_to_train(situation), seconds)
+        seconds = max(seconds, _LEAST_SHARE_TO_TRAIN * self.resources.seconds)
+        challengers = candidates_to_train(Situation(self.resources, self.models, seconds))
+        best = self._race(challengers, seconds)
+        if best is None and any(challenger.sources for challenger in challengers):
+            notify(
+                "No pretrained model could be used, so the run goes on from scratch.",
+                kind="no pretrained model could be used",
+            )
+            return self._race(candidates_to_train(Situation(self.resources, [], seconds))[:1], seconds)
+        return best
 
-    def _leave_out(self, name: str, failure: str) -> None:
-        notify(f"{name} is left out. {failure}", kind="a candidate was left out")
-        self.failures.append(name)
-
-    def _closing_seconds(self) -> float:
-        """What the end of the run takes, whichever trained candidate there may be."""
-        resources, frozen = self.resources, self.frozen
-        seconds = _CLOSING_SECONDS + _CLOSING_SECONDS_AN_IMAGE * (
-            min(resources.labelled, bank_limit(Budget(resources.seconds, "seconds"))) + resources.test
-        )
-        seconds += policy.permutation_test(resources, len(self.entries) + 1).seconds
-        if frozen is not None:
-            seconds += resources.embedding_seconds(frozen.flops, resources.test, is_exact=True)
-            seconds += resources.embedding_seconds(frozen.flops, policy.pool_sample(resources, frozen.flops))
-        return seconds
-
-    def _race(self, challengers: list[Challenger], seconds: float) -> Entry | None:
+    def _race(self, challengers: Sequence[Candidate], seconds: float) -> TriedCandidate | None:
+        """Give each of several challengers a trial, and the best of them the rest of the time."""
         if len(challengers) == 1:
-            return self._train(challengers[0], seconds, None)
-        trials = {
-            entry: each for each in challengers if (entry := self._train(each, seconds, None, is_trial=True))
-        }
+            return self._challenge(Attempt(challengers[0]), seconds)
+        attempted = [self._challenge(Attempt(each, is_trial=True), seconds) for each in challengers]
+        trials = [trial for trial in attempted if trial is not None]
         if not trials:
             return None
-        best = min(trials, key=lambda entry: entry.error)
+        best = _best_of(trials)
         best.outcome = "went on"
-        return self._train(trials[best], seconds, best) or best
+        return self._challenge(Attempt(best.candidate), seconds, trial=best) or best
+
+    def _challenge(
+        self, attempt: Attempt, seconds: float, trial: TriedCandidate | None = None
+    ) -> TriedCandidate | None:
+        """Train a challenger and validate it, unless it fails."""
+        resources = self.resources
+        started = self.plan.spent()
+        fitted = self._fit(attempt, seconds, trial)
+        if fitted is None:
+            return None
+        validation = None
+        if resources.can_compare:
+            # A trial has only to rank the challengers, which a few labels can do.
+            labels = resources.screening_labels
+            if resources.validation and not attempt.is_trial:
+                labels = self._labels_to_validate_with(fitted.encoder.flops, seconds)
+            validation = self.validator.validate(fitted, labels)
+        outcome = "dropped after its trial"
+        challenger = TriedCandidate(attempt.name, attempt.candidate, fitted, validation, outcome, trial=trial)
+        self._enter(challenger, attempt, started)
+        return challenger
+
+    def _fit(
+        self, attempt: Attempt, seconds: float, trial: TriedCandidate | None = None
+    ) -> FittedEncoder | None:
+        """Fit a candidate whose stage has ``seconds``, or say why it is left out."""
+        key = f"failure/{attempt.key}"
+        failure = self.plan.recall(key, lambda: failure_of(self._load_sources, attempt.candidate))
+        if not failure:
+            budget = self.context.settings.budget
+            if budget.is_time:
+                budget = Budget(max(1, round(seconds)), "seconds")
+            turn = Turn(budget, partial(self._train, attempt, seconds, trial))
+            if attempt.candidate.trains:
+                say(f"Next: {attempt.name}.")
+            try:
+                fitted = attempt.candidate.fit(self.context, turn)
+            except DivergedError as error:
+                failure = str(error)
+            else:
+                failure = self._missing_layer(fitted)
+                if not failure:
+                    return fitted
+            self.plan.record(key, failure)
+        notify(f"{attempt.name} is left out. {failure}", kind="a candidate was left out")
+        self.failures.append(attempt.name)
+        return None
+
+    def _load_sources(self, candidate: Candidate) -> None:
+        """Load the candidate's models, and refuse one that cannot read these images' bands."""
+        for source in candidate.sources:
+            preprocessing = self.context.loader.load(source).preprocessing
+            if preprocessing is not None:
+                preprocessing.adapt(self.context.data.pool)
+
+    def _missing_layer(self, fitted: FittedEncoder) -> str:
+        layer = self.context.data.target.layer
+        if not self.resources.labelled or layer in fitted.encoder.layers:
+            return ""
+        return f"This target needs the layer '{layer}', which it does not have."
 
     def _train(
-        self, challenger: Challenger, seconds: float, trial: Entry | None, is_trial: bool = False
-    ) -> Entry | None:
-        kind, source = challenger
-        name = f"{challenger.name} (trial)" if is_trial else challenger.name
-        started, resources, key = self.journal.spent(), self.resources, f"failure of {name}"
-        self._trainings += 1
-        if failure := self.journal.recall(key, lambda: self._failure(source) if source else ""):
-            self._leave_out(name, failure)
-            return None
-        say(f"Next: {name}.")
-        budget = Budget(max(1, round(seconds)), "seconds") if self.budget.is_time else self.budget
-        taught = policy.taught_images(resources, source, seconds) if source and self.budget.is_time else 0
-        training = self.stable.training(challenger, budget, taught)
+        self, attempt: Attempt, seconds: float, trial: TriedCandidate | None, training: Training
+    ) -> FittedEncoder:
+        """Run or resume a training in the attempt's own folder, or repeat the one that the plan records."""
+        plan = self.plan
         if trial is not None:
-            training = _going_on(training, trial)
-        recipe = training.recipe()
-        flops = inference_flops(recipe.backbone, training.images.bands)
-        bank = self.frozen.learnt_from if self.frozen else policy.bank_size(resources, flops, 0.05 * seconds)
-        kept_back = self._closing_seconds() + resources.scoring_seconds(flops, bank)
-        kept_back += resources.embedding_seconds(flops, policy.pool_sample(resources, flops))
-        if kind not in ("fine-tuned", "adapted"):
-            # Its untrained twin is scored too, and both may be whitened.
-            whitened = 2 * min(resources.pool, IMAGES_TO_WHITEN_ON) if recipe.whiten else 0
-            kept_back += resources.scoring_seconds(flops, bank) + resources.embedding_seconds(flops, whitened)
+            training = training.continued_from(trial.fitted.encoder)
+        kept_back = self._seconds_after(training, attempt.candidate, seconds)
 
-        def seconds_left() -> float:
-            return (
-                policy.TRIAL_SHARE * seconds
-                if is_trial
-                else resources.seconds - self.journal.spent() - kept_back
+        def seconds_to_train() -> float:
+            if attempt.is_trial:
+                return policy.TRIAL_SHARE * seconds
+            return self.resources.seconds - plan.spent() - kept_back
+
+        folder = plan.training_folder(attempt.key)
+        recipe_key = f"recipe/{attempt.key}"
+        if recipe_key in plan:
+            training = training.with_recipe(stored_recipe(plan[recipe_key]))
+        elif (folder / METRICS).exists():
+            plan.add_spent(_seconds_trained(folder / METRICS))
+        elif plan.is_replay and self.resources.is_timed:
+            notify(
+                f"The replayed plan has no step count for {attempt.name}, so it is trained by the clock.",
+                kind="a training was not in the replayed plan",
             )
+        finished = training.run(folder, seconds_to_train)
+        plan.recall(recipe_key, lambda: finished.recipe.model_dump(exclude_none=True))
+        encoder = training.trained_encoder(finished.trainer.method.encoder(), attempt.name)
+        head = training.trained_head(finished.trainer, encoder)
+        return FittedEncoder(encoder, head, TrainingRecord(folder, training.images, finished))
 
-        try:
-            entry = self._trained(name, kind, training, seconds_left)
-        except DivergedError as error:
-            self.journal.entries[key] = str(error)
-            self._leave_out(name, str(error))
-            return None
-        entry.trial, entry.outcome = trial, "dropped after its trial"
-        # A trial has only to rank the challengers, which a few labels can do.
-        self.judge.validate(entry, bank if resources.validation and not is_trial else resources.screened)
-        return self._enter(entry, started)
+    def _seconds_after(self, training: Training, candidate: Candidate, seconds: float) -> float:
+        """Return the time that the run still needs once this training has ended."""
+        resources = self.resources
+        flops = inference_flops(training.recipe.backbone, training.images.bands)
+        scoring = resources.scoring_seconds(flops, self._labels_to_validate_with(flops, seconds))
+        needed = self._closing_seconds() + scoring + policy.final_head_seconds(resources, flops)
+        if candidate.starts_untrained:
+            # The same network untrained is scored too, and both may be whitened.
+            whitened = 2 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
+            needed += scoring + resources.throughput.embedding_seconds(flops, whitened)
+        return needed
 
-    def _trained(self, name: str, kind: str, training: Training, seconds_left: Callable[[], float]) -> Entry:
-        folder, key = self.folder / CANDIDATES / f"{self._trainings}-{kind}", f"recipe of {name}"
-        if key in self.journal.entries:
-            training = replace(training, request=UserSettings.read(overrides=self.journal.entries[key]))
-        elif (log := folder / METRICS).exists():
-            self.journal.catch_up(_seconds_in(log))
-        trainer, recipe, state = training.run(folder, seconds_left)
-        self.journal.recall(key, lambda: recipe.model_dump(exclude_none=True))
-        encoder = training.encoder(name, trainer.method.encoder(), recipe)
-        head, layer = None, trainer.method.classifier()
-        if layer is not None and encoder.whitening is None:
-            head = LinearModel(layer.weight.detach().cpu().numpy(), layer.bias.detach().cpu().numpy(), 0.0)
-        described = describe(recipe, len(training.images), training.device)
-        trained = Trained(folder, trainer, state, recipe.method, described, training.images)
-        return Entry(name, kind, encoder, trained, head)
+    def _labels_to_validate_with(self, flops: float, seconds: float) -> int:
+        """Return how many labels a challenger's head gets: as many as the incumbent's, to compare alike."""
+        if self.incumbent is not None and self.incumbent.validation is not None:
+            return self.incumbent.validation.labels
+        return policy.affordable_labels(self.resources, flops, _SHARE_TO_VALIDATE * seconds)
 
-    def _enter(self, entry: Entry, started: float) -> Entry:
-        self.entries.append(entry)
-        self._announce(entry, started)
-        return entry
+    def _closing_seconds(self) -> float:
+        flops = None if self.incumbent is None else self.incumbent.fitted.encoder.flops
+        return policy.closing_seconds(self.resources, len(self.tried) + 1, flops)
 
-    def _announce(self, entry: Entry, started: float) -> None:
-        key = f"seconds of {entry.name} on {entry.scored_on}"
-        entry.seconds += self.journal.recall(key, lambda: self.journal.spent() - started)
-        if entry.held_out is not None:
-            value, low, high = map(percent, entry.held_out.accuracy)
-            say(f"{entry.name}: {value} ({low} to {high}) by {entry.scored_on}.")
+    def _enter(self, tried: TriedCandidate, attempt: Attempt, started: float) -> None:
+        self.tried.append(tried)
+        self._announce(tried, attempt.key, started)
+
+    def _announce(self, tried: TriedCandidate, key: str, started: float) -> None:
+        tried.seconds += self.plan.recall(f"seconds/{key}", lambda: self.plan.spent() - started)
+        if tried.validation is not None:
+            value, low, high = (shown(tried.held_out.metric, each) for each in tried.held_out.interval())
+            say(f"{tried.name}: {value} ({low} to {high}) by {tried.validation.scored_on}.")
 
 
-def _going_on(training: Training, trial: Entry) -> Training:
-    """The same training again, from where its trial ended."""
-    init = replace(trial.encoder, whitening=None)
-    return replace(training, request=finetuning_settings(training.request, init, is_gentle=False), init=init)
+def _best_of(tried: Sequence[TriedCandidate]) -> TriedCandidate:
+    # Without labels to score on, only one is ever tried.
+    return tried[0] if len(tried) == 1 else tried[choose([each.held_out for each in tried])]
 
 
-def _seconds_in(log: Path) -> float:
-    """How long the training with this metrics log had run."""
+def _seconds_trained(log: Path) -> float:
+    """Return how long the training with this metrics log had run. Its last line may be cut off."""
     lines = log.read_text("utf-8").split("\n")[:-1]
     return float(json.loads(lines[-1])["seconds"]) if lines else 0.0

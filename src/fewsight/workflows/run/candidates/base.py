@@ -1,0 +1,119 @@
+"""What a candidate is: when it applies, what it costs, and how it becomes a predictor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from fewsight.core.budget import Budget
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.encoders.loading import ModelFacts
+from fewsight.training.setup import Training
+from fewsight.workflows.run.fitting import FinalModel, FittedEncoder, Validation, Validator, fit_final_model
+from fewsight.workflows.run.inputs import RunSettings, TrainingData
+from fewsight.workflows.run.models import ModelLoader, SizedModel
+from fewsight.workflows.run.plan import candidate_key
+from fewsight.workflows.run.policy import Resources
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a kind of candidate knows when it is asked whether it applies."""
+
+    resources: Resources
+    models: Sequence[ModelFacts]
+    """The models that can be had, the most promising first."""
+    seconds: float
+    """The time that the candidates of this stage share."""
+    incumbent: "Candidate | None" = None
+    """The candidate that won the screening."""
+    proposed: Sequence["Candidate"] = ()
+    """What the kinds before this one in ``CANDIDATES`` have proposed for this stage."""
+
+
+@dataclass(frozen=True)
+class FitContext:
+    """All that a candidate may be fitted with. It holds no test image."""
+
+    data: TrainingData
+    settings: RunSettings
+    loader: ModelLoader
+
+    @classmethod
+    def of(cls, data: TrainingData, settings: RunSettings) -> Self:
+        """Return the context of a run. A model that the user named and that cannot be had is refused."""
+        loader = ModelLoader(settings, data.scaling)
+        for spec in settings.named_models:
+            loader.describe(spec)
+        return cls(data, settings, loader)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A candidate's share of the run."""
+
+    budget: Budget
+    """What its training is to be sized for."""
+    train: Callable[[Training], FittedEncoder]
+    """Runs or resumes one training, and stops it when the turn is over."""
+
+
+@dataclass(frozen=True)
+class Candidate(ABC):
+    """One way to get a predictor.
+
+    The search has two stages. Candidates that need no training are screened on a sample of the labels, and
+    the best becomes the incumbent. Those that train then share the time that is left, and the best of them
+    has to beat the incumbent.
+    """
+
+    sources: tuple[SizedModel, ...] = ()
+    """The models that it is made of, starts from or is taught by."""
+
+    kind: ClassVar[str]
+    """Its key in ``CANDIDATES``."""
+    trains: ClassVar[bool] = False
+    """Whether it belongs to the second stage."""
+    is_supervised: ClassVar[bool] = False
+    """Whether it learns from the labelled images alone."""
+    starts_untrained: ClassVar[bool] = False
+    """Whether its network begins with random weights, which are then its baseline."""
+
+    @classmethod
+    @abstractmethod
+    def propose(cls, situation: Situation) -> Sequence[Self]:
+        """Return the candidates of this kind that are worth trying, the most promising first."""
+
+    @classmethod  # noqa: B027  # Most kinds have nothing to refuse.
+    def check(cls, context: FitContext) -> None:
+        """Refuse settings that cannot work. This is asked before the output folder is made."""
+
+    @property
+    def key(self) -> str:
+        """What the stored plan knows it by. No two candidates of one run may share it."""
+        return candidate_key(self.kind, [(source.model.name, source.size) for source in self.sources])
+
+    @property
+    def name(self) -> str:
+        """What the user knows it by."""
+        return f"{self.kind} {' + '.join(source.model.name for source in self.sources) or 'network'}"
+
+    def screening_seconds(self, resources: Resources) -> float:
+        """Return what it costs to screen. A candidate that trains takes the time that it is given instead."""
+        flops = sum(source.flops for source in self.sources)
+        return resources.throughput.embedding_seconds(flops, resources.screening_labels)
+
+    @abstractmethod
+    def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
+        """Return its encoder, with any head that was trained along with it."""
+
+    def fit_predictor(
+        self,
+        fitted: FittedEncoder,
+        validation: Validation | None,
+        validator: Validator,
+        labelled: ImageDataset,
+        unlabelled: ImageDataset,
+    ) -> FinalModel:
+        """Return the predictor to store, once this candidate has won."""
+        return fit_final_model(fitted, validation, validator, labelled, unlabelled)

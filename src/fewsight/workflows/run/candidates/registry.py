@@ -1,0 +1,50 @@
+"""The kinds of candidate, and which of their proposals a run has time for."""
+
+from dataclasses import replace
+
+from fewsight.workflows.run import policy
+from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation
+from fewsight.workflows.run.candidates.distilled import Distilled
+from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
+from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
+from fewsight.workflows.run.candidates.frozen import Frozen
+
+CANDIDATES: dict[str, type[Candidate]] = {
+    kind.kind: kind for kind in (Frozen, FineTuned, Distilled, Adapted, SupervisedFromScratch, SelfSupervised)
+}
+"""Within each stage the most promising kinds come first, because the last may find no time left."""
+
+
+def check_candidates(context: FitContext) -> None:
+    """Refuse settings with which a kind of candidate cannot work."""
+    for kind in CANDIDATES.values():
+        kind.check(context)
+
+
+def candidates_to_screen(situation: Situation) -> list[Candidate]:
+    """Return the candidates that need no training: the first, and as many others as fit in the time."""
+    proposed = _proposals(situation, trains=False)
+    if not situation.resources.can_compare:
+        return proposed[:1]
+    chosen: list[Candidate] = []
+    seconds = 0.0
+    for candidate in proposed:
+        cost = candidate.screening_seconds(situation.resources)
+        if not chosen or seconds + cost <= situation.seconds:
+            chosen.append(candidate)
+            seconds += cost
+    return chosen
+
+
+def candidates_to_train(situation: Situation) -> list[Candidate]:
+    """Return the candidates that are worth training in the time that is left."""
+    most = policy.most_challengers(situation.resources, situation.seconds, situation.incumbent is not None)
+    return _proposals(situation, trains=True)[:most]
+
+
+def _proposals(situation: Situation, trains: bool) -> list[Candidate]:
+    proposed: list[Candidate] = []
+    for kind in CANDIDATES.values():
+        if kind.trains == trains:
+            proposed += kind.propose(replace(situation, proposed=tuple(proposed)))
+    return proposed

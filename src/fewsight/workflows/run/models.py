@@ -1,0 +1,93 @@
+"""The pretrained models and earlier output folders that a run may use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.messages import notify
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.encoders.base import Encoder
+from fewsight.encoders.loading import ModelFacts, describe_model, load_encoder, load_trainable
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.workflows.run.inputs import RunSettings
+from fewsight.workflows.run.plan import Plan
+
+
+class SizedModel(NamedTuple):
+    """A model at one of its input sizes."""
+
+    model: ModelFacts
+    size: int
+
+    @property
+    def flops(self) -> float:
+        """What one image costs."""
+        return self.model.flops[self.size]
+
+
+@dataclass
+class ModelLoader:
+    """Loads models for the images of one run."""
+
+    settings: RunSettings
+    scaling: PixelScaling
+    _facts: dict[str, ModelFacts] = field(default_factory=dict, init=False)
+    _encoders: dict[tuple[str, int], Encoder] = field(default_factory=dict, init=False)
+
+    def describe(self, spec: str) -> ModelFacts:
+        """Return what planning needs to know of a model, or refuse one that cannot be had."""
+        if spec not in self._facts:
+            self._facts[spec] = describe_model(spec, self.scaling.bands, self.settings.fit)
+        return self._facts[spec]
+
+    def available(self, plan: Plan) -> list[ModelFacts]:
+        """Return the models that can be had. What was missing at first stays out when a run resumes."""
+        specs = self.settings.models
+
+        def failures_now() -> dict[str, str]:
+            failures = {spec: failure_of(self.describe, spec) for spec in specs}
+            return {spec: failure for spec, failure in failures.items() if failure}
+
+        failures = plan.recall("unavailable", failures_now)
+        for spec, failure in failures.items():
+            notify(f"{spec} is left out. {failure}", kind="a pretrained model was left out")
+        if specs and len(failures) == len(specs):
+            notify(
+                "No pretrained model could be had, so the run goes on from scratch.",
+                kind="no pretrained model could be used",
+            )
+        return [self.describe(spec) for spec in specs if spec not in failures]
+
+    def load(self, source: SizedModel) -> Encoder:
+        """Return the model as a frozen encoder. Candidates that share a model share its weights."""
+        key = (source.model.name, source.size)
+        if key not in self._encoders:
+            self._encoders[key] = load_encoder(
+                source.model.name, seed=self.settings.seed, **self._options(source)
+            )
+        return self._encoders[key]
+
+    def load_trainable(self, source: SizedModel) -> NetworkEncoder:
+        """Return the model as the start of a training."""
+        return load_trainable(source.model.name, **self._options(source))
+
+    def _options(self, source: SizedModel) -> dict[str, Any]:
+        return {
+            "scaling": self.scaling,
+            "device": self.settings.device,
+            "bands": self.settings.bands,
+            "fit": self.settings.fit,
+            "size": source.size if source.model.is_resizable else None,
+        }
+
+
+def failure_of(function: Callable[..., object], *arguments: object) -> str:
+    """Call ``function``, and return why it refused, or an empty string. A fault of the machine is raised."""
+    try:
+        function(*arguments)
+    except MachineFault:
+        raise
+    except FewsightError as error:
+        return str(error)
+    return ""
