@@ -32,7 +32,7 @@ def test_features_of_another_encoder_are_refused(tmp_path, networks, source):
     else:
         features = fewsight.embed(train, right, tmp_path / "train.npz").out
         fewsight.compare(features, out=tmp_path / "model", **QUICK)
-    with pytest.raises(FewsightError, match="not what the classifier"):
+    with pytest.raises(FewsightError, match="not what the model"):
         fewsight.predict(tmp_path / "model", fewsight.embed(new, wrong, tmp_path / "wrong.npz").out)
 
     embedded = fewsight.embed(new, right, tmp_path / "right.npz")
@@ -85,18 +85,23 @@ def test_a_fingerprint_ignores_a_new_setting_at_its_default_and_follows_the_vers
     from fewsight.encoders.network import NetworkEncoder
 
     encoder = NetworkEncoder.load(networks[0], torch.device("cpu"))
-    before, config = encoder.fingerprint(), encoder.backbone.config
+    before = encoder.fingerprint()
+    config = encoder.backbone.config
+
+    def fingerprint():
+        # An encoder works its fingerprint out once.
+        return encoder.with_backbone(encoder.backbone).fingerprint()
 
     class Later(type(config)):
         fit: Annotated[str, ADDED_LATER] = "stretch"
 
     encoder.backbone.config = Later(**config.model_dump())
-    assert encoder.fingerprint() == before
+    assert fingerprint() == before
     encoder.backbone.config = Later(**config.model_dump(), fit="pad")
-    assert encoder.fingerprint() != before
+    assert fingerprint() != before
     encoder.backbone.config = config
     monkeypatch.setattr(type(encoder.backbone), "version", 2)
-    assert encoder.fingerprint() != before
+    assert fingerprint() != before
 
 
 @pytest.mark.sweep

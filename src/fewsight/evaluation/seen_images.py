@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.messages import notify
-from fewsight.core.run_folder import IMAGE_TABLE_FILE, MANIFEST, RunFolder
+from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_table import ImageTable
-from fewsight.encoders.loading import chosen_reference
+from fewsight.encoders.loading import chosen_reference, is_output_folder
 from fewsight.evaluation.leaks import related_to
 
 NOTHING_SEEN = np.zeros(0, dtype=np.uint64)
@@ -88,7 +88,7 @@ def _scorable(items: Dataset) -> Dataset:
 
 def _image_table(spec: str | Path) -> ImageTable:
     folder = Path(spec).expanduser()
-    if not (folder / MANIFEST).is_file():
+    if not is_output_folder(spec):
         return ImageTable.empty()
     if (folder / IMAGE_TABLE_FILE).is_file():
         return ImageTable.load(RunFolder.open(folder).path).of_encoder()
