@@ -6,6 +6,7 @@ import re
 import typing
 from pathlib import Path
 
+import numpy as np
 import typer
 from pydantic import BaseModel
 
@@ -16,6 +17,7 @@ from fewsight.core.config import setting_names
 from fewsight.core.recipe_files import built_in_recipes
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.methods.registry import METHODS, method_names
+from fewsight.targets.classes import Classes
 from fewsight.training.recipe import recipe_type
 from fewsight.workflows.compare.settings import CompareSettings
 from fewsight.workflows.sensitivity.api import SensitivitySettings
@@ -78,6 +80,10 @@ def _model_in(annotation):
     return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
 
 
+def _columns_of_classes():
+    return [*Classes(["a", "b"]).decide(np.eye(2), {"inverse_temperature": 1.0}), "unfamiliar"]
+
+
 def _result_fields():
     """They are attributes in Python, and most are keys in JSON. A documented field must exist."""
     documented = documented_fields()
@@ -92,6 +98,9 @@ def _result_fields():
         fields = model.model_fields | model.model_computed_fields
         if is_function and not inner:
             keys = [*keys, *(key for key in common if key in fields)]
+        if owner == "predict.predictions":
+            # A prediction has the columns that its target decides on.
+            fields |= dict.fromkeys(_columns_of_classes())
         for key in keys:
             is_in_json = not getattr(fields[key], "exclude", False)
             yield f"{'json' if is_in_json else 'attribute'} {owner}.{key}"
