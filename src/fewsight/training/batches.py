@@ -1,4 +1,4 @@
-"""The batch of any step, from the seed and the step alone, so that resuming needs no loader state."""
+"""Makes the batch of any step from the seed and the step alone, so that resuming needs no loader state."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ _IMAGES_SENT_AT_ONCE = 1024
 
 
 class BatchFeed:
+    """Draws each step's images, and makes their views. ``dtype`` is what 8-bit images are cropped in."""
+
     def __init__(
         self,
         store: ImageStore,
@@ -27,15 +29,19 @@ class BatchFeed:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """``dtype`` is what 8-bit images are cropped in."""
+        self.store = store
+        self.labels = labels
+        self.scaling = scaling
+        self.batch_size = batch_size
+        self.seed = seed
+        self.device = device
         self.dtype = dtype
-        self.store, self.labels, self.scaling = store, labels, scaling
-        self.batch_size, self.seed, self.device = batch_size, seed, device
-        self._epoch, self._order = -1, np.arange(0)
+        self._epoch = -1
+        self._order = np.arange(0)
         self.resident: torch.Tensor | None = None
 
     def rows(self, step: int) -> np.ndarray:
-        """Every epoch is a fresh shuffle, without its last partial batch."""
+        """Return the images of a step. Every epoch is a fresh shuffle, without its last partial batch."""
         epoch, place = divmod(step, len(self.store) // self.batch_size)
         if epoch != self._epoch:
             self._epoch = epoch
@@ -43,9 +49,10 @@ class BatchFeed:
         return self._order[place * self.batch_size : (place + 1) * self.batch_size]
 
     def batch(self, method: Method[Any], step: int, part: slice = slice(None)) -> Batch:
-        """``part`` of the step's batch is exactly what it is within the whole."""
-        rows, views = self.rows(step)[part], []
+        """Return the batch of a step, or a ``part`` of it, which is exactly what it is within the whole."""
+        rows = self.rows(step)[part]
         images = self._images(rows)
+        views = []
         for index, view in enumerate(method.views):
             rng = numpy_generator(self.seed, "view", step, index)
             views.append(standardise(view(images, rng, self.batch_size, part), self.scaling))
@@ -62,7 +69,8 @@ class BatchFeed:
         def piece(rows: np.ndarray) -> torch.Tensor:
             return sendable(self.store.take(rows), self.scaling, self.device)
 
-        first, count = piece(np.arange(1)), len(self.store)
+        first = piece(np.arange(1))
+        count = len(self.store)
         if first.nbytes * count > most_bytes:
             return
         try:

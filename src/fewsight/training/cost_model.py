@@ -69,7 +69,11 @@ def nominal_flops(device: torch.device, budget: Budget) -> float:
         per_second *= torch.get_num_threads() * (_BF16_GAIN if has_fast_bf16(device) else 1)
     elif device.type == "cpu":
         per_second *= _NOMINAL_CORES
-    return per_second * (budget.amount if budget.is_time else NOMINAL_SECONDS)
+    return per_second * _nominal_seconds(budget)
+
+
+def _nominal_seconds(budget: Budget) -> float:
+    return budget.amount if budget.is_time else NOMINAL_SECONDS
 
 
 def probe_label_limit(budget: Budget) -> int:
@@ -111,7 +115,7 @@ class Throughput(NamedTuple):
     @classmethod
     def nominal(cls, device: torch.device, budget: Budget) -> "Throughput":
         """Return the speed in the table, which is the same whenever it is asked for."""
-        speed = nominal_flops(device, budget) / (budget.amount if budget.is_time else NOMINAL_SECONDS)
+        speed = nominal_flops(device, budget) / _nominal_seconds(budget)
         return cls(speed, speed)
 
     def embedding_seconds(self, flops: float, images: float, in_fp32: bool = False) -> float:

@@ -17,15 +17,18 @@ _FRAMED_EFFECT = 0.2
 
 @dataclass(frozen=True)
 class DataFacts:
+    """What the defaults know of the training images."""
+
     images: int
     side: int
     """The typical shorter side, in pixels."""
     bands: int
     is_framed: bool
-    """Photographs of a subject, as against tiles of a larger field, such as land or tissue."""
+    """Whether they are photographs of a subject, and not tiles of a larger field, such as land or tissue."""
 
     @classmethod
     def of(cls, images: ImageDataset, scaling: PixelScaling) -> "DataFacts":
+        """Measure the images, or a sample of them."""
         sample = images.sample(_IMAGES_TO_INSPECT)
         thumbnails = scaling.to_unit(sample.store(16).take(np.arange(len(sample))))
         return cls(
@@ -34,15 +37,17 @@ class DataFacts:
 
 
 def _are_framed(thumbnails: np.ndarray) -> bool:
-    """People centre what they photograph, so detail gathers in the middle. In tiles it lies anywhere."""
+    """Tell whether detail gathers in the middle, as it does in photographs and does not in tiles."""
     detail = np.abs(np.diff(thumbnails, axis=2)).mean(axis=3)
     excess = detail[:, 4:12, 4:11].mean(axis=(1, 2)) / (detail.mean(axis=(1, 2)) + 1e-6) - 1
     return bool(excess.mean() > _FRAMED_EFFECT * excess.std())
 
 
 class Tier(NamedTuple):
+    """One size of network, with the batch and views that go with it."""
+
     gflop: float
-    """Roughly, for each image of a two-view step."""
+    """The rough cost of each image of a two-view step."""
     batch_size: int
     view_size: int
     stages: tuple[tuple[int, int], ...]
@@ -85,17 +90,18 @@ _FIXED_TARGET_VIEWS = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "h
 
 
 def choose_tier(images: int, device: torch.device, budget: Budget, has_fixed_targets: bool = False) -> Tier:
-    """The largest network that the budget can train for long enough."""
+    """Return the largest network that the budget can train for long enough."""
     affordable = nominal_flops(device, budget) / 1e9
     # Fixed targets take one view in place of two, and teach in a fraction of the exposures.
     exposures = max(_FEWEST_EXPOSURES, _EPOCHS_WANTED * images) / (12 if has_fixed_targets else 1)
-    return [tier for tier in _TIERS if tier is _TIERS[0] or tier.gflop * exposures <= affordable][-1]
+    fitting = [tier for tier in _TIERS if tier.gflop * exposures <= affordable]
+    return fitting[-1] if fitting else _TIERS[0]
 
 
 def sized_settings(
     facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any], has_fixed_targets: bool
 ) -> dict[str, Any]:
-    """Defaults that fit around the kind of backbone, and any size, patch or width, that is ``given``."""
+    """Return defaults that fit around the ``given`` kind of backbone, and any given size, patch or width."""
 
     def chosen(key: str, default: int) -> int:
         value = given.get(key)
@@ -115,19 +121,16 @@ def sized_settings(
         views |= _FIXED_TARGET_VIEWS | {"quarter_turns": not facts.is_framed}
         views["global_area"] = (0.25, 0.6) if is_zoomed else (0.6, 1.0)
     patch = chosen("backbone.patch", 8)
-    size = chosen(
-        "backbone.size",
-        # timm's architectures mostly shrink their input 32 times.
-        max(
-            int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch * patch,
-            64 if given["backbone.kind"] == "timm" else 4 * patch,
-        ),
-    )
+    affordable_size = int(min(tier.view_size * whole_to_crop, max(32, facts.side))) // patch * patch
+    # timm's architectures mostly shrink their input 32 times.
+    smallest_size = 64 if given["backbone.kind"] == "timm" else 4 * patch
+    size = chosen("backbone.size", max(affordable_size, smallest_size))
     view_size = min(size, max(16, 8 * round(size / whole_to_crop / 8))) if is_conv else size
     if is_conv and given.get("whiten") and tier is _TIERS[0] and not (facts.is_framed or has_fixed_targets):
         # Whitening makes every feature count, so tiles gain more from many features than from deep ones,
         # and from many steps than from large crops.
-        tier, view_size = tier._replace(stages=_WIDE_STAGES, batch_size=128), min(size, 16)
+        tier = tier._replace(stages=_WIDE_STAGES, batch_size=128)
+        view_size = min(size, 16)
         views["global_area"] = tuple(min(1.0, share * (view_size / size) ** 2) for share in (0.64, 2.4))
     # An even grid can be cut into blocks, and a map of at least 2×2 can carry a graph.
     patch = chosen("backbone.patch", _nearest_divisor(max(1, size // 2), size / tier.vit_grid))

@@ -1,4 +1,4 @@
-"""Counting the FLOPs of a real step, and watching its memory."""
+"""Counts the FLOPs of a real step, and watches its memory."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _attention_kernel_lock = threading.Lock()
 
 
 def counted_flops(trainer: Trainer) -> float:
-    """PyTorch's count for each image of a step, with plain attention: it misses the fused CPU kernel."""
+    """Return PyTorch's count for each image of a step. Attention is plain, as it misses the fused kernel."""
     batch = trainer.feed.batch(trainer.method, 0)
     with _attention_kernel_lock, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         trainer.backward(batch, trial_timeline(trainer).at(0))
@@ -27,12 +27,13 @@ def counted_flops(trainer: Trainer) -> float:
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
-    """Yields the most bytes held so far: by tensors on CUDA, and otherwise by the whole process."""
+    """Yield a function that gives the most bytes held so far: by tensors on CUDA, or else by the process."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         yield lambda: torch.cuda.max_memory_allocated(device)
         return
-    process, finished = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    finished = threading.Event()
     peak = process.memory_info().rss
 
     def watch() -> None:

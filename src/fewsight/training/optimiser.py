@@ -76,7 +76,10 @@ class OptimConfig(Config):
 def build_optimiser(
     config: OptimConfig, model: nn.Module, layers: Sequence[Sequence[nn.Parameter]] = ()
 ) -> torch.optim.Optimizer:
-    """A group for each rate; biases and norms get no decay. ``layers`` are the backbone's."""
+    """Return the optimiser, with a parameter group for each rate. Biases and norms get no weight decay.
+
+    ``layers`` are the backbone's parameters, from the input upwards.
+    """
     scales = {
         parameter: config.backbone_lr_scale * config.layer_decay**height
         for height, layer in enumerate(reversed(layers))
@@ -84,10 +87,14 @@ def build_optimiser(
     }
     if config.input_lr_scale is not None:
         scales |= {parameter: config.input_lr_scale for parameter in layers[0] if parameter.ndim == 4}
-    inner = {p for layer in layers[1:] for p in layer if config.name == "muon" and _is_wide_matrix(p)}
+    inner = set()
+    if config.name == "muon":
+        inner = {parameter for layer in layers[1:] for parameter in layer if _is_wide_matrix(parameter)}
     scales |= {parameter: scales[parameter] * config.muon_lr_scale for parameter in inner}
     members: dict[tuple[float, bool, bool], list[nn.Parameter]] = {}
-    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            continue
         is_matrix = parameter.ndim > 1
         scale = scales.get(parameter, 1.0) * (1.0 if is_matrix else config.bias_lr_scale)
         members.setdefault((scale, is_matrix, parameter in inner), []).append(parameter)
@@ -109,11 +116,12 @@ def build_optimiser(
 
 
 def _is_wide_matrix(parameter: nn.Parameter) -> bool:
-    """Depthwise filters and lone tokens are not matrices in Muon's sense."""
+    """Tell whether it is a matrix in Muon's sense, which depthwise filters and lone tokens are not."""
     return parameter.ndim in (2, 4) and min(parameter.shape[:2]) > 1
 
 
 def apply_schedules(optimiser: torch.optim.Optimizer, config: OptimConfig, clock: Clock) -> dict[str, float]:
+    """Set the learning rate and weight decay of this step, and return them for the log."""
     rates = {"lr": config.lr_at(clock), "weight_decay": config.weight_decay_at(clock)}
     for group in optimiser.param_groups:
         group.update(lr=rates["lr"] * group["scale"], weight_decay=rates["weight_decay"] * group["is_matrix"])

@@ -1,4 +1,4 @@
-"""Turning seconds into steps, and keeping to them when the machine's speed changes."""
+"""Turns seconds into steps, and keeps to them when the machine's speed changes."""
 
 import time
 
@@ -15,7 +15,7 @@ _CLOCK_RESOLUTION = time.get_clock_info("monotonic").resolution
 
 
 def trial_timeline(trainer: Trainer) -> Timeline:
-    """So long that no warm-up is cut, with a notice, on account of a trial."""
+    """Return a timeline for steps that are thrown away. It is so long that no warm-up is cut to fit it."""
     return Timeline(10**12, len(trainer.feed.store), trainer.feed.batch_size)
 
 
@@ -34,7 +34,7 @@ def seconds_per_step(trainer: Trainer, seconds: float) -> float:
 
 
 def _is_warming_up(durations: list[float]) -> bool:
-    """The first steps pay for allocation, compiling and the choice of kernels, which can take minutes."""
+    """Tell whether steps are still getting much quicker, as after allocation and compiling."""
     return len(durations) < 2 or durations[-1] < durations[-2] / 2
 
 
