@@ -329,7 +329,7 @@ def load_each(
     """
     waiting = list(dict.fromkeys(specs))
     loaded = {}
-    failures = []
+    failures: list[Skipped] = []
     while waiting:
         spec = waiting.pop(0)
         try:
