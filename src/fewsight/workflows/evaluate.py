@@ -18,7 +18,6 @@ from fewsight.data.loading import Data, GroupColumns, load_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
-from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.given import GivenFeatures
@@ -45,7 +44,7 @@ def evaluate(
     group: GroupColumns = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
-    fit: Fit | None = None,
+    fit: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -102,7 +101,7 @@ class _EvaluateJob:
     fractions: list[float]
     user_settings: UserSettings
     bands: tuple[int, ...] | None
-    fit: Fit | None
+    fit: str | None
     seed: int
     device: str
 

@@ -39,7 +39,7 @@ class FolderNames(NamedTuple):
     """Why folders that may be classes were not taken as such."""
 
 
-class _Classes(NamedTuple):
+class _FolderLabels(NamedTuple):
     """What the folders of one split say."""
 
     paths: dict[str, Folder]
@@ -146,7 +146,7 @@ def _take_splits(folders: Mapping[str, Folder]) -> tuple[dict[str, str | None], 
     return splits, {name: parts[1 if branching & {*parts[:1]} else 2 :] for name, parts in folders.items()}
 
 
-def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: str | None) -> _Classes:
+def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: str | None) -> _FolderLabels:
     """Take the outermost folders of one split as its classes, unless another level could be the class."""
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
     if len({parts for parts in folders.values() if len(parts) == 1}) > 2:
@@ -154,7 +154,7 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
         paths = {name: parts[:1] + _meaningful(parts[1:]) for name, parts in folders.items()}
     named = {name: parts for name, parts in paths.items() if parts and parts[0].lower() not in _UNLABELLED}
     if not named:
-        return _Classes({}, [])
+        return _FolderLabels({}, [])
     loose = sum(counts[name] for name, parts in paths.items() if not parts)
     direct = sum(counts[name] for name, parts in named.items() if len(parts) == 1)
     deeper = sum(counts[name] for name, parts in named.items() if len(parts) > 1)
@@ -181,7 +181,9 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
         may_hold_classes = not is_serial({parts[-1] for parts in named.values()})
         has_candidates = is_nested and len(classes) > 1 and (may_be_classes or may_hold_classes)
         is_ambiguous = bool(recurring) or (has_candidates and not are_dates)
-        return _Classes({}, [Notice.of(text, "folders not taken as classes", len(classes))], is_ambiguous)
+        return _FolderLabels(
+            {}, [Notice.of(text, "folders not taken as classes", len(classes))], is_ambiguous
+        )
     notices = []
     if loose:
         text = f"{subject} {counted(loose, 'image')} outside the class folders got no label."
@@ -189,7 +191,7 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
     if deeper:
         text = f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class"
         notices.append(Notice.of(text, "images labelled by an outer folder", deeper, classes))
-    return _Classes(named, notices)
+    return _FolderLabels(named, notices)
 
 
 def _recurring_names(paths: Collection[Folder]) -> list[str]:
@@ -217,7 +219,7 @@ def _is_uneven(paths: Collection[Folder]) -> bool:
     return nested != {parts[0] for parts in paths} and not are_numbered
 
 
-def _by_known_classes(folders: Mapping[str, Folder], known: Collection[str]) -> _Classes | None:
+def _by_known_classes(folders: Mapping[str, Folder], known: Collection[str]) -> _FolderLabels | None:
     """Take as the class whichever level has the names that are classes in another split."""
     paths = {name: _meaningful(parts) for name, parts in folders.items()}
     for level in range(max(map(len, paths.values()))):
@@ -228,7 +230,7 @@ def _by_known_classes(folders: Mapping[str, Folder], known: Collection[str]) -> 
                 for name, parts in paths.items()
                 if len(parts) > level and parts[level].lower() not in _UNLABELLED
             }
-            return _Classes(classed, [])
+            return _FolderLabels(classed, [])
     return None
 
 

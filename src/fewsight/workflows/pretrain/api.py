@@ -122,7 +122,7 @@ class _HowToTrain(NamedTuple):
     branch: Sequence[str] = ()
 
 
-class _Experiment(NamedTuple):
+class _Prepared(NamedTuple):
     """A training, and how it is to be scored."""
 
     training: Training
@@ -178,7 +178,7 @@ class _Command:
                 training.rehearse()
             return self._complete(experiment, branches, list(notices))
 
-    def set_up(self) -> _Experiment:
+    def set_up(self) -> _Prepared:
         """Read and split the images, and load any start and teacher."""
         user_settings = self.user_settings()
         test_fraction = probe_settings(user_settings).test_fraction
@@ -220,10 +220,10 @@ class _Command:
             "teacher": training.teacher,
         }
         fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
-        return _Experiment(training, split, protocols, fingerprints)
+        return _Prepared(training, split, protocols, fingerprints)
 
     def _complete(
-        self, experiment: _Experiment, branches: Sequence[Branch], earlier_notices: list[str]
+        self, experiment: _Prepared, branches: Sequence[Branch], earlier_notices: list[str]
     ) -> TrainingResult:
         """Finish the training in ``out`` and its branches, unless they are finished, and draw the report."""
         identity = self.user_settings().identity() | experiment.fingerprints
@@ -247,7 +247,7 @@ class _Command:
             return TrainingResult.load(folder.path)
 
     def _complete_branch(
-        self, experiment: _Experiment, branch: Branch, trunk: Path, earlier_notices: list[str]
+        self, experiment: _Prepared, branch: Branch, trunk: Path, earlier_notices: list[str]
     ) -> BranchResult:
         say(f"Next: the branch at {branch.budget}.")
         settings = branch.recipe.model_dump(exclude_none=True)
@@ -258,7 +258,7 @@ class _Command:
         return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
 
     def _train_and_score(
-        self, experiment: _Experiment, folder: Path, elapsed: Callable[[], float], branches: Sequence[Branch]
+        self, experiment: _Prepared, folder: Path, elapsed: Callable[[], float], branches: Sequence[Branch]
     ) -> TrainingResult:
         training = experiment.training
         probes = training.recipe.probe

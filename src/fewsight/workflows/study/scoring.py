@@ -132,7 +132,7 @@ def _predictions(
 
 def _by_own_head(scorer: Scorer, name: str, folder: Path, job: Job, validates: bool) -> _ProtocolResult:
     """Return the predictions of the head that was trained with the encoder in ``folder``."""
-    predictor = Predictor.load(folder, scorer.device)
+    predictor = Predictor.load(folder, str(scorer.device))
     target = scorer.target
     if predictor.target.to_json() != target.to_json():
         raise FewsightError(

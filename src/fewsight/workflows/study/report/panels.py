@@ -182,7 +182,7 @@ def _unit(spec: FigureSpec, rows: Sequence[Row]) -> str:
 
 
 def _metric_units(rows: Sequence[Row]) -> str:
-    units = {}
+    units: dict[str, None] = {}
     for row in rows:
         unit = metric_name(row["metric"])
         if is_percent(row):
