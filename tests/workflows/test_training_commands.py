@@ -51,7 +51,7 @@ def test_held_out_images_are_never_trained_on_and_evaluate_finds_the_same_ones(f
     with (result.report.parent / "predictions.csv").open() as file:
         held = sorted({row["path"].removeprefix("'") for row in csv.DictReader(file)})
     images = fewsight.data.loading.load_images(data)
-    seen = NetworkEncoder.load(result.out, "cpu").seen
+    seen = NetworkEncoder.load(result.out, "cpu").image_table.learned_from
     assert sorted(np.array(images.paths)[~np.isin(images.content_hashes, seen)]) == held
     again = fewsight.evaluate(data, result.out)
     assert [row.value for row in again.results[:4]] == [row.value for row in result.results[1:5]]

@@ -169,14 +169,14 @@ class _Command:
             self.user_settings().check_teacher(self.teacher is not None)
             checked_fit(self.fit)
             check_available(self.out, "pretrain")
-            experiment = self.set_up()
+            prepared = self.set_up()
             announce_training()
-            training = experiment.training
+            training = prepared.training
             # Resolving the recipe refuses what cannot work, before the folder is made.
             branches = branches_of(training.recipe, len(training.images), self.how.branch)
             if training.user_settings.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
                 training.rehearse()
-            return self._complete(experiment, branches, list(notices))
+            return self._complete(prepared, branches, list(notices))
 
     def set_up(self) -> _Prepared:
         """Read and split the images, and load any start and teacher."""
@@ -223,23 +223,23 @@ class _Command:
         return _Prepared(training, split, protocols, fingerprints)
 
     def _complete(
-        self, experiment: _Prepared, branches: Sequence[Branch], earlier_notices: list[str]
+        self, prepared: _Prepared, branches: Sequence[Branch], earlier_notices: list[str]
     ) -> TrainingResult:
         """Finish the training in ``out`` and its branches, unless they are finished, and draw the report."""
-        identity = self.user_settings().identity() | experiment.fingerprints
-        identity |= {"seed": self.seed, "protocols": experiment.protocols}
+        identity = self.user_settings().identity() | prepared.fingerprints
+        identity |= {"seed": self.seed, "protocols": prepared.protocols}
         if branches:
             identity["branches"] = [branch.budget for branch in branches]
-        if experiment.training.fit != "stretch":
-            identity["fit"] = experiment.training.fit
+        if prepared.training.fit != "stretch":
+            identity["fit"] = prepared.training.fit
         with collect_notices() as notices, claim(self.out, "pretrain", identity) as folder:
             if folder.is_finished():
                 say(f"The run in {folder.path} has already finished.")
             else:
                 with command_clock() as elapsed:
-                    result = self._train_and_score(experiment, folder.path, elapsed, branches)
+                    result = self._train_and_score(prepared, folder.path, elapsed, branches)
                 finished = [
-                    self._complete_branch(experiment, each, folder.path, earlier_notices) for each in branches
+                    self._complete_branch(prepared, each, folder.path, earlier_notices) for each in branches
                 ]
                 all_notices = list(dict.fromkeys([*earlier_notices, *notices]))
                 result.model_copy(update={"notices": all_notices, "branches": finished}).save(folder.path)
@@ -247,25 +247,25 @@ class _Command:
             return TrainingResult.load(folder.path)
 
     def _complete_branch(
-        self, experiment: _Prepared, branch: Branch, trunk: Path, earlier_notices: list[str]
+        self, prepared: _Prepared, branch: Branch, trunk: Path, earlier_notices: list[str]
     ) -> BranchResult:
         say(f"Next: the branch at {branch.budget}.")
         settings = branch.recipe.model_dump(exclude_none=True)
         command = replace(self, out=branch.folder(trunk), how=_HowToTrain(), settings=settings)
-        training = experiment.training.branch(branch, trunk)
-        result = command._complete(experiment._replace(training=training), [], earlier_notices)
+        training = prepared.training.branch(branch, trunk)
+        result = command._complete(prepared._replace(training=training), [], earlier_notices)
         shutil.rmtree(branch.fork_folder(trunk), ignore_errors=True)
         return BranchResult(budget=branch.budget, **result.model_dump(include=set(BranchResult.model_fields)))
 
     def _train_and_score(
-        self, experiment: _Prepared, folder: Path, elapsed: Callable[[], float], branches: Sequence[Branch]
+        self, prepared: _Prepared, folder: Path, elapsed: Callable[[], float], branches: Sequence[Branch]
     ) -> TrainingResult:
-        training = experiment.training
+        training = prepared.training
         probes = training.recipe.probe
         budget = training.user_settings.budget
-        split = experiment.split.with_bank_limit(probes.bank_limit, self.seed)
+        split = prepared.split.with_bank_limit(probes.bank_limit, self.seed)
         is_scored = bool(len(split.test))
-        protocols = experiment.protocols if is_scored else []
+        protocols = prepared.protocols if is_scored else []
         scorer = Scorer(split, probes, self.seed, training.device)
         gallery = split.train if is_scored else training.images
         collector = AssetCollector(gallery, split.test, split.target, training.scaling, self.bands, self.seed)
