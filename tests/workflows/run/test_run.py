@@ -375,6 +375,15 @@ def test_an_output_folder_is_never_validated_or_tested_on_what_it_learned_from(t
         fewsight.run((pixels[:60], names[:60]), tmp_path / "few", **options)
 
 
+@pytest.mark.sweep
+def test_a_model_that_cannot_be_trained_wins_frozen_and_is_stored_by_its_name(class_folders, tmp_path):
+    model = save_released(tmp_path / "model", "siglip")
+    result = fewsight.run(class_folders, tmp_path / "out", encoder=model, budget="2steps", settings=CONV)
+    assert (result.method, result.outside_weights) == ("frozen", [model])
+    assert not (tmp_path / "out" / "encoder.safetensors").exists()
+    assert {row.label for row in fewsight.predict(result.out, class_folders / "ash").predictions} == {"ash"}
+
+
 def test_the_fit_is_stored_with_the_encoder_and_is_part_of_the_request(class_folders, tmp_path):
     model = save_released(tmp_path / "model", "dinov2", crops=True)
     options = {"encoder": model, "budget": "2steps"}

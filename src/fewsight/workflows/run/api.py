@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fewsight.core.budget import command_clock
 from fewsight.core.command_line import command_line
@@ -9,7 +10,9 @@ from fewsight.core.config import Overrides
 from fewsight.core.messages import collect_notices, say
 from fewsight.core.run_folder import check_available, claim
 from fewsight.data import splits_0_1
+from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, GroupColumns
+from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.pretrain.api import another_folder, notify_of_overrun
 from fewsight.workflows.run import report
 from fewsight.workflows.run.candidates.base import FitContext
@@ -60,6 +63,21 @@ def run(
         fit: How an image meets the network: ``stretch``, the default, or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
     """
+    options = {
+        "labelled": labelled,
+        "test": test,
+        "budget": budget,
+        "from_scratch": from_scratch,
+        "max_params": max_params,
+        "recipe": recipe,
+        "seed": seed,
+        "encoder": encoder,
+        "bands": bands,
+        "fit": fit,
+        "group": group,
+        "encoding": encoding,
+        "device": device,
+    }
     folder_0_1 = folder_with_split_0_1(out, replay)
     with command_clock() as elapsed, collect_notices() as notices, splits_0_1.applied(folder_0_1 is not None):
         # Whatever cannot work is refused before the folder is made.
@@ -93,28 +111,28 @@ def run(
                 model = fit_winner(search, split.pool)
                 model.save(folder.path, split.test)
                 scores = score_on_test(model, search, split, folder.path)
-
-                options = {
-                    "out": another_folder(folder.path),
-                    "labelled": labelled,
-                    "test": test,
-                    "budget": budget,
-                    "from_scratch": from_scratch,
-                    "max_params": max_params,
-                    "recipe": recipe,
-                    "seed": seed,
-                    "encoder": asked.named_models,
-                    "bands": asked.bands and ",".join(map(str, asked.bands)),
-                    "fit": fit,
-                    "group": group if isinstance(group, str | None) else list(group),
-                    "encoding": encoding,
-                    "device": None if device == "auto" else device,
-                }
-                command = command_line("run", data, options, settings)
-                exact_command = command_line("run", data, options | {"replay": folder.path}, settings)
-                result = explained_result(search, scores, split.skipped, command, exact_command)
+                commands = _commands(data, options, settings, folder.path)
+                result = explained_result(search, scores, split.skipped, *commands)
                 notify_of_overrun(asked.budget, plan.spent(), result.seconds)
                 result.model_copy(update={"notices": notices}).save(folder.path)
             drop_checkpoints(folder.path)
             report.draw(folder.path)
             return RunResult.load(folder.path)
+
+
+def _commands(data: Data, options: dict[str, Any], settings: Overrides, folder: Path) -> tuple[str, str]:
+    """Return the shell command that repeats a run in another folder, and the one that replays its plan."""
+    bands = parse_bands(options["bands"])
+    group = options["group"]
+    flags = {
+        "out": another_folder(folder),
+        **options,
+        "encoder": encoder_specs(options["encoder"]),
+        "bands": bands and ",".join(map(str, bands)),
+        "group": group if isinstance(group, str | None) else list(group),
+        "device": None if options["device"] == "auto" else options["device"],
+    }
+    return (
+        command_line("run", data, flags, settings),
+        command_line("run", data, flags | {"replay": folder}, settings),
+    )

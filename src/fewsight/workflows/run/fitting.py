@@ -16,6 +16,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.splits import group_keys, label_subset
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.network import NetworkEncoder
 from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, held_out_for_calibration, validate
 from fewsight.heads.base import Head, LabelledFeatures
 from fewsight.heads.registry import make_head
@@ -42,6 +43,8 @@ class TrainingRecord:
     folder: Path
     images: ImageDataset
     finished: FinishedTraining
+    encoder: NetworkEncoder
+    """What it gave, from which a longer training can go on."""
 
     @property
     def exposures(self) -> int:

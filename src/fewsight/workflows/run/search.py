@@ -185,6 +185,8 @@ def _final_labels(search: SearchResult) -> ImageDataset:
 
 @dataclass
 class _Search:
+    """A search under way."""
+
     context: FitContext
     resources: Resources
     validator: Validator
@@ -195,6 +197,7 @@ class _Search:
     failures: list[str] = field(default_factory=list)
 
     def run(self) -> SearchResult:
+        """Return the result, in which the incumbent wins unless the challenger is shown to be better."""
         incumbent = self._screen()
         self.incumbent = incumbent
         challenger = self._train_challengers()
@@ -354,8 +357,8 @@ class _Search:
     ) -> FittedEncoder:
         """Run or resume a training in the attempt's own folder, or repeat the one that the plan records."""
         plan = self.plan
-        if trial is not None:
-            training = training.continued_from(trial.fitted.encoder)
+        if trial is not None and trial.fitted.training is not None:
+            training = training.continued_from(trial.fitted.training.encoder)
         kept_back = self._seconds_after(training, attempt.candidate, seconds)
 
         def seconds_to_train() -> float:
@@ -378,7 +381,7 @@ class _Search:
         plan.recall(recipe_key, lambda: finished.recipe.model_dump(exclude_none=True))
         encoder = training.trained_encoder(finished.trainer.method.encoder(), attempt.name)
         head = training.trained_head(finished.trainer, encoder)
-        return FittedEncoder(encoder, head, TrainingRecord(folder, training.images, finished))
+        return FittedEncoder(encoder, head, TrainingRecord(folder, training.images, finished, encoder))
 
     def _seconds_after(self, training: Training, candidate: Candidate, seconds: float) -> float:
         """Return the time that the run still needs once this training has ended."""
