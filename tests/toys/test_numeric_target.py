@@ -121,3 +121,13 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     assert all(1 < row.value < row.baseline / 2 for row in again.candidates)
     assert "in mean absolute error" in again.reason
     assert again.results[0].beats_baseline
+
+
+def test_pretrain_judges_it_by_its_own_metric(tmp_path):
+    result = fewsight.pretrain(
+        weighed(60, seed=0), tmp_path, method="simclr", budget="2steps", settings=SMALL_NETWORK
+    )
+    assert {(row.protocol, row.metric) for row in result.results} >= {(Number.head, "mean_absolute_error")}
+    assert "mean absolute error (lower is better)" in result.summary
+    assert "points" not in result.summary and "class" not in result.summary
+    assert "commonest class" not in result.report.read_text("utf-8")
