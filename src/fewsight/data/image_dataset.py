@@ -131,9 +131,6 @@ class ImageDataset(Dataset):
         keys = [combined_keys(part.pixel_keys, part.bands, part.dtype.itemsize) for part in self.parts]
         return combined_keys(self._column(keys), self.bands, self.dtype.itemsize)
 
-    def pixels_fingerprint(self) -> str:
-        return hashlib.blake2b(self.pixel_keys().tobytes(), digest_size=12).hexdigest()
-
     def _fact(self, name: str) -> np.ndarray:
         """Return one field of ``FACTS`` for each image."""
         return self._column([part.decoded.facts[name] for part in self.parts])

@@ -18,11 +18,12 @@ from fewsight.workflows.run import report
 from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.candidates.registry import check_candidates
 from fewsight.workflows.run.explain import explained_result
+from fewsight.workflows.run.finalise import drop_checkpoints, fit_winner
 from fewsight.workflows.run.inputs import RunSettings, read_split, training_data
 from fewsight.workflows.run.plan import Plan, StoredPlan, folder_with_split_0_1
 from fewsight.workflows.run.result import RunResult
 from fewsight.workflows.run.scoring import score_on_test
-from fewsight.workflows.run.search import drop_checkpoints, fit_winner, run_search
+from fewsight.workflows.run.search import run_search
 
 
 def run(

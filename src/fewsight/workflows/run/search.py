@@ -9,20 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
-from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import concatenate
 from fewsight.encoders.loading import ModelFacts
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
 from fewsight.evaluation.held_out import HeldOut, choose, weigh
 from fewsight.nn.flops import inference_flops
 from fewsight.reporting.tables import shown
-from fewsight.training.checkpoint import CHECKPOINT
 from fewsight.training.cost_model import Throughput
 from fewsight.training.health import DivergedError
 from fewsight.training.loop import METRICS
@@ -31,9 +26,9 @@ from fewsight.training.setup import Training
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.candidates.registry import candidates_to_screen, candidates_to_train
-from fewsight.workflows.run.fitting import FinalModel, FittedEncoder, TrainingRecord, Validation, Validator
+from fewsight.workflows.run.fitting import FittedEncoder, TrainingRecord, Validation, Validator
 from fewsight.workflows.run.models import failure_of
-from fewsight.workflows.run.plan import CANDIDATES_FOLDER, Plan
+from fewsight.workflows.run.plan import Plan
 from fewsight.workflows.run.policy import Resources
 
 _SCREENING_OVERRUN = 1.3
@@ -110,29 +105,6 @@ def run_search(context: FitContext, plan: Plan) -> SearchResult:
     return _Search(context, resources, validator, context.loader.available(plan), plan).run()
 
 
-def fit_winner(search: SearchResult, pool: ImageDataset) -> FinalModel:
-    """Return the winner as a predictor. Its head may also learn from the unlabelled images of ``pool``."""
-    winner = search.winner
-    data = search.context.data
-    if not len(data.labelled):
-        return FinalModel(winner.fitted, data.labelled, data.validation)
-    labelled = _final_labels(search)
-    rows = pool.distinct_rows()
-    unlabelled = pool.subset(rows[~np.isin(pool.content_hashes[rows], labelled.content_hashes)])
-    unlabelled = unlabelled.sample(
-        policy.affordable_unlabelled(search.resources, winner.fitted.encoder.flops)
-    )
-    return winner.candidate.fit_predictor(
-        winner.fitted, winner.validation, search.validator, labelled, unlabelled
-    )
-
-
-def drop_checkpoints(folder: Path) -> None:
-    """Delete the candidates' checkpoints, which serve only to resume. Their recipes and logs stay."""
-    for checkpoint in (folder / CANDIDATES_FOLDER).glob(f"*/{CHECKPOINT}"):
-        checkpoint.unlink()
-
-
 def _resources(context: FitContext, plan: Plan) -> Resources:
     data = context.data
     settings = context.settings
@@ -157,30 +129,6 @@ def _resources(context: FitContext, plan: Plan) -> Resources:
         has_recipe=settings.has_recipe,
         has_new_labels=data.has_new_labels,
     )
-
-
-def _final_labels(search: SearchResult) -> ImageDataset:
-    """Return the labelled images, or as many as the encoders that will be tested have time to embed."""
-    data = search.context.data
-    resources = search.resources
-    if not len(data.validation):
-        return data.labelled
-    flops = search.winner.fitted.encoder.flops
-    embedded = 0
-    if search.incumbent is not None and search.incumbent.validation is not None:
-        embedded = search.incumbent.validation.labels
-        if search.incumbent is not search.winner:
-            flops += search.incumbent.fitted.encoder.flops
-    count = policy.final_labels(resources, flops, embedded, search.plan.seconds_left("scoring", resources))
-    count = min(count, search.context.settings.probes.bank_limit or count)
-    if count < resources.labelled:
-        notify(
-            f"For lack of time, the final probes learn from about {count + resources.validation} of the "
-            f"{resources.labelled + resources.validation} labelled images.",
-            kind="labelled images not used for lack of time",
-            count=resources.labelled - count,
-        )
-    return concatenate([search.validator.sample(count), data.validation])
 
 
 @dataclass
