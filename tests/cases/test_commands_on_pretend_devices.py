@@ -1,12 +1,11 @@
 """Every command works on a machine whose ``--device auto`` is CUDA or Apple MPS. No real GPU is used."""
 
-import pkgutil
-
 import numpy as np
 import pytest
 import tifffile
 
 import fewsight
+from fewsight.cli.app import app
 from tests.pictures import write_class_folders
 from tests.pretend_device import KINDS, pretend_device
 from tests.studies import write_study
@@ -96,7 +95,7 @@ def inputs(tmp_path_factory):
 
 
 def test_every_command_has_a_line():
-    commands = {module.name for module in pkgutil.iter_modules([f"{fewsight.__path__[0]}/cli/commands"])}
+    commands = {command.callback.__name__ for command in app.registered_commands}
     assert {line.split()[0] for line in LINES.values()} == commands
 
 

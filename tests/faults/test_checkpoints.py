@@ -56,7 +56,7 @@ def test_a_cut_off_log_loses_only_its_own_lines(trial, checkpoint, assert_carrie
 def test_what_the_other_commands_carry_on_from_is_made_again_if_cut_off(trial, attempt, assert_carries_on):
     assert attempt(trial).code == 0
     kept = [path for path in (trial.place / "cache").rglob("*") if path.is_file()]
-    assert any(path.parent.name == "features" for path in kept)
+    assert any(path.is_relative_to(trial.place / "cache" / "features") for path in kept)
     for path in kept:
         cut(path)
     assert_carries_on(trial)

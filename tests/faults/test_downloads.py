@@ -110,7 +110,7 @@ def test_a_dropped_download_stops_the_command_and_the_same_one_gets_the_model(wo
     again = cli(*words)
     assert "left out" not in again.err and "failed" not in again.json.get("summary", "")
     if words[0] == "pretrain":
-        assert NetworkEncoder.load(tmp_path / "out", "cpu").outside == (MODEL,)
+        assert NetworkEncoder.load(tmp_path / "out", "cpu").pretrained_sources == (MODEL,)
     elif words[0] == "study":
         assert [(cell["method"], cell["status"]) for cell in again.json["cells"]] == [
             (f"frozen {MODEL}", "done")

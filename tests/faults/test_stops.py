@@ -106,11 +106,12 @@ def test_a_full_cache_leaves_no_encoder_out_of_a_comparison(home, tmp_path, monk
     monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path))
     fewsight.embed(home / "images", "pixels")
     # Only the second encoder needs the images at another size.
+    earlier_stores = {str(path) for path in tmp_path.rglob("data")}
     with (
         disk(
             tmp_path,
             lambda kind, path, first: (
-                path.endswith("uint8") and "16x16" not in path and full(kind, path, first)
+                path.endswith("data") and path not in earlier_stores and full(kind, path, first)
             ),
         ),
         pytest.raises(fewsight.FewsightError, match="No space left"),

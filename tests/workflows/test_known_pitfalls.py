@@ -39,7 +39,8 @@ def test_the_scaling_of_16_bit_images_is_stored_and_reused_on_darker_ones(tmp_pa
         for number, values in enumerate(ramps):
             Image.fromarray(values).save(tmp_path / folder / f"{number}.png")
     out = fewsight.pretrain(tmp_path / "seen", tmp_path / "out", **TINY).out
-    assert NetworkEncoder.load(out, "cpu").scaling.high[0] * 65535 == pytest.approx(4095, abs=5)
+    scaling = NetworkEncoder.load(out, "cpu").preprocessing.scaling
+    assert scaling.high[0] * 65535 == pytest.approx(4095, abs=5)
     alone = fewsight.embed(tmp_path / "dark", out).features[0]
     shutil.copy(tmp_path / "dark" / "0.png", tmp_path / "seen" / "dark.png")
     bright, *_, among_others = fewsight.embed(tmp_path / "seen", out).features
