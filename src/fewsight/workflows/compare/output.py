@@ -129,7 +129,7 @@ def _roc_curves(ranking: Ranking) -> list[RocCurve]:
             )
             curve = RocCurve(
                 encoder=result.encoder,
-                label=comparison.target.names[index],
+                label=comparison.target.names[int(index)],
                 false_positives=false_positives.round(4).tolist(),
                 true_positives=true_positives.round(4).tolist(),
             )
