@@ -64,12 +64,15 @@ def _signature(name, function):
 
 
 def documented_fields():
-    """The table in docs/python.md: for ``run``, ``run.candidates`` and so on, the fields that it lists."""
-    section = PYTHON_PAGE.read_text("utf-8").partition("## What is public")[2]
+    """The tables in docs/python.md: for ``run``, ``run.candidates`` and so on, the fields that they list."""
+    section = PYTHON_PAGE.read_text("utf-8").partition("\n## Results")[2]
     fields = {}
-    for owners, listed in re.findall(r"^\| (.+?) \|.*\|(.*)\|$", section, re.MULTILINE)[1:]:
-        for owner in re.findall(r"`(.+?)`", owners) or [EVERY_RESULT]:
-            fields[owner] = re.findall(r"`(.+?)`", listed)
+    for first, listed in re.findall(r"^\|(?! Of |-)(.*?)\|(.*?)\|", section, re.MULTILINE):
+        # An empty first cell continues the row above. The result's type stands in brackets.
+        if first.strip():
+            owners = re.findall(r"`(.+?)`", first.partition("(")[0]) or [EVERY_RESULT]
+        for owner in owners:
+            fields.setdefault(owner, []).extend(re.findall(r"`(.+?)`", listed))
     return fields
 
 

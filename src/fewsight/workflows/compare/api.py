@@ -1,6 +1,6 @@
 """``compare``: a cross-validated ranking of encoders for a small labelled set.
 
-The protocol is that of "Pretraining Objective Matters in Extreme Low-Data FGVC". ``docs/compare.md``
+The protocol is that of "Pretraining Objective Matters in Extreme Low-Data FGVC". ``docs/papers.md``
 lists where it departs from the paper.
 """
 
