@@ -108,20 +108,20 @@ def test_a_fingerprint_ignores_a_new_setting_at_its_default_and_follows_the_vers
 def test_a_released_model_halves_its_batch_too(class_folders, monkeypatch, tmp_path):
     import timm
 
-    from fewsight.encoders.hub.timm import TimmBackbone
+    from fewsight.encoders.hub.timm import FrozenTimmNet
 
     timm.models._hub.save_for_hf(
         timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True
     )
     expected = fewsight.embed(class_folders, tmp_path / "model").features
-    forward = TimmBackbone.forward
+    forward = FrozenTimmNet.forward
 
     def limited(network, pixel_values):
         if len(pixel_values) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return forward(network, pixel_values)
 
-    monkeypatch.setattr(TimmBackbone, "forward", limited)
+    monkeypatch.setattr(FrozenTimmNet, "forward", limited)
     monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path / "empty"))
     np.testing.assert_allclose(
         fewsight.embed(class_folders, tmp_path / "model").features, expected, atol=1e-4

@@ -159,7 +159,7 @@ def test_a_model_of_the_last_release_is_guarded_too(last_release):
     assert fewsight.predict("run", [values.astype(np.int64) for values in arrays]).predictions == expected
     own = fewsight.predict("run", fewsight.embed(arrays, "run", "own.npz").out).predictions
     assert [each.label for each in own] == [each.label for each in expected]
-    with pytest.raises(FewsightError, match="not what the classifier"):
+    with pytest.raises(FewsightError, match="not what the model was fitted on"):
         fewsight.predict("run", fewsight.embed(arrays, "pretrain", "other.npz").out)
 
 

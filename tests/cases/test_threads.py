@@ -114,7 +114,7 @@ def test_the_callers_own_draws_in_another_thread_neither_change_ours_nor_are_und
 def test_run_and_predict(kind, images, in_four_threads, tmp_path, monkeypatch):
     from fewsight.core import plugins
 
-    monkeypatch.setattr(plugins, "_state", plugins._State())
+    monkeypatch.setattr(plugins, "_state", plugins._PluginState())
     plugin = tmp_path / "dropping.py"
     plugin.write_text(PLUGIN, encoding="utf-8")
     backbones = {

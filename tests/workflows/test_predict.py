@@ -77,7 +77,7 @@ def test_a_local_model_is_found_from_elsewhere_and_refused_once_changed(
     assert len(fewsight.predict(tmp_path / "out", features).predictions) == 10
 
 
-def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_path, capsys):
+def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_path):
     model = tmp_path / "model"
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), model, safe_serialization=True)
 
@@ -94,7 +94,6 @@ def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_pat
         )
 
     assert compare("crop", fit="crop").encoders[0].fit == "crop"
-    assert "sees the centre of each image" in capsys.readouterr().err
     before = fewsight.predict(tmp_path / "crop", new_images).predictions
     assert "sees the centre of each image" in compare("crop").report.read_text("utf-8")
     with pytest.raises(FewsightError, match="fit: was 'crop', now 'stretch'"):
@@ -102,8 +101,33 @@ def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_pat
     assert fewsight.predict(tmp_path / "crop", new_images).predictions == before
 
     whole = fewsight.embed(new_images, model, tmp_path / "whole.npz").out
-    with pytest.raises(FewsightError, match="other weights, settings"):
+    with pytest.raises(FewsightError, match="--fit stretch, and not --fit crop"):
         fewsight.predict(tmp_path / "crop", whole)
+
+
+@pytest.mark.sweep
+def test_a_run_states_its_fit_and_takes_its_models_own_features(class_folders, new_images, cli, tmp_path):
+    model = tmp_path / "model"
+    timm.models._hub.save_for_hf(timm.create_model("test_vit"), model, safe_serialization=True)
+    out = tmp_path / "run"
+    shown = cli("run", class_folders, "--out", out, "--encoder", model, "--fit", "crop", "--budget", "1steps")
+    result = fewsight.RunResult.load(out)
+    assert result.view == "the centre of each image, cropped to 160×160 px"
+    assert result.view in " ".join(shown.out.split())
+    assert result.view in result.report.read_text("utf-8")
+
+    features = fewsight.embed(new_images, model, tmp_path / "cropped.npz", fit="crop").out
+    from_features = fewsight.predict(out, features).predictions
+    from_images = fewsight.predict(out, new_images).predictions
+    assert [each.probability for each in from_features] == pytest.approx(
+        [each.probability for each in from_images], abs=1e-4
+    )
+
+
+def test_embed_says_that_a_baseline_is_not_cropped(new_images):
+    result = fewsight.embed(new_images, "pixels", fit="crop")
+    assert result.fit == "stretch"
+    assert any("--fit crop does not apply" in notice for notice in result.notices)
 
 
 def test_a_folder_made_from_features_takes_features(new_images, cli, tmp_path):

@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.core.numbers import MULTIPLIERS_BY_LOWER_CASE
 
 Unit = Literal["seconds", "epochs", "steps", "images"]
+
+SECONDS_TO_DRAW = 3.0
+"""What a command keeps back for its report."""
+_OVERRUN_TO_MENTION = 1.15
 
 _NUMBER = r"(?:\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})"
 _SUFFIX = "|".join(MULTIPLIERS_BY_LOWER_CASE)
@@ -76,3 +81,13 @@ def command_clock() -> Iterator[Callable[[], float]]:
         yield lambda: time.monotonic() - started
     finally:
         _command_start.reset(token)
+
+
+def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:
+    """Say so if a command has taken clearly longer than its budget."""
+    if budget.is_time and spent + SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
+        notify(
+            f"The budget of {budget} was overrun: "
+            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s.",
+            kind="the budget was overrun",
+        )

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -30,6 +31,11 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
         if value is not None:
             words += ["--set", f"{key}={_literal(value)}"]
     return " ".join(map(quoted_for_windows if os.name == "nt" else shlex.quote, words))
+
+
+def another_folder(folder: Path) -> str:
+    """Return a name for the folder of a repeat of the run in ``folder``."""
+    return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
 
 
 def quoted_for_windows(word: str) -> str:

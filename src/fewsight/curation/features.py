@@ -13,7 +13,8 @@ from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.loading import describe_model, load_encoder
+from fewsight.encoders.loading import load_encoder
+from fewsight.encoders.model_facts import describe_model
 from fewsight.encoders.preprocessing import checked_fit
 
 DEFAULT = "facebook/dinov2-small"

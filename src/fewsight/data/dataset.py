@@ -35,6 +35,7 @@ class Dataset(ABC):
     labels: Sequence[Any]
     """Each row's raw value of the target, which is a ``str`` for classes, or ``None`` if it has none."""
     groups: Sequence[str | None]
+    """The subject that the user named for each row. Splits go by :meth:`group_ids`, which adds copies."""
     splits: Sequence[str | None]
     """``train``, ``val``, ``test``, or ``None`` where the data do not say."""
     skipped: Sequence[Skipped]
@@ -108,7 +109,7 @@ class Dataset(ABC):
         """
 
     def copies(self) -> np.ndarray:
-        """Return [n] ids from 0 that duplicates and near-duplicates share. Groups play no part."""
+        """Return :meth:`copy_keys` renumbered from 0, in order of first appearance."""
         return joined_by(self.copy_keys())
 
     def group_ids(self, near_duplicates: bool = True) -> np.ndarray:

@@ -38,13 +38,21 @@ class EncoderStamp(Record):
 
     name: str
     fingerprint: str
+    aliases: tuple[str, ...] = ()
+    """Other fingerprints of the same features, such as that of a pretrained model's copy in a folder."""
+    fit: str | None = None
+    size: tuple[int, int] | None = None
     background: int | None = None
     """What transparent images were laid on, if there were any."""
     band_names: tuple[str, ...] = ()
 
     def difference_from(self, other: "EncoderStamp") -> str | None:
         """Say why these features cannot stand in for those of ``other``, if they cannot."""
-        if self.fingerprint != other.fingerprint:
+        if {self.fingerprint, *self.aliases}.isdisjoint({other.fingerprint, *other.aliases}):
+            if self.fit and other.fit and self.fit != other.fit:
+                return f"'{self.name}' with --fit {self.fit}, and not --fit {other.fit}"
+            if self.size and other.size and self.size != other.size:
+                return f"'{self.name}' at {max(self.size)} px, and not {max(other.size)} px"
             if self.name == other.name:
                 return f"'{self.name}' with other weights, settings or pixel statistics"
             return f"the encoder '{self.name}'"

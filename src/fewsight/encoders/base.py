@@ -17,7 +17,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.reading import reading_of
 from fewsight.encoders.feature_cache import cached_features, stacked
-from fewsight.encoders.preprocessing import Preprocessing
+from fewsight.encoders.preprocessing import Preprocessing, describe_view
 
 if TYPE_CHECKING:
     import torch
@@ -101,8 +101,14 @@ class Encoder:
     saliency_kind: str = ""
     """What :meth:`saliency` shows: ``attention`` or ``activation``."""
 
+    @property
+    def view(self) -> str:
+        """What it sees of an image, in words, or nothing if it has no single way."""
+        preprocessing = self.preprocessing
+        return "" if preprocessing is None else describe_view(preprocessing.fit, preprocessing.size)
+
     def fingerprint(self) -> str:
-        """Return text that changes with anything but the images that changes the features."""
+        """Return a hash of the weights, settings and precision, which keys the cache of features."""
         raise NotImplementedError
 
     def batches(
@@ -176,22 +182,28 @@ class Encoder:
         return dataset.features
 
     def stamp(self, images: ImageDataset | None = None) -> EncoderStamp | None:
-        """Return what a file records of the features of ``images``, or of images like the training ones."""
-        reading = None
-        if self.preprocessing is not None and images is not None:
-            reading = reading_of(self.preprocessing.adapt(images))
-        elif self.preprocessing is not None:
-            reading = self.preprocessing.scaling.reading
+        """Return the record by which a file of features is later checked to come from this encoder.
+
+        It says how ``images`` were read or, without any, how the training images were.
+        """
+        fingerprint, *aliases = self._equivalent_fingerprints()
+        preprocessing = self.preprocessing
+        if preprocessing is None:
+            return EncoderStamp(name=self.name, fingerprint=fingerprint, aliases=tuple(aliases))
+        reading = preprocessing.scaling.reading if images is None else reading_of(preprocessing.adapt(images))
         return EncoderStamp(
             name=self.name,
-            fingerprint=self._stamped_fingerprint(),
+            fingerprint=fingerprint,
+            aliases=tuple(aliases),
+            fit=preprocessing.fit,
+            size=preprocessing.size,
             background=None if reading is None else reading.background,
             band_names=() if reading is None else reading.band_names,
         )
 
-    def _stamped_fingerprint(self) -> str:
-        """Return a fingerprint that is shared by encoders whose features can stand in for each other."""
-        return self.fingerprint()
+    def _equivalent_fingerprints(self) -> list[str]:
+        """Return fingerprints for a stamp. Encoders that share one give interchangeable features."""
+        return [self.fingerprint()]
 
     def renamed(self, name: str, is_cached: bool | None = None) -> Self:
         """Return a copy under another name. Turn ``is_cached`` off for one that is used only once."""
@@ -268,4 +280,4 @@ class Encoder:
 
 
 ENCODERS: dict[str, type[Encoder]] = {}
-"""The classes of stored encoders, by kind."""
+"""The classes of stored encoders, by kind. Each adds itself in its own module, which may import PyTorch."""

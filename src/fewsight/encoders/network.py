@@ -59,6 +59,7 @@ class Published:
     fingerprint: str | None = None
     """With its own preprocessing: a fingerprint of what was published, which ``compare`` folders store."""
     stamped_fingerprint: str | None = None
+    """The same for files of features, where grey and colour images count alike."""
 
 
 @dataclass(eq=False)
@@ -116,8 +117,11 @@ class NetworkEncoder(Encoder):
         exact = (self.published and self.published.fingerprint) or self._own_fingerprint
         return exact if self.precision == "fp32" else f"{exact} {self.precision}"
 
-    def _stamped_fingerprint(self) -> str:
-        return (self.published and self.published.stamped_fingerprint) or self._own_fingerprint
+    def _equivalent_fingerprints(self) -> list[str]:
+        if self.published is None or self.published.stamped_fingerprint is None:
+            return [self._own_fingerprint]
+        # A copy in an output folder is no longer marked as published, and knows only the second.
+        return [self.published.stamped_fingerprint, self._own_fingerprint]
 
     @cached_property
     def _own_fingerprint(self) -> str:

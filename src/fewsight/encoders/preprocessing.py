@@ -40,6 +40,12 @@ def checked_fit(fit: str | None) -> Fit:
     raise unknown_name("fit", fit, get_args(Fit))
 
 
+def describe_view(fit: str, size: tuple[int, int]) -> str:
+    """Say in words what an encoder sees of an image."""
+    part = "the centre of each image, cropped" if fit == "crop" else "each image whole, stretched"
+    return f"{part} to {size[0]}×{size[1]} px"
+
+
 class Crop(Config):
     """A pretrained model's own resizing and centre crop, in a form that can be stored and exported."""
 

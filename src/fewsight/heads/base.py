@@ -148,7 +148,10 @@ class Head(ABC):
         raise NotImplementedError
 
     def untuned(self) -> Self:
-        """Return this head with a fixed default in place of any setting that ``fit`` would choose."""
+        """Return this head with fixed settings, such as its penalty, so that :meth:`fit` searches for none.
+
+        Cross-validation uses it, as its folds are too small to tune on.
+        """
         return self
 
     @property
@@ -167,7 +170,10 @@ class Head(ABC):
         return False
 
     def native_scores(self, scores: np.ndarray) -> np.ndarray:
-        """Return cross-validated ``scores`` as this kind of model states them, such as shares of a vote."""
+        """Turn cross-validated logits back into the model's usual output, for ``compare``'s table of scores.
+
+        For a forest, that is each class's share of the vote.
+        """
         return scores
 
     def cross_validate(

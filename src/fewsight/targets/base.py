@@ -91,7 +91,10 @@ class Target(ABC):
 
     @property
     def protocols(self) -> tuple[str, ...]:
-        """The protocols that can score an encoder on this target. The name of a head is a protocol too."""
+        """The ways to score a frozen encoder on this target: the values of ``--protocol``.
+
+        A protocol is a head with the layer that it reads, such as ``knn``. Any head's name is one too.
+        """
         return (self.head,)
 
     @property

@@ -9,7 +9,8 @@ import torch
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.loading import describe_if_resizable, load_trainable
+from fewsight.encoders.loading import load_trainable
+from fewsight.encoders.model_facts import describe_if_resizable
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.training.cost_model import affordable_flops_to_fine_tune, probe_label_limit_for
 from fewsight.training.recipe import UserSettings

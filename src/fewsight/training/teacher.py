@@ -14,7 +14,8 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.tensors import unstandardise
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.loading import describe_if_resizable, is_pretrained_model, load_encoder
+from fewsight.encoders.loading import is_pretrained_model, load_encoder
+from fewsight.encoders.model_facts import describe_if_resizable
 from fewsight.methods.base import Teacher, TeacherConfig
 from fewsight.nn.whitening import fit_whitening
 from fewsight.training.cost_model import TEACHER_SHARES_OF_A_BUDGET, nominal_flops

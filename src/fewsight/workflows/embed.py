@@ -19,7 +19,7 @@ from fewsight.data.feature_dataset import write_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.encoders.base import Encoder
+from fewsight.encoders.base import BASELINES, Encoder
 from fewsight.encoders.loading import is_output_folder, load_encoder
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.training.recipe import UserSettings
@@ -81,6 +81,11 @@ def embed(
         loaded = encoder_for(
             images, encoder, user_settings, bands=chosen_bands, fit=fit, seed=seed, device=device
         )
+        if fit == "crop" and encoder in BASELINES:
+            notify(
+                f"{encoder} is a baseline, which sees the whole image, so --fit crop does not apply.",
+                kind="a baseline kept its own fit",
+            )
         if precision == "bf16":
             loaded = _in_bf16(loaded)
         features = _features_from_all_processes(loaded, images)

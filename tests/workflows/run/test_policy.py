@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.targets.classes import Classes
 from fewsight.training.cost_model import Throughput
 from fewsight.workflows.run import policy

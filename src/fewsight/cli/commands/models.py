@@ -148,6 +148,8 @@ def pretrain(
 
 
 def _show_training(result: "fewsight.TrainingResult") -> None:
+    if result.view:
+        show_text(f"The encoder sees {result.view}.")
     show_scores(result)
     for branch in result.branches:
         show_text(f"Branch at {branch.budget}, in {branch.out}: {branch.summary}")

@@ -82,9 +82,11 @@ def _show_comparison(result: "fewsight.CompareResult") -> None:
 
 
 def _show_fits(result: "fewsight.CompareResult | fewsight.SensitivityResult") -> None:
-    """Say what each pretrained model saw of an image, which ``--fit`` decides."""
+    """Say what each model saw of an image, which ``--fit`` decides."""
+    from fewsight.encoders.base import BASELINES
+
     for encoder in result.encoders:
-        if encoder.pooling and encoder.view:
+        if encoder.view and encoder.name not in BASELINES:
             show_text(f"{encoder.name} sees {encoder.view}.")
 
 

@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import say
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, format_of
 from fewsight.data.feature_dataset import FeatureDataset
@@ -92,13 +91,9 @@ class EncoderLoader:
             )
         # An output folder keeps its own fit, which is news only to a user who asked for another.
         fit = self.asked_fit if is_output_folder(spec) else self.fit
-        encoder = load_encoder(
+        return load_encoder(
             spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands, fit=fit
         )
-        view = self.facts(spec, encoder).view
-        if view and not encoder.is_baseline:
-            say(f"{spec} sees {view}.")
-        return encoder
 
     def reference(self, spec: str, encoder: Encoder) -> EncoderReference:
         """Return what a folder stores in order to load the same encoder again."""

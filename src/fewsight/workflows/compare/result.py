@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewsight.core.results import Record, ResultRow, ScoredResult, Skipped
+from fewsight.encoders.preprocessing import describe_view
 from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
 
@@ -31,10 +32,7 @@ class EncoderFacts(Record):
     @property
     def view(self) -> str:
         """What it sees of an image, in words, or nothing if that is not known."""
-        if self.size is None:
-            return ""
-        part = "the centre of each image, cropped" if self.fit == "crop" else "each image whole, stretched"
-        return f"{part} to {self.size[0]}×{self.size[1]} px"
+        return describe_view(self.fit, self.size) if self.fit and self.size else ""
 
 
 class Choice(Record):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fewsight.core.budget import Budget, command_clock
-from fewsight.core.command_line import command_line
+from fewsight.core.budget import SECONDS_TO_DRAW, command_clock, notify_of_overrun
+from fewsight.core.command_line import another_folder, command_line
 from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
@@ -47,9 +47,6 @@ from fewsight.workflows.pretrain import report
 from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.result import BranchResult, Exposure, TrainingResult
 from fewsight.workflows.pretrain.verdict import label_free_verdict, training_verdict
-
-_SECONDS_TO_DRAW = 3.0
-_OVERRUN_TO_MENTION = 1.15
 
 
 def pretrain(
@@ -276,7 +273,7 @@ class _Command:
         start = training.start_encoder()
         baselines = scorer.score(start, protocols)
         collector.add_encoder(start)
-        kept_back = time.monotonic() - began + _SECONDS_TO_DRAW
+        kept_back = time.monotonic() - began + SECONDS_TO_DRAW
         pixels = PixelEncoder(training.scaling)
         possible = [name for name in protocols if not obstacle(pixels, name, probes.crops, split.target)]
         baselines += scorer.score(pixels, possible)
@@ -335,6 +332,7 @@ class _Command:
             classes=split.classes,
             effective_rank=collector.effective_ranks,
             width=trained.width,
+            view=kept.view,
             saliency=trained.saliency_kind,
             confusion_of=f"{scored[0].encoder}, {scored[0].protocol}" if scored else "",
             command=command,
@@ -365,21 +363,6 @@ class _Command:
         return (
             command_line("pretrain", self.data, again | asked | shared, self.settings),
             command_line("pretrain", self.data, again | {"recipe": folder / RECIPE} | shared, plugins),
-        )
-
-
-def another_folder(folder: Path) -> str:
-    """Return a name for the folder of a repeat of the run in ``folder``."""
-    return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
-
-
-def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:
-    """Say so if a command has taken clearly longer than its budget."""
-    if budget.is_time and spent + _SECONDS_TO_DRAW > _OVERRUN_TO_MENTION * budget.amount:
-        notify(
-            f"The budget of {budget} was overrun: "
-            f"starting, reading and scoring alone took {spent - training_seconds:.0f} s.",
-            kind="the budget was overrun",
         )
 
 

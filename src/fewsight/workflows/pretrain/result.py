@@ -56,6 +56,8 @@ class TrainingResult(ScoredResult, Exposure):
     effective_rank: dict[str, float]
     """Of each encoder's features, out of ``width``."""
     width: int
+    view: str = ""
+    """What the encoder sees of an image, in words."""
     saliency: str
     """``attention`` or ``activation``: what the report's maps show, if it has any."""
     confusion_of: str = ""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.budget import command_clock
-from fewsight.core.command_line import command_line
+from fewsight.core.budget import command_clock, notify_of_overrun
+from fewsight.core.command_line import another_folder, command_line
 from fewsight.core.config import Overrides
 from fewsight.core.messages import collect_notices, say
 from fewsight.core.run_folder import check_available, claim
@@ -13,7 +13,6 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, GroupColumns
 from fewsight.workflows.compare.encoders import encoder_specs
-from fewsight.workflows.pretrain.api import another_folder, notify_of_overrun
 from fewsight.workflows.run import report
 from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.candidates.registry import check_candidates
@@ -79,6 +78,7 @@ def run(
         "encoding": encoding,
         "device": device,
     }
+    # A folder of release 0.1.0 that is resumed or replayed keeps the split that it has trained on.
     folder_0_1 = folder_with_split_0_1(out, replay)
     with command_clock() as elapsed, collect_notices() as notices, splits_0_1.applied(folder_0_1 is not None):
         # Whatever cannot work is refused before the folder is made.
@@ -110,7 +110,7 @@ def run(
                 plan = Plan(folder.path, elapsed, replayed)
                 search = run_search(context, plan)  # It is never given the test set.
                 model = fit_winner(search, split.pool)
-                model.save(folder.path, split.test)
+                model.save(folder.path, tested_on=split.test)  # Only their hashes are stored.
                 scores = score_on_test(model, search, split, folder.path)
                 commands = _commands(data, options, settings, folder.path)
                 result = explained_result(search, scores, split.skipped, *commands)

@@ -55,6 +55,7 @@ def explained_result(
         classes=data.labelled.classes,
         effective_rank=scores.effective_ranks,
         width=encoder.width,
+        view=encoder.view,
         saliency=encoder.saliency_kind,
         confusion_of="chosen, classifier" if scores.rows else "",
         command=command,

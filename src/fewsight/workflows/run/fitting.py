@@ -195,7 +195,7 @@ class FinalModel:
     unlabelled: ImageDataset | None = None
     """The unlabelled images that its head learned from."""
 
-    def save(self, folder: Path, test: ImageDataset) -> None:
+    def save(self, folder: Path, tested_on: ImageDataset) -> None:
         """Write it, with the record of its training and the table of the images that it met."""
         encoder = self.fitted.encoder
         if self.predictor is None:
@@ -207,7 +207,7 @@ class FinalModel:
                 "unlabelled": self.unlabelled,
                 "labelled": self.labelled,
                 "validation": self.validation,
-                "test": test,
+                "test": tested_on,
             },
             origin="head",
         )

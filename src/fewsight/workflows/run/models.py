@@ -8,7 +8,8 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.loading import ModelFacts, describe_model, load_encoder, load_trainable
+from fewsight.encoders.loading import load_encoder, load_trainable
+from fewsight.encoders.model_facts import ModelFacts, describe_model
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.plan import Plan

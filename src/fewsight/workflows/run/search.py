@@ -13,7 +13,7 @@ from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
 from fewsight.evaluation.held_out import HeldOut, choose, weigh
 from fewsight.nn.flops import inference_flops

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from fewsight.core.budget import Budget
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.training.setup import Training
 from fewsight.workflows.run.fitting import FinalModel, FittedEncoder, Validation, Validator, fit_final_model
 from fewsight.workflows.run.inputs import RunSettings, TrainingData

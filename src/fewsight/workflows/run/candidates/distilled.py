@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fewsight.core.budget import Budget
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.methods.registry import DEFAULT_METHOD_WITH_A_TEACHER
 from fewsight.training.cost_model import TEACHER_SHARES_OF_A_SEARCH
 from fewsight.training.setup import Training, set_up_training

@@ -5,7 +5,7 @@ from typing import Self
 
 from fewsight.core.budget import Budget
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.training.setup import Training, set_up_training
 from fewsight.workflows.run.candidates.base import FitContext, Situation
 from fewsight.workflows.run.candidates.trained import (

@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
-from fewsight.encoders.loading import ModelFacts
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import parameter_count
 from fewsight.training.recipe import UserSettings
