@@ -3,7 +3,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import typer
 
+from fewsight.cli.app import app
 from fewsight.core.config import flatten, setting_names
 from fewsight.core.recipe_files import built_in_recipes
 from fewsight.methods.registry import method_names
@@ -73,6 +75,15 @@ def test_a_key_of_one_table_does_not_document_its_namesake_in_another():
     page = "| `probe.` | Meaning |\n|---|---|\n| `temperature` | kNN |\n\n"
     page += "| Method's table | Keys |\n|---|---|\n| `simclr.` | `hidden` |\n| `byol.` | `outputs` |\n"
     assert documented_keys(page) == {"probe.temperature", "simclr.hidden", "byol.outputs"}
+
+
+def test_every_option_is_listed_under_its_command_or_as_shared():
+    page = (ROOT / "docs/commands.md").read_text("utf-8")
+    sections = dict(section.split("\n", 1) for section in page.split("\n## ")[1:])
+    for name, command in typer.main.get_command(app).commands.items():
+        listed = set(re.findall(r"--[\w-]+", sections[name] + sections["Shared options"]))
+        options = {word for each in command.params for word in each.opts if word.startswith("--")}
+        assert options - listed == set(), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
