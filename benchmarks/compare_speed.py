@@ -27,7 +27,6 @@ from fewsight.encoders.loading import load_encoder
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.registry import make_head
 from fewsight.targets.base import Target
-from fewsight.workflows.compare.encoders import PAPER_ENCODERS
 
 PERMUTATIONS, SAMPLED = 1000, 40
 FEATURES = RESULTS / "gems37-vit.npz"
@@ -77,7 +76,7 @@ def largest_gaps(features: np.ndarray, labels: np.ndarray, target: Target) -> di
 def main() -> None:
     if not FEATURES.exists():
         images = load_images(data_root() / "gems37")
-        encoder = load_encoder(PAPER_ENCODERS[0], scaling=PixelScaling.fit(images), fit="crop")
+        encoder = load_encoder("google/vit-base-patch16-224", scaling=PixelScaling.fit(images), fit="crop")
         write_features(FEATURES, images, encoder.features(images))
     data = read_features(FEATURES)
     labels = data.y()

@@ -17,7 +17,7 @@ from .workflows.diversity import Diversity as Diversity
 from .workflows.diversity import diversity as diversity
 from .workflows.embed import Embedding as Embedding
 from .workflows.embed import embed as embed
-from .workflows.evaluate import evaluate as evaluate
+from .workflows.evaluate.api import evaluate as evaluate
 from .workflows.export import Exported as Exported
 from .workflows.export import export as export
 from .workflows.inspect.api import InspectResult as InspectResult

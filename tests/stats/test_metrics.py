@@ -31,9 +31,13 @@ def test_aucs_equal_scikit_learns(seed):
 @given(st.integers(0, 10_000))
 def test_label_metrics_equal_scikit_learns(seed):
     scores, labels, weights = case(seed)
-    predicted, grades, weighted = scores.argmax(1), np.array([2, 0, 1]), {"sample_weight": weights[0]}
+    grades = np.array([2, 0, 1])
     metrics = [Accuracy(), BalancedAccuracy(EVERY), MacroF1(EVERY), WeightedKappa(EVERY, grades)]
     ours = [metric.compute(metric.records(scores, labels), weights) for metric in metrics]
+    # An image with tied classes counts once for each of them, at its share of the weight.
+    rows, predicted = np.nonzero(scores == scores.max(1, keepdims=True))
+    labels = labels[rows]
+    weighted = {"sample_weight": (weights[0] / np.bincount(rows))[rows]}
     theirs = [
         oracle.accuracy_score(labels, predicted, **weighted),
         oracle.balanced_accuracy_score(labels, predicted, **weighted),

@@ -13,6 +13,7 @@ from pydantic import create_model
 
 import fewsight
 from fewsight.core.config import ADDED_LATER
+from fewsight.data.loading import load_images
 from fewsight.evaluation.seen_images import seen_by
 from tests.stored.make import unpack
 
@@ -88,8 +89,9 @@ def test_an_encoder_knows_the_profiled_images_that_it_has_seen(expected):
 
 
 def test_a_comparison_as_an_encoder_has_seen_what_its_winner_saw(expected):
-    seen = seen_by(["pretrain"])
-    assert len(seen) and np.array_equal(seen_by(["compare"]), seen)
+    images = [load_images("images")]
+    seen = seen_by(["pretrain"], images)
+    assert len(seen) and np.array_equal(seen_by(["compare"], images), seen)
 
 
 def test_a_stopped_search_resumes_with_its_own_split_and_ends_as_the_unbroken_one(expected, capsys):

@@ -163,18 +163,19 @@ def test_bad_input_gets_a_clear_message(columns, options, message, cli, tmp_path
     assert not (tmp_path / "out").exists()
 
 
-def test_by_default_the_papers_encoders_run_as_far_as_they_load(class_folders, monkeypatch):
+def test_by_default_the_models_run_as_far_as_they_load(class_folders, monkeypatch):
     load = compare_encoders.load_encoder
 
     def load_some(spec, **options):
-        if spec not in ("classical", "facebook/dinov2-base"):
-            raise FewsightError("It is gated.")
+        if "/" in spec and spec != "facebook/dinov2-base":
+            raise FewsightError("It cannot be had.")
         return load("pixels" if "/" in spec else spec, **options)
 
     monkeypatch.setattr(compare_encoders, "load_encoder", load_some)
     result = fewsight.compare(class_folders, probe="svm", permutations=0, settings={"gaussian_draws": 3})
-    assert [each.name for each in result.encoders] == ["facebook/dinov2-base", "classical", "gaussian"]
-    assert len(result.unavailable) == len(result.notices) == 4
+    names = [each.name for each in result.encoders]
+    assert names == ["facebook/dinov2-base", "random", "classical", "pixels", "gaussian"]
+    assert len(result.unavailable) == len(result.notices) == 3
     with pytest.raises(FewsightError, match="None of the encoders"):
         fewsight.compare(class_folders, ["a/b", "c/d"])
 

@@ -142,7 +142,7 @@ def test_an_encoder_that_fails_to_load_does_not_stop_the_others(class_folders, t
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--encoder"),
+        ({"encoder": "./absent"}, "absent"),
         ({"encoder": "pixels", "protocol": "attentive"}, "needs a network's token map"),
         ({"encoder": "pixels", "label_fraction": 10}, "Write 10% as 0.1"),
     ],

@@ -11,6 +11,7 @@ from fewsight.core.messages import notify
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder
@@ -27,6 +28,7 @@ class PoolFeatures(NamedTuple):
     encoder: str
     matrix: np.ndarray
     stamp: EncoderStamp | None
+    image_table: ImageTable | None = None
 
 
 def pool_features(
@@ -51,17 +53,16 @@ def pool_features(
         return PoolFeatures("given features", pool.features, pool.encoder)
     scaling = PixelScaling.fit(pool)
     if encoder is None or encoder == "default":
-        loaded = _default_encoder(pool, scaling, bands, seed, device, fit)
+        loaded = _default_encoder(pool, scaling, bands, device, fit)
     else:
         loaded = load_encoder(encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit)
-    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool))
+    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
 
 
 def _default_encoder(
     pool: ImageDataset,
     scaling: PixelScaling,
     bands: Sequence[int] | None,
-    seed: int,
     device: str,
     fit: str | None,
 ) -> Encoder:
@@ -70,11 +71,10 @@ def _default_encoder(
     except MachineFault:
         raise
     except FewsightError as error:
-        notify(
-            f"{error} An untrained network stands in, which sees little but colour and texture.",
-            kind="an untrained network stood in for the encoder",
-        )
-        return load_encoder("random", scaling=scaling, seed=seed, device=device)
+        raise FewsightError(
+            f"{error} That is the default encoder. Name another with --encoder: a model on this machine, an "
+            "output folder, or classical, which needs no download and sees only colour and texture."
+        ) from error
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))
     size = min((size for size in model.flops if size >= needed), default=max(model.flops))
     encoder = load_encoder(DEFAULT, scaling=scaling, device=device, bands=bands, fit=fit, size=size)

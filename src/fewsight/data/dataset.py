@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import Skipped
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
+from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.names import unify_labels
 from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
@@ -92,6 +93,10 @@ class Dataset(ABC):
     def signatures(self) -> np.ndarray:
         """Return [n, 32] uint8 perceptual hashes, which are zeros for rows that have no pixels."""
         return np.zeros((len(self), SIGNATURE_BYTES), np.uint8)
+
+    def file_properties(self) -> np.ndarray:
+        """Return [n, PROPERTIES]: each file's size, format and camera tags, or zeros where not known."""
+        return np.zeros((len(self), len(PROPERTIES)))
 
     def sample(self, count: int) -> Self:
         """Return up to ``count`` rows, as good as random, that depend on the content and not on the order."""

@@ -20,12 +20,16 @@ from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
 from fewsight.data.band_names import positions
 from fewsight.data.dataset import Dataset
+from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
 
 _COLUMNS = ("paths", "labels", "groups", "splits")
 _ENCODER = "fewsight_encoder"
-KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, *_COLUMNS)
+_SEEN = "fewsight_seen"
+_FILES = "fewsight_files"
+KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, _SEEN, _FILES, *_COLUMNS)
 # A file without this entry, which is any that this version writes, has format 1.
 _FORMAT = "fewsight_format"
 _NEWEST = 1
@@ -78,6 +82,10 @@ class FeatureDataset(Dataset):
     """The content hashes of the images that these rows stand for, if they were recorded."""
     stored_copy_keys: np.ndarray | None = None
     """What ``copy_keys`` gave for those images, if that was recorded."""
+    stored_properties: np.ndarray | None = None
+    """What ``file_properties`` gave for them, if that was recorded."""
+    seen: np.ndarray | None = None
+    """[n] of ``Seen``: how the encoder was trained on them, if that was recorded."""
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         rows = np.asarray(indices, dtype=np.int64)
@@ -86,6 +94,8 @@ class FeatureDataset(Dataset):
             features=self.features[rows],
             stored_hashes=self.content_hashes[rows],
             stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
+            stored_properties=None if self.stored_properties is None else self.stored_properties[rows],
+            seen=None if self.seen is None else self.seen[rows],
         )
 
     @cached_property
@@ -95,6 +105,9 @@ class FeatureDataset(Dataset):
     def copy_keys(self) -> np.ndarray:
         return self.content_hashes if self.stored_copy_keys is None else self.stored_copy_keys
 
+    def file_properties(self) -> np.ndarray:
+        return super().file_properties() if self.stored_properties is None else self.stored_properties
+
     def content_fingerprint(self) -> str:
         # The content hashes may be those of the images, which every encoder's features share.
         content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
@@ -103,9 +116,16 @@ class FeatureDataset(Dataset):
 
 
 def write_features(
-    path: str | Path, dataset: Dataset, features: np.ndarray, encoder: EncoderStamp | None = None
+    path: str | Path,
+    dataset: Dataset,
+    features: np.ndarray,
+    encoder: EncoderStamp | None = None,
+    image_table: ImageTable | None = None,
 ) -> None:
-    """Write a features file. Text has ``""`` for none, and a column with nothing in it is left out."""
+    """Write a features file. Text has ``""`` for none, and a column with nothing in it is left out.
+
+    ``image_table`` is the encoder's, by which the file marks the images that it was trained on.
+    """
     if len(features) != len(dataset):
         raise ValueError(f"{len(features)} rows of features for {len(dataset)} items")
     arrays: dict[str, Any] = {
@@ -113,6 +133,13 @@ def write_features(
         "digests": dataset.content_hashes,
         "copies": dataset.copy_keys(),
     }
+    properties = dataset.file_properties()
+    if properties.any():
+        arrays[_FILES] = properties
+    if image_table is not None:
+        arrays[_SEEN] = image_table.how_seen(dataset)
+    elif isinstance(dataset, FeatureDataset) and dataset.seen is not None:
+        arrays[_SEEN] = dataset.seen
     columns = {name: getattr(dataset, name) for name in _COLUMNS}
     if not dataset.target.labels_are_names:
         notify(
@@ -150,7 +177,8 @@ def read_features(path: Path) -> FeatureDataset:
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
     features = _checked_features(path, arrays.pop("features"))
     for name, array in arrays.items():
-        if array.shape not in ((len(features),), (len(features), 1)):
+        row_shapes = [(len(PROPERTIES),)] if name == _FILES else [(), (1,)]
+        if array.shape not in [(len(features), *shape) for shape in row_shapes]:
             raise FewsightError(
                 f"In {path}, '{name}' has shape {list(array.shape)}, but 'features' has "
                 f"{counted(len(features), 'row')}. Give one value for each row."
@@ -174,6 +202,8 @@ def read_features(path: Path) -> FeatureDataset:
         encoder=encoder,
         stored_hashes=content_hashes,
         stored_copy_keys=copy_keys,
+        stored_properties=arrays.get(_FILES),
+        seen=arrays[_SEEN].ravel() if _SEEN in arrays else None,
     )
 
 

@@ -12,6 +12,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, notify
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset
+from fewsight.data.file_properties import file_properties
 from fewsight.data.io.keyed_store import combined_keys
 from fewsight.data.io.listing import Files
 from fewsight.data.io.store import ImageStore, resized_in_memory
@@ -64,6 +65,13 @@ class ImageDataset(Dataset):
 
     def signatures(self) -> np.ndarray:
         return self._fact("signature")
+
+    def file_properties(self) -> np.ndarray:
+        properties = super().file_properties()
+        for number, part in enumerate(self.parts):
+            here = self.places[:, 0] == number
+            properties[here] = file_properties(part.decoded, self.places[here, 1])
+        return properties
 
     def copy_keys(self) -> np.ndarray:
         return copy_keys(self.parts, self.content_hashes)

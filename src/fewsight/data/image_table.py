@@ -6,6 +6,7 @@ With it, no command scores a model on what it learned from. It holds hashes only
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
@@ -14,13 +15,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.core.outputs import write_bytes
-from fewsight.core.recipe_files import read_recipe
-from fewsight.core.run_folder import IMAGE_TABLE_FILE, TRAINED_LAYER_FILE
+from fewsight.core.run_folder import IMAGE_TABLE_FILE
 from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.io.keyed_store import key_of
+from fewsight.data.label_use_0_1 import may_have_used_labels
 from fewsight.data.names import group_key
+from fewsight.data.near_duplicates.signatures import are_copies_of
 
 Role: TypeAlias = Literal["unlabelled", "labelled", "validation", "test"]
 Origin: TypeAlias = Literal["own", "start", "teacher", "head"]
@@ -29,6 +32,14 @@ Origin: TypeAlias = Literal["own", "start", "teacher", "head"]
 # A stored table holds positions in these, so new names go at the end.
 _ROLES: tuple[Role, ...] = get_args(Role)
 _ORIGINS: tuple[Origin, ...] = get_args(Origin)
+
+
+class Seen(IntEnum):
+    """How a model was trained on an image, on a copy of it or on a group mate. Files store the values."""
+
+    NOT = 0
+    WITHOUT_LABEL = 1
+    WITH_LABEL = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +126,33 @@ class ImageTable:
         """Whether the label of any image was trained on."""
         return bool((self.roles == _ROLES.index("labelled")).any())
 
+    def how_seen(self, items: Dataset) -> np.ndarray:
+        """Return [n] uint8 of ``Seen``, by the items' content hashes, groups and perceptual hashes."""
+        levels = np.zeros(len(items), np.uint8)
+        labelled = self._subset(self.roles == _ROLES.index("labelled"))
+        unlabelled = self._subset(self.roles == _ROLES.index("unlabelled"))
+        for level, table in ((Seen.WITHOUT_LABEL, unlabelled), (Seen.WITH_LABEL, labelled)):
+            if len(table):
+                levels[table._holds(items)] = level
+        if not labelled.signatures.any(axis=1).all() and (levels < Seen.WITH_LABEL).any():
+            notify(
+                "An encoder learned from labels under fewsight 0.1.0, which recorded only the exact images. "
+                "Resized or recompressed copies of them, and their group mates, are known only where the "
+                "originals are given too. Otherwise they make its scores too high: train it again.",
+                kind="copies of an old encoder's training images cannot be recognised",
+            )
+        return levels
+
+    def _holds(self, items: Dataset) -> np.ndarray:
+        """Return [n] bool: whether each item is an image of the table, or a copy or a group mate of one."""
+        is_held = np.isin(items.content_hashes, self.content_hashes)
+        groups = np.unique(self.group_hashes)
+        # A single group for everything, such as one site, gives no label away.
+        if len(groups) > 1:
+            is_held |= np.isin(hash_groups(items), groups[groups != 0])
+        is_held[~is_held] = are_copies_of(items.signatures()[~is_held], self.signatures)
+        return is_held
+
     def save(self, folder: Path) -> None:
         """Write the table into an output folder."""
         columns = {name: np.ascontiguousarray(column) for name, column in self._columns().items()}
@@ -135,7 +173,7 @@ class ImageTable:
                 f"{path} is missing, cut off or damaged ({error}). Restore it, or train again."
             ) from error
         # Format 1 stored only the content hashes of the images that the encoder was trained on.
-        return cls._of_hashes(content_hashes, "labelled" if _format_1_used_labels(folder) else "unlabelled")
+        return cls._of_hashes(content_hashes, "labelled" if may_have_used_labels(folder) else "unlabelled")
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {column.name: getattr(self, column.name) for column in fields(self)}
@@ -151,11 +189,3 @@ def hash_groups(dataset: Dataset) -> np.ndarray:
         for name in set(dataset.groups)
     }
     return np.array([hashes[name] for name in dataset.groups], np.uint64)
-
-
-def _format_1_used_labels(folder: Path) -> bool:
-    """Tell by the recipe. A study's encoder has none, but has a head if it was trained on labels."""
-    if not (folder / "recipe.toml").is_file():
-        return (folder / TRAINED_LAYER_FILE).is_file()
-    settings = read_recipe(folder / "recipe.toml")
-    return settings.get("method") == "supervised" or bool(settings.get("distil.label_weight"))

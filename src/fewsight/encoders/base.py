@@ -25,6 +25,15 @@ if TYPE_CHECKING:
     from fewsight.nn.backbone import Encoded
 
 BASELINES = ("random", "pixels", "gaussian", "classical")
+DEFAULT_MODELS = (
+    "facebook/dinov2-small",
+    "timm/resnet18.a1_in1k",
+    "facebook/dinov2-base",
+    "google/vit-base-patch16-224",
+)
+"""In order of what they usually give for their cost. None is gated."""
+DEFAULT_BASELINES = ("random", "classical", "pixels")
+"""Those that are scored beside the default models."""
 
 Precision: TypeAlias = Literal["fp32", "bf16"]
 Pooling: TypeAlias = Literal["cls", "mean", "head"]

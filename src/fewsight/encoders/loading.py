@@ -4,7 +4,8 @@ PyTorch is imported only when a network is asked for.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -202,19 +203,43 @@ class EncoderReference(Record):
             fit="stretch" if encoder.preprocessing is None else encoder.preprocessing.fit,
         )
 
+    def places(self, folder: Path) -> list[str]:
+        """Return where the encoder may be: where it was, and near a ``folder`` that was moved with it."""
+        name = split_pooling(self.spec)[0]
+        path = Path(name)
+        if not path.is_absolute():
+            return [self.spec]
+        endings = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
+        nearby = [parent / ending for parent in folder.resolve().parents for ending in endings]
+        nearby = [place for place in nearby if place != folder.resolve()]
+        # Unlike Path.is_dir, this passes over a place that may not be read.
+        found = dict.fromkeys(filter(os.path.isdir, (path, *nearby)))
+        return [f"{place}{self.spec.removeprefix(name)}" for place in found] or [self.spec]
+
     def load(self, device: "str | torch.device", folder: Path) -> Encoder:
         """Return the encoder, provided that it is still the one that ``folder`` was made with."""
+        errors = []
+        for spec in self.places(folder):
+            try:
+                return self._load_from(spec, device, folder)
+            except MachineFault:
+                raise
+            except FewsightError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _load_from(self, spec: str, device: "str | torch.device", folder: Path) -> Encoder:
         encoder = load_encoder(
-            self.spec,
+            spec,
             scaling=self.scaling,
             seed=self.seed,
             device=device,
             bands=self.bands,
-            fit=None if is_output_folder(self.spec) else self.fit,
+            fit=None if is_output_folder(spec) else self.fit,
         )
         if self.fingerprint not in (None, encoder.fingerprint()):
             raise FewsightError(
-                f"The encoder '{self.spec}' has changed since {folder} was made, so the model no longer fits "
+                f"The encoder '{spec}' has changed since {folder} was made, so the model no longer fits "
                 "it. Restore its weights, or run the command again with another --out."
             )
         return encoder
@@ -263,14 +288,13 @@ def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
 def load_each(
     specs: Iterable[str],
     load: Callable[[str], T],
-    stand_ins: Mapping[str, str] | None = None,
     *,
     must_succeed: bool = True,
 ) -> tuple[dict[str, T], list[Skipped]]:
     """Return ``load(spec)`` for the encoders that can be used, and the others, each named in a notice.
 
-    Where one fails, its entry in ``stand_ins`` is tried in its place. It is an error if all fail, unless
-    ``must_succeed`` is false. A fault of the machine, such as a full disk, always stops the command.
+    It is an error if all fail, unless ``must_succeed`` is false. A fault of the machine, such as a full disk,
+    always stops the command.
     """
     waiting = list(dict.fromkeys(specs))
     loaded = {}
@@ -282,17 +306,13 @@ def load_each(
         except MachineFault:
             raise
         except FewsightError as error:
-            stand_in = (stand_ins or {}).get(spec)
-            if stand_in:
-                waiting.insert(0, stand_in)
             if must_succeed and not (loaded or waiting):
                 if not failures:
                     raise
                 reasons = "\n".join([*(failure.reason for failure in failures), str(error)])
                 raise FewsightError(f"None of the encoders could be used. {reasons}") from error
             failures.append(Skipped(path=spec, reason=str(error)))
-            instead = f", and {stand_in} is tried in its place" if stand_in else ""
-            notify(f"{spec} is left out{instead}. {error}", kind="an encoder was left out")
+            notify(f"{spec} is left out. {error}", kind="an encoder was left out")
     return loaded, failures
 
 

@@ -10,10 +10,11 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data.dataset import Dataset
 from fewsight.data.folds import groups_per_class
+from fewsight.data.image_table import Seen
 from fewsight.data.splits import group_keys
 from fewsight.evaluation import label_faults
 from fewsight.evaluation.leaks import is_too_little, notify_of_copies, notify_of_leak, related_to
-from fewsight.evaluation.seen_images import learned_from_labels, seen_by, was_seen
+from fewsight.evaluation.seen_images import SHARED_NAMES, how_seen
 
 DatasetT = TypeVar("DatasetT", bound=Dataset)
 
@@ -63,8 +64,9 @@ def fairly_scorable(labelled: DatasetT, data: DatasetT, specs: Sequence[str]) ->
     labelled = _without_contradictions(labelled, test)
     if len(test):
         labelled = _apart_from_test(labelled, test)
-    for spec in specs:
-        labelled = _new_to(spec, labelled, data)
+    for encoder, levels in how_seen(specs, data).items():
+        labelled = _new_to(encoder, labelled, data.subset(np.flatnonzero(levels == Seen.WITH_LABEL)))
+        _notify_of_pool(encoder, labelled, data.subset(np.flatnonzero(levels == Seen.WITHOUT_LABEL)))
     notify_of_copies(labelled)
     _check_classes(labelled)
     return labelled
@@ -101,37 +103,41 @@ def _apart_from_test(labelled: DatasetT, test: Dataset) -> DatasetT:
     return labelled
 
 
-def _new_to(spec: str, labelled: DatasetT, data: DatasetT) -> DatasetT:
-    """Leave out the images whose labels the encoder learned from, with their copies and group mates."""
-    seen = data.subset(np.flatnonzero(was_seen(data, seen_by([spec]))))
+def _new_to(encoder: str, labelled: DatasetT, seen: Dataset) -> DatasetT:
+    """Leave out the images whose labels the encoder has ``seen``, with their copies and group mates."""
     if not len(seen):
         return labelled
     is_known = related_to([seen], labelled)
     count = int(is_known.sum())
     if not count:
         return labelled
-    share = f"{count:,} of these {len(labelled):,} images"
-    if not learned_from_labels(spec):
-        notify(
-            f"{spec} was trained on {share}, without their labels. So its scores hold for images of its "
-            "training pool; fewsight evaluate scores it on new ones.",
-            kind="an encoder was trained on these images, without their labels",
-            count=count,
-        )
-        return labelled
+    cause = (
+        f"{encoder} learned from the labels of {count:,} of these {len(labelled):,} images, or of their "
+        "copies or group mates"
+    )
     kept = labelled.subset(np.flatnonzero(~is_known))
     if kept.classes != labelled.classes or np.bincount(kept.y()).min() < 2:
+        advice = f" {SHARED_NAMES}" if any(labelled.groups) else ""
         raise FewsightError(
-            f"{spec} learned from the labels of {share}, or of their copies or group mates, and the others "
-            "are too few to score. Give images that it has not seen."
+            f"{cause}, and the others are too few to score. Give images that it has not seen.{advice}"
         )
     notify(
-        f"{spec} learned from the labels of {share}, or of their copies or group mates, so every encoder is "
-        f"scored on the other {len(kept):,}.",
+        f"{cause}, so every encoder is scored on the other {len(kept):,}.",
         kind="images not scored because an encoder learned from their labels",
         count=count,
     )
     return kept
+
+
+def _notify_of_pool(encoder: str, labelled: Dataset, seen: Dataset) -> None:
+    count = int(related_to([seen], labelled).sum()) if len(seen) else 0
+    if count:
+        notify(
+            f"{encoder} was trained on {count:,} of these {len(labelled):,} images, without their labels. So "
+            "its scores hold for images of its training pool; fewsight evaluate scores it on new ones.",
+            kind="an encoder was trained on these images, without their labels",
+            count=count,
+        )
 
 
 def _check_classes(labelled: Dataset) -> None:

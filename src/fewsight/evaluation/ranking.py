@@ -38,7 +38,7 @@ from fewsight.stats.intervals import prediction_interval
 from fewsight.stats.metric import Metric
 from fewsight.targets.base import Target
 
-Verdict = Literal["signal", "no signal", "too few", "untested"]
+Verdict = Literal["signal", "confounded", "no signal", "too few", "untested"]
 
 STOP_AFTER = 10
 """A test that fits one shuffle at a time stops once this many have matched the real labels."""

@@ -1,6 +1,7 @@
 """Scoring encoders on a split by the papers' protocols. No head is given a test label."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.messages import notify
 from fewsight.core.results import ResultRow
 from fewsight.core.seeds import numpy_generator
+from fewsight.data import splits_0_1
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.splits import group_keys, label_subset
@@ -98,12 +100,15 @@ class Scorer:
     """Fits heads on a split's training labels, and scores them on its test set."""
 
     def __init__(self, split: Split[Any], config: ProbeConfig, seed: int, device: torch.device) -> None:
+        if not splits_0_1.in_force():
+            # The order of the rows decides a head's batches, and which of equally near neighbours vote.
+            split = replace(split, train=split.train.sample(len(split.train)))
         self.split = split
         self.config = config
         self.seed = seed
         self.device = device
         self.target = split.target
-        self.test_groups = split.test.group_ids()
+        self.test_groups = group_keys(split.test, split.test.group_ids())
         self._held: dict[str, _HeldFeatures] = {}
 
     @cached_property

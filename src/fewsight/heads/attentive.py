@@ -82,10 +82,14 @@ def train_attentive(
     rng = numpy_generator(seed, "attentive probe")
     tokens = train.at_epoch(0)
     sample = torch.from_numpy(tokens[rng.permutation(len(train))[:_IMAGES_FOR_STATISTICS]])
+    ranks = torch.from_numpy(train.class_ranks(classes))
     networks = []
     for _ in rates:
         with private_initialisation(seed, "attentive probe"):
-            networks.append(AttentiveClassifier(sample, heads, classes).to(device))
+            network = AttentiveClassifier(sample, heads, classes)
+        for parameter in network.classifier.parameters():
+            parameter.data = parameter.data[ranks]
+        networks.append(network.to(device))
     parameter_groups = [{"params": network.parameters()} for network in networks]
     optimiser = torch.optim.AdamW(parameter_groups, weight_decay=_WEIGHT_DECAY, fused=True)
     # A small set would otherwise get too few updates to fit.

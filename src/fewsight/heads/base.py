@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.seeds import numpy_generator
+from fewsight.data import splits_0_1
 from fewsight.data.folds import Fold
 from fewsight.data.splits import hold_out
 from fewsight.targets.base import Target
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _VALIDATION_SHARE = 0.2
+_VALUES_TO_RANK_BY = 1024
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -47,6 +50,19 @@ class LabelledFeatures:
             self.groups[rows],
             augmented=None if augmented is None else lambda epoch: augmented(epoch)[rows],
         )
+
+    def class_ranks(self, classes: int) -> np.ndarray:
+        """Return [classes] places in an order that follows the classes' features, and not their names.
+
+        A head that draws random numbers for each class takes the classes in this order.
+        """
+        if splits_0_1.in_force():
+            return np.arange(classes)
+        values = self.features.reshape(len(self), -1)[:, :_VALUES_TO_RANK_BY]
+        direction = numpy_generator(0, "class ranks").normal(size=values.shape[1]).astype(values.dtype)
+        lowest = np.full(classes, np.inf)
+        np.minimum.at(lowest, self.y, values @ direction)
+        return np.argsort(np.argsort(lowest, kind="stable"))
 
     def at_epoch(self, epoch: int) -> np.ndarray:
         """Return the features to train on in this epoch."""

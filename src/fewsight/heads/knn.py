@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.core.messages import notify
 from fewsight.heads.base import Arrays, Head, LabelledFeatures, split_for_tuning, votes_as_logits
+from fewsight.stats.classification import Accuracy
 from fewsight.targets.base import Target
 
 _QUERIES_AT_ONCE = 256
@@ -54,7 +55,7 @@ class KnnHead(Head):
 
         def accuracy(k: int) -> float:
             votes = _votes(cosines[:, :k], train.y[rows[:, :k]], classes, self.temperature)
-            return float((votes.argmax(axis=1) == validation.y).mean())
+            return float(Accuracy().records(votes, validation.y).mean())
 
         return max(self.k_choices, key=accuracy)
 

@@ -14,6 +14,7 @@ from fewsight.data.folds import Fold
 from fewsight.heads.base import AffineHead, LabelledFeatures, out_of_fold_scores
 from fewsight.heads.knn import nearest
 from fewsight.heads.linear import LinearHead
+from fewsight.stats.classification import predicted_shares
 from fewsight.targets.base import Target
 
 _NEIGHBOURS = 20
@@ -91,7 +92,7 @@ class LabelPropagation:
         self.mixing = scale @ graph @ scale
 
     def spread(self, rows: np.ndarray, y: np.ndarray, classes: int) -> np.ndarray:
-        """Return [n]: a class for every image, or -1 where no path leads to any of the labelled ``rows``."""
+        """Return [n]: a class for every image, or -1 where classes tie or none of the ``rows`` reaches it."""
         seeds = np.zeros((len(self.features), classes), dtype=np.float32)
         seeds[rows, y] = 1
         scores = seeds
@@ -99,6 +100,7 @@ class LabelPropagation:
             scores = _ALPHA * (self.mixing @ scores) + seeds
         # A class in a dense region would otherwise swallow its neighbours. Each keeps its labels' share.
         scores = scores * (seeds.sum(axis=0) / np.maximum(scores.sum(axis=0), 1e-30))
-        propagated = np.where(scores.any(axis=1), scores.argmax(axis=1), -1)
+        is_clear = predicted_shares(np.log(scores.astype(np.float64) + 1e-300)).max(axis=1) == 1
+        propagated = np.where(is_clear, scores.argmax(axis=1), -1)
         propagated[rows] = y
         return propagated

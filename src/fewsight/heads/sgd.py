@@ -10,6 +10,7 @@ import numpy as np
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.heads.base import AffineHead, Arrays, Head, LabelledFeatures, split_for_tuning
+from fewsight.stats.classification import Accuracy
 from fewsight.targets.base import Target
 
 if TYPE_CHECKING:
@@ -160,7 +161,7 @@ def _at_best_rate(
         kept, held = split_for_tuning(train, target, seed, validation)
         if len(held):
             hits = [
-                (head.scores(held.features).argmax(axis=1) == held.y).sum() for head in trained(kept, rates)
+                Accuracy().records(head.scores(held.features), held.y).sum() for head in trained(kept, rates)
             ]
             rate = _middle([tried for tried, count in zip(rates, hits, strict=True) if count == max(hits)])
             if rate in (min(rates), max(rates)):
@@ -188,6 +189,7 @@ def sgd_linear_weights(
 
     rng = numpy_generator(seed, "sgd probe")
     start = np.hstack([rng.normal(0, 0.01, (classes, train.features.shape[1])), np.zeros((classes, 1))])
+    start = start[train.class_ranks(classes)]
     weight = torch.tensor(np.tile(start, (len(rates), 1)), dtype=torch.float32, device=device)
     velocity = torch.zeros_like(weight)
     row_rates = torch.tensor(rates, device=device).repeat_interleave(classes)[:, None]

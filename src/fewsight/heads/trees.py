@@ -178,6 +178,8 @@ class XgboostHead(Head):
     rounds: int = 30
     features_per_tree: int = 128
     booster: Any = field(default=None, repr=False)
+    columns: np.ndarray | None = field(default=None, repr=False)
+    """[C] the booster's column for each class. In release 0.1.0 it was the class's own."""
 
     kind = "xgboost"
     ignores_scale = True
@@ -199,19 +201,24 @@ class XgboostHead(Head):
             "seed": derive_seed(seed, "xgboost") % 2**31,
             "nthread": 1,
         }
-        matrix = xgboost.DMatrix(train.features, train.y, nthread=1)
-        return replace(self, booster=xgboost.train(parameters, matrix, self.rounds))
+        columns = train.class_ranks(len(target.names))
+        matrix = xgboost.DMatrix(train.features, columns[train.y], nthread=1)
+        return replace(self, booster=xgboost.train(parameters, matrix, self.rounds), columns=columns)
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         probabilities = self.booster.predict(_xgboost().DMatrix(features, nthread=1))
+        if self.columns is not None:
+            probabilities = probabilities[:, self.columns]
         return votes_as_logits(probabilities.astype(np.float64))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"model": np.frombuffer(self.booster.save_raw("ubj"), dtype=np.uint8)}
+        model = {"model": np.frombuffer(self.booster.save_raw("ubj"), dtype=np.uint8)}
+        return model if self.columns is None else model | {"columns": self.columns}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
-        return cls(booster=_xgboost().Booster(model_file=bytearray(arrays["model"].tobytes())))
+        booster = _xgboost().Booster(model_file=bytearray(arrays["model"].tobytes()))
+        return cls(booster=booster, columns=arrays.get("columns"))
 
     def native_scores(self, scores: np.ndarray) -> np.ndarray:
         return logits_as_votes(scores)

@@ -1,5 +1,7 @@
 """The metrics of classes. Scores are [n, C], and the predicted class is the one with the highest.
 
+Classes that tie for it share the prediction equally. Picking one would go by the classes' names.
+
 ``scorable`` [C] marks the classes that enter a mean over classes.
 """
 
@@ -19,6 +21,14 @@ from fewsight.stats.intervals import (
 from fewsight.stats.metric import Metric
 
 CHANCE_AUC = 0.5
+_TIE = 1e-6
+"""Logits this close differ only by rounding."""
+
+
+def predicted_shares(scores: np.ndarray) -> np.ndarray:
+    """Return [n, C]: 1 for each image's predicted class, divided among the classes that tie."""
+    is_highest = scores >= scores.max(axis=1, keepdims=True) - _TIE
+    return is_highest / is_highest.sum(axis=1, keepdims=True).clip(1)
 
 
 class Accuracy(Metric):
@@ -30,7 +40,7 @@ class Accuracy(Metric):
     baseline_is = "always naming the commonest class"
 
     def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return (scores.argmax(axis=1) == y).astype(np.float64)
+        return (predicted_shares(scores) * (y[:, None] == np.arange(scores.shape[1]))).sum(axis=1)
 
     def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights @ records / weights.sum(axis=1)
@@ -61,7 +71,7 @@ class _MeanOverClasses(Metric):
     shown_as = "percent"
 
     def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.column_stack([y, scores.argmax(axis=1)])
+        return np.column_stack([y, predicted_shares(scores)])
 
     def baseline(self, y: np.ndarray) -> float:
         return 1 / int(self.scorable.sum())
@@ -78,6 +88,12 @@ class _MeanOverClasses(Metric):
         members = sparse.csr_array((np.ones(len(classes)), places), (len(classes), len(self.scorable)))
         return weights @ members
 
+    def _true_and_hit_totals(self, records: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return, as [B, scorable classes], the weight of each class's images and of those found."""
+        y = records[:, 0].astype(np.int64)
+        hits = records[np.arange(len(y)), 1 + y]
+        return self._totals(y, weights)[:, self.scorable], self._totals(y, weights * hits)[:, self.scorable]
+
 
 class BalancedAccuracy(_MeanOverClasses):
     """The mean of the classes' recalls."""
@@ -85,9 +101,8 @@ class BalancedAccuracy(_MeanOverClasses):
     name = "balanced_accuracy"
 
     def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        y, predicted = records.T
-        hits = self._totals(y, weights * (y == predicted))[:, self.scorable]
-        return (hits / self._totals(y, weights)[:, self.scorable]).mean(axis=1)
+        true, hits = self._true_and_hit_totals(records, weights)
+        return (hits / true).mean(axis=1)
 
 
 class MacroF1(_MeanOverClasses):
@@ -96,10 +111,9 @@ class MacroF1(_MeanOverClasses):
     name = "f1"
 
     def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        y, predicted = records.T
-        hits = self._totals(y, weights * (y == predicted))[:, self.scorable]
-        true_and_predicted = self._totals(y, weights) + self._totals(predicted, weights)
-        return (2 * hits / true_and_predicted[:, self.scorable]).mean(axis=1)
+        true, hits = self._true_and_hit_totals(records, weights)
+        predicted = weights @ records[:, 1:][:, self.scorable]
+        return (2 * hits / (true + predicted)).mean(axis=1)
 
 
 @dataclass(eq=False)
@@ -113,11 +127,12 @@ class WeightedKappa(_MeanOverClasses):
     bounds = (-1.0, 1.0)
 
     def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        y, predicted = records.T
+        y = records[:, 0].astype(np.int64)
+        predicted = records[:, 1:]
         shares = weights / weights.sum(axis=1, keepdims=True)
         cost = (self.grades[:, None] - self.grades) ** 2
-        by_chance = ((self._totals(y, shares) @ cost) * self._totals(predicted, shares)).sum(axis=1)
-        return 1 - shares @ cost[y, predicted] / by_chance
+        by_chance = ((self._totals(y, shares) @ cost) * (shares @ predicted)).sum(axis=1)
+        return 1 - shares @ (cost[y] * predicted).sum(axis=1) / by_chance
 
     def baseline(self, y: np.ndarray) -> float:
         return 0.0

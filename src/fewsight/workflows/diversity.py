@@ -64,7 +64,7 @@ def diversity(
         items = load_data(data, encoding=encoding)
         if size is not None and size > len(items):
             raise _too_few(size, len(items), items.name)
-        name, matrix, _ = pool_features(items, encoder, parse_bands(bands), seed, device, fit)
+        name, matrix, *_ = pool_features(items, encoder, parse_bands(bands), seed, device, fit)
         rows = nonzero_rows(matrix)
         zeros = [items.paths[row] for row in np.setdiff1d(np.arange(len(items)), rows)]
         if not len(rows):

@@ -96,7 +96,7 @@ def embed(
                 kind="features depend on their own set",
             )
         if path is not None and not distributed.rank():
-            write_features(path, images, features, loaded.stamp(images))
+            write_features(path, images, features, loaded.stamp(images), loaded.image_table)
     return Embedding(
         encoder=loaded.name,
         images=len(images),

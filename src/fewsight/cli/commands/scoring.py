@@ -47,7 +47,7 @@ def compare(
 ) -> None:
     """Rank encoders on a small labelled set by cross-validation, and test whether the result is real.
 
-    With no --encoder: a supervised ViT, SigLIP2, MAE and DINO (a 2.5 GB download), and two baselines.
+    With no --encoder: the four pretrained models of `run` (an 840 MB download), and the baselines.
     """
     result = fewsight.compare(
         data,
@@ -116,7 +116,10 @@ def evaluate(
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score frozen encoders, or an .npz of features, on a test split or a suite."""
+    """Score frozen encoders, or an .npz of features, on a test split or a suite.
+
+    With no --encoder: the same models and baselines as `compare`.
+    """
     result = fewsight.evaluate(
         data,
         encoder,

@@ -19,13 +19,16 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
 from fewsight.heads.transforms import head_for
-from fewsight.workflows.compare.encoders import PAPER_ENCODERS, Embedded, EncoderLoader, encoder_specs
+from fewsight.workflows.compare.baselines import Baselines
+from fewsight.workflows.compare.encoders import Embedded, EncoderLoader, encoder_specs
 from fewsight.workflows.compare.result import Choice, CompareResult, EncoderFacts, summarise
 from fewsight.workflows.compare.settings import CompareSettings, chosen_probes, parse_grades
 
@@ -52,7 +55,7 @@ def compare(
 
     Args:
         data: Labelled images, or an ``.npz`` of features.
-        encoder: One or several. By default the paper's four families and its two baselines.
+        encoder: One or several. By default the four models of :func:`run`, and the baselines.
         probe: Any of ``logistic``, ``svm``, ``forest`` and ``xgboost``. By default the first two.
         permutations: Label shuffles for each test. By default 1,000 on a small set, and 99 for trees.
         order: The classes from the lowest grade to the highest, which adds a weighted kappa.
@@ -80,7 +83,7 @@ def compare(
         comparison = Comparison.of(labelled, seed, config.folds, config.repeats_for(len(labelled)), grades)
         shuffles = config.permutations(len(given), probes, permutations)
         loader = EncoderLoader(labelled, seed, device, parse_bands(bands), fit, out)
-        embedded = _embed(loader, specs)
+        embedded, untrained = _embed(loader, specs)
         folder = None
         if out is not None:
             request = {
@@ -97,6 +100,7 @@ def compare(
 
         say(f"Scoring {len(labelled):,} images of {len(labelled.classes)} classes by {comparison.scheme}.")
         ranking = _rank(comparison, embedded, shuffles, config)
+        baselines = None if ranking is None else Baselines.of(ranking, embedded, untrained, loader, config)
         rows = [] if ranking is None else ranking.rows()
         facts = [each.facts for each in embedded.values()]
         has_default_encoders = not specs and not isinstance(labelled, FeatureDataset)
@@ -105,7 +109,7 @@ def compare(
             facts.append(EncoderFacts(name=_NOISE, features=GaussianEncoder.width))
         class_sizes = np.bincount(comparison.y).tolist()
         result = CompareResult(
-            **_findings(ranking, len(labelled)),
+            **_findings(ranking, baselines, len(labelled)),
             results=rows,
             dataset=labelled.name,
             classes=dict(zip(labelled.classes, class_sizes, strict=True)),
@@ -128,29 +132,32 @@ def compare(
         return result.model_copy(update={"out": folder, "report": report})
 
 
-def _embed(loader: EncoderLoader, specs: list[str]) -> dict[str, Embedded]:
-    """Return the features under every encoder but the noise, which is drawn many times."""
+def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded], list[Embedded]]:
+    """Return the features under every encoder but the noise, and under the trained ones untrained."""
+    data = loader.data
+    untrained = []
 
     def embed(spec: str) -> Embedded:
-        is_file = spec.lower().endswith(".npz")
-        return Embedded.of(spec, GivenFeatures.read(spec) if is_file else loader.load(spec), loader)
+        encoder = GivenFeatures.read(spec) if spec.lower().endswith(".npz") else loader.load(spec)
+        if isinstance(data, ImageDataset):
+            before = encoder.untrained(data, loader.seed, f"{spec} (untrained)")
+            if before is not None:
+                untrained.append(Embedded.of(before.name, before, loader))
+        return Embedded.of(spec, encoder, loader)
 
-    data = loader.data
-    named = [spec for spec in specs if spec != _NOISE]
     if isinstance(data, FeatureDataset):
         embedded = {data.name: Embedded.of(data.name, GivenFeatures.of(data), loader)}
-        embedded |= {spec: embed(spec) for spec in named}
-    elif specs:
-        embedded = loader.each(named, embed, are_defaults=False)
+        embedded |= {spec: embed(spec) for spec in specs if spec != _NOISE}
     else:
-        embedded = loader.each([*PAPER_ENCODERS, "classical"], embed, are_defaults=True)
+        specs = specs or loader.defaults([*DEFAULT_MODELS, *DEFAULT_BASELINES])
+        embedded = loader.each([spec for spec in specs if spec != _NOISE], embed)
     for name, each in embedded.items():
         if not np.ptp(each.features, axis=0).any():
             notify(
                 f"{name} gives every image the same features, so its scores say nothing about the images.",
                 kind="an encoder gives every image the same features",
             )
-    return embedded
+    return embedded, untrained
 
 
 def _rank(
@@ -192,9 +199,9 @@ def _noise_rows(
     return rows
 
 
-def _findings(ranking: Ranking | None, images: int) -> dict[str, Any]:
+def _findings(ranking: Ranking | None, baselines: Baselines | None, images: int) -> dict[str, Any]:
     """Return the fields of the result that say which encoder to use, and how sure that is."""
-    if ranking is None:
+    if ranking is None or baselines is None:
         return {
             "chosen": None,
             "verdict": "untested",
@@ -212,5 +219,15 @@ def _findings(ranking: Ranking | None, images: int) -> dict[str, Any]:
         behind=behind,
     )
     verdict, p = ranking.verdict()
-    summary = summarise(verdict, chosen, p, images, was_picked=len(ranking.results) > 1)
-    return {"chosen": chosen, "verdict": verdict, "summary": summary, "differences": ranking.differences}
+    warning = baselines.confound() if verdict == "signal" else ""
+    if warning:
+        verdict = "confounded"
+    was_picked = len(ranking.results) > 1
+    summary = summarise(verdict, chosen, p, images, was_picked, baselines.strongest(), warning)
+    return {
+        "chosen": chosen,
+        "verdict": verdict,
+        "summary": summary,
+        "differences": ranking.differences,
+        "baselines": baselines.rows(),
+    }

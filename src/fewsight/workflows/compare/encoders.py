@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.files import read_json
 from fewsight.core.results import Skipped
 from fewsight.core.run_folder import MANIFEST, RunFolder, format_of
 from fewsight.data.feature_dataset import FeatureDataset
@@ -20,19 +21,10 @@ from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import EncoderReference, is_output_folder, load_each, load_encoder
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.heads.transforms import distances_to, reference_histograms
-from fewsight.workflows.compare.result import EncoderFacts
+from fewsight.workflows.compare.result import RESULT_FILE, EncoderFacts
 
 T = TypeVar("T")
 
-_DINOV3 = "facebook/dinov3-vitb16-pretrain-lvd1689m"
-PAPER_ENCODERS = (
-    "google/vit-base-patch16-224",
-    "google/siglip2-base-patch16-224",
-    "facebook/vit-mae-base",
-    _DINOV3,
-)
-# DINOv3 is gated.
-_STAND_INS = {_DINOV3: "facebook/dinov2-base"}
 # Release 0.1.0 always cropped, and so its requests do not say it.
 _FIT_OF_FORMAT_1 = "crop"
 
@@ -99,9 +91,17 @@ class EncoderLoader:
         """Return what a folder stores in order to load the same encoder again."""
         return EncoderReference.of(encoder, spec, self.scaling, self.bands, self.seed)
 
-    def each(self, specs: Sequence[str], work: Callable[[str], T], *, are_defaults: bool) -> dict[str, T]:
-        """Return ``work(spec)`` for each encoder that can be used. A default may give way to a stand-in."""
-        done, unavailable = load_each(specs, work, _STAND_INS if are_defaults else {})
+    def defaults(self, today: Sequence[str]) -> list[str]:
+        """Return the encoders to use where none is named. A folder of release 0.1.0 keeps its own."""
+        if self.out is None or format_of(self.out) > 1:
+            return list(today)
+        stored = Path(self.out, RESULT_FILE).expanduser()
+        rows = read_json(stored)["results"] if stored.is_file() else []
+        return list(dict.fromkeys(row["encoder"] for row in rows)) or list(today)
+
+    def each(self, specs: Sequence[str], work: Callable[[str], T]) -> dict[str, T]:
+        """Return ``work(spec)`` for each encoder that can be used."""
+        done, unavailable = load_each(specs, work)
         self.unavailable += unavailable
         return done
 
@@ -140,6 +140,7 @@ class Embedded:
         """Embed the loader's data with ``encoder``."""
         stand_in = GivenFeatures(name, encoder.width, encoder.stamp())
         stand_in.image_table = encoder.image_table
+        stand_in.is_baseline = encoder.is_baseline
         stand_in.needs_centring = encoder.needs_centring
         stand_in.needs_references = encoder.needs_references
         reference = loader.reference(name, encoder) if encoder.reads_images else None

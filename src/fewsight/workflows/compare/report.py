@@ -117,7 +117,8 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     roc = []
     chosen = result.chosen
     if chosen is not None:
-        aucs = [row for row in result.results if (row.protocol, row.metric) == (chosen.probe, "auc")]
+        rows = [*result.results, *result.baselines]
+        aucs = [row for row in rows if (row.protocol, row.metric) == (chosen.probe, "auc")]
         chance = next(row.baseline for row in chosen.results if row.metric == "balanced_accuracy")
         figures["ranking"] = _ranking(aucs, chosen.encoder)
         roc = _roc_curves(detail.roc, chosen.encoder)

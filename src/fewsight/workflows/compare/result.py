@@ -5,8 +5,11 @@ The report is drawn from these records alone.
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from fewsight.core.results import Record, ResultRow, ScoredResult, Skipped
+from pydantic import Field
+
+from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, Skipped
 from fewsight.encoders.preprocessing import describe_view
 from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
@@ -63,6 +66,8 @@ class CompareResult(ScoredResult):
     """The smallest p that each tested probe's permutations can give."""
     verdict: Verdict
     chosen: Choice | None
+    baselines: list[ResultRow] = Field(default_factory=list)
+    """The scores of the baselines that were not among the encoders, and so could not be chosen."""
     encoders: list[EncoderFacts]
     unavailable: list[Skipped]
     """Encoders that could not be used."""
@@ -117,12 +122,29 @@ class CompareDetail(Record):
     doubts: list[LikelyLabelError]
 
 
-def summarise(verdict: Verdict, chosen: Choice, p: float | None, images: int, was_picked: bool) -> str:
+class StrongestBaseline(NamedTuple):
+    """The baseline with the highest AUC, other than the winner itself."""
+
+    auc: ResultRow
+    lead: Difference
+    """The winner's AUC minus that."""
+
+
+def summarise(
+    verdict: Verdict,
+    chosen: Choice,
+    p: float | None,
+    images: int,
+    was_picked: bool,
+    baseline: StrongestBaseline | None,
+    warning: str,
+) -> str:
     """Put the verdict into a few sentences.
 
     Args:
         p: The chosen encoder's smallest adjusted p.
         was_picked: Whether it was chosen among several encoders or probes.
+        warning: Why it is confounded, if it is.
     """
     rows = {row.metric: row for row in chosen.results}
     accuracy = rows["accuracy"]
@@ -132,6 +154,14 @@ def summarise(verdict: Verdict, chosen: Choice, p: float | None, images: int, wa
         f"{subject} scores AUC {_with_interval(rows['auc'])} and accuracy {_with_interval(accuracy)}, where "
         f"always guessing the largest class gives {percent(accuracy.baseline)}."
     )
+    if baseline is not None:
+        standing = {"better": "clearly lower", "unclear": "no clear difference", "worse": "clearly higher"}
+        scores += (
+            f" The strongest baseline, {baseline.auc.encoder}, scores AUC {_with_interval(baseline.auc)}: "
+            f"{standing[baseline.lead.direction]}."
+        )
+    if verdict == "confounded":
+        return f"{warning} The top score is that of {best}. {scores}"
     like_luck = f"the top score, that of {best}, cannot be told from luck (adjusted p = {p_value(p)})."
     if verdict == "too few":
         return (
@@ -142,21 +172,29 @@ def summarise(verdict: Verdict, chosen: Choice, p: float | None, images: int, wa
         return f"No encoder sees these labels: {like_luck} {scores} Check the labels, or try other encoders."
     if verdict == "untested":
         opening = f"The top score is that of {best}, but too few permutations were run to rule out luck."
+    elif baseline is not None and baseline.lead.direction == "worse":
+        opening = f"{best} beats shuffled labels (adjusted p = {p_value(p)}), but loses to a baseline."
     else:
         opening = f"Use {best}. It beats shuffled labels (adjusted p = {p_value(p)})."
     sentences = [opening, scores]
     if (accuracy.low or 0) <= (accuracy.baseline or 0):
-        sentences.append("Its accuracy is not clearly above that guess.")
+        sentences.append(f"The accuracy of {chosen.encoder} is not clearly above the guess.")
     if chosen.indistinguishable:
-        sentences.append(f"These data cannot tell it apart from {_listed(chosen.indistinguishable, 'or')}.")
+        sentences.append(
+            f"These data cannot tell {chosen.encoder} apart from {_listed(chosen.indistinguishable, 'or')}."
+        )
     if chosen.behind:
-        sentences.append(f"It is clearly ahead of {_listed(chosen.behind, 'and')}.")
+        sentences.append(f"{chosen.encoder} is clearly ahead of {_listed(chosen.behind, 'and')}.")
     return " ".join(sentences)
 
 
 def probe_table(result: CompareResult, probe: str, metrics: Sequence[str] = _MAIN_METRICS) -> TextTable:
     """Tabulate one probe's scores: a line for each encoder, best first, and a line for the baseline."""
-    rows = {(row.encoder, row.metric): row for row in result.results if row.protocol == probe}
+    rows = {
+        (row.encoder, row.metric): row
+        for row in [*result.results, *result.baselines]
+        if row.protocol == probe
+    }
     aucs = [row for row in rows.values() if row.metric == "auc"]
     aucs.sort(key=lambda row: -(row.value or 0))
     scored = {metric for _, metric in rows}

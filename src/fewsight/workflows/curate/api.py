@@ -81,9 +81,10 @@ def curate(
         wants_features = isinstance(pool, FeatureDataset) or (
             out is not None and str(out).lower().endswith(".npz")
         )
-        name, matrix, stamp = None, None, None
+        features = None
         if method == "balanced" or encoder is not None or wants_features:
-            name, matrix, stamp = pool_features(pool, encoder, chosen_bands, seed, device, fit)
+            features = pool_features(pool, encoder, chosen_bands, seed, device, fit)
+        matrix = None if features is None else features.matrix
         curator = None
         if method == "balanced" and matrix is not None:
             curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
@@ -92,10 +93,10 @@ def curate(
         subsets = [scorer.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
         for rows, path in zip(draws, outs, strict=True):
             if path is not None:
-                write_subset(path, pool, rows, matrix, with_empty_labels=to_label, encoder=stamp)
+                write_subset(path, pool, rows, features, with_empty_labels=to_label)
         result = CurateResult(
             method="to-label" if to_label else method,
-            encoder=name,
+            encoder=None if features is None else features.encoder,
             pool=len(pool),
             duplicates=len(pool) - len(pool.distinct_rows()),
             near_duplicates=0 if curator is None else int((curator.originals >= 0).sum()),

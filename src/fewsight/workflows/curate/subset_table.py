@@ -9,8 +9,9 @@ from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
+from fewsight.curation.features import PoolFeatures
 from fewsight.data.decoding.picture import Depth, saved_values
-from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, write_features
+from fewsight.data.feature_dataset import FeatureDataset, write_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.rasters.writing import image_suffix, write_image
@@ -30,14 +31,13 @@ def write_subset(
     path: Path,
     pool: ImageDataset | FeatureDataset,
     rows: np.ndarray,
-    matrix: np.ndarray | None,
+    features: PoolFeatures | None,
     with_empty_labels: bool,
-    encoder: EncoderStamp | None = None,
 ) -> None:
     """Write the ``rows`` of the pool as a table of paths, or as an ``.npz`` of their features."""
     if path.suffix.lower() == ".npz":
-        assert matrix is not None
-        write_features(path, pool.subset(rows), matrix[rows], encoder)
+        assert features is not None
+        write_features(path, pool.subset(rows), features.matrix[rows], features.stamp, features.image_table)
         return
     columns = {"path": _places(path, pool, rows)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):

@@ -21,6 +21,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, concatenate, load_images_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, seen_not_to_score
@@ -34,13 +35,6 @@ from fewsight.training.resolving import probe_settings
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import policy
 
-DEFAULT_MODELS = (
-    "facebook/dinov2-small",
-    "timm/resnet18.a1_in1k",
-    "facebook/dinov2-base",
-    "google/vit-base-patch16-224",
-)
-"""In order of what they usually give for their cost."""
 _LABEL_FREE_METHOD = "simclr"
 _SHARE_WORTH_THINNING = 0.1
 

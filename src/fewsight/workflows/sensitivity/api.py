@@ -22,11 +22,12 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
+from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison
 from fewsight.heads.batched.heads import LogisticHead, Strength
 from fewsight.heads.transforms import head_for
-from fewsight.workflows.compare.encoders import PAPER_ENCODERS, EncoderLoader, encoder_specs
+from fewsight.workflows.compare.encoders import EncoderLoader, encoder_specs
 from fewsight.workflows.compare.result import EncoderFacts
 from fewsight.workflows.sensitivity.copies import (
     BUILT_IN,
@@ -85,7 +86,7 @@ def sensitivity(
     Args:
         data: The labelled originals.
         edited: Edited copies of some of them, under the same file names.
-        encoder: One or several. By default the paper's four families.
+        encoder: One or several. By default the four models of :func:`run`.
         edit: The built-in ``spots`` or ``background``. By default both, unless ``edited`` is given.
         label: Edit only images of these classes.
         out: A folder for the report.
@@ -112,7 +113,7 @@ def sensitivity(
         editor = Editor(originals, comparison, loader.scaling, loader.bands, is_editable, config.most_edits)
         edits = _make_edits(editor, _edits_of(originals, given, supplied), built_in)
         measure = partial(_measure, loader=loader, editor=editor, edits=edits, c=config.c)
-        measured = loader.each(specs or PAPER_ENCODERS, measure, are_defaults=not specs)
+        measured = loader.each(specs or loader.defaults(DEFAULT_MODELS), measure)
 
         rows = []
         differences = []

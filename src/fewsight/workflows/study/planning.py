@@ -16,7 +16,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.encoders.loading import encoder_version
 from fewsight.evaluation.scorer import checked_fractions, checked_protocols
-from fewsight.evaluation.seen_images import seen_by
+from fewsight.evaluation.seen_images import NOTHING_SEEN
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import Split
 from fewsight.training.branching import branches_of
@@ -90,7 +90,7 @@ class Planner:
         points = [*checkpoints, *map(training.branch_point, branches), END]
 
         resolved = self._resolved(recipe, options, settings)
-        seen = self._seen_hashes(options, split)
+        seen = NOTHING_SEEN if split is None or options.encoder else split.pool.content_hashes
         scorings = []
         for place, evaluation in enumerate(arm.evaluations):
             validates = bool(tuned) and place == 0
@@ -114,13 +114,6 @@ class Planner:
         steps += sum(branch.timeline.steps - branch.timeline.stable_steps for branch in branches)
         flops = image_flops * steps * recipe.optim.batch_size
         return ArmPlan(job, recipe.method, images or None, steps, flops, tuple(missing))
-
-    def _seen_hashes(self, options: CellOptions, split: Split[ImageDataset] | None) -> np.ndarray:
-        """Return the content hashes of the images that the cell's encoder will have learned from."""
-        seen = seen_by(map(self.sources.file_or_name, (options.init, options.teacher, options.encoder)))
-        if split is None or options.encoder:
-            return seen
-        return np.union1d(seen, split.pool.content_hashes)
 
     def _resolved(self, recipe: Recipe, options: CellOptions, settings: dict[str, Any]) -> dict[str, Any]:
         """Return every setting, except those that are left to the machine that runs the cell."""
@@ -223,7 +216,7 @@ def _plan_scoring(
     seen: np.ndarray,
     missing: list[str],
 ) -> Scoring:
-    """Plan one evaluation of a cell whose encoder will have learned from the hashes ``seen``.
+    """Plan one evaluation of a cell that will itself train on the content hashes ``seen``.
 
     Its key holds everything but the encoder that decides its scores, as release 0.1.0 computed it.
     """
@@ -240,7 +233,7 @@ def _plan_scoring(
                 split.test.name,
                 *(part.fingerprint() for part in (split.train, split.validation, split.test)),
             ]
-            is_unseen = split.is_unseen(seen)
+            is_unseen = split.is_unseen(np.union1d(seen, sources.seen_before(options, split)))
             if not is_unseen.any():
                 raise FewsightError(
                     f"The encoder is trained on every image of {split.test.name}, or on its copies or group "

@@ -64,7 +64,7 @@ def score_point(
         encoder = own_encoder or _frozen_encoder(job, split, sources, device)
         if encoder.preprocessing is not None:
             fit = encoder.preprocessing.fit
-        seen = encoder.image_table.learned_from
+        seen = np.union1d(encoder.image_table.learned_from, sources.seen_before(job.options, split))
         unseen = split.without_seen(seen).with_bank_limit(config.bank_limit, SPLIT_SEED)
         scorer = Scorer(unseen, config, SPLIT_SEED, device)
         is_scored = split.is_unseen(seen)

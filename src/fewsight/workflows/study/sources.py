@@ -5,6 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
@@ -15,6 +17,7 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import BASELINES
 from fewsight.encoders.loading import is_output_folder
 from fewsight.evaluation.leaks import apart_from, is_too_little, nothing_to_train_on, notify_of_leak
+from fewsight.evaluation.seen_images import seen_by
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import suite_at, task_split
 from fewsight.workflows.study.spec import CellOptions, Evaluation
@@ -126,6 +129,10 @@ class StudyData:
                 for scored in self.scored_splits(evaluation, options):
                     split = self._apart(split, scored.test)
         return split
+
+    def seen_before(self, options: CellOptions, split: Split[ImageDataset]) -> np.ndarray:
+        """Return the hashes of the split's images that a cell's start, teacher or frozen encoder has seen."""
+        return seen_by(map(self.file_or_name, (options.init, options.teacher, options.encoder)), split.given)
 
     def _apart(self, split: Split[ImageDataset], test: ImageDataset) -> Split[ImageDataset]:
         """Return the split without the training images that are in ``test``, or too close to it."""

@@ -18,17 +18,18 @@ from fewsight.data.loading import Data, GroupColumns, load_together
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
-from fewsight.encoders.base import Encoder
-from fewsight.encoders.baselines import PixelEncoder
+from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS, Encoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import load_each, load_encoder
+from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.rows import Scored, like_for_like_differences
 from fewsight.evaluation.scorer import Scorer, checked_fractions, checked_protocols, obstacle
-from fewsight.evaluation.seen_images import seen_by, seen_not_to_score, was_seen
+from fewsight.evaluation.seen_images import SHARED_NAMES, how_seen, seen_by, seen_not_to_score, was_seen
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import mean_rows, suite_at, task_groups, task_split
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings, untrained_backbone
+from fewsight.workflows.evaluate.verdict import headline_of, suite_verdict, verdict
 
 
 def evaluate(
@@ -49,9 +50,10 @@ def evaluate(
     device: str = "auto",
     settings: Overrides = None,
 ) -> ScoredResult:
-    """Score one or more encoders on labelled ``data``, beside raw pixels and with paired differences.
+    """Score one or more encoders on labelled ``data``, beside baselines and with paired differences.
 
     Args:
+        encoder: One or several. By default those of :func:`compare`.
         test: The test set. Without it, the data's own test or validation split is, or a held-out fifth.
         suite: ``vtab-1k``, ``recognition-15``, ``remote-sensing`` or ``sgc``, with its sets under ``data``.
             A folder in VTAB's layout needs no name.
@@ -115,8 +117,7 @@ class _EvaluateJob:
         checked_protocols(self.protocol, loaded.target)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
-        specs = self.specs if isinstance(loaded, ImageDataset) else []
-        seen = seen_not_to_score(specs, loaded, loaded_test)
+        seen = seen_not_to_score(self.specs, loaded, loaded_test)
         split = split_data(loaded, None, loaded_test, test_fraction, self.seed, seen)
         if len(split.test):
             return self._on_split(split)
@@ -131,14 +132,14 @@ class _EvaluateJob:
 
     def on_suite(self, suite: Suite, root: Path, may_download: bool) -> ScoredResult:
         checked_protocols(self.protocol)
-        seen = seen_by(self.specs)
         by_task = {}
         skipped = []
         for task in suite.tasks:
             try:
                 if may_download and finding.task_folder(task, root) is None:
                     finding.download(task, root)
-                split = task_split(task, root).without_seen(seen)
+                split = task_split(task, root)
+                split = split.without_seen(seen_by(self.specs, split.given))
                 if not len(split.test):
                     raise self._nothing_unseen(split)
             except MachineFault:
@@ -160,21 +161,27 @@ class _EvaluateJob:
             if group.part != "leave-one-out":
                 rows += mean_rows([by_task[task].results for task in group.tasks], group.name)
                 differences += mean_rows([by_task[task].differences for task in group.tasks], group.name)
+        means = mean_rows([result.results for result in by_task.values()], suite.name)
         return ScoredResult(
             summary=f"Scored {len(by_task)} of the {len(suite.tasks)} tasks of {suite.name}. Means are "
-            "unweighted, over tasks. The baseline is always naming a task's commonest class.",
+            f"unweighted, over tasks. {suite_verdict(means, self.specs or DEFAULT_MODELS)}",
             results=rows,
             differences=differences,
             skipped=skipped,
         )
 
     def _nothing_unseen(self, split: Split[Any]) -> FewsightError:
-        trained = [
-            spec for spec in self.specs if any(was_seen(each, seen_by([spec])).any() for each in split.given)
-        ]
+        trained = dict.fromkeys(
+            name
+            for each in split.given
+            for name, levels in how_seen(self.specs, each).items()
+            if levels.any()
+        )
+        advice = f" {SHARED_NAMES}" if any(split.pool.groups) else ""
         return FewsightError(
             f"{' and '.join(trained)} trained on every image of {split.pool.name} that could be scored, or "
             "on its copies or group mates, so any score would be a leak. Give new images with --test."
+            + advice
         )
 
     def _on_split(self, split: Split[Any]) -> ScoredResult:
@@ -203,11 +210,24 @@ class _EvaluateJob:
             )
             others += references
             differences += like_for_like_differences(own, references)
+        headlines = [headline_of(results) for results in by_encoder]
+        files = check_files(scorer, *headlines)
+        others += files.scored
+        named_baselines = [
+            scored
+            for encoder, results in zip(encoders, by_encoder, strict=True)
+            for scored in results
+            if encoder.is_baseline
+        ]
+        sentences = [
+            files.warning,
+            f"Scored on the {len(split.test)} images of {split.test.name}.",
+            *verdict(headlines, named_baselines + others),
+        ]
         return ScoredResult(
-            summary=f"Scored on the {len(split.test)} images of {split.test.name}. "
-            f"The baseline is {split.target.metrics[0].baseline_is}.",
+            summary=" ".join(filter(None, sentences)),
             results=scorer.rows(own + others),
-            differences=differences,
+            differences=differences + files.differences,
             skipped=split.skipped,
         )
 
@@ -218,17 +238,16 @@ class _EvaluateJob:
         if isinstance(pool, FeatureDataset):
             if self.specs:
                 notify(
-                    f"{pool.name} already holds features, so --encoder is not used.",
+                    f"{pool.name} already holds features, so --encoder embeds nothing.",
                     kind="no encoder was used, as the data are features",
                 )
             return [GivenFeatures.of(pool)], []
-        if not self.specs:
-            raise FewsightError(
-                "Name what to score with --encoder: an output folder, a model name, or pixels."
-            )
+        baselines = [
+            name for name in (["pixels"] if self.specs else DEFAULT_BASELINES) if name not in self.specs
+        ]
         scaling = PixelScaling.fit(pool)
         backbone = None
-        if "random" in self.specs:
+        if "random" in (*self.specs, *baselines):
             backbone = untrained_backbone(self.user_settings, pool, scaling, resolve_device(self.device))
         load = partial(
             load_encoder,
@@ -239,7 +258,7 @@ class _EvaluateJob:
             backbone=backbone,
             fit=self.fit,
         )
-        loaded, _ = load_each(self.specs, load)
+        loaded, _ = load_each(self.specs or DEFAULT_MODELS, load)
         stretched = [encoder.name for encoder in loaded.values() if _is_stretched(encoder)]
         if stretched and self.fit is None:
             notify(
@@ -247,7 +266,7 @@ class _EvaluateJob:
                 kind="pretrained models saw each image whole",
                 examples=stretched,
             )
-        return list(loaded.values()), [] if "pixels" in self.specs else [PixelEncoder(scaling)]
+        return list(loaded.values()), [load(name) for name in baselines]
 
 
 def _is_stretched(encoder: Encoder) -> bool:

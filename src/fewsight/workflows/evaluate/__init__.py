@@ -1,0 +1,1 @@
+"""``evaluate`` scores frozen encoders on a split, or on the tasks of a suite."""
