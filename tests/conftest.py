@@ -38,6 +38,17 @@ def class_folders(tmp_path_factory):
     return write_class_folders(tmp_path_factory.mktemp("images") / "stripes")
 
 
+@pytest.fixture(scope="module")
+def blank_figures():
+    """Build a module's figures but render none, which is half the time of a tiny run.
+
+    It is for modules that are not about reports, and whose commands other tests draw in full.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fewsight.reporting.page._rendered", lambda *_, **__: b"")
+        yield
+
+
 @dataclass
 class Outcome:
     code: int
