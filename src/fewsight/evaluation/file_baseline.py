@@ -5,7 +5,7 @@ that. So a finding has to beat this baseline wherever it does better than chance
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.file_properties import AMOUNTS, PROPERTIES
 from fewsight.encoders.base import Encoder
 from fewsight.evaluation.rows import Scored, paired_differences, result_rows
-from fewsight.evaluation.scorer import Scorer
 from fewsight.reporting.tables import metric_name, shown
+
+if TYPE_CHECKING:
+    # It imports PyTorch, which compare does without.
+    from fewsight.evaluation.scorer import Scorer
 
 _MOST_KINDS = 32
 _FEWEST_OF_A_KIND = 2
@@ -94,7 +97,7 @@ class FileCheck(NamedTuple):
     """Set if the baseline does better than chance, and a finding does not beat it."""
 
 
-def check_files(scorer: Scorer, *findings: Scored) -> FileCheck:
+def check_files(scorer: "Scorer", *findings: Scored) -> FileCheck:
     """Score the baseline on the scorer's split, and set it against ``findings`` at one label fraction."""
     encoder = FileEncoder.of(scorer.split.train)
     if encoder is None or not findings:

@@ -122,6 +122,8 @@ class Comparison:
         metrics = [self.auc, Accuracy(), BalancedAccuracy(self.scorable), MacroF1(self.scorable)]
         if self.grades is not None:
             metrics.append(WeightedKappa(self.scorable, self.grades))
+        for metric in metrics:
+            metric.shares_ties = not splits_0_1.in_force()
         return {metric.name: metric for metric in metrics}
 
     def held_out(self, entrant: Entrant, repeats: Sequence[Sequence[Fold]] | None = None) -> HeldOut:

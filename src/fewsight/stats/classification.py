@@ -31,7 +31,19 @@ def predicted_shares(scores: np.ndarray) -> np.ndarray:
     return is_highest / is_highest.sum(axis=1, keepdims=True).clip(1)
 
 
-class Accuracy(Metric):
+class ClassMetric(Metric):
+    """A metric of scores for classes."""
+
+    shares_ties = True
+    """Release 0.1.0 gave a tie to the first class, and the comparisons that it stored go on doing so."""
+
+    def _predicted(self, scores: np.ndarray) -> np.ndarray:
+        if self.shares_ties:
+            return predicted_shares(scores)
+        return (scores.argmax(axis=1)[:, None] == np.arange(scores.shape[1])).astype(np.float64)
+
+
+class Accuracy(ClassMetric):
     """The share of images whose class is predicted. On a test set its intervals need no bootstrap."""
 
     name = "accuracy"
@@ -40,7 +52,7 @@ class Accuracy(Metric):
     baseline_is = "always naming the commonest class"
 
     def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return (predicted_shares(scores) * (y[:, None] == np.arange(scores.shape[1]))).sum(axis=1)
+        return (self._predicted(scores) * (y[:, None] == np.arange(scores.shape[1]))).sum(axis=1)
 
     def compute(self, records: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights @ records / weights.sum(axis=1)
@@ -62,7 +74,7 @@ class Accuracy(Metric):
 
 
 @dataclass(eq=False)
-class _MeanOverClasses(Metric):
+class _MeanOverClasses(ClassMetric):
     """A metric in which each scorable class counts alike. A record starts with the true class."""
 
     scorable: np.ndarray
@@ -71,7 +83,7 @@ class _MeanOverClasses(Metric):
     shown_as = "percent"
 
     def records(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.column_stack([y, predicted_shares(scores)])
+        return np.column_stack([y, self._predicted(scores)])
 
     def baseline(self, y: np.ndarray) -> float:
         return 1 / int(self.scorable.sum())
