@@ -115,6 +115,11 @@ def _python():
         yield f"python {name}"
         if inspect.isfunction(value) or name.endswith("Encoder"):
             yield from _signature(name, value)
+        elif name == "Predictor":
+            yield from _signature("Predictor.predict", value.predict)
+            yield from (
+                line for line in _signature("Predictor.load", value.load) if "for_features" not in line
+            )
         elif name in _ATTRIBUTES:
             keys = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
             yield from (f"attribute {name}.{key}" for key in keys if key in _ATTRIBUTES[name])

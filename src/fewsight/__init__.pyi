@@ -4,6 +4,8 @@ from .core.errors import FewsightError as FewsightError
 from .core.results import Difference as Difference
 from .core.results import ResultRow as ResultRow
 from .core.results import ScoredResult as ScoredResult
+from .predictor.predictor import Predictor as Predictor
+from .predictor.result import PredictResult as PredictResult
 from .workflows.cache import CacheResult as CacheResult
 from .workflows.cache import cache as cache
 from .workflows.compare.api import compare as compare
@@ -22,7 +24,6 @@ from .workflows.export import Exported as Exported
 from .workflows.export import export as export
 from .workflows.inspect.api import InspectResult as InspectResult
 from .workflows.inspect.api import inspect as inspect
-from .workflows.predict.api import PredictResult as PredictResult
 from .workflows.predict.api import predict as predict
 from .workflows.pretrain.api import pretrain as pretrain
 from .workflows.pretrain.result import TrainingResult as TrainingResult

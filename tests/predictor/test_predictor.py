@@ -112,9 +112,9 @@ def test_saving_keeps_the_answers_and_the_caution(tmp_path):
     predictor = replace(fitted(30, 3), caution="Take care.")
     fresh = as_dataset(blobs(20, 3, 1)[0] * np.linspace(1, 2, 20)[:, None], tmp_path)
     loaded = Predictor.load(store(predictor, tmp_path / "model"))
-    columns = loaded.predict(fresh).columns
+    columns = loaded.answer(fresh).columns
     assert list(columns) == ["label", "probability", "unfamiliar"]
-    assert columns == predictor.predict(fresh).columns
+    assert columns == predictor.answer(fresh).columns
     assert set(columns["unfamiliar"]) == {False, True}
     assert loaded.caution == "Take care."
     with pytest.raises(FewsightError, match="60 features"):

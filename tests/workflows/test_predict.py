@@ -15,7 +15,8 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.loading import load_encoder
 from fewsight.nn.weights import write_tensors
 from fewsight.predictor.predictor import Predictor
-from fewsight.workflows.predict.api import Prediction, PredictResult, prediction_table
+from fewsight.predictor.result import Prediction, PredictResult
+from fewsight.workflows.predict.api import prediction_table
 from tests.pictures import write_class_folders
 
 QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}

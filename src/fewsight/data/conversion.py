@@ -233,7 +233,8 @@ class ConvertedImages:
     @property
     def is_thread_safe(self) -> bool:
         """False if :meth:`pixels` may have to ask a user's data set again, which need not allow threads."""
-        return self.decoded.is_cached or (self.conversion.applies_metadata and self.background == WHITE)
+        is_as_kept = self.conversion.applies_metadata and self.background == WHITE
+        return self.decoded.is_cached or (is_as_kept and self.decoded.keeps_all)
 
     @cached_property
     def _band_orders(self) -> list[list[int] | None]:

@@ -15,6 +15,7 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.cache import cache_is_off
 from fewsight.data.reading import reading_of
 from fewsight.encoders.feature_cache import cached_features, stacked
 from fewsight.encoders.preprocessing import Preprocessing, describe_view
@@ -94,6 +95,9 @@ class Encoder:
     pretrained_sources: tuple[str, ...] = ()
     """The pretrained models that it is, started from or was taught by."""
 
+    has_changed: bool = False
+    """Whether its code no longer gives the features that it gave when it was stored."""
+
     is_baseline: bool = False
     is_cached: bool = True
     is_trainable: bool = False
@@ -135,7 +139,7 @@ class Encoder:
         if isinstance(dataset, FeatureDataset):
             return self._given_features(dataset, layer)
         assert isinstance(dataset, ImageDataset)
-        if not len(dataset) or not self.is_cached or layer in _UNCACHED_LAYERS:
+        if not len(dataset) or not self.is_cached or cache_is_off() or layer in _UNCACHED_LAYERS:
             return self.embed(dataset, layer)
         images = dataset if self.preprocessing is None else self.preprocessing.adapt(dataset)
         return cached_features(

@@ -76,6 +76,7 @@ class NetworkEncoder(Encoder):
     pretrained_sources: tuple[str, ...] = ()
     whitening: nn.Linear | None = None
     whitening_power: float = 0.0
+    has_changed: bool = False
     published: Published | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from fewsight.core.errors import unknown_name
 from fewsight.data.bands import to_rgb8
 from fewsight.data.conversion import Reading
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.cache import cache_is_off
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit, resize
 
@@ -145,18 +146,15 @@ class Preprocessing:
         """Return ``images`` read as the training images were, and with as many bands."""
         return self.scaling.adapt(images).with_bands(self.scaling.bands)
 
-    def pixels(self, images: ImageDataset, batch_size: int, *, keep: bool = True) -> Iterator[Any]:
-        """Yield batches of adapted ``images`` for :meth:`inputs`. A batch can be sliced into smaller ones.
-
-        With ``keep``, resized pixels may be stored in the cache.
-        """
+    def pixels(self, images: ImageDataset, batch_size: int) -> Iterator[Any]:
+        """Yield batches of adapted ``images`` for :meth:`inputs`. A batch can be sliced into smaller ones."""
         if self.processor is not None:
             for rows in batch_rows(len(images), batch_size):
                 yield [Image.fromarray(self._picture(images.read(row))) for row in rows]
         elif self.crop is not None:
             for rows in batch_rows(len(images), batch_size):
                 yield np.stack([self.fitted(images.read(row)) for row in rows])
-        elif keep and self._stored_bytes(images) <= _MOST_BYTES_STORED:
+        elif not cache_is_off() and self._stored_bytes(images) <= _MOST_BYTES_STORED:
             store = images.store(self.size, self.fit)
             yield from map(store.take, batch_rows(len(images), batch_size))
         else:

@@ -10,21 +10,29 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from PIL.Image import Image
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import counted, examples, notify
+from fewsight.core.memory import memory_faults_explained
+from fewsight.core.messages import collect_notices, counted, examples, notify
 from fewsight.core.run_folder import RunFolder
 from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.cache import without_cache
+from fewsight.data.io.in_memory import is_one_image
+from fewsight.data.loading import Data, load_data
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
 from fewsight.heads.base import Head
 from fewsight.predictor import storage
 from fewsight.predictor.decision import DecisionRule
 from fewsight.predictor.ground_size import GroundSize
+from fewsight.predictor.result import PredictResult
 from fewsight.targets.base import Target
 
 
-class Predictions(NamedTuple):
+class Answers(NamedTuple):
     """What a predictor says of n images."""
 
     scores: np.ndarray
@@ -35,7 +43,7 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Gives the answers for new images, and is stored in an output folder."""
+    """A stored model in memory: ``Predictor.load(DIR).predict(images)``. Threads may share one."""
 
     encoder: Encoder
     head: Head
@@ -61,8 +69,27 @@ class Predictor:
         """Return the head's scores [n, ...], which the target's metrics read."""
         return self.head.scores(self.features(dataset))
 
-    def predict(self, dataset: Dataset) -> Predictions:
-        """Return the answers for new images, and give notice of any reason not to trust them."""
+    def predict(self, images: Data | bytes | Image, *, probabilities: bool = False) -> PredictResult:
+        """Return what :func:`fewsight.predict` does, without reading or writing the cache.
+
+        Args:
+            images: A path, array, tensor, PIL image or the bytes of a file; or a list or stack of them.
+            probabilities: Whether each row also has ``p_NAME`` for every class.
+        """
+        with memory_faults_explained(), without_cache(), collect_notices() as notices:
+            dataset = self.read(images)
+            columns = self.answer(dataset, probabilities).columns
+        return PredictResult.of(dataset, columns, self.target.names, notices)
+
+    def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:
+        """Return one image or many as a data set, whose labels do not matter."""
+        preprocessing = self.encoder.preprocessing
+        if is_one_image(images, 3 if preprocessing is None else preprocessing.scaling.bands):
+            images = [images]
+        return load_data(images, ignore_labels=True, encoding=encoding)
+
+    def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
+        """Return the answers for a data set, and give notice of any reason not to trust them."""
         if self.ground_size is not None:
             self.ground_size.check(dataset)
         if self.caution:
@@ -72,7 +99,20 @@ class Predictor:
         answers = self.target.decide(scores, self.rule.calibration)
         is_unfamiliar = self.rule.unfamiliar(features)
         _notify_of_unfamiliar(dataset.paths, is_unfamiliar)
-        return Predictions(scores, {**answers, "unfamiliar": is_unfamiliar})
+        further = self._probability_columns(scores) if probabilities else {}
+        return Answers(scores, {**answers, "unfamiliar": is_unfamiliar, **further})
+
+    def _probability_columns(self, scores: np.ndarray) -> dict[str, list[float]]:
+        probabilities = self.target.probabilities(scores, self.rule.calibration)
+        if probabilities is None or probabilities.ndim != 2:
+            raise FewsightError(
+                f"A model whose target is '{self.target.kind}' gives an image no probability for each class. "
+                "Leave --probabilities out."
+            )
+        return {
+            f"p_{name}": column.tolist()
+            for name, column in zip(self.target.names, probabilities.T, strict=True)
+        }
 
     def save(self, folder: Path, training_images: Dataset | None = None) -> None:
         """Write the predictor, with a copy of its encoder, into an output folder.

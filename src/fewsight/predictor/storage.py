@@ -116,7 +116,7 @@ def _read_classifier(folder: Path, device: str, for_features: bool) -> Predictor
         ) from error
 
     if not (folder / CHOSEN_ENCODER_FILE).exists():
-        return PredictorParts(load_stored(folder, device), head, rule, target, caution)
+        return PredictorParts(_load_own(folder, device), head, rule, target, caution)
     chosen = read_record(folder / CHOSEN_ENCODER_FILE, _ChosenEncoder)
     encoder = _load_chosen(chosen, folder, device, rule, for_features)
     return PredictorParts(encoder, head, rule, target, caution or chosen.caution)
@@ -130,6 +130,17 @@ def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
         "calibration": {"inverse_temperature": description["sharpness"]},
         "caution": None,
     }
+
+
+def _load_own(folder: Path, device: str) -> Encoder:
+    """Return the encoder that is stored with a head, provided that it gives the features that it did."""
+    encoder = load_stored(folder, device)
+    if encoder.has_changed:
+        raise FewsightError(
+            f"The backbone's code has changed since {folder} was made, and the classifier holds only for the "
+            "features that it gave then. Restore the earlier plugin and its libraries, or train again."
+        )
+    return encoder
 
 
 def _load_chosen(
@@ -160,7 +171,7 @@ def _read_trained_layer(folder: Path, device: str) -> PredictorParts:
     arrays = {name: tensor.float().numpy() for name, tensor in tensors.items()}
     return PredictorParts(
         # The layer was trained before any whitening was fitted.
-        encoder=load_stored(folder, device).unwhitened(),
+        encoder=_load_own(folder, device).unwhitened(),
         head=head_from_arrays("linear", arrays),
         rule=DecisionRule({"inverse_temperature": 1.0}, out_of_distribution=None),
         target=Classes(description["classes"]),

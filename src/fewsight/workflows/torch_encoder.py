@@ -13,6 +13,7 @@ from fewsight.core.config import Overrides
 from fewsight.core.errors import FewsightError
 from fewsight.data.bands import parse_bands
 from fewsight.data.decoding.picture import Depth
+from fewsight.data.io.cache import without_cache
 from fewsight.data.loading import Data, load_images
 from fewsight.encoders.loading import is_output_folder, load_encoder
 from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, Preprocessing
@@ -28,14 +29,15 @@ class ImageTransform:
     knows_range: bool
     """False if there were no images to fit the range of values on, so that only 8-bit ones can be taken."""
 
+    @without_cache()
     def __call__(self, images: Any) -> torch.Tensor:
         """Return one path, PIL image or array as [C, S, S], and a list or stack of them as [B, C, S, S]."""
-        is_one = isinstance(images, str | Path | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
+        is_one = isinstance(images, str | Path | bytes | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
         dataset = every_image([images] if is_one else images)
         is_eight_bit = (dataset.depths == Depth.EIGHT).all() and dataset.bands in (1, 3)
         if not (self.knows_range or is_eight_bit):
             raise _needs_data("These images are not 8-bit grey or colour, so their range has to be fitted.")
-        (pixels,) = self.preprocessing.pixels(self.preprocessing.adapt(dataset), len(dataset), keep=False)
+        (pixels,) = self.preprocessing.pixels(self.preprocessing.adapt(dataset), len(dataset))
         batch = self.preprocessing.inputs(pixels, torch.device("cpu"), torch.float32).contiguous()
         return batch[0] if is_one else batch
 

@@ -170,23 +170,29 @@ def predict(
             metavar="FILE.tif", help="For the output of `tile`: a GeoTIFF of classes for each scene."
         ),
     ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_NAME for each class.")
+    ] = False,
     encoding: options.Encoding = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
-    result = fewsight.predict(folder, data, out=out, map=map, encoding=encoding, device=device)
+    result = fewsight.predict(
+        folder, data, out=out, map=map, probabilities=probabilities, encoding=encoding, device=device
+    )
     emit(result, as_json, _show_predictions)
 
 
 def _show_predictions(result: "fewsight.PredictResult") -> None:
     from fewsight.workflows.predict.api import prediction_table
+    from fewsight.workflows.predict.maps import legend_of
 
     show_table(*prediction_table(result))
     if result.out is not None:
         show_text(f"Labels: {result.out}")
     if result.maps:
-        legend = ", ".join(f"{code} {name}" for code, name in enumerate(result.classes, start=1))
+        legend = ", ".join(f"{code} {name}" for code, name in legend_of(result.classes).items())
         show_text(f"Map: {', '.join(str(path) for path in result.maps)} (0 no tile, {legend})")
 
 

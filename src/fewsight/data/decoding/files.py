@@ -6,6 +6,7 @@ stops the command instead.
 
 import errno
 import hashlib
+import io
 import os
 import stat
 import struct
@@ -160,6 +161,18 @@ def read_file(path: str) -> Picture:
 
             return read_tiff(file, path)
         return _with_sidecars(_read_other_format(file, head), path)
+
+
+def read_bytes(content: bytes | bytearray | memoryview) -> Picture:
+    """Decode the content of an image file, or raise ``Unreadable``."""
+    file = io.BytesIO(content)
+    head = bytes(content[:_HEAD_BYTES])
+    with as_unreadable():
+        if head.startswith(TIFF_STARTS):
+            from fewsight.data.decoding.tiff import read_tiff
+
+            return read_tiff(file, None)
+        return _read_other_format(file, head)
 
 
 def hash_file(path: str) -> int:

@@ -38,8 +38,8 @@ def _silence_tifffile() -> None:
     logging.getLogger("tifffile").addHandler(_SILENCE)
 
 
-def read_tiff(file: BinaryIO, path: str) -> Picture:
-    """Decode the open TIFF at ``path``, with its metadata and mask."""
+def read_tiff(file: BinaryIO, path: str | None) -> Picture:
+    """Decode an open TIFF, with its metadata and mask. Any sidecars lie beside ``path``."""
     _silence_tifffile()
     with tifffile.TiffFile(file) as tiff:
         series, notes = checked_series(tiff)
@@ -59,23 +59,24 @@ def read_tiff(file: BinaryIO, path: str) -> Picture:
         return _with_metadata(picture, tiff, page, path)
 
 
-def tiff_metadata(tiff: Any, page: Any, bands: int, path: str | Path) -> BandMetadata:
+def tiff_metadata(tiff: Any, page: Any, bands: int, path: str | Path | None) -> BandMetadata:
     """Return what GDAL's tags, its sidecar file and OME's description say about the bands."""
     # The metadata of a palette image are about its indices, not about the colours that they stand for.
     is_indexed = page.photometric == PHOTOMETRIC.PALETTE
-    metadata = band_metadata(bands) if is_indexed else band_metadata(bands, page, metadata_sidecar(path))
+    sidecar = None if path is None else metadata_sidecar(path)
+    metadata = band_metadata(bands) if is_indexed else band_metadata(bands, page, sidecar)
     if any(metadata.names):
         return metadata
     channels = _ome_channels(tiff)
     return replace(metadata, names=channels) if len(channels) == bands else metadata
 
 
-def _with_metadata(picture: Picture, tiff: Any, page: Any, path: str) -> Picture:
+def _with_metadata(picture: Picture, tiff: Any, page: Any, path: str | None) -> Picture:
     metadata = tiff_metadata(tiff, page, picture.pixels.shape[2], path)
     internal = mask_page(tiff, page)
     if internal is not None:
         return described(picture, metadata, _mask_of(internal, tiff))
-    external = mask_sidecar(path)
+    external = None if path is None else mask_sidecar(path)
     return described(picture, metadata, None if external is None else read_mask(external))
 
 

@@ -15,6 +15,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,6 +40,23 @@ _SECONDS_UNTIL_A_WRITE_IS_ABANDONED = 3600
 # Version 0.1.0 marked nothing. Its folders are known by what they hold, but its files only by their place.
 _CONTENTS_OF_OLD_FOLDERS = (("survey.npz", "decoded"), ("skipped.json", "files"))
 _OLD_FILE = re.compile(r"[0-9a-f]{32}\.np[yz]")
+
+_is_off: ContextVar[bool] = ContextVar("cache_is_off", default=False)
+
+
+@contextmanager
+def without_cache() -> Iterator[None]:
+    """Decode, resize and embed in memory within this block, for images that are met only once."""
+    token = _is_off.set(True)
+    try:
+        yield
+    finally:
+        _is_off.reset(token)
+
+
+def cache_is_off() -> bool:
+    """Tell whether this code runs inside :func:`without_cache`."""
+    return _is_off.get()
 
 
 @contextmanager
@@ -89,8 +107,10 @@ def private_opener(path: str, flags: int) -> int:
 @contextmanager
 def scratch_file(buffering: int = -1) -> Iterator[IO[bytes]]:
     """Open a nameless file that lasts as long as any map of it. It is not in /tmp, which may be in memory."""
-    with writing_cache(), tempfile.TemporaryFile(dir=make_root(), buffering=buffering) as file:
-        yield file
+    with writing_cache():
+        folder = None if cache_is_off() else make_root()
+        with tempfile.TemporaryFile(dir=folder, buffering=buffering) as file:
+            yield file
 
 
 def entry_path(section: str, name: str) -> Path:

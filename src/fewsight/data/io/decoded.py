@@ -21,7 +21,7 @@ from fewsight.data.decoding.facts import FACTS, Trait, facts_of
 from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
 from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
 from fewsight.data.decoding.rendering import content_hash, rendered, rendering_hash
-from fewsight.data.io.cache import taking_turns, version_folder
+from fewsight.data.io.cache import cache_is_off, taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
 from fewsight.data.io.listing import CacheableSource, ImageSource
 from fewsight.data.io.parallel import map_rows
@@ -30,6 +30,7 @@ DECODER_VERSION = 6
 """Raise it when the same file would give other pixels, facts or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
+_MOST_BYTES_KEPT_IN_MEMORY = 2**27
 _NOT_KEPT = b"-"
 """Stands for the pixels of a large image, so that they are not taken for lost."""
 _PADDING = b"\0"
@@ -48,7 +49,7 @@ class DecodedImages:
 
     source: ImageSource
     is_cached: bool
-    """False for images that were handed over in memory, of which nothing outlasts the command."""
+    """False if nothing of the images outlasts the command, as when they were handed over in memory."""
     keys: np.ndarray
     """[n] uint64 hashes of the bytes that the images were decoded from, or zeros if they have none."""
     facts: np.ndarray
@@ -63,6 +64,11 @@ class DecodedImages:
     """[n] each image's place in ``band_names``."""
     kept: MappedRecords
     """The pixels of small images, which are quicker to read back than to decode again."""
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether no image has to be decoded again for its pixels."""
+        return not (self.kept.lengths == len(_NOT_KEPT)).any()
 
     def pixels(self, row: int, applies_metadata: bool = True, background: int = WHITE) -> np.ndarray:
         """Return [H, W, bands] in the file's own band order and units. The array may be read-only."""
@@ -96,6 +102,8 @@ def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
 
 def decode_source(source: ImageSource) -> DecodedImages:
     """Decode those images of ``source`` that the cache does not know yet."""
+    if cache_is_off():
+        return _decode_without_disk(source)
     if not isinstance(source, CacheableSource):
         return _decode_in_memory(source)
     stamps = source.stamps()
@@ -126,6 +134,24 @@ def _decode_in_memory(source: ImageSource) -> DecodedImages:
                 pixel_store.add(row, records.pixels)
         rows = np.arange(len(source), dtype=np.uint64)
         return _gathered(source, None, fact_store.read(rows), pixel_store.read(rows), failures)
+
+
+def _decode_without_disk(source: ImageSource) -> DecodedImages:
+    """Keep the first images in memory. Any others are decoded again when their pixels are needed."""
+    failures = {}
+    facts = [b""] * len(source)
+    pixels = [b""] * len(source)
+    room = _MOST_BYTES_KEPT_IN_MEMORY
+    with quiet_decoders():
+        for row in range(len(source)):
+            try:
+                facts[row], kept = _records_of(source, row, keeps_any_size=True)
+            except Unreadable as reason:
+                failures[row] = str(reason)
+            else:
+                room -= len(kept)
+                pixels[row] = kept if room >= 0 else _NOT_KEPT
+    return _gathered(source, None, MappedRecords.in_memory(facts), MappedRecords.in_memory(pixels), failures)
 
 
 class _ImageRecords(NamedTuple):

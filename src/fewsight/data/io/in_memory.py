@@ -13,8 +13,8 @@ from PIL import Image
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_file
-from fewsight.data.decoding.picture import Picture, Unreadable, to_picture
+from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_bytes, read_file
+from fewsight.data.decoding.picture import Layers, Picture, Unreadable, flattened
 from fewsight.data.decoding.pillow_images import from_pillow
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.io.listing import Files, Listing
@@ -26,6 +26,7 @@ from fewsight.targets.registry import TARGETS
 
 _ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
 _ALIKE = 0.5
+_FILE_CONTENT = bytes | bytearray | memoryview
 
 Cells: TypeAlias = dict[str, list[str | None]]
 """What the items say besides their images: for each key, a value for each row."""
@@ -61,6 +62,18 @@ def list_objects(data: Any) -> ListedObjects:
             cells["label"] = [_cell(label) for label in labels]
             return ListedObjects(listing, cells)
     return ListedObjects(*_list_images(_indexable(data), with_labels=True))
+
+
+def is_one_image(data: Any, bands: int) -> bool:
+    """Tell whether an object is one image and not several, for a model that takes this many bands."""
+    if isinstance(data, Image.Image | _FILE_CONTENT):
+        return True
+    shape = tuple(getattr(data, "shape", ()))
+    if len(shape) != 3:
+        return len(shape) == 2
+    if bands not in (1, 3):
+        return True  # A stack of grey images would not suit the model.
+    return shape[2] in (1, 3, 4) or (shape[0] == 3 and hasattr(data, "detach"))
 
 
 def _recognised(labels: Any) -> TargetValues | None:
@@ -124,7 +137,7 @@ def _is_single(item: Any) -> bool:
     """Tell whether this is one image, or one ``(image, label)``, rather than several images."""
     if isinstance(item, tuple) and len(item) == 2:
         return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
-    return isinstance(item, str | os.PathLike | Image.Image)
+    return isinstance(item, str | os.PathLike | Image.Image | _FILE_CONTENT)
 
 
 def _is_label_matrix(images: Any, labels: Any) -> bool:
@@ -157,7 +170,7 @@ def _indexable(data: Any, label_count: int | None = None) -> Any:
         shape = list(data.shape)
         if len(shape) == 1:
             return list(data)  # Paths, or arrays of different sizes.
-        if len(shape) == 3 and label_count != shape[0] and _is_one_image(data):
+        if len(shape) == 3 and label_count != shape[0] and _is_one_colour_image(data):
             notify(
                 f"An array of shape {shape} is taken as one colour image. If it is three grey images, put "
                 "them in a list.",
@@ -174,7 +187,7 @@ def _indexable(data: Any, label_count: int | None = None) -> Any:
     return data
 
 
-def _is_one_image(array: Any) -> bool:
+def _is_one_colour_image(array: Any) -> bool:
     """Tell whether [3, H, W] is one colour image. For a tensor, that is PyTorch's own convention."""
     if array.shape[0] != 3 or min(array.shape[1:]) <= 4:
         return False
@@ -218,6 +231,8 @@ class _Items:
                 self.cells[title][row] = _cell(value, self._names_for(row) if is_label else None)
         if isinstance(image, str | os.PathLike):
             return read_file(_file(image))
+        if isinstance(image, _FILE_CONTENT):
+            return read_bytes(image)
         with as_unreadable():
             return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
 
@@ -261,7 +276,7 @@ def _from_array(item: Any) -> Picture:
         item = item.float() if item.is_floating_point() else item
     values = np.asarray(item.numpy() if is_tensor else item)
     if values.ndim == 2:
-        return to_picture(values[..., None])
+        return flattened(Layers(values[..., None]))
     if values.ndim != 3:
         raise Unreadable(
             f"an array of shape {list(values.shape)}, not [height, width] or [height, width, bands]"
@@ -275,7 +290,7 @@ def _from_array(item: Any) -> Picture:
         bands_first = first < last
     order = "[bands, height, width]" if bands_first else "[height, width, bands]"
     notes = () if bands_first == is_tensor else (f"the axes are taken as {order}",)
-    return to_picture(np.moveaxis(values, 0, 2) if bands_first else values, notes)
+    return flattened(Layers(np.moveaxis(values, 0, 2) if bands_first else values), notes)
 
 
 def _innermost(dataset: Any, row: int) -> Any:

@@ -55,6 +55,12 @@ class MappedRecords:
     offsets: np.ndarray
     lengths: np.ndarray
 
+    @classmethod
+    def in_memory(cls, records: Sequence[bytes]) -> "MappedRecords":
+        """Return records that lie in no store."""
+        lengths = np.array([len(record) for record in records], np.int64)
+        return cls(np.frombuffer(b"".join(records), np.uint8), lengths.cumsum() - lengths, lengths)
+
     def get(self, row: int) -> np.ndarray:
         """Return the bytes of one record, without copying them."""
         start = self.offsets[row]

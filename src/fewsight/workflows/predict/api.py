@@ -2,49 +2,20 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from pydantic import ConfigDict
+from typing import Any
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
 from fewsight.core.outputs import is_stream
-from fewsight.core.results import Record, Result, Skipped
 from fewsight.core.run_folder import claim_files
-from fewsight.data.loading import Data, load_data
+from fewsight.data.loading import Data
 from fewsight.predictor.predictor import Predictor
+from fewsight.predictor.result import PredictResult
 from fewsight.reporting.tables import TextTable, percent
 from fewsight.workflows.predict.maps import MapWriter
 
 _WIDEST_CELL = 40
-
-
-class Prediction(Record):
-    """One image's row: ``path``, the target's own columns, and ``unfamiliar``.
-
-    For classes, the target's columns are ``label`` and its calibrated ``probability``. An ``unfamiliar``
-    image is unlike anything seen in training, so the other columns cannot be trusted.
-    """
-
-    model_config = ConfigDict(extra="allow")
-
-    path: str
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, column: str) -> Any: ...
-
-
-class PredictResult(Result):
-    """A prediction for each image that could be read."""
-
-    predictions: list[Prediction]
-    classes: list[str]
-    skipped: list[Skipped]
-    out: Path | None
-    maps: list[Path]
-    """In a map, 0 is no tile and 1 is the first of ``classes``."""
 
 
 def predict(
@@ -53,6 +24,7 @@ def predict(
     *,
     out: str | Path | None = None,
     map: str | Path | None = None,
+    probabilities: bool = False,
     encoding: str | None = None,
     device: str = "auto",
 ) -> PredictResult:
@@ -63,6 +35,7 @@ def predict(
         data: Images, or an ``.npz`` of their features from the same encoder.
         out: A ``.csv`` or ``.xlsx`` file to write.
         map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
+        probabilities: Whether to add a column ``p_NAME`` for each class.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
     """
     table = None if out is None else _table_path(out)
@@ -70,24 +43,17 @@ def predict(
     map_files = [] if map_writer is None else map_writer.files
     with collect_notices() as notices, claim_files("predict", table, *map_files):
         predictor = Predictor.load(folder, device, for_features=_is_features_file(data))
-        dataset = load_data(data, ignore_labels=True, encoding=encoding)
+        dataset = predictor.read(data, encoding)
         if map_writer is not None:
             dataset = map_writer.with_border_tiles(dataset)
-        scores, columns = predictor.predict(dataset)
+        answers = predictor.answer(dataset, probabilities)
 
-        header = ["path", *columns]
-        rows = list(zip(dataset.paths, *columns.values(), strict=True))
-        maps = [] if map_writer is None else map_writer.write(dataset.paths, scores, predictor)
+        columns = answers.columns
+        maps = [] if map_writer is None else map_writer.write(dataset.paths, answers, predictor)
         if table is not None:
-            write_csv(table, header, rows)
-    return PredictResult(
-        predictions=[Prediction(**dict(zip(header, row, strict=True))) for row in rows],
-        classes=list(predictor.target.names),
-        skipped=list(dataset.skipped),
-        out=table,
-        maps=maps,
-        notices=notices,
-    )
+            write_csv(table, ["path", *columns], zip(dataset.paths, *columns.values(), strict=True))
+    result = PredictResult.of(dataset, columns, predictor.target.names, notices)
+    return result.model_copy(update={"out": table, "maps": maps})
 
 
 def prediction_table(result: PredictResult) -> TextTable:
@@ -105,7 +71,7 @@ def prediction_table(result: PredictResult) -> TextTable:
 def _cell(column: str, value: Any) -> str:
     if column == "unfamiliar":
         return "unlike anything seen" if value else ""
-    if column == "probability":
+    if column == "probability" or column.startswith("p_"):
         return percent(value)
     if isinstance(value, str):
         return value

@@ -20,7 +20,7 @@ from fewsight.data.io.listing import Files, Listing
 from fewsight.data.loading import Data, concatenate
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling, tile_at
 from fewsight.data.rasters.writing import write_image
-from fewsight.predictor.predictor import Predictor
+from fewsight.predictor.predictor import Answers, Predictor
 
 _ZERO_IS_NO_TILE = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
 _NEEDS_TILES = (
@@ -78,20 +78,22 @@ class MapWriter:
         files = Files(self.tiles_folder, names)
         return concatenate([tiles, assemble(tiles.name, Listing(files, names))])
 
-    def write(self, paths: Sequence[str], scores: np.ndarray, predictor: Predictor) -> list[Path]:
+    def write(self, paths: Sequence[str], answers: Answers, predictor: Predictor) -> list[Path]:
         """Write a map for each scene that has tiles among ``paths``, and return the files."""
         target = predictor.target
-        probabilities = target.probabilities(scores, predictor.rule.calibration)
+        probabilities = target.probabilities(answers.scores, predictor.rule.calibration)
         if probabilities is None or probabilities.ndim != 2:
             raise FewsightError(
                 f"--map needs one class for each tile, and this model's target is '{target.kind}'. "
                 "Leave --map out."
             )
+        is_unfamiliar = np.array(answers.columns["unfamiliar"], bool)
         corners_by_scene = self._corners_by_scene(paths)
         scenes = [scene for scene in self.tiling.scenes if corners_by_scene[scene.name]]
         for scene in scenes:
             corners = corners_by_scene[scene.name]
-            cells = self._cells(scene, list(corners.values()), probabilities[list(corners)])
+            rows = list(corners)
+            cells = self._cells(scene, list(corners.values()), probabilities[rows], is_unfamiliar[rows])
             self._write_map(scene, cells, target.names)
         unplaced = [scene.name for scene in scenes if scene.place is None]
         if unplaced:
@@ -124,21 +126,37 @@ class MapWriter:
         return corners
 
     def _cells(
-        self, scene: Scene, corners: Sequence[tuple[int, int]], probabilities: np.ndarray
+        self,
+        scene: Scene,
+        corners: Sequence[tuple[int, int]],
+        probabilities: np.ndarray,
+        is_unfamiliar: np.ndarray,
     ) -> np.ndarray:
-        """Return a cell for each stride: 1 + the likeliest class of the tiles over its centre, or else 0."""
+        """Return a code of :func:`legend_of` for each stride, by the tiles over its centre, or else 0.
+
+        A cell is unfamiliar if at least half of them are. Otherwise it has the others' likeliest class.
+        """
+        classes = probabilities.shape[1]
         size = self.tiling.size
         row_centres = _cell_centres(scene.height, self.tiling.stride)
         column_centres = _cell_centres(scene.width, self.tiling.stride)
-        votes = np.zeros((len(row_centres), len(column_centres), probabilities.shape[1]), np.float32)
-        for (top, left), shares in zip(corners, probabilities, strict=True):
+        votes = np.zeros((len(row_centres), len(column_centres), classes), np.float32)
+        familiar_tiles = np.zeros(votes.shape[:2], np.int32)
+        unfamiliar_tiles = np.zeros_like(familiar_tiles)
+        for (top, left), shares, is_flagged in zip(corners, probabilities, is_unfamiliar, strict=True):
             rows = slice(*row_centres.searchsorted([top, top + size]))
             columns = slice(*column_centres.searchsorted([left, left + size]))
-            votes[rows, columns] += shares
-        return np.where(votes.any(axis=2), votes.argmax(axis=2) + 1, 0)
+            if is_flagged:
+                unfamiliar_tiles[rows, columns] += 1
+            else:
+                familiar_tiles[rows, columns] += 1
+                votes[rows, columns] += shares
+        codes = np.where(familiar_tiles > unfamiliar_tiles, votes.argmax(axis=2) + 1, classes + 1)
+        return np.where(familiar_tiles + unfamiliar_tiles > 0, codes, 0)
 
     def _write_map(self, scene: Scene, cells: np.ndarray, classes: Sequence[str]) -> None:
-        dtype = np.uint8 if len(classes) < 256 else np.uint16
+        legend = legend_of(classes)
+        dtype = np.uint8 if max(legend) < 256 else np.uint16
         write_image(
             self._file_of(scene),
             cells[..., None].astype(dtype),
@@ -146,8 +164,13 @@ class MapWriter:
             _ZERO_IS_NO_TILE,
             photometric="palette",
             colormap=_palette(len(classes), entries=np.iinfo(dtype).max + 1),
-            description=json.dumps(dict(enumerate(classes, start=1))),
+            description=json.dumps(legend),
         )
+
+
+def legend_of(classes: Sequence[str]) -> dict[int, str]:
+    """Return what each code of a map stands for, besides 0 for no tile."""
+    return dict(enumerate([*classes, "(unfamiliar)"], start=1))
 
 
 def _cell_centres(length: int, stride: int) -> np.ndarray:
@@ -156,11 +179,12 @@ def _cell_centres(length: int, stride: int) -> np.ndarray:
 
 
 def _palette(classes: int, entries: int) -> np.ndarray:
-    """Return a TIFF colour map [3, entries]: black for no tile, and then a colour for each class."""
+    """Return a TIFF colour map [3, entries]: black for no tile, the classes' colours, and grey."""
     palette = np.zeros((3, entries), np.uint16)
     for index in range(classes):
         # Steps of the golden ratio keep any number of hues apart.
         hue = index * 0.618 % 1
         brightness = 0.9 - index % 2 / 5
         palette[:, index + 1] = 65535 * np.array(colorsys.hsv_to_rgb(hue, 0.65, brightness))
+    palette[:, classes + 1] = 65535 // 2
     return palette
