@@ -20,8 +20,8 @@ from .workflows.diversity import diversity as diversity
 from .workflows.embed import Embedding as Embedding
 from .workflows.embed import embed as embed
 from .workflows.evaluate.api import evaluate as evaluate
-from .workflows.export import Exported as Exported
-from .workflows.export import export as export
+from .workflows.export.api import Exported as Exported
+from .workflows.export.api import export as export
 from .workflows.inspect.api import InspectResult as InspectResult
 from .workflows.inspect.api import inspect as inspect
 from .workflows.predict.api import predict as predict

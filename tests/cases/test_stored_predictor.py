@@ -16,6 +16,8 @@ from tests.pictures import striped
 from tests.test_extend import MIXER, edit, home  # noqa: F401
 from tests.tiny import CONV, settings_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 def compared(data, encoder, out):
     return fewsight.compare(data, encoder, probe="logistic", permutations=0, out=out).out
@@ -109,8 +111,8 @@ def test_a_transform_leaves_nothing_in_the_cache(model, class_folders, monkeypat
     assert not list(Path("cache").rglob("*"))
 
 
-@pytest.mark.parametrize("stride", [16, pytest.param(8, marks=pytest.mark.sweep)])
-def test_ground_that_fits_no_class_has_its_own_code_on_a_map(stride):
+@pytest.mark.parametrize("overlap", [0, pytest.param(8, marks=pytest.mark.sweep)])
+def test_ground_that_fits_no_class_has_its_own_code_on_a_map(overlap):
     rng = np.random.default_rng(0)
 
     def ground(colour, count=1):
@@ -121,7 +123,7 @@ def test_ground_that_fits_no_class_has_its_own_code_on_a_map(stride):
     model = compared((tiles, ["field"] * 60 + ["water"] * 60), "pixels", "model")
     scene = np.hstack([tile for colour in (field, water, roofs) for tile in ground(colour, 3)])
     tifffile.imwrite("scene.tif", scene)
-    fewsight.predict(model, fewsight.tile("scene.tif", 16, "tiles", stride=stride).out, map="map.tif")
+    fewsight.predict(model, fewsight.tile("scene.tif", 16, "tiles", overlap=overlap).out, map="map.tif")
     with tifffile.TiffFile("map.tif") as tiff:
         middles = [
             part[0, part.shape[1] // 2] for part in np.hsplit(np.atleast_2d(tiff.asarray().squeeze()), 3)

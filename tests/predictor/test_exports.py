@@ -5,17 +5,20 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image, ImageCms
 
 import fewsight
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import untrained_encoder
+from fewsight.encoders.training_files import RawForm
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.predictor.export.onnx import export_onnx
+from fewsight.predictor.export.snippet import snippet_for, write_settings
 from fewsight.predictor.export.timm import export_timm
 from fewsight.predictor.export.transformers import export_transformers, refusal
-from tests.pictures import write_class_folders
+from tests.pictures import photograph, write_class_folders
 from tests.tiny import CONV, VIT, make_images, settings_for
 
 _VIT = {"size": 16, "patch": 4, "width": 16, "depth": 2, "heads": 2}
@@ -39,7 +42,9 @@ def test_every_backbone_gives_our_features_or_is_refused(backbone, format, bands
         return
     encoder = untrained_encoder("e", config, PixelScaling.fit(images), 0, torch.device("cpu"))
     encoder = encoder.whitened(images, 0.5 * (backbone in ("conv", "vit")))
-    FORMATS[format](encoder, tmp_path)
+    loading = FORMATS[format](encoder, tmp_path)
+    write_settings(tmp_path, encoder.preprocessing, RawForm.of(images))
+    (tmp_path / "load.py").write_text(snippet_for(encoder.preprocessing, loading, None))
     embed = runpy.run_path(str(tmp_path / "load.py"))["embed"]
     for count in (1, 7):
         exported = embed([images.read(row) for row in range(count)])
@@ -104,3 +109,56 @@ def test_the_snippet_converts_profiles_and_uses_the_training_background(tmp_path
     np.testing.assert_allclose(
         exported, fewsight.embed(tmp_path / "shapes", tmp_path / "run").features, atol=1e-4
     )
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_our_convolutional_net_loads_through_plain_timm(class_folders, tmp_path):
+    settings = settings_for("simclr", CONV | {"backbone.stages": [[12, 2], [20, 1], [36, 3]]})
+    fewsight.pretrain(class_folders, tmp_path / "run", method="simclr", budget="2steps", settings=settings)
+    model = timm.create_model(
+        f"local-dir:{fewsight.export(tmp_path / 'run', tmp_path / 'out').out}", pretrained=True
+    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    files = sorted((class_folders / "ash").iterdir())
+    features = model.eval()(torch.stack([transform(Image.open(file)) for file in files])).detach()
+    np.testing.assert_allclose(features, fewsight.embed(files, tmp_path / "run").features, atol=1e-4)
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_the_whole_predictor_runs_with_only_onnx_runtime_and_pillow(trained, cli, tmp_path):
+    data, result = trained
+    model = fewsight.compare(data, result.out, probe="logistic", permutations=0, out=tmp_path / "model").out
+    exported = cli("export", model, "--with-head", "--out", tmp_path / "out")
+    assert "On 12 of your images" in exported.err
+    rng = np.random.default_rng(0)
+    files = sorted(data.glob("*/00[01].png"))
+    scene = photograph(rng, 640)
+    for height, width in ((600, 210), (200, 640), (9, 11)):
+        files.append(tmp_path / f"{height}.png")
+        Image.fromarray(scene[:height, :width]).save(files[-1])
+    script = """import json, sys
+sys.modules.update(dict.fromkeys(["fewsight", "torch"]))
+import numpy as np, onnxruntime
+from PIL import Image
+session = onnxruntime.InferenceSession(sys.argv[1])
+classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+rows = []
+for file in sys.argv[2:]:
+    names = ["probabilities", "label", "unfamiliar"]
+    shares, label, unfamiliar = session.run(names, {"image": np.asarray(Image.open(file))[None]})
+    rows.append([classes[label[0]], bool(unfamiliar[0]), shares[0].tolist()])
+print(json.dumps(rows))"""
+    rows = json.loads(
+        subprocess.check_output([sys.executable, "-c", script, tmp_path / "out/model.onnx", *files])
+    )
+    ours = fewsight.predict(model, files, probabilities=True).predictions
+    assert [row[:2] for row in rows] == [[row.label, row.unfamiliar] for row in ours]
+    assert {row.unfamiliar for row in ours} == {False, True}
+    shares = [[row.p_ash, row.p_beech, row.p_cedar] for row in ours]
+    np.testing.assert_allclose([row[2] for row in rows], shares, atol=2e-3)
+    predict = runpy.run_path(str(tmp_path / "out/load.py"))["predict"]
+    assert [row["label"] for row in predict(files)] == [row.label for row in ours]
+    card = (tmp_path / "out/README.md").read_text("utf-8")
+    assert "features of 36 training images" in card and "ash, beech, cedar" in card
+    for file in (tmp_path / "out").iterdir():
+        assert str(data.parent).encode() not in file.read_bytes(), file.name

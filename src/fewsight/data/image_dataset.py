@@ -139,6 +139,10 @@ class ImageDataset(Dataset):
         keys = [combined_keys(part.pixel_keys, part.bands, part.dtype.itemsize) for part in self.parts]
         return combined_keys(self._column(keys), self.bands, self.dtype.itemsize)
 
+    def facts(self) -> np.ndarray:
+        """Return [n] of ``FACTS``: what decoding showed of each image."""
+        return self._column([part.decoded.facts for part in self.parts])
+
     def _fact(self, name: str) -> np.ndarray:
         """Return one field of ``FACTS`` for each image."""
         return self._column([part.decoded.facts[name] for part in self.parts])

@@ -102,13 +102,13 @@ class PixelScaling(Config):
         It changes nothing the second time, and takes no longer for a large set than for a small one.
         """
         if self.reading is None:
-            images = read_as_stored(images, min(self.low), max(self.high), self._assumed_range())
+            images = read_as_stored(images, min(self.low), max(self.high), self.assumed_range())
         else:
             images = read_like(images, self.reading)
         self.notify_if_unsuited(images)
         return images
 
-    def _assumed_range(self) -> ValueRange:
+    def assumed_range(self) -> ValueRange:
         """Return what the training images most likely held, where that was not recorded."""
         if self.is_identity:
             depth = Depth.EIGHT

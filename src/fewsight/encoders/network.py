@@ -31,7 +31,7 @@ from fewsight.encoders.base import ENCODERS, Encoder, Pooling, Precision
 from fewsight.encoders.feature_cache import stacked
 from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
-from fewsight.encoders.onnx import write_graph
+from fewsight.encoders.onnx import save_graph, traced_graph
 from fewsight.encoders.preprocessing import IMAGENET, Preprocessing, batch_rows
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
@@ -288,7 +288,8 @@ class NetworkEncoder(Encoder):
         return {layer: found[layer] for layer in layers}
 
     def write_onnx(self, path: Path) -> None:
-        write_graph(self.module(), (len(self.preprocessing.mean), *self.preprocessing.size), path)
+        input_shape = (len(self.preprocessing.mean), *self.preprocessing.size)
+        save_graph(traced_graph(self.module(), input_shape, ["features"]), path)
 
     def save(self, folder: Path) -> None:
         """Write the weights. A pretrained model that no backbone of ours can hold is stored by its name."""

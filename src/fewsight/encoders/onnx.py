@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +10,53 @@ import torch
 from torch import nn
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.outputs import output_path
+from fewsight.core.outputs import write_bytes
 from fewsight.core.threads import ignoring_warnings
 
+INPUT = "pixel_values"
+_MOST_BYTES = 2**31 - 2**26
+"""A protobuf holds 2 GiB, of which a little goes on other things than weights."""
 # The exporter patches PyTorch while it traces.
 _EXPORTING = threading.Lock()
 
 
-def write_graph(network: nn.Module, input_shape: tuple[int, ...], path: Path) -> None:
-    """Write ``network`` as a graph from ``pixel_values`` [images, *input_shape] to ``features``."""
+def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequence[str]) -> Any:
+    """Return ``network`` as an ONNX model from ``INPUT`` [images, *input_shape] to these ``outputs``."""
+    if sum(tensor.nbytes for tensor in network.state_dict().values()) > _MOST_BYTES:
+        raise FewsightError(
+            "This network is too large for one ONNX file, which holds 2 GB. Use a smaller one."
+        )
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)
     try:
         # The exporter warns of its own internals, which users can do nothing about.
-        with _EXPORTING, ignoring_warnings(), output_path(path) as scratch:
+        with _EXPORTING, ignoring_warnings():
             program = torch.onnx.export(
                 network.eval(),
                 (torch.zeros(2, *input_shape),),
-                input_names=["pixel_values"],
-                output_names=["features"],
+                input_names=[INPUT],
+                output_names=list(outputs),
                 dynamic_shapes=({0: "images"},),
                 verbose=False,
             )
-            assert program is not None
-            model = program.model_proto
-            _drop_provenance(model)
-            scratch.write_bytes(model.SerializeToString())
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise FewsightError(
-            f"PyTorch cannot write this backbone as ONNX ({cause}). Use --format timm."
+            f"PyTorch cannot write this backbone as ONNX ({cause}). Export the encoder alone with --format "
+            "timm, or run the model with fewsight.Predictor."
         ) from error
     finally:
         log.setLevel(level)
+    assert program is not None
+    model = program.model_proto
+    _drop_provenance(model)
+    return model
+
+
+def save_graph(model: Any, path: Path) -> None:
+    """Write an ONNX model, with its weights, as one file."""
+    write_bytes(path, model.SerializeToString())
 
 
 def _drop_provenance(part: Any) -> None:

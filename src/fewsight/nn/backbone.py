@@ -197,7 +197,7 @@ class Backbone(nn.Module):
         return 3 * self.macs(size, pooled_only=pooled_only, kept=kept) - self.input_layer_macs(size)
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
-        """Return timm's class or architecture, its arguments, and weights that give the same features."""
+        """Return an architecture of timm, its arguments, and weights that give the same features."""
         raise NotImplementedError
 
     def _apply(self, *arguments: Any, **options: Any) -> Self:

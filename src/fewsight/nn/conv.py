@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.ops.compiling import compilable
 from fewsight.nn.ops.memory_format import for_convolution
 
 _COARSEST_SHOWN = 6
+_MOST_STAGES_IN_TIMM = 5
 # A stored folder names the baseline ``random`` by its seed, and a study compares cells by theirs. So a seed
 # must keep giving the weights of timm's builder, which spends this many draws on a layer that it discards.
 _SKIPPED_DRAWS = 144
@@ -64,7 +66,7 @@ class _Stack(nn.Module):
 class ConvNet(Backbone):
     """A stack of 3×3 convolutions with batch norm and ReLU.
 
-    Its keys are those of timm's EfficientNet, which is the timm class that takes a plain stack of layers as
+    It is exported as timm's MobileNetV5, whose entry in ``create_model`` takes a plain stack of layers as
     data, so an export needs no code of ours.
     """
 
@@ -119,8 +121,33 @@ class ConvNet(Backbone):
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         from timm.models.efficientnet import decode_arch_def
 
+        if len(self.config.stages) > _MOST_STAGES_IN_TIMM:
+            raise FewsightError(
+                f"timm holds at most {_MOST_STAGES_IN_TIMM} stages of this net. Use --format onnx."
+            )
         (stem_width, stem_layers), *stages = self.config.stages
         layout = [[f"cn_r{stem_layers - 1}_k3_s1_c{stem_width}"]] if stem_layers > 1 else []
         layout += [[f"cn_r{layers}_k3_s2_c{width}"] for width, layers in stages]
-        sizes = {"stem_size": stem_width, "in_chans": self.bands, "num_features": 0, "num_classes": 0}
-        return "EfficientNet", {"block_args": decode_arch_def(layout), **sizes}, self.net.state_dict()
+        arguments = {
+            "block_args": decode_arch_def(layout),
+            "stem_size": stem_width,
+            "stem_bias": False,
+            "norm_layer": "batchnorm2d",
+            "act_layer": "relu",
+            "use_msfa": False,
+            "in_chans": self.bands,
+            "num_features": self.width,
+            "num_classes": 0,
+        }
+        weights = {
+            **self.net.conv_stem.state_dict(prefix="conv_stem.conv."),
+            **self.net.bn1.state_dict(prefix="conv_stem.bn."),
+            **self.net.blocks.state_dict(prefix="blocks."),
+        }
+        # timm adds a convolution, a norm and a ReLU after pooling. These leave features as they are, since
+        # none is negative.
+        norm = nn.BatchNorm2d(self.width)
+        weights |= norm.state_dict(prefix="norm_head.")
+        weights["norm_head.running_var"] = torch.full((self.width,), 1 - norm.eps)
+        weights["conv_head.weight"] = torch.eye(self.width)[..., None, None]
+        return "mobilenetv5_base", arguments, weights

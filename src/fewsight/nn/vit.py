@@ -145,7 +145,7 @@ class VisionTransformer(Backbone):
             "global_pool": "token" if config.pool == "cls" else "avg",
             "fc_norm": False,
         }
-        return "VisionTransformer", arguments, self.state_dict()
+        return "vit_tiny_patch16_224", arguments, self.state_dict()
 
     def _embed(
         self,

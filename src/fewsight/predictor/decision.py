@@ -46,8 +46,12 @@ class OutOfDistribution:
 
     def flags(self, features: np.ndarray) -> np.ndarray:
         """Return [n] bool: whether each image with these ``features`` [n, ..., D] is unfamiliar."""
-        limits_with_rounding = self.limits * (1 + 1e-6) + 1e-6
-        return (_nearest(_pooled(features), self.familiar) > limits_with_rounding).any(axis=1)
+        return (_nearest(_pooled(features), self.familiar) > self.limits_with_rounding).any(axis=1)
+
+    @property
+    def limits_with_rounding(self) -> np.ndarray:
+        """[2] the limits, with room for the rounding of features."""
+        return self.limits * (1 + 1e-6) + 1e-6
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,7 @@ from fewsight.data.io.in_memory import is_one_image
 from fewsight.data.loading import Data, load_data
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
+from fewsight.encoders.training_files import record_training_files
 from fewsight.heads.base import Head
 from fewsight.predictor import storage
 from fewsight.predictor.decision import DecisionRule
@@ -118,7 +119,7 @@ class Predictor:
         """Write the predictor, with a copy of its encoder, into an output folder.
 
         Args:
-            training_images: If they are georeferenced, their ground size is stored.
+            training_images: How their files hold pixels is recorded, and how much ground they cover.
         """
         self.encoder.save(folder)
         self._save_all_but_encoder(folder, training_images)
@@ -137,6 +138,8 @@ class Predictor:
         ground_size = self.ground_size if training_images is None else GroundSize.of(training_images)
         if ground_size is not None:
             ground_size.save(folder)
+        if training_images is not None:
+            record_training_files(folder, self.encoder, training_images)
         storage.write_classifier(folder, self.head, self.rule, self.target, self.caution)
 
     @classmethod

@@ -7,11 +7,15 @@ what a head gives.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from fewsight.core.errors import FewsightError
 from fewsight.stats.metric import Metric
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Calibration = Mapping[str, Any]
 """JSON values that were fitted on held-out scores, such as an inverse temperature."""
@@ -71,6 +75,12 @@ class Target(ABC):
     def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray | None:
         """Return [..., C] calibrated probabilities of ``names``, or ``None`` if the target has none."""
         return None
+
+    def graph_outputs(self, scores: "Tensor", calibration: Calibration) -> dict[str, "Tensor"]:
+        """Return the outputs of an exported predictor by their names, which decide as :meth:`decide` does."""
+        raise FewsightError(
+            f"A model whose target is '{self.kind}' cannot be exported. Leave --with-head out."
+        )
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """Return [n] integers from 0. Every split takes a like share of each stratum."""

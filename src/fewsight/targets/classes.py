@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy import special
 
 from fewsight.stats.classification import Accuracy
 from fewsight.targets.base import Calibration, Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 UNKNOWN = -1
 """The index of an image that has no label, or one that is not among the names."""
@@ -63,6 +66,12 @@ class Classes(Target):
 
     def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
         return special.softmax(calibration["inverse_temperature"] * scores, axis=-1)
+
+    def graph_outputs(self, scores: "Tensor", calibration: Calibration) -> dict[str, "Tensor"]:
+        return {
+            "probabilities": (calibration["inverse_temperature"] * scores).softmax(dim=1),
+            "label": scores.argmax(dim=1),
+        }
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         return y

@@ -242,18 +242,30 @@ def _show_embedding(result: "fewsight.Embedding") -> None:
 def export(
     folder: options.RunFolder,
     out: Annotated[Path, typer.Option(metavar="PATH", help="A new folder for the model.")],
-    format: Annotated[str, typer.Option(help="timm, transformers or onnx.")] = "timm",
+    with_head: Annotated[
+        bool, typer.Option("--with-head", help="The whole predictor as ONNX, from raw pixels to labels.")
+    ] = False,
+    format: Annotated[
+        str | None, typer.Option(help="For the encoder alone: timm (the default), transformers or onnx.")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            "--data", metavar="DATA", help="Images to check it on, in place of the training images."
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a trained encoder for other tools, and print the code that loads it."""
-    result = fewsight.export(folder, out, format=format)
+    """Write a model or its encoder for other tools, and print the code that loads it."""
+    result = fewsight.export(folder, out, format=format, with_head=with_head, data=data)
     emit(result, as_json, _show_export)
 
 
 def _show_export(result: "fewsight.Exported") -> None:
+    images = f"{result.checked_images} of your images" if result.checked_images else "made-up images"
     say(
-        f"Wrote {result.out}. This code, which is also there as load.py, "
-        f"gives our features within {result.largest_difference:.0e}:"
+        f"Wrote {result.out}. On {images}, this code gave fewsight's results within "
+        f"{result.largest_difference:.0e}. It is also there as load.py:"
     )
     print(result.snippet)
 

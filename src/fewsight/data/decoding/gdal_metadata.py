@@ -112,6 +112,7 @@ def described(picture: Picture, metadata: BandMetadata, mask: np.ndarray | None)
         masked |= layers.alpha == 0
     calibration = (metadata.scales[:bands], metadata.offsets[:bands]) if metadata.is_calibrated else None
     layers = replace(layers, masked=masked if masked.any() else None, calibration=calibration)
+    layers = replace(layers, no_data=metadata.no_data[:bands])
     return replace(picture, layers=layers, band_names=metadata.names[:bands])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fewsight.data import limits
 
 USUAL_NO_DATA = (-9999, -32767, -32768, -99999)
-_LARGEST_MEASUREMENT = 1e30
+LARGEST_MEASUREMENT = 1e30
 
 WHITE = 255
 BACKGROUNDS = {WHITE: "white", 0: "black", 128: "grey"}
@@ -57,6 +57,8 @@ class Layers:
     """[H, W, 4] the CMYK values that ``colour`` was made from without the profile."""
     calibration: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """Each band's scale, and each band's offset."""
+    no_data: tuple[float | None, ...] = ()
+    """The value that each band declares to mark no data. ``missing`` or ``masked`` says where it occurs."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ def to_picture(values: np.ndarray, notes: tuple[str, ...] = (), missing: np.ndar
     if missing is not None:
         pixels[np.broadcast_to(missing, pixels.shape)] = np.nan
     if kind != "u":
-        pixels[~(np.abs(pixels) < _LARGEST_MEASUREMENT)] = np.nan
+        pixels[~(np.abs(pixels) < LARGEST_MEASUREMENT)] = np.nan
         for marker in USUAL_NO_DATA:
             marked = pixels == marker
             if marked.any():

@@ -1,15 +1,117 @@
-"""Writes an encoder as one ONNX graph, which runs without PyTorch."""
+"""Writes an encoder, or a whole predictor, as one ONNX graph that runs without PyTorch."""
 
+import json
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import nn
+
+from fewsight.core.errors import FewsightError
 from fewsight.encoders.network import NetworkEncoder
-from fewsight.predictor.export.snippet import write_checked_snippet
+from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
+from fewsight.encoders.training_files import RawForm
+from fewsight.predictor.decision import OutOfDistribution
+from fewsight.predictor.export.snippet import Loading
+from fewsight.predictor.predictor import Predictor
 
-_LOADING = 'session = onnxruntime.InferenceSession(str(folder / "model.onnx"))'
-_RUNNING = '    return session.run(["features"], {"pixel_values": batch})[0]'
+_FILE = "model.onnx"
+_IMPORTS = "import onnxruntime"
+_SESSION = f'session = onnxruntime.InferenceSession(str(folder / "{_FILE}"))'
 
 
-def export_onnx(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
-    """Write the files, and return the loading snippet and how far its features are from ours."""
-    encoder.write_onnx(folder / "model.onnx")
-    return write_checked_snippet(encoder, folder, "onnxruntime", "import onnxruntime", _LOADING, _RUNNING)
+def export_onnx(encoder: NetworkEncoder, folder: Path) -> Loading:
+    """Write the encoder's graph, and return the code that loads and runs it."""
+    encoder.write_onnx(folder / _FILE)
+    return Loading(
+        "onnxruntime", _IMPORTS, _SESSION, f'    return session.run(["features"], {{"{INPUT}": batch}})[0]'
+    )
+
+
+class PredictorNetwork(nn.Module):
+    """A predictor from its encoder's input to its outputs. It refuses a predictor that has no such form."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        encoder = predictor.encoder
+        try:
+            self.encoder = encoder.module()
+        except FewsightError:
+            raise FewsightError(
+                f"This model reads '{encoder.name}', which is not a network that takes a stack of images, so "
+                "it has no ONNX graph. Use fewsight.Predictor to run it, or make a model with a network as "
+                "its --encoder."
+            ) from None
+        assert encoder.preprocessing is not None
+        self.preprocessing = encoder.preprocessing
+        processor = self.preprocessing.processor
+        if processor is not None and (processor.crop is None or len(processor.mean) != 3):
+            raise FewsightError(
+                f"{encoder.name} prepares images in a way that cannot be written as ONNX. Make the model "
+                "again with --fit stretch."
+            )
+        self.head = predictor.head.as_module()
+        self.predictor = predictor
+        test = predictor.rule.out_of_distribution
+        self.unfamiliar = None if test is None else _Unfamiliar(test)
+        with torch.no_grad():
+            self.output_names = list(self._outputs(torch.zeros(1, encoder.width)))
+
+    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self._outputs(self.encoder(pixel_values)).values())
+
+    def _outputs(self, features: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs = self.predictor.target.graph_outputs(self.head(features), self.predictor.rule.calibration)
+        if self.unfamiliar is None:
+            return outputs | {"unfamiliar": torch.zeros_like(features[:, 0], dtype=torch.bool)}
+        return outputs | {"unfamiliar": self.unfamiliar(features)}
+
+
+class _Unfamiliar(nn.Module):
+    """``OutOfDistribution.flags``, and like it in float64: the distances are differences of large numbers."""
+
+    familiar: torch.Tensor
+
+    def __init__(self, test: OutOfDistribution) -> None:
+        super().__init__()
+        self.register_buffer("familiar", torch.tensor(test.familiar))
+        distance, cosine_distance = test.limits_with_rounding.tolist()
+        self.limits = nn.Buffer(torch.tensor([distance**2, cosine_distance], dtype=torch.float64))
+        self.norms = nn.Buffer(self.familiar.double().norm(dim=1))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        queries = features.double()
+        products = queries @ self.familiar.double().T
+        squared_norms = (queries * queries).sum(dim=1, keepdim=True)
+        squared_distances = squared_norms + self.norms * self.norms - 2 * products
+        cosine_distances = 1 - products / (squared_norms.sqrt() * self.norms).clamp(min=1e-30)
+        return (squared_distances.amin(dim=1) > self.limits[0]) | (
+            cosine_distances.amin(dim=1) > self.limits[1]
+        )
+
+
+def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> Loading:
+    """Write the graph from raw pixels of this ``form`` to the answers, and return the code that loads it."""
+    # These need the extra, which the other formats do without.
+    from onnx import helper
+
+    from fewsight.predictor.export.preprocessing_graph import preprocessed
+    from fewsight.predictor.export.symbols import Recording, Symbol
+
+    preprocessing = network.preprocessing
+    model = traced_graph(network, (len(preprocessing.mean), *preprocessing.size), network.output_names)
+    recording = Recording("preprocessing")
+    image = Symbol(recording, "image", np.dtype(form.type))
+    pixel_values = preprocessed(image, form, preprocessing)
+    nodes = [*recording.nodes, helper.make_node("Identity", [pixel_values.name], [INPUT]), *model.graph.node]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    model.graph.input[0].CopyFrom(image.declared(["images", "height", "width", form.bands]))
+
+    predictor = network.predictor
+    metadata = {"classes": json.dumps(list(predictor.target.names))}
+    if predictor.caution:
+        metadata["caution"] = predictor.caution
+    helper.set_model_props(model, metadata)
+    save_graph(model, folder / _FILE)
+    return Loading("onnxruntime", _IMPORTS, _SESSION)

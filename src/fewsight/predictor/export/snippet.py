@@ -1,23 +1,29 @@
-"""The code that loads an exported model without fewsight, and the check that it gives our features."""
+"""``load.py``: the code that runs an exported model without fewsight."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from fewsight.core.errors import FewsightError
-from fewsight.core.generators import seeded
-from fewsight.core.outputs import write_json, write_text
+from fewsight.core.outputs import write_json
 from fewsight.data.conversion import Reading
-from fewsight.data.decoding.picture import WHITE
-from fewsight.data.transforms.resizing import resize
+from fewsight.data.decoding.picture import LARGEST_MEASUREMENT, USUAL_NO_DATA, WHITE
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.preprocessing import Preprocessing
+from fewsight.encoders.training_files import RawForm
 
-TOLERANCE = 1e-4
 
-_SNIPPET = '''\
+class Loading(NamedTuple):
+    """The lines of the code that depend on the format."""
+
+    library: str
+    imports: str
+    loading: str
+    embedding: str | None = None
+    """The end of a function that returns the features of ``batch``, or ``None`` for a whole predictor."""
+
+
+_READING = '''\
 import io
 import json
 from contextlib import suppress
@@ -27,78 +33,181 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 {imports}
 
+with suppress(ImportError):
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+
 folder = {folder}
 settings = json.loads((folder / "preprocessing.json").read_text("utf-8"))
+files = settings["files"]
 {loading}
 
 
-def as_in_training(image, mode):
+def read(image):
+    """Return the raw pixels [height, width, bands] of a path, a PIL picture or an array."""
+    if isinstance(image, Image.Image):
+        return as_in_training(image)
+    if not isinstance(image, (str, Path)):
+        return np.atleast_3d(image)
+    # Pillow holds neither deep colour nor further bands.
+    is_picture = files["type"] == "uint8" and files["bands"] in (1, 3)
+    if not is_picture and Path(image).suffix.lower() in (".tif", ".tiff"):
+        import tifffile
+
+        with tifffile.TiffFile(image) as tiff:
+            series = tiff.series[0]
+            values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], [0, 1])
+        return values.reshape(*values.shape[:2], -1)[..., : files["bands"]]
+    if not is_picture and files["bands"] > 1:
+        import imagecodecs
+
+        return np.atleast_3d(imagecodecs.imread(image))[..., : files["bands"]]
+    with Image.open(image) as picture:
+        return as_in_training(picture)
+
+
+def as_in_training(image):
     """Turn a PIL picture upright, convert its colours to sRGB, and lay it on the training background."""
     image = ImageOps.exif_transpose(image)
-    if image.mode in ("I;16", "I;16B", "F"):
-        return image
+    if image.mode.startswith(("I", "F")):
+        pixels = np.atleast_3d(image)
+        if image.mode == "I" and files["type"] in ("int16", "uint16"):  # Pillow widens some of these.
+            return pixels.astype("int16" if pixels.min() < 0 else files["type"])
+        return pixels.astype(pixels.dtype.name)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     profile = image.info.get("icc_profile") if settings["converts_profiles"] else None
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode != "CMYK":
-        image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+        image = image.convert(mode)
     if profile:
         with suppress(ImageCms.PyCMSError):  # A damaged profile is ignored, as viewers ignore it.
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+            image = in_srgb(image, profile)
+    image = image.convert(mode)
     if opacity is not None:
-        background = Image.new("RGB", image.size, (settings["background"],) * 3)
-        image = Image.composite(image.convert("RGB"), background, opacity)
-    return image.convert(mode)
+        background = Image.new("L", image.size, settings["background"]).convert(mode)
+        image = Image.composite(image, background, opacity)
+    return np.atleast_3d(image)
+
+
+def in_srgb(image, profile):
+    """Convert a picture's colours, unless its profile differs from sRGB only by rounding."""
+    mode = image.mode
+    flags = ImageCms.Flags.NOOPTIMIZE if mode == "L" else ImageCms.Flags.NONE
+    srgb = ImageCms.createProfile("sRGB")
+    convert = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=flags).apply
+    if mode != "CMYK":
+        levels = np.stack(np.meshgrid(*[np.arange(0, 256, 15, dtype=np.uint8)] * len(mode)), axis=-1)
+        probe = Image.frombytes(mode, (levels.size // len(mode), 1), levels.tobytes())
+        if np.abs(np.asarray(convert(probe)).astype(int) - np.atleast_3d(probe)).max() <= 1:
+            return image
+    return convert(image).getchannel("G") if mode == "L" else convert(image)
+
+
+'''
+
+_PREDICTING = '''\
+classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+
+
+def outputs(image):
+    """Return the graph's outputs by their names, for one path, PIL picture or array."""
+    pixels = read(image)
+    if (pixels.shape[2], files["bands"]) == (1, 3):
+        pixels = pixels.repeat(3, axis=2)
+    elif (pixels.shape[2], files["bands"]) == (3, 1) and pixels.dtype == np.uint8:
+        pixels = np.atleast_3d(Image.fromarray(pixels).convert("L"))
+    if (pixels.dtype.name, pixels.shape[2]) != (files["type"], files["bands"]):
+        raise ValueError(
+            f"This image has {{pixels.shape[2]}} bands of {{pixels.dtype.name}}, and the model takes "
+            f"{{files['bands']}} of {{files['type']}}, in the units of its training files."
+        )
+    values = session.run(None, {{"image": pixels.astype(files["type"])[None]}})
+    return {{output.name: value[0] for output, value in zip(session.get_outputs(), values)}}
+
+
+def predict(images):
+    """Return a dict of the outputs for each path, PIL picture or array, with the label as its name."""
+    rows = [{{name: value.tolist() for name, value in outputs(image).items()}} for image in images]
+    return [row | {{"label": classes[row["label"]]}} if "label" in row else row for row in rows]
+'''
+
+_EMBEDDING = '''\
+def nominal(raw):
+    """Return uint8, or else floats with NaN for no data, in which an 8-bit or 16-bit type's white is 1."""
+    form = files
+    if raw.dtype.name != files["type"]:
+        white = {{"uint8": 255, "uint16": 65535, "int16": 65535}}.get(raw.dtype.name, 1)
+        form = dict(scale=1 / white, offset=0, no_data=None, band_order=None, is_eight_bit=white == 255)
+    missing = raw.astype(np.float32) == np.array(form["no_data"], np.float32)
+    if raw.dtype == np.uint8:
+        missing &= missing.all(axis=2, keepdims=True)
+    if raw.dtype.kind != "u":
+        missing |= np.isin(raw, {markers}) | ~(np.abs(raw.astype(float)) < {largest})
+    values = np.where(missing, np.nan, raw.astype(float)) * form["scale"] + form["offset"]
+    if form["band_order"]:
+        values = values[..., form["band_order"]]
+    if form["is_eight_bit"] and not missing.any():
+        return (values * 255).round().astype(np.uint8)
+    return values.astype(np.float32)
 
 
 {fitting}
 
 
 def preprocess(image):
-    """Make the model's input of a PIL picture, or of a uint8, uint16 or float array [height, width, bands].
-
-    An array has its bands in the order of any band_names in preprocessing.json, and NaN for no data. If
-    is_calibrated is true there, it holds floats to which the file's scale and offset have been applied.
-    """
+    """Make the model's input of a path, a PIL picture, or raw pixels [height, width, bands]."""
     low, high, mean, std = (settings[key] for key in ("low", "high", "mean", "std"))
-    if isinstance(image, Image.Image):
-        image = as_in_training(image, "RGB" if len(mean) == 3 else "L")
-    pixels = np.atleast_3d(image)
-    if pixels.dtype != np.uint8:
-        pixels = pixels.astype(np.float32) / (65535 if pixels.dtype.kind in "iu" else 1)
-    unit = fitted(pixels, settings["size"], low, high)
+    unit = fitted(nominal(read(image)), settings["size"], low, high)
     return np.nan_to_num((unit - mean) / std).transpose(2, 0, 1).astype(np.float32)
 
 
 def embed(images):
     """Features [images, width]."""
     batch = np.stack([preprocess(image) for image in images])
-{running}
+{embedding}
 '''
+
+_RESIZING = '''\
+def resized(pixels, height, width):
+    """Return nominal floats at this size. Beside no-data, a pixel is the mean of what is known under it."""
+
+    def resize(values, how):
+        bands = values.transpose(2, 0, 1)
+        return np.dstack([Image.fromarray(band).resize((width, height), how) for band in bands])
+
+    values = resize(pixels, Image.BICUBIC)
+    if np.isnan(values).any():
+        share = resize((~np.isnan(pixels)).astype(np.float32), Image.BILINEAR)
+        known = resize(np.nan_to_num(pixels), Image.BILINEAR) / np.where(share >= 0.5, share, np.nan)
+        values = np.where(np.isnan(values), known, values)
+    if values.shape[2] == 3 and len(settings["mean"]) == 1:
+        values = values @ np.float32([0.299, 0.587, 0.114])
+        values = np.atleast_3d(values.round() if pixels.dtype == np.uint8 else values)
+    return values / (255 if pixels.dtype == np.uint8 else 1)
+
+
+'''
+
 _STRETCHING = '''\
 def fitted(pixels, size, low, high):
     """Stretch the whole image to the model's size, and bring its values into 0..1."""
-    planes = [Image.fromarray(band).resize((size, size), Image.BICUBIC) for band in pixels.transpose(2, 0, 1)]
-    values = np.dstack(planes) / (255 if pixels.dtype == np.uint8 else 1)
-    return ((values - low) / np.subtract(high, low)).clip(0, 1)'''
+    return ((resized(pixels, size, size) - low) / np.subtract(high, low)).clip(0, 1)'''
 
 _CROPPING = '''\
 def fitted(pixels, size, low, high):
     """Scale the image to cover the model's size, cut out its centre, and bring its values into 0..1."""
     height, width = (round(side * (size / min(pixels.shape[:2]))) for side in pixels.shape[:2])
-    bands = pixels.transpose(2, 0, 1)
-    planes = [Image.fromarray(band).resize((width, height), Image.BICUBIC) for band in bands]
     top, left = (height - size) // 2, (width - size) // 2
-    centre = np.dstack(planes)[top : top + size, left : left + size]
-    values = centre / (255 if pixels.dtype == np.uint8 else 1)
-    return ((values - low) / np.subtract(high, low)).clip(0, 1)'''
+    centre = resized(pixels, height, width)[top : top + size, left : left + size]
+    return ((centre - low) / np.subtract(high, low)).clip(0, 1)'''
 
 _CROPPING_AS_PRETRAINED = '''\
 def fitted(pixels, size, low, high):
     """Bring the values into 0..1, and resize and crop them in eight bits, as the pretrained model did."""
-    values = pixels / 255 if pixels.dtype == np.uint8 else pixels
-    unit = ((values - low) / np.subtract(high, low)).clip(0, 1)
-    unit = np.where(np.isnan(unit), settings["mean"], unit)
+    values = pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+    unit = ((values - np.float32(low)) / np.float32(np.subtract(high, low))).clip(0, 1)
+    unit = np.where(np.isnan(unit), np.float32(settings["mean"]), unit)
     pixels = (unit * 255).round().astype(np.uint8)
     crop = settings["crop"]
     if isinstance(crop["resized"], int):
@@ -126,37 +235,30 @@ _RESIZING_BY_LIBRARY = {
 }
 
 
-def write_checked_snippet(
-    encoder: NetworkEncoder, folder: Path, library: str, imports: str, loading: str, running: str
-) -> tuple[str, float]:
-    """Write ``load.py``, and return the same code for use anywhere and how far its features are from ours."""
-    write_json(folder / "preprocessing.json", _described(encoder.preprocessing))
-    fitting = _fitting_code(encoder.preprocessing)
-    parts = {"imports": imports, "loading": loading, "fitting": fitting, "running": running}
-    snippet = _SNIPPET.format(folder=f"Path({str(folder.resolve())!a})", **parts)
-    difference, largest = _difference(encoder, snippet)
-    # Made-up images can drive features far beyond 1, where float32 itself cannot hold 1e-4.
-    if not difference <= TOLERANCE * max(1.0, largest / 10):
-        raise FewsightError(
-            f"The model in {folder} gives features up to {difference:.2g} from ours with this version "
-            f"of {library}, so do not use it. Upgrade {library} and fewsight, and export again."
-        )
-    write_text(folder / "load.py", _SNIPPET.format(folder="Path(__file__).parent", **parts))
-    return snippet, difference
+def snippet_for(preprocessing: Preprocessing, loading: Loading, folder: Path | None) -> str:
+    """Return the code for the export in ``folder``, or else for one that it lies in."""
+    template = _READING + (_PREDICTING if loading.embedding is None else _EMBEDDING)
+    return template.format(
+        folder="Path(__file__).parent" if folder is None else f"Path({str(folder.resolve())!a})",
+        fitting=_fitting_code(preprocessing),
+        markers=USUAL_NO_DATA,
+        largest=LARGEST_MEASUREMENT,
+        **loading._asdict(),
+    )
 
 
 def _fitting_code(preprocessing: Preprocessing) -> str:
     if preprocessing.crop is not None:
         return _CROPPING_AS_PRETRAINED.format(resizing=_RESIZING_BY_LIBRARY[preprocessing.crop.library])
-    return _STRETCHING if preprocessing.fit == "stretch" else _CROPPING
+    return _RESIZING + (_STRETCHING if preprocessing.fit == "stretch" else _CROPPING)
 
 
-def _described(preprocessing: Preprocessing) -> dict[str, Any]:
-    """Return the content of ``preprocessing.json``."""
+def write_settings(folder: Path, preprocessing: Preprocessing, form: RawForm) -> None:
+    """Write ``preprocessing.json``, which the code reads."""
     scaling = preprocessing.scaling
     # A model of 0.1.0 has no record of how its images were read: without their profiles, and on white.
     reading = scaling.reading or Reading()
-    return {
+    settings: dict[str, Any] = {
         "size": preprocessing.size[0],
         "fit": preprocessing.fit,
         "crop": preprocessing.crop and preprocessing.crop.model_dump(),
@@ -164,8 +266,9 @@ def _described(preprocessing: Preprocessing) -> dict[str, Any]:
         "converts_profiles": scaling.reading is not None,
         "background": WHITE if reading.background is None else reading.background,
         "band_names": list(reading.band_names),
-        "is_calibrated": any(values.is_calibrated for values in reading.ranges),
+        "files": form.model_dump(),
     }
+    write_json(folder / "preprocessing.json", settings)
 
 
 def folded_statistics(encoder: NetworkEncoder) -> tuple[list[float], list[float]]:
@@ -173,27 +276,3 @@ def folded_statistics(encoder: NetworkEncoder) -> tuple[list[float], list[float]
     scaling = encoder.preprocessing.scaling
     span = np.subtract(scaling.high, scaling.low)
     return (scaling.low + span * scaling.mean).tolist(), (span * scaling.std).tolist()
-
-
-@torch.no_grad()
-def _difference(encoder: NetworkEncoder, snippet: str) -> tuple[float, float]:
-    """Run the very code that the user is given. Return its largest error, and our largest feature."""
-    preprocessing = encoder.preprocessing
-    images = _made_up_images(preprocessing)
-    pixels = np.stack([preprocessing.fitted(image) for image in images])
-    ours = encoder.module()(preprocessing.inputs(pixels, encoder.device, torch.float32)).numpy()
-    namespace: dict[str, Any] = {}
-    with seeded(0, "snippet"):
-        exec(snippet, namespace)
-    theirs = np.asarray(namespace["embed"](images))
-    return float(np.abs(theirs - ours).max()), float(np.abs(ours).max())
-
-
-def _made_up_images(preprocessing: Preprocessing) -> np.ndarray:
-    """Return a few smooth images in the training images' range of values, of another shape than the input."""
-    scaling = preprocessing.scaling
-    height, width = preprocessing.size
-    coarse = np.random.default_rng(0).normal(scaling.mean, scaling.std, (3, 5, 5, scaling.bands)).clip(0, 1)
-    unit = np.stack([resize(image.astype(np.float32), (height + 7, width + 12)) for image in coarse])
-    images = scaling.low + unit.clip(0, 1) * np.subtract(scaling.high, scaling.low)
-    return (images * 255).astype(np.uint8) if scaling.is_identity else images.astype(np.float32)

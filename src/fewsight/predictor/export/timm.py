@@ -9,12 +9,12 @@ from fewsight.core.outputs import write_bytes, write_json
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.nn.patches import block_ids, causal_mask
 from fewsight.nn.transformer import NORM_EPS
-from fewsight.predictor.export.snippet import folded_statistics, write_checked_snippet
+from fewsight.predictor.export.snippet import Loading, folded_statistics
 
 _IMPORTS = "import timm\nimport torch\nfrom safetensors.torch import load_file"
 _LOADING = """\
 config = json.loads((folder / "config.json").read_text("utf-8"))
-model = {constructor}**config["model_args"]).eval()
+model = timm.create_model(config["architecture"], **config["model_args"]).eval()
 model.load_state_dict(load_file(folder / "model.safetensors"))"""
 _OTHER_EPS = """
 for module in model.modules():
@@ -24,17 +24,18 @@ _MASK = ', attn_mask=torch.tensor(config["attention_mask"], dtype=torch.float32)
 _WHITENING = '\nwhitening = load_file(folder / "whitening.safetensors")'
 
 
-def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
-    """Write the files, and return the loading snippet and how far its features are from ours."""
+def export_timm(encoder: NetworkEncoder, folder: Path) -> Loading:
+    """Write the files, and return the code that loads and runs them."""
     config = encoder.backbone.config
-    kind, arguments, weights = encoder.backbone.timm_model()
-    described: dict[str, Any] = {"model_args": arguments}
-    if config.kind == "timm":
-        constructor = 'timm.create_model(config["architecture"], '
-        described |= _for_create_model(encoder, kind)
-    else:
-        constructor = f"timm.models.{kind}("
-    loading = _LOADING.format(constructor=constructor)
+    architecture, arguments, weights = encoder.backbone.timm_model()
+    # This is what ``timm.create_model("local-dir:...")`` reads. The arguments override the architecture's.
+    described: dict[str, Any] = {
+        "architecture": architecture,
+        "num_classes": 0,
+        "model_args": arguments,
+        "pretrained_cfg": pretrained_cfg(encoder) | {"num_classes": 0},
+    }
+    loading = _LOADING
     mask = ""
     if config.kind == "vit" and config.norm_eps != NORM_EPS:
         described["norm_eps"] = config.norm_eps
@@ -43,14 +44,15 @@ def export_timm(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
         order = block_ids(config.grid, config.grid, config.causal_block)
         described["attention_mask"] = causal_mask(order).int().tolist()
         mask = _MASK
-    elif config.kind == "vit":
-        described |= _for_create_model(encoder, "vit_tiny_patch16_224")
+        # Without its mask the model would load, and give other features.
+        described["architecture_without_mask"] = described.pop("architecture")
+        loading = loading.replace('"architecture"', '"architecture_without_mask"')
     write_bytes(
         folder / "model.safetensors", save({key: value.contiguous() for key, value in weights.items()})
     )
     write_json(folder / "config.json", described)
     whitening, running = torch_ending(encoder, folder, f"model(torch.from_numpy(batch){mask})")
-    return write_checked_snippet(encoder, folder, "timm", _IMPORTS, loading + whitening, running)
+    return Loading("timm", _IMPORTS, loading + whitening, running)
 
 
 def torch_ending(encoder: NetworkEncoder, folder: Path, features: str) -> tuple[str, str]:
@@ -79,9 +81,3 @@ def pretrained_cfg(encoder: NetworkEncoder) -> dict[str, Any]:
         "crop_pct": size / (resized if isinstance(resized, int) else resized[0]),
         "crop_mode": "center" if keeps_shape else "squash",
     }
-
-
-def _for_create_model(encoder: NetworkEncoder, architecture: str) -> dict[str, Any]:
-    """Return what ``timm.create_model("local-dir:...")`` reads. ``model_args`` overrides the base's sizes."""
-    headless = {"num_classes": 0}
-    return {"architecture": architecture, **headless, "pretrained_cfg": pretrained_cfg(encoder) | headless}

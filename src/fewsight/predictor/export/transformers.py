@@ -10,7 +10,7 @@ from fewsight.core.outputs import write_bytes, write_json
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.vit_keys import Weights, to_transformers
-from fewsight.predictor.export.snippet import folded_statistics, write_checked_snippet
+from fewsight.predictor.export.snippet import Loading, folded_statistics
 from fewsight.predictor.export.timm import pretrained_cfg, torch_ending
 
 _IMPORTS = "import torch\nimport transformers\nfrom safetensors.torch import load_file"
@@ -27,8 +27,8 @@ def refusal(config: BackboneConfig) -> str | None:
     return None
 
 
-def export_transformers(encoder: NetworkEncoder, folder: Path) -> tuple[str, float]:
-    """Write the files, and return the loading snippet and how far its features are from ours."""
+def export_transformers(encoder: NetworkEncoder, folder: Path) -> Loading:
+    """Write the files, and return the code that loads and runs them."""
     config = encoder.backbone.config
     output = "model(pixel_values=torch.from_numpy(batch))"
     if config.kind == "timm":
@@ -46,7 +46,7 @@ def export_transformers(encoder: NetworkEncoder, folder: Path) -> tuple[str, flo
     options = ", add_pooling_layer=False" if described["model_type"] == "vit" else ""
     whitening, running = torch_ending(encoder, folder, output)
     loading = f"model = transformers.AutoModel.from_pretrained(folder{options}).eval(){whitening}"
-    return write_checked_snippet(encoder, folder, "transformers", _IMPORTS, loading, running)
+    return Loading("transformers", _IMPORTS, loading, running)
 
 
 def _vit(encoder: NetworkEncoder) -> tuple[dict[str, Any], Weights]:

@@ -131,7 +131,7 @@ class Embedded:
     features: np.ndarray
     facts: EncoderFacts
     stand_in: GivenFeatures
-    """Has the encoder's width, stamp, image table and needs, and no weights."""
+    """Has the encoder's width, stamp, preprocessing, image table and needs, and no weights."""
     reference: EncoderReference | None
     """``None`` where the features came from a file."""
 
@@ -139,6 +139,7 @@ class Embedded:
     def of(cls, name: str, encoder: Encoder, loader: EncoderLoader) -> "Embedded":
         """Embed the loader's data with ``encoder``."""
         stand_in = GivenFeatures(name, encoder.width, encoder.stamp())
+        stand_in.preprocessing = encoder.preprocessing
         stand_in.image_table = encoder.image_table
         stand_in.is_baseline = encoder.is_baseline
         stand_in.needs_centring = encoder.needs_centring

@@ -28,6 +28,7 @@ from fewsight.encoders.base import Encoder
 from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.preprocessing import checked_fit
+from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, validate
 from fewsight.evaluation.rows import like_for_like_differences
 from fewsight.evaluation.scorer import Scorer, checked_protocols, obstacle
@@ -289,6 +290,7 @@ class _Command:
             kept = _better_of(start, trained, split, recipe.uses_labels, self.seed)
         held_out_images = ImageTable.of({"validation": split.validation, "test": split.test})
         replace(kept, image_table=ImageTable.joined(kept.image_table, held_out_images)).save(folder)
+        record_training_files(folder, kept, training.images)
 
         if is_scored:
             head = training.trained_head(trainer, trained)

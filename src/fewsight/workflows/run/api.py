@@ -12,6 +12,7 @@ from fewsight.core.run_folder import check_available, claim
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, GroupColumns
+from fewsight.encoders.training_files import record_training_files
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import report
 from fewsight.workflows.run.candidates.base import FitContext
@@ -111,6 +112,8 @@ def run(
                 search = run_search(context, plan)  # It is never given the test set.
                 model = fit_winner(search, split.pool)
                 model.save(folder.path, tested_on=split.test)  # Only their hashes are stored.
+                if model.predictor is None:
+                    record_training_files(folder.path, model.fitted.encoder, split.pool)
                 scores = score_on_test(model, search, split, folder.path)
                 commands = _commands(data, options, settings, folder.path)
                 result = explained_result(search, scores, split.skipped, *commands)

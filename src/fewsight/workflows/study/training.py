@@ -28,6 +28,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import writing_cache
 from fewsight.data.splits import even_subset, label_subset, seeded_order
+from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.splitting import Split
 from fewsight.nn.weights import write_tensors
 from fewsight.training.branching import Branch, branches_of
@@ -283,6 +284,7 @@ def _store_encoder(
     }
     with claim(folder, "encoder", {}):
         encoder.save(folder)
+        record_training_files(folder, encoder, training.images)
         if (head := method.classifier()) is not None:
             classes = list(prepared.split.target.names)
             write_tensors(folder / TRAINED_LAYER_FILE, head.state_dict(), {"classes": classes})

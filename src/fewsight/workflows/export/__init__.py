@@ -1,0 +1,1 @@
+"""``export`` writes a stored model for other tools."""

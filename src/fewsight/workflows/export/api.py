@@ -1,0 +1,150 @@
+"""``export``: write a stored encoder or predictor for other tools, and check it."""
+
+from pathlib import Path
+
+from fewsight.core.errors import FewsightError, unknown_name
+from fewsight.core.extras import require_extra
+from fewsight.core.messages import collect_notices, examples, notify
+from fewsight.core.outputs import file_hash, write_text
+from fewsight.core.results import Result
+from fewsight.core.run_folder import CLASSIFIER_ARRAYS_FILE, MANIFEST, TRAINED_LAYER_FILE, RunFolder, claim
+from fewsight.data.loading import Data
+from fewsight.encoders.loading import load_encoder
+from fewsight.encoders.network import NetworkEncoder
+from fewsight.predictor.export import transformers
+from fewsight.predictor.export.check import CheckResult, ExportCheck
+from fewsight.predictor.export.onnx import PredictorNetwork, export_onnx, export_predictor
+from fewsight.predictor.export.snippet import Loading, snippet_for, write_settings
+from fewsight.predictor.export.timm import export_timm
+from fewsight.predictor.predictor import Predictor
+from fewsight.workflows.export.card import ModelCard
+
+_FORMATS = {"timm": export_timm, "transformers": transformers.export_transformers, "onnx": export_onnx}
+_KINDS_WITH_A_MODEL = ("run", "pretrain", "compare", "encoder")
+
+
+class Exported(Result):
+    """The result of ``export``."""
+
+    out: Path
+    format: str
+    snippet: str
+    """Python that loads the model without fewsight. It defines ``embed(images)``, or ``predict(images)``."""
+    largest_difference: float
+    """Between the snippet's features, or its probabilities, and ours."""
+    checked_images: int
+    """How many of the user's images that holds for, besides made-up ones."""
+
+
+def export(
+    folder: str | Path,
+    out: str | Path,
+    *,
+    format: str | None = None,
+    with_head: bool = False,
+    data: Data | None = None,
+) -> Exported:
+    """Write the model in ``folder`` to the new folder ``out``, and check that it gives our results.
+
+    The new folder also gets the preprocessing, a model card and ``load.py``.
+
+    Args:
+        folder: An output of ``run``, ``pretrain`` or ``compare``, or one of a study's encoders.
+        format: ``timm`` (the default for an encoder), ``transformers`` or ``onnx``.
+        with_head: Write the whole predictor as ONNX, from raw pixels to answers, and not the encoder alone.
+        data: Images like those that it will be given, to check it on in place of the training images.
+    """
+    format = format or ("onnx" if with_head else "timm")
+    if format not in _FORMATS:
+        raise unknown_name("format", format, _FORMATS)
+    if with_head and format != "onnx":
+        raise FewsightError(
+            "Only ONNX holds a whole predictor. Leave out --format, or --with-head for the encoder in "
+            f"{format}."
+        )
+    if format == "onnx":
+        require_extra("onnx", "ONNX export")
+    source = _open(folder)
+    with collect_notices() as notices:
+        if with_head:
+            exported = _export_predictor(source, out, data, notices)
+        else:
+            exported = _export_encoder(source, out, format, data, notices)
+    return exported.model_copy(update={"notices": notices})
+
+
+def _open(folder: str | Path) -> RunFolder:
+    source = RunFolder.open(folder)
+    if source.kind in _KINDS_WITH_A_MODEL:
+        return source
+    fix = "Name an output of run, pretrain or compare."
+    encoders = sorted(file.parent for file in source.path.glob(f"cells/*/encoders/*/{MANIFEST}"))
+    if encoders:
+        fix = f"Name one of its encoders: {examples(encoders)}."
+    raise FewsightError(f"{source.path} holds the output of `fewsight {source.kind}`. {fix}")
+
+
+def _export_predictor(source: RunFolder, out: str | Path, data: Data | None, notices: list[str]) -> Exported:
+    predictor = Predictor.load(source.path, "cpu")
+    network = PredictorNetwork(predictor)
+    card = ModelCard.of(source, predictor.encoder)
+    check = ExportCheck.of(source.path, network.preprocessing, data)
+    if predictor.caution:
+        notify(predictor.caution, kind="the model carries a caution")
+    head_files = [source.path / name for name in (CLASSIFIER_ARRAYS_FILE, TRAINED_LAYER_FILE)]
+    head = file_hash(next(filter(Path.exists, head_files)))
+    request = {"format": "onnx", "encoder": predictor.encoder.fingerprint(), "head": head}
+    with claim(out, "export", request) as target:
+        loading = export_predictor(network, check.form, target.path)
+        snippet = _prepare_snippet(target.path, check, loading)
+        agreement = check.of_predictor(predictor, snippet, loading.library)
+        text = card.of_predictor(predictor, network.output_names, check.form, agreement, notices)
+        return _finish(target.path, "onnx", check, loading, agreement, text)
+
+
+def _export_encoder(
+    source: RunFolder, out: str | Path, format: str, data: Data | None, notices: list[str]
+) -> Exported:
+    encoder = load_encoder(source.path.absolute(), device="cpu")
+    card = ModelCard.of(source, encoder)
+    if not isinstance(encoder, NetworkEncoder) or not encoder.is_trainable:
+        names = ", ".join(encoder.pretrained_sources)
+        fix = f"Load {names} with its own library." if names else "Use fewsight embed for its features."
+        raise FewsightError(f"The encoder of {source.path} is not one network that fewsight holds. {fix}")
+    _check_format(encoder, format)
+    check = ExportCheck.of(source.path, encoder.preprocessing, data)
+    with claim(out, "export", {"format": format, "encoder": encoder.fingerprint()}) as target:
+        loading = _FORMATS[format](encoder, target.path)
+        snippet = _prepare_snippet(target.path, check, loading)
+        agreement = check.of_encoder(encoder, snippet, loading.library)
+        text = card.of_encoder(format, check.form, agreement, notices)
+        return _finish(target.path, format, check, loading, agreement, text)
+
+
+def _check_format(encoder: NetworkEncoder, format: str) -> None:
+    config = encoder.backbone.config
+    if config.is_plugin and format != "onnx":
+        raise FewsightError(f"{format} does not know the backbone {config.kind}. Use --format onnx.")
+    if format == "transformers" and (reason := transformers.refusal(config)):
+        raise FewsightError(f"This encoder has no form in transformers: {reason}. Use --format timm or onnx.")
+
+
+def _prepare_snippet(folder: Path, check: ExportCheck, loading: Loading) -> str:
+    """Write the settings that the code reads, and return that code."""
+    write_settings(folder, check.preprocessing, check.form)
+    return snippet_for(check.preprocessing, loading, folder)
+
+
+def _finish(
+    folder: Path, format: str, check: ExportCheck, loading: Loading, agreement: CheckResult, card: str
+) -> Exported:
+    """Write the code and the card, which only an export that has passed its check gets."""
+    write_text(folder / "load.py", snippet_for(check.preprocessing, loading, None))
+    write_text(folder / "README.md", card)
+    return Exported(
+        out=folder,
+        format=format,
+        snippet=snippet_for(check.preprocessing, loading, folder),
+        largest_difference=agreement.largest_difference,
+        checked_images=agreement.images,
+    )
