@@ -99,7 +99,7 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     pixels, names = cloths(60, seed=1)
     out = tmp_path / "out"
     result = fewsight.run(cloths(60, seed=0), out, test=(pixels, names), encoder=parts, budget="2steps")
-    coarse, grey, fused = result.candidates
+    coarse, grey, fused, *_ = result.candidates
     assert (coarse.size, grey.size, fused.kind, fused.outcome) == (8, 32, "fused", "chosen")
     assert fused.low > max(coarse.high, grey.high)
     score = result.results[0]

@@ -115,9 +115,10 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     assert words.count("mean absolute error (lower is better)") >= 2
     assert not re.findall(r"(?i)accuracy|\bclass\b|classes|\bpoints\)|[\d.]+(?<!95)%", words)
 
-    # With this many labels the folder's encoder is validated, and has to hold its own against a challenger.
-    again = fewsight.run(weighed(600, seed=2), tmp_path / "again", encoder=out, budget="2steps")
-    assert [row.kind for row in again.candidates] == ["frozen", "adapted"]
+    # With this many labels a folder's encoder is validated, and has to hold its own against a challenger.
+    network = fewsight.pretrain(pixels, tmp_path / "network", budget="2steps", settings=SMALL_NETWORK).out
+    again = fewsight.run(weighed(600, seed=2), tmp_path / "again", encoder=network, budget="2steps")
+    assert [row.kind for row in again.candidates] == ["frozen", "adapted", "untrained", "pixels"]
     assert all(1 < row.value < row.baseline / 2 for row in again.candidates)
     assert "in mean absolute error" in again.reason
     assert again.results[0].beats_baseline

@@ -55,7 +55,9 @@ def pool_features(
     if encoder is None or encoder == "default":
         loaded = _default_encoder(pool, scaling, bands, device, fit)
     else:
-        loaded = load_encoder(encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit)
+        loaded = load_encoder(
+            encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit, images=pool
+        )
     return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
 
 

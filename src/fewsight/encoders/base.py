@@ -243,8 +243,19 @@ class Encoder:
         return None
 
     def untrained(self, images: ImageDataset, seed: int, name: str) -> "Encoder | None":
-        """Return what it would be untrained, whitened alike on ``images``, if fewsight trained it."""
+        """Return what it would be untrained, if fewsight trained it.
+
+        Its batch-norm statistics are fitted on ``images``, and so is a whitening like this one's.
+        """
         return None
+
+    def fitted_statistics(self) -> list[float]:
+        """Return what a baseline took from its images, which its name and seed cannot bring back."""
+        return []
+
+    def with_statistics(self, values: Sequence[float]) -> Self:
+        """Return a copy that has what :meth:`fitted_statistics` gave."""
+        return self
 
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
         """Return [n, N]: how much each patch, in raster order, adds to the pooled features, if known."""

@@ -20,6 +20,9 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import ENCODERS, Encoder
 from fewsight.encoders.preprocessing import Preprocessing, batch_rows
 
+BASELINE_VERSION = 2
+"""Of the baselines behind a verdict. In 1, that of release 0.1.0, no batch-norm statistics were fitted."""
+
 _BATCH_SIZE = 256
 _PIXELS_SIZE = (16, 16)
 # Texture depends on scale, so every image is measured at one size.

@@ -23,6 +23,7 @@ from fewsight.core.run_folder import (
     MANIFEST,
     RunFolder,
 )
+from fewsight.data import splits_0_1
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders import given  # noqa: F401  # It adds its kind to ENCODERS.
@@ -39,6 +40,7 @@ from fewsight.encoders.preprocessing import checked_fit
 if TYPE_CHECKING:
     import torch
 
+    from fewsight.data.image_dataset import ImageDataset
     from fewsight.encoders.network import NetworkEncoder
     from fewsight.nn.backbone import BackboneConfig
 
@@ -55,6 +57,7 @@ def load_encoder(
     backbone: "BackboneConfig | None" = None,
     fit: str | None = None,
     size: int | None = None,
+    images: "ImageDataset | None" = None,
 ) -> Encoder:
     """Return the encoder that ``spec`` names: a baseline, one of our output folders, or a pretrained model.
 
@@ -65,6 +68,7 @@ def load_encoder(
         fit: How images meet a pretrained model. Baselines see the whole image, and an output folder
             keeps its own.
         size: The side of a pretrained model's input, if not its usual one.
+        images: The training images, on which the batch-norm statistics of ``random`` are fitted.
     """
     spec = str(spec)
     chosen_fit = checked_fit(fit)
@@ -88,7 +92,11 @@ def load_encoder(
         from fewsight.nn.backbone import BackboneConfig
 
         config = backbone or BackboneConfig(kind="conv")
-        return untrained_encoder(spec, config, scaling, seed, resolve_device(str(device)))
+        untrained = untrained_encoder(spec, config, scaling, seed, resolve_device(str(device)))
+        # A folder of release 0.1.0 keeps the features that it was made with.
+        if images is None or splits_0_1.in_force():
+            return untrained
+        return untrained.with_fitted_statistics(images)
 
     from fewsight.encoders.hub.model import HubModel
 
@@ -188,6 +196,8 @@ class EncoderReference(Record):
     seed: int = 0
     fit: Fit = "crop"
     """Release 0.1.0 did not record it, and gave pretrained models their own preprocessing."""
+    statistics: Sequence[float] = ()
+    """The batch-norm statistics of ``random``. Release 0.1.0 fitted none."""
 
     @classmethod
     def of(
@@ -201,6 +211,7 @@ class EncoderReference(Record):
             bands=None if bands is None else tuple(bands),
             seed=seed,
             fit="stretch" if encoder.preprocessing is None else encoder.preprocessing.fit,
+            statistics=encoder.fitted_statistics(),
         )
 
     def places(self, folder: Path) -> list[str]:
@@ -237,6 +248,8 @@ class EncoderReference(Record):
             bands=self.bands,
             fit=None if is_output_folder(spec) else self.fit,
         )
+        if self.statistics:
+            encoder = encoder.with_statistics(self.statistics)
         if self.fingerprint not in (None, encoder.fingerprint()):
             raise FewsightError(
                 f"The encoder '{spec}' has changed since {folder} was made, so the model no longer fits "

@@ -37,10 +37,13 @@ from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.ops.lanes import in_lanes
+from fewsight.nn.running_statistics import fit_statistics, load_statistics, norms_of, statistics_of
 from fewsight.nn.vit import VisionTransformer
 from fewsight.nn.whitening import fit_whitening
 
 IMAGES_TO_WHITEN_ON = 4000
+IMAGES_FOR_BATCH_NORM = 512
+_BATCH_FOR_BATCH_NORM = 32
 # Small batches stay in a CPU's cache; large ones keep an accelerator busy.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
 _IMAGES_AT_ONCE_IN_A_LIBRARY = {"cpu": 8, "cuda": 128, "mps": 32}
@@ -77,6 +80,7 @@ class NetworkEncoder(Encoder):
     whitening: nn.Linear | None = None
     whitening_power: float = 0.0
     has_changed: bool = False
+    is_baseline: bool = False
     published: Published | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -162,6 +166,29 @@ class NetworkEncoder(Encoder):
         rough.precision = precision
         return rough
 
+    def with_fitted_statistics(self, images: ImageDataset, blocks: int = 0) -> Self:
+        """Return it unwhitened, with the batch-norm statistics of a sample of whole ``images``.
+
+        With ``blocks``, only those of so many last blocks are fitted.
+        """
+        if len(images) < 2 or not norms_of(self.backbone, blocks):
+            return self.unwhitened()
+        sample = self.preprocessing.adapt(images.sample(IMAGES_FOR_BATCH_NORM))
+        pixels = np.concatenate(list(self.preprocessing.pixels(sample, _BATCH_FOR_BATCH_NORM)))
+        batches = np.array_split(pixels, math.ceil(len(pixels) / _BATCH_FOR_BATCH_NORM))
+        inputs = (self.preprocessing.inputs(batch, self.device, self._dtype) for batch in batches)
+        backbone = copy.deepcopy(self.backbone)
+        fit_statistics(backbone, norms_of(backbone, blocks), inputs)
+        return self.with_backbone(backbone)
+
+    def fitted_statistics(self) -> list[float]:
+        return statistics_of(self.backbone) if self.is_baseline else []
+
+    def with_statistics(self, values: Sequence[float]) -> Self:
+        backbone = copy.deepcopy(self.backbone)
+        load_statistics(backbone, values)
+        return self.with_backbone(backbone)
+
     def unwhitened(self) -> Self:
         return self if self.whitening is None else self.with_backbone(self.backbone)
 
@@ -189,9 +216,8 @@ class NetworkEncoder(Encoder):
         if not self.is_trainable or not len(self.image_table.learned_from):
             return None
         backbone = build_backbone(self.backbone.config, self.backbone.bands, seed)
-        encoder = NetworkEncoder(name, backbone, self.preprocessing, self.device)
-        encoder.is_baseline = True
-        return encoder.whitened(images, self.whitening_power)
+        encoder = NetworkEncoder(name, backbone, self.preprocessing, self.device, is_baseline=True)
+        return encoder.with_fitted_statistics(images).whitened(images, self.whitening_power)
 
     def batches(
         self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
@@ -352,11 +378,13 @@ def untrained_encoder(
     device: torch.device,
     fit: Fit = "stretch",
 ) -> NetworkEncoder:
-    """Return a backbone with the random weights that training would start from."""
+    """Return a backbone with the random weights that training would start from.
+
+    It is a fair baseline only once it has :meth:`~NetworkEncoder.with_fitted_statistics`.
+    """
     preprocessing = Preprocessing((config.size, config.size), input_scaling(scaling, config), fit)
-    encoder = NetworkEncoder(name, build_backbone(config, scaling.bands, seed), preprocessing, device)
-    encoder.is_baseline = True
-    return encoder
+    backbone = build_backbone(config, scaling.bands, seed)
+    return NetworkEncoder(name, backbone, preprocessing, device, is_baseline=True)
 
 
 def _as_grid(tokens: torch.Tensor, height: int, width: int) -> torch.Tensor:

@@ -16,9 +16,11 @@ from matplotlib.ticker import Locator, LogLocator, MaxNLocator
 from PIL import Image
 
 import fewsight
+from fewsight.core.messages import repeat_notice
 from fewsight.core.outputs import write_bytes, write_text
 from fewsight.core.threads import ignoring_warnings
 from fewsight.reporting import tables
+from fewsight.reporting.old_verdicts import old_verdict_notices
 from fewsight.reporting.privacy import with_relative_paths, without_paths
 
 ACCENT = "#0b6bcb"
@@ -32,12 +34,21 @@ _DRAWING = threading.Lock()
 
 
 def write_report(
-    folder: Path, template: str, shareable: bool, made_in: Path | None = None, **context: Any
+    folder: Path,
+    template: str,
+    shareable: bool,
+    made_in: Path | None = None,
+    is_scored_again: bool = False,
+    **context: Any,
 ) -> Path:
     """Write an output folder's page. A ``shareable`` one has its own file, which no later run redraws.
 
-    ``made_in`` is where the folder lay at first, so that moving it does not change how paths are shown.
+    ``made_in`` is where the folder lay at first, so that moving it does not change how paths are shown. The
+    verdict in a folder of release 0.1.0 gets a note, unless it ``is_scored_again``.
     """
+    context["old_verdict"] = [] if is_scored_again else old_verdict_notices(folder)
+    for notice in context["old_verdict"]:
+        repeat_notice(notice)
     path = folder / ("report-no-images.html" if shareable else "report.html")
     base = (made_in if made_in and made_in.is_absolute() else folder.absolute()).parent
     return _write(path, template, base, context | {"shareable": shareable, "has_shareable_form": True})

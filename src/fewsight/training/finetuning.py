@@ -8,6 +8,7 @@ import torch
 
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError
+from fewsight.data import splits_0_1
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.loading import load_trainable
 from fewsight.encoders.model_facts import describe_if_resizable
@@ -89,6 +90,9 @@ def with_finetuning_defaults(user_settings: UserSettings, init: NetworkEncoder) 
         "optim.freeze_backbone": "5%" if has_labels else "10%",
         "optim.warmup": "10%" if has_labels else "15%",
     }
+    # A folder of release 0.1.0 goes on as it began, without the whitening.
+    if init.whitening_power and not splits_0_1.in_force():
+        settings["whiten"] = init.whitening_power
     if init.pretrained_sources:
         settings |= {"optim.batch_size": 32, "optim.clip": 1.0, "optim.clip_kind": "global"}
         if init.backbone.bands > 3:

@@ -18,6 +18,7 @@ from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import say
 from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import write_recipe
+from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
@@ -29,6 +30,7 @@ from fewsight.heads.base import Head
 from fewsight.heads.linear import LinearHead
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.build import backbone_type, build_backbone
+from fewsight.nn.running_statistics import statistics_of
 from fewsight.targets.base import Target
 from fewsight.targets.classes import UNKNOWN, Classes
 from fewsight.training.batches import BatchFeed
@@ -179,20 +181,29 @@ class Training:
         trainer.step(trial_timeline(trainer).at(0))
 
     def start_encoder(self) -> NetworkEncoder:
-        """Return the encoder before any step. It is whitened as the trained one will be, to compare alike."""
+        """Return what the training would give if no weight changed.
+
+        Its batch-norm statistics and its whitening are fitted as the trained encoder's will be.
+        """
+        start = self._unfitted_start().with_fitted_statistics(self.images, self.recipe.optim.train_blocks)
+        return start.whitened(self.images, self.recipe.whiten)
+
+    def given_encoder(self) -> NetworkEncoder:
+        """Return ``init`` with its own statistics, and its own whitening unless the recipe has another."""
+        given = self._unfitted_start().renamed("init")
+        if given.whitening_power == self.recipe.whiten:
+            return given
+        return given.whitened(self.images, self.recipe.whiten)
+
+    def _unfitted_start(self) -> NetworkEncoder:
         backbone = self.starting_backbone(self.recipe)
         preprocessing = self._preprocessing(backbone)
         if self.init is None:
-            start = NetworkEncoder("start", backbone, preprocessing, self.device)
-        else:
-            start = replace(
-                self.init,
-                name="start",
-                backbone=backbone,
-                preprocessing=preprocessing,
-                image_table=self.init.image_table.inherited("start"),
-            )
-        return start.whitened(self.images, self.recipe.whiten) if self.recipe.whiten else start
+            return NetworkEncoder("start", backbone, preprocessing, self.device)
+        table = self.init.image_table.inherited("start")
+        return replace(
+            self.init, name="start", backbone=backbone, preprocessing=preprocessing, image_table=table
+        )
 
     def trained_encoder(self, backbone: Backbone, name: str = "trained") -> NetworkEncoder:
         """Return the encoder of a trained backbone. What its start or teacher had seen counts for it too."""
@@ -212,6 +223,11 @@ class Training:
             image_table=ImageTable.joined(*tables),
             pretrained_sources=tuple(dict.fromkeys(pretrained_sources)),
         )
+        # Training leaves the statistics of its last few batches of views, which are not those of whole
+        # images. A folder of release 0.1.0 keeps them, and so does a backbone that stayed frozen.
+        has_moved = self.init is None or statistics_of(backbone) != statistics_of(self.init.backbone)
+        if has_moved and not splits_0_1.in_force():
+            encoder = encoder.with_fitted_statistics(self.images, self.recipe.optim.train_blocks)
         return encoder.whitened(self.images, self.recipe.whiten)
 
     def trained_head(self, trainer: Trainer, encoder: Encoder) -> Head | None:

@@ -122,12 +122,21 @@ def encoder_for(
 ) -> Encoder:
     """Load an encoder with the pixel scaling of the training split. ``user_settings`` shape ``random``."""
     training = images.subset([row for row, split in enumerate(images.splits) if split in (None, "train")])
-    scaling = PixelScaling.fit(training if len(training) else images)
+    if not len(training):
+        training = images
+    scaling = PixelScaling.fit(training)
     backbone = None
     if spec == "random":
         backbone = untrained_backbone(user_settings, images, scaling, resolve_device(device))
     return load_encoder(
-        spec, scaling=scaling, seed=seed, device=device, bands=bands, backbone=backbone, fit=fit
+        spec,
+        scaling=scaling,
+        seed=seed,
+        device=device,
+        bands=bands,
+        backbone=backbone,
+        fit=fit,
+        images=training,
     )
 
 

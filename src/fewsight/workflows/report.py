@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices
 from fewsight.core.results import Result
 from fewsight.core.run_folder import MANIFEST, RunFolder, writing_in
 from fewsight.workflows.study.result import LAYOUT, RESULTS
@@ -48,5 +49,6 @@ def report(folder: str | Path, *, images: bool = True) -> Redrawn:
             f"The output of {stored.kind} has no report. Name that of {', '.join(_REPORT_MODULES)}."
         )
     draw = import_module(_REPORT_MODULES[stored.kind]).draw
-    with writing_in(stored, [RESULTS, LAYOUT] if is_bare_table else None):
-        return Redrawn(report=draw(stored.path, shareable=not images))
+    with writing_in(stored, [RESULTS, LAYOUT] if is_bare_table else None), collect_notices() as notices:
+        page = draw(stored.path, shareable=not images)
+    return Redrawn(report=page, notices=notices)

@@ -25,6 +25,7 @@ from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
 from tests.tiny import CONV, make_images
 
+BASELINES = ["untrained", "pixels"]
 STORED = ("encoder.safetensors", "classifier.safetensors", "classifier.json")
 
 
@@ -70,7 +71,7 @@ def test_a_tiny_set_keeps_a_frozen_encoder_with_the_statistics_of_compare(
 ):
     words = [word for model in models for word in ("--encoder", model)]
     result = cli("run", class_folders, "--out", tmp_path / "out", "--budget", "1m", *words, "--json").json
-    assert {each["kind"] for each in result["candidates"]} == {"frozen"} and result["steps"] == 0
+    assert {each["kind"] for each in result["candidates"]} == {"frozen", *BASELINES} and result["steps"] == 0
     assert [each["outcome"] for each in result["candidates"]].count("chosen") == 1
     assert all(row["p_adjusted"] < 0.05 for row in result["cross_validation"] if row["metric"] == "auc")
     assert (result["results"][0]["encoder"], result["results"][0]["protocol"]) == ("chosen", "classifier")
@@ -100,7 +101,7 @@ def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels,
         pixels, tmp_path / "wrong", test=stripes(30, seed=1, shift=1), replay=first.out, **options
     )
     kinds = {"frozen", "fine-tuned"} if labels == 450 else {"frozen", "distilled", "adapted"}
-    assert {each.kind for each in first.candidates} == kinds
+    assert {each.kind for each in first.candidates} == {*kinds, *BASELINES}
     assert {"dropped in screening", "dropped after its trial", "went on"} <= {
         c.outcome for c in first.candidates
     }
@@ -226,7 +227,10 @@ def test_a_mistake_exits_2_and_writes_nothing(extra, message, cli, tmp_path):
 @pytest.mark.sweep
 def test_a_named_method_is_what_trains_however_many_labels_there_are(tmp_path):
     result = fewsight.run(stripes(600), tmp_path / "a", budget="2steps", settings=CONV | {"method": "byol"})
-    assert (result.method, len(result.candidates)) == ("byol", 1)
+    assert (result.method, [each.kind for each in result.candidates]) == (
+        "byol",
+        ["self-supervised", *BASELINES],
+    )
     with pytest.raises(fewsight.FewsightError, match=r"another command \(max_params"):
         fewsight.run(
             stripes(600),
@@ -247,7 +251,7 @@ def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models
         stripes(480), tmp_path, test=stripes(30, seed=1), encoder=models[0], budget="2steps"
     )
     assert {each.scored_on for each in result.candidates} == {"cross-validation on 399 labels"}
-    assert result.candidates[-1].kind == "adapted"
+    assert [each.kind for each in result.candidates[-3:]] == ["adapted", *BASELINES]
 
 
 @pytest.mark.parametrize(
@@ -354,7 +358,7 @@ def test_an_output_folder_is_never_validated_or_tested_on_what_it_learned_from(t
     result = fewsight.run(
         (pixels, names), tmp_path / "out", encoder=earlier.out, budget="2steps", settings=CONV
     )
-    assert [each.kind for each in result.candidates] == ["frozen", "fine-tuned"]
+    assert [each.kind for each in result.candidates] == ["frozen", "fine-tuned", *BASELINES]
     table = ImageTable.load(tmp_path / "out")
     seen = hashes(pixels[:400])
     assert np.isin(table.hashes("test"), hashes(pixels[400:])).sum() == result.results[0].n > 30

@@ -80,11 +80,14 @@ def demo(
 
 
 def _show_run(result: "fewsight.RunResult") -> None:
+    from fewsight.workflows.run.recall import recall_table
     from fewsight.workflows.run.result import candidate_table
 
     show_table(*candidate_table(result.candidates))
     lines = [result.reason, result.cross_validation_summary, *result.outlook]
     show_text("\n".join(line for line in lines if line))
+    if result.recalls:
+        show_table(*recall_table(result.recalls))
     _show_training(result)
 
 

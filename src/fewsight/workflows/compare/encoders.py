@@ -84,7 +84,13 @@ class EncoderLoader:
         # An output folder keeps its own fit, which is news only to a user who asked for another.
         fit = self.asked_fit if is_output_folder(spec) else self.fit
         return load_encoder(
-            spec, scaling=self.scaling, seed=self.seed, device=self.device, bands=self.bands, fit=fit
+            spec,
+            scaling=self.scaling,
+            seed=self.seed,
+            device=self.device,
+            bands=self.bands,
+            fit=fit,
+            images=self.data,
         )
 
     def reference(self, spec: str, encoder: Encoder) -> EncoderReference:

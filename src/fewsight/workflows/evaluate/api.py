@@ -257,6 +257,7 @@ class _EvaluateJob:
             bands=self.bands,
             backbone=backbone,
             fit=self.fit,
+            images=pool,
         )
         loaded, _ = load_each(self.specs or DEFAULT_MODELS, load)
         stretched = [encoder.name for encoder in loaded.values() if _is_stretched(encoder)]

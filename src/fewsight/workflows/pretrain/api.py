@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fewsight.core.budget import SECONDS_TO_DRAW, command_clock, notify_of_overrun
 from fewsight.core.command_line import another_folder, command_line
 from fewsight.core.config import Overrides, parse_overrides
@@ -23,29 +21,26 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import Data, GroupColumns, load_images_together
-from fewsight.data.splits import group_keys, label_subset
-from fewsight.encoders.base import Encoder
+from fewsight.data.splits import label_subset
 from fewsight.encoders.baselines import PixelEncoder
-from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.encoders.training_files import record_training_files
-from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, validate
-from fewsight.evaluation.rows import like_for_like_differences
+from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.rows import Scored, like_for_like_differences
 from fewsight.evaluation.scorer import Scorer, checked_protocols, obstacle
 from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.splitting import Split, split_data
-from fewsight.heads.base import LabelledFeatures
-from fewsight.heads.registry import make_head
 from fewsight.methods.registry import DEFAULT_METHOD_WITH_A_TEACHER
-from fewsight.reporting.tables import metric_name, shown
 from fewsight.targets.base import Target
 from fewsight.training.branching import Branch, branches_of
 from fewsight.training.followers import announce_training, run_distributed
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings
 from fewsight.training.setup import RECIPE, Training, describe, set_up_training
+from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.pretrain import report
 from fewsight.workflows.pretrain.collecting import AssetCollector
+from fewsight.workflows.pretrain.keeping import better_of
 from fewsight.workflows.pretrain.result import BranchResult, Exposure, TrainingResult
 from fewsight.workflows.pretrain.verdict import label_free_verdict, training_verdict
 
@@ -210,6 +205,8 @@ class _Command:
             fit=self.fit,
             test_images=len(split.test) + split.withdrawn,
         )
+        if user_settings.uses_labels:
+            training = without_views(training, destructive_views(training, training.images.labelled()))
         # This refuses labelled images with other bands now, and not after the training.
         for images in (split.train, split.test):
             images.with_bands(training.images.bands)
@@ -275,24 +272,31 @@ class _Command:
         baselines = scorer.score(start, protocols)
         collector.add_encoder(start)
         kept_back = time.monotonic() - began + SECONDS_TO_DRAW
-        pixels = PixelEncoder(training.scaling)
-        possible = [name for name in protocols if not obstacle(pixels, name, probes.crops, split.target)]
-        baselines += scorer.score(pixels, possible)
+        starts = [start]
+        if training.init is not None:
+            given = training.given_encoder()
+            if given.fingerprint() != start.fingerprint():
+                starts.insert(0, given)
+                baselines += scorer.score(given, protocols)
+        baselines += _score_pixels(PixelEncoder(training.scaling), protocols, scorer)
 
-        trainer, recipe, state = training.run(
-            folder, lambda: budget.amount - elapsed() - kept_back, branches=branches
-        )
+        finished = training.run(folder, lambda: budget.amount - elapsed() - kept_back, branches=branches)
+        trainer, recipe, state = finished
         trained = training.trained_encoder(trainer.method.encoder())
         scored = scorer.score(trained, protocols)
         differences = like_for_like_differences(scored, baselines)
-        kept = trained
+        kept, why_not_trained = trained, ""
         if training.init is not None:
-            kept = _better_of(start, trained, split, recipe.uses_labels, self.seed)
+            kept, why_not_trained = better_of(starts, trained, finished, split, self.seed)
         held_out_images = ImageTable.of({"validation": split.validation, "test": split.test})
         replace(kept, image_table=ImageTable.joined(kept.image_table, held_out_images)).save(folder)
         record_training_files(folder, kept, training.images)
 
         if is_scored:
+            files = check_files(scorer, scored[0])
+            baselines += files.scored
+            differences += files.differences
+            verdict = f"{files.warning} {training_verdict(scored[0], baselines)}".lstrip()
             head = training.trained_head(trainer, trained)
             if head is not None:
                 scored.insert(
@@ -307,15 +311,11 @@ class _Command:
         notify_of_overrun(budget, elapsed(), state.seconds)
 
         rows = scorer.rows(scored + baselines)
-        if is_scored:
-            verdict = training_verdict(rows, differences, protocols[0], split.target)
-        else:
+        if not is_scored:
             verdict = label_free_verdict(collector.effective_ranks, trained.width)
         chosen = describe(recipe, len(training.images), training.device)
-        if kept is start:
-            verdict = (
-                f"The stored encoder is the start, which did better on held-out training labels. {verdict}"
-            )
+        if why_not_trained:
+            verdict = f"The stored encoder is the start, {why_not_trained}. {verdict}"
             chosen = f"The weights of --init, in place of {chosen}"
         exposures = state.steps * recipe.optim.batch_size
         command, exact_command = self._command_lines(folder)
@@ -375,6 +375,16 @@ def _protocols(user_settings: UserSettings, asked: str | Sequence[str] | None, t
     return list(dict.fromkeys([first, *checked_protocols(asked, target)]))
 
 
+def _score_pixels(pixels: PixelEncoder, protocols: Sequence[str], scorer: Scorer) -> list[Scored]:
+    """Score raw pixels by these protocols, with the target's head in place of any that needs a network."""
+
+    def suits(protocol: str) -> bool:
+        return obstacle(pixels, protocol, scorer.config.crops, scorer.target) is None
+
+    nearest = dict.fromkeys(name if suits(name) else scorer.target.head for name in protocols)
+    return scorer.score(pixels, list(filter(suits, nearest)))
+
+
 def _labelled_only(split: Split[ImageDataset], user_settings: UserSettings, seed: int) -> Split[ImageDataset]:
     """Return the split of a supervised method, which trains and is probed on the labels that it may use."""
     target = split.target
@@ -394,44 +404,3 @@ def _labelled_only(split: Split[ImageDataset], user_settings: UserSettings, seed
         )
     validation = split.validation if fraction == 1 else split.validation.subset([])
     return replace(split, pool=train, train=train, validation=validation)
-
-
-def _better_of(
-    start: NetworkEncoder, trained: NetworkEncoder, split: Split[ImageDataset], used_labels: bool, seed: int
-) -> NetworkEncoder:
-    """Return the encoder to keep, by a head on labels that training did not use and never by the test set."""
-    if not len(split.train) or (used_labels and not len(split.validation)):
-        why = "every label was trained on" if len(split.train) else "there are no labels"
-        notify(
-            f"The trained weights are kept without a check against those of --init, because {why}.",
-            kind="the trained weights were not checked against the start",
-        )
-        return trained
-    before = _validated(start, split, seed)
-    after = _validated(trained, split, seed)
-    is_worse = choose([after, before]) == 1
-    outcome = "better, so the folder keeps the trained weights."
-    if is_worse:
-        outcome = "worse, so the folder keeps the weights of --init. The trained ones are in its checkpoint."
-    metric = before.metric
-    notify(
-        f"On {len(before)} held-out training labels, {metric_name(metric.name)} went from "
-        f"{shown(metric, before.value())} to {shown(metric, after.value())} and the loss got {outcome}",
-        kind="the trained weights were checked against the start",
-    )
-    return start if is_worse else trained
-
-
-def _validated(encoder: Encoder, split: Split[ImageDataset], seed: int) -> HeldOut:
-    """Return the target's head's predictions for the validation images, or else by cross-validation."""
-    target = split.target
-
-    def labelled_features(images: ImageDataset, groups: np.ndarray) -> LabelledFeatures:
-        return LabelledFeatures(encoder.features(images, target.layer), images.y(target), groups)
-
-    head = make_head(target.head)
-    train = labelled_features(split.train, group_keys(split.train))
-    if not len(split.validation):
-        return cross_validate(head, train, target, seed)
-    validation = labelled_features(split.validation, split.validation.group_ids())
-    return validate(head.fit(train, target, seed), validation, target)

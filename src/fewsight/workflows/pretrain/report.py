@@ -18,6 +18,7 @@ from fewsight.core.files import read_json
 from fewsight.core.results import ResultRow
 from fewsight.core.run_folder import RESULT
 from fewsight.reporting.assets import ReportAssets
+from fewsight.reporting.old_verdicts import old_verdict_notices
 from fewsight.reporting.page import (
     ACCENT,
     MUTED,
@@ -142,6 +143,9 @@ def draw(folder: Path, shareable: bool = False) -> Path:
 def draw_training(folder: Path, result: TrainingResult, template: str, shareable: bool, **more: Any) -> Path:
     """Draw a page that is, or extends, the report of ``pretrain``. The template is also given ``more``."""
     assets = ReportAssets.load(folder)
+    # That notice stands above the verdict.
+    notices = [notice for notice in result.notices if notice not in old_verdict_notices(folder)]
+    result = result.model_copy(update={"notices": notices})
     if shareable:
         result = for_sharing(result)
         assets = ReportAssets(strips=[], arrays=assets.arrays)

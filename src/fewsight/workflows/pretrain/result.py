@@ -10,6 +10,7 @@ from fewsight.core.files import read_json
 from fewsight.core.outputs import write_json
 from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, write_rows
 from fewsight.core.run_folder import RESULT
+from fewsight.reporting.old_verdicts import old_verdict_notices
 
 
 class Exposure(Record):
@@ -83,6 +84,8 @@ class TrainingResult(ScoredResult, Exposure):
         if not (folder / RESULT).exists():
             raise FewsightError(f"The run in {folder} has not finished. Repeat its command to resume it.")
         try:
-            return cls.model_validate(read_json(folder / RESULT)).model_copy(update={"out": str(folder)})
+            result = cls.model_validate(read_json(folder / RESULT))
         except ValidationError as error:
             raise FewsightError(f"{folder / RESULT} is damaged. Delete it and repeat the command.") from error
+        notices = [*result.notices, *old_verdict_notices(folder)]
+        return result.model_copy(update={"out": str(folder), "notices": notices})

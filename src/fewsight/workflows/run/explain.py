@@ -1,11 +1,10 @@
 """A run in words: the verdict, why the winner won, whether that is luck, and what more would bring."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fewsight.core.results import Difference, ResultRow, Skipped
+from fewsight.core.results import ResultRow, Skipped
 from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
@@ -25,16 +24,17 @@ from fewsight.reporting.tables import (
 from fewsight.targets.base import Target
 from fewsight.training.setup import describe
 from fewsight.workflows.pretrain.result import Exposure
-from fewsight.workflows.pretrain.verdict import HELPED, VERSUS, cautions
+from fewsight.workflows.pretrain.verdict import HELPED, VERSUS, Standing, cautions, score_of
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.recall import weak_classes
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
 from fewsight.workflows.run.search import SearchResult, TriedCandidate
 
 _UNUSED_SHARE = 0.25
-_BASELINES = {"untrained": "an untrained network", "pixels": "raw pixels"}
+_HEADS = {"knn": "kNN", "classifier": "the same classifier"}
 
 
 def explained_result(
@@ -66,6 +66,7 @@ def explained_result(
         outside_weights=list(encoder.pretrained_sources),
         cross_validation=cross_validation,
         cross_validation_summary=cross_validation_summary,
+        recalls=list(scores.recalls),
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
         **_training_fields(winner, search.context.settings),
@@ -77,6 +78,8 @@ def _training_fields(winner: TriedCandidate, settings: RunSettings) -> dict[str,
     """Return the fields of the result that describe the winner's training."""
     if winner.fitted.training is None:
         chosen = f"{winner.name}, frozen."
+        if winner.candidate.stage == "baselines":
+            chosen = f"A baseline: {winner.name}."
         return {"method": winner.candidate.kind, "chosen": chosen, "steps": 0, "images": 0, "seconds": 0}
     images = winner.fitted.training.images
     _, recipe, state = winner.fitted.training.finished
@@ -98,9 +101,11 @@ def _training_fields(winner: TriedCandidate, settings: RunSettings) -> dict[str,
 
 def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str:
     """Say what to use, how well it does on the test set, and how that compares."""
-    rows, differences, ranks = scores
-    is_trained = winner.fitted.training is not None
-    opening = f"Use the {winner.name}." if is_trained else f"Use {winner.name}, frozen."
+    rows = scores.rows
+    ranks = scores.effective_ranks
+    opening = f"Use the {winner.name}." if winner.fitted.training else f"Use {winner.name}, frozen."
+    if winner.candidate.stage == "baselines":
+        opening = f"Use a baseline, {winner.name}: nothing else that was tried did as well."
     if not rows:
         return (
             f"{opening} With no held-out labels to score on, its quality is not known. Its "
@@ -115,37 +120,30 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
         direction = "" if own.higher_is_better else ", where lower is better,"
         score = f"Its {metric_name(own.metric)}{direction} is {shown(own, own.value)}"
     context = f"95% interval {interval(own)}; baseline {shown(own, own.baseline)}"
-    sentences = [opening, f"{score} on {own.n} test images ({context})."]
-    if differences:
+    sentences = [scores.warning, opening, f"{score} on {own.n} test images ({context})."]
+    standing = scores.over_baselines
+    if standing is not None:
+        head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
         sentences.append(
-            _effect_of_training(target, differences) if is_trained else _lead(target, differences[0])
+            f"That {VERSUS[standing.direction]} the strongest baseline, {head} on {standing.rival_name}, "
+            f"which scores {score_of(standing.rival)}: {standing.margin}."
         )
-    return " ".join([*sentences, *cautions(own, target)])
+        sentences += _effect_of_training(winner, standing, scores.over_frozen)
+    return " ".join(filter(None, [*sentences, *weak_classes(scores.recalls), *cautions(own, target)]))
 
 
-def _lead(target: Target, difference: Difference) -> str:
-    rival = _BASELINES[difference.reference].replace("an untrained", "a small untrained")
-    return f"That {VERSUS[difference.direction]} a {target.head} probe on {rival}: {_margin(difference)}."
-
-
-def _effect_of_training(target: Target, differences: Sequence[Difference]) -> str:
-    """Compare two probes, because the stored head may have had more to learn from than the rival's."""
-    strongest = differences[0]
-    protocol = target.head
-    rival = f"the frozen {strongest.reference}"
-    if strongest.reference in _BASELINES:
-        protocol = target.default_protocols[0]
-        rival = _BASELINES[strongest.reference]
-    wanted = (protocol, strongest.reference, strongest.metric)
-    difference = next(row for row in differences if (row.protocol, row.reference, row.metric) == wanted)
-    finding = HELPED.get(difference.direction, "Training did harm")
-    probe = "kNN" if protocol == "knn" else f"a {protocol} probe"
-    return f"{finding}, by {probe} against {rival}: {_margin(difference)}."
-
-
-def _margin(difference: Difference) -> str:
-    value = shown_difference(difference, difference.value)
-    return f"{value}{difference_unit(difference)} ({interval(difference)})"
+def _effect_of_training(
+    winner: TriedCandidate, over_baselines: Standing, over_frozen: Standing | None
+) -> list[str]:
+    """Say whether training helped. That takes beating the baselines, and any frozen encoder too."""
+    if over_frozen is None:
+        return [f"{HELPED[over_baselines.direction]}."] if winner.candidate.starts_untrained else []
+    # Two probes are compared, because the stored head may have had more to learn from than the rival's.
+    direction = over_baselines.direction if over_frozen.direction == "better" else over_frozen.direction
+    return [
+        f"{HELPED[direction]}: by a {over_frozen.rival.protocol} probe it differs from the frozen "
+        f"{over_frozen.rival_name} by {over_frozen.margin}."
+    ]
 
 
 def _change(held_out: HeldOut, reference: HeldOut) -> str:
@@ -157,6 +155,20 @@ def _change(held_out: HeldOut, reference: HeldOut) -> str:
 
 def _reason(search: SearchResult) -> str:
     """Say why the winner won."""
+    winner = search.winner
+    leader = search.leader
+    if winner is leader:
+        return _reason_to_lead(search)
+    assert winner.validation is not None
+    return (
+        f"By {winner.validation.scored_on}, the baseline {winner.name} differs from {leader.name}, the best "
+        f"of the others, by {_change(winner.held_out, leader.held_out)} in "
+        f"{metric_name(winner.held_out.metric.name)}, and its loss is lower."
+    )
+
+
+def _reason_to_lead(search: SearchResult) -> str:
+    """Say why the winner was the best of the candidates that are not baselines."""
     resources = search.resources
     winner = search.winner
     incumbent = search.incumbent
@@ -183,8 +195,9 @@ def _reason(search: SearchResult) -> str:
         )
     if winner is incumbent:
         standing = "the only frozen encoder that fitted the budget"
-        if len(search.tried) > 1:
-            standing = f"the best of {len(search.tried)} frozen encoders, by its loss on held-out labels"
+        screened = sum(tried.candidate.stage == "screening" for tried in search.tried)
+        if screened > 1:
+            standing = f"the best of {screened} frozen encoders, by its loss on held-out labels"
         why = (
             "the notes above name what failed" if search.failures else "there were too few images or seconds"
         )
@@ -251,7 +264,7 @@ def _with_larger_images(search: SearchResult) -> str:
     screened = {
         (source.model.name, source.size)
         for tried in search.tried
-        if not tried.candidate.trains
+        if tried.candidate.stage == "screening"
         for source in tried.candidate.sources
     }
     for model in search.models:

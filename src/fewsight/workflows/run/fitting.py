@@ -14,13 +14,15 @@ from fewsight.core.messages import notify
 from fewsight.core.outputs import write_bytes
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.loading import concatenate
 from fewsight.data.splits import group_keys, label_subset
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.network import NetworkEncoder
+from fewsight.encoders.network import IMAGES_TO_WHITEN_ON, NetworkEncoder
 from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, held_out_for_calibration, validate
 from fewsight.heads.base import Head, LabelledFeatures
 from fewsight.heads.registry import make_head
 from fewsight.heads.transforms import head_for
+from fewsight.nn.whitening import fit_whitening
 from fewsight.predictor.decision import DecisionRule
 from fewsight.predictor.predictor import Predictor
 from fewsight.reporting.tables import shown
@@ -45,6 +47,8 @@ class TrainingRecord:
     finished: FinishedTraining
     encoder: NetworkEncoder
     """What it gave, from which a longer training can go on."""
+    began_untrained: bool
+    """Whether the network had random weights before this training and any trial of it."""
 
     @property
     def exposures(self) -> int:
@@ -146,10 +150,15 @@ class Validator:
         """Return the target's head for this encoder, unfitted."""
         return head_for(fitted.encoder, make_head(self.data.target.head))
 
-    def fit_head(self, fitted: FittedEncoder, images: ImageDataset) -> Head:
-        """Return the target's head, fitted to read the encoder's own features."""
+    def fit_head(self, fitted: FittedEncoder, images: ImageDataset, pool: ImageDataset | None = None) -> Head:
+        """Return the target's head, or the one that also learns from a ``pool``, on its own features."""
+        target = self.data.target
+        if pool is not None and target.semi_supervised_head is not None:
+            head = head_for(fitted.encoder, make_head(target.semi_supervised_head))
+            unlabelled = fitted.fast_encoder.features(pool, target.layer)
+            return head.fit(self.features(fitted, images), target, self.seed, unlabelled=unlabelled)
         head = self.default_head(fitted)
-        head = head.fit(self.features_for(head, fitted, images), self.data.target, self.seed)
+        head = head.fit(self.features_for(head, fitted, images), target, self.seed)
         return self.behind_whitening(head, fitted)
 
     def features(self, fitted: FittedEncoder, images: ImageDataset) -> LabelledFeatures:
@@ -246,7 +255,7 @@ def fit_final_model(
         head = validator.behind_whitening(head, fitted)
         note = f"{head.kind} head, on {len(labelled)} labels"
     familiar = validator.features(fitted, labelled)
-    rule = DecisionRule.fit(held_out, familiar.features, familiar.groups, validator.seed)
+    rule = _decision_rule(held_out, fitted, validator, labelled, familiar.features, familiar.groups)
     predictor = Predictor(fitted.encoder, head, rule, target)
     return FinalModel(fitted, labelled, validator.data.validation, predictor, note)
 
@@ -273,13 +282,47 @@ def _semi_supervised_model(
             kind="label propagation did worse and was not used",
         )
         return None
-    head = head.fit(train, target, validator.seed, unlabelled=pool)
+    head = validator.fit_head(fitted, labelled, unlabelled)
     familiar = np.concatenate([train.features, pool])
     groups = np.append(labelled.group_ids(), unlabelled.group_ids() + len(labelled))
-    rule = DecisionRule.fit(held_out, familiar, groups, validator.seed)
+    images = concatenate([labelled.with_bands(unlabelled.bands), unlabelled])
+    rule = _decision_rule(held_out, fitted, validator, images, familiar, groups)
     note = f"{head.kind} head, on {len(labelled)} labels and {len(unlabelled)} unlabelled images"
     predictor = Predictor(fitted.encoder, head, rule, target)
     return FinalModel(fitted, labelled, validator.data.validation, predictor, note, unlabelled)
+
+
+def _decision_rule(
+    held_out: HeldOut,
+    fitted: FittedEncoder,
+    validator: Validator,
+    familiar: ImageDataset,
+    features: np.ndarray,
+    groups: np.ndarray,
+) -> DecisionRule:
+    """Return the rule, with limits that suit new images although the encoder knows some ``familiar`` ones."""
+    encoder = fitted.encoder
+    learned_from = encoder.image_table.learned_from
+    is_new = ~np.isin(familiar.content_hashes, learned_from)
+    inverse = encoder.inverse_whitening()
+    pool = validator.data.pool
+    whitened_on = pool.subset(np.flatnonzero(np.isin(pool.content_hashes, learned_from)))
+    if inverse is None or validator.data.target.layer != "pooled" or not len(whitened_on):
+        return DecisionRule.fit(held_out, features, groups, validator.seed, is_new)
+
+    matrix, offset = inverse
+    sample = whitened_on.sample(IMAGES_TO_WHITEN_ON)
+    plain_sample = (encoder.features(sample) - offset) @ matrix.T
+    plain_familiar = (features - offset) @ matrix.T
+
+    def whitened_without(rows: np.ndarray) -> np.ndarray:
+        others = plain_sample[~np.isin(sample.content_hashes, familiar.content_hashes[rows])]
+        if len(others) < 2:
+            return features
+        weight, bias = (each.numpy() for each in fit_whitening(others, encoder.whitening_power).parameters())
+        return plain_familiar @ weight.T + bias
+
+    return DecisionRule.fit(held_out, features, groups, validator.seed, is_new, whitened_without)
 
 
 def _is_clearly_worse(held_out: HeldOut, reference: HeldOut) -> bool:

@@ -9,6 +9,7 @@ replay it. These are its keys, where ATTEMPT is a candidate's key, followed by `
 ``split_0_1``                  Present if the data are split by the rule of release 0.1.0
 ``left/MOMENT``                The seconds left at a stage of the run, or before an ATTEMPT
 ``failure/ATTEMPT``            Why it was left out; empty if it was not
+``views/CANDIDATE``            The kinds of view that were found to destroy the labels
 ``folder/ATTEMPT``             Its training's folder, under ``candidates/``
 ``recipe/ATTEMPT``             Its training's recipe, with the step count, once that ended
 ``seconds/ATTEMPT``            How long it took
@@ -64,7 +65,8 @@ class Plan:
             self._decisions[_SPLIT_0_1] = True
             if self.is_replay:
                 notify(
-                    "The replayed plan goes back to fewsight 0.1.0, so the data are split as it split them.",
+                    "The replayed plan goes back to fewsight 0.1.0, so the data are split as it split them, "
+                    "and no baseline can win.",
                     kind="a plan of an earlier release was replayed",
                 )
 

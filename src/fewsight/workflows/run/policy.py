@@ -170,6 +170,11 @@ def permutation_test(resources: Resources, candidates: int) -> PermutationTest:
     return PermutationTest(count, folds == images, count * each)
 
 
+def baseline_seconds(resources: Resources, labels: int) -> float:
+    """Return the time to validate the baselines, with heads that learn from so many labels."""
+    return _REPORT_SECONDS_AN_IMAGE * (labels + resources.validation)
+
+
 def closing_seconds(resources: Resources, candidates: int, incumbent_flops: float | None) -> float:
     """Return what the end of the run takes, apart from scoring any trained candidate."""
     labels = min(resources.labelled, probe_label_limit(Budget(resources.seconds, "seconds")))

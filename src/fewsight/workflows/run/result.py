@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from fewsight.core.results import Record, ResultRow, ShownAs, write_rows
 from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
+from fewsight.workflows.run.recall import ClassRecall
 
 
 class CandidateRow(Record):
@@ -13,7 +16,8 @@ class CandidateRow(Record):
 
     name: str
     kind: str
-    """``frozen``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised`` or ``self-supervised``."""
+    """``frozen``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``, ``self-supervised``, or one of
+    the baselines ``untrained`` and ``pixels``."""
     outcome: str
     scored_on: str = ""
     """Which held-out labels ``value`` comes from. They are never the test set."""
@@ -49,6 +53,8 @@ class RunResult(TrainingResult):
     cross_validation: list[ResultRow]
     """For few labels: the statistics of ``compare``, on the training labels."""
     cross_validation_summary: str
+    recalls: list[ClassRecall] = Field(default_factory=list)
+    """Of the stored classifier, for each class of the test set."""
     near_duplicates: int = 0
     """How many training images look like resized or re-saved copies of others."""
     thinned: int = 0

@@ -1,22 +1,23 @@
 """The one look at the test set: the stored predictor beside its rivals, and the report's pictures."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from fewsight.core.results import Difference, ResultRow
+from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.encoders.base import Encoder
-from fewsight.encoders.baselines import PixelEncoder
-from fewsight.encoders.network import untrained_encoder
+from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.held_out import HeldOut
-from fewsight.evaluation.rows import like_for_like_differences, paired_differences
+from fewsight.evaluation.rows import Scored, like_for_like_differences, paired_differences
 from fewsight.evaluation.scorer import Scorer
 from fewsight.evaluation.splitting import Split
-from fewsight.training.resolving import untrained_backbone
 from fewsight.workflows.pretrain.collecting import AssetCollector
+from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.fitting import FinalModel
+from fewsight.workflows.run.fitting import FinalModel, FittedEncoder
+from fewsight.workflows.run.recall import ClassRecall, class_recalls
 from fewsight.workflows.run.search import SearchResult
 
 
@@ -26,8 +27,14 @@ class FinalScores(NamedTuple):
     rows: list[ResultRow]
     """The first is the stored predictor's."""
     differences: list[Difference]
-    """The first is the stored predictor's, from its strongest rival."""
     effective_ranks: dict[str, float]
+    recalls: Sequence[ClassRecall] = ()
+    over_baselines: Standing | None = None
+    """Of the stored predictor."""
+    over_frozen: Standing | None = None
+    """Of a probe on a winner that was trained, beside the same on the frozen encoder that it beat."""
+    warning: str = ""
+    """Set where the files' properties alone may explain the score."""
 
 
 def score_on_test(
@@ -35,58 +42,73 @@ def score_on_test(
 ) -> FinalScores:
     """Score the predictor, and probes on its encoder and on its rivals. Store their predictions and pictures.
 
-    The rivals are the incumbent if it lost, an untrained network and raw pixels. Every probe learns from the
+    The rivals are the baselines, and the incumbent and the leader if they lost. Every probe learns from the
     same labels.
     """
-    untrained = _untrained_baseline(search)
     if model.predictor is None or not len(split.test):
-        return FinalScores([], [], _save_pictures(model, search, untrained, split, None, folder))
+        return FinalScores([], [], _save_pictures(model, search, split, None, folder))
 
     settings = search.context.settings
+    winner = search.winner
     split = replace(split, train=model.labelled, validation=split.validation.subset([]))
     scorer = Scorer(split, settings.probes, settings.seed, settings.device)
+
+    def probes_on(fitted: FittedEncoder, name: str | None = None) -> list[Scored]:
+        return scorer.score(fitted.encoder, name=name, train_encoder=fitted.fast_encoder)
+
     stored = scorer.of_scores("chosen", "classifier", model.predictor.scores(split.test), model.note)
-    winner = search.winner.fitted
-    probes = scorer.score(winner.encoder, name="chosen", train_encoder=winner.fast_encoder)
+    probes = probes_on(winner.fitted, "chosen")
+    losers = [
+        each for each in dict.fromkeys([search.incumbent, search.leader]) if each and each is not winner
+    ]
+    beaten = [scored for each in losers for scored in probes_on(each.fitted, each.name)]
+    twin = _untrained_classifier(model, search, scorer)
+    baselines = [scored for each in search.baselines for scored in probes_on(each.fitted)]
+    files = check_files(scorer, stored)
 
-    rivals = []
-    if search.incumbent is not None and search.incumbent is not search.winner:
-        beaten = search.incumbent.fitted
-        rivals += scorer.score(beaten.encoder, name=search.incumbent.name, train_encoder=beaten.fast_encoder)
-    for baseline in (untrained, PixelEncoder(search.context.data.scaling)):
-        if split.target.layer in baseline.layers:
-            rivals += scorer.score(baseline)
-
-    differences = []
-    for rival in rivals:
-        if rival.protocol == split.target.head:
-            differences += paired_differences(stored, rival)
-    differences += like_for_like_differences(probes, rivals)
-    everything = [stored, *probes, *rivals]
+    head = split.target.head
+    rivals = beaten + [each for each in baselines if each.encoder != winner.fitted.encoder.name]
+    # Of each rival, the head that is most like the stored one.
+    nearest = {each.encoder: each for each in [*rivals, *twin] if each.protocol in (head, stored.protocol)}
+    differences = [row for rival in nearest.values() for row in paired_differences(stored, rival)]
+    differences += like_for_like_differences(probes, rivals) + files.differences
+    everything = [stored, *probes, *beaten, *twin, *baselines, *files.scored]
     scorer.write_predictions(folder / "predictions.csv", everything)
-    ranks = _save_pictures(model, search, untrained, split, stored.held_out, folder)
-    return FinalScores(scorer.rows(everything), differences, ranks)
+
+    to_beat = [*twin, *rivals[len(beaten) :], *files.scored]
+    to_beat.sort(key=lambda each: each.protocol not in (head, stored.protocol))
+    over_frozen = None
+    if winner.fitted.training is not None and search.incumbent is not None:
+        probe = next(each for each in probes if each.protocol == head)
+        over_frozen = Standing.of(probe, [nearest[search.incumbent.name]])
+    return FinalScores(
+        rows=scorer.rows(everything),
+        differences=differences,
+        effective_ranks=_save_pictures(model, search, split, stored.held_out, folder),
+        recalls=class_recalls(stored.held_out, split.test.labels),
+        over_baselines=Standing.of(stored, to_beat) if to_beat else None,
+        over_frozen=over_frozen,
+        warning=files.warning,
+    )
 
 
-def _untrained_baseline(search: SearchResult) -> Encoder:
-    """Return the winner before its training, or else a small network, whitened as the winner is."""
-    data = search.context.data
-    settings = search.context.settings
-    winner = search.winner.fitted.encoder
-    if search.winner.candidate.starts_untrained:
-        own = winner.untrained(data.pool, settings.seed, "untrained")
-        if own is not None:
-            return own
-    backbone = untrained_backbone(settings.training, data.pool, data.scaling, settings.device)
-    fit = settings.fit or "stretch"
-    small = untrained_encoder("untrained", backbone, data.scaling, settings.seed, settings.device, fit)
-    return small.whitened(data.pool, winner.whitening_power)
+def _untrained_classifier(model: FinalModel, search: SearchResult, scorer: Scorer) -> list[Scored]:
+    """Score the winner's untrained form under the stored kind of head, where that is more than a probe.
+
+    What such a head gains from the pool, or from undoing the whitening, is not due to training.
+    """
+    untrained = search.baselines[0].fitted
+    is_a_probe = model.unlabelled is None and not untrained.encoder.whitening_power
+    if is_a_probe or not search.winner.candidate.starts_untrained or splits_0_1.in_force():
+        return []
+    head = search.validator.fit_head(untrained, model.labelled, model.unlabelled)
+    features = untrained.encoder.features(scorer.split.test, scorer.target.layer)
+    return [scorer.of_scores(untrained.encoder.name, "classifier", head.scores(features), model.note)]
 
 
 def _save_pictures(
     model: FinalModel,
     search: SearchResult,
-    untrained: Encoder,
     split: Split[ImageDataset],
     tested: HeldOut | None,
     folder: Path,
@@ -97,7 +119,8 @@ def _save_pictures(
     winner = search.winner.fitted
     gallery = model.labelled if len(model.labelled) else split.pool.sample(policy.SHOWN_WITHOUT_LABELS)
     collector = AssetCollector(gallery, split.test, split.target, scaling, settings.bands, settings.seed)
-    collector.add_encoder(untrained)
+    untrained = search.baselines[0].fitted
+    collector.add_encoder(untrained.encoder, untrained.fast_encoder)
     collector.add_encoder(winner.encoder.renamed("chosen"), winner.fast_encoder)
     collector.add_saliency(winner.encoder)
     if winner.training is not None:

@@ -1,9 +1,10 @@
-"""The search: screen the candidates that need no training, train challengers, and choose.
+"""The search: screen the frozen candidates, train challengers, try the baselines, and choose.
 
 It names no kind of candidate, and it is never given the test set.
 """
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +14,9 @@ from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
+from fewsight.data import splits_0_1
 from fewsight.encoders.model_facts import ModelFacts
-from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
+from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
 from fewsight.evaluation.held_out import HeldOut, choose, weigh
 from fewsight.nn.flops import inference_flops
 from fewsight.reporting.tables import shown
@@ -23,9 +25,14 @@ from fewsight.training.health import DivergedError
 from fewsight.training.loop import METRICS
 from fewsight.training.recipe import stored_recipe
 from fewsight.training.setup import Training
+from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
-from fewsight.workflows.run.candidates.registry import candidates_to_screen, candidates_to_train
+from fewsight.workflows.run.candidates.registry import (
+    baseline_candidates,
+    candidates_to_screen,
+    candidates_to_train,
+)
 from fewsight.workflows.run.fitting import FittedEncoder, TrainingRecord, Validation, Validator
 from fewsight.workflows.run.models import failure_of
 from fewsight.workflows.run.plan import Plan
@@ -86,6 +93,10 @@ class SearchResult:
     """The best of the screened candidates."""
     challenger: TriedCandidate | None
     """The best of the trained ones."""
+    leader: TriedCandidate
+    """The one of those two that the baselines were set beside."""
+    baselines: list[TriedCandidate]
+    """The untrained network comes first. They are among ``tried`` only where they could win."""
     tried: list[TriedCandidate]
     failures: list[str]
     """The names of those that could not be loaded or trained."""
@@ -145,23 +156,32 @@ class _Search:
     failures: list[str] = field(default_factory=list)
 
     def run(self) -> SearchResult:
-        """Return the result, in which the incumbent wins unless the challenger is shown to be better."""
+        """Return the result, in which the incumbent leads unless the challenger is shown to be better."""
         incumbent = self._screen()
         self.incumbent = incumbent
         challenger = self._train_challengers()
-        winner = incumbent or challenger
-        if winner is None:
+        leader = incumbent or challenger
+        if leader is None:
             raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
         if incumbent is not None and challenger is not None:
             if weigh(challenger.held_out, incumbent.held_out).is_better:
-                winner = challenger
+                leader = challenger
             incumbent.outcome = "beaten"
             challenger.outcome = "not shown to be better"
+        proposed = baseline_candidates(Situation(self.resources, self.models, seconds=0))
+        baselines = [self._try_baseline(each, leader) for each in proposed]
+        ahead = [each for each in baselines if each.validation and _is_ahead(each.held_out, leader.held_out)]
+        winner = leader
+        if ahead:
+            winner = _best_of(ahead)
+            leader.outcome = "behind a baseline"
         winner.outcome = "chosen"
         return SearchResult(
             winner=winner,
             incumbent=incumbent,
             challenger=challenger,
+            leader=leader,
+            baselines=baselines,
             tried=self.tried,
             failures=self.failures,
             models=self.models,
@@ -261,6 +281,24 @@ class _Search:
         self._enter(challenger, attempt, started)
         return challenger
 
+    def _try_baseline(self, candidate: Candidate, leader: TriedCandidate) -> TriedCandidate:
+        """Fit a baseline and, if it may win, validate it on the labels that the leader was validated on."""
+        started = self.plan.spent()
+        attempt = Attempt(candidate)
+        turn = Turn(self.context.settings.budget, partial(self._train, attempt, 0.0, None), leader.fitted)
+        fitted = candidate.fit(self.context, turn)
+        baseline = TriedCandidate(attempt.name, candidate, fitted, None, "baseline")
+        is_too_large = fitted.encoder.parameter_count > self.resources.max_parameters
+        # A folder of release 0.1.0 must come to the model that it would have come to then.
+        if leader.validation is None or is_too_large or splits_0_1.in_force():
+            return baseline
+        labels = self.resources.screening_labels
+        if self.resources.validation:
+            labels = min(leader.validation.labels, self.context.settings.probes.bank_limit or sys.maxsize)
+        baseline.validation = self.validator.validate(fitted, labels)
+        self._enter(baseline, attempt, started)
+        return baseline
+
     def _fit(
         self, attempt: Attempt, seconds: float, trial: TriedCandidate | None = None
     ) -> FittedEncoder | None:
@@ -272,7 +310,7 @@ class _Search:
             if budget.is_time:
                 budget = Budget(max(1, round(seconds)), "seconds")
             turn = Turn(budget, partial(self._train, attempt, seconds, trial))
-            if attempt.candidate.trains:
+            if attempt.candidate.stage == "training":
                 say(f"Next: {attempt.name}.")
             try:
                 fitted = attempt.candidate.fit(self.context, turn)
@@ -305,6 +343,8 @@ class _Search:
     ) -> FittedEncoder:
         """Run or resume a training in the attempt's own folder, or repeat the one that the plan records."""
         plan = self.plan
+        check = partial(destructive_views, training, self.context.data.labelled)
+        training = without_views(training, plan.recall(f"views/{attempt.candidate.key}", check))
         if trial is not None and trial.fitted.training is not None:
             training = training.continued_from(trial.fitted.training.encoder)
         kept_back = self._seconds_after(training, attempt.candidate, seconds)
@@ -329,18 +369,27 @@ class _Search:
         plan.recall(recipe_key, lambda: finished.recipe.model_dump(exclude_none=True))
         encoder = training.trained_encoder(finished.trainer.method.encoder(), attempt.name)
         head = training.trained_head(finished.trainer, encoder)
-        return FittedEncoder(encoder, head, TrainingRecord(folder, training.images, finished, encoder))
+        record = TrainingRecord(
+            folder, training.images, finished, encoder, attempt.candidate.starts_untrained
+        )
+        return FittedEncoder(encoder, head, record)
 
     def _seconds_after(self, training: Training, candidate: Candidate, seconds: float) -> float:
         """Return the time that the run still needs once this training has ended."""
         resources = self.resources
         flops = inference_flops(training.recipe.backbone, training.images.bands)
-        scoring = resources.scoring_seconds(flops, self._labels_to_validate_with(flops, seconds))
+        labels = self._labels_to_validate_with(flops, seconds)
+        scoring = resources.scoring_seconds(flops, labels)
+        if training.recipe.backbone.kind != "vit":
+            scoring += resources.throughput.embedding_seconds(flops, IMAGES_FOR_BATCH_NORM, in_fp32=True)
         needed = self._closing_seconds() + scoring + policy.final_head_seconds(resources, flops)
+        needed += policy.baseline_seconds(resources, labels)
         if candidate.starts_untrained:
-            # The same network untrained is scored too, and both may be whitened.
-            whitened = 2 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
+            # The same network untrained is scored too, and both may be whitened. The winner's sample is
+            # embedded once more for its decision rule.
+            whitened = 3 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
             needed += scoring + resources.throughput.embedding_seconds(flops, whitened)
+            needed += policy.final_head_seconds(resources, flops)
         return needed
 
     def _labels_to_validate_with(self, flops: float, seconds: float) -> int:
@@ -367,6 +416,11 @@ class _Search:
 def _best_of(tried: Sequence[TriedCandidate]) -> TriedCandidate:
     # Without labels to score on, only one is ever tried.
     return tried[0] if len(tried) == 1 else tried[choose([each.held_out for each in tried])]
+
+
+def _is_ahead(baseline: HeldOut, leader: HeldOut) -> bool:
+    """Return whether a baseline has both the better score and the lower loss."""
+    return leader.metric.gain(baseline.value() - leader.value()) > 0 and baseline.loss < leader.loss
 
 
 def _seconds_trained(log: Path) -> float:

@@ -128,11 +128,16 @@ def _check_rules(experiment: Experiment) -> None:
             raise unknown_name(f"value of {axis}", axis_value(wanted), known[axis])
 
 
+def needs_vit(method: str) -> bool:
+    """Return whether ``method`` names one that cannot train a convolutional net."""
+    return method in method_names() and bool(parse_method(method)[0].needs_vit)
+
+
 def _baselines(arm: Arm) -> Iterator[Arm]:
-    """Yield an arm's baselines. They keep only the axes that change the data, the backbone or a budget."""
+    """Yield an arm's baselines. They keep only the axes that change the data, the encoder or a budget."""
     experiment = arm.experiment
-    for name in experiment.baselines:
-        kept = ["data", "test", "recipe", "fit"] + (["budget"] if name == "supervised" else [])
+    for name in map(str, experiment.baselines):
+        kept = ["data", "test", "recipe", "fit"] + (["budget"] if name == "supervised" else ["whiten"])
         own = {key: value for key, value in arm.own.items() if key in kept or key.startswith("backbone.")}
         axes = {
             axis: label
@@ -141,7 +146,12 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
         }
         base = replace(arm, axes=axes, seeds=experiment.seed_pairs, baseline=name)
         if name == "untrained":
-            yield replace(base, own=own | {"encoder": "random", "baseline": name})
+            method = str(arm.own.get("method", ""))
+            if needs_vit(method):
+                # Its network, and the probe that judges it, may not be those of the other methods.
+                name = f"{name} ({method})"
+                own["method"] = method
+            yield replace(base, own=own | {"encoder": "random", "baseline": name}, baseline=name)
             continue
         first = experiment.evaluate[0]
         if first.suite:

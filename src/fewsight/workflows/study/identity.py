@@ -11,6 +11,7 @@ from fewsight.core.config import identity
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders.baselines import BASELINE_VERSION
 from fewsight.encoders.loading import encoder_version
 from fewsight.evaluation.label_faults import contradicted_digests
 from fewsight.methods.registry import parse_method
@@ -145,6 +146,8 @@ def _code_identity(settings: Mapping[str, Any], options: CellOptions) -> str:
         # Nothing is trained, so only the backbone of the untrained baseline can matter.
         is_untrained = options.encoder == "random"
         versions = {part: n for part, n in versions.items() if is_untrained and part.startswith("backbone")}
+        if is_untrained and settings["backbone.kind"] != "vit":
+            versions["baseline"] = BASELINE_VERSION
     code = "" if options.encoder else _digest_of_0_1(settings["method"])
     return code + "".join(f", {part} {version}" for part, version in sorted(versions.items()))
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self, TypeAlias
 
 from fewsight.core.budget import Budget
 from fewsight.data.image_dataset import ImageDataset
@@ -14,6 +14,8 @@ from fewsight.workflows.run.inputs import RunSettings, TrainingData
 from fewsight.workflows.run.models import ModelLoader, SizedModel
 from fewsight.workflows.run.plan import candidate_key
 from fewsight.workflows.run.policy import Resources
+
+Stage: TypeAlias = Literal["screening", "training", "baselines"]
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,17 @@ class Turn:
     """What its training is to be sized for."""
     train: Callable[[Training], FittedEncoder]
     """Runs or resumes one training, and stops it when the turn is over."""
+    leader: FittedEncoder | None = None
+    """For a baseline: the best of all the other candidates."""
 
 
 @dataclass(frozen=True)
 class Candidate(ABC):
     """One way to get a predictor.
 
-    The search has two stages. Candidates that need no training are screened on a sample of the labels, and
+    The search has three stages. Candidates that need no training are screened on a sample of the labels, and
     the best becomes the incumbent. Those that train then share the time that is left, and the best of them
-    has to beat the incumbent.
+    has to beat the incumbent. Last, whichever leads is set beside the baselines.
     """
 
     sources: tuple[SizedModel, ...] = ()
@@ -72,8 +76,7 @@ class Candidate(ABC):
 
     kind: ClassVar[str]
     """Its key in ``CANDIDATES``."""
-    trains: ClassVar[bool] = False
-    """Whether it belongs to the second stage."""
+    stage: ClassVar[Stage] = "screening"
     is_supervised: ClassVar[bool] = False
     """Whether it learns from the labelled images alone."""
     starts_untrained: ClassVar[bool] = False

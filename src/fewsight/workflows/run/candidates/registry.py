@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation
+from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Stage
+from fewsight.workflows.run.candidates.baselines import Pixels, Untrained
 from fewsight.workflows.run.candidates.distilled import Distilled
 from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
 from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
 from fewsight.workflows.run.candidates.frozen import Frozen
 
-CANDIDATES: dict[str, type[Candidate]] = {
-    kind.kind: kind for kind in (Frozen, FineTuned, Distilled, Adapted, SupervisedFromScratch, SelfSupervised)
-}
+_ALL = (Frozen, FineTuned, Distilled, Adapted, SupervisedFromScratch, SelfSupervised, Untrained, Pixels)
+CANDIDATES: dict[str, type[Candidate]] = {kind.kind: kind for kind in _ALL}
 """Within each stage the most promising kinds come first, because the last may find no time left."""
 
 
@@ -23,7 +23,7 @@ def check_candidates(context: FitContext) -> None:
 
 def candidates_to_screen(situation: Situation) -> list[Candidate]:
     """Return the candidates that need no training: the first, and as many others as fit in the time."""
-    proposed = _proposals(situation, trains=False)
+    proposed = _proposals(situation, "screening")
     if not situation.resources.can_compare:
         return proposed[:1]
     chosen: list[Candidate] = []
@@ -39,12 +39,17 @@ def candidates_to_screen(situation: Situation) -> list[Candidate]:
 def candidates_to_train(situation: Situation) -> list[Candidate]:
     """Return the candidates that are worth training in the time that is left."""
     most = policy.most_challengers(situation.resources, situation.seconds, situation.incumbent is not None)
-    return _proposals(situation, trains=True)[:most]
+    return _proposals(situation, "training")[:most]
 
 
-def _proposals(situation: Situation, trains: bool) -> list[Candidate]:
+def baseline_candidates(situation: Situation) -> list[Candidate]:
+    """Return the baselines, for which there is always time."""
+    return _proposals(situation, "baselines")
+
+
+def _proposals(situation: Situation, stage: Stage) -> list[Candidate]:
     proposed: list[Candidate] = []
     for kind in CANDIDATES.values():
-        if kind.trains == trains:
+        if kind.stage == stage:
             proposed += kind.propose(replace(situation, proposed=tuple(proposed)))
     return proposed

@@ -20,7 +20,7 @@ _NARROWEST = 8
 class TrainedCandidate(Candidate):
     """A candidate that is one training."""
 
-    trains = True
+    stage = "training"
 
     @abstractmethod
     def training(self, context: FitContext, budget: Budget) -> Training:

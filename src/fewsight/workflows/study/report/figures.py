@@ -198,7 +198,7 @@ def _dots(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style]) 
 
 def _level_style(encoder: str, series: str, panel: Panel, styles: dict[str, Style]) -> Style:
     colour = styles[series]["color"] if series in panel.series and len(panel.series) > 1 else _INK
-    return {"color": colour, "linestyle": "--" if encoder == "untrained" else "-.", "linewidth": 1}
+    return {"color": colour, "linestyle": "--" if encoder.startswith("untrained") else "-.", "linewidth": 1}
 
 
 def _baselines(axes: Axes, view: FigureData, panel: Panel, styles: dict[str, Style], is_line: bool) -> None:

@@ -127,6 +127,7 @@ def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> 
         folder,
         "workflows/study/report/template.html",
         shareable,
+        is_scored_again=_has_present_baselines(study),
         layout=study.layout,
         findings=findings(axes, summary),
         sections=sections,
@@ -134,6 +135,12 @@ def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> 
         tuning=tuning_table(axes, rows),
         sets=sets_table(summary),
     )
+
+
+def _has_present_baselines(study: StoredStudy) -> bool:
+    """Return whether a later release than 0.1.0, which stored no fits, made the table and its baselines."""
+    is_stale = (row["status"] == "stale" for row in study.rows if row["encoder"] == "untrained")
+    return bool(study.layout.fits) and not any(is_stale)
 
 
 def cell_table(cells: Sequence[CellReport]) -> TextTable:
