@@ -22,7 +22,7 @@ from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
 from fewsight.workflows.study.grid import Arm, arms_of
-from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary
+from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary, earlier_jobs
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows
@@ -87,7 +87,7 @@ def study(
         with collect_notices() as notices:
             arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
             _check_figures(spec)
-            index = CellIndex.of(Planner(sources, where, arms), folder, keep_stale)
+            index = CellIndex.of(Planner(sources, where, arms, earlier_jobs(folder)), folder, keep_stale)
             if dry_run:
                 cells = cell_reports(index, where if executor == "local" else None)
                 summary = dry_summary(cells, index)

@@ -29,6 +29,11 @@ from fewsight.workflows.study.sources import StudyData
 INDEX = "cells.json"
 
 
+def earlier_jobs(folder: Path | None) -> dict[str, Any]:
+    """Return the job that each cell's name last stood for in a study's folder."""
+    return read_json(folder / INDEX) if folder and (folder / INDEX).exists() else {}
+
+
 @dataclass(frozen=True)
 class Cell:
     """One arm with one pair of seeds and one choice of its tuned settings."""
@@ -91,8 +96,7 @@ class CellIndex:
             raise FewsightError(
                 "\n".join([f"Nothing was run, because {counted(count, 'arm')} cannot be:", *lines])
             )
-        finished = read_json(folder / INDEX) if folder and (folder / INDEX).exists() else {}
-        return cls(plans, folder, keeps_stale, finished)
+        return cls(plans, folder, keeps_stale, dict(planner.earlier))
 
     def missing(self) -> list[str]:
         """Return a sentence for each data set that is missing."""

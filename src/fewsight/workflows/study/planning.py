@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,9 +61,11 @@ class Planner:
     sources: StudyData
     device: torch.device
     arms: list[Arm]
+    earlier: Mapping[str, Any] = field(default_factory=dict)
+    """The jobs that the study's folder already knows, by the names of their cells."""
 
     def __post_init__(self) -> None:
-        self._sizer = Sizer(self.sources, self.device, self.arms)
+        self._sizer = Sizer(self.sources, self.device, self.arms, self.earlier)
 
     def plan(self, arm: Arm, tuned: dict[str, Any]) -> ArmPlan:
         """Plan an arm with one choice of its tuned settings. Missing data are listed, and raise no error."""

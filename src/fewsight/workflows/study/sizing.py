@@ -1,6 +1,7 @@
 """Resolves a cell's recipe, with defaults that no axis moves and a budget that may be given in FLOPs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,14 +10,15 @@ import torch
 from fewsight.core.budget import Budget
 from fewsight.core.config import flatten
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.evaluation.splitting import Split
-from fewsight.methods.registry import DEFAULT_METHOD, method_names, parse_method
+from fewsight.methods.registry import DEFAULT_METHOD
 from fewsight.training.defaults import DataFacts
 from fewsight.training.recipe import Recipe, UserSettings
 from fewsight.training.resolving import resolve
-from fewsight.workflows.study.grid import Arm
+from fewsight.workflows.study.grid import Arm, needs_vit
 from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import CellOptions, Experiment
 from fewsight.workflows.study.training import training_on
@@ -37,6 +39,8 @@ class Sizer:
     sources: StudyData
     device: torch.device
     arms: list[Arm]
+    earlier: Mapping[str, Any]
+    """The jobs that the study's folder already knows, by the names of their cells."""
     _facts: dict[tuple[str, str], DataFacts] = field(default_factory=dict)
 
     def facts_of(self, options: CellOptions, split: Split[ImageDataset] | None, expected: int) -> DataFacts:
@@ -90,15 +94,40 @@ class Sizer:
     ) -> dict[str, Any]:
         """Return one backbone for all methods of an experiment, so that they start from the same weights."""
         given = {key: value for key, value in settings.settings.items() if key.startswith("backbone.")}
-        arms = [arm for arm in self.arms if arm.experiment is experiment]
-        methods = {str(arm.settings.get("method", DEFAULT_METHOD)) for arm in arms}
-        needs_vit = any(name in method_names() and parse_method(name)[0].needs_vit for name in methods)
-        if needs_vit and "backbone.stages" not in given:
+        is_open = not {"backbone.stages", "backbone.kind"} & given.keys()
+        if is_open and (needs_vit(settings.method) or self._shares_a_vit(experiment)):
             given = {"backbone.kind": "vit"} | given
         usual = UserSettings(DEFAULT_METHOD, settings.budget, auto=True, settings=given)
         backbone = resolve(usual, facts, self.device).backbone
         keys = {"kind", "size", *_SHAPE_KEYS.get(backbone.kind, ())}
         return flatten({"backbone": backbone.model_dump(include=keys)})
+
+    def _shares_a_vit(self, experiment: Experiment) -> bool:
+        """Return whether all methods of an experiment get a ViT because one of them needs it.
+
+        Once the others have cells, they keep their backbone, whichever methods are added or taken away.
+        """
+        arms = [arm for arm in self.arms if arm.experiment is experiment]
+        methods = {str(arm.settings.get("method", DEFAULT_METHOD)) for arm in arms}
+        cells = [
+            job["settings"]
+            for name, job in self.earlier.items()
+            if name.startswith(f"{experiment.name}: ")
+            and "backbone.kind" in job["settings"]
+            and not (job["options"]["encoder"] or job["options"]["init"])
+        ]
+        is_needed = any(map(needs_vit, methods | {cell["method"] for cell in cells}))
+        kinds = {cell["backbone.kind"] for cell in cells if not needs_vit(cell["method"])}
+        if "vit" in kinds or not kinds:
+            return is_needed
+        if on_a_vit := sorted(filter(needs_vit, methods)):
+            notify(
+                f"In {experiment.name}, the earlier methods keep their backbone, which is not the ViT that "
+                f"{' and '.join(on_a_vit)} must have. So their differences are partly those of the networks. "
+                'To train them all on one, set backbone.kind = "vit".',
+                kind="the methods of an experiment have different backbones",
+            )
+        return False
 
     def with_budget(self, settings: UserSettings, budget: str, facts: DataFacts) -> tuple[Recipe, float]:
         """Return the recipe for the cell's own budget, and the FLOPs that a step takes for each image."""
