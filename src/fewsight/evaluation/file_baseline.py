@@ -27,14 +27,19 @@ _QUARTILES = (0.25, 0.5, 0.75)
 
 
 class FileEncoder(Encoder):
-    """Describes a file by whether it has each common value of a property, and by its amounts."""
+    """Describes a file by its amounts, and by whether it is of each common kind.
+
+    The ``detailed`` form adds common values and quartiles of the amounts, by which a linear head can single
+    out an exact size or a middling one. With few images they are mostly noise, so both forms are tried.
+    """
 
     kind = "files"
     name = "file properties"
     is_baseline = True
 
-    def __init__(self, properties: np.ndarray) -> None:
+    def __init__(self, properties: np.ndarray, detailed: bool) -> None:
         """Suit the features to the ``properties`` of the training files. Labels play no part."""
+        self._detailed = detailed
         self._varying = np.flatnonzero(np.ptp(properties, axis=0))
         self._kinds = [_common_values(column) for column in properties.T]
         self._quartiles = np.quantile(properties, _QUARTILES, axis=0).T
@@ -42,26 +47,28 @@ class FileEncoder(Encoder):
         self.width = self._described(properties[:1]).shape[1]
 
     @classmethod
-    def of(cls, train: Dataset) -> Self | None:
-        """Return the encoder for these files, unless they are all alike or no head can read it."""
+    def forms(cls, train: Dataset) -> list[Self]:
+        """Return the encoders for these files: none if they are all alike, or if no head can read them."""
         properties = train.file_properties()
         if train.target.layer != "pooled" or not len(train) or not np.ptp(properties, axis=0).any():
-            return None
-        return cls(properties)
+            return []
+        return [cls(properties, detailed) for detailed in (False, True)]
 
     def features(self, dataset: Dataset, layer: str = "pooled") -> np.ndarray:
         return self._described(dataset.file_properties())
 
     def _described(self, properties: np.ndarray) -> np.ndarray:
         aspect_ratios = _aspect_ratios(properties)[:, None]
-        columns = [np.log(aspect_ratios), aspect_ratios == self._shapes]
+        columns = [np.log(aspect_ratios)]
+        details = [aspect_ratios == self._shapes]
         for place in self._varying:
             values = properties[:, place, None]
-            columns.append(values == self._kinds[place])
             if PROPERTIES[place] in AMOUNTS:
-                # With the steps, a linear head can single out a class that lies in the middle.
-                columns += [np.log(np.where(values > 0, values, 1)), values > self._quartiles[place]]
-        return np.hstack(columns, dtype=np.float32)
+                columns.append(np.log(np.where(values > 0, values, 1)))
+                details += [values == self._kinds[place], values > self._quartiles[place]]
+            else:
+                columns.append(values == self._kinds[place])
+        return np.hstack(columns + details if self._detailed else columns, dtype=np.float32)
 
 
 def _common_values(values: np.ndarray) -> np.ndarray:
@@ -99,10 +106,12 @@ class FileCheck(NamedTuple):
 
 def check_files(scorer: "Scorer", *findings: Scored) -> FileCheck:
     """Score the baseline on the scorer's split, and set it against ``findings`` at one label fraction."""
-    encoder = FileEncoder.of(scorer.split.train)
-    if encoder is None or not findings:
+    forms = FileEncoder.forms(scorer.split.train)
+    if not forms or not findings:
         return FileCheck([], [], "")
-    (files,) = scorer.score(encoder, [scorer.target.head], [findings[0].label_fraction])
+    scored = [scorer.score(form, [scorer.target.head], [findings[0].label_fraction])[0] for form in forms]
+    # To pick the form on the test set can only count against the findings.
+    files = max(scored, key=lambda each: each.held_out.metric.gain(each.held_out.value()))
     by_finding = [paired_differences(finding, files) for finding in findings]
     row = result_rows(files)[0]
     unproven = [headline.encoder for headline, *_ in by_finding if headline.direction != "better"]

@@ -79,7 +79,9 @@ class TransformedHead(Head):
         if self.uses_references:
             strata = target.strata(train.y)
             count = max(len(target.names), int(strata.max()) + 1)
-            transform["references"] = reference_histograms(features, strata, count)
+            # Trees draw features by their places, so these must not follow the classes' names.
+            places = replace(train, y=strata).class_ranks(count)[strata]
+            transform["references"] = reference_histograms(features, places, count)
             features = distances_to(transform["references"], features).astype(np.float32)
         if self.centres:
             rows = features.reshape(-1, features.shape[-1])

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from fewsight.core.results import LEVEL
 from fewsight.stats.intervals import SMALLEST_P, Z95, Bounds, Interval, wilson_limit
 
 FOLD_DEPENDENCE = 1.5
@@ -92,6 +93,11 @@ class Estimate:
         below = reach(ours.value - ours.low, theirs.high - theirs.value)
         above = reach(ours.high - ours.value, theirs.value - theirs.low)
         return Interval(value, value - below, value + above)
+
+    def exceeds(self, other: "Estimate") -> bool:
+        """Return whether this estimate is above a paired one, by a one-sided test on their bootstraps."""
+        error = np.sqrt(FOLD_DEPENDENCE * (self.noise - other.noise).var())
+        return bool(self.value - other.value > special.ndtri(1 - LEVEL) * error + _NEGLIGIBLE)
 
     def p_against(self, other: "Estimate") -> float:
         """Return the two-sided level at which the interval of the difference just touches zero."""

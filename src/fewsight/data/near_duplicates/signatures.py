@@ -31,8 +31,14 @@ def are_copies_of(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
     known_words = np.ascontiguousarray(_as_words(known)[:, 0].T)
     bar = _bar(known, known_words)
     if bar >= _LOWEST_BAR:
-        is_copy[rows] = [_distances(words, known_words).min() < bar for words in _as_words(signatures[rows])]
+        is_copy[rows] = [_has_match(words, known_words, bar) for words in _as_words(signatures[rows])]
     return is_copy
+
+
+def _has_match(words: np.ndarray, known_words: np.ndarray, bar: float) -> bool:
+    # The last word, which no mirror changes, has about a quarter of the differing bits. It rules most out.
+    differing = np.bitwise_count(words[:, -1, None] ^ known_words[-1]).min(axis=0)
+    return bool((_distances(words, known_words[:, differing <= int(bar / 3) + 2]) < bar).any())
 
 
 def _bar(known: np.ndarray, known_words: np.ndarray) -> float:

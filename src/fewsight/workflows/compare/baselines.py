@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fewsight.core.results import ResultRow
+from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import FileEncoder, warn_of_confound
 from fewsight.evaluation.ranking import Compared, Entrant, Ranking
@@ -37,24 +38,15 @@ class Baselines:
         config: CompareSettings,
     ) -> Self:
         """Score the baselines that ``ranking`` lacks."""
-        shuffles = {result.protocol: result.entrant.permutations for result in ranking.results}
         unnamed = list(untrained)
         if isinstance(loader.data, ImageDataset) and "pixels" not in embedded:
             unnamed.append(Embedded.of("pixels", loader.load("pixels"), loader))
         entrants = [
             Entrant(each.facts.name, head_for(each.stand_in, config.head(probe)), each.features)
             for each in unnamed
-            for probe in shuffles
+            for probe in _shuffles(ranking)
         ]
-        files = None
-        if encoder := FileEncoder.of(loader.data):
-            features = encoder.features(loader.data)
-            files = ranking.comparison.rank(
-                [
-                    Entrant(encoder.name, config.head(probe), features, count)
-                    for probe, count in shuffles.items()
-                ]
-            )
+        files = _files(ranking, loader.data, config)
         named = [result for result in ranking.results if embedded[result.encoder].stand_in.is_baseline]
         return cls(ranking, named, ranking.comparison.rank(entrants) if entrants else None, files)
 
@@ -81,6 +73,27 @@ class Baselines:
         # The pooled AUC runs lowest for features with few distinct values, which would favour the winner.
         comparison = self.ranking.comparison
         by_files = comparison.auc_within_folds(self.files.winner)
-        if comparison.auc_within_folds(self.ranking.winner).minus(by_files).low > 0:
+        if comparison.auc_within_folds(self.ranking.winner).exceeds(by_files):
             return ""
         return warn_of_confound([self.ranking.winner.encoder], f"AUC within folds {by_files.value:.2f}")
+
+
+def _shuffles(ranking: Ranking) -> dict[str, int]:
+    """Return the number of permutations for each of the ranking's probes."""
+    return {result.protocol: result.entrant.permutations for result in ranking.results}
+
+
+def _files(ranking: Ranking, labelled: Dataset, config: CompareSettings) -> Ranking | None:
+    """Score and test the form of the files' properties that does best under the winner's probe."""
+    comparison = ranking.comparison
+    head = config.head(ranking.winner.protocol)
+    forms = [Entrant(form.name, head, form.features(labelled)) for form in FileEncoder.forms(labelled)]
+    if not forms:
+        return None
+    best = max(forms, key=lambda form: comparison.held_out(form).value(comparison.auc))
+    return comparison.rank(
+        [
+            best._replace(head=config.head(probe), permutations=count)
+            for probe, count in _shuffles(ranking).items()
+        ]
+    )

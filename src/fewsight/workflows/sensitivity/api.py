@@ -7,6 +7,7 @@ held out of the fit, a common scale, intervals and a sham edit added.
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from posixpath import splitext
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +112,7 @@ def sensitivity(
         loader = EncoderLoader(originals, seed, device, parse_bands(bands), fit, out)
         is_editable = _editable(comparison, labels)
         editor = Editor(originals, comparison, loader.scaling, loader.bands, is_editable, config.most_edits)
-        edits = _make_edits(editor, _edits_of(originals, given, supplied), built_in)
+        edits = _make_edits(editor, _edits_of(originals, given, loaded, supplied), built_in)
         measure = partial(_measure, loader=loader, editor=editor, edits=edits, c=config.c)
         measured = loader.each(specs or loader.defaults(DEFAULT_MODELS), measure)
 
@@ -180,11 +181,16 @@ def _editable(comparison: Comparison, labels: list[str]) -> np.ndarray:
 
 
 def _edits_of(
-    originals: ImageDataset, given: ImageDataset, supplied: ImageDataset | None
+    originals: ImageDataset, given: ImageDataset, loaded: ImageDataset, supplied: ImageDataset | None
 ) -> ImageDataset | None:
-    """Return ``supplied`` without the edits of those ``given`` images that were left out of ``originals``."""
+    """Return ``supplied`` without the edits of those images that were left out of ``originals``."""
     if supplied is None:
         return None
+    # Test and unlabelled images pair by their whole paths alone, as their names may recur among the given.
+    others = {splitext(path)[0] for path in set(loaded.paths) - set(given.paths)}
+    supplied = supplied.subset(
+        [row for row, path in enumerate(supplied.paths) if splitext(path)[0] not in others]
+    )
     kept = set(originals.paths)
     sources = find_originals(given.paths, supplied)
     return supplied.subset([row for row, source in enumerate(sources) if given.paths[source] in kept])

@@ -1,6 +1,7 @@
 """Scores one encoder of a cell, or runs a cell's ``compare`` or ``sensitivity``, and stores the scores."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder, load_stored
+from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.rows import Scored
 from fewsight.evaluation.scorer import Scorer
@@ -59,6 +61,7 @@ def score_point(
     scores = []
     records = []
     targets = {}
+    warnings = []
     fit: Fit = "stretch"
     for split in sources.scored_splits(evaluation, job.options):
         encoder = own_encoder or _frozen_encoder(job, split, sources, device)
@@ -69,7 +72,12 @@ def score_point(
         scorer = Scorer(unseen, config, SPLIT_SEED, device)
         is_scored = split.is_unseen(seen)
         targets[split.test.name] = scorer.target.to_json()
-        for test, validation, k in _predictions(scorer, encoder, scoring, folder, job):
+        predictions = list(_predictions(scorer, encoder, scoring, folder, job))
+        files = check_files(
+            scorer, max((each.test for each in predictions), key=attrgetter("label_fraction"))
+        )
+        warnings += [files.warning] if files.warning else []
+        for test, validation, k in predictions:
             validation_score = None if validation is None else validation.value()
             for row, metric in zip(scorer.rows([test]), scorer.target.metrics, strict=True):
                 scores.append(Score(row=row, k=k, validation=validation_score))
@@ -79,6 +87,8 @@ def score_point(
                 records.append(ScoreRecords(padded, is_scored, split.test.group_ids()))
 
     facts = {} if job.options.encoder else read_json(folder / FACTS)
+    if warnings:
+        facts["warnings"] = [*facts.get("warnings", ()), *warnings]
     stored = Scores(scores=scores, facts=facts, targets=targets, fit=fit)
     if found := sources.suite(evaluation):
         suite, _ = found
