@@ -18,6 +18,8 @@ from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.predict.api import Prediction, PredictResult, prediction_table
 from tests.pictures import write_class_folders
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}
 
 
