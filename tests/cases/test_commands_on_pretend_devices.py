@@ -11,8 +11,6 @@ from tests.pretend_device import KINDS, pretend_device
 from tests.studies import write_study
 from tests.tiny import HEADS, flags, settings_for
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
-
 
 def training(method):
     settings = settings_for(method) | {"method": method, "probe.attentive_epochs": 1}

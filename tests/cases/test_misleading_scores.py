@@ -10,11 +10,12 @@ from PIL.ExifTags import Base as Tag
 import fewsight
 from tests.pictures import photograph, striped, with_noise
 from tests.released_models import save_released
-from tests.small_runs import SETTINGS
+from tests.small_runs import RUN, SETTINGS
 
-QUICK = {"probe": "logistic", "permutations": 39}
+QUICK = {"probe": "logistic", "permutations": 39, "settings": {"folds": 4, "repeats": 1}}
 HALF = {"probe.test_fraction": 0.5}
 sweep = pytest.mark.sweep
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
 def saved_by(camera):
@@ -61,6 +62,19 @@ def test_a_file_of_features_and_its_model_carry_the_confound(tmp_path):
     result = fewsight.compare(features, **QUICK, out=tmp_path / "out")
     assert result.verdict == "confounded" and "file properties" in result.report.read_text("utf-8")
     assert any("beats luck" in notice for notice in fewsight.predict(tmp_path / "out", features).notices)
+
+
+@sweep
+@pytest.mark.parametrize("command", ["run", "pretrain", "study"])
+def test_the_training_commands_name_the_confound(command, tmp_path):
+    data = write_saved_apart(tmp_path / "data", "size")
+    if command == "study":
+        (tmp_path / "s.toml").write_text("data = 'data'\nseeds = [0]\nencoder = 'pixels'")
+        result = fewsight.study(tmp_path / "s.toml", tmp_path / "out")
+    else:
+        options = RUN if command == "run" else {"method": "simclr", "budget": "2steps"}
+        result = getattr(fewsight, command)(data, tmp_path / "out", **options | {"settings": SETTINGS | HALF})
+    assert "camera tags alone predict" in " ".join([result.summary, *result.notices])
 
 
 @sweep
@@ -160,7 +174,7 @@ def test_a_comparison_finds_its_encoder_after_both_were_moved(encoder, out, clas
     project = tmp_path / "project"
     training = {"method": "simclr", "budget": "1steps", "settings": SETTINGS}
     fewsight.pretrain(pool, project / encoder, **training)
-    fewsight.compare(class_folders, project / encoder, probe="logistic", permutations=0, out=project / out)
+    fewsight.compare(class_folders, project / encoder, **QUICK | {"permutations": 0}, out=project / out)
     before = cli("predict", project / out, class_folders, "--json").json["predictions"]
     moved = shutil.move(project, tmp_path / "renamed")
     assert cli("predict", moved / out, class_folders, "--json").json["predictions"] == before

@@ -15,6 +15,7 @@ from tests.stored.make import unpack
 NETWORK = {key: value for key, value in SETTINGS.items() if not key.startswith("simclr")}
 QUICK = {"probe": "logistic", "permutations": 0}
 sweep = pytest.mark.sweep
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
 def write(folder, pictures, suffix=".png", patients=None):

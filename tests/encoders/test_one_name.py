@@ -17,8 +17,6 @@ from fewsight.encoders.network import NetworkEncoder
 from tests.released_models import save_released
 from tests.tiny import settings_for
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
-
 FITS = [None, "crop"]
 
 

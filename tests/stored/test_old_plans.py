@@ -10,8 +10,6 @@ from fewsight.training.step import Trainer
 from tests.stored.make import unpack
 from tests.stored.make_plans import ARCHIVE, run
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
-
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
@@ -66,7 +64,6 @@ def test_repeating_a_finished_run_or_its_replay_changes_none_of_its_files(expect
     assert not steps
 
 
-@pytest.mark.sweep
 def test_a_finished_run_is_replayed_and_left_as_it_was(expected):
     before = contents("finished")
     result = run("again", replay="finished")

@@ -59,7 +59,7 @@ class LabelledFeatures:
         if splits_0_1.in_force():
             return np.arange(classes)
         values = self.features.reshape(len(self), -1)[:, :_VALUES_TO_RANK_BY]
-        direction = numpy_generator(0, "class ranks").normal(size=values.shape[1]).astype(values.dtype)
+        direction = numpy_generator(0, "class ranks").normal(size=(values.shape[1],)).astype(values.dtype)
         lowest = np.full(classes, np.inf)
         np.minimum.at(lowest, self.y, values @ direction)
         return np.argsort(np.argsort(lowest, kind="stable"))
