@@ -69,6 +69,13 @@ def test_a_predictor_answers_as_the_command_does_and_has_no_cache(form, model, c
     assert not Path("cache").exists()
 
 
+def test_a_predictor_prints_a_recurring_notice_once(model, class_folders, capsys):
+    predictor = fewsight.Predictor.load(model)
+    results = [predictor.predict(class_folders / "ash/000.png") for _ in range(3)]
+    assert all("beats luck" in result.notices[0] for result in results)
+    assert capsys.readouterr().err.count("beats luck") == 1
+
+
 def test_every_class_gets_its_probability(model, class_folders, cli):
     rows = cli("predict", model, class_folders, "--probabilities", "--out", "p.csv", "--json").json[
         "predictions"

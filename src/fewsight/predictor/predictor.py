@@ -5,7 +5,7 @@ into answers, such as a label and its probability, with what the decision rule f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ from PIL.Image import Image
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.memory import memory_faults_explained
-from fewsight.core.messages import collect_notices, counted, examples, notify
+from fewsight.core.messages import collect_notices, counted, examples, notify, without_progress
 from fewsight.core.run_folder import RunFolder
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
@@ -31,6 +31,8 @@ from fewsight.predictor.decision import DecisionRule
 from fewsight.predictor.ground_size import GroundSize
 from fewsight.predictor.result import PredictResult
 from fewsight.targets.base import Target
+
+_NOTICES_REMEMBERED = 32
 
 
 class Answers(NamedTuple):
@@ -55,6 +57,7 @@ class Predictor:
     """What users should know of its predictions. It is said whenever they are made."""
     ground_size: GroundSize | None = None
     """How much ground a training image covered, if they were georeferenced."""
+    _said: list[str] = field(default_factory=list, init=False, repr=False)
 
     def features(self, dataset: Dataset) -> np.ndarray:
         """Return what the head reads, for images or for a file of their features."""
@@ -77,9 +80,13 @@ class Predictor:
             images: A path, array, tensor, PIL image or the bytes of a file; or a list or stack of them.
             probabilities: Whether each row also has ``p_NAME`` for every class.
         """
-        with memory_faults_explained(), without_cache(), collect_notices() as notices:
-            dataset = self.read(images)
-            columns = self.answer(dataset, probabilities).columns
+        with memory_faults_explained(), without_cache(), without_progress(), collect_notices() as said:
+            # Every result holds its notices, but one that was printed lately is not printed again.
+            said += self._said
+            with collect_notices() as notices:
+                dataset = self.read(images)
+                columns = self.answer(dataset, probabilities).columns
+            self._said[:] = said[-_NOTICES_REMEMBERED:]
         return PredictResult.of(dataset, columns, self.target.names, notices)
 
     def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:

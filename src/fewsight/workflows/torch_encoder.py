@@ -11,6 +11,7 @@ from torch import nn
 
 from fewsight.core.config import Overrides
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import without_progress
 from fewsight.data.bands import parse_bands
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.io.cache import without_cache
@@ -30,6 +31,7 @@ class ImageTransform:
     """False if there were no images to fit the range of values on, so that only 8-bit ones can be taken."""
 
     @without_cache()
+    @without_progress()
     def __call__(self, images: Any) -> torch.Tensor:
         """Return one path, PIL image or array as [C, S, S], and a list or stack of them as [B, C, S, S]."""
         is_one = isinstance(images, str | Path | bytes | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
