@@ -167,3 +167,13 @@ def test_a_model_without_a_graph_is_refused_before_anything_is_written(
     model = compared(class_folders, encoder, tmp_path / "model", probe)
     refused = cli("export", model, "--with-head", "--out", tmp_path / "out")
     assert refused.code == 2 and words in refused.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.real_data
+def test_large_turned_and_profiled_photographs_get_the_answers_of_predict(real_data, class_folders, tmp_path):
+    files = sorted((real_data / "formats/exif-orientation").glob("*_[136].jpg"))
+    files += [real_data / "formats/jpeg/icc_profile_big.jpg"]
+    model = compared(class_folders, trained(class_folders, tmp_path / "net"), tmp_path / "model")
+    exported = fewsight.export(model, tmp_path / "out", with_head=True, data=files)
+    assert exported.checked_images == len(files) > 3
+    assert_predicts_alike(exported, model, files)
