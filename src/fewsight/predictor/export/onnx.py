@@ -71,17 +71,18 @@ class _Unfamiliar(nn.Module):
     """``OutOfDistribution.flags``, and like it in float64: the distances are differences of large numbers."""
 
     familiar: torch.Tensor
+    """[D, n], so that no transpose is fused with the product: older runtimes cannot do that in float64."""
 
     def __init__(self, test: OutOfDistribution) -> None:
         super().__init__()
-        self.register_buffer("familiar", torch.tensor(test.familiar))
+        self.register_buffer("familiar", torch.tensor(test.familiar).T.contiguous())
         distance, cosine_distance = test.limits_with_rounding.tolist()
         self.limits = nn.Buffer(torch.tensor([distance**2, cosine_distance], dtype=torch.float64))
-        self.norms = nn.Buffer(self.familiar.double().norm(dim=1))
+        self.norms = nn.Buffer(self.familiar.double().norm(dim=0))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         queries = features.double()
-        products = queries @ self.familiar.double().T
+        products = queries @ self.familiar.double()
         squared_norms = (queries * queries).sum(dim=1, keepdim=True)
         squared_distances = squared_norms + self.norms * self.norms - 2 * products
         cosine_distances = 1 - products / (squared_norms.sqrt() * self.norms).clamp(min=1e-30)

@@ -13,6 +13,7 @@ from fewsight.encoders.base import Encoder
 from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.export.check import CheckResult
 from fewsight.predictor.predictor import Predictor
+from fewsight.reporting.old_verdicts import old_verdict_notices
 from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.table_files import markdown_table, markdown_text
 from fewsight.reporting.tables import score_table
@@ -144,8 +145,9 @@ def _result_of(source: RunFolder) -> ScoredResult:
     if not (source.path / RESULT_FILE).exists():
         raise FewsightError(f"The comparison in {source.path} has not finished. Repeat its command.")
     result = read_record(source.path / RESULT_FILE, CompareResult)
-    # The names of all its encoders are kept until the paths among them have been taken out.
-    return result.model_copy(update={"results": [] if result.chosen is None else result.chosen.results})
+    chosen = [] if result.chosen is None else result.chosen.results
+    notices = [*result.notices, *old_verdict_notices(source.path)]
+    return result.model_copy(update={"results": chosen, "notices": notices})
 
 
 def _pixels(form: RawForm) -> str:
