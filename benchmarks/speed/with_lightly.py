@@ -28,9 +28,11 @@ from fewsight.training.recipe import Recipe
 
 def _backbone(recipe: Recipe, drop_path: float = 0.0) -> nn.Module:
     with torch.device("meta"):
-        kind, arguments, _ = build_backbone(recipe.backbone, 3, 0).timm_model()
-    if kind == "EfficientNet":
-        return EfficientNet(**arguments).to(memory_format=torch.channels_last)
+        _, arguments, _ = build_backbone(recipe.backbone, 3, 0).timm_model()
+    if recipe.backbone.kind == "conv":
+        # This class holds the same stack without the layers that an export adds after pooling.
+        stack = {key: arguments[key] for key in ("block_args", "stem_size", "in_chans", "num_classes")}
+        return EfficientNet(**stack, num_features=0).to(memory_format=torch.channels_last)
     has_two_sizes = bool(recipe.views.local_crops) and not recipe.views.upsample_local
     return VisionTransformer(**arguments, drop_path_rate=drop_path, dynamic_img_size=has_two_sizes)
 

@@ -128,8 +128,8 @@ def test_renamed_keys_are_counted(tmp_path):
 
 def test_odd_widths_are_rounded_as_timm_rounds_them():
     ours = ConvNet(BackboneConfig(kind="conv", stages=((20, 2), (50, 1), (9, 1))), 3)
-    _, arguments, weights = ours.timm_model()
-    theirs = timm.models.EfficientNet(**arguments)
+    architecture, arguments, weights = ours.timm_model()
+    theirs = timm.create_model(architecture, **arguments)
     theirs.load_state_dict(weights)
     assert ours.width == theirs.num_features == 16
 
