@@ -49,6 +49,17 @@ def blank_figures():
         yield
 
 
+@pytest.fixture(scope="module")
+def network_wins():
+    """Keep the baselines from winning ``run``, as they may well do against two steps of a tiny network.
+
+    It is for tests that need a network in the folder, and are not about the choice.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fewsight.workflows.run.search._is_ahead", lambda *_: False)
+        yield
+
+
 @dataclass
 class Outcome:
     code: int

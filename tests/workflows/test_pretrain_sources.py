@@ -37,10 +37,17 @@ def test_continuing_starts_from_the_sources_features(family, method, class_folde
         class_folders, tmp_path / "out", method=method, init=source, budget="4steps", settings=settings
     )
     frozen = {row.protocol: row.value for row in fewsight.evaluate(class_folders, source).results[:2]}
+    as_given = "start"
+    start = source
+    if family == "timm":
+        # Its start has the statistics of these images, as has a training that cannot learn.
+        as_given = "init"
+        options = {"method": method, "budget": "4steps", "settings": settings | {"optim.lr": 1e-12}}
+        start = fewsight.pretrain(class_folders, tmp_path / "start", init=source, **options).out
     assert {
-        row.protocol: row.value for row in result.results if row.encoder == "start"
+        row.protocol: row.value for row in result.results if row.encoder == as_given
     }.items() >= frozen.items()
-    before, after = (fewsight.embed(class_folders, each).features for each in (source, result.out))
+    before, after = (fewsight.embed(class_folders, each).features for each in (start, result.out))
     assert not np.allclose(before, after, atol=1e-4)
     assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.97
     assert NetworkEncoder.load(result.out, "cpu").pretrained_sources == (source,)

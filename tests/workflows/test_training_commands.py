@@ -179,10 +179,14 @@ def test_changing_the_test_labels_changes_no_weight_and_no_prediction(class_fold
         result = fewsight.run(
             class_folders, tmp_path / f"{name}-out", test=test, budget="3steps", settings=TINY
         )
-        stored = [
-            (result.report.parent / file).read_bytes()
-            for file in ("encoder.safetensors", "classifier.safetensors")
+        files = [*result.report.parent.glob("encoder.*"), *result.report.parent.glob("classifier.*")]
+        stored = {file.name: file.read_bytes() for file in files}
+        stored["losses"] = [
+            json.loads(line)["loss"]
+            for log in result.report.parent.glob("candidates/*/metrics.jsonl")
+            for line in log.read_text().splitlines()
         ]
+        assert len(files) == len(stored["losses"]) == 3
         outputs.append((stored, result.results[0].value))
     assert outputs[0][0] == outputs[1][0] and (outputs[0][1], outputs[1][1]) == (1, 0)
 

@@ -170,7 +170,7 @@ class _Search:
             challenger.outcome = "not shown to be better"
         proposed = baseline_candidates(Situation(self.resources, self.models, seconds=0))
         baselines = [self._try_baseline(each, leader) for each in proposed]
-        ahead = [each for each in baselines if each.validation and _is_ahead(each.held_out, leader.held_out)]
+        ahead = [each for each in baselines if each.validation and _is_ahead(each, leader)]
         winner = leader
         if ahead:
             winner = _best_of(ahead)
@@ -418,9 +418,18 @@ def _best_of(tried: Sequence[TriedCandidate]) -> TriedCandidate:
     return tried[0] if len(tried) == 1 else tried[choose([each.held_out for each in tried])]
 
 
-def _is_ahead(baseline: HeldOut, leader: HeldOut) -> bool:
-    """Return whether a baseline has both the better score and the lower loss."""
-    return leader.metric.gain(baseline.value() - leader.value()) > 0 and baseline.loss < leader.loss
+def _is_ahead(baseline: TriedCandidate, leader: TriedCandidate) -> bool:
+    """Return whether a baseline has both the better score and the lower loss.
+
+    Outside weights know more than a few labels can show, so against them its lead has to be significant.
+    """
+    ours = baseline.held_out
+    theirs = leader.held_out
+    if ours.metric.gain(ours.value() - theirs.value()) <= 0:
+        return False
+    return (
+        weigh(ours, theirs).is_better if leader.fitted.encoder.pretrained_sources else ours.loss < theirs.loss
+    )
 
 
 def _seconds_trained(log: Path) -> float:

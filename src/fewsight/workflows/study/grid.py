@@ -133,6 +133,16 @@ def needs_vit(method: str) -> bool:
     return method in method_names() and bool(parse_method(method)[0].needs_vit)
 
 
+def _needs_own_baseline(arm: Arm) -> bool:
+    """Return whether the arm's method may have another network than the others, or another protocol."""
+    method = str(arm.own.get("method", ""))
+    if not needs_vit(method):
+        return False
+    kind, _ = parse_method(method)
+    is_settled = "backbone.kind" in arm.settings and all(each.protocol for each in arm.evaluations)
+    return not is_settled or bool(kind.backbone_settings(kind.config_type()))
+
+
 def _baselines(arm: Arm) -> Iterator[Arm]:
     """Yield an arm's baselines. They keep only the axes that change the data, the encoder or a budget."""
     experiment = arm.experiment
@@ -146,11 +156,9 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
         }
         base = replace(arm, axes=axes, seeds=experiment.seed_pairs, baseline=name)
         if name == "untrained":
-            method = str(arm.own.get("method", ""))
-            if needs_vit(method):
-                # Its network, and the probe that judges it, may not be those of the other methods.
-                name = f"{name} ({method})"
-                own["method"] = method
+            if _needs_own_baseline(arm):
+                own["method"] = arm.own["method"]
+                name = f"{name} ({own['method']})"
             yield replace(base, own=own | {"encoder": "random", "baseline": name}, baseline=name)
             continue
         first = experiment.evaluate[0]
