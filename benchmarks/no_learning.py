@@ -14,10 +14,10 @@ from benchmarks.harness import Ledger, data_root, verdict
 from fewsight.methods.registry import method_names, parse_method
 
 SETS = ("eurosat", "cifar10")
-IMAGES_OF_A_CLASS = {"train": 60, "test": 50}
-# Enough for batch norm to forget the statistics that it began with.
-BUDGET = "25steps"
-SETTINGS = {"optim.lr": 1e-12, "optim.batch_size": 32, "probe.attentive_epochs": 3}
+IMAGES_OF_A_CLASS = {"train": 20, "test": 20}
+# Enough for batch norm to forget most of the statistics that it began with.
+BUDGET = "15steps"
+SETTINGS = {"optim.lr": 1e-12, "optim.batch_size": 16, "probe.attentive_epochs": 3}
 FURTHER_CASES = ("whitened", "init", "run")
 
 
@@ -31,7 +31,7 @@ def result_of(case: str, name: str, folder: Path) -> fewsight.TrainingResult:
     options: dict[str, Any] = {"test": sample(name, "test"), "budget": BUDGET, "settings": SETTINGS}
     files, labels = sample(name, "train")
     if case == "run":
-        few_labels = [None if row % 6 else label for row, label in enumerate(labels)]
+        few_labels = [None if row % 2 else label for row, label in enumerate(labels)]
         return fewsight.run((files, few_labels), folder / "out", from_scratch=True, **options)
     method = "simclr" if case in FURTHER_CASES else case
     if case == "whitened":

@@ -11,6 +11,8 @@ from tests.pretend_device import KINDS, pretend_device
 from tests.studies import write_study
 from tests.tiny import HEADS, flags, settings_for
 
+pytestmark = pytest.mark.usefixtures("network_wins")
+
 
 def training(method):
     settings = settings_for(method) | {"method": method, "probe.attentive_epochs": 1}

@@ -16,7 +16,7 @@ from tests.released_models import save_released
 from tests.small_runs import STUDY
 from tests.tiny import CONV, settings_for
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
+pytestmark = pytest.mark.usefixtures("blank_figures", "network_wins")
 sweep = pytest.mark.sweep
 
 

@@ -11,6 +11,8 @@ import fewsight
 from tests.pictures import write_class_folders
 from tests.small_runs import RUN, SETTINGS, STUDY, write_scaling_runs
 
+pytestmark = pytest.mark.usefixtures("network_wins")
+
 PICTURE = 'src="data:image/jpeg'
 
 

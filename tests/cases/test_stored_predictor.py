@@ -16,7 +16,7 @@ from tests.pictures import striped
 from tests.test_extend import MIXER, edit, home  # noqa: F401
 from tests.tiny import CONV, settings_for
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
+pytestmark = pytest.mark.usefixtures("blank_figures", "network_wins")
 
 
 def compared(data, encoder, out):

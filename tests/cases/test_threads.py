@@ -23,6 +23,8 @@ import time
 from torch import nn
 from fewsight.extend import Network, register
 
+pytestmark = pytest.mark.usefixtures("network_wins")
+
 time.sleep(0.2)
 
 @register

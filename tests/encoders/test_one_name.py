@@ -17,6 +17,8 @@ from fewsight.encoders.network import NetworkEncoder
 from tests.released_models import save_released
 from tests.tiny import settings_for
 
+pytestmark = pytest.mark.usefixtures("network_wins")
+
 FITS = [None, "crop"]
 
 

@@ -73,6 +73,7 @@ def test_without_labels_one_candidate_takes_all():
 
 def test_permutation_tests_shrink_to_fit_the_budget():
     assert policy.permutation_test(TINY, 6)[:2] == (199, True)
+    assert policy.permutation_test(replace(TINY, seconds=3), 6)[:2] == (99, False)
     many_classes = replace(POOL, labelled=400, target=classes(200))
     assert (
         policy.permutation_test(many_classes, 6).permutations

@@ -164,10 +164,13 @@ def permutation_test(resources: Resources, candidates: int) -> PermutationTest:
     """Return as many shuffles of a few labels as fit in a twentieth of the time, or none if too few do."""
     is_tested = not resources.validation and bool(resources.target.comparison_heads)
     images = resources.screening_labels if is_tested else 0
-    folds = images if images <= _MOST_TO_LEAVE_ONE_OUT else 5
-    each = resources.throughput.probe_seconds(candidates * folds, images, len(resources.target.names))
-    count = next((count for count in (199, 99, 39) if count * each <= 0.05 * resources.seconds), 0)
-    return PermutationTest(count, folds == images, count * each)
+    # Five folds cost far less than leaving each image out, and are better than no test.
+    for folds in (images, 5) if images <= _MOST_TO_LEAVE_ONE_OUT else (5,):
+        each = resources.throughput.probe_seconds(candidates * folds, images, len(resources.target.names))
+        for count in (199, 99, 39):
+            if count * each <= 0.05 * resources.seconds:
+                return PermutationTest(count, folds == images, count * each)
+    return PermutationTest(0, images <= _MOST_TO_LEAVE_ONE_OUT, 0.0)
 
 
 def baseline_seconds(resources: Resources, labels: int) -> float:
