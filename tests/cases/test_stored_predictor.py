@@ -142,21 +142,25 @@ def test_ground_that_fits_no_class_has_its_own_code_on_a_map(overlap):
 
 @pytest.mark.parametrize("command", ["run", pytest.param("compare", marks=pytest.mark.sweep)])
 def test_predict_stops_when_a_plugin_gives_other_features_and_only_then(command):
+    # Any network tells these colours apart, so no baseline wins the run.
+    colours = np.tile([[200, 60, 60], [60, 60, 200]], (12, 1))[:, None, None]
+    images = np.random.default_rng(0).normal(colours, 8, (24, 16, 16, 3)).astype(np.uint8)
+    data = (images, ["red", "blue"] * 12)
     settings = MIXER | {"plugins": "mixer.py", "optim.batch_size": 6}
-    fewsight.pretrain("images", "net", method="simclr", budget="1steps", settings=settings)
+    fewsight.pretrain(images, "net", method="simclr", budget="1steps", settings=settings)
     if command == "run":
-        model = fewsight.run("images", "model", encoder="net", budget="1steps", max_params="1M").out
+        model = fewsight.run(data, "model", encoder="net", budget="1steps", max_params="1M").out
     else:
-        model = compared("images", "net", "model")
-    before = answers(fewsight.predict(model, "images"))
+        model = compared(data, "net", "model")
+    before = answers(fewsight.predict(model, images))
 
     original = Path("mixer.py").read_text("utf-8")
     edit("mixer.py", "x + places(x)", "places(x)")
     extend.load("mixer.py")
     with pytest.raises(FewsightError, match="has changed since"):
-        fewsight.predict(model, "images")
+        fewsight.predict(model, images)
 
     Path("mixer.py").write_text(f"{original}\nUNUSED = 1\n", "utf-8")
     extend.load("mixer.py")
-    result = fewsight.predict(model, "images")
+    result = fewsight.predict(model, images)
     assert answers(result) == before and not any("changed" in notice for notice in result.notices)
