@@ -1,8 +1,10 @@
-"""The guides' own commands, run on made-up data with tiny encoders and budgets."""
+"""The commands of the guides and of the README, run on made-up data with tiny encoders and budgets."""
 
 import csv
 import re
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +13,26 @@ import pytest
 import rasterio
 from PIL import Image
 
-from tests.pictures import striped
+from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
 
 GUIDES = Path(__file__).parent.parent / "docs" / "guides"
 CLASSES = ("Emerald", "Tsavorite", "Diopside")
+FLOWERS = ("daisy", "roses", "tulips")
 SIDE, TILES = 16, 12
 PLACE = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
 
 
+def blocks_of(guide, language):
+    return re.findall(rf"```{language}\n(.*?)```", (GUIDES / guide).read_text("utf-8"), re.DOTALL)
+
+
 def commands_of(guide):
-    blocks = re.findall(r"```sh\n(.*?)```", (GUIDES / guide).read_text("utf-8"), re.DOTALL)
-    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+    """Every line of an ``sh`` block, and the lines of a ``console`` block that follow a prompt."""
+    commands = []
+    for language, block in blocks_of(guide, "(sh|console)"):
+        commands += block.splitlines() if language == "sh" else re.findall(r"^\$ (.*)", block, re.MULTILINE)
+    return [shlex.split(command, comments=True) for command in commands]
 
 
 @pytest.fixture
@@ -37,6 +47,8 @@ def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
         words = [cheaper.get(word, word) for word in words[1:]]
         if words[0] in ("compare", "curate", "run") and "--encoder" not in words:
             words += ["--encoder", model]
+        if words[0] == "run" and "--budget" not in words:
+            words += ["--budget", "2steps"]
         if words[0] == "compare":
             words += ["--permutations", "99", "--probe", "logistic"]
         outcome = cli(*words)
@@ -44,6 +56,39 @@ def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
         return outcome
 
     return call
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("page", ["../../README.md", "folder-to-model.md"])
+def test_a_page_leads_from_a_folder_to_an_onnx_prediction(page, follow, capsys, monkeypatch):
+    write_class_folders(Path("flowers"), FLOWERS)
+    Path("new-photos").mkdir()
+    rng = np.random.default_rng(1)
+    for kind, name in enumerate(("a.jpg", "b.jpg", "c.jpg")):
+        Image.fromarray(striped(rng, kind, 24)).save(Path("new-photos", name), quality=95)
+
+    for words in commands_of(page):
+        # The demo is no step on the way, and has tests of its own.
+        if words[0] == "fewsight" and words[1] != "demo":
+            follow(words)
+
+    header, *rows = csv.reader(Path("predictions.csv").read_text("utf-8-sig").splitlines())
+    assert ",".join(header) in (GUIDES / page).read_text("utf-8")
+    assert [row[1] for row in rows] == list(FLOWERS)
+    *with_fewsight, with_onnx = blocks_of(page, "python")
+    for code in with_fewsight:
+        exec(code, {})
+        assert capsys.readouterr().out.split()[0] == FLOWERS[0]
+    shutil.rmtree("best")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert "fewsight" not in with_onnx
+    exec(with_onnx, {})
+    for module in ("model", "model.load"):
+        sys.modules.pop(module, None)
+    label, probability, _ = capsys.readouterr().out.split()
+    assert label == FLOWERS[0]
+    assert float(probability) == pytest.approx(float(rows[0][2]), abs=0.02)
 
 
 def stone(rng, kind):
