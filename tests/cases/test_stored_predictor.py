@@ -147,10 +147,10 @@ def test_predict_stops_when_a_plugin_gives_other_features_and_only_then(command)
     images = np.random.default_rng(0).normal(colours, 8, (24, 16, 16, 3)).astype(np.uint8)
     data = (images, ["red", "blue"] * 12)
     settings = MIXER | {"plugins": "mixer.py", "optim.batch_size": 6}
-    fewsight.pretrain(images, "net", method="simclr", budget="1steps", settings=settings)
     if command == "run":
-        model = fewsight.run(data, "model", encoder="net", budget="1steps", max_params="1M").out
+        model = fewsight.run(data, "model", from_scratch=True, budget="1steps", settings=settings).out
     else:
+        fewsight.pretrain(images, "net", method="simclr", budget="1steps", settings=settings)
         model = compared(data, "net", "model")
     before = answers(fewsight.predict(model, images))
 

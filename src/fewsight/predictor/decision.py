@@ -71,7 +71,7 @@ class OutOfDistribution:
 
     def flags(self, features: np.ndarray) -> np.ndarray:
         """Return [n] bool: whether each image with these ``features`` [n, ..., D] is unfamiliar."""
-        return (self._bank.nearest(_pooled(features)) > self.limits_with_rounding).any(axis=1)
+        return np.any(self._bank.nearest(_pooled(features)) > self.limits_with_rounding, axis=1)
 
     @property
     def limits_with_rounding(self) -> np.ndarray:
