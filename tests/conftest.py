@@ -45,7 +45,7 @@ def blank_figures():
     It is for modules that are not about reports, and whose commands other tests draw in full.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsight.reporting.page._rendered", lambda *_, **__: b"")
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write(b"figure"))
         yield
 
 

@@ -24,6 +24,8 @@ from tests.pictures import write_class_folders
 from tests.studies import write_study
 from tests.tiny import CLASSES, CONV, VIT, flags, make_images
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 ROOT = Path(__file__).parent.parent
 TINY = CONV | {"optim.batch_size": 6, "optim.precision": "fp32"}
 HEAD = {"vicreg.hidden": [16], "vicreg.outputs": 8}
@@ -65,6 +67,7 @@ def trainer_of(method, settings):
     return training.trainer(training.recipe), training.recipe.timeline(12)
 
 
+@pytest.mark.sweep
 def test_the_guide_works_as_printed(cli, home):
     guide = (ROOT / "docs/guides/new-method.md").read_text("utf-8")
     assert re.search(r"```toml\n(.*?)```", guide, re.S)[1] in Path("vicreg-ablation.toml").read_text("utf-8")

@@ -143,6 +143,7 @@ def fill_in(table):
     return {row[0] for row in rows}
 
 
+@pytest.mark.sweep
 def test_the_guide_to_large_scenes(follow):
     rng, asked = np.random.default_rng(0), []
     Path("scenes").mkdir()

@@ -148,6 +148,7 @@ def test_results_are_shown_briefly_and_as_text(class_folders, tmp_path):
         assert len(repr(result)) < 700 and str(result) == repr(result)
 
 
+@pytest.mark.sweep
 def test_importing_changes_no_global_state():
     done = subprocess.run(
         [sys.executable, "-m", "tests.global_state"], cwd=ROOT, capture_output=True, text=True, check=True

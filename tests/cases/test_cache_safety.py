@@ -112,6 +112,7 @@ def test_loaded_images_outlast_a_clear_and_a_new_version_of_their_archive(archiv
     assert files_in(cache) == set()
 
 
+@pytest.mark.sweep
 def test_four_threads_share_a_cache_that_is_being_cleared(archive):
     expected = fewsight.embed(archive, "classical").features
 

@@ -14,6 +14,8 @@ from tests.pictures import photograph, striped, with_noise, write_class_folders
 from tests.studies import write_study
 from tests.tiny import settings_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 SUPERVISED = {"method": "supervised", "budget": "2steps", "settings": settings_for("supervised")}
 RUN = {"budget": "2steps", "from_scratch": True, "settings": settings_for("simclr")}
 
@@ -81,6 +83,7 @@ def test_rows_and_names_change_no_score(command, tmp_path):
     assert scores(first) == pytest.approx(scores(second), abs=1e-3)
 
 
+@pytest.mark.sweep
 def test_most_images_keep_their_side_as_data_grow(tmp_path):
     rng = np.random.default_rng(0)
     for index in range(120):

@@ -11,7 +11,7 @@ from tests.pretend_device import KINDS, pretend_device
 from tests.studies import write_study
 from tests.tiny import HEADS, flags, settings_for
 
-pytestmark = pytest.mark.usefixtures("network_wins")
+pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
 
 def training(method):

@@ -9,6 +9,8 @@ from fewsight import FewsightError
 from tests.pictures import write_class_folders
 from tests.tiny import CONV
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"probe": "logistic", "permutations": 0, "settings": {"folds": 2, "repeats": 1}}
 
 

@@ -13,6 +13,8 @@ import fewsight
 from tests.pictures import photograph, shape, striped, with_noise, with_object
 from tests.tiny import settings_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 sweep = pytest.mark.sweep
 
 

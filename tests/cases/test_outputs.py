@@ -16,7 +16,7 @@ from fewsight.cli.app import app
 from tests.pictures import striped, write_class_folders
 from tests.small_runs import RUN, SETTINGS, STUDY, as_flags, write_scaling_runs
 
-pytestmark = pytest.mark.usefixtures("network_wins")
+pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
 MINE = b"path,label\nwhat the user typed,by hand\n"
 TRAINING = f"--budget 2steps --device cpu {as_flags(SETTINGS)}"

@@ -57,7 +57,9 @@ def words_of(page):
     return re.sub(r'"data:image/[^"]*"', "", page.read_text("utf-8"))
 
 
-@pytest.mark.parametrize(("kind", "format"), [("run", "onnx"), ("pretrain", "timm")])
+@pytest.mark.parametrize(
+    ("kind", "format"), [pytest.param("run", "onnx", marks=pytest.mark.sweep), ("pretrain", "timm")]
+)
 def test_an_export_names_nothing_of_the_user_or_the_machine(home, tmp_path, kind, format):
     out = fewsight.export(make(kind, home), tmp_path / "model", format=format).out
     secrets = ["private", str(tmp_path), sys.prefix, str(Path(fewsight.__file__).parent)]

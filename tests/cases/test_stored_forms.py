@@ -19,6 +19,8 @@ from tests.pictures import striped
 from tests.stored.make import HOME, TEXT
 from tests.tiny import CONV
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"folds": 2, "repeats": 1}
 sweep = pytest.mark.sweep
 

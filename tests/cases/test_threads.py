@@ -17,6 +17,8 @@ import fewsight
 from tests.pictures import write_class_folders
 from tests.tiny import VIT, settings_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 SEEDS = range(4)
 PLUGIN = """
 import time

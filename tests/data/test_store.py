@@ -290,8 +290,10 @@ def start(folder, preamble=""):
 @pytest.mark.parametrize("function", ["listing.read_file", "store.resize"])
 def test_a_kill_leaves_nothing_false_and_loses_little(folder, decoded, function):
     preamble = (
-        "import itertools, os\nfrom fewsight.data.io import keyed_store, listing, store\n"
+        "import itertools, os\nfrom fewsight.data.io import keyed_store, listing, parallel, store\n"
         "keyed_store._MOST_PENDING_BYTES = 1000\n"
+        # How far one thread gets ahead of another depends on the machine's load.
+        "parallel._SECONDS_TO_WARM_UP = float('inf')\n"
         f"calls, real = itertools.count(), {function}\n"
         f"{function} = lambda *given: os._exit(9) if next(calls) == 35 else real(*given)"
     )

@@ -17,7 +17,7 @@ from fewsight.encoders.network import NetworkEncoder
 from tests.released_models import save_released
 from tests.tiny import settings_for
 
-pytestmark = pytest.mark.usefixtures("network_wins")
+pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
 FITS = [None, "crop"]
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from sklearn.datasets import make_moons
 
 from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, weigh
@@ -14,6 +15,7 @@ def held_out(rng, y, skill):
     return HeldOut(rng.normal(size=(len(y), 3)) + skill * np.eye(3)[y], y, np.arange(len(y)), CLASSES)
 
 
+@pytest.mark.sweep
 def test_an_equal_challenger_is_seldom_shown_better_and_a_better_one_usually():
     rng = np.random.default_rng(0)
     y = np.arange(150) % 3

@@ -2,7 +2,6 @@ import signal
 from typing import Any, NamedTuple
 
 import pytest
-from matplotlib.figure import Figure
 
 from tests.faults.commands import Trial, write_inputs
 from tests.faults.disk import disk
@@ -14,9 +13,8 @@ class Whole(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def brisk(monkeypatch):
+def brisk(monkeypatch, blank_figures):
     """Rendering and waiting for the disk are most of a tiny command's time, and no fault lies in them."""
-    monkeypatch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"figure"))
     monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr("fewsight.core.files._PAUSES_FOR_A_BUSY_FILE", (0, 0))
     # A suite that was started in the background has Ctrl-C switched off.

@@ -30,7 +30,7 @@ ACCELERATORS = [
 
 
 @every_method
-@pytest.mark.parametrize("bands", [1, 3, 13])
+@pytest.mark.parametrize("bands", [3, *(pytest.param(bands, marks=pytest.mark.sweep) for bands in (1, 13))])
 def test_trains_and_exports(name, bands, tmp_path):
     images = make_images(bands=bands)
     training = make_training(name, images=images, backbone=VIT if bands == 3 else None)

@@ -59,7 +59,9 @@ def trained(tmp_path_factory):
     return data, fewsight.pretrain(data, root / "run", method="simclr", budget="3steps", settings=settings)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format", ["onnx", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("timm", "transformers"))]
+)
 def test_the_printed_snippet_runs_without_fewsight(format, trained, cli, tmp_path):
     data, result = trained
     snippet = cli("export", result.out, "--format", format, "--out", tmp_path / "it's here").out

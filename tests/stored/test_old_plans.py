@@ -10,6 +10,8 @@ from fewsight.training.step import Trainer
 from tests.stored.make import unpack
 from tests.stored.make_plans import ARCHIVE, run
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):
@@ -64,6 +66,7 @@ def test_repeating_a_finished_run_or_its_replay_changes_none_of_its_files(expect
     assert not steps
 
 
+@pytest.mark.sweep
 def test_a_finished_run_is_replayed_and_left_as_it_was(expected):
     before = contents("finished")
     result = run("again", replay="finished")

@@ -12,6 +12,8 @@ import fewsight
 from tests.stored.make import unpack
 from tests.stored.make_splits import ARCHIVE, COMPARE, PRETRAIN, RUN, many_labels
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 @pytest.fixture
 def expected(tmp_path, monkeypatch):

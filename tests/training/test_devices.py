@@ -85,6 +85,7 @@ def test_a_batch_that_cannot_be_split_is_not(monkeypatch):
         trainer.step(timeline.at(0))
 
 
+@pytest.mark.sweep
 def test_a_failing_compiler_is_dropped_with_a_notice(monkeypatch, capsys):
     def broken(*_, **__):
         raise TorchDynamoException("no compiler")

@@ -40,6 +40,7 @@ def test_every_study_has_a_small_twin_with_its_published_figures():
         assert {key: str(small.get(key)) for key in full} == {key: str(value) for key, value in full.items()}
 
 
+@pytest.mark.sweep
 def test_dino_multi_crop(cells_of):
     cells = cells_of("dino-multi-crop", ["tiny-imagenet-200", "cifar10", "smallnorb_ele"])
     sizes = [str(1000 * size) for size in (1, 2, 4, 8, 16, 32, 64, 100)]
@@ -80,6 +81,7 @@ def test_objective_matters(cells_of):
     assert (len(probes["encoders"]), len(probes["probes"]), probes["permutations"]) == (6, 4, 1000)
 
 
+@pytest.mark.sweep
 def test_beyond_data_size(cells_of):
     cells = cells_of("beyond-data-size", ["maxar-tiles", "uc-merced", "brick-kiln"])
     # The trunk, and the last tenth of each branch, at a batch of 1,600.

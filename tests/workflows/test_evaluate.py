@@ -90,6 +90,7 @@ def write_grouped(root, with_groups):
     return root / "labels.csv"
 
 
+@pytest.mark.sweep
 def test_near_identical_groups_with_random_labels_score_at_chance(tmp_path):
     table, half = write_grouped(tmp_path / "grouped", True), {"probe.test_fraction": 0.5}
     evaluated = fewsight.evaluate(table, "pixels", settings=half)

@@ -12,6 +12,8 @@ from fewsight.training.step import Trainer
 from fewsight.workflows.run.inputs import thinned
 from tests.tiny import make_images, settings_for
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 WSD = settings_for("dino") | {"optim.schedule": "wsd", "optim.decay": "25%", "optim.warmup": "15%"}
 
 

@@ -47,6 +47,7 @@ def test_the_scaling_of_16_bit_images_is_stored_and_reused_on_darker_ones(tmp_pa
     assert np.linalg.norm(alone - among_others) < np.linalg.norm(alone - bright) / 100
 
 
+@pytest.mark.sweep
 def test_a_scene_of_400_million_pixels_is_cut_in_bounded_memory(tmp_path):
     blank, marked = (zlib.compress(bytes(2000 * 2000 - 1) + last) for last in (b"\0", b"\1"))
     tiles = iter([marked, *[blank] * 98, marked])

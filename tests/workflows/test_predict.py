@@ -19,6 +19,8 @@ from fewsight.predictor.result import Prediction, PredictResult
 from fewsight.workflows.predict.api import prediction_table
 from tests.pictures import write_class_folders
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"folds": 3, "repeats": 1, "trees": 40, "rounds": 5}
 
 

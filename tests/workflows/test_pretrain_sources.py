@@ -13,6 +13,8 @@ from tests.pictures import write_class_folders
 from tests.released_models import save_released
 from tests.tiny import CONV, HEADS, flags, make_trainer
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 TIMM = {"backbone.name": "test_resnet", "backbone.size": 64}
 
 

@@ -128,6 +128,7 @@ def test_numbers_are_read_as_people_write_them(text, tmp_path):
     assert result.runs["score"] == pytest.approx([0.5, 0.625, 0.7, 0.75])
 
 
+@pytest.mark.sweep
 def test_the_report_is_redrawn_from_its_folder(tmp_path, cli):
     runs = table(tmp_path / "a.csv", effective)
     assert (

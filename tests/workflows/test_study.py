@@ -286,6 +286,7 @@ def test_what_cannot_work_is_reported_before_any_training(text, words, home, cli
     assert outcome.code == 2 and words in outcome.err and not (home / "out").exists()
 
 
+@pytest.mark.sweep
 def test_a_killed_study_repeats_no_finished_cell_and_a_second_copy_is_refused(home):
     file, out = write_study(home, "seeds = [0, 1, 2]\naxes.subset = [12, 18]"), home / "out"
     command = [

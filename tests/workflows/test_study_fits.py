@@ -10,6 +10,8 @@ from fewsight.encoders.preprocessing import Preprocessing
 from tests.released_models import save_released
 from tests.stored import make
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 _FROZEN = """
 [[experiment]]
 name = "main"

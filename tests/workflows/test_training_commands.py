@@ -210,6 +210,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.sweep
 def test_killed_while_writing_a_checkpoint_then_bit_identical(finished, cli, tmp_path):
     data, result = finished
     command = ["run", data, "--out", tmp_path, "--budget", "20steps", *flags(TINY)]
@@ -259,6 +260,7 @@ def test_help_does_not_import_torch():
     assert "pretrain" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.sweep
 def test_the_demo_needs_no_network(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("The demo opened a connection."))
     result = cli("demo", "--out", tmp_path, *QUICK, "--json").json

@@ -25,6 +25,8 @@ from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
 from tests.tiny import CONV, make_images
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 BASELINES = ["untrained", "pixels"]
 STORED = ("encoder.safetensors", "classifier.safetensors", "classifier.json")
 
@@ -135,6 +137,7 @@ def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_pat
     assert not len(ImageTable.load(Path(kept.out)).of_encoder())
 
 
+@pytest.mark.sweep
 def test_a_stopped_run_resumes_to_the_same_weights(models, hurried, tmp_path, monkeypatch):
     options = {"test": stripes(30, seed=1), "encoder": models, "budget": "1m"}
     options["settings"] = {"speed.checkpoint_seconds": 0}
@@ -155,6 +158,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(models, hurried, tmp_path, mo
     assert resumed.candidates == whole.candidates and stored(resumed.out) == stored(whole.out)
 
 
+@pytest.mark.sweep
 def test_a_size_limit_gives_a_student_whose_classifier_learns_from_the_pool(models, tmp_path):
     pixels, names = stripes(600)
     table = (pixels, [name if row < 12 else None for row, name in enumerate(names)])
@@ -196,6 +200,7 @@ def test_without_labels_a_frozen_encoder_is_kept_and_no_score_is_claimed(class_f
     assert (result.results, result.method) == ([], "frozen") and "not known" in result.summary
 
 
+@pytest.mark.sweep
 def test_many_bands_are_all_used(models, tmp_path):
     result = fewsight.run(stripes(450, bands=5), tmp_path, encoder=models[0], bands="2,1,0", budget="2steps")
     assert NetworkEncoder.load(tmp_path, "cpu").backbone.bands == 5 and result.results[0].value > 0.9
@@ -345,6 +350,7 @@ def test_no_image_is_embedded_twice_and_the_test_images_as_predict_embeds_them(
     }
 
 
+@pytest.mark.sweep
 def test_an_output_folder_is_never_validated_or_tested_on_what_it_learned_from(tmp_path):
     pixels, names = stripes(700)
     earlier = fewsight.pretrain(
