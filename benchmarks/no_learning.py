@@ -48,12 +48,25 @@ def result_of(case: str, name: str, folder: Path) -> fewsight.TrainingResult:
 def measure(case: str, name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         result = result_of(case, name, Path(folder))
-    gains = [row for row in result.differences if row.reference in ("start", "untrained")]
+    scores = {(row.encoder, row.protocol): row.value for row in result.results}
+    trained, start = "trained", "start"
+    if case == "run":
+        # Where a baseline wins, the trained network is scored under its own name.
+        trained, start = "chosen" if result.steps else "self-supervised network", "untrained"
+    gains = {
+        protocol: value - scores[start, protocol]
+        for (encoder, protocol), value in scores.items()
+        if encoder == trained and (start, protocol) in scores
+    }
+    is_shown = any(
+        row.direction == "better"
+        for row in result.differences
+        if (row.encoder, row.reference) == (trained, start)
+    )
     return {
         "summary": result.summary,
-        "gains": {row.protocol: row.value for row in gains},
-        "claims_a_gain": "Training helped" in result.summary
-        or any(row.direction == "better" for row in gains),
+        "gains": gains,
+        "claims_a_gain": is_shown or "Training helped" in result.summary,
     }
 
 
