@@ -26,7 +26,7 @@ _LINES = {
     "curate": "curate {home}/images --size 6 --encoder pixels --out {out}/subset.csv",
     "study": "study {home}/study.toml --out {out}",
     "predict": "predict {home}/whole/run/out {home}/images --out {out}/labels.csv",
-    "export": "export {home}/whole/run/out --format timm --out {out}",
+    "export": "export {home}/whole/pretrain/out --format timm --out {out}",
     "scaling": "scaling {home}/runs.csv --law compute --set starts=2 --set bootstrap=20 --out {out}",
 }
 COMMANDS = list(_LINES)

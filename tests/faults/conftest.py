@@ -48,8 +48,11 @@ def whole(home, wholes, attempt):
     """What a command gives when nothing goes wrong. Each is run once."""
 
     def of(name):
-        if name in ("predict", "export"):
+        if name == "predict":
             of("run")
+        if name == "export":
+            # Raw pixels, which cannot be exported, win so short a run.
+            of("pretrain")
         if name not in wholes:
             (place := home / "whole" / name).mkdir(parents=True, exist_ok=True)
             with disk(place) as tally:

@@ -172,7 +172,7 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         ],
     }
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}
-    context = {
+    context: dict[str, Any] = {
         "result": result,
         "strips": assets.strips,
         "recipe": recipe,
