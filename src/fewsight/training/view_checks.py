@@ -142,9 +142,11 @@ class _Probes:
         tolerated = change.tolerated_loss * metric.gain(best.value() - metric.baseline(best.y))
         features = self._features(settings)
         for place in able:
-            evidence = weigh(best, self._held_out(features[place]))
-            is_shown = evidence.is_better and evidence.p < _LEVEL
-            if not is_shown or metric.gain(evidence.difference.value) <= tolerated:
+            changed = self._held_out(features[place])
+            if metric.gain(best.value() - changed.value()) <= tolerated:
+                return False
+            evidence = weigh(best, changed)
+            if not evidence.is_better or evidence.p >= _LEVEL:
                 return False
         return True
 

@@ -42,7 +42,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr(policy, "_SHORTEST_TRAINING", 0)
     monkeypatch.setattr(policy, "TRIAL_SHARE", 0.001)
     monkeypatch.setattr("fewsight.workflows.run.candidates.fine_tuned._FEWEST_EXPOSURES", 0)
-    monkeypatch.setattr("fewsight.training.setup.seconds_per_step", lambda *_: 8.0)
+    monkeypatch.setattr("fewsight.training.setup.seconds_per_step", lambda *_: 4.0)
     monkeypatch.setattr("fewsight.training.pacing.Pacer.review", lambda self, timeline, *_: timeline)
 
 
