@@ -17,15 +17,13 @@ import fewsight
 from tests.pictures import write_class_folders
 from tests.tiny import VIT, settings_for
 
-pytestmark = pytest.mark.usefixtures("blank_figures")
+pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
 SEEDS = range(4)
 PLUGIN = """
 import time
 from torch import nn
 from fewsight.extend import Network, register
-
-pytestmark = pytest.mark.usefixtures("network_wins")
 
 time.sleep(0.2)
 
