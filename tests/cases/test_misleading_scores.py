@@ -61,7 +61,7 @@ def test_a_file_of_features_and_its_model_carry_the_confound(tmp_path):
     features = fewsight.embed(data, "pixels", tmp_path / "features.npz").out
     result = fewsight.compare(features, **QUICK, out=tmp_path / "out")
     assert result.verdict == "confounded" and "file properties" in result.report.read_text("utf-8")
-    assert any("beats luck" in notice for notice in fewsight.predict(tmp_path / "out", features).notices)
+    assert any("camera tags" in notice for notice in fewsight.predict(tmp_path / "out", features).notices)
 
 
 @sweep
@@ -75,6 +75,9 @@ def test_the_training_commands_name_the_confound(command, tmp_path):
         options = RUN if command == "run" else {"method": "simclr", "budget": "2steps"}
         result = getattr(fewsight, command)(data, tmp_path / "out", **options | {"settings": SETTINGS | HALF})
     assert "camera tags alone predict" in " ".join([result.summary, *result.notices])
+    if command == "run":
+        assert "Use " not in result.summary
+        assert any("camera tags" in notice for notice in fewsight.predict(tmp_path / "out", data).notices)
 
 
 @sweep

@@ -75,7 +75,8 @@ def _default_encoder(
     except FewsightError as error:
         raise FewsightError(
             f"{error} That is the default encoder. Name another with --encoder: a model on this machine, an "
-            "output folder, or classical, which needs no download and sees only colour and texture."
+            "output folder, or classical, which needs no download and sees only colour and texture. In a "
+            "study, the keys are curate_by and probe.diversity."
         ) from error
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))
     size = min((size for size in model.flops if size >= needed), default=max(model.flops))

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     # It imports PyTorch, which compare does without.
     from fewsight.evaluation.scorer import Scorer
 
+CONFOUNDED = (
+    "The size, format or camera tags of this model's training files predicted their labels, and it did not "
+    "clearly do better. It may go by how an image was taken or saved, and not by what it shows."
+)
+"""The caution of a stored model that does not beat this baseline."""
+
+_SUBJECTS = {"chosen": "the chosen model", "trained": "the trained encoder"}
 _MOST_KINDS = 32
 _FEWEST_OF_A_KIND = 2
 _QUARTILES = (0.25, 0.5, 0.75)
@@ -84,6 +91,7 @@ def _aspect_ratios(properties: np.ndarray) -> np.ndarray:
 
 def warn_of_confound(subjects: Sequence[str], score: str) -> str:
     """Say that the ``subjects`` do not beat the baseline, which has this ``score``. Return the sentences."""
+    subjects = [_SUBJECTS.get(name, name) for name in subjects]
     warning = (
         f"The files' size, format or camera tags alone predict the labels ({score}), and "
         f"{' and '.join(subjects)} {'does' if len(subjects) == 1 else 'do'} not clearly do better. So the "

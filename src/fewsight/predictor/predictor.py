@@ -158,6 +158,10 @@ class Predictor:
                 names then need not be at hand.
         """
         source = RunFolder.open(folder)
+        if source.kind == "export":
+            raise FewsightError(
+                f"{source.path} is an export for other tools. Name the folder that it came from."
+            )
         source.check_model_files()
         parts = storage.read_parts(source.path, device, for_features)
         return cls(**parts._asdict(), ground_size=GroundSize.load(source.path))

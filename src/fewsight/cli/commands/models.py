@@ -261,16 +261,24 @@ def export(
 ) -> None:
     """Write a model or its encoder for other tools, and print the code that loads it."""
     result = fewsight.export(folder, out, format=format, with_head=with_head, data=data)
-    emit(result, as_json, _show_export)
+    emit(result, as_json, _show_whole_export if with_head else _show_export)
 
 
 def _show_export(result: "fewsight.Exported") -> None:
-    images = f"{result.checked_images} of your images" if result.checked_images else "made-up images"
-    say(
-        f"Wrote {result.out}. On {images}, this code gave fewsight's results within "
-        f"{result.largest_difference:.0e}. It is also there as load.py:"
-    )
+    say(f"{_agreement(result)} This is its code, with the folder's path filled in:")
     print(result.snippet)
+
+
+def _show_whole_export(result: "fewsight.Exported") -> None:
+    say(f"{_agreement(result)} README.md there shows how to run model.onnx.")
+
+
+def _agreement(result: "fewsight.Exported") -> str:
+    images = f"{result.checked_images} of your images" if result.checked_images else "made-up images"
+    return (
+        f"Wrote {result.out}. On {images}, its load.py gave fewsight's results within "
+        f"{result.largest_difference:.0e}."
+    )
 
 
 def report(

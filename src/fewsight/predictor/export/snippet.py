@@ -44,8 +44,17 @@ files = settings["files"]
 {loading}
 
 
+def listed(images):
+    """Return a list or a stack of images as it is, and a single image in a list."""
+    shape = getattr(images, "shape", ())
+    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4, files["bands"]))
+    return [images] if is_one_array or isinstance(images, (str, Path, bytes, Image.Image)) else images
+
+
 def read(image):
-    """Return the raw pixels [height, width, bands] of a path, a PIL picture or an array."""
+    """Return the raw pixels [height, width, bands] of a path, a PIL picture or its bytes, or an array."""
+    if isinstance(image, bytes):
+        image = Image.open(io.BytesIO(image))
     if isinstance(image, Image.Image):
         return as_in_training(image)
     if not isinstance(image, (str, Path)):
@@ -128,7 +137,7 @@ def outputs(image):
 
 def predict(images):
     """Return a dict of the outputs for each path, PIL picture or array, with the label as its name."""
-    rows = [{{name: value.tolist() for name, value in outputs(image).items()}} for image in images]
+    rows = [{{name: value.tolist() for name, value in outputs(each).items()}} for each in listed(images)]
     return [row | {{"label": classes[row["label"]]}} if "label" in row else row for row in rows]
 '''
 
@@ -164,7 +173,7 @@ def preprocess(image):
 
 def embed(images):
     """Features [images, width]."""
-    batch = np.stack([preprocess(image) for image in images])
+    batch = np.stack([preprocess(image) for image in listed(images)])
 {embedding}
 '''
 

@@ -15,6 +15,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.splits import seeded_order
 from fewsight.encoders.base import Encoder
+from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking
 from fewsight.heads.base import LabelledFeatures
@@ -38,6 +39,8 @@ _CURVE_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
 _CURVE_FOLDS = 5
 _LABEL_ERRORS_SHOWN = 7
 
+_CAUTIONS = {"signal": None, "confounded": CONFOUNDED}
+
 
 def write_output(
     folder: Path,
@@ -57,7 +60,7 @@ def write_output(
     detail = CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
     if ranking is not None:
         chosen = embedded[ranking.winner.encoder]
-        predictor = _fit_predictor(ranking, chosen.stand_in, beats_luck=result.verdict == "signal")
+        predictor = _fit_predictor(ranking, chosen.stand_in, result.verdict)
         predictor.save_by_reference(folder, chosen.reference, labelled)
         seen_by_head = ImageTable.of({"labelled": labelled}, origin="head")
         ImageTable.joined(predictor.encoder.image_table.of_encoder(), seen_by_head).save(folder)
@@ -83,7 +86,7 @@ def _predictions(ranking: Ranking, labelled: Dataset) -> Iterator[list[object]]:
                 yield [result.encoder, result.protocol, repeat, path, label, predicted[row], *stated[row]]
 
 
-def _fit_predictor(ranking: Ranking, encoder: Encoder, beats_luck: bool) -> Predictor:
+def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str) -> Predictor:
     """Return the winning probe, refitted on every image and calibrated on its held-out scores."""
     comparison = ranking.comparison
     target = comparison.target
@@ -96,7 +99,7 @@ def _fit_predictor(ranking: Ranking, encoder: Encoder, beats_luck: bool) -> Pred
         winner.held_out.scores[is_scorable], train.y[is_scorable], train.groups[is_scorable], target
     )
     rule = DecisionRule.fit(held_out, train.features, train.groups, comparison.seed)
-    caution = None if beats_luck else "`compare` did not show that this classifier beats luck."
+    caution = _CAUTIONS.get(verdict, "`compare` did not show that this classifier beats luck.")
     return Predictor(encoder, head, rule, target, caution)
 
 

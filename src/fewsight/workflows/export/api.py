@@ -89,8 +89,6 @@ def _export_predictor(source: RunFolder, out: str | Path, data: Data | None, not
     network = PredictorNetwork(predictor)
     card = ModelCard.of(source, predictor.encoder)
     check = ExportCheck.of(source.path, network.preprocessing, data)
-    if predictor.caution:
-        notify(predictor.caution, kind="the model carries a caution")
     head_files = [source.path / name for name in (CLASSIFIER_ARRAYS_FILE, TRAINED_LAYER_FILE)]
     head = file_hash(next(filter(Path.exists, head_files)))
     request = {"format": "onnx", "encoder": predictor.encoder.fingerprint(), "head": head}
@@ -99,6 +97,9 @@ def _export_predictor(source: RunFolder, out: str | Path, data: Data | None, not
         snippet = _prepare_snippet(target.path, check, loading)
         agreement = check.of_predictor(predictor, snippet, loading.library)
         text = card.of_predictor(predictor, network.output_names, check.form, agreement, notices)
+        # The card has the caution's own words.
+        if predictor.caution:
+            notify(predictor.caution, kind="the model carries a caution")
         return _finish(target.path, "onnx", check, loading, agreement, text)
 
 

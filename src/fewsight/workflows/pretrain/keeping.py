@@ -24,7 +24,6 @@ from fewsight.workflows.pretrain.collecting import effective_rank
 _IMAGES_FOR_A_RANK = 400
 _LEAST_SHARE_OF_RANK = 0.5
 _IN_THE_CHECKPOINT = "so the folder keeps the weights of --init. The trained ones are in its checkpoint."
-_CHECKED = "the trained weights were checked against the start"
 
 
 class Kept(NamedTuple):
@@ -66,14 +65,14 @@ def better_of(
         f"{shown(metric, after.value())} and the loss got"
     )
     if choose([after, before]) == 1:
-        notify(f"{change} worse, {_IN_THE_CHECKPOINT}", kind=_CHECKED)
+        _notify_of_check(f"{change} worse, {_IN_THE_CHECKPOINT}")
         return Kept(starts[best], "which did better on the training labels")
     if collapse and (were_trained_on or not weigh(after, before).is_better):
         return _after_collapse(starts[best], collapse)
     if were_trained_on:
         _notify_of_no_check("every label was trained on")
     else:
-        notify(f"{change} better, so the folder keeps the trained weights.", kind=_CHECKED)
+        _notify_of_check(f"{change} better, so the folder keeps the trained weights.")
     return Kept(trained)
 
 
@@ -94,8 +93,12 @@ def _collapse(start: Encoder, trained: Encoder, finished: FinishedTraining, pool
 
 
 def _after_collapse(start: NetworkEncoder, collapse: str) -> Kept:
-    notify(f"{collapse}, {_IN_THE_CHECKPOINT}", kind=_CHECKED)
+    _notify_of_check(f"{collapse}, {_IN_THE_CHECKPOINT}")
     return Kept(start, "because the training collapsed")
+
+
+def _notify_of_check(outcome: str) -> None:
+    notify(outcome, kind="the trained weights were checked against the start")
 
 
 def _notify_of_no_check(why: str) -> None:

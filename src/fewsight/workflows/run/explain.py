@@ -8,6 +8,7 @@ from fewsight.core.results import ResultRow, Skipped
 from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
 from fewsight.evaluation.ranking import Comparison, Entrant
 from fewsight.evaluation.rows import Scored
@@ -67,6 +68,7 @@ def explained_result(
         cross_validation=cross_validation,
         cross_validation_summary=cross_validation_summary,
         recalls=list(scores.recalls),
+        caution=CONFOUNDED if scores.warning else None,
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
         **_training_fields(winner, search.context.settings),
@@ -103,16 +105,14 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
     """Say what to use, how well it does on the test set, and how that compares."""
     rows = scores.rows
     ranks = scores.effective_ranks
-    opening = f"Use the {winner.name}." if winner.fitted.training else f"Use {winner.name}, frozen."
-    if winner.candidate.stage == "baselines":
-        opening = f"Use a baseline, {winner.name}: nothing else that was tried did as well."
+    opening = _opening(winner, scores)
     if not rows:
         return (
             f"{opening} With no held-out labels to score on, its quality is not known. Its "
             f"{winner.fitted.encoder.width} features have an effective rank of {ranks['chosen']:.0f}, "
             f"against {ranks['untrained']:.0f} for an untrained network; a rank near 1 would mean collapse, "
-            "but a high one proves nothing. Look at the report's neighbours, or add a few labels with "
-            "--labelled."
+            "but a high one proves nothing. Look at the report's neighbours, or give a few new labelled "
+            "images with --labelled."
         )
     own = rows[0]
     score = f"Its classifier scores {shown(own, own.value)}"
@@ -130,6 +130,18 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)
     return " ".join(filter(None, [*sentences, *weak_classes(scores.recalls), *cautions(own, target)]))
+
+
+def _opening(winner: TriedCandidate, scores: FinalScores) -> str:
+    """Name the winner, and recommend it unless its score may be luck or may rest on the files' properties."""
+    model = f"the {winner.name}" if winner.fitted.training else f"{winner.name}, frozen"
+    if winner.candidate.stage == "baselines":
+        model = f"a baseline, {winner.name}: nothing else that was tried did as well"
+    if scores.warning:
+        return f"The best found is {model}."
+    if scores.rows and not scores.rows[0].beats_baseline:
+        return f"No model is shown to have learned the labels. The best found is {model}."
+    return f"Use {model}."
 
 
 def _effect_of_training(

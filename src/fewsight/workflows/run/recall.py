@@ -44,7 +44,9 @@ def weak_classes(recalls: Sequence[ClassRecall]) -> list[str]:
     if not recalls:
         return []
     overall = np.average([row.recall for row in recalls], weights=[row.n for row in recalls])
-    weak = [row for row in recalls if row.recall < max(_WEAK_BELOW, overall - _WEAK_BEHIND)]
+    low = [row for row in recalls if row.recall < max(_WEAK_BELOW, overall - _WEAK_BEHIND)]
+    # One miss in two images is no evidence.
+    weak = [row for row in low if row.high < max(_WEAK_BELOW, overall)]
     named = [
         f"“{row.label}”, where it misses {(1 - row.recall) * row.n:.0f} of {row.n} (recall "
         f"{percent(row.recall)}, {percent(row.low)} to {percent(row.high)})"

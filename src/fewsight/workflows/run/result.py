@@ -55,6 +55,8 @@ class RunResult(TrainingResult):
     cross_validation_summary: str
     recalls: list[ClassRecall] = Field(default_factory=list)
     """Of the stored classifier, for each class of the test set."""
+    caution: str | None = None
+    """What the test showed that ``predict`` repeats. The model's own files never depend on the test set."""
     near_duplicates: int = 0
     """How many training images look like resized or re-saved copies of others."""
     thinned: int = 0

@@ -118,12 +118,7 @@ def shared_features(
     bands = parse_bands(options.bands or None)
     fit = sources.fit_for(options.curation_fit, [encoder])
     with writing_cache(), FileLock(cache_root() / f".{pool.content_fingerprint()}.lock"):
-        name, matrix, *_ = pool_features(pool, sources.file_or_name(encoder), bands, 0, str(device), fit)
-    if encoder == "default" and name == "random":
-        raise FewsightError(
-            "The default encoder for curation and diversity cannot be downloaded here, and another would not "
-            "match the other cells. Download it first, or name one in curate_by and probe.diversity."
-        )
+        _, matrix, *_ = pool_features(pool, sources.file_or_name(encoder), bands, 0, str(device), fit)
     return matrix
 
 
