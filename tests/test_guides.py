@@ -97,6 +97,7 @@ def stone(rng, kind):
     return Image.fromarray(pixels)
 
 
+@pytest.mark.sweep
 def test_the_guide_to_a_small_labelled_set(follow):
     rng, book = np.random.default_rng(0), openpyxl.Workbook()
     header = re.search(r"^\| (Specimen.*) \|$", (GUIDES / "small-labelled-set.md").read_text("utf-8"), re.M)

@@ -27,6 +27,7 @@ def tiles(tmp_path):
     return fewsight.tile(sorted(tmp_path.glob("scene*.png")), 16, tmp_path / "tiles") and tmp_path / "tiles"
 
 
+@pytest.mark.sweep
 def test_two_labels_in_each_subject_give_no_more_findings_than_promised(tmp_path):
     findings = 0
     for seed in range(20):

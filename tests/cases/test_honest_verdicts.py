@@ -12,7 +12,9 @@ from PIL import Image
 from sklearn.metrics import recall_score
 
 import fewsight
+from fewsight.workflows.run.recall import ClassRecall, weak_classes
 from tests.pictures import photograph, striped, with_noise, write_class_folders
+from tests.small_runs import RUN
 from tests.stored.make import unpack
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -307,6 +309,7 @@ def test_supervised_pretraining_drops_such_views_too(tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["recipe"]["views"]["flip"] == 0
 
 
+@pytest.mark.sweep
 def test_a_whitened_winner_flags_about_one_ordinary_image_in_a_hundred(tmp_path):
     def pictures(count, seed):
         rng = np.random.default_rng(seed)
@@ -371,3 +374,16 @@ def test_an_old_study_is_given_the_present_baseline_without_training_again(old_f
         assert "predates" in fewsight.report(folder, images=False).report.read_text("utf-8")
     result = fewsight.study("study.toml", "study", device="cpu", settings={"baselines": ["untrained"]})
     assert result.ran == 1 and "predates" not in result.report.read_text("utf-8")
+
+
+def test_a_class_is_not_called_weak_for_one_miss_in_two():
+    strong = ClassRecall(label="oak", n=8, recall=0.875, low=0.53, high=0.98)
+    assert not weak_classes([strong, ClassRecall(label="ash", n=2, recall=0.5, low=0.095, high=0.905)])
+    assert weak_classes([strong, ClassRecall(label="ash", n=4, recall=0, low=0, high=0.49)])
+
+
+@pytest.mark.sweep
+def test_a_model_that_has_learned_nothing_is_not_recommended(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+    result = fewsight.run((noise, ["a", "b"] * 20), tmp_path, **RUN)
+    assert result.summary.startswith("No model is shown to have learned")

@@ -56,6 +56,7 @@ def test_four_distinct_values_give_four_clusters_and_a_notice():
     assert "too few distinct" in notices[0]
 
 
+@pytest.mark.sweep
 def test_deeper_hierarchies_and_resampling_spread_the_centres_evenly():
     found = [flatness(*arm, seed=0) for arm in ARMS.values()]
     assert found == sorted(found, reverse=True) and found[-1] <= 0.06

@@ -107,6 +107,7 @@ def test_the_wrappers_give_the_librarys_features(fit, model, data):
     np.testing.assert_allclose(module(module.preprocess(pictures(data))).detach(), expected, atol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["dinov2", "timm"])
 def test_a_folder_keeps_its_starts_crop_in_commands_and_exports(family, data, tmp_path):
     start = save_released(tmp_path / "start", family, crops=True)

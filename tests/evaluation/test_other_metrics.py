@@ -133,6 +133,7 @@ def test_a_second_metric_gets_its_own_suite_means(tmp_path, monkeypatch):
     assert means == ["accuracy", "misses"]
 
 
+@pytest.mark.sweep
 def test_a_second_metric_does_not_replace_the_headline(class_folders, tmp_path, monkeypatch):
     def pretrain(name):
         return fewsight.pretrain(

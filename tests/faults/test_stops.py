@@ -35,6 +35,7 @@ def test_kill(moments, attempt, assert_carries_on):
         assert_carries_on(trial)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", COMMANDS)
 def test_ctrl_c(moments, attempt, assert_carries_on):
     for trial, moment in moments(0.5):
@@ -57,6 +58,7 @@ def test_a_full_disk(moments, attempt, whole, assert_carries_on):
             assert_carries_on(trial)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_write_that_the_system_cuts_short(trial, attempt, monkeypatch):
     """A limit on file size is a real refusal in mid-write, which each library passes on in its own way."""
@@ -87,6 +89,7 @@ def test_a_read_only_folder_is_refused_before_any_features_are_made(trial, code,
     assert not (trial.place / "cache" / "features").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", WITH_OUTPUT)
 def test_a_folder_that_turns_read_only(trial, attempt, assert_carries_on):
     with disk(trial.out, refusing(errno.EROFS), 2):

@@ -11,8 +11,10 @@ from safetensors.torch import load_file
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import built_in_recipes, read_recipe
+from fewsight.encoders.training_files import RawForm
 from fewsight.methods.registry import METHODS, method_names
 from fewsight.nn.build import build_backbone
+from fewsight.predictor.export.snippet import snippet_for, write_settings
 from fewsight.predictor.export.timm import export_timm
 from fewsight.training.defaults import DataFacts
 from fewsight.training.measuring import counted_flops
@@ -21,7 +23,12 @@ from fewsight.training.resolving import resolve
 from fewsight.training.step import Trainer
 from tests.tiny import CONV, VIT, assert_same_tensors, make_images, make_trainer, make_training, snapshot
 
-every_method = pytest.mark.parametrize("name", method_names())
+# One method stands for all that take the regulariser.
+_FURTHER = {name for name in method_names() if "+" in name} - {"dino+sgc"}
+every_method = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.sweep] if name in _FURTHER else []) for name in method_names()],
+)
 CPU = torch.device("cpu")
 ACCELERATORS = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
@@ -40,7 +47,9 @@ def test_trains_and_exports(name, bands, tmp_path):
     features = trained.embed(images)
     start = training.start_encoder().embed(images)
     assert np.isfinite(features).all() and np.abs(features - start).max() > 1e-3
-    export_timm(trained, tmp_path / "timm")
+    loading = export_timm(trained, tmp_path / "timm")
+    write_settings(tmp_path / "timm", trained.preprocessing, RawForm.of(images))
+    (tmp_path / "timm" / "load.py").write_text(snippet_for(trained.preprocessing, loading, None))
     exported = runpy.run_path(str(tmp_path / "timm" / "load.py"))["embed"](
         [images.read(row) for row in range(5)]
     )

@@ -34,7 +34,9 @@ FORMATS = {"timm": export_timm, "transformers": export_transformers, "onnx": exp
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-@pytest.mark.parametrize(("format", "bands"), [("timm", 5), ("transformers", 5), ("onnx", 3)])
+@pytest.mark.parametrize(
+    ("format", "bands"), [("timm", 5), ("transformers", 5), pytest.param("onnx", 3, marks=pytest.mark.sweep)]
+)
 def test_every_backbone_gives_our_features_or_is_refused(backbone, format, bands, tmp_path):
     config, images = BackboneConfig(**BACKBONES[backbone]), make_images(bands=bands)
     if format == "transformers" and backbone in ("causal", "conv"):
@@ -59,9 +61,8 @@ def trained(tmp_path_factory):
     return data, fewsight.pretrain(data, root / "run", method="simclr", budget="3steps", settings=settings)
 
 
-@pytest.mark.parametrize(
-    "format", ["onnx", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("timm", "transformers"))]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("format", FORMATS)
 def test_the_printed_snippet_runs_without_fewsight(format, trained, cli, tmp_path):
     data, result = trained
     snippet = cli("export", result.out, "--format", format, "--out", tmp_path / "it's here").out
@@ -160,6 +161,10 @@ print(json.dumps(rows))"""
     np.testing.assert_allclose([row[2] for row in rows], shares, atol=2e-3)
     predict = runpy.run_path(str(tmp_path / "out/load.py"))["predict"]
     assert [row["label"] for row in predict(files)] == [row.label for row in ours]
+    for one in (str(files[0]), files[0].read_bytes(), np.asarray(Image.open(files[0]))):
+        assert predict(one) == predict(files[:1])
+    with pytest.raises(fewsight.FewsightError, match="is an export for other tools"):
+        fewsight.Predictor.load(tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text("utf-8")
     assert "features of 36 training images" in card and "ash, beech, cedar" in card
     for file in (tmp_path / "out").iterdir():

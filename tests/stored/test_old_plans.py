@@ -49,6 +49,7 @@ def assert_ends_as_the_release_did(result, expected):
     assert losses(result.out) == pytest.approx(losses("finished"), rel=1e-3)
 
 
+@pytest.mark.sweep
 def test_a_stopped_run_keeps_its_checkpoints_and_says_that_its_plan_was_migrated(expected, steps):
     result = run("stopped")
     assert steps == [2, 3, 4]

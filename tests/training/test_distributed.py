@@ -42,6 +42,7 @@ def both(tmp_path_factory):
     return alone, torch.load(file)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", two_processes.CASES)
 def test_two_processes_of_four_give_the_gradients_of_one_of_eight(case, both):
     one, two = (outcomes[case] for outcomes in both)

@@ -91,6 +91,7 @@ def test_beyond_data_size(cells_of):
     assert {cell["steps"] for cell in cells[2:]} == {(50 + 10) * 625} and len(cells) == 10
 
 
+@pytest.mark.sweep
 def test_method_cost(cells_of):
     cells = cells_of("method-cost", ["imagenet-21k", "dfn-2b", "infograph"])
     assert [cell["method"] for cell in cells] == ["dino", "ibot", "beit", "mae", "aim", "xtra"]

@@ -80,6 +80,7 @@ def test_a_local_model_is_found_from_elsewhere_and_refused_once_changed(
     assert len(fewsight.predict(tmp_path / "out", features).predictions) == 10
 
 
+@pytest.mark.sweep
 def test_a_folder_keeps_its_fit_and_states_it(class_folders, new_images, tmp_path):
     model = tmp_path / "model"
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), model, safe_serialization=True)
@@ -147,6 +148,7 @@ def test_a_folder_made_from_features_takes_features(new_images, cli, tmp_path):
     assert (outcome.code, "no encoder for images" in outcome.err) == (2, True)
 
 
+@pytest.mark.sweep
 def test_the_folder_of_a_run_predicts_too(class_folders, new_images, cli, tmp_path):
     assert cli("run", class_folders, "--out", tmp_path, "--budget", "2steps", "--from-scratch").code == 0
     predictions = fewsight.predict(tmp_path, new_images).predictions

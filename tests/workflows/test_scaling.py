@@ -140,6 +140,7 @@ def test_the_report_is_redrawn_from_its_folder(tmp_path, cli):
     assert len(list((tmp_path / "fit/figures").iterdir())) == 9
 
 
+@pytest.mark.sweep
 def test_seeds_neither_fake_a_hold_out_nor_shrink_an_interval_to_nothing(tmp_path):
     grid = [(1e5, 1, 5), (1e6, 1, 20), (1e5, 3, 60), (1e7, 1, 5)] + [(u, 40, 20) for u in (1e4, 1e5, 1e6)]
     result = fewsight.scaling(table(tmp_path / "a.csv", additive, grid * 3), settings=QUICK)

@@ -69,6 +69,7 @@ def grid(tmp_path_factory):
         return home, fewsight.study(write_study(home, text), home / "out"), steps
 
 
+@pytest.mark.sweep
 def test_arms_share_their_subset_start_and_order_within_a_seed(grid):
     _, result, steps = grid
     assert [cell.status for cell in result.cells] == ["done"] * 10 and len(steps) == 8
@@ -110,6 +111,7 @@ def test_means_spreads_and_paired_differences_follow_from_the_rows(grid):
     )
 
 
+@pytest.mark.sweep
 def test_everything_is_redrawn_from_the_table_alone_with_text_as_text(grid, tmp_path):
     shutil.copy(grid[0] / "out/results.csv", tmp_path)
     page = fewsight.report(tmp_path / "results.csv").report.read_text("utf-8")
@@ -223,7 +225,7 @@ def test_no_stand_in_curates_a_cell(home, monkeypatch):
         raise fewsight.FewsightError("There is no network.")
 
     monkeypatch.setattr("fewsight.curation.features.describe_model", offline)
-    with pytest.raises(fewsight.FewsightError, match="cannot be downloaded here"):
+    with pytest.raises(fewsight.FewsightError, match=r"no network.*curate_by"):
         run(home, 'selection = "balanced"\nsubset = 12')
 
 

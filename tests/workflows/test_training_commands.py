@@ -79,6 +79,7 @@ def test_the_report_is_self_contained_escaped_and_redrawn_without_the_data(finis
     assert fewsight.report(tmp_path / "moved").report.read_text() == page
 
 
+@pytest.mark.sweep
 def test_the_exact_command_repeats_the_run(finished, cli):
     _, result = finished
     again = cli(*shlex.split(result.exact_command)[1:], "--json").json
@@ -172,6 +173,7 @@ def test_generative_methods_show_reconstructions_and_are_judged_by_the_attentive
     assert "<h2>Reconstructions" in result.report.read_text()
 
 
+@pytest.mark.sweep
 def test_changing_the_test_labels_changes_no_weight_and_no_prediction(class_folders, tmp_path):
     outputs = []
     for name, classes in (("right", ("ash", "beech", "cedar")), ("wrong", ("beech", "cedar", "ash"))):

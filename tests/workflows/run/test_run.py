@@ -118,6 +118,7 @@ def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels,
     assert losses[0] == losses[1] and len(losses[0]) == 3
 
 
+@pytest.mark.sweep
 def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_path, monkeypatch):
     options = {"test": stripes(30, seed=1), "encoder": models[0], "budget": "2steps"}
     kept = fewsight.run(stripes(450), tmp_path / "kept", **options)
@@ -259,6 +260,7 @@ def test_many_labels_in_too_few_groups_to_validate_on_are_cross_validated(models
     assert [each.kind for each in result.candidates[-3:]] == ["adapted", *BASELINES]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("pool_bands", "labelled_bands", "is_pretrained"),
     [
@@ -321,6 +323,7 @@ def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it()
     np.testing.assert_allclose(logits, head.scores(plain.embed(images)), atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("has_bf16", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_no_image_is_embedded_twice_and_the_test_images_as_predict_embeds_them(
     has_bf16, models, tmp_path, monkeypatch
@@ -394,6 +397,7 @@ def test_a_model_that_cannot_be_trained_wins_frozen_and_is_stored_by_its_name(cl
     assert {row.label for row in fewsight.predict(result.out, class_folders / "ash").predictions} == {"ash"}
 
 
+@pytest.mark.sweep
 def test_the_fit_is_stored_with_the_encoder_and_is_part_of_the_request(class_folders, tmp_path):
     model = save_released(tmp_path / "model", "dinov2", crops=True)
     options = {"encoder": model, "budget": "2steps"}
@@ -404,6 +408,7 @@ def test_the_fit_is_stored_with_the_encoder_and_is_part_of_the_request(class_fol
         fewsight.run(class_folders, tmp_path / "out", **options)
 
 
+@pytest.mark.sweep
 def test_a_table_is_read_in_the_encoding_that_is_named(class_folders, tmp_path):
     names = {"ash": "ясень", "beech": "бук", "cedar": "кедр"}
     rows = [f"{file},{names[file.parent.name]}" for file in sorted(class_folders.glob("*/*"))]
