@@ -19,7 +19,7 @@ from fewsight.core.run_folder import (
     CHOSEN_ENCODER_FILE,
     CLASSIFIER_ARRAYS_FILE,
     CLASSIFIER_FILE,
-    RESULT_FILE,
+    RESULT,
     TRAINED_LAYER_FILE,
 )
 from fewsight.data.feature_dataset import EncoderStamp
@@ -117,8 +117,8 @@ def _read_classifier(folder: Path, device: str, for_features: bool) -> Predictor
         ) from error
 
     if not (folder / CHOSEN_ENCODER_FILE).exists():
-        if caution is None and (folder / RESULT_FILE).is_file():
-            caution = read_json(folder / RESULT_FILE).get("caution")
+        if caution is None and (folder / RESULT).is_file():
+            caution = read_json(folder / RESULT).get("caution")
         return PredictorParts(_load_own(folder, device), head, rule, target, caution)
     chosen = read_record(folder / CHOSEN_ENCODER_FILE, _ChosenEncoder)
     encoder = _load_chosen(chosen, folder, device, rule, for_features)
