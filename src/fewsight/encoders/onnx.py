@@ -26,6 +26,10 @@ def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequ
         raise FewsightError(
             "This network is too large for one ONNX file, which holds 2 GB. Use a smaller one."
         )
+    example = torch.zeros(2, *input_shape)
+    # Masks and position tables are cached when first used. Made during the trace, they would hold no values.
+    with torch.no_grad():
+        network.eval()(example)
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -33,8 +37,8 @@ def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequ
         # The exporter warns of its own internals, which users can do nothing about.
         with _EXPORTING, ignoring_warnings():
             program = torch.onnx.export(
-                network.eval(),
-                (torch.zeros(2, *input_shape),),
+                network,
+                (example,),
                 input_names=[INPUT],
                 output_names=list(outputs),
                 dynamic_shapes=({0: "images"},),

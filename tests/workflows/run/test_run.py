@@ -272,6 +272,7 @@ def test_deep_grey_and_colour_images_mix(
     pool_bands, labelled_bands, is_pretrained, models, tmp_path, monkeypatch
 ):
     let_challengers_win(monkeypatch)
+    monkeypatch.setattr("fewsight.workflows.run.search._is_ahead", lambda *_: False)
     (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
     pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
     source = {"encoder": models[0]} if is_pretrained else {"from_scratch": True, "settings": CONV}
