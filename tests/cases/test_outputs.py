@@ -39,7 +39,7 @@ WRITING = {
     "predict, map": "predict ../best ../tiles --map out.tif",
     "pretrain": f"pretrain ../images --method simclr --out out {TRAINING}",
     "run": f"run ../images --from-scratch --out out {TRAINING}",
-    "scaling": "scaling ../runs.csv --law effective-original --out out",
+    "scaling": "scaling ../runs.csv --law effective-original --set starts=2 --set bootstrap=20 --out out",
     "sensitivity": "sensitivity ../images --encoder pixels --edit spots --label ash --out out",
     "study": "study ../study.toml --out out --device cpu",
     "tile": "tile ../scene.png --size 16 --out out",
