@@ -100,5 +100,8 @@ def test_method_cost(cells_of):
 
 @pytest.mark.real_data
 @pytest.mark.parametrize("name", FULL)
-def test_the_small_twins_find_their_data(name, real_data):
+def test_the_small_twins_find_their_data(name, real_data, monkeypatch):
+    # The search for near-duplicates takes minutes on these sets, and has tests of its own.
+    for module in ("splits", "image_dataset"):
+        monkeypatch.setattr(f"fewsight.data.{module}.copy_keys", lambda parts, hashes: hashes)
     assert {cell.status for cell in fewsight.study(f"{name}-small", dry_run=True).cells} <= {"new", "waiting"}
