@@ -17,6 +17,9 @@ _METRIC_NAMES = {
 }
 _SIGNIFICANT_DIGITS = 3
 
+VERSUS = {"better": "beats", "unclear": "cannot be told apart from", "worse": "is worse than"}
+"""The verb for each ``Difference.direction``."""
+
 
 class TextTable(NamedTuple):
     """A table whose cells are ready to print."""

@@ -6,10 +6,8 @@ import numpy as np
 
 from fewsight.core.results import Difference, ResultRow
 from fewsight.evaluation.rows import Scored, paired_differences, result_rows
-from fewsight.reporting.tables import difference_unit, interval, metric_name, shown, shown_difference
+from fewsight.reporting.tables import VERSUS, difference_unit, interval, metric_name, shown, shown_difference
 from fewsight.stats.permutation import holm
-
-_VERSUS = {"better": "beats", "unclear": "cannot be told apart from", "worse": "is worse than"}
 
 
 def headline_of(results: Sequence[Scored]) -> Scored:
@@ -78,7 +76,7 @@ def _score(row: ResultRow) -> str:
 
 def _against(rival: Scored, lead: Difference) -> str:
     return (
-        f"{_VERSUS[lead.direction]} the strongest baseline, {rival.encoder} by {rival.protocol} at "
+        f"{VERSUS[lead.direction]} the strongest baseline, {rival.encoder} by {rival.protocol} at "
         f"{shown(lead, rival.held_out.value())}: {shown_difference(lead, lead.value)}{difference_unit(lead)} "
         f"({interval(lead)})"
     )

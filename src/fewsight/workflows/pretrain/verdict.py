@@ -8,8 +8,6 @@ from fewsight.evaluation.rows import Scored, paired_differences, result_rows
 from fewsight.reporting.tables import difference_unit, interval, metric_name, shown, shown_difference
 from fewsight.targets.base import Target
 
-VERSUS = {"better": "beats", "unclear": "cannot be told apart from", "worse": "is worse than"}
-"""The verb for each ``Difference.direction``."""
 HELPED = {
     "better": "Training helped",
     "unclear": "It is not clear that training helped",

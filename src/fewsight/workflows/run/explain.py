@@ -15,6 +15,7 @@ from fewsight.evaluation.rows import Scored
 from fewsight.heads.registry import make_head
 from fewsight.heads.transforms import head_for
 from fewsight.reporting.tables import (
+    VERSUS,
     difference_unit,
     interval,
     metric_name,
@@ -25,7 +26,7 @@ from fewsight.reporting.tables import (
 from fewsight.targets.base import Target
 from fewsight.training.setup import describe
 from fewsight.workflows.pretrain.result import Exposure
-from fewsight.workflows.pretrain.verdict import HELPED, VERSUS, Standing, cautions, score_of
+from fewsight.workflows.pretrain.verdict import HELPED, Standing, cautions, score_of
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.policy import Resources
