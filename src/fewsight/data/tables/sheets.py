@@ -166,6 +166,7 @@ def _xls_or_ods_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
     """Read a workbook of Excel 2003 or of LibreOffice, which openpyxl cannot."""
     import python_calamine as calamine
 
+    has_merges = not name.lower().endswith(".ods")  # calamine cannot list those of LibreOffice.
     try:
         if zipfile.is_zipfile(io.BytesIO(content)):
             _check_unpacked_size(content, name)
@@ -173,7 +174,7 @@ def _xls_or_ods_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
         titles = [
             sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible
         ]
-        sheets = [book.get_sheet_by_name(title) for title in titles]
+        sheets = [book.get_sheet_by_name(title, load_merged_cells=has_merges) for title in titles]
     except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
         raise FewsightError(f"Cannot read {name} ({error}). Save it again as xlsx or CSV.") from None
     rows = {}
@@ -181,7 +182,7 @@ def _xls_or_ods_sheets(content: bytes, name: str) -> dict[str, list[Row]]:
         if (sheet.total_height + 1) * (sheet.total_width + 1) > limits.WORKBOOK_CELLS:
             raise _too_large(name)
         grid = [[_cell_text(value) for value in row] for row in sheet.to_python(skip_empty_area=False)]
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merges else []:
             for row in grid[top + 1 : bottom + 1]:
                 row[left : left + 1] = grid[top][left : left + 1]
         rows[sheet.name] = [Row(number, cells) for number, cells in enumerate(grid, start=1)]
