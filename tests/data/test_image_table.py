@@ -11,6 +11,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.run_folder import IMAGE_TABLE_FILE
 from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import load_images
+from fewsight.data.near_duplicates.signatures import are_copies_of
 from tests.data.samples import noise
 from tests.pictures import photograph
 
@@ -74,7 +75,7 @@ def test_an_empty_table_is_read_back_and_a_cut_off_one_is_refused(tmp_path):
 
 
 def test_a_signature_is_the_signs_of_the_dct(images):
-    coefficients = fft.dctn(images.read(0).sum(axis=2, dtype=float))[1:17, 1:17]
+    coefficients = fft.dctn(images.read(0) @ np.array([0.299, 0.587, 0.114]))[1:17, 1:17]
     assert np.array_equal(np.unpackbits(images.signatures()[0]), coefficients.ravel() > 0)
 
 
@@ -90,3 +91,12 @@ def test_a_resized_and_recompressed_copy_has_a_close_signature():
     distances = (own[:, None] != other).sum(axis=2)
     assert distances.diagonal().max() < 32
     assert distances[~np.eye(8, dtype=bool)].min() > 80
+
+
+@pytest.mark.parametrize(("copies", "found"), [(18, 20), (10, 10)])
+def test_the_few_unrecognised_images_of_a_set_that_was_saved_again_count_as_copies(copies, found):
+    rng = np.random.default_rng(0)
+    known = rng.integers(256, size=(40, 32), dtype=np.uint8)
+    signatures = np.concatenate([known[:copies], rng.integers(256, size=(20 - copies, 32), dtype=np.uint8)])
+    signatures[:, 0] ^= 1
+    assert are_copies_of(signatures, known).sum() == found

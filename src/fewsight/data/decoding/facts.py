@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.data.decoding.picture import BACKGROUNDS, Depth, Picture, is_hidden
 from fewsight.data.decoding.rendering import content_hash, rendering_hash
+from fewsight.data.transforms.resizing import LUMA
 
 _VALUES_SAMPLED = 4096
 _FREQUENCIES = 16
@@ -114,7 +115,7 @@ def _extremes_of(picture: Picture) -> tuple[float, float]:
 
 
 def _signature_of(pixels: np.ndarray) -> np.ndarray:
-    """Return a perceptual hash: the signs of 16 x 16 low-frequency DCT coefficients of the sum of the bands.
+    """Return a perceptual hash: the signs of 16 x 16 low-frequency DCT coefficients of the brightness.
 
     A resized, recompressed or brightened copy differs in few bits, and another picture in about half.
     """
@@ -122,6 +123,9 @@ def _signature_of(pixels: np.ndarray) -> np.ndarray:
     column_step = 1 + (pixels.shape[1] - 1) // _MOST_SAMPLES_ALONG_A_SIDE
     values = pixels[row_step // 2 :: row_step, column_step // 2 :: column_step].astype(np.float32, order="C")
     height, width, bands = values.shape
+    if bands == 3:
+        # JPEG keeps the luma, and is careless of the colours.
+        values *= LUMA
     if pixels.dtype != np.uint8:
         is_gap = np.isnan(values)
         if is_gap.any():

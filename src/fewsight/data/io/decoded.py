@@ -26,7 +26,7 @@ from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open
 from fewsight.data.io.listing import CacheableSource, ImageSource
 from fewsight.data.io.parallel import map_rows
 
-DECODER_VERSION = 6
+DECODER_VERSION = 7
 """Raise it when the same file would give other pixels, facts or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32

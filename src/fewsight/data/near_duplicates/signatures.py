@@ -15,6 +15,7 @@ _LARGEST_FAMILY = 10
 _CLOSEST_SHARE = 0.05
 _SAFETY_FACTOR = 0.7
 _LOWEST_BAR = 4
+_SHARE_OF_A_COPIED_SET = 0.85
 
 
 def are_copies_of(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -22,6 +23,9 @@ def are_copies_of(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
 
     A copy must be clearly closer to a known image than different known images are to each other. So
     look-alikes, such as the frames of one camera, are not taken for copies. Zeros match nothing.
+
+    Where nearly all are copies, the whole set was saved again, and the rest count too: recompression can
+    change the hash of a plain image beyond recognition.
     """
     is_copy = np.zeros(len(signatures), bool)
     known = np.unique(known[known.any(axis=1)], axis=0)
@@ -32,6 +36,8 @@ def are_copies_of(signatures: np.ndarray, known: np.ndarray) -> np.ndarray:
     bar = _bar(known, known_words)
     if bar >= _LOWEST_BAR:
         is_copy[rows] = [_has_match(words, known_words, bar) for words in _as_words(signatures[rows])]
+    if is_copy.mean() >= _SHARE_OF_A_COPIED_SET:
+        is_copy[rows] = True
     return is_copy
 
 
