@@ -1,4 +1,4 @@
-"""The best image encoder your budget allows, and an honest answer to whether it is really better.
+"""The best image model that your budget allows, and an honest answer to how good it is.
 
 The public names are listed in ``__init__.pyi`` and in ``fewsight.extend``; every other submodule is internal.
 They load on first use, so that importing fewsight is quick.

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import recall_score
 
 import fewsight
-from fewsight.workflows.run.recall import ClassRecall, weak_classes
+from fewsight.evaluation.recall import ClassRecall, weak_classes
 from tests.pictures import photograph, striped, with_noise, write_class_folders
 from tests.small_runs import RUN
 from tests.stored.make import unpack

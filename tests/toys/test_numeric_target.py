@@ -111,7 +111,7 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     page = fewsight.report(out).report.read_text("utf-8")
     words = re.sub(r"(?s)<(style|pre)>.*?</\1>|<[^>]*>", " ", page)
     assert f"Its mean absolute error, where lower is better, is {score.value:.1f} on 60 test images" in words
-    assert f"baseline {score.baseline:.0f})" in words
+    assert f"scores {score.baseline:.0f})" in words
     assert words.count("mean absolute error (lower is better)") >= 2
     assert not re.findall(r"(?i)accuracy|\bclass\b|classes|\bpoints\)|[\d.]+(?<!95)%", words)
 

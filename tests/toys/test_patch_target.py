@@ -129,5 +129,5 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     page = fewsight.report(tmp_path).report.read_text("utf-8")
     words = re.sub(r"(?s)<(style|pre)>.*?</\1>|<[^>]*>", " ", page)
     assert f"Its intersection over union is {score.value:.3f} on 50 test images" in words
-    assert f"baseline {score.baseline:.3f})" in words
+    assert f"scores {score.baseline:.3f})" in words
     assert not re.findall(r"(?i)accuracy|\bclass\b|classes|lower is better|\bpoints\)|[\d.]+(?<!95)%", words)

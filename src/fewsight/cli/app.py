@@ -55,7 +55,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """The best image encoder your budget allows, and an honest answer to whether it is really better."""
+    """The best image model that your budget allows, and an honest answer to how good it is."""
     if launch_size() > 1 and context.invoked_subcommand not in _FOR_SEVERAL_PROCESSES:
         raise FewsightError(
             f"{context.invoked_subcommand} runs in one process. Start it without torchrun, which is for "

@@ -298,33 +298,26 @@ def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
     return ENCODERS[kind].load(folder, device)
 
 
-def load_each(
-    specs: Iterable[str],
-    load: Callable[[str], T],
-    *,
-    must_succeed: bool = True,
-) -> tuple[dict[str, T], list[Skipped]]:
+def load_each(specs: Iterable[str], load: Callable[[str], T]) -> tuple[dict[str, T], list[Skipped]]:
     """Return ``load(spec)`` for the encoders that can be used, and the others, each named in a notice.
 
-    It is an error if all fail, unless ``must_succeed`` is false. A fault of the machine, such as a full disk,
-    always stops the command.
+    It is an error if all fail. A fault of the machine, such as a full disk, always stops the command.
     """
-    waiting = list(dict.fromkeys(specs))
+    distinct = list(dict.fromkeys(specs))
     loaded = {}
     failures: list[Skipped] = []
-    while waiting:
-        spec = waiting.pop(0)
+    for spec in distinct:
         try:
             loaded[spec] = load(spec)
         except MachineFault:
             raise
         except FewsightError as error:
-            if must_succeed and not (loaded or waiting):
-                if not failures:
-                    raise
-                reasons = "\n".join([*(failure.reason for failure in failures), str(error)])
-                raise FewsightError(f"None of the encoders could be used. {reasons}") from error
+            if len(distinct) == 1:
+                raise
             failures.append(Skipped(path=spec, reason=str(error)))
+            if len(failures) == len(distinct):
+                reasons = "\n".join(failure.reason for failure in failures)
+                raise FewsightError(f"None of the encoders could be used. {reasons}") from error
             notify(f"{spec} is left out. {error}", kind="an encoder was left out")
     return loaded, failures
 
@@ -347,3 +340,17 @@ def encoder_version(spec: str) -> str:
 def _digest(file: Path, modified: int) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()[:16]
+
+
+def check_apart(specs: Iterable[str | Path | None], out: str | Path | None) -> None:
+    """Refuse to write into the folder of an encoder that the command reads."""
+    for spec in filter(None, specs):
+        folder = Path(spec).expanduser()
+        if (
+            out is not None
+            and is_output_folder(spec)
+            and folder.resolve() == Path(out).expanduser().resolve()
+        ):
+            raise FewsightError(
+                f"{out} holds the encoder that this command starts from. Give --out another folder."
+            )

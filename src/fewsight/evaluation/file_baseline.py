@@ -14,7 +14,7 @@ from fewsight.core.results import Difference
 from fewsight.data.dataset import Dataset
 from fewsight.data.file_properties import AMOUNTS, PROPERTIES
 from fewsight.encoders.base import Encoder
-from fewsight.evaluation.rows import Scored, paired_differences, result_rows
+from fewsight.evaluation.rows import Scored, paired_differences, result_rows, strongest
 from fewsight.reporting.tables import metric_name, shown
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def check_files(scorer: "Scorer", *findings: Scored) -> FileCheck:
         return FileCheck([], [], "")
     scored = [scorer.score(form, [scorer.target.head], [findings[0].label_fraction])[0] for form in forms]
     # To pick the form on the test set can only count against the findings.
-    files = max(scored, key=lambda each: each.held_out.metric.gain(each.held_out.value()))
+    files = strongest(scored)
     by_finding = [paired_differences(finding, files) for finding in findings]
     row = result_rows(files)[0]
     unproven = [headline.encoder for headline, *_ in by_finding if headline.direction != "better"]

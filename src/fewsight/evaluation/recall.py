@@ -1,6 +1,7 @@
-"""Each class's recall on the test set, which one accuracy can hide."""
+"""Each class's recall on held-out images, which one accuracy can hide."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class ClassRecall(Record):
     high: float
 
 
-def class_recalls(held_out: HeldOut, labels: Sequence[str]) -> list[ClassRecall]:
+def class_recalls(held_out: HeldOut, labels: Sequence[Any]) -> list[ClassRecall]:
     """Return the recall of each class among the true ``labels`` [n], or none if they are not names."""
     if not held_out.target.labels_are_names:
         return []
@@ -39,7 +40,7 @@ def class_recalls(held_out: HeldOut, labels: Sequence[str]) -> list[ClassRecall]
     return recalls
 
 
-def weak_classes(recalls: Sequence[ClassRecall]) -> list[str]:
+def weak_classes(recalls: Sequence[ClassRecall], subject: str = "It") -> list[str]:
     """Return a sentence that names the classes found under half the time, or far less than the whole."""
     if not recalls:
         return []
@@ -52,7 +53,7 @@ def weak_classes(recalls: Sequence[ClassRecall]) -> list[str]:
         f"{percent(row.recall)}, {percent(row.low)} to {percent(row.high)})"
         for row in sorted(weak, key=lambda row: (row.recall, -row.n))
     ]
-    return [f"It is weak on {examples(named, separator='; ')}."] if named else []
+    return [f"{subject} is weak on {examples(named, separator='; ')}."] if named else []
 
 
 def recall_table(recalls: Sequence[ClassRecall]) -> TextTable:

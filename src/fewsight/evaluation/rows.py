@@ -105,3 +105,8 @@ def _limits(interval: Interval) -> dict[str, float | None]:
     if math.isfinite(interval.low) and math.isfinite(interval.high):
         return {"value": _defined(interval.value), "low": float(interval.low), "high": float(interval.high)}
     return {"value": _defined(interval.value), "low": None, "high": None}
+
+
+def strongest(results: Sequence[Scored]) -> Scored:
+    """Return the one that does best in the headline metric, or the first of several that tie."""
+    return max(results, key=lambda each: each.held_out.metric.gain(each.held_out.value()))

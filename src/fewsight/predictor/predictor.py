@@ -20,7 +20,7 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import without_cache
-from fewsight.data.io.in_memory import is_one_image
+from fewsight.data.io.in_memory import is_one_image, with_alpha_understood
 from fewsight.data.loading import Data, load_data
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
@@ -77,7 +77,7 @@ class Predictor:
         """Return what :func:`fewsight.predict` does, without reading or writing the cache.
 
         Args:
-            images: A path, array, tensor, PIL image or the bytes of a file; or a list or stack of them.
+            images: A path, array, tensor, PIL image, open file or its bytes; or a list or stack of them.
             probabilities: Whether each row also has ``p_NAME`` for every class.
         """
         with memory_faults_explained(), without_cache(), without_progress(), collect_notices() as said:
@@ -92,8 +92,11 @@ class Predictor:
     def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:
         """Return one image or many as a data set, whose labels do not matter."""
         preprocessing = self.encoder.preprocessing
-        if is_one_image(images, 3 if preprocessing is None else preprocessing.scaling.bands):
+        bands = 3 if preprocessing is None else preprocessing.scaling.bands
+        if is_one_image(images, bands):
             images = [images]
+        if bands in (1, 3):
+            images = with_alpha_understood(images)
         return load_data(images, ignore_labels=True, encoding=encoding)
 
     def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:

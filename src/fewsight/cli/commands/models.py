@@ -41,7 +41,7 @@ def run(
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """The main job: images in; the best encoder found, a classifier and a report out. Repeat it to resume."""
+    """The main job: images in; the best model found and its report out. Repeat it to resume."""
     result = fewsight.run(
         data,
         out,
@@ -80,7 +80,7 @@ def demo(
 
 
 def _show_run(result: "fewsight.RunResult") -> None:
-    from fewsight.workflows.run.recall import recall_table
+    from fewsight.evaluation.recall import recall_table
     from fewsight.workflows.run.result import candidate_table
 
     show_table(*candidate_table(result.candidates))

@@ -1,6 +1,7 @@
 """Images handed over from Python: arrays, tensors, lists of paths or images, and torch data sets."""
 
 import bisect
+import io
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ from fewsight.targets.registry import TARGETS
 
 _ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
 _ALIKE = 0.5
-_FILE_CONTENT = bytes | bytearray | memoryview
+_FILE_CONTENT = bytes | bytearray | memoryview | io.IOBase
 
 Cells: TypeAlias = dict[str, list[str | None]]
 """What the items say besides their images: for each key, a value for each row."""
@@ -74,6 +75,18 @@ def is_one_image(data: Any, bands: int) -> bool:
     if bands not in (1, 3):
         return True  # A stack of grey images would not suit the model.
     return shape[2] in (1, 3, 4) or (shape[0] == 3 and hasattr(data, "detach"))
+
+
+def with_alpha_understood(images: Any) -> Any:
+    """Return a list or stack for a model of pictures, to which a fourth band of bytes can only be opacity."""
+
+    def is_rgba(array: Any, dimensions: int) -> bool:
+        is_bytes = isinstance(array, np.ndarray) and array.dtype == np.uint8
+        return is_bytes and array.ndim == dimensions and array.shape[-1] == 4 and array.shape[-3] > 4
+
+    if not isinstance(images, list) and not is_rgba(images, 4):
+        return images
+    return [Image.fromarray(image) if is_rgba(image, 3) else image for image in images]
 
 
 def _recognised(labels: Any) -> TargetValues | None:
@@ -232,7 +245,7 @@ class _Items:
         if isinstance(image, str | os.PathLike):
             return read_file(_file(image))
         if isinstance(image, _FILE_CONTENT):
-            return read_bytes(image)
+            return read_bytes(_content_of(image))
         with as_unreadable():
             return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
 
@@ -263,6 +276,18 @@ def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
         titles = ["label", *further]
         return item[0], dict(zip(titles, item[1:], strict=False))
     return item, {}
+
+
+def _content_of(file: Any) -> bytes:
+    """Return bytes as they are, and all of an open file, however much of it was read before."""
+    if not isinstance(file, io.IOBase):
+        return file
+    if isinstance(file, io.TextIOBase):
+        raise Unreadable("the file is open as text; open it with mode 'rb'")
+    with as_unreadable():
+        if file.seekable():
+            file.seek(0)
+        return file.read()
 
 
 def _holds_pixels(value: Any) -> bool:

@@ -24,8 +24,10 @@ from fewsight.data.loading import Data, GroupColumns, load_data
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
+from fewsight.encoders.loading import check_apart
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
+from fewsight.evaluation.recall import class_recalls, weak_classes
 from fewsight.heads.transforms import head_for
 from fewsight.workflows.compare.baselines import Baselines
 from fewsight.workflows.compare.encoders import Embedded, EncoderLoader, encoder_specs
@@ -67,6 +69,7 @@ def compare(
     config = build_config(CompareSettings, settings)
     probes = chosen_probes(probe)
     specs = encoder_specs(encoder)
+    check_apart(specs, out)
     if out is not None:
         check_claimable(out, "compare")
     with collect_notices() as notices, ExitStack() as stack:
@@ -109,7 +112,7 @@ def compare(
             facts.append(EncoderFacts(name=_NOISE, features=GaussianEncoder.width))
         class_sizes = np.bincount(comparison.y).tolist()
         result = CompareResult(
-            **_findings(ranking, baselines, len(labelled)),
+            **_findings(ranking, baselines, labelled),
             results=rows,
             dataset=labelled.name,
             classes=dict(zip(labelled.classes, class_sizes, strict=True)),
@@ -199,7 +202,7 @@ def _noise_rows(
     return rows
 
 
-def _findings(ranking: Ranking | None, baselines: Baselines | None, images: int) -> dict[str, Any]:
+def _findings(ranking: Ranking | None, baselines: Baselines | None, labelled: Dataset) -> dict[str, Any]:
     """Return the fields of the result that say which encoder to use, and how sure that is."""
     if ranking is None or baselines is None:
         return {
@@ -223,7 +226,12 @@ def _findings(ranking: Ranking | None, baselines: Baselines | None, images: int)
     if warning:
         verdict = "confounded"
     was_picked = len(ranking.results) > 1
-    summary = summarise(verdict, chosen, p, images, was_picked, baselines.strongest(), warning)
+    summary = summarise(verdict, chosen, p, len(labelled), was_picked, baselines.strongest(), warning)
+    if verdict == "signal":
+        # A class that lies in one group is missed whenever it is held out, and has a notice of its own.
+        names = np.array(labelled.classes)[ranking.comparison.scorable]
+        recalls = [row for row in class_recalls(winner.held_out, labelled.labels) if row.label in names]
+        summary = " ".join([summary, *weak_classes(recalls, winner.encoder)])
     return {
         "chosen": chosen,
         "verdict": verdict,

@@ -22,7 +22,8 @@ from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS, Encoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import load_each, load_encoder
 from fewsight.evaluation.file_baseline import check_files
-from fewsight.evaluation.rows import Scored, like_for_like_differences
+from fewsight.evaluation.recall import class_recalls, weak_classes
+from fewsight.evaluation.rows import Scored, like_for_like_differences, strongest
 from fewsight.evaluation.scorer import Scorer, checked_fractions, checked_protocols, obstacle
 from fewsight.evaluation.seen_images import SHARED_NAMES, how_seen, seen_by, seen_not_to_score, was_seen
 from fewsight.evaluation.splitting import Split, split_data
@@ -224,6 +225,8 @@ class _EvaluateJob:
             f"Scored on the {len(split.test)} images of {split.test.name}.",
             *verdict(headlines, named_baselines + others),
         ]
+        best = strongest(headlines)
+        sentences += weak_classes(class_recalls(best.held_out, split.test.labels), best.encoder)
         return ScoredResult(
             summary=" ".join(filter(None, sentences)),
             results=scorer.rows(own + others),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from fewsight.core.results import Difference, ResultRow
-from fewsight.evaluation.rows import Scored, paired_differences, result_rows
+from fewsight.evaluation.rows import Scored, paired_differences, result_rows, strongest
 from fewsight.reporting.tables import VERSUS, difference_unit, interval, metric_name, shown, shown_difference
 from fewsight.stats.permutation import holm
 
@@ -20,7 +20,7 @@ def verdict(headlines: Sequence[Scored], baselines: Sequence[Scored]) -> list[st
 
     A baseline counts with its best protocol, which can only make a claim harder to earn.
     """
-    rivals = [_strongest(baselines, headline) for headline in headlines]
+    rivals = [_rival_of(baselines, headline) for headline in headlines]
     leads = [
         paired_differences(headline, rival)[0] if rival else None
         for headline, rival in zip(headlines, rivals, strict=True)
@@ -57,13 +57,13 @@ def suite_verdict(means: Sequence[ResultRow], encoders: Collection[str]) -> str:
     return f"The strongest baseline, {best.encoder} by {best.protocol}, has a mean {_score(best)}."
 
 
-def _strongest(baselines: Sequence[Scored], headline: Scored) -> Scored | None:
+def _rival_of(baselines: Sequence[Scored], headline: Scored) -> Scored | None:
     rivals = [
         each
         for each in baselines
         if each.encoder != headline.encoder and each.label_fraction == headline.label_fraction
     ]
-    return max(rivals, key=lambda each: each.held_out.metric.gain(each.held_out.value()), default=None)
+    return strongest(rivals) if rivals else None
 
 
 def _is_beaten_by_guessing(rival: Scored, row: ResultRow) -> bool:

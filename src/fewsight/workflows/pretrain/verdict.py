@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from fewsight.core.results import Difference, ResultRow
-from fewsight.evaluation.rows import Scored, paired_differences, result_rows
+from fewsight.evaluation.rows import Scored, paired_differences, result_rows, strongest
 from fewsight.reporting.tables import difference_unit, interval, metric_name, shown, shown_difference
 from fewsight.targets.base import Target
 
@@ -39,7 +39,7 @@ class Standing(NamedTuple):
         """
         metric = scored.held_out.metric
         differences = [paired_differences(scored, rival, [metric])[0] for rival in rivals]
-        best = max(range(len(rivals)), key=lambda place: metric.gain(rivals[place].held_out.value()))
+        best = rivals.index(strongest(rivals))
         direction = differences[best].direction
         if direction == "better" and any(each.direction != "better" for each in differences):
             direction = "unclear"

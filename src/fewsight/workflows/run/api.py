@@ -12,6 +12,7 @@ from fewsight.core.run_folder import check_available, claim
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, GroupColumns
+from fewsight.encoders.loading import check_apart
 from fewsight.encoders.training_files import record_training_files
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import report
@@ -95,6 +96,7 @@ def run(
             device=device,
             overrides=settings,
         )
+        check_apart(asked.named_models, out)
         check_available(out, "run")
         given = {"data": data, "labelled": labelled, "test": test}
         split, fingerprints = read_split(given, asked, group, encoding, folder_0_1)

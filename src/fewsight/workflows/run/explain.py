@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fewsight.core.messages import notify
 from fewsight.core.results import ResultRow, Skipped
 from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
@@ -11,6 +12,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
 from fewsight.evaluation.ranking import Comparison, Entrant
+from fewsight.evaluation.recall import weak_classes
 from fewsight.evaluation.rows import Scored
 from fewsight.heads.registry import make_head
 from fewsight.heads.transforms import head_for
@@ -30,7 +32,6 @@ from fewsight.workflows.pretrain.verdict import HELPED, Standing, cautions, scor
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.policy import Resources
-from fewsight.workflows.run.recall import weak_classes
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
 from fewsight.workflows.run.search import SearchResult, TriedCandidate
@@ -47,6 +48,11 @@ def explained_result(
     encoder = winner.fitted.encoder
     data = search.context.data
     cross_validation, cross_validation_summary = _permutation_tests(search)
+    if winner.candidate.kind == "pixels":
+        notify(
+            "A model on raw pixels serves predict and fewsight.Predictor, but cannot be exported.",
+            kind="the model cannot be exported",
+        )
     return RunResult(
         summary=_verdict(winner, data.target, scores),
         results=scores.rows,
@@ -120,7 +126,8 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
     if not target.labels_are_names:
         direction = "" if own.higher_is_better else ", where lower is better,"
         score = f"Its {metric_name(own.metric)}{direction} is {shown(own, own.value)}"
-    context = f"95% interval {interval(own)}; baseline {shown(own, own.baseline)}"
+    guess = target.metrics[0].baseline_is
+    context = f"95% interval {interval(own)}; {guess} scores {shown(own, own.baseline)}"
     sentences = [scores.warning, opening, f"{score} on {own.n} test images ({context})."]
     standing = scores.over_baselines
     if standing is not None:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fewsight.evaluation.recall import recall_table
 from fewsight.workflows.pretrain.report import draw_training
-from fewsight.workflows.run.recall import recall_table
 from fewsight.workflows.run.result import RunResult, candidate_table
 
 

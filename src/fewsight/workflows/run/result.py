@@ -6,9 +6,9 @@ from pathlib import Path
 from pydantic import Field
 
 from fewsight.core.results import Record, ResultRow, ShownAs, write_rows
+from fewsight.evaluation.recall import ClassRecall
 from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
-from fewsight.workflows.run.recall import ClassRecall
 
 
 class CandidateRow(Record):

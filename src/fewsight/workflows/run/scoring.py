@@ -10,6 +10,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.held_out import HeldOut
+from fewsight.evaluation.recall import ClassRecall, class_recalls
 from fewsight.evaluation.rows import Scored, like_for_like_differences, paired_differences
 from fewsight.evaluation.scorer import Scorer
 from fewsight.evaluation.splitting import Split
@@ -17,7 +18,6 @@ from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.fitting import FinalModel, FittedEncoder
-from fewsight.workflows.run.recall import ClassRecall, class_recalls
 from fewsight.workflows.run.search import SearchResult
 
 
