@@ -117,9 +117,7 @@ def _python():
             yield from _signature(name, value)
         elif name == "Predictor":
             yield from _signature("Predictor.predict", value.predict)
-            yield from (
-                line for line in _signature("Predictor.load", value.load) if "for_features" not in line
-            )
+            yield from _signature("Predictor.load", value.load)
         elif name in _ATTRIBUTES:
             keys = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
             yield from (f"attribute {name}.{key}" for key in keys if key in _ATTRIBUTES[name])

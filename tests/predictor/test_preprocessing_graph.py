@@ -10,9 +10,9 @@ from onnx import helper
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.preprocessing import Crop, Preprocessing
+from fewsight.encoders.runtime.symbols import Recording, Symbol
 from fewsight.encoders.training_files import RawForm, TrainingFiles
 from fewsight.predictor.export.preprocessing_graph import preprocessed
-from fewsight.predictor.export.symbols import Recording, Symbol
 from tests.deep_files import KINDS, write_files
 
 SHAPES = [(32, 32), (32, 45), (64, 64), (7, 5), (333, 500), (701, 203), (96, 47), (43, 32)]

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -13,7 +13,7 @@ from fewsight.core.budget import command_clock
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import disk_faults_explained
 from fewsight.core.memory import memory_faults_explained
-from fewsight.core.messages import launch_size, say
+from fewsight.core.messages import heartbeat, launch_size, say
 
 _COMMANDS = (
     models.run,
@@ -72,9 +72,11 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows has a legacy encoding, which cannot hold every class or file name.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A program that passes arguments of its own has its own terminal to look after.
+    signs_of_life = heartbeat() if arguments is None else nullcontext()
     try:
         # A time budget counts from here, so it covers importing PyTorch too.
-        with command_clock(), disk_faults_explained("the output"), memory_faults_explained():
+        with command_clock(), signs_of_life, disk_faults_explained("the output"), memory_faults_explained():
             app(args=arguments, prog_name="fewsight")
     except FewsightError as error:
         _exit_with(2, f"Error: {error}")

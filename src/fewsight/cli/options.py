@@ -53,6 +53,19 @@ Fit = Annotated[
         show_default="stretch; a stored folder keeps its own",
     ),
 ]
+_PRECISION = typer.Option(
+    "--precision",
+    metavar="P",
+    help="The encoder's arithmetic: fp32, bf16, fp16, int8, or auto for the quickest that agrees with fp32.",
+)
+Precision = Annotated[str, _PRECISION]
+PoolPrecision = Annotated[str | None, _PRECISION]
+StoredPrecision = Annotated[
+    str,
+    typer.Option(
+        "--precision", metavar="P", help="The encoder's arithmetic; auto is the one it was fitted in."
+    ),
+]
 Seed = Annotated[int, typer.Option("--seed", help="Decides every random choice.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda, cuda:N or mps.")]
 Settings = Annotated[

@@ -66,7 +66,15 @@ class Budget:
         return f"{self.amount:.15g}{'s' if self.is_time else self.unit}"
 
 
-_command_start: ContextVar[float | None] = ContextVar("command_start", default=None)
+@dataclass
+class _Stopwatch:
+    started: float
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+
+_stopwatch: ContextVar[_Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 
 @contextmanager
@@ -75,12 +83,23 @@ def command_clock() -> Iterator[Callable[[], float]]:
 
     That is the time which a budget covers.
     """
-    started = _command_start.get() or time.monotonic()
-    token = _command_start.set(started)
+    stopwatch = _stopwatch.get() or _Stopwatch(time.monotonic())
+    token = _stopwatch.set(stopwatch)
     try:
-        yield lambda: time.monotonic() - started
+        yield stopwatch.elapsed
     finally:
-        _command_start.reset(token)
+        _stopwatch.reset(token)
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """Leave the time of this block out of the command's budget."""
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        if stopwatch := _stopwatch.get():
+            stopwatch.started += time.monotonic() - started
 
 
 def notify_of_overrun(budget: Budget, spent: float, training_seconds: float) -> None:

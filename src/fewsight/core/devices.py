@@ -88,6 +88,21 @@ def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def has_fast_fp16(device: torch.device) -> bool:
+    """Return whether float16 is the quickest type: on Apple's GPUs, and on tensor cores without bfloat16."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return not has_fast_bf16(device) and torch.cuda.get_device_capability(device) >= (7, 0)
+    return device.type == "mps"
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Return the bytes that a CUDA device can still give to this process, or ``None`` for another kind."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return None
+    held_in_reserve = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + held_in_reserve
+
+
 def synchronise(device: torch.device) -> None:
     """Wait for queued work, so that a clock reading means something."""
     if device.type != "cpu":

@@ -15,7 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _EXAMPLES_SHOWN = 3
 _UNKNOWN_KIND = "other notes"
 
-_SECONDS_BETWEEN_LINES = 20.0
+_SECONDS_TO_THE_FIRST_LINE = 2.0
+_SECONDS_BETWEEN_LINES = 10.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
 _hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
 
@@ -105,10 +106,43 @@ def _console() -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+class _Activity:
+    """What the user has last seen of this process."""
+
+    spoke_at: float | None = None
+    bars = 0
+
+
 def say(text: str) -> None:
     """Tell the user what is going on."""
+    _Activity.spoke_at = time.monotonic()
     if not launch_rank():
         _console().print(printable(text))
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Say that the command is alive whenever it has been silent for long, as while libraries are imported."""
+    started = time.monotonic()
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        while not has_ended.wait(0.1):
+            now = time.monotonic()
+            if _Activity.bars:
+                _Activity.spoke_at = now
+            elif _Activity.spoke_at is None and now - started > _SECONDS_TO_THE_FIRST_LINE / 2:
+                say("Starting.")
+            elif now - (_Activity.spoke_at or now) > _SECONDS_BETWEEN_LINES + 1:
+                say(f"Still working, after {now - started:.0f} s.")
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
 
 
 def notify(text: str, *, kind: str, count: int | None = None, examples: Iterable[object] = ()) -> None:
@@ -176,23 +210,27 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     )
     task = bar.add_task(printable(title), total=total, completed=done)
     started = time.monotonic()
-    last_line = started
+    next_line = started + _SECONDS_TO_THE_FIRST_LINE
     count = done
 
     def advance(amount: int, new_total: int | None = None) -> None:
-        nonlocal last_line, count, total
+        nonlocal next_line, count, total
         count += amount
         total = new_total or total
         bar.update(task, advance=amount, total=total)
         now = time.monotonic()
-        if not console.is_terminal and now - last_line > _SECONDS_BETWEEN_LINES and count > done:
-            last_line = now
+        if not console.is_terminal and now > next_line and done < count < total:
+            next_line = now + _SECONDS_BETWEEN_LINES
             seconds_left = (now - started) / (count - done) * (total - count)
             say(f"{title}: {count}/{total}, {seconds_left:.0f} s left")
 
     if console.is_terminal:
-        with bar:
-            yield advance
+        _Activity.bars += 1
+        try:
+            with bar:
+                yield advance
+        finally:
+            _Activity.bars -= 1
     else:
         yield advance
 

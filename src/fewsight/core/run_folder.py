@@ -49,6 +49,10 @@ TRAINED_LAYER_FILE = "head.safetensors"
 CLASSIFIER_FILE = "classifier.json"
 CLASSIFIER_ARRAYS_FILE = "classifier.safetensors"
 GROUND_FILE = "ground.json"
+GRAPH_FILE = "graph.onnx"
+GRAPH_DESCRIPTION_FILE = "graph.json"
+# A model is whole without these, which only make it start sooner.
+_OPTIONAL_FILES = (GRAPH_FILE, GRAPH_DESCRIPTION_FILE)
 _MODEL_FILES = (
     ENCODER_WEIGHTS_FILE,
     ENCODER_FILE,
@@ -128,7 +132,7 @@ class RunFolder:
         """Refuse any file of the model that has changed, and give those that are missing."""
         ledger = Ledger.inside(self.path)
         check_stays_inside(ledger.file, self.path)
-        for name in (*_MODEL_FILES, RESULT):
+        for name in (*_MODEL_FILES, *_OPTIONAL_FILES, RESULT):
             self._check_unchanged(self.path / name, ledger)
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
         # A folder of format 1 has no ledger to say what it held.

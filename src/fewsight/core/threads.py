@@ -1,5 +1,6 @@
 """Working with threads: how many to use, an ordered map, and safe changes to process-wide state."""
 
+import contextvars
 import os
 import re
 import threading
@@ -36,6 +37,16 @@ def map_in_threads(
         yield from (future.result() for future in pending)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(items: Iterator[A]) -> Iterator[A]:
+    """Yield ``items``, none of which is ``None``, while another thread makes the next one."""
+    context = contextvars.copy_context()
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(context.run, next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(context.run, next, items, None)
+            yield item
 
 
 @contextmanager

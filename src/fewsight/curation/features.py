@@ -16,6 +16,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.model_facts import describe_model
+from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 
 DEFAULT = "facebook/dinov2-small"
@@ -38,12 +39,14 @@ def pool_features(
     seed: int = 0,
     device: str = "auto",
     fit: str | None = None,
+    precision: str | None = None,
 ) -> PoolFeatures:
     """Embed ``pool``, unless it already holds features.
 
     ``None`` or ``default`` stands for DINOv2-small, at the least size that keeps the images' detail.
     """
     checked_fit(fit)
+    checked_precision(precision or "fp32")
     if isinstance(pool, FeatureDataset):
         if encoder is not None:
             notify(
@@ -54,10 +57,13 @@ def pool_features(
     scaling = PixelScaling.fit(pool)
     if encoder is None or encoder == "default":
         loaded = _default_encoder(pool, scaling, bands, device, fit)
+        loaded = loaded if precision else loaded.with_precision("bf16")
     else:
         loaded = load_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit, images=pool
         )
+    if precision:
+        loaded = at_precision(loaded, precision, pool)
     return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
 
 
@@ -81,7 +87,7 @@ def _default_encoder(
     needed = max(_SMALLEST_USEFUL_SIZE, np.median(pool.sizes.min(axis=1)))
     size = min((size for size in model.flops if size >= needed), default=max(model.flops))
     encoder = load_encoder(DEFAULT, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
-    return encoder.with_precision("bf16").renamed(f"{DEFAULT} at {size} px")
+    return encoder.renamed(f"{DEFAULT} at {size} px")
 
 
 def diversity_of(

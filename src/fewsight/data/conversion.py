@@ -245,14 +245,14 @@ class ConvertedImages:
         usual = positions(wanted, self.reading.band_names)
         return [positions(wanted, names) or usual for names in self.decoded.band_names]
 
-    def pixels(self, row: int) -> np.ndarray:
+    def pixels(self, row: int, may_reduce: bool = False) -> np.ndarray:
         """Return [H, W, bands] as uint8, or as float32 in nominal units. Grey among colour has one band."""
         usable = self.listed.usable
         if row in usable.reasons:
             raise FewsightError(
                 f"Cannot use {self.listed.listing.paths[row]}: {usable.reasons[row]}. Replace or remove it."
             )
-        pixels = self.decoded.pixels(row, self.conversion.applies_metadata, self.background)
+        pixels = self.decoded.pixels(row, self.conversion.applies_metadata, self.background, may_reduce)
         band_order = self._band_orders[self.decoded.namings[row]]
         if band_order is not None and pixels.shape[2] > 1:
             pixels = pixels[..., band_order]

@@ -16,8 +16,9 @@ from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import cache_is_off
+from fewsight.data.io.large_arrays import stacked
 from fewsight.data.reading import reading_of
-from fewsight.encoders.feature_cache import cached_features, stacked
+from fewsight.encoders.feature_cache import cached_features
 from fewsight.encoders.preprocessing import Preprocessing, describe_view
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ DEFAULT_MODELS = (
 DEFAULT_BASELINES = ("random", "classical", "pixels")
 """Those that are scored beside the default models."""
 
-Precision: TypeAlias = Literal["fp32", "bf16"]
+Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
 Pooling: TypeAlias = Literal["cls", "mean", "head"]
 POOLINGS: dict[Pooling, str] = {
     "cls": "class token",
@@ -63,6 +64,10 @@ def absolute_spec(spec: str) -> str:
     if spec in BASELINES or not folder.exists():
         return spec
     return f"{folder.resolve()}{spec.removeprefix(name)}"
+
+
+class NotFiniteError(FewsightError):
+    """An encoder gave features that are infinite or not a number."""
 
 
 class Encoder:
@@ -102,6 +107,8 @@ class Encoder:
     is_cached: bool = True
     is_trainable: bool = False
     """Whether it is wholly in a form of ours, which can be trained, stored and exported."""
+    can_be_quantised: bool = False
+    """Whether it has an int8 form on its device, given ONNX Runtime."""
     reads_images: bool = True
     """False if it stands for features that were made elsewhere."""
     takes_views: bool = False
@@ -164,10 +171,12 @@ class Encoder:
                 batch = np.asarray(layers[layer], dtype=np.float32)
                 is_finite = np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
                 if not is_finite.all():
-                    raise FewsightError(
+                    fix = "Its weights have diverged: train again with a lower optim.lr."
+                    if self.precision != "fp32":
+                        fix = f"They may not fit in {self.precision}: use --precision fp32."
+                    raise NotFiniteError(
                         f"The encoder '{self.name}' gives non-finite features for images such as "
-                        f"{images.paths[done + int(is_finite.argmin())]}. Its weights have diverged: train "
-                        "again with a lower optim.lr."
+                        f"{images.paths[done + int(is_finite.argmin())]}. {fix}"
                     )
                 yield batch
                 done += len(batch)
@@ -225,8 +234,15 @@ class Encoder:
         return other
 
     def with_precision(self, precision: Precision) -> Self:
-        """Return a copy that computes in ``precision``, or this encoder if that would be no faster."""
+        """Return a copy that computes in ``precision``, or this encoder if that would be no faster.
+
+        ``fp32`` gives back the encoder that a copy was made from.
+        """
         return self
+
+    def runtime_graph(self) -> bytes | None:
+        """Return the ONNX model from one image to its pooled features, if that is quick to write."""
+        return None
 
     def whitened(self, images: ImageDataset, power: float) -> Self:
         """Return a copy whose whitening is fitted on a sample of ``images``, or has none at ``power`` 0."""

@@ -1,6 +1,5 @@
 """Features kept on disk for each image, so that no image is embedded twice however the images are grouped."""
 
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,11 +7,10 @@ import numpy as np
 from fewsight.core.errors import MachineFault
 from fewsight.core.messages import notify
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.cache import scratch_file
 from fewsight.data.io.keyed_store import open_store
+from fewsight.data.io.large_arrays import stacked
 from fewsight.encoders.preprocessing import batch_rows
 
-_MOST_BYTES_IN_MEMORY = 2**27
 _BYTES_READ_AT_ONCE = 2**24
 
 
@@ -40,18 +38,3 @@ def cached_features(
         return features
     rows_at_once = max(1, _BYTES_READ_AT_ONCE // stored.take(np.arange(1)).nbytes)
     return stacked(map(stored.take, batch_rows(len(keys), rows_at_once)), len(keys))
-
-
-def stacked(batches: Iterator[np.ndarray], count: int) -> np.ndarray:
-    """Join batches of ``count`` rows in all into one float32 array. A large one stays on disk."""
-    first = next(batches)
-    shape = (count, *first.shape[1:])
-    batches = itertools.chain([first], batches)
-    if 4 * np.prod(shape) <= _MOST_BYTES_IN_MEMORY:
-        return np.concatenate(list(batches), dtype=np.float32)
-    # Written, not mapped: a full disk then raises an error instead of killing the process.
-    with scratch_file() as file:
-        for batch in batches:
-            file.write(np.ascontiguousarray(batch, np.float32).data)
-        file.flush()
-        return np.asarray(np.memmap(file, np.float32, "c", shape=shape))

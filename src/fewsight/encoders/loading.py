@@ -206,7 +206,7 @@ class EncoderReference(Record):
         """Return the reference to ``encoder``, which :func:`load_encoder` gave for these arguments."""
         return cls(
             spec=absolute_spec(spec),
-            fingerprint=encoder.fingerprint(),
+            fingerprint=encoder.with_precision("fp32").fingerprint(),
             scaling=scaling,
             bands=None if bands is None else tuple(bands),
             seed=seed,

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,23 +17,27 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.core.config import identity
-from fewsight.core.devices import has_fast_bf16, resolve_device
+from fewsight.core.devices import has_fast_bf16, has_fast_fp16, resolve_device
 from fewsight.core.errors import FewsightError
-from fewsight.core.memory import is_out_of_memory, keep_freed_memory
-from fewsight.core.messages import progress, say
+from fewsight.core.extras import has_extra
+from fewsight.core.memory import keep_freed_memory
+from fewsight.core.messages import progress
 from fewsight.core.outputs import write_json
 from fewsight.core.run_folder import ENCODER_FILE
+from fewsight.core.threads import read_ahead
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.large_arrays import stacked
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.data.transforms.tensors import unit_images
 from fewsight.encoders.base import ENCODERS, Encoder, Pooling, Precision
-from fewsight.encoders.feature_cache import stacked
+from fewsight.encoders.batching import ShrinkingBatches, batch_size_for
 from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
-from fewsight.encoders.onnx import save_graph, traced_graph
+from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
 from fewsight.encoders.preprocessing import IMAGENET, Preprocessing, batch_rows
+from fewsight.encoders.runtime.network import RuntimeNetwork
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
@@ -44,9 +49,7 @@ from fewsight.nn.whitening import fit_whitening
 IMAGES_TO_WHITEN_ON = 4000
 IMAGES_FOR_BATCH_NORM = 512
 _BATCH_FOR_BATCH_NORM = 32
-# Small batches stay in a CPU's cache; large ones keep an accelerator busy.
-_VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
-_IMAGES_AT_ONCE_IN_A_LIBRARY = {"cpu": 8, "cuda": 128, "mps": 32}
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_SIZE_PIXELS_AT_ONCE = 50_000_000
 # A library's model is not measured, but taken for a ViT with this many tokens.
 _USUAL_TOKENS = 200
@@ -82,6 +85,9 @@ class NetworkEncoder(Encoder):
     has_changed: bool = False
     is_baseline: bool = False
     published: Published | None = field(default=None, init=False)
+    _exact: Any = field(default=None, init=False, repr=False)
+    """Of a copy in a lower precision: the encoder that it was made from."""
+    _quantised: RuntimeNetwork | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self._network.to(self.device).eval()
@@ -94,6 +100,8 @@ class NetworkEncoder(Encoder):
             config = self.backbone.config
             self.layers += ("last4",)
             self.saliency_kind = "attention" if (config.kind, config.pool) == ("vit", "cls") else "activation"
+            is_plain_vit = config.kind == "vit" and not config.causal_block
+            self.can_be_quantised = is_plain_vit and self.whitening is None and self.device.type == "cpu"
 
     @cached_property
     def flops(self) -> float:  # type: ignore[override]
@@ -152,19 +160,43 @@ class NetworkEncoder(Encoder):
         return digest.hexdigest()[:32]
 
     def with_precision(self, precision: Precision) -> Self:
-        """Return a bfloat16 copy where that is faster. Its features are a few percent off."""
         if precision == self.precision:
             return self
-        if precision == "fp32":
-            raise ValueError(f"{self.name} has lost its precision; keep the encoder that it was copied from")
+        if self._exact is not None:
+            return self._exact.renamed(self.name, self.is_cached).with_precision(precision)
         # Whitening would blow the rounding errors up.
-        if self.whitening is not None or not has_fast_bf16(self.device):
+        if self.whitening is not None or not self._gains_from(precision):
             return self
         self.fingerprint()  # The copy is known by the exact weights.
         rough = copy.copy(self)
-        rough.backbone = copy.deepcopy(self.backbone).bfloat16()
         rough.precision = precision
+        rough._exact = self
+        if precision == "int8":
+            rough._quantised = RuntimeNetwork(self._graph(in_int8=True))
+        else:
+            rough.backbone = copy.deepcopy(self.backbone).to(_HALF_TYPES[precision])
         return rough
+
+    def _gains_from(self, precision: Precision) -> bool:
+        if precision == "int8":
+            return self.can_be_quantised and has_extra("onnx")
+        return has_fast_bf16(self.device) if precision == "bf16" else has_fast_fp16(self.device)
+
+    def runtime_graph(self) -> bytes | None:
+        if self.is_trainable and self._quantised is not None:
+            return self._quantised.model
+        if not self.is_trainable or self.precision != "fp32" or not has_extra("onnx"):
+            return None
+        from fewsight.encoders.runtime.graphs import NoGraphError
+
+        with suppress(NoGraphError):
+            return self._graph(in_int8=False)
+        return None
+
+    def _graph(self, in_int8: bool) -> bytes:
+        from fewsight.encoders.runtime.graphs import network_graph
+
+        return network_graph(self.backbone, self.whitening, in_int8).SerializeToString()
 
     def with_fitted_statistics(self, images: ImageDataset, blocks: int = 0) -> Self:
         """Return it unwhitened, with the batch-norm statistics of a sample of whole ``images``.
@@ -222,6 +254,9 @@ class NetworkEncoder(Encoder):
     def batches(
         self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
     ) -> Iterator[dict[str, np.ndarray]]:
+        # The int8 graph gives the pooled features alone. Other layers come from the float32 weights.
+        if self._quantised is not None and tuple(layers) == ("pooled",):
+            return self._quantised.batches(images, self.preprocessing)
         return self._run(images, partial(self._read_layers, layers))
 
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
@@ -254,7 +289,7 @@ class NetworkEncoder(Encoder):
             return preprocessing.standardise(views).to(self._dtype)
 
         def batches() -> Iterator[np.ndarray]:
-            encode = _ShrinkingBatches(prepare, partial(self._read_layers, (layer,)), self._batch_size)
+            encode = ShrinkingBatches(prepare, partial(self._read_layers, (layer,)), self._batch_size)
             with progress(f"Embedding with {self.name}", len(store)) as advance:
                 for rows in batch_rows(len(store), self._batch_size):
                     yield encode(rows)[layer]
@@ -266,13 +301,14 @@ class NetworkEncoder(Encoder):
     def _dtype(self) -> torch.dtype:
         return next(self.backbone.parameters()).dtype
 
-    @property
+    @cached_property
     def _batch_size(self) -> int:
         if isinstance(self.backbone, FrozenNet):
-            return _IMAGES_AT_ONCE_IN_A_LIBRARY[self.device.type]
-        config = self.backbone.config
-        values = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
-        return max(4, _VALUES_AT_ONCE[self.device.type] // values)
+            values = _USUAL_TOKENS * self.width
+        else:
+            config = self.backbone.config
+            values = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
+        return batch_size_for(values, self.device)
 
     def _run(
         self, images: ImageDataset, read: Callable[[Any], dict[str, torch.Tensor]]
@@ -286,11 +322,14 @@ class NetworkEncoder(Encoder):
         if self.pretrained_sources:
             keep_freed_memory()
         prepare = partial(self.preprocessing.inputs, device=self.device, dtype=self._dtype)
-        encode = _ShrinkingBatches(prepare, read, batch_size)
+        encode = ShrinkingBatches(prepare, read, batch_size)
         pixels = self.preprocessing.pixels(images, batch_size)
+        if self.device.type != "cpu":
+            # The processor is idle while the device computes, and can decode the next batch.
+            return map(encode, read_ahead(pixels))
         # Other networks may change themselves as they run, and in float32 two batches at once are slower.
         is_own_vit = isinstance(self.backbone, VisionTransformer)
-        if is_own_vit and self.device.type == "cpu" and self.precision == "bf16":
+        if is_own_vit and self.precision == "bf16":
             return in_lanes(encode, pixels)
         return map(encode, pixels)
 
@@ -314,13 +353,19 @@ class NetworkEncoder(Encoder):
         return {layer: found[layer] for layer in layers}
 
     def write_onnx(self, path: Path) -> None:
+        if self.precision == "int8":
+            from fewsight.encoders.runtime.graphs import batched_int8_graph
+
+            save_graph(batched_int8_graph(self.backbone, INPUT), path)
+            return
         input_shape = (len(self.preprocessing.mean), *self.preprocessing.size)
         save_graph(traced_graph(self.module(), input_shape, ["features"]), path)
 
     def save(self, folder: Path) -> None:
-        """Write the weights. A pretrained model that no backbone of ours can hold is stored by its name."""
-        if self.precision != "fp32":
-            raise ValueError(f"{self.name} has lost its precision; save the encoder that it was copied from")
+        """Write the float32 weights, or the name of a pretrained model that no backbone of ours can hold."""
+        if self._exact is not None:
+            self._exact.save(folder)
+            return
         self.image_table.save(folder)
         if not self.is_trainable:
             self._save_reference(folder)
@@ -391,43 +436,3 @@ def _as_grid(tokens: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """Return tokens [B, N, D] of an input of this height and width as [B, h, w, D]."""
     rows = round(math.sqrt(tokens.shape[1] * height / width))
     return tokens.unflatten(1, (rows, -1))
-
-
-class _ShrinkingBatches:
-    """Runs a network on a batch in parts, whose size is halved for good each time that one does not fit.
-
-    If a single image does not fit, the error is raised.
-    """
-
-    def __init__(
-        self, prepare: Callable[[Any], Any], read: Callable[[Any], dict[str, torch.Tensor]], size: int
-    ) -> None:
-        self._prepare = prepare
-        self._read = read
-        self._size = size
-
-    def __call__(self, batch: Any) -> dict[str, np.ndarray]:
-        results = []
-        start = 0
-        while start < len(batch):
-            part = batch[start : start + self._size]
-            try:
-                results.append(self._encode(part))
-                start += len(part)
-                continue
-            except (MemoryError, RuntimeError) as error:
-                if len(part) == 1 or not is_out_of_memory(error):
-                    raise
-            # Only here has the error let go of the tensors in its traceback.
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
-            self._size = len(part) // 2
-            say(f"Memory ran out, so images are now embedded {self._size} at a time.")
-        # This copies even a single part, or each class token would keep its whole batch of tokens alive.
-        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
-
-    @torch.inference_mode()
-    def _encode(self, part: Any) -> dict[str, np.ndarray]:
-        return {
-            name: values.float().cpu().numpy() for name, values in self._read(self._prepare(part)).items()
-        }

@@ -17,7 +17,7 @@ from fewsight.core.run_folder import ENCODER_WEIGHTS_FILE
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.preprocessing import Crop, Preprocessing, checked_fit
 from fewsight.nn.backbone import BUILT_IN_KINDS, NETWORKS, Backbone, BackboneConfig
-from fewsight.nn.build import build_backbone
+from fewsight.nn.build import empty_backbone
 from fewsight.nn.weights import load_strictly, read_tensors, write_tensors
 from fewsight.nn.whitening import blank_whitening
 
@@ -78,7 +78,7 @@ def read_network(folder: Path) -> StoredNetwork:
         whitening_power = description["whiten"]
     except (KeyError, TypeError, ValidationError) as error:
         raise FewsightError(f"The settings in {file} are damaged. {fix}") from error
-    backbone = build_backbone(config, preprocessing.scaling.bands, seed=0)
+    backbone = empty_backbone(config, preprocessing.scaling.bands)
     whitening = None
     whitening_keys = [key for key in tensors if key.startswith(_WHITENING)]
     if whitening_keys:

@@ -12,6 +12,7 @@ from fewsight.core.config import Config
 from fewsight.core.errors import unknown_name
 from fewsight.data.bands import to_rgb8
 from fewsight.data.conversion import Reading
+from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import cache_is_off
 from fewsight.data.pixel_scaling import PixelScaling
@@ -28,6 +29,8 @@ EIGHT_BIT_COLOUR = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=
 
 # Resized pixels are kept for the next encoder of that size, unless they would fill the cache.
 _MOST_BYTES_STORED = 2**30
+# A network for larger inputs takes far longer than resizing does, unless files have to be decoded again.
+_LARGEST_AREA_ALWAYS_STORED = 128 * 128
 _BATCHES_RESIZED_AT_ONCE = 16
 
 
@@ -142,6 +145,13 @@ class Preprocessing:
         """Tell whether the input is one tensor [B, C, H, W]."""
         return self.processor is None or self.processor.gives_images
 
+    @property
+    def reduces_jpegs(self) -> bool:
+        """Tell whether large JPEGs are decoded at a reduced size. Models of release 0.1.0 get them whole."""
+        resizes_itself = self.crop is None and self.processor is None
+        is_small = max(self.size) <= LARGEST_SIZE_FROM_REDUCED
+        return resizes_itself and is_small and self.scaling.reading is not None
+
     def adapt(self, images: ImageDataset) -> ImageDataset:
         """Return ``images`` read as the training images were, and with as many bands."""
         return self.scaling.adapt(images).with_bands(self.scaling.bands)
@@ -154,7 +164,7 @@ class Preprocessing:
         elif self.crop is not None:
             for rows in batch_rows(len(images), batch_size):
                 yield np.stack([self.fitted(images.read(row)) for row in rows])
-        elif not cache_is_off() and self._stored_bytes(images) <= _MOST_BYTES_STORED:
+        elif self._is_worth_storing(images):
             store = images.store(self.size, self.fit)
             yield from map(store.take, batch_rows(len(images), batch_size))
         else:
@@ -181,6 +191,16 @@ class Preprocessing:
         scaling = self.scaling if self.crop is None else self.scaling.with_unit_range()
         return self.standardise(unit_images(pixels, scaling, device)).to(dtype)
 
+    def input_array(self, pixels: Any) -> np.ndarray:
+        """Return :meth:`inputs` as float32 for ONNX Runtime, by the very arithmetic of an exported graph."""
+        if self.processor is not None:
+            return self.processor.apply(pixels)["pixel_values"].numpy()
+        scaling = self.scaling if self.crop is None else self.scaling.with_unit_range()
+        images = np.ascontiguousarray(scaling.to_unit(pixels).transpose(0, 3, 1, 2))
+        images -= np.array(self.mean, np.float32)[:, None, None]
+        images /= np.array(self.std, np.float32)[:, None, None]
+        return images
+
     def standardise(self, images: "torch.Tensor") -> "torch.Tensor":
         """Return the network's input for ``images`` [B, bands, H, W] in 0..1."""
         from fewsight.data.transforms.tensors import standardise
@@ -193,8 +213,11 @@ class Preprocessing:
             images = images.mean(dim=1, keepdim=True)
         return standardise(images, self.scaling.model_copy(update={"mean": self.mean, "std": self.std}))
 
-    def _stored_bytes(self, images: ImageDataset) -> int:
-        return len(images) * self.size[0] * self.size[1] * images.bands * images.dtype.itemsize
+    def _is_worth_storing(self, images: ImageDataset) -> bool:
+        area = self.size[0] * self.size[1]
+        if cache_is_off() or len(images) * area * images.bands * images.dtype.itemsize > _MOST_BYTES_STORED:
+            return False
+        return area <= _LARGEST_AREA_ALWAYS_STORED or not all(part.decoded.keeps_all for part in images.parts)
 
     def _bytes(self, pixels: np.ndarray) -> np.ndarray:
         """Return ``pixels`` in eight bits, which is what a pretrained model's own preprocessing takes."""

@@ -23,7 +23,9 @@ from fewsight.data.splits import group_keys
 from fewsight.evaluation.held_out import HeldOut, cross_validate
 from fewsight.evaluation.rows import Scored, paired_differences, result_rows
 from fewsight.heads.base import Head, LabelledFeatures
+from fewsight.heads.batched.heads import LeastSquaresHead
 from fewsight.heads.registry import make_head
+from fewsight.heads.transforms import TransformedHead
 from fewsight.stats import permutation
 from fewsight.stats.classification import (
     CHANCE_AUC,
@@ -42,7 +44,9 @@ Verdict = Literal["signal", "confounded", "no signal", "too few", "untested"]
 
 STOP_AFTER = 10
 """A test that fits one shuffle at a time stops once this many have matched the real labels."""
-_SCORES_AT_ONCE = 20_000_000
+_MOST_SCORES_TO_REFIT = 5000
+"""Images × classes, beyond which the linear probes are tested through least squares."""
+_SCORES_AT_ONCE = 5_000_000
 _DEFAULT_FOLDS = 5
 _USEFUL_AUC = 0.65
 
@@ -64,7 +68,7 @@ class Compared(Scored):
 
     entrant: Entrant
     statistic: float
-    """The AUC that is tested: that of the first repeat."""
+    """The AUC that is tested: that of the first repeat, under least squares if the set is large."""
     null: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The AUC for each shuffle."""
     p: float | None = None
@@ -148,10 +152,36 @@ class Comparison:
                 statistic=statistic,
             )
             if entrant.permutations:
-                test = self._tested_at_once if entrant.head.is_batched else self._tested_in_turn
-                result = test(result, shuffles[: entrant.permutations])
+                result = self._tested(result, shuffles[: entrant.permutations], results)
             results.append(result)
         return Ranking(self, _with_adjusted_p(results))
+
+    @property
+    def tests_by_least_squares(self) -> bool:
+        """Whether the set is too large to fit a linear probe again for every shuffle."""
+        return len(self.y) * len(self.scorable) > _MOST_SCORES_TO_REFIT and not splits_0_1.in_force()
+
+    def _tested(self, result: Compared, shuffles: np.ndarray, earlier: Sequence[Compared]) -> Compared:
+        """Return the result with its permutation test.
+
+        Any statistic gives an exact test, if the real labels and the shuffles get the same one.
+        """
+        head = result.entrant.head
+        features = result.entrant.features
+        if not head.is_batched:
+            return self._tested_in_turn(result, shuffles)
+        if not self.tests_by_least_squares:
+            return self._tested_at_once(result, head, shuffles)
+        for other in earlier:
+            is_alike = other.entrant.head.is_batched and other.entrant.features is features
+            if is_alike and len(other.null) == len(shuffles):
+                return replace(result, statistic=other.statistic, null=other.null, p=other.p)
+        quick: Head = LeastSquaresHead()
+        quick = replace(head, head=quick) if isinstance(head, TransformedHead) else quick
+        folds = folds_of(self.scheme.assignments[0])
+        scores = quick.cross_validate_labellings(features, self.y[None], self.target, folds)
+        statistic = float(self.auc.of_labellings(scores, self.y[None])[0])
+        return self._tested_at_once(replace(result, statistic=statistic), quick, shuffles)
 
     def _shuffles(self, count: int) -> np.ndarray:
         """Return [count, n] shuffled labels, drawn group by group so that the rows' order has no say."""
@@ -164,8 +194,7 @@ class Comparison:
         )
         return shuffles[:, np.argsort(rows)]
 
-    def _tested_at_once(self, result: Compared, shuffles: np.ndarray) -> Compared:
-        head = result.entrant.head
+    def _tested_at_once(self, result: Compared, head: Head, shuffles: np.ndarray) -> Compared:
         features = result.entrant.features
         folds = folds_of(self.scheme.assignments[0])
         parts = min(len(shuffles), 1 + shuffles.size * len(self.scorable) // _SCORES_AT_ONCE)

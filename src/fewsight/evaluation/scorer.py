@@ -1,5 +1,6 @@
 """Scoring encoders on a split by the papers' protocols. No head is given a test label."""
 
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 
 from fewsight.core.csv_text import write_csv
@@ -18,6 +18,7 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.data import splits_0_1
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.cache import make_root
 from fewsight.data.splits import group_keys, label_subset
 from fewsight.data.transforms.views import View, ViewsConfig
 from fewsight.encoders.base import Encoder
@@ -31,7 +32,7 @@ from fewsight.heads.transforms import head_for
 from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
 
-# Tokens are held once whole, once for the rows being fitted, and once more for a label subset.
+# Tokens lie on disk once whole, once for the rows being fitted, and once more for a label subset.
 _COPIES_OF_TOKENS = 3
 
 
@@ -123,21 +124,19 @@ class Scorer:
         fractions: Sequence[float] = (1.0,),
         *,
         name: str | None = None,
-        train_encoder: Encoder | None = None,
         k: int | None = None,
     ) -> list[Scored]:
         """Return the test predictions of each protocol, by default the target's, at each label fraction.
 
         Args:
             name: What the rows call the encoder.
-            train_encoder: A quicker form of the encoder, for the training and validation images.
             k: The number of neighbours. Without it, ``probe.k_choices`` are tried on the first encoder.
         """
         name = name or encoder.name
         results = []
         for protocol in self.target.default_protocols if protocols is None else protocols:
             needs = _protocol_named(protocol, self.target)
-            features = self._split_features(train_encoder or encoder, needs.layer)
+            features = self._split_features(encoder, needs.layer)
             test_features = self._features(encoder, "test", needs.layer)
             if test_features.shape[-1] != features.train.features.shape[-1]:
                 raise FewsightError(
@@ -266,7 +265,7 @@ class Scorer:
         return group_keys(self.split.train)
 
     def _features(self, encoder: Encoder, part: str, layer: str) -> np.ndarray:
-        """Return a layer for a part of the split. Only the latest is held, as tokens can fill the memory."""
+        """Return a layer for a part of the split. Only the latest is held, as tokens take much room."""
         held = self._held.get(part)
         if held is None or held.encoder is not encoder or held.layer != layer:
             self._held = {
@@ -274,7 +273,7 @@ class Scorer:
             }
             dataset = getattr(self.split, part)
             if layer == "tokens":
-                _check_memory_for_tokens(encoder, dataset)
+                _check_room_for_tokens(encoder, dataset)
             self._held[part] = _HeldFeatures(encoder, layer, encoder.features(dataset, layer))
         return self._held[part].features
 
@@ -290,11 +289,11 @@ class Scorer:
         return encoder.features_of_views(images, layer, crop, source_size)
 
 
-def _check_memory_for_tokens(encoder: Encoder, dataset: Dataset) -> None:
+def _check_room_for_tokens(encoder: Encoder, dataset: Dataset) -> None:
     needed = _COPIES_OF_TOKENS * len(dataset) * encoder.features(dataset.subset([0]), "tokens").nbytes
-    if needed > psutil.virtual_memory().available:
+    if needed > shutil.disk_usage(make_root()).free:
         raise FewsightError(
             f"The token maps of {len(dataset)} images from {encoder.name} need about "
-            f"{needed / 2**30:.0f} GiB, more than is free. Use fewer with --set probe.bank_limit=N, or "
-            "another protocol."
+            f"{needed / 2**30:.0f} GiB of disk, more than the cache has free. Point FEWSIGHT_CACHE "
+            "elsewhere, use fewer with --set probe.bank_limit=N, or use another protocol."
         )

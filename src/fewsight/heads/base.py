@@ -11,6 +11,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.seeds import numpy_generator
 from fewsight.data import splits_0_1
 from fewsight.data.folds import Fold
+from fewsight.data.io.large_arrays import rows_of
 from fewsight.data.splits import hold_out
 from fewsight.targets.base import Target
 
@@ -44,11 +45,16 @@ class LabelledFeatures:
     def subset(self, rows: np.ndarray) -> "LabelledFeatures":
         """Return the rows that these indices or this mask select, with none of them named for tuning."""
         augmented = self.augmented
+
+        def take(features: np.ndarray) -> np.ndarray:
+            # Token maps are hundreds of times as large as pooled features.
+            return rows_of(features, rows) if features.ndim > 2 else features[rows]
+
         return LabelledFeatures(
-            self.features[rows],
+            take(self.features),
             self.y[rows],
             self.groups[rows],
-            augmented=None if augmented is None else lambda epoch: augmented(epoch)[rows],
+            augmented=None if augmented is None else lambda epoch: take(augmented(epoch)),
         )
 
     def class_ranks(self, classes: int) -> np.ndarray:

@@ -31,6 +31,14 @@ def build_backbone(config: BackboneConfig, bands: int, seed: int) -> Backbone:
         return kind(config, bands)
 
 
+def empty_backbone(config: BackboneConfig, bands: int) -> Backbone:
+    """Build a backbone to load weights into. A ViT draws none of its own, which takes seconds."""
+    if config.kind != "vit":
+        return build_backbone(config, bands, seed=0)
+    with torch.device("meta"):
+        return build_backbone(config, bands, seed=0).to_empty(device="cpu")
+
+
 def parameter_count(config: BackboneConfig, bands: int, is_whitened: bool = False) -> int:
     """Count the parameters of a backbone, and of its whitening layer, without making them."""
     with torch.device("meta"):

@@ -80,7 +80,7 @@ class VisionTransformer(Backbone):
         [D] that stands in for those patches. ``attention`` is a mask over all tokens, true where a
         query may see a key.
         """
-        x = self._embed(images, keep, replace)
+        x = self.input_tokens(images, keep, replace)
         attention = self._own_mask(images) if attention is None else attention
         for block in self.blocks:
             x = block(x, attention)
@@ -147,12 +147,13 @@ class VisionTransformer(Backbone):
         }
         return "vit_tiny_patch16_224", arguments, self.state_dict()
 
-    def _embed(
+    def input_tokens(
         self,
         images: torch.Tensor,
         keep: torch.Tensor | None = None,
         replace: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> torch.Tensor:
+        """Return the tokens [B, N, D] that enter the first block. The arguments are those of ``forward``."""
         x = self.patch_embed(images)
         if replace is not None:
             is_replaced, stand_in = replace
@@ -182,13 +183,13 @@ class VisionTransformer(Backbone):
         return x[:, 0] if self.config.pool == "cls" else x[:, self.prefix_length :].mean(dim=1)
 
     def _before_last_block(self, images: torch.Tensor) -> torch.Tensor:
-        x = self._embed(images)
+        x = self.input_tokens(images)
         for block in self.blocks[:-1]:
             x = block(x)
         return x
 
     def _last_outputs(self, images: torch.Tensor, blocks: int) -> Iterator[torch.Tensor]:
-        x = self._embed(images)
+        x = self.input_tokens(images)
         attention = self._own_mask(images)
         for index, block in enumerate(self.blocks):
             x = block(x, attention)

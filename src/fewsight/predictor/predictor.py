@@ -20,10 +20,13 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import without_cache
+from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.io.in_memory import is_one_image, with_alpha_understood
 from fewsight.data.loading import Data, load_data
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
+from fewsight.encoders.precision import checked_precision
+from fewsight.encoders.runtime.stored import save_graph_beside
 from fewsight.encoders.training_files import record_training_files
 from fewsight.heads.base import Head
 from fewsight.predictor import storage
@@ -97,7 +100,8 @@ class Predictor:
             images = [images]
         if bands in (1, 3):
             images = with_alpha_understood(images)
-        return load_data(images, ignore_labels=True, encoding=encoding)
+        with only_reduced_jpegs(preprocessing is not None and preprocessing.reduces_jpegs):
+            return load_data(images, ignore_labels=True, encoding=encoding)
 
     def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
         """Return the answers for a data set, and give notice of any reason not to trust them."""
@@ -132,6 +136,7 @@ class Predictor:
             training_images: How their files hold pixels is recorded, and how much ground they cover.
         """
         self.encoder.save(folder)
+        save_graph_beside(self.encoder, folder)
         self._save_all_but_encoder(folder, training_images)
 
     def save_by_reference(
@@ -150,23 +155,29 @@ class Predictor:
             ground_size.save(folder)
         if training_images is not None:
             record_training_files(folder, self.encoder, training_images)
-        storage.write_classifier(folder, self.head, self.rule, self.target, self.caution)
+        storage.write_classifier(
+            folder, self.head, self.rule, self.target, self.caution, self.encoder.precision
+        )
 
     @classmethod
-    def load(cls, folder: str | Path, device: str = "auto", *, for_features: bool = False) -> Self:
+    def load(cls, folder: str | Path, device: str = "auto", *, precision: str = "auto") -> Self:
         """Return the predictor in an output of ``run`` or ``compare``, or in one of a study's encoders.
 
         Args:
-            for_features: Whether it will be given only files of features. An encoder that the folder just
-                names then need not be at hand.
+            precision: The arithmetic of its encoder. ``auto`` is the one that its head was fitted on.
         """
+        return cls.open(folder, storage.Opening(device, checked_precision(precision)))
+
+    @classmethod
+    def open(cls, folder: str | Path, opening: storage.Opening) -> Self:
+        """Do as :meth:`load`, for a command that knows what the predictor will be given."""
         source = RunFolder.open(folder)
         if source.kind == "export":
             raise FewsightError(
                 f"{source.path} is an export for other tools. Name the folder that it came from."
             )
         source.check_model_files()
-        parts = storage.read_parts(source.path, device, for_features)
+        parts = storage.read_parts(source.path, opening)
         return cls(**parts._asdict(), ground_size=GroundSize.load(source.path))
 
 

@@ -4,14 +4,17 @@
 A study stores an encoder, and the linear layer that it was trained with.
 """
 
+import platform
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors.numpy
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.extras import has_extra, install_command
 from fewsight.core.files import read_json
+from fewsight.core.messages import notify
 from fewsight.core.outputs import write_bytes, write_json
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Record
@@ -23,9 +26,10 @@ from fewsight.core.run_folder import (
     TRAINED_LAYER_FILE,
 )
 from fewsight.data.feature_dataset import EncoderStamp
-from fewsight.encoders.base import Encoder
+from fewsight.encoders.base import Encoder, Precision
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import EncoderReference, load_stored
+from fewsight.encoders.runtime.stored import GraphEncoder
 from fewsight.heads.base import Head
 from fewsight.heads.registry import head_from_arrays
 from fewsight.predictor.decision import DecisionRule, OutOfDistribution
@@ -49,6 +53,18 @@ class PredictorParts(NamedTuple):
     caution: str | None
 
 
+class Opening(NamedTuple):
+    """How a stored predictor is to be loaded."""
+
+    device: str = "auto"
+    precision: str = "auto"
+    """``auto`` is the one that its head was fitted on."""
+    for_features: bool = False
+    """Whether it will be given only files of features."""
+    for_few_images: bool = False
+    """Whether a quick start matters more than the speed that follows."""
+
+
 class _ChosenEncoder(Record):
     recipe: EncoderReference | None
     """``None`` where the features came from a file."""
@@ -59,7 +75,7 @@ class _ChosenEncoder(Record):
 
 
 def write_classifier(
-    folder: Path, head: Head, rule: DecisionRule, target: Target, caution: str | None
+    folder: Path, head: Head, rule: DecisionRule, target: Target, caution: str | None, precision: Precision
 ) -> None:
     """Write all of a predictor but its encoder."""
     arrays = {_HEAD_PREFIX + name: array for name, array in head.arrays().items()}
@@ -74,8 +90,15 @@ def write_classifier(
         "head": head.kind,
         "calibration": dict(rule.calibration),
         "caution": caution,
+        "precision": precision,
+        "processor": _processor_kind(),
     }
     write_json(folder / CLASSIFIER_FILE, description)
+
+
+def _processor_kind() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine)
 
 
 def write_chosen_encoder(folder: Path, encoder: Encoder, reference: EncoderReference | None) -> None:
@@ -84,19 +107,19 @@ def write_chosen_encoder(folder: Path, encoder: Encoder, reference: EncoderRefer
     write_record(folder / CHOSEN_ENCODER_FILE, chosen)
 
 
-def read_parts(folder: Path, device: str, for_features: bool) -> PredictorParts:
+def read_parts(folder: Path, opening: Opening) -> PredictorParts:
     """Return the parts of the predictor in ``folder``, whichever command and release wrote it."""
     if (folder / CLASSIFIER_FILE).is_file():
-        return _read_classifier(folder, device, for_features)
+        return _read_classifier(folder, opening)
     if (folder / TRAINED_LAYER_FILE).is_file():
-        return _read_trained_layer(folder, device)
+        return _read_trained_layer(folder, opening)
     raise FewsightError(
         f"{folder} holds no classifier. Let `fewsight run` or `fewsight compare --out` finish on "
         "labelled images, and name its folder."
     )
 
 
-def _read_classifier(folder: Path, device: str, for_features: bool) -> PredictorParts:
+def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
     try:
         description = read_json(folder / CLASSIFIER_FILE)
         if "target" not in description:
@@ -116,13 +139,53 @@ def _read_classifier(folder: Path, device: str, for_features: bool) -> Predictor
             f"The classifier in {folder} is damaged ({error}). Restore it or run again."
         ) from error
 
-    if not (folder / CHOSEN_ENCODER_FILE).exists():
+    precision = _precision_to_use(description, opening)
+    if (folder / CHOSEN_ENCODER_FILE).exists():
+        chosen = read_record(folder / CHOSEN_ENCODER_FILE, _ChosenEncoder)
+        encoder = _load_chosen(chosen, folder, opening.device, rule, opening.for_features)
+        caution = caution or chosen.caution
+    else:
+        may_use_graph = opening.for_few_images and opening.device in ("auto", "cpu")
+        graph = GraphEncoder.find(folder, precision) if may_use_graph and target.layer == "pooled" else None
+        encoder = graph or _load_own(folder, opening.device)
         if caution is None and (folder / RESULT).is_file():
             caution = read_json(folder / RESULT).get("caution")
-        return PredictorParts(_load_own(folder, device), head, rule, target, caution)
-    chosen = read_record(folder / CHOSEN_ENCODER_FILE, _ChosenEncoder)
-    encoder = _load_chosen(chosen, folder, device, rule, for_features)
-    return PredictorParts(encoder, head, rule, target, caution or chosen.caution)
+    return PredictorParts(_computing_in(precision, encoder), head, rule, target, caution)
+
+
+def stored_precision(folder: Path) -> Precision:
+    """Return the arithmetic of the features that the folder's head was fitted on."""
+    file = folder / CLASSIFIER_FILE
+    return read_json(file).get("precision", "fp32") if file.is_file() else "fp32"
+
+
+def _precision_to_use(description: dict[str, Any], opening: Opening) -> Precision:
+    if opening.for_features:
+        return "fp32"
+    if opening.precision != "auto":
+        return cast(Precision, opening.precision)
+    stored = description.get("precision", "fp32")
+    # The last digits differ there, and int8 blows those up to errors as large as its own.
+    if stored == "int8" and description.get("processor") != _processor_kind():
+        _notify_of_fp32(stored, "on this kind of processor")
+        return "fp32"
+    return stored
+
+
+def _computing_in(precision: Precision, encoder: Encoder) -> Encoder:
+    rough = encoder.with_precision(precision)
+    if rough.precision != precision:
+        lacks_extra = precision == "int8" and not has_extra("onnx")
+        _notify_of_fp32(precision, f"without {install_command('onnx')}" if lacks_extra else "on this device")
+    return rough
+
+
+def _notify_of_fp32(precision: str, where: str) -> None:
+    notify(
+        f"The model runs in fp32, as {precision} is not available {where}. Images that lie between two "
+        "classes may get the other one.",
+        kind="the model fell back to fp32",
+    )
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
@@ -166,7 +229,7 @@ def _load_chosen(
     return GivenFeatures("features", width, stamp)
 
 
-def _read_trained_layer(folder: Path, device: str) -> PredictorParts:
+def _read_trained_layer(folder: Path, opening: Opening) -> PredictorParts:
     # This imports PyTorch, which a predictor that takes features does without.
     from fewsight.nn.weights import read_tensors
 
@@ -174,7 +237,7 @@ def _read_trained_layer(folder: Path, device: str) -> PredictorParts:
     arrays = {name: tensor.float().numpy() for name, tensor in tensors.items()}
     return PredictorParts(
         # The layer was trained before any whitening was fitted.
-        encoder=_load_own(folder, device).unwhitened(),
+        encoder=_computing_in(_precision_to_use({}, opening), _load_own(folder, opening.device).unwhitened()),
         head=head_from_arrays("linear", arrays),
         rule=DecisionRule({"inverse_temperature": 1.0}, out_of_distribution=None),
         target=Classes(description["classes"]),

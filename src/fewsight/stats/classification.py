@@ -21,6 +21,8 @@ from fewsight.stats.intervals import (
 from fewsight.stats.metric import Metric
 
 CHANCE_AUC = 0.5
+_MOST_TO_RANK_AT_ONCE = 300
+"""With more images, it is quicker to take one labelling at a time."""
 _TIE = 1e-6
 """Logits this close differ only by rounding."""
 
@@ -177,13 +179,12 @@ class MacroAuc(_MeanOverClasses):
         pairs = np.zeros_like(wins)
         for block in np.unique(blocks):
             rows = blocks == block
-            inside = weights[:, rows]
+            inside = np.ascontiguousarray(weights[:, rows].T)
             for label in np.flatnonzero(self.scorable):
                 is_positive = y[rows] == label
-                positives = _totals_by_value(scores[rows, label], inside * is_positive)
-                negatives = _totals_by_value(scores[rows, label], inside * ~is_positive)
-                wins[label] += (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
-                pairs[label] += positives.sum(1) * negatives.sum(1)
+                won, total = _weighted_wins(scores[rows, label], is_positive, inside)
+                wins[label] += won
+                pairs[label] += total
         is_ranked = pairs[:, 0] > 0
         if not is_ranked.any():
             return np.full(len(weights), CHANCE_AUC)
@@ -192,6 +193,10 @@ class MacroAuc(_MeanOverClasses):
     def of_labellings(self, scores: np.ndarray, labellings: np.ndarray) -> np.ndarray:
         """Return [P]: the unweighted AUC of ``scores`` [P, n, C] for each of ``labellings`` [P, n]."""
         total = np.zeros(len(scores))
+        if labellings.shape[1] > _MOST_TO_RANK_AT_ONCE:
+            for place, (own, labels) in enumerate(zip(scores, labellings, strict=True)):
+                total[place] = _sum_of_aucs(own, labels, self.scorable)
+            return total / self.scorable.sum()
         for label in np.flatnonzero(self.scorable):
             is_positive = labellings == label
             count = is_positive.sum(1)
@@ -211,11 +216,36 @@ class MacroAuc(_MeanOverClasses):
         return replace(super().estimate(repeats, groups, seed), reaches=CHANCE_AUC, runs_low=True)
 
 
-def _totals_by_value(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return [B, distinct values]: the total weight at each value, from low to high."""
-    order = np.argsort(values)
-    starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
-    return np.add.reduceat(weights[:, order], starts, axis=1)
+def _weighted_wins(
+    values: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return two [B]: the weight of the pairs in which the positive ranks higher, and that of all pairs.
+
+    A tie counts half. ``weights`` are [n, B]. One sparse product sums them between and at the positives'
+    values, which is far quicker than putting all of them in order.
+    """
+    levels = np.unique(values[is_positive])
+    # An even slot lies below a level, and the next one at it.
+    slots = np.searchsorted(levels, values, "left") + np.searchsorted(levels, values, "right")
+    count = 2 * len(levels) + 1
+    places = np.where(is_positive, count + slots // 2, slots)
+    members = sparse.csc_array(
+        (np.ones(len(values)), places, np.arange(len(values) + 1)), (count + len(levels), len(values))
+    )
+    negatives, positives = np.split(members @ weights, [count])
+    beaten = negatives.cumsum(axis=0)[1::2] - negatives[1::2] / 2
+    return (positives * beaten).sum(axis=0), positives.sum(axis=0) * negatives.sum(axis=0)
+
+
+def _sum_of_aucs(scores: np.ndarray, y: np.ndarray, scorable: np.ndarray) -> float:
+    """Return the sum of the classes' AUCs. Only the positives' ranks are looked up, in the sorted scores."""
+    ordered = np.sort(np.ascontiguousarray(scores.T), axis=1)
+    total = 0.0
+    for label in np.flatnonzero(scorable):
+        own = scores[y == label, label]
+        below = (ordered[label].searchsorted(own, "left") + ordered[label].searchsorted(own, "right")) / 2
+        total += (below.sum() - len(own) ** 2 / 2) / (len(own) * (len(y) - len(own)))
+    return total
 
 
 def midranks(values: np.ndarray) -> np.ndarray:

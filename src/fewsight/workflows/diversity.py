@@ -45,6 +45,7 @@ def diversity(
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
+    precision: str | None = None,
     seed: int = 0,
     device: str = "auto",
 ) -> Diversity:
@@ -54,6 +55,8 @@ def diversity(
         encoder: By default DINOv2-small. Scores under different encoders cannot be compared.
         order: From 0, which counts every direction alike, to ``inf``, which sees only the commonest.
         sample: Give the mean over ``repeats`` random samples of this size, in place of the exact score.
+        precision: As in :func:`embed`. By default a named encoder runs in fp32, and DINOv2-small in bf16
+            where the hardware has it.
     """
     if not order >= 0:
         raise FewsightError(f"--order cannot be {order}. Give 0 or more, or inf; 1 is usual.")
@@ -64,7 +67,7 @@ def diversity(
         items = load_data(data, encoding=encoding)
         if size is not None and size > len(items):
             raise _too_few(size, len(items), items.name)
-        name, matrix, *_ = pool_features(items, encoder, parse_bands(bands), seed, device, fit)
+        name, matrix, *_ = pool_features(items, encoder, parse_bands(bands), seed, device, fit, precision)
         rows = nonzero_rows(matrix)
         zeros = [items.paths[row] for row in np.setdiff1d(np.arange(len(items)), rows)]
         if not len(rows):

@@ -1,6 +1,7 @@
 """``embed``: the features of every image, in one ``.npz``."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,19 @@ from pydantic import ConfigDict, Field
 from fewsight.core import distributed
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
-from fewsight.core.errors import FewsightError, unknown_name
-from fewsight.core.messages import collect_notices, counted, examples, notify
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import collect_notices, counted, examples, launch_size, notify
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_dataset import write_features
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import BASELINES, Encoder
 from fewsight.encoders.loading import is_output_folder, load_encoder
+from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import untrained_backbone
@@ -36,6 +39,8 @@ class Embedding(Result):
     width: int
     fit: str | None
     """How the images met the encoder, if it reads pixels."""
+    precision: str
+    """The arithmetic that was used."""
     out: Path | None
     skipped: list[Skipped]
     features: np.ndarray = Field(exclude=True, repr=False)
@@ -61,13 +66,12 @@ def embed(
     """Return the features of ``data``, and write them to the ``.npz`` file ``out`` if it is given.
 
     Args:
-        precision: ``bf16`` is faster where the hardware has it, and a few percent off.
+        precision: ``auto`` takes the quickest of ``int8``, ``bf16`` and ``fp16`` that agrees with ``fp32``.
         fit: ``stretch`` (the default) shows a pretrained model the whole image, and ``crop`` uses its own
             preprocessing.
         recipe: With ``settings``, gives the backbone of ``random``.
     """
-    if precision not in ("fp32", "bf16"):
-        raise unknown_name("precision", precision, ("fp32", "bf16"))
+    checked_precision(precision)
     checked_fit(fit)
     path = None if out is None else _checked_output(Path(out).expanduser())
     user_settings = UserSettings.read(recipe=recipe, overrides=settings)
@@ -77,17 +81,23 @@ def embed(
         distributed.process_group(resolve_device(device)),
         claim_files("embed", None if distributed.rank() else path),
     ):
-        images = load_images(data, group=group, encoding=encoding)
+        load = partial(load_images, data, group=group, encoding=encoding)
+        # An output folder has to recognise its training images, which takes their whole pixels.
+        is_reduced = fit != "crop" and isinstance(data, str | Path) and not is_output_folder(encoder)
+        with only_reduced_jpegs(is_reduced):
+            images = load()
         loaded = encoder_for(
             images, encoder, user_settings, bands=chosen_bands, fit=fit, seed=seed, device=device
         )
+        if is_reduced and loaded.preprocessing is not None and not loaded.preprocessing.reduces_jpegs:
+            images = load()
         if fit == "crop" and encoder in BASELINES:
             notify(
                 f"{encoder} is a baseline, which sees the whole image, so --fit crop does not apply.",
                 kind="a baseline kept its own fit",
             )
-        if precision == "bf16":
-            loaded = _in_bf16(loaded)
+        # Several processes must come to one choice, which a timing would not promise.
+        loaded = at_precision(loaded, precision, images, may_time=launch_size() == 1)
         features = _features_from_all_processes(loaded, images)
         if _depends_on_the_images(loaded, str(encoder)):
             notify(
@@ -102,6 +112,7 @@ def embed(
         images=len(images),
         width=features.shape[1],
         fit=None if loaded.preprocessing is None else loaded.preprocessing.fit,
+        precision=loaded.precision,
         out=path,
         skipped=list(images.skipped),
         features=features,
@@ -161,16 +172,6 @@ def _checked_output(path: Path) -> Path:
             f"Features are written as an .npz file, and {path} is not one. Try --out features.npz."
         )
     return path
-
-
-def _in_bf16(encoder: Encoder) -> Encoder:
-    rough = encoder.with_precision("bf16")
-    if rough.precision != "bf16":
-        notify(
-            f"{encoder.name} gains nothing from bf16 on this device, so it runs in fp32.",
-            kind="bf16 not used",
-        )
-    return rough
 
 
 def _features_from_all_processes(encoder: Encoder, images: ImageDataset) -> np.ndarray:

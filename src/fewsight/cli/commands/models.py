@@ -36,6 +36,7 @@ def run(
     bands: options.Bands = None,
     fit: options.Fit = None,
     encoding: options.Encoding = None,
+    precision: options.Precision = "auto",
     seed: options.Seed = 0,
     device: options.Device = "auto",
     settings: options.Settings = None,
@@ -57,6 +58,7 @@ def run(
         bands=bands,
         fit=fit,
         encoding=encoding,
+        precision=precision,
         seed=seed,
         device=device,
         settings=settings,
@@ -177,12 +179,20 @@ def predict(
         bool, typer.Option("--probabilities", help="Add a column p_NAME for each class.")
     ] = False,
     encoding: options.Encoding = None,
+    precision: options.StoredPrecision = "auto",
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Label new images, with a calibrated probability and a flag for those unlike anything seen."""
     result = fewsight.predict(
-        folder, data, out=out, map=map, probabilities=probabilities, encoding=encoding, device=device
+        folder,
+        data,
+        out=out,
+        map=map,
+        probabilities=probabilities,
+        encoding=encoding,
+        precision=precision,
+        device=device,
     )
     emit(result, as_json, _show_predictions)
 
@@ -208,7 +218,7 @@ def embed(
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Where to write.")],
-    precision: Annotated[str, typer.Option(help="fp32, or bf16: quicker, and a few percent off.")] = "fp32",
+    precision: options.Precision = "fp32",
     recipe: options.Recipe = None,
     group: options.Group = None,
     bands: options.Bands = None,
@@ -239,7 +249,7 @@ def embed(
 
 def _show_embedding(result: "fewsight.Embedding") -> None:
     how = f", with --fit {result.fit}" if result.fit else ""
-    show_text(f"Wrote {result.images} × {result.width} features to {result.out}{how}.")
+    show_text(f"Wrote {result.images} × {result.width} features to {result.out}{how}, in {result.precision}.")
 
 
 def export(
@@ -257,10 +267,11 @@ def export(
             "--data", metavar="DATA", help="Images to check it on, in place of the training images."
         ),
     ] = None,
+    precision: options.StoredPrecision = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Write a model or its encoder for other tools, and print the code that loads it."""
-    result = fewsight.export(folder, out, format=format, with_head=with_head, data=data)
+    result = fewsight.export(folder, out, format=format, with_head=with_head, precision=precision, data=data)
     emit(result, as_json, _show_whole_export if with_head else _show_export)
 
 

@@ -48,6 +48,8 @@ class Trait(IntFlag):
     HIDDEN_ON_WHITE = auto()
     HIDDEN_ON_BLACK = auto()
     HIDDEN_ON_GREY = auto()
+    REDUCIBLE = auto()
+    """It is a large JPEG, and any pixels that are kept of it are those of its reduced decoding."""
 
 
 HIDDEN_ON = {level: Trait[f"HIDDEN_ON_{name.upper()}"] for level, name in BACKGROUNDS.items()}

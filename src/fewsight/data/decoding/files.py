@@ -7,6 +7,7 @@ stops the command instead.
 import errno
 import hashlib
 import io
+import math
 import os
 import stat
 import struct
@@ -58,6 +59,12 @@ _IMAGE_SUFFIXES = frozenset(
     ]
 )
 NOT_AN_IMAGE = "not an image in a format that fewsight reads"
+
+REDUCED_SIDE = 672
+"""A JPEG is decoded at a half, a quarter or an eighth of its size, if both sides keep so many pixels."""
+LARGEST_SIZE_FROM_REDUCED = REDUCED_SIDE // 2
+"""An input up to this size is made from the reduced picture, whose coarser filter then hardly shows."""
+_FEWEST_BYTES_TO_REDUCE = 2**14
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
@@ -161,6 +168,30 @@ def read_file(path: str) -> Picture:
 
             return read_tiff(file, path)
         return _with_sidecars(_read_other_format(file, head), path)
+
+
+def is_reducible(path: str) -> bool:
+    """Tell whether a file is a JPEG that is large enough for :func:`read_reduced`, and has no sidecar."""
+    with suppress(Unreadable), _opened(path) as file, as_unreadable(path):
+        if os.fstat(file.fileno()).st_size < _FEWEST_BYTES_TO_REDUCE or file.read(3) != _JPEG_START:
+            return False
+        is_large = min(Image.open(file, formats=["JPEG"]).size) >= 2 * REDUCED_SIDE
+        return is_large and metadata_sidecar(path) is None and mask_sidecar(path) is None
+    return False
+
+
+def read_reduced(path: str) -> Picture:
+    """Decode a large JPEG from its low frequencies alone, in a fraction of the time."""
+    with _opened(path) as file, as_unreadable(path), Image.open(file, formats=["JPEG"]) as image:
+        check_size(image.height, image.width, 1)
+        image.draft(image.mode, (REDUCED_SIDE, REDUCED_SIDE))
+        return from_pillow(image)
+
+
+def reduced_size(height: int, width: int) -> tuple[int, int]:
+    """Return the size that :func:`read_reduced` gives an image."""
+    factor = max(each for each in (1, 2, 4, 8) if each * REDUCED_SIDE <= min(height, width))
+    return math.ceil(height / factor), math.ceil(width / factor)
 
 
 def read_bytes(content: bytes | bytearray | memoryview) -> Picture:

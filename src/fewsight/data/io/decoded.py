@@ -7,8 +7,9 @@ file is decoded once wherever it lies and whatever it is called.
 
 import json
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,12 +19,21 @@ import PIL
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.data.band_names import usable_names
 from fewsight.data.decoding.facts import FACTS, Trait, facts_of
-from fewsight.data.decoding.files import NOT_AN_IMAGE, as_unreadable, quiet_decoders, readable_formats
+from fewsight.data.decoding.files import (
+    NOT_AN_IMAGE,
+    REDUCED_SIDE,
+    as_unreadable,
+    is_reducible,
+    quiet_decoders,
+    read_reduced,
+    readable_formats,
+    reduced_size,
+)
 from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
 from fewsight.data.decoding.rendering import content_hash, rendered, rendering_hash
 from fewsight.data.io.cache import cache_is_off, taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
-from fewsight.data.io.listing import CacheableSource, ImageSource
+from fewsight.data.io.listing import CacheableSource, Files, ImageSource, ReducedFiles
 from fewsight.data.io.parallel import map_rows
 
 DECODER_VERSION = 7
@@ -36,6 +46,22 @@ _NOT_KEPT = b"-"
 _PADDING = b"\0"
 """Follows kept pixels, so that even a single one is longer than ``_NOT_KEPT``."""
 _NO_TEXT: tuple[str, ...] = ()
+
+_only_reduced: ContextVar[bool] = ContextVar("only_reduced", default=False)
+
+
+@contextmanager
+def only_reduced_jpegs(applies: bool = True) -> Iterator[None]:
+    """Skip the whole decoding of the large JPEGs that are loaded in this block.
+
+    A network gets the same pixels. But the images' sizes and content hashes are those of the reduced
+    pictures, so this is for a command that does not look them up among a model's images.
+    """
+    token = _only_reduced.set(applies)
+    try:
+        yield
+    finally:
+        _only_reduced.reset(token)
 
 
 def decoder_version() -> str:
@@ -63,18 +89,24 @@ class DecodedImages:
     namings: np.ndarray
     """[n] each image's place in ``band_names``."""
     kept: MappedRecords
-    """The pixels of small images, which are quicker to read back than to decode again."""
+    """The pixels of small images and of reduced JPEGs, which are quicker to read back than to decode."""
 
     @property
     def keeps_all(self) -> bool:
         """Whether no image has to be decoded again for its pixels."""
         return not (self.kept.lengths == len(_NOT_KEPT)).any()
 
-    def pixels(self, row: int, applies_metadata: bool = True, background: int = WHITE) -> np.ndarray:
+    def pixels(
+        self, row: int, applies_metadata: bool = True, background: int = WHITE, may_reduce: bool = False
+    ) -> np.ndarray:
         """Return [H, W, bands] in the file's own band order and units. The array may be read-only."""
         facts = self.facts[row]
         traits = int(facts["traits"])
-        if applies_metadata:
+        if traits & Trait.REDUCIBLE:
+            if may_reduce and applies_metadata:
+                return self._reduced_pixels(row)
+            differs_from_kept = True
+        elif applies_metadata:
             differs_from_kept = background != WHITE and bool(traits & Trait.TRANSPARENT)
         else:
             differs_from_kept = bool(traits & Trait.CORRECTED)
@@ -89,7 +121,23 @@ class DecodedImages:
                 if not applies_metadata:
                     return picture.pixels
                 return result.pixels if background == WHITE else rendered(picture, background).pixels
-        raise FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
+        raise _changed_since_read()
+
+    def _reduced_pixels(self, row: int) -> np.ndarray:
+        facts = self.facts[row]
+        shape = (*reduced_size(int(facts["height"]), int(facts["width"])), int(facts["bands"]))
+        if self.kept.lengths[row] > len(_NOT_KEPT):
+            return np.frombuffer(self.kept.get(row), np.uint8, math.prod(shape)).reshape(shape)
+        assert isinstance(self.source, Files)
+        with suppress(Unreadable):
+            pixels = _decode_reduced(self.source, row)
+            if not self.is_cached or self.source.key(row) == int(self.keys[row]):
+                return pixels
+        raise _changed_since_read()
+
+
+def _changed_since_read() -> FewsightError:
+    return FewsightError("An image changed or went away while fewsight was running. Repeat the command.")
 
 
 def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
@@ -102,6 +150,10 @@ def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
 
 def decode_source(source: ImageSource) -> DecodedImages:
     """Decode those images of ``source`` that the cache does not know yet."""
+    stamp_store_name = "keys by stamp"
+    if _only_reduced.get() and isinstance(source, Files):
+        source = ReducedFiles(source.root, source.names, source.location)
+        stamp_store_name += ", reduced"
     if cache_is_off():
         return _decode_without_disk(source)
     if not isinstance(source, CacheableSource):
@@ -110,7 +162,7 @@ def decode_source(source: ImageSource) -> DecodedImages:
     version = decoder_version()
     with (
         taking_turns(version_folder("images", "facts", version), key_of(stamps.tobytes())),
-        open_store("images", "keys by stamp", version) as stamp_store,
+        open_store("images", stamp_store_name, version) as stamp_store,
         open_store("images", "facts", version) as fact_store,
         open_store("images", "pixels", version) as pixel_store,
     ):
@@ -167,14 +219,27 @@ def _decode(source: ImageSource, row: int) -> tuple[Picture, Picture]:
         return picture, rendered(picture)
 
 
+def _decode_reduced(source: Files, row: int) -> np.ndarray:
+    picture = read_reduced(source.path(row))
+    with as_unreadable():
+        return rendered(picture).pixels
+
+
 def _records_of(source: ImageSource, row: int, keeps_any_size: bool = False) -> _ImageRecords:
     picture, result = _decode(source, row)
-    facts = facts_of(picture, result).tobytes()
+    facts = facts_of(picture, result)
+    pixels = result.pixels
+    is_kept = keeps_any_size or pixels.nbytes <= _LARGEST_KEPT_IMAGE
+    if isinstance(source, Files) and min(pixels.shape[:2]) >= REDUCED_SIDE and is_reducible(source.path(row)):
+        is_kept = True
+        if not isinstance(source, ReducedFiles):
+            facts["traits"] |= int(Trait.REDUCIBLE)
+            pixels = _decode_reduced(source, row)
+    record = facts.tobytes()
     band_names = usable_names(picture.band_names)
     if result.notes or band_names:
-        facts += json.dumps([result.notes, band_names]).encode()
-    is_kept = keeps_any_size or result.pixels.nbytes <= _LARGEST_KEPT_IMAGE
-    return _ImageRecords(facts, result.pixels.tobytes() + _PADDING if is_kept else _NOT_KEPT)
+        record += json.dumps([result.notes, band_names]).encode()
+    return _ImageRecords(record, pixels.tobytes() + _PADDING if is_kept else _NOT_KEPT)
 
 
 def _gathered(

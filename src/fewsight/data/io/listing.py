@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from fewsight.core.results import Skipped
-from fewsight.data.decoding.files import as_unreadable, hash_file, read_file
+from fewsight.data.decoding.files import as_unreadable, hash_file, is_reducible, read_file, read_reduced
 from fewsight.data.decoding.gdal_metadata import MASK_SUFFIX, METADATA_SUFFIX
 from fewsight.data.decoding.picture import Picture, to_picture
 from fewsight.data.io.cache import Lease
@@ -80,6 +80,18 @@ class Files:
             folder, sidecars = look_at(name[:cut])
             stamps.append(_stamp_of(folder + name[cut:], sidecars))
         return np.array(stamps, np.uint64)
+
+
+class ReducedFiles(Files):
+    """Files of which each large JPEG is taken to be its reduced decoding, and is never decoded whole."""
+
+    def decode(self, row: int) -> Picture:
+        path = self.path(row)
+        return read_reduced(path) if is_reducible(path) else read_file(path)
+
+    def key(self, row: int) -> int:
+        key = super().key(row)
+        return key_of(b"reduced %d" % key) if is_reducible(self.path(row)) else key
 
 
 def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:

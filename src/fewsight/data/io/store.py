@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fewsight.data.conversion import ConvertedImages
-from fewsight.data.decoding.files import quiet_decoders
+from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED, quiet_decoders
 from fewsight.data.io.decoded import decoder_version
 from fewsight.data.io.keyed_store import MappedArrays, open_store, scratch_store
 from fewsight.data.io.parallel import map_rows
@@ -40,7 +40,8 @@ def resized(images: ConvertedImages, rows: np.ndarray, size: tuple[int, int], fi
 
 
 def _resized_image(images: ConvertedImages, row: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
-    return conform(resize(images.pixels(row), size, fit), images.bands, images.dtype)
+    pixels = images.pixels(row, may_reduce=max(size) <= LARGEST_SIZE_FROM_REDUCED)
+    return conform(resize(pixels, size, fit), images.bands, images.dtype)
 
 
 def resized_in_memory(

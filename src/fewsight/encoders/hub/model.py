@@ -20,6 +20,7 @@ from fewsight.core.config import build_config
 from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
 from fewsight.core.messages import notify
+from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
@@ -29,7 +30,7 @@ from fewsight.encoders.hub.source import ModelSource, NotTrainableError, explain
 from fewsight.encoders.network import NetworkEncoder, Published
 from fewsight.encoders.preprocessing import LibraryProcessor, Preprocessing
 from fewsight.nn.backbone import Backbone, BackboneConfig
-from fewsight.nn.build import build_backbone
+from fewsight.nn.build import build_backbone, empty_backbone
 from fewsight.nn.flops import inference_flops
 from fewsight.nn.vit_keys import Weights, from_transformers, resized_positions
 from fewsight.nn.weights import load_strictly
@@ -37,6 +38,8 @@ from fewsight.nn.weights import load_strictly
 _TRAINABLE_FAMILIES = ("dinov2", "dinov2_with_registers", "vit", "vit_mae")
 # DINOv2 stores positions for 518 pixels, but its processor gives it 224.
 _DINO_SIZE = 224
+_COARSE_GRID = 8
+_GRID_OF_LOCAL_CROPS = 7
 _SHARES_OF_USUAL_SIZE = (1, 3 / 4, 1 / 2, 7 / 16, 3 / 8, 5 / 16, 1 / 4)
 _CONVOLUTIONAL_SIZE_STEP = 16
 
@@ -97,6 +100,7 @@ class HubModel:
     ) -> NetworkEncoder:
         """Return the encoder for images with ``scaling``, at ``size`` or else at its usual one."""
         check_bands(bands, scaling.bands)
+        self.source.fetch_weights()
         chosen = None if bands is None else tuple(bands)
         if fit == "stretch":
             backbone, preprocessing = self._stretching(scaling, chosen, size)
@@ -199,7 +203,7 @@ class HubModel:
         assert self.config is not None
         config = build_config(BackboneConfig, self.config.model_dump() | {"size": size})
         weights = self._weights_at(config)
-        backbone = build_backbone(config, mix.shape[1], seed=0)
+        backbone = empty_backbone(config, mix.shape[1])
         first = next(name for name, weight in backbone.named_parameters() if weight.ndim == 4)
         if first in weights and weights[first].shape[1] == 3:
             weights[first] = torch.einsum("ochw,cb->obhw", weights[first], mix)
@@ -210,9 +214,21 @@ class HubModel:
         weights = dict(self._weights)
         if config.kind == "vit" and "pos_embed" in weights:
             weights["pos_embed"] = resized_positions(
-                weights["pos_embed"], 1 + config.registers, config.grid, antialias=bool(config.registers)
+                weights["pos_embed"], 1 + config.registers, config.grid, self._smooths_positions(config)
             )
         return weights
+
+    def _smooths_positions(self, config: BackboneConfig) -> bool:
+        """Tell whether the position embeddings are shrunk with antialiasing.
+
+        transformers does so only for DINOv2 with registers. Without it a coarse grid samples DINOv2's
+        fine one at arbitrary places, which costs up to ten points. But 7×7 is the grid of its local
+        crops, whose very samples it was trained on. Folders of release 0.1.0 keep their features.
+        """
+        is_coarse = config.grid <= _COARSE_GRID and config.grid != _GRID_OF_LOCAL_CROPS
+        is_dino = self.source.config.get("model_type") == "dinov2"
+        is_shrunk = is_dino and self.source.config["image_size"] > _DINO_SIZE
+        return bool(config.registers) or (is_shrunk and is_coarse and not splits_0_1.in_force())
 
     def _frozen_backbone(self) -> FrozenNet:
         """Return the library's model, with its pooling chosen and its width measured. Call it only once."""

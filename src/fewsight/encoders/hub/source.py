@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+from fewsight.core.budget import off_the_clock
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.files import is_disk_fault
+from fewsight.core.messages import say
 from fewsight.encoders.base import BASELINES
 
 # By name, because the hub's HTTP library differs between its versions.
@@ -22,6 +24,7 @@ _UNREACHABLE = {
     "ConnectTimeout",
     "ProxyError",
 }
+_WEIGHTS = "model.safetensors"
 _BROKEN_OFF = {"TransportError", "ConnectionError", "TimeoutError"}
 
 
@@ -38,10 +41,22 @@ class ModelSource:
     location: str
     """What the model's library is asked for."""
     config: dict[str, Any]
+    repository: str | None = None
+    """Its name on Hugging Face, unless it is a folder."""
 
     @property
     def is_timm(self) -> bool:
         return "architecture" in self.config
+
+    def fetch_weights(self) -> None:
+        """Download the weights unless that was done before. It is said, and no budget counts its time."""
+        # The cache also remembers a file that does not exist.
+        if self.repository is None or try_to_load_from_cache(self.repository, _WEIGHTS) is not None:
+            return
+        with explained(self.name), off_the_clock(), suppress(errors.RemoteEntryNotFoundError):
+            size = hf_hub_download(self.repository, _WEIGHTS, dry_run=True).file_size
+            say(f"Downloading {self.repository} from Hugging Face: {size / 1e6:,.0f} MB, outside any budget.")
+            hf_hub_download(self.repository, _WEIGHTS)
 
     def file(self, name: str) -> Path | None:
         """Return one of a transformers model's files, fetched if need be, or ``None`` if it has none."""
@@ -71,8 +86,8 @@ def find_source(name: str) -> ModelSource:
     with explained(name):
         config = _read_config(name, Path(hf_hub_download(repository, "config.json")))
     if "architecture" not in config:
-        return ModelSource(name, repository, config)
-    return ModelSource(name, f"hf-hub:{repository}" if "/" in name else name, config)
+        return ModelSource(name, repository, config, repository)
+    return ModelSource(name, f"hf-hub:{repository}" if "/" in name else name, config, repository)
 
 
 def _timm_repository(name: str) -> str:

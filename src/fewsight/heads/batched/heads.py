@@ -28,6 +28,7 @@ Strength = Annotated[float, Field(ge=1e-4, le=100)]
 _NUMBERS_AT_ONCE = 120_000
 """Rows × classes × labellings in one solve: enough to outweigh Python, few enough to stay in cache."""
 _FEWEST_AT_ONCE = 16
+_MOST_NUMBERS = 4_000_000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +98,8 @@ class BatchedLinearHead(AffineHead):
         scores = np.zeros((*labellings.shape, classes))
 
         def solve_fold(fold: Fold) -> np.ndarray:
-            at_once = max(_FEWEST_AT_ONCE, _NUMBERS_AT_ONCE // (len(fold.train) * classes))
+            numbers = len(fold.train) * classes
+            at_once = max(1, _NUMBERS_AT_ONCE // numbers, min(_FEWEST_AT_ONCE, _MOST_NUMBERS // numbers))
             parts = []
             span = None
             for chunk in np.array_split(labellings[:, fold.train], math.ceil(len(labellings) / at_once)):
@@ -152,6 +154,19 @@ class SvmHead(BatchedLinearHead):
 
     def _solve(self, span: RowSpan, labellings: np.ndarray, classes: int) -> np.ndarray:
         return solve_svm(span, labellings, classes, self.c)
+
+
+class LeastSquaresHead(BatchedLinearHead):
+    """Ridge regression on each class's indicator. It takes one product, where the others take hundreds."""
+
+    kind = "least-squares"
+
+    def _solve(self, span: RowSpan, labellings: np.ndarray, classes: int) -> np.ndarray:
+        indicators = (labellings[:, None, :] == np.arange(classes)[:, None]).astype(np.float64)
+        # Standardised features have unit variance, so this is a kernel's usual ridge of 1.
+        ridge = np.full((span.train.shape[-1], 1, 1), span.train.shape[-1] / self.c)
+        ridge[-1] = 0
+        return times(span.train.mT, indicators) / (span.energies() + ridge)
 
 
 @cache

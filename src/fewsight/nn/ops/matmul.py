@@ -4,10 +4,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-# MKL, behind ``linear``, runs at half speed on AMD's processors; oneDNN, behind ``conv2d``, does not. The
-# choice rests on the hardware and not on a timing, so that equal commands give equal results.
+# MKL, behind ``linear``, uses AVX-512 only on Intel's processors; oneDNN, behind ``conv2d``, uses it on all.
+# With AVX2 alone, MKL is the quicker. The choice rests on the hardware and not on a timing, so that equal
+# commands give equal results.
 _ONEDNN_IS_FASTER = (
-    "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     and torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
 )
@@ -20,7 +22,9 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if not (_ONEDNN_IS_FASTER and is_plain_cpu and x.numel() >= _FEWEST_ROWS * x.shape[-1]):
         return functional.linear(x, weight, bias)
     as_pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    mapped = functional.conv2d(as_pixels, weight[:, :, None, None], bias)
+    # On one thread PyTorch hands a plain 1×1 convolution back to MKL. A dilation only prevents that.
+    dilation = 2 if torch.get_num_threads() == 1 else 1
+    mapped = functional.conv2d(as_pixels, weight[:, :, None, None], bias, dilation=dilation)
     return mapped.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 

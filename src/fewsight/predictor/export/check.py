@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
-from fewsight.core.messages import counted, notify, without_progress
+from fewsight.core.messages import counted, notify, say, without_progress
 from fewsight.data.decoding.picture import USUAL_NO_DATA
 from fewsight.data.decoding.rendering import rendered
 from fewsight.data.image_dataset import ImageDataset
@@ -19,6 +19,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.reading import as_edited_copies
 from fewsight.data.transforms.resizing import resize
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.precision import Agreement, agreement_of
 from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.encoders.training_files import RawForm, TrainingFiles
 from fewsight.predictor.predictor import Predictor
@@ -28,6 +29,11 @@ _FEATURE_TOLERANCE = 1e-4
 _ANSWER_TOLERANCE = 0.05
 _NEGLIGIBLE_ANSWER = 1e-5
 _VALUES_IN_A_LARGE_IMAGE = 2**20
+# Where resizing differs in the last digit, int8 rounds otherwise, and errs as far as it does from float32.
+_INT8_PROBABILITY_TOLERANCE = 0.25
+_INT8_LEAST_COSINE = 0.95
+
+EncoderT = TypeVar("EncoderT", bound=Encoder)
 
 
 class CheckResult(NamedTuple):
@@ -85,13 +91,31 @@ class ExportCheck:
             _notify_of_no_images("The training images were not files of their own")
         return cls(preprocessing, stored.form)
 
+    def in_int8(self, encoder: EncoderT, was_checked: bool = False) -> EncoderT:
+        """Return the encoder in int8, provided that this agrees with float32 on the user's images."""
+        rough = encoder.with_precision("int8")
+        if rough.precision != "int8":
+            raise FewsightError("Only a ViT without whitening has an int8 form. Export in fp32.")
+        if was_checked:
+            return rough
+        if self.own is None:
+            raise FewsightError("int8 has to be checked on real images. Name some with --data.")
+        agreement = agreement_of(rough, self.own)
+        if not agreement.is_close:
+            raise FewsightError(f"On these images int8 is too far from fp32 ({agreement}). Export in fp32.")
+        say(f"int8 agrees with fp32 on your images ({agreement}).")
+        return rough
+
     def of_encoder(self, encoder: Encoder, snippet: str, library: str) -> CheckResult:
         """Check the ``embed`` that ``snippet`` defines."""
         embed = _defined_by(snippet)["embed"]
 
         def compare(raw: Any, image: ImageDataset) -> _ImageCheck:
             ours = encoder.embed(image)
-            difference = float(np.abs(np.asarray(embed([raw])) - ours).max())
+            theirs = np.asarray(embed([raw]))
+            difference = float(np.abs(theirs - ours).max())
+            if encoder.precision == "int8":
+                return _ImageCheck(difference, Agreement.of(theirs, ours).cosine >= _INT8_LEAST_COSINE)
             # Far beyond 1, float32 itself cannot hold the tolerance.
             return _ImageCheck(difference, difference <= _FEATURE_TOLERANCE * max(1, np.abs(ours).max() / 10))
 
@@ -106,7 +130,10 @@ class ExportCheck:
             scores = torch.tensor(predictor.head.scores(features))
             ours = predictor.target.graph_outputs(scores, predictor.rule.calibration)
             ours["unfamiliar"] = torch.tensor(list(map(bool, predictor.rule.unfamiliar(features))))
-            return _compare_answers({name: value[0].numpy() for name, value in ours.items()}, outputs(raw))
+            found = _compare_answers({name: value[0].numpy() for name, value in ours.items()}, outputs(raw))
+            if predictor.encoder.precision == "int8":
+                return found._replace(agrees=found.difference <= _INT8_PROBABILITY_TOLERANCE)
+            return found
 
         return self._run(compare, "answers", library)
 

@@ -50,6 +50,10 @@ class PredictorNetwork(nn.Module):
                 f"{encoder.name} prepares images in a way that cannot be written as ONNX. Make the model "
                 "again with --fit stretch."
             )
+        self.is_int8 = encoder.precision == "int8"
+        if self.is_int8:
+            # PyTorch then writes only what follows the features.
+            self.encoder = nn.Identity()
         self.head = predictor.head.as_module()
         self.predictor = predictor
         test = predictor.rule.out_of_distribution
@@ -96,20 +100,27 @@ def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> 
     # These need the extra, which the other formats do without.
     from onnx import helper
 
+    from fewsight.encoders.runtime.graphs import RUNTIME_OPSET, int8_features
+    from fewsight.encoders.runtime.symbols import Recording, Symbol
     from fewsight.predictor.export.preprocessing_graph import preprocessed
-    from fewsight.predictor.export.symbols import Recording, Symbol
 
     preprocessing = network.preprocessing
-    model = traced_graph(network, (len(preprocessing.mean), *preprocessing.size), network.output_names)
+    predictor = network.predictor
     recording = Recording("preprocessing")
     image = Symbol(recording, "image", np.dtype(form.type))
-    pixel_values = preprocessed(image, form, preprocessing)
-    nodes = [*recording.nodes, helper.make_node("Identity", [pixel_values.name], [INPUT]), *model.graph.node]
+    traced_input = preprocessed(image, form, preprocessing)
+    if network.is_int8:
+        assert isinstance(predictor.encoder, NetworkEncoder)
+        model = traced_graph(network, (predictor.encoder.width,), network.output_names)
+        model.opset_import.append(RUNTIME_OPSET)
+        traced_input = int8_features(traced_input, predictor.encoder.backbone)
+    else:
+        model = traced_graph(network, (len(preprocessing.mean), *preprocessing.size), network.output_names)
+    nodes = [*recording.nodes, helper.make_node("Identity", [traced_input.name], [INPUT]), *model.graph.node]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     model.graph.input[0].CopyFrom(image.declared(["images", "height", "width", form.bands]))
 
-    predictor = network.predictor
     metadata = {"classes": json.dumps(list(predictor.target.names))}
     if predictor.caution:
         metadata["caution"] = predictor.caution

@@ -10,9 +10,9 @@ from fewsight.data.decoding.picture import LARGEST_MEASUREMENT, USUAL_NO_DATA
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import LUMA
 from fewsight.encoders.preprocessing import Preprocessing
+from fewsight.encoders.runtime.symbols import Symbol
 from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.export.resizing_graph import resamplings, resized_bytes, resized_floats
-from fewsight.predictor.export.symbols import Symbol
 
 
 def preprocessed(image: Symbol, form: RawForm, preprocessing: Preprocessing) -> Symbol:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from fewsight.encoders.preprocessing import Crop
-from fewsight.predictor.export.symbols import Symbol
+from fewsight.encoders.runtime.symbols import Symbol
 
 _PILLOW_WEIGHT_BITS = 22
 _LARGEST_TORCHVISION_WEIGHT = 2**15 - 0.5

@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.core.outputs import write_json
 from fewsight.data.conversion import Reading
+from fewsight.data.decoding.files import REDUCED_SIDE
 from fewsight.data.decoding.picture import LARGEST_MEASUREMENT, USUAL_NO_DATA, WHITE
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.preprocessing import Preprocessing
@@ -73,6 +74,8 @@ def read(image):
 
         return np.atleast_3d(imagecodecs.imread(image))[..., : files["bands"]]
     with Image.open(image) as picture:
+        if settings["reduces_jpegs_to"]:
+            picture.draft(picture.mode, (settings["reduces_jpegs_to"],) * 2)
         return as_in_training(picture)
 
 
@@ -273,6 +276,7 @@ def write_settings(folder: Path, preprocessing: Preprocessing, form: RawForm) ->
         "crop": preprocessing.crop and preprocessing.crop.model_dump(),
         **scaling.model_dump(exclude={"reading"}),
         "converts_profiles": scaling.reading is not None,
+        "reduces_jpegs_to": REDUCED_SIDE if preprocessing.reduces_jpegs else None,
         "background": WHITE if reading.background is None else reading.background,
         "band_names": list(reading.band_names),
         "files": form.model_dump(),

@@ -49,6 +49,7 @@ def compare(
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
+    precision: str = "fp32",
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -64,6 +65,7 @@ def compare(
         out: A folder for the report, and for the classifier that :func:`predict` uses.
         fit: How a pretrained model sees an image: ``stretch`` (whole, the default) or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
+        precision: The arithmetic of the encoders, as in :func:`embed`.
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(CompareSettings, settings)
@@ -85,7 +87,7 @@ def compare(
         grades = parse_grades(order, labelled.classes)
         comparison = Comparison.of(labelled, seed, config.folds, config.repeats_for(len(labelled)), grades)
         shuffles = config.permutations(len(given), probes, permutations)
-        loader = EncoderLoader(labelled, seed, device, parse_bands(bands), fit, out)
+        loader = EncoderLoader(labelled, seed, device, parse_bands(bands), fit, out, precision)
         embedded, untrained = _embed(loader, specs)
         folder = None
         if out is not None:
@@ -97,7 +99,7 @@ def compare(
                 "bands": loader.bands,
                 "seed": seed,
                 "settings": identity(config),
-                **loader.fit_in_request(),
+                **loader.in_request(),
             }
             folder = stack.enter_context(claim(out, "compare", request)).path
 
@@ -180,6 +182,13 @@ def _rank(
                 f"{min(floor, 1):.2g}. It takes --permutations {needed} or more to pass {LEVEL}.",
                 kind="too few permutations for a finding",
             )
+    if comparison.tests_by_least_squares and any(
+        count and config.head(probe).is_batched for probe, count in shuffles.items()
+    ):
+        notify(
+            "On so large a set, the linear probes share one permutation test, of a least-squares classifier.",
+            kind="the linear probes were tested through least squares",
+        )
     entrants = [
         Entrant(name, head_for(each.stand_in, config.head(probe)), each.features, count)
         for name, each in embedded.items()

@@ -19,6 +19,7 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import POOLINGS, Encoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import EncoderReference, is_output_folder, load_each, load_encoder
+from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.heads.transforms import distances_to, reference_histograms
 from fewsight.workflows.compare.result import RESULT_FILE, EncoderFacts
@@ -46,11 +47,13 @@ class EncoderLoader:
     asked_fit: str | None = None
     out: str | Path | None = None
     """The folder that the command writes. If it exists, its fit is the default."""
+    precision: str = "fp32"
     unavailable: list[Skipped] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # Checked here, or a mistyped fit or device would read as every encoder being unavailable.
         checked_fit(self.asked_fit)
+        checked_precision(self.precision)
         if self.device not in ("auto", "cpu"):
             from fewsight.core.devices import resolve_device
 
@@ -69,10 +72,11 @@ class EncoderLoader:
             return checked_fit(self.asked_fit)
         return checked_fit(RunFolder.open(self.out).request.get("fit", _FIT_OF_FORMAT_1))
 
-    def fit_in_request(self) -> dict[str, str]:
-        """Return what the folder's request says of the fit."""
+    def in_request(self) -> dict[str, str]:
+        """Return what the folder's request says of the fit and the precision."""
         is_implied = self.out is not None and format_of(self.out) == 1 and self.fit == _FIT_OF_FORMAT_1
-        return {} if is_implied else {"fit": self.fit}
+        request: dict[str, str] = {} if is_implied else {"fit": self.fit}
+        return request if self.precision == "fp32" else request | {"precision": self.precision}
 
     def load(self, spec: str) -> Encoder:
         """Return the encoder that ``spec`` names, and say how it sees the images."""
@@ -83,7 +87,7 @@ class EncoderLoader:
             )
         # An output folder keeps its own fit, which is news only to a user who asked for another.
         fit = self.asked_fit if is_output_folder(spec) else self.fit
-        return load_encoder(
+        encoder = load_encoder(
             spec,
             scaling=self.scaling,
             seed=self.seed,
@@ -92,6 +96,7 @@ class EncoderLoader:
             fit=fit,
             images=self.data,
         )
+        return encoder if encoder.is_baseline else at_precision(encoder, self.precision, self.data)
 
     def reference(self, spec: str, encoder: Encoder) -> EncoderReference:
         """Return what a folder stores in order to load the same encoder again."""
@@ -127,6 +132,7 @@ class EncoderLoader:
             pooling=None if encoder.pooling is None else POOLINGS[encoder.pooling],
             fit=None if preprocessing is None else preprocessing.fit,
             size=None if preprocessing is None else preprocessing.size,
+            precision=encoder.precision,
         )
 
 
@@ -137,7 +143,7 @@ class Embedded:
     features: np.ndarray
     facts: EncoderFacts
     stand_in: GivenFeatures
-    """Has the encoder's width, stamp, preprocessing, image table and needs, and no weights."""
+    """Has the encoder's width, stamp, preprocessing, precision, image table and needs, and no weights."""
     reference: EncoderReference | None
     """``None`` where the features came from a file."""
 
@@ -146,6 +152,7 @@ class Embedded:
         """Embed the loader's data with ``encoder``."""
         stand_in = GivenFeatures(name, encoder.width, encoder.stamp())
         stand_in.preprocessing = encoder.preprocessing
+        stand_in.precision = encoder.precision
         stand_in.image_table = encoder.image_table
         stand_in.is_baseline = encoder.is_baseline
         stand_in.needs_centring = encoder.needs_centring

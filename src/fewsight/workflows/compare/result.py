@@ -31,6 +31,7 @@ class EncoderFacts(Record):
     """How an image meets it: ``stretch`` or ``crop``."""
     size: tuple[int, int] | None = None
     """The height and width of its input."""
+    precision: str = "fp32"
 
     @property
     def view(self) -> str:

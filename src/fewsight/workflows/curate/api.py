@@ -48,6 +48,7 @@ def curate(
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
+    precision: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -60,6 +61,8 @@ def curate(
         encoder: Whose features are clustered; by default DINOv2-small's.
         method: ``balanced`` over a k-means hierarchy; or the nested baselines ``random`` and ``stratified``.
         to_label: Choose the unlabelled images that are most worth labelling next.
+        precision: As in :func:`embed`. By default a named encoder runs in fp32, and DINOv2-small in bf16
+            where the hardware has it.
     """
     if method not in METHODS:
         raise unknown_name("method", method, METHODS)
@@ -83,7 +86,7 @@ def curate(
         )
         features = None
         if method == "balanced" or encoder is not None or wants_features:
-            features = pool_features(pool, encoder, chosen_bands, seed, device, fit)
+            features = pool_features(pool, encoder, chosen_bands, seed, device, fit, precision)
         matrix = None if features is None else features.matrix
         curator = None
         if method == "balanced" and matrix is not None:

@@ -21,6 +21,7 @@ from fewsight.data.suites.published import Suite
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS, Encoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import load_each, load_encoder
+from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.recall import class_recalls, weak_classes
 from fewsight.evaluation.rows import Scored, like_for_like_differences, strongest
@@ -47,6 +48,7 @@ def evaluate(
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
+    precision: str = "fp32",
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -64,6 +66,7 @@ def evaluate(
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         fit: How an image meets a pretrained model: ``stretch`` (the default) or ``crop``. An output folder
             keeps its own.
+        precision: The arithmetic of the encoders, as in :func:`embed`.
     """
     specs = [encoder] if isinstance(encoder, str | Path) else encoder or []
     root = Path(data).expanduser() if isinstance(data, str | Path) else None
@@ -87,6 +90,7 @@ def evaluate(
             user_settings=user_settings,
             bands=parse_bands(bands),
             fit=fit,
+            precision=checked_precision(precision),
             seed=seed,
             device=device,
         )
@@ -105,6 +109,7 @@ class _EvaluateJob:
     user_settings: UserSettings
     bands: tuple[int, ...] | None
     fit: str | None
+    precision: str
     seed: int
     device: str
 
@@ -270,7 +275,10 @@ class _EvaluateJob:
                 kind="pretrained models saw each image whole",
                 examples=stretched,
             )
-        return list(loaded.values()), [load(name) for name in baselines]
+        encoders = [
+            each if each.is_baseline else at_precision(each, self.precision, pool) for each in loaded.values()
+        ]
+        return encoders, [load(name) for name in baselines]
 
 
 def _is_stretched(encoder: Encoder) -> bool:

@@ -1,5 +1,6 @@
 """``export``: write a stored encoder or predictor for other tools, and check it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError, unknown_name
@@ -17,9 +18,11 @@ from fewsight.predictor.export.onnx import PredictorNetwork, export_onnx, export
 from fewsight.predictor.export.snippet import Loading, snippet_for, write_settings
 from fewsight.predictor.export.timm import export_timm
 from fewsight.predictor.predictor import Predictor
+from fewsight.predictor.storage import stored_precision
 from fewsight.workflows.export.card import ModelCard
 
 _FORMATS = {"timm": export_timm, "transformers": transformers.export_transformers, "onnx": export_onnx}
+_PRECISIONS = ("auto", "fp32", "int8")
 _KINDS_WITH_A_MODEL = ("run", "pretrain", "compare", "encoder")
 
 
@@ -43,6 +46,7 @@ def export(
     format: str | None = None,
     with_head: bool = False,
     data: Data | None = None,
+    precision: str = "auto",
 ) -> Exported:
     """Write the model in ``folder`` to the new folder ``out``, and check that it gives our results.
 
@@ -53,6 +57,7 @@ def export(
         format: ``timm`` (the default for an encoder), ``transformers`` or ``onnx``.
         with_head: Write the whole predictor as ONNX, from raw pixels to answers, and not the encoder alone.
         data: Images like those that it will be given, to check it on in place of the training images.
+        precision: ``fp32`` or ``int8``. ``auto`` is int8 for a whole predictor that was fitted on it.
     """
     format = format or ("onnx" if with_head else "timm")
     if format not in _FORMATS:
@@ -62,14 +67,18 @@ def export(
             "Only ONNX holds a whole predictor. Leave out --format, or --with-head for the encoder in "
             f"{format}."
         )
+    if precision not in _PRECISIONS:
+        raise unknown_name("precision for an export", precision, _PRECISIONS)
+    if precision == "int8" and format != "onnx":
+        raise FewsightError("Only ONNX holds a model in int8. Add --format onnx or --with-head.")
     if format == "onnx":
         require_extra("onnx", "ONNX export")
     source = _open(folder)
     with collect_notices() as notices:
         if with_head:
-            exported = _export_predictor(source, out, data, notices)
+            exported = _export_predictor(source, out, data, precision, notices)
         else:
-            exported = _export_encoder(source, out, format, data, notices)
+            exported = _export_encoder(source, out, format, data, precision, notices)
     return exported.model_copy(update={"notices": notices})
 
 
@@ -84,11 +93,16 @@ def _open(folder: str | Path) -> RunFolder:
     raise FewsightError(f"{source.path} holds the output of `fewsight {source.kind}`. {fix}")
 
 
-def _export_predictor(source: RunFolder, out: str | Path, data: Data | None, notices: list[str]) -> Exported:
-    predictor = Predictor.load(source.path, "cpu")
+def _export_predictor(
+    source: RunFolder, out: str | Path, data: Data | None, precision: str, notices: list[str]
+) -> Exported:
+    predictor = Predictor.load(source.path, "cpu", precision="fp32")
+    check = ExportCheck.of(source.path, PredictorNetwork(predictor).preprocessing, data)
+    is_its_own = stored_precision(source.path) == "int8"
+    if precision == "int8" or (precision == "auto" and is_its_own):
+        predictor = replace(predictor, encoder=check.in_int8(predictor.encoder, is_its_own))
     network = PredictorNetwork(predictor)
     card = ModelCard.of(source, predictor.encoder)
-    check = ExportCheck.of(source.path, network.preprocessing, data)
     head_files = [source.path / name for name in (CLASSIFIER_ARRAYS_FILE, TRAINED_LAYER_FILE)]
     head = file_hash(next(filter(Path.exists, head_files)))
     request = {"format": "onnx", "encoder": predictor.encoder.fingerprint(), "head": head}
@@ -104,16 +118,18 @@ def _export_predictor(source: RunFolder, out: str | Path, data: Data | None, not
 
 
 def _export_encoder(
-    source: RunFolder, out: str | Path, format: str, data: Data | None, notices: list[str]
+    source: RunFolder, out: str | Path, format: str, data: Data | None, precision: str, notices: list[str]
 ) -> Exported:
     encoder = load_encoder(source.path.absolute(), device="cpu")
-    card = ModelCard.of(source, encoder)
     if not isinstance(encoder, NetworkEncoder) or not encoder.is_trainable:
         names = ", ".join(encoder.pretrained_sources)
         fix = f"Load {names} with its own library." if names else "Use fewsight embed for its features."
         raise FewsightError(f"The encoder of {source.path} is not one network that fewsight holds. {fix}")
     _check_format(encoder, format)
     check = ExportCheck.of(source.path, encoder.preprocessing, data)
+    if precision == "int8":
+        encoder = check.in_int8(encoder)
+    card = ModelCard.of(source, encoder)
     with claim(out, "export", {"format": format, "encoder": encoder.fingerprint()}) as target:
         loading = _FORMATS[format](encoder, target.path)
         snippet = _prepare_snippet(target.path, check, loading)

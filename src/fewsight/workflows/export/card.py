@@ -115,6 +115,8 @@ class ModelCard:
         if self.outside_weights:
             sources = markdown_text(", ".join(self.outside_weights))
             origin = f"It derives from {sources}, whose licence and biases carry over."
+        if encoder.precision == "int8":
+            origin += " It computes in int8, with operators that only ONNX Runtime has."
         scores = [markdown_table(score_table(result.results)).rstrip()] if result.results else []
         sections = [
             f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags:\n- fewsight\n---",

@@ -9,13 +9,19 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
 from fewsight.core.outputs import is_stream
 from fewsight.core.run_folder import claim_files
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
+from fewsight.encoders.precision import checked_precision
+from fewsight.encoders.runtime.stored import GraphEncoder
 from fewsight.predictor.predictor import Predictor
 from fewsight.predictor.result import PredictResult
+from fewsight.predictor.storage import Opening
 from fewsight.reporting.tables import TextTable, percent
 from fewsight.workflows.predict.maps import MapWriter
 
 _WIDEST_CELL = 40
+# For more, it pays to import PyTorch, which has the cache of features and any GPU.
+_FEW_IMAGES = 16
 
 
 def predict(
@@ -26,6 +32,7 @@ def predict(
     map: str | Path | None = None,
     probabilities: bool = False,
     encoding: str | None = None,
+    precision: str = "auto",
     device: str = "auto",
 ) -> PredictResult:
     """Give each image a label, a calibrated probability, and a flag if it is unlike anything seen.
@@ -37,13 +44,19 @@ def predict(
         map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
         probabilities: Whether to add a column ``p_NAME`` for each class.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
+        precision: The arithmetic of the encoder. ``auto`` is the one that the head was fitted on.
     """
+    is_features = _is_features_file(data)
+    opening = Opening(device, checked_precision(precision), is_features, for_few_images=not is_features)
     table = None if out is None else _table_path(out)
     map_writer = None if map is None else MapWriter.of(map, data)
     map_files = [] if map_writer is None else map_writer.files
     with collect_notices() as notices, claim_files("predict", table, *map_files):
-        predictor = Predictor.load(folder, device, for_features=_is_features_file(data))
+        predictor = Predictor.open(folder, opening)
         dataset = predictor.read(data, encoding)
+        is_few = isinstance(dataset, ImageDataset) and len(dataset) <= _FEW_IMAGES
+        if isinstance(predictor.encoder, GraphEncoder) and not is_few:
+            predictor = Predictor.open(folder, opening._replace(for_few_images=False))
         if map_writer is not None:
             dataset = map_writer.with_border_tiles(dataset)
         answers = predictor.answer(dataset, probabilities)

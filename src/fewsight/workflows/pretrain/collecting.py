@@ -59,9 +59,9 @@ class AssetCollector:
         self.assets = ReportAssets()
         self.effective_ranks: dict[str, float] = {}
 
-    def add_encoder(self, encoder: Encoder, train_encoder: Encoder | None = None) -> None:
-        """Add its effective rank, neighbours and map. A quicker ``train_encoder`` embeds the gallery."""
-        gallery = self._vectors(train_encoder or encoder, self.gallery)
+    def add_encoder(self, encoder: Encoder) -> None:
+        """Add its effective rank, neighbours and map."""
+        gallery = self._vectors(encoder, self.gallery)
         mapped = self._vectors(encoder, self.mapped) if self.has_test else gallery[: len(self.mapped)]
         self.effective_ranks[encoder.name] = effective_rank(gallery)
         _, nearest_rows = nearest(gallery, mapped[:_QUERIES], _NEIGHBOURS + 1)

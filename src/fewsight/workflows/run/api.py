@@ -43,6 +43,7 @@ def run(
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
+    precision: str = "auto",
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -64,6 +65,7 @@ def run(
         bands: Which bands are red, green and blue.
         fit: How an image meets the network: ``stretch``, the default, or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
+        precision: The arithmetic that the model is fitted, tested and used in, as in :func:`embed`.
     """
     options = {
         "labelled": labelled,
@@ -78,6 +80,7 @@ def run(
         "fit": fit,
         "group": group,
         "encoding": encoding,
+        "precision": None if precision == "auto" else precision,
         "device": device,
     }
     # A folder of release 0.1.0 that is resumed or replayed keeps the split that it has trained on.
@@ -92,6 +95,7 @@ def run(
             recipe=recipe,
             bands=bands,
             fit=fit,
+            precision=precision,
             seed=seed,
             device=device,
             overrides=settings,

@@ -69,6 +69,7 @@ def explained_result(
         command=command,
         exact_command=exact_command,
         winner=winner.name,
+        precision=encoder.precision,
         reason=_reason(search),
         candidates=[_candidate_row(tried, search.resources) for tried in search.tried],
         outside_weights=list(encoder.pretrained_sources),

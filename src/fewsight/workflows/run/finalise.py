@@ -23,9 +23,7 @@ def fit_winner(search: SearchResult, pool: ImageDataset) -> FinalModel:
     labelled = _final_labels(search)
     rows = pool.distinct_rows()
     unlabelled = pool.subset(rows[~np.isin(pool.content_hashes[rows], labelled.content_hashes)])
-    unlabelled = unlabelled.sample(
-        policy.affordable_unlabelled(search.resources, winner.fitted.encoder.flops)
-    )
+    unlabelled = unlabelled.sample(policy.affordable_unlabelled(search.resources, winner.fitted.flops))
     return winner.candidate.fit_predictor(
         winner.fitted, winner.validation, search.validator, labelled, unlabelled
     )
@@ -43,12 +41,12 @@ def _final_labels(search: SearchResult) -> ImageDataset:
     resources = search.resources
     if not len(data.validation):
         return data.labelled
-    flops = search.winner.fitted.encoder.flops
+    flops = search.winner.fitted.flops
     embedded = 0
     if search.incumbent is not None and search.incumbent.validation is not None:
         embedded = search.incumbent.validation.labels
         if search.incumbent is not search.winner:
-            flops += search.incumbent.fitted.encoder.flops
+            flops += search.incumbent.fitted.flops
     count = policy.final_labels(resources, flops, embedded, search.plan.seconds_left("scoring", resources))
     count = min(count, search.context.settings.probes.bank_limit or count)
     if count < resources.labelled:

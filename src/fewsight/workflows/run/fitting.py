@@ -5,7 +5,6 @@ All of them learn from the training labels, and are judged on those.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +30,6 @@ from fewsight.training.loop import METRICS
 from fewsight.training.setup import RECIPE, FinishedTraining
 from fewsight.workflows.run.inputs import TrainingData
 
-# For a cheaper network than this, lower precision saves too little to be worth its errors.
-_FLOPS_WORTH_BF16 = 2e8
 # A hundred labels cannot measure a gain of a few points, so the pool is dropped only on a clear loss.
 _CLEAR_LOSS = 0.04
 """As a share of the metric's range or, if it has none, of its value."""
@@ -61,15 +58,17 @@ class FittedEncoder:
     """What a candidate gives to be scored."""
 
     encoder: Encoder
-    """In float32, in which it is tested and stored."""
+    """A candidate gives it in float32. The search then sets the precision, for all that follows."""
     head: Head | None = None
     """A head that was trained with the encoder, on all the labels but those for validation."""
     training: TrainingRecord | None = None
+    slowness: float = 1.0
+    """How long it takes to embed an image, over what its FLOPs would take at the planned speed."""
 
-    @cached_property
-    def fast_encoder(self) -> Encoder:
-        """The copy that embeds the images which heads learn from and are validated on."""
-        return self.encoder.with_precision("bf16") if self.encoder.flops > _FLOPS_WORTH_BF16 else self.encoder
+    @property
+    def flops(self) -> float:
+        """What the plan counts for embedding one image."""
+        return self.slowness * self.encoder.flops
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ class Validator:
         target = self.data.target
         if pool is not None and target.semi_supervised_head is not None:
             head = head_for(fitted.encoder, make_head(target.semi_supervised_head))
-            unlabelled = fitted.fast_encoder.features(pool, target.layer)
+            unlabelled = fitted.encoder.features(pool, target.layer)
             return head.fit(self.features(fitted, images), target, self.seed, unlabelled=unlabelled)
         head = self.default_head(fitted)
         head = head.fit(self.features_for(head, fitted, images), target, self.seed)
@@ -163,7 +162,7 @@ class Validator:
 
     def features(self, fitted: FittedEncoder, images: ImageDataset) -> LabelledFeatures:
         """Return the encoder's own features of labelled ``images``, in the layer that the target reads."""
-        features = fitted.fast_encoder.features(images, self.data.target.layer)
+        features = fitted.encoder.features(images, self.data.target.layer)
         return LabelledFeatures(features, images.y(self.data.target), group_keys(images))
 
     def features_for(self, head: Head, fitted: FittedEncoder, images: ImageDataset) -> LabelledFeatures:
@@ -269,7 +268,7 @@ def _semi_supervised_model(
         return None
     head = head_for(fitted.encoder, make_head(target.semi_supervised_head))
     train = validator.features(fitted, labelled)
-    pool = fitted.fast_encoder.features(unlabelled, target.layer)
+    pool = fitted.encoder.features(unlabelled, target.layer)
     held_out = cross_validate(head, train, target, validator.seed, unlabelled=pool)
     held_out = validator.scorable_part(held_out, labelled)
     without_pool = validator.cross_validate(fitted, labelled).held_out

@@ -23,6 +23,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
+from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, seen_not_to_score
 from fewsight.evaluation.settings import ProbeConfig
@@ -53,6 +54,7 @@ class RunSettings:
     max_parameters: float
     bands: tuple[int, ...] | None
     fit: Fit | None
+    precision: str
     seed: int
     device: torch.device
 
@@ -67,6 +69,7 @@ class RunSettings:
         recipe: str | Path | None,
         bands: str | Sequence[int] | None,
         fit: str | None,
+        precision: str,
         seed: int,
         device: str,
         overrides: Overrides,
@@ -92,6 +95,7 @@ class RunSettings:
             max_parameters=math.inf if max_params is None else parse_count("max-params", max_params),
             bands=parse_bands(bands),
             fit=None if fit is None else checked_fit(fit),
+            precision=checked_precision(precision),
             seed=seed,
             device=resolve_device(device),
         )
@@ -128,6 +132,8 @@ class RunSettings:
         # Release 0.1.0 always stretched, and took no output folder, so its runs have neither of these.
         if self.fit not in (None, "stretch"):
             identity["fit"] = self.fit
+        if self.precision != "auto":
+            identity["precision"] = self.precision
         for spec in filter(is_output_folder, self.models):
             identity[f"the weights of {spec}"] = encoder_version(spec)
         return identity

@@ -9,6 +9,8 @@ replay it. These are its keys, where ATTEMPT is a candidate's key, followed by `
 ``split_0_1``                  Present if the data are split by the rule of release 0.1.0
 ``left/MOMENT``                The seconds left at a stage of the run, or before an ATTEMPT
 ``failure/ATTEMPT``            Why it was left out; empty if it was not
+``precision/ATTEMPT``          The arithmetic that its encoder embeds in
+``slowness/ATTEMPT``           Its time to embed an image, over the planned one
 ``views/CANDIDATE``            The kinds of view that were found to destroy the labels
 ``folder/ATTEMPT``             Its training's folder, under ``candidates/``
 ``recipe/ATTEMPT``             Its training's recipe, with the step count, once that ended

@@ -44,6 +44,8 @@ class RunResult(TrainingResult):
     """
 
     winner: str
+    precision: str = "fp32"
+    """The arithmetic that the model was fitted and tested in."""
     reason: str
     candidates: list[CandidateRow]
     outside_weights: list[str]

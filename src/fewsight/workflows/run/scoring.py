@@ -54,7 +54,7 @@ def score_on_test(
     scorer = Scorer(split, settings.probes, settings.seed, settings.device)
 
     def probes_on(fitted: FittedEncoder, name: str | None = None) -> list[Scored]:
-        return scorer.score(fitted.encoder, name=name, train_encoder=fitted.fast_encoder)
+        return scorer.score(fitted.encoder, name=name)
 
     stored = scorer.of_scores("chosen", "classifier", model.predictor.scores(split.test), model.note)
     probes = probes_on(winner.fitted, "chosen")
@@ -120,8 +120,8 @@ def _save_pictures(
     gallery = model.labelled if len(model.labelled) else split.pool.sample(policy.SHOWN_WITHOUT_LABELS)
     collector = AssetCollector(gallery, split.test, split.target, scaling, settings.bands, settings.seed)
     untrained = search.baselines[0].fitted
-    collector.add_encoder(untrained.encoder, untrained.fast_encoder)
-    collector.add_encoder(winner.encoder.renamed("chosen"), winner.fast_encoder)
+    collector.add_encoder(untrained.encoder)
+    collector.add_encoder(winner.encoder.renamed("chosen"))
     collector.add_saliency(winner.encoder)
     if winner.training is not None:
         collector.add_task(winner.training.finished.trainer)

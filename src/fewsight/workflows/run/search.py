@@ -27,6 +27,7 @@ from fewsight.training.recipe import stored_recipe
 from fewsight.training.setup import Training
 from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.arithmetic import in_chosen_precision
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.candidates.registry import (
     baseline_candidates,
@@ -319,7 +320,7 @@ class _Search:
             else:
                 failure = self._missing_layer(fitted)
                 if not failure:
-                    return fitted
+                    return in_chosen_precision(fitted, attempt.key, self.context, self.plan)
             self.plan.record(key, failure)
         notify(f"{attempt.name} is left out. {failure}", kind="a candidate was left out")
         self.failures.append(attempt.name)

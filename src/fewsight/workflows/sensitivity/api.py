@@ -78,6 +78,7 @@ def sensitivity(
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
+    precision: str = "fp32",
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -93,6 +94,7 @@ def sensitivity(
         out: A folder for the report.
         fit: How a pretrained model sees an image: ``stretch`` (whole, the default) or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
+        precision: The arithmetic of the encoders, as in :func:`embed`.
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(SensitivitySettings, settings)
@@ -109,7 +111,7 @@ def sensitivity(
         supplied = None if edited is None else load_images(edited, encoding=encoding)
         labels = _checked_names("class", label, originals.classes)
         comparison = Comparison.of(originals, seed)
-        loader = EncoderLoader(originals, seed, device, parse_bands(bands), fit, out)
+        loader = EncoderLoader(originals, seed, device, parse_bands(bands), fit, out, precision)
         is_editable = _editable(comparison, labels)
         editor = Editor(originals, comparison, loader.scaling, loader.bands, is_editable, config.most_edits)
         edits = _make_edits(editor, _edits_of(originals, given, loaded, supplied), built_in)
@@ -155,7 +157,7 @@ def sensitivity(
         "bands": loader.bands,
         "seed": seed,
         "settings": identity(config),
-        **loader.fit_in_request(),
+        **loader.in_request(),
     }
     with claim(out, "sensitivity", request) as folder:
         return _write(folder.path, result, edits, editor)

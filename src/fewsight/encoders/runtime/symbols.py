@@ -25,9 +25,15 @@ class Recording:
         self.nodes.append(helper.make_node(operator, [each.name for each in inputs], [name], **attributes))
         return Symbol(self, name, np.dtype(dtype))
 
+    def split(self, tensor: "Symbol", parts: int) -> list["Symbol"]:
+        """Record the cutting of a tensor's last axis into equal parts."""
+        names = [next(self._names) for _ in range(parts)]
+        self.nodes.append(helper.make_node("Split", [tensor.name], names, axis=-1, num_outputs=parts))
+        return [Symbol(self, name, tensor.dtype) for name in names]
+
     def constant(self, values: Any, dtype: DTypeLike) -> "Symbol":
         """Record a number or an array."""
-        return self.add("Constant", [], dtype, value=numpy_helper.from_array(np.array(values, dtype)))
+        return self.add("Constant", [], dtype, value=numpy_helper.from_array(np.asarray(values, dtype)))
 
     def either(
         self, condition: "Symbol", then: Callable[[], "Symbol"], otherwise: Callable[[], "Symbol"]
@@ -36,11 +42,19 @@ class Recording:
         branches = {"then_branch": self._branch(then), "else_branch": self._branch(otherwise)}
         return self.add("If", [condition], np.float32, **branches)
 
-    def _branch(self, compute: Callable[[], "Symbol"]) -> GraphProto:
+    def for_each(self, batch: "Symbol", compute: Callable[["Symbol"], "Symbol"]) -> "Symbol":
+        """Record a float32 result that is computed for each row of ``batch`` apart, as a batch of one."""
+        row = Symbol(self, next(self._names), batch.dtype)
+        body = self._branch(lambda: compute(row.indexed("Unsqueeze", [0])).indexed("Squeeze", [0]), row)
+        return self.add("Scan", [batch], np.float32, body=body, num_scan_inputs=1)
+
+    def _branch(self, compute: Callable[[], "Symbol"], *inputs: "Symbol") -> GraphProto:
         outer = self.nodes
         self.nodes = []
         result = compute()
-        branch = helper.make_graph(self.nodes, result.name, [], [result.declared(None)])
+        branch = helper.make_graph(
+            self.nodes, result.name, [each.declared(None) for each in inputs], [result.declared(None)]
+        )
         self.nodes = outer
         return branch
 
@@ -92,6 +106,10 @@ class Symbol:
     def replaced(self, where: "Symbol", values: Any) -> "Symbol":
         """Return this tensor with ``values`` wherever ``where`` is true."""
         return self.recording.add("Where", [where, self.like(values), self], self.dtype)
+
+    def reshaped(self, *shape: int) -> "Symbol":
+        """Return this tensor in another shape, in which 0 keeps an axis and -1 takes what is left."""
+        return self.indexed("Reshape", shape)
 
     def length(self, axis: int) -> "Symbol":
         """Return the length of an axis, as a float64 scalar."""

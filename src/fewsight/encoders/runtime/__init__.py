@@ -1,0 +1,1 @@
+"""Runs encoders through ONNX Runtime: in int8, or without importing PyTorch."""

@@ -1,0 +1,244 @@
+"""The pooled features of the usual backbones, written straight into an ONNX graph.
+
+PyTorch's exporter takes tens of seconds, which a budget cannot spare, and gives no int8.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from onnx import ModelProto, helper
+from torch import nn
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.encoders.runtime.quantisation import (
+    RUNTIME_DOMAIN,
+    exact_linear,
+    int8_linear,
+    outliers,
+    smoothing_factors,
+)
+from fewsight.encoders.runtime.symbols import Recording, Symbol
+from fewsight.nn.backbone import Backbone
+from fewsight.nn.conv import ConvNet
+from fewsight.nn.vit import VisionTransformer
+
+RUNTIME_OPSET = helper.make_opsetid(RUNTIME_DOMAIN, 1)
+_OPSET = 18
+_IR_VERSION = 9
+_LAYERS_THAT_DO_NOTHING = (nn.Identity, nn.Dropout)
+
+LinearMap: TypeAlias = Callable[[Symbol, np.ndarray, np.ndarray], Symbol]
+Ranges: TypeAlias = dict[nn.Module, np.ndarray]
+
+
+class NoGraphError(Exception):
+    """The backbone has a layer that is not written here."""
+
+
+def network_graph(backbone: Backbone, whitening: nn.Linear | None, in_int8: bool) -> ModelProto:
+    """Return the model from one ``image`` [1, C, S, S] to its ``features`` [1, D]."""
+    recording = Recording("encoder")
+    image = Symbol(recording, "image", np.dtype(np.float32))
+    features = pooled_features(image, backbone, in_int8)
+    if whitening is not None:
+        features = exact_linear(features, *_weight_and_bias(whitening))
+    return _model(image, features, backbone, batch=1)
+
+
+def batched_int8_graph(backbone: Backbone, input_name: str) -> ModelProto:
+    """Return the model from any number of standardised images to their ``features``, for an export."""
+    images = Symbol(Recording("encoder"), input_name, np.dtype(np.float32))
+    return _model(images, int8_features(images, backbone), backbone, batch="images")
+
+
+def int8_features(images: Symbol, backbone: Backbone) -> Symbol:
+    """Return [B, D] for standardised images [B, C, S, S], each of which is quantised by its own range."""
+    return images.recording.for_each(images, partial(pooled_features, backbone=backbone, in_int8=True))
+
+
+def _model(images: Symbol, features: Symbol, backbone: Backbone, batch: int | str) -> ModelProto:
+    size = backbone.config.size
+    inputs = [images.declared([batch, backbone.bands, size, size])]
+    outputs = [replace(features, name="features").declared([batch, backbone.width])]
+    opsets = [helper.make_opsetid("", _OPSET), RUNTIME_OPSET]
+    graph = helper.make_graph([], "encoder", inputs, outputs)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    # Added last, as each of the helpers copies what it is given.
+    model.graph.node.extend(images.recording.nodes)
+    model.graph.node.append(helper.make_node("Identity", [features.name], ["features"]))
+    return model
+
+
+def pooled_features(image: Symbol, backbone: Backbone, in_int8: bool) -> Symbol:
+    """Return [1, D] for one standardised image [1, C, S, S]. Only a ViT has an int8 form."""
+    if isinstance(backbone, VisionTransformer) and not backbone.config.causal_block:
+        return _vit(image, backbone, in_int8)
+    net: Any = getattr(backbone, "net", None)
+    if isinstance(backbone, ConvNet):
+        last_map = _in_turn(image, [net.conv_stem, net.bn1, nn.ReLU(), *net.blocks])
+    elif type(net).__module__ == "timm.models.resnet":
+        last_map = _in_turn(image, [net.conv1, net.bn1, net.act1, net.maxpool])
+        for block in (*net.layer1, *net.layer2, *net.layer3, *net.layer4):
+            last_map = _residual_block(last_map, block)
+    else:
+        raise NoGraphError
+    return last_map.apply("GlobalAveragePool").apply("Flatten")
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+def _weight_and_bias(layer: Any) -> tuple[np.ndarray, np.ndarray]:
+    return _array(layer.weight), _array(layer.bias)
+
+
+def _vit(image: Symbol, vit: Any, in_int8: bool) -> Symbol:
+    config = vit.config
+    grid = config.grid
+    patches = image.reshaped(vit.bands, grid, config.patch, grid, config.patch)
+    patches = patches.apply("Transpose", perm=[1, 3, 0, 2, 4]).reshaped(1, grid**2, -1)
+    weight, bias = _weight_and_bias(vit.patch_embed.proj)
+    positions = _array(vit.pos_embed)
+    x = exact_linear(patches, weight.reshape(len(weight), -1), bias + positions[:, vit.prefix_length :])
+    if vit.prefix_length:
+        tokens = [_array(token) for token in (vit.cls_token, vit.reg_token) if token is not None]
+        prefix = np.concatenate(tokens, axis=1) + positions[:, : vit.prefix_length]
+        x = x.like(prefix).apply("Concat", x, axis=1)
+    ranges = _input_ranges(vit) if in_int8 else {}
+    linear = int8_linear if in_int8 else exact_linear
+    for block in vit.blocks:
+        x = _transformer_block(x, block, linear, ranges, config.pool == "cls" and block is vit.blocks[-1])
+    x = x.apply("LayerNormalization", *_weight_and_bias(vit.norm), epsilon=vit.norm.eps)
+    if config.pool == "cls":
+        return x.reshaped(1, -1)
+    x = x.indexed("Gather", vit.prefix_length + np.arange(grid**2), axis=1)
+    return x.indexed("ReduceMean", [1], keepdims=0)
+
+
+def _transformer_block(x: Symbol, block: Any, linear: LinearMap, ranges: Ranges, first_only: bool) -> Symbol:
+    """Do as ``Block.forward``."""
+    attend = partial(Symbol.apply, num_heads=block.attn.heads, domain=RUNTIME_DOMAIN)
+    normed, weight, bias = _normed_for(block.attn.qkv, x, block.norm1, ranges)
+    if first_only:
+        width = weight.shape[1]
+        key, value = x.recording.split(linear(normed, weight[width:], bias[width:]), 2)
+        # One token costs nothing, so it stays exact from here on.
+        linear = exact_linear
+        x, normed = (tokens.indexed("Gather", [0], axis=1) for tokens in (x, normed))
+        query = linear(normed, weight[:width], bias[:width])
+    else:
+        query, key, value = x.recording.split(linear(normed, weight, bias), 3)
+    x = x + linear(attend(query, "MultiHeadAttention", key, value), *_scaled(block.attn.proj, block.ls1))
+    return x + _mlp(x, block, linear, ranges)
+
+
+def _mlp(x: Symbol, block: Any, linear: LinearMap, ranges: Ranges) -> Symbol:
+    """Return the block's second branch. Hidden units that would spoil the others' scale stay exact."""
+    normed, weight_in, bias_in = _normed_for(block.mlp.fc1, x, block.norm2, ranges)
+    weight_out, bias_out = _scaled(block.mlp.fc2, block.ls2)
+
+    def gelu(hidden: Symbol) -> Symbol:
+        return hidden.apply("Gelu", domain=RUNTIME_DOMAIN)
+
+    is_outlier = np.zeros(len(bias_in), bool)
+    if linear is int8_linear:
+        is_outlier = outliers(ranges[block.mlp.fc2], weight_out)
+    is_usual = ~is_outlier
+    hidden = gelu(linear(normed, weight_in * is_usual[:, None], bias_in * is_usual))
+    mixed = linear(hidden, weight_out * is_usual, bias_out)
+    if not is_outlier.any():
+        return mixed
+    hidden = gelu(exact_linear(normed, weight_in[is_outlier], bias_in[is_outlier]))
+    return mixed + hidden @ weight_out[:, is_outlier].T
+
+
+def _normed_for(
+    layer: nn.Linear, x: Symbol, norm: nn.LayerNorm, ranges: Ranges
+) -> tuple[Symbol, np.ndarray, np.ndarray]:
+    """Return the layer's normed input, weight and bias. Where its range is known, the input is smoothed."""
+    weight, bias = _weight_and_bias(layer)
+    gain, shift = _weight_and_bias(norm)
+    if layer in ranges:
+        factors = smoothing_factors(ranges[layer], weight)
+        weight = weight * factors
+        gain = gain / factors
+        shift = shift / factors
+    return x.apply("LayerNormalization", gain, shift, epsilon=norm.eps), weight, bias
+
+
+@torch.no_grad()
+def _input_ranges(vit: Any) -> Ranges:
+    """Return the largest value in each input channel of the blocks' linear layers.
+
+    The same few channels are large for any image. So a made-up one serves, and the graph depends on no data.
+    """
+    x = vit.input_tokens(torch.tensor(_clouds(vit.bands, vit.config.size))[None])
+    ranges = {}
+    for block in vit.blocks:
+        to_attend = block.norm1(x)
+        x = x + block.ls1(block.attn(to_attend, None, False))
+        to_mix = block.norm2(x)
+        hidden = nn.functional.gelu(block.mlp.fc1(to_mix))
+        x = x + block.ls2(block.mlp.fc2(hidden))
+        for layer, inputs in ((block.attn.qkv, to_attend), (block.mlp.fc1, to_mix), (block.mlp.fc2, hidden)):
+            ranges[layer] = _array(inputs.abs().amax(dim=(0, 1)))
+    return ranges
+
+
+def _clouds(bands: int, side: int) -> np.ndarray:
+    """Return [bands, side, side] standardised noise with the spectrum of a photograph."""
+    generator = numpy_generator(0, "calibration")
+    frequencies = np.hypot(*np.meshgrid(*[np.fft.fftfreq(side)] * 2)) + 2 / side
+    noise = generator.normal(size=(1, side, side)) + 0.3 * generator.normal(size=(bands, side, side))
+    clouds = np.fft.ifft2(np.fft.fft2(noise) / frequencies**1.3).real
+    return (0.7 * (clouds - clouds.mean()) / clouds.std()).astype(np.float32)
+
+
+def _scaled(layer: nn.Linear, layer_scale: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the layer's weight and bias with any LayerScale after it folded in."""
+    weight, bias = _weight_and_bias(layer)
+    if isinstance(layer_scale, nn.Identity):
+        return weight, bias
+    gamma = _array(layer_scale.gamma)
+    return weight * gamma[:, None], bias * gamma
+
+
+def _residual_block(x: Symbol, block: Any) -> Symbol:
+    """Do as the blocks of timm's ResNet, whose layers are listed in the order in which they run."""
+    *branch, activation = (
+        layer for name, layer in block.named_children() if name not in ("downsample", "drop_path")
+    )
+    shortcut = x if block.downsample is None else _layer(x, block.downsample)
+    return _layer(_in_turn(x, branch) + shortcut, activation)
+
+
+def _in_turn(x: Symbol, layers: Iterable[nn.Module]) -> Symbol:
+    for layer in layers:
+        x = _layer(x, layer)
+    return x
+
+
+def _layer(x: Symbol, layer: Any) -> Symbol:
+    # Subclasses compute something else, so the type must be the very one.
+    kind = type(layer)
+    if kind in _LAYERS_THAT_DO_NOTHING:
+        return x
+    if kind is nn.Sequential:
+        return _in_turn(x, layer)
+    if kind is nn.ReLU:
+        return x.apply("Relu")
+    if kind is nn.BatchNorm2d:
+        statistics = map(_array, (layer.running_mean, layer.running_var))
+        return x.apply("BatchNormalization", *_weight_and_bias(layer), *statistics, epsilon=layer.eps)
+    if kind is nn.MaxPool2d:
+        window = {"kernel_shape": [layer.kernel_size] * 2, "strides": [layer.stride] * 2}
+        return x.apply("MaxPool", pads=[layer.padding] * 4, **window)
+    if kind is nn.Conv2d and layer.bias is None:
+        window = {"strides": layer.stride, "dilations": layer.dilation, "pads": layer.padding * 2}
+        return x.apply("Conv", _array(layer.weight), group=layer.groups, **window)
+    raise NoGraphError

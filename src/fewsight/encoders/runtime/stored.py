@@ -1,0 +1,84 @@
+"""A copy of a small encoder as a graph beside its weights, with which ``predict`` starts without PyTorch."""
+
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fewsight.core.outputs import write_bytes
+from fewsight.core.records import read_record, write_record
+from fewsight.core.results import Record
+from fewsight.core.run_folder import GRAPH_DESCRIPTION_FILE, GRAPH_FILE
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.resizing import Fit
+from fewsight.encoders.base import Encoder, Precision
+from fewsight.encoders.preprocessing import Crop, Preprocessing
+from fewsight.encoders.runtime.network import RuntimeNetwork
+
+# Beyond this, loading the weights takes as long as importing PyTorch, and the copy would only take up room.
+_MOST_BYTES = 2**26
+
+
+class _GraphDescription(Record):
+    width: int
+    precision: Precision
+    size: tuple[int, int]
+    scaling: PixelScaling
+    fit: Fit
+    crop: Crop | None
+
+
+def save_graph_beside(encoder: Encoder, folder: Path) -> None:
+    """Write the encoder's graph into its output folder, if it has one that is small enough."""
+    bytes_per_weight = 1 if encoder.precision == "int8" else 4
+    preprocessing = encoder.preprocessing
+    if preprocessing is None or encoder.parameter_count * bytes_per_weight > _MOST_BYTES:
+        return
+    graph = encoder.runtime_graph()
+    if graph is None:
+        return
+    write_bytes(folder / GRAPH_FILE, graph)
+    description = _GraphDescription(
+        width=encoder.width,
+        precision=encoder.precision,
+        **{name: getattr(preprocessing, name) for name in ("size", "scaling", "fit", "crop")},
+    )
+    write_record(folder / GRAPH_DESCRIPTION_FILE, description)
+
+
+class GraphEncoder(Encoder):
+    """Gives the pooled features of a stored encoder, and does nothing else that the encoder can."""
+
+    kind = "graph"
+    is_cached = False
+    preprocessing: Preprocessing
+
+    def __init__(self, name: str, description: _GraphDescription, graph: bytes) -> None:
+        self.name = name
+        self.width = description.width
+        self.precision = description.precision
+        self.preprocessing = Preprocessing(
+            description.size, description.scaling, description.fit, crop=description.crop
+        )
+        self._network = RuntimeNetwork(graph)
+
+    @classmethod
+    def find(cls, folder: Path, precision: Precision) -> Self | None:
+        """Return the graph in an output folder, if there is one in this precision and it can be run."""
+        files = (folder / GRAPH_DESCRIPTION_FILE, folder / GRAPH_FILE)
+        if not all(map(Path.is_file, files)) or not find_spec("onnxruntime"):
+            return None
+        description = read_record(files[0], _GraphDescription)
+        return (
+            cls(str(folder), description, files[1].read_bytes())
+            if description.precision == precision
+            else None
+        )
+
+    def batches(
+        self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
+    ) -> Iterator[dict[str, np.ndarray]]:
+        return self._network.batches(images, self.preprocessing)
