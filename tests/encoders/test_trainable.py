@@ -158,3 +158,16 @@ def test_only_plain_timm_vits_become_ours():
     backbone = build_backbone(BackboneConfig(size=32, **plain_vit_settings("vit_tiny_patch16_224")), 3, 0)
     backbone.load_state_dict(model.state_dict())
     torch.testing.assert_close(backbone.pooled(batch), model(batch), atol=1e-4, rtol=0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("size", "is_smoothed"), [(32, True), (56, False), (96, False)])
+def test_dinov2s_fine_grid_of_positions_is_smoothed_for_a_coarse_one(size, is_smoothed, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 296}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(patch_size=8, **sizes))
+    save_released(tmp_path, "dinov2")
+    model.save_pretrained(tmp_path)
+    fine = model.embeddings.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
+    expected = torch.nn.functional.interpolate(fine, size // 8, mode="bicubic", antialias=is_smoothed)
+    found = trainable(str(tmp_path), noise(), size=size).backbone.pos_embed[:, 1:]
+    torch.testing.assert_close(found, expected.flatten(2).mT)

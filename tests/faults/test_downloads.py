@@ -138,3 +138,12 @@ def test_half_a_data_set_is_never_scored(tmp_path, monkeypatch, cli):
     command = ("evaluate", tmp_path, "--suite", "remote-sensing", "--download", "--encoder", "pixels")
     assert "could not be downloaded" in cli(*command).err and not list(tmp_path.rglob("*.png"))
     assert cli(*command).code == 0 and len(list(tmp_path.glob("eurosat/2750/*/*.png"))) == 36
+
+
+def test_a_download_is_announced_once_with_its_size(hub, class_folders, tmp_path, cli):
+    hub.hangs_up = False
+    first, second = (
+        cli("embed", class_folders, "--encoder", MODEL, "--out", tmp_path / f"{name}.npz") for name in "ab"
+    )
+    assert f"Downloading {MODEL} from Hugging Face: 0 MB" in first.err
+    assert second.code == 0 and "Downloading" not in second.err

@@ -70,6 +70,11 @@ class _PassingGenerator(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         draws = "generator" in kwargs or func in _DRAWING_FUNCTIONS
+        # Nothing is drawn on the meta device, where these would first import PyTorch's compiler, for seconds.
+        if func is torch.nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        if func is torch.randn and torch.empty(0).is_meta:
+            return torch.empty(*args)
         if draws and kwargs.get("generator") is None:
             kwargs = kwargs | {"generator": current_generator()}
         return func(*args, **kwargs)

@@ -209,19 +209,21 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         disable=not console.is_terminal,
     )
     task = bar.add_task(printable(title), total=total, completed=done)
-    started = time.monotonic()
-    next_line = started + _SECONDS_TO_THE_FIRST_LINE
+    first: tuple[float, int] | None = None
+    next_line = time.monotonic() + _SECONDS_TO_THE_FIRST_LINE
     count = done
 
     def advance(amount: int, new_total: int | None = None) -> None:
-        nonlocal next_line, count, total
+        nonlocal next_line, count, total, first
         count += amount
         total = new_total or total
         bar.update(task, advance=amount, total=total)
         now = time.monotonic()
-        if not console.is_terminal and now > next_line and done < count < total:
+        # The first step also pays for getting ready, so the pace is taken after it.
+        first = first or (now, count)
+        if not console.is_terminal and now > next_line and first[1] < count < total:
             next_line = now + _SECONDS_BETWEEN_LINES
-            seconds_left = (now - started) / (count - done) * (total - count)
+            seconds_left = (now - first[0]) / (count - first[1]) * (total - count)
             say(f"{title}: {count}/{total}, {seconds_left:.0f} s left")
 
     if console.is_terminal:

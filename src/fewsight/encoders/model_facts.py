@@ -22,6 +22,7 @@ class ModelFacts:
     is_trainable: bool
     is_resizable: bool
     """Whether :func:`load_encoder` takes another ``size``."""
+    can_be_quantised: bool = False
 
     def largest_size_within(self, flops: float) -> int:
         """Return the largest size at which an image takes no more than ``flops``, or else the smallest."""
@@ -44,7 +45,16 @@ def describe_if_resizable(spec: str | Path, fit: str | None = None, bands: int =
     channels = 3 if bands == 1 else bands
     flops = {config.size: inference_flops(config, channels) for config in model.configs()}
     count = parameter_count(model.config, channels)
-    return ModelFacts(str(spec), count, model.config.size, flops, is_trainable=True, is_resizable=True)
+    is_vit = model.config.kind == "vit"
+    return ModelFacts(
+        str(spec),
+        count,
+        model.config.size,
+        flops,
+        is_trainable=True,
+        is_resizable=True,
+        can_be_quantised=is_vit,
+    )
 
 
 def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> ModelFacts:
@@ -59,5 +69,11 @@ def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> 
     encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, device="cpu", fit=own_fit)
     size = 0 if encoder.preprocessing is None else encoder.preprocessing.size[0]
     return ModelFacts(
-        spec, encoder.parameter_count, size, {size: encoder.flops}, encoder.is_trainable, is_resizable=False
+        spec,
+        encoder.parameter_count,
+        size,
+        {size: encoder.flops},
+        encoder.is_trainable,
+        is_resizable=False,
+        can_be_quantised=encoder.can_be_quantised,
     )

@@ -4,7 +4,6 @@ from functools import lru_cache
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.generators import seeded
@@ -61,6 +60,9 @@ def _measure(kind: type[Network], settings: str, bands: int, height: int, width:
     images = 2
     with torch.device("cpu"), torch.no_grad(), seeded(0, "measuring"):
         net = kind(kind.config_type.model_validate_json(settings), bands).eval().requires_grad_(False)
+        # Slow to import, and only plugins need it.
+        from torch.utils.flop_counter import FlopCounterMode
+
         with FlopCounterMode(display=False) as counter:
             shape = list(getattr(net(torch.zeros(images, bands, height, width)), "shape", ()))
     if len(shape) != 4 or shape[0] != images or (height == width and shape[2] != shape[3]):

@@ -15,6 +15,11 @@ from fewsight.nn.transformer import Block, block_macs, initialise_linears
 _ATTENTIVE_BLOCKS = 6
 
 
+def _small_random(*shape: int) -> nn.Parameter:
+    values = torch.randn(*shape)
+    return nn.Parameter(values if values.is_meta else 0.02 * values)
+
+
 class PatchEmbed(nn.Module):
     """Projects each patch. The weights have the shape of timm's convolution, but a product applies them."""
 
@@ -40,12 +45,10 @@ class VisionTransformer(Backbone):
         self.width = width = config.width
         self.prefix_length = config.cls_token + config.registers
         self.patch_embed = PatchEmbed(bands, config.patch, width)
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if config.cls_token else None
-        self.reg_token = (
-            nn.Parameter(0.02 * torch.randn(1, config.registers, width)) if config.registers else None
-        )
+        self.cls_token = _small_random(1, 1, width) if config.cls_token else None
+        self.reg_token = _small_random(1, config.registers, width) if config.registers else None
         if config.positions == "learned":
-            self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.prefix_length + config.grid**2, width))
+            self.pos_embed = _small_random(1, self.prefix_length + config.grid**2, width)
         else:
             fixed = functional.pad(sincos_positions(config.grid, width), (0, 0, self.prefix_length, 0))
             self.pos_embed = nn.Parameter(fixed[None], requires_grad=False)

@@ -19,6 +19,12 @@ NOMINAL_SECONDS = 600
 _NOMINAL_GFLOPS = {"cpu": 45.0, "mps": 1000.0, "cuda": 10_000.0}
 _NOMINAL_CORES = 2
 _BF16_GAIN = 2.5
+_INT8_GAIN = 2.2
+_INT8_GAIN_WITHOUT_ITS_INSTRUCTIONS = 1.3
+_INT8_INSTRUCTIONS = ("avx512_vnni", "avx_vnni")
+_SPEED_OF_A_RECENT_CORE = 8.5e10
+# Wider vectors do not make Python quicker.
+_LEAST_SLOWNESS = 0.8
 
 _SECONDS_TO_MEASURE = 0.3
 # A network's forward pass reaches about this share of the speed of bare matrix products.
@@ -104,7 +110,7 @@ class Throughput(NamedTuple):
     fastest: float
     """At the precision of training: bfloat16 where the hardware has it."""
     fp32: float
-    """In float32, in which test images are embedded."""
+    """In float32."""
 
     @classmethod
     def measure(cls, device: torch.device) -> "Throughput":
@@ -135,6 +141,19 @@ class Throughput(NamedTuple):
     def probe_seconds(self, fits: int, images: int, outputs: int) -> float:
         """Return the time to fit this many logistic probes to a few ``images``."""
         return fits * _FLOPS_TO_FIT_A_PROBE * images**2 * outputs / self.fp32
+
+
+def int8_speed(throughput: Throughput) -> float:
+    """Return the FLOPs a second to expect of a ViT in int8 on this processor."""
+    has_dot_products = any(map(torch.cpu.get_capabilities().get, _INT8_INSTRUCTIONS))
+    return throughput.fp32 * (_INT8_GAIN if has_dot_products else _INT8_GAIN_WITHOUT_ITS_INSTRUCTIONS)
+
+
+def core_slowness(throughput: Throughput, device: torch.device) -> float:
+    """Return how many times as long as on a recent core a command's fixed costs are likely to take."""
+    if device.type != "cpu":
+        return 1.0
+    return max(_LEAST_SLOWNESS, _SPEED_OF_A_RECENT_CORE * torch.get_num_threads() / throughput.fp32)
 
 
 def _measured_speed(device: torch.device, dtype: torch.dtype) -> float:

@@ -112,3 +112,36 @@ def test_any_situation_gets_a_plan_within_its_limits(pool, share, seconds, flops
         assert held or candidate.kind not in ("fine-tuned", "supervised")
         if candidate.kind != "distilled":
             assert all(source.model.parameter_count <= most for source in candidate.sources)
+
+
+def paced(resources, seconds, slowness, start=8.0):
+    speed = 1.7e11 / slowness
+    pace = policy.Pace(start * slowness, slowness, speed, 1.3 * speed)
+    return replace(resources, seconds=seconds, throughput=Throughput(speed, speed), pace=pace)
+
+
+SMALL = replace(LABELLED, pool=900, labelled=900, validation=100, test=250)
+
+
+def test_a_short_budget_gives_one_frozen_candidate_with_few_labels():
+    resources = paced(SMALL, 20, slowness=1)
+    assert plan(resources)[0] == [("small", 56)]
+    assert policy.final_labels(resources, MODELS[0].flops[56], 150, seconds_left=5) == 150
+
+
+@given(st.floats(40, 4000), st.floats(0.5, 4), st.sampled_from([SMALL, LABELLED, POOL, TINY]))
+def test_what_is_screened_can_be_scored_and_reported_within_the_budget(seconds, slowness, counts):
+    resources = paced(counts, seconds * slowness, slowness)
+    for candidate in candidates(resources, MODELS, seconds)[0]:
+        (source,) = candidate.sources
+        scoring = resources.scoring_seconds(resources.frozen_flops(*source), resources.fewest_labels)
+        needed = resources.pace.start_seconds + scoring + policy.report_seconds(resources)
+        assert needed <= resources.seconds or source.size == 56
+
+
+def test_spare_time_goes_to_more_labels():
+    resources = paced(LABELLED, 300, slowness=1)
+    flops = MODELS[0].flops[112]
+    labels = policy.final_labels(resources, flops, 1000, seconds_left=150)
+    needed = resources.throughput.embedding_seconds(flops, labels - 1000 + resources.test)
+    assert 0.85 * 150 < needed + policy.report_seconds(resources, labels) <= 150

@@ -326,12 +326,11 @@ def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it()
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("has_bf16", [True, pytest.param(False, marks=pytest.mark.sweep)])
-def test_no_image_is_embedded_twice_and_the_test_images_as_predict_embeds_them(
-    has_bf16, models, tmp_path, monkeypatch
-):
+def test_no_image_is_embedded_twice_and_all_as_predict_embeds_them(has_bf16, models, tmp_path, monkeypatch):
     monkeypatch.setenv("FEWSIGHT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("fewsight.encoders.network.has_fast_bf16", lambda _: has_bf16)
-    monkeypatch.setattr("fewsight.workflows.run.fitting._FLOPS_WORTH_BF16", 0)
+    monkeypatch.setattr("fewsight.encoders.precision.FEWEST_FLOPS", 0)
+    monkeypatch.setattr("fewsight.encoders.precision._USUALLY_QUICKEST_FIRST", ("bf16",))
     let_challengers_win(monkeypatch)
     precisions = defaultdict(list)
     batches = NetworkEncoder.batches
@@ -346,12 +345,15 @@ def test_no_image_is_embedded_twice_and_the_test_images_as_predict_embeds_them(
     test = stripes(30, seed=1)
     options = {"test": test, "encoder": models[0], "budget": "2steps", "settings": CONV}
     result = fewsight.run(stripes(450), tmp_path / "out", **options)
-    assert {len(each) for each in precisions.values()} == {1}
+    assert all(len(each) == len(set(each)) for each in precisions.values())
+    assert result.precision == ("bf16" if has_bf16 else "fp32")
     chosen = NetworkEncoder.load(result.out, "cpu").fingerprint()
-    assert {precisions[chosen, content][0] for content in hashes(test).tolist()} == {"fp32"}
-    assert {precisions[chosen, content][0] for content in hashes(stripes(450)).tolist()} == {
-        "bf16" if has_bf16 else "fp32"
-    }
+    used = [
+        precisions[chosen, content] for images in (test, stripes(450)) for content in hashes(images).tolist()
+    ]
+    assert all(result.precision in each for each in used)
+    # Only the sample that a precision is checked on is embedded in two.
+    assert sum(len(each) > 1 for each in used) <= 8
 
 
 @pytest.mark.sweep

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
-from sklearn.manifold import TSNE
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.core.threads import limited_threads
@@ -59,7 +58,7 @@ class AssetCollector:
         self.assets = ReportAssets()
         self.effective_ranks: dict[str, float] = {}
 
-    def add_encoder(self, encoder: Encoder) -> None:
+    def add_encoder(self, encoder: Encoder, with_map: bool = True) -> None:
         """Add its effective rank, neighbours and map."""
         gallery = self._vectors(encoder, self.gallery)
         mapped = self._vectors(encoder, self.mapped) if self.has_test else gallery[: len(self.mapped)]
@@ -74,6 +73,8 @@ class AssetCollector:
             if self.target.labels_are_names:
                 captions = [label or "" for part in parts for label in part.labels]
             self.assets.strips.append(ImageRow("neighbours", encoder.name, pictures, captions))
+        if not with_map:
+            return
         self.assets.arrays[f"map/{encoder.name}"] = _layout(mapped)
         if self.target.labels_are_names:
             self.assets.arrays["map/codes"] = self.mapped.y(self.target)
@@ -185,6 +186,8 @@ def _layout(features: np.ndarray) -> np.ndarray:
     """Return [n, 2] by t-SNE on cosine distances."""
     if len(features) < 5 or not np.ptp(features, axis=0).any():
         return np.zeros((len(features), 2), dtype=np.float32)
+    from sklearn.manifold import TSNE  # Slow to import.
+
     perplexity = min(30.0, (len(features) - 1) / 3)
     # So small a problem gains nothing from threads, and loses much when they have to wait for a core.
     with limited_threads(1):

@@ -169,6 +169,7 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         "maps": [
             map_figure(name, arrays[f"map/{name}"], arrays.get("map/codes"), result.classes)
             for name in result.effective_rank
+            if f"map/{name}" in arrays
         ],
     }
     sources = {name: list(map(figure_uri, panels)) for name, panels in drawn.items()}

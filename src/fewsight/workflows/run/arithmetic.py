@@ -20,16 +20,22 @@ from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.plan import Plan
 
 MOST_CHANGED_LABELS = 0.01
+SAFELY_FEW_CHANGED_LABELS = 0.0075
+"""Lower, as the share is only estimated."""
 
 
-def in_chosen_precision(fitted: FittedEncoder, key: str, context: FitContext, plan: Plan) -> FittedEncoder:
-    """Return a candidate in the precision that the plan records under ``key``, or else choose one."""
+def in_chosen_precision(
+    fitted: FittedEncoder, key: str, images: int, context: FitContext, plan: Plan
+) -> FittedEncoder:
+    """Return a candidate in the precision that the plan records, or choose one for so many ``images``."""
     settings = context.settings
     # Only the pooled features have every precision, and a folder of release 0.1.0 stores none.
     if splits_0_1.in_force() or context.data.target.layer != "pooled":
         return fitted
     if f"precision/{key}" not in plan:
-        encoder = at_precision(fitted.encoder, settings.precision, context.data.pool, settings.budget.is_time)
+        encoder = at_precision(
+            fitted.encoder, settings.precision, context.data.pool.sample(images), settings.budget.is_time
+        )
         plan.record(f"precision/{key}", encoder.precision)
         return replace(fitted, encoder=encoder)
     recorded = plan[f"precision/{key}"]

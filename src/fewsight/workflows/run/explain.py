@@ -251,6 +251,8 @@ def _with_more_labels(search: SearchResult) -> str:
         return (
             "More labels: ten images of each class would let candidates be compared, and give a classifier."
         )
+    if resources.is_short:
+        return ""
     # Features that were trained on every label cannot show what half of the labels would give.
     tried = search.winner if search.winner.fitted.head is None else search.incumbent
     if tried is None or tried.validation is None:

@@ -9,6 +9,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
 from fewsight.training.checkpoint import CHECKPOINT
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.arithmetic import MOST_CHANGED_LABELS, share_changed_by_fp32
 from fewsight.workflows.run.fitting import FinalModel
 from fewsight.workflows.run.plan import CANDIDATES_FOLDER
 from fewsight.workflows.run.search import SearchResult
@@ -24,9 +25,27 @@ def fit_winner(search: SearchResult, pool: ImageDataset) -> FinalModel:
     rows = pool.distinct_rows()
     unlabelled = pool.subset(rows[~np.isin(pool.content_hashes[rows], labelled.content_hashes)])
     unlabelled = unlabelled.sample(policy.affordable_unlabelled(search.resources, winner.fitted.flops))
-    return winner.candidate.fit_predictor(
+    model = winner.candidate.fit_predictor(
         winner.fitted, winner.validation, search.validator, labelled, unlabelled
     )
+    _notify_if_unsteady(model, search)
+    return model
+
+
+def _notify_if_unsteady(model: FinalModel, search: SearchResult) -> None:
+    if model.predictor is None or search.winner.validation is None:
+        return
+    encoder = model.predictor.encoder
+    share = share_changed_by_fp32(
+        encoder, model.predictor.head, search.winner.held_out, search.context.data.pool
+    )
+    if share > MOST_CHANGED_LABELS:
+        notify(
+            f"The model was fitted and tested in {encoder.precision}. Where that is not available it runs in "
+            f"fp32, and about {share:.0%} of images, those between two classes, get another label. With "
+            "--precision fp32 it is slower, and the same everywhere.",
+            kind="some labels depend on the arithmetic",
+        )
 
 
 def drop_checkpoints(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -255,7 +256,11 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
         labels = concatenate([split.train, split.validation]) if len(split.validation) else split.train
         seen = seen_not_to_score(settings.models, labels, None, for_validation=True)
     target = split.target
-    split = split.with_validation(policy.validation_size, settings.seed, seen)
+    is_timed = settings.budget.is_time and not splits_0_1.in_force()
+    validation_size = partial(
+        policy.validation_size, seconds=settings.budget.amount if is_timed else math.inf
+    )
+    split = split.with_validation(validation_size, settings.seed, seen)
     pool = _with_labels_of(split.train, split.pool)
     scaling = PixelScaling.fit(pool)
     if splits_0_1.in_force():

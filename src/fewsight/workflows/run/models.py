@@ -42,9 +42,12 @@ class ModelLoader:
             self._facts[spec] = describe_model(spec, self.scaling.bands, self.settings.fit)
         return self._facts[spec]
 
-    def available(self, plan: Plan) -> list[ModelFacts]:
+    def available(self, plan: Plan, only_one: bool = False) -> list[ModelFacts]:
         """Return the models that can be had. What was missing at first stays out when a run resumes."""
         specs = self.settings.models
+        if only_one and not self.settings.named_models:
+            # Even to describe the others takes seconds.
+            specs = plan.recall("considered", lambda: self._up_to_the_first_usable(specs))
 
         def failures_now() -> dict[str, str]:
             failures = {spec: failure_of(self.describe, spec) for spec in specs}
@@ -59,6 +62,13 @@ class ModelLoader:
                 kind="no pretrained model could be used",
             )
         return [self.describe(spec) for spec in specs if spec not in failures]
+
+    def _up_to_the_first_usable(self, specs: list[str]) -> list[str]:
+        for count, spec in enumerate(specs, 1):
+            is_there = not failure_of(self.describe, spec)
+            if is_there and self.describe(spec).parameter_count <= self.settings.max_parameters:
+                return specs[:count]
+        return specs
 
     def load(self, source: SizedModel) -> Encoder:
         """Return the model as a frozen encoder. Candidates that share a model share its weights."""

@@ -5,6 +5,8 @@ replay it. These are its keys, where ATTEMPT is a candidate's key, followed by `
 
 =============================  ===========================================================
 ``speed``                      The measured FLOPs a second
+``pace``                       For a time budget, the fields of ``Pace``
+``considered``                 For a very short one, the models that were looked at
 ``unavailable``                The models that could not be had, and why
 ``split_0_1``                  Present if the data are split by the rule of release 0.1.0
 ``left/MOMENT``                The seconds left at a stage of the run, or before an ATTEMPT

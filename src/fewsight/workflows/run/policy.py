@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fewsight.core.budget import Budget
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.targets.base import Target
 from fewsight.training.cost_model import FEWEST_PROBE_LABELS, Throughput, probe_label_limit
 
@@ -22,9 +23,18 @@ SHOWN_WITHOUT_LABELS = 400
 """How many images the report embeds where there is no test set."""
 
 _SHORTEST_TRAINING = 10.0
+# These three, and the report's, are of a recent core.
+_SHORTEST_SEARCH = 10.0
+_SECONDS_TO_FINE_TUNE = 100.0
+_WEIGHTS_A_SECOND = 2e7
+_LABELS_A_SECOND = 5
+_FEWEST_LABELS = 150
+_VALIDATION_IMAGES_A_SECOND = 3
+_FEWEST_VALIDATION_IMAGES = 100
 _MOST_TRIALS = 3
 _SHARE_FOR_MORE_LABELS = 0.6
 """Of the time that is left once the winner is known."""
+_SHARE_OF_SPARE_TIME = 0.85
 _MOST_UNLABELLED = 10_000
 _MOST_TO_LEAVE_ONE_OUT = 50
 # Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
@@ -34,6 +44,19 @@ _REPORT_SECONDS_AN_IMAGE = 0.0012
 _USUAL_BATCH = 64
 _NOMINAL_IMAGES_A_SECOND = 100
 _SHORTEST_NOMINAL_SECONDS = 120
+
+
+class Pace(NamedTuple):
+    """What a run with a time budget has measured of this machine, besides its throughput."""
+
+    start_seconds: float
+    """What importing, reading and splitting took."""
+    slowness: float
+    """How many times as long as on a recent core the fixed costs take."""
+    embedding_speed: float
+    """The FLOPs a second of a frozen encoder, in the precision that was asked for."""
+    quantised_speed: float
+    """The same for one that has an int8 form."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,8 @@ class Resources:
     """Whether the user said how to train."""
     has_new_labels: bool = True
     """False if one of the models has already learned from every labelled training image."""
+    pace: Pace | None = None
+    """``None`` for a count, and for a run of release 0.1.0, which must go on as it was planned."""
 
     @property
     def is_timed(self) -> bool:
@@ -76,27 +101,80 @@ class Resources:
     @property
     def screening_labels(self) -> int:
         """How many labels the frozen candidates are cross-validated on."""
+        if self.is_short and self.validation:
+            return self.fewest_labels
         return min(self.labelled, max(FEW_LABELS, 5 * len(self.target.names)))
 
     @property
     def frozen_seconds(self) -> float:
         """The time that validating and testing a frozen encoder may take."""
-        return self.seconds * self._frozen_share
+        return self.working_seconds * self._frozen_share
 
     @property
     def screening_seconds(self) -> float:
         """The time that screening all the frozen candidates may take."""
-        return self.seconds * (0.5 if self.pool < LARGE_POOL else self._frozen_share / 5)
+        return self.working_seconds * (0.5 if self.pool < LARGE_POOL else self._frozen_share / 5)
 
     @property
     def _frozen_share(self) -> float:
-        return 0.16 if self.labelled >= MANY_LABELS else 0.7
+        # In a few minutes, fine-tuning comes no further than a frozen encoder with more labels.
+        can_fine_tune = self.pace is None or self.working_seconds >= _SECONDS_TO_FINE_TUNE * self.slowness
+        return 0.16 if self.labelled >= MANY_LABELS and can_fine_tune else 0.7
+
+    @property
+    def slowness(self) -> float:
+        """The factor on the fixed costs."""
+        return 1.0 if self.pace is None else self.pace.slowness
+
+    @property
+    def fp32_slowness(self) -> float:
+        """How many times as long as planned a network takes in float32."""
+        return self.throughput.fastest / self.throughput.fp32
+
+    @property
+    def working_seconds(self) -> float:
+        """What the budget leaves to the candidates, between the start and the report."""
+        if self.pace is None:
+            return self.seconds
+        return max(0.0, self.seconds - self.pace.start_seconds - report_seconds(self))
+
+    @property
+    def is_short(self) -> bool:
+        """Whether there is time only for one candidate, and for a plain report."""
+        return self.pace is not None and self.working_seconds < _SHORTEST_SEARCH * self.slowness
+
+    @property
+    def fewest_labels(self) -> int:
+        """How many labels a head gets at the least, even if that takes a smaller input."""
+        if self.pace is None:
+            return min(self.labelled, FEWEST_PROBE_LABELS)
+        wanted = min(FEWEST_PROBE_LABELS, int(_LABELS_A_SECOND * self.working_seconds))
+        return min(self.labelled, max(wanted, _FEWEST_LABELS, 5 * len(self.target.names)))
+
+    @property
+    def fewest_embedded(self) -> int:
+        """How many images a winner embeds at the least."""
+        return self.fewest_labels + self.validation + (self.test or SHOWN_WITHOUT_LABELS)
+
+    def frozen_flops(self, model: ModelFacts, size: int) -> float:
+        """Return what to count for embedding an image with a model as it is, in its likely precision."""
+        if self.pace is None:
+            return model.flops[size]
+        speed = self.pace.quantised_speed if model.can_be_quantised else self.pace.embedding_speed
+        return model.flops[size] * self.throughput.fastest / speed
+
+    def loading_seconds(self, model: ModelFacts) -> float:
+        """Return the time to load a model, and to choose its precision."""
+        return 0.0 if self.pace is None else self.slowness * model.parameter_count / _WEIGHTS_A_SECOND
+
+    def testing_seconds(self, flops: float, images: int) -> float:
+        """Return the time to embed test images, which release 0.1.0 did in float32."""
+        return self.throughput.embedding_seconds(flops, images, in_fp32=self.pace is None)
 
     def scoring_seconds(self, flops: float, labels: int) -> float:
         """Return the time to validate an encoder with a head on so many labels, and at the end to test it."""
         validating = self.throughput.embedding_seconds(flops, labels + self.validation)
-        testing = self.throughput.embedding_seconds(flops, self.test or SHOWN_WITHOUT_LABELS, in_fp32=True)
-        return validating + testing
+        return validating + self.testing_seconds(flops, self.test or SHOWN_WITHOUT_LABELS)
 
 
 def count_as_time(budget: Budget, pool: int) -> tuple[int, float]:
@@ -105,16 +183,17 @@ def count_as_time(budget: Budget, pool: int) -> tuple[int, float]:
     return exposures, max(_SHORTEST_NOMINAL_SECONDS, exposures / _NOMINAL_IMAGES_A_SECOND)
 
 
-def validation_size(labelled: int) -> int:
+def validation_size(labelled: int, seconds: float = math.inf) -> int:
     """Return how many of the labelled training images to validate on: none if they are few."""
     if labelled <= FEW_LABELS:
         return 0
-    return min(labelled // 4, max(1000, labelled // 20))
+    affordable = max(_FEWEST_VALIDATION_IMAGES, _VALIDATION_IMAGES_A_SECOND * seconds)
+    return int(min(labelled // 4, max(1000, labelled // 20), affordable))
 
 
 def most_challengers(resources: Resources, seconds: float, has_incumbent: bool) -> int:
     """Return how many candidates may be trained in ``seconds``. Several each get a trial."""
-    if has_incumbent and (not resources.can_compare or seconds < _SHORTEST_TRAINING):
+    if has_incumbent and (not resources.can_compare or seconds < _SHORTEST_TRAINING * resources.slowness):
         return 0
     has_time_for_trials = resources.is_timed and TRIAL_SHARE * seconds >= _SHORTEST_TRAINING
     return _MOST_TRIALS if resources.can_compare and has_time_for_trials else 1
@@ -124,7 +203,7 @@ def affordable_labels(resources: Resources, flops: float, seconds: float) -> int
     """Return how many labelled images a head can learn from, if scoring its encoder may take ``seconds``."""
     spare = seconds - resources.scoring_seconds(flops, 0)
     affordable = int(spare / resources.throughput.embedding_seconds(flops, 1))
-    return min(resources.labelled, max(FEWEST_PROBE_LABELS, affordable))
+    return min(resources.labelled, max(resources.fewest_labels, affordable))
 
 
 def final_labels(resources: Resources, flops: float, embedded: int, seconds_left: float) -> int:
@@ -135,6 +214,17 @@ def final_labels(resources: Resources, flops: float, embedded: int, seconds_left
     if not embedded:
         return resources.labelled
     spent = resources.throughput.embedding_seconds(flops, embedded + resources.validation)
+    if resources.pace is not None:
+        # Each further label is also given to the baselines and to every probe.
+        spare = (
+            seconds_left
+            - report_seconds(resources, embedded)
+            - resources.testing_seconds(flops, resources.test)
+        )
+        each = (
+            resources.throughput.embedding_seconds(flops, 1) + resources.slowness * _REPORT_SECONDS_AN_IMAGE
+        )
+        return min(resources.labelled, embedded + int(_SHARE_OF_SPARE_TIME * max(0, spare) / each))
     return max(embedded, affordable_labels(resources, flops, spent + _SHARE_FOR_MORE_LABELS * seconds_left))
 
 
@@ -142,7 +232,7 @@ def affordable_unlabelled(resources: Resources, flops: float) -> int:
     """Return how many unlabelled images the final head also learns from: none unless labels are far fewer."""
     if not resources.labelled or resources.target.semi_supervised_head is None:
         return 0
-    affordable = int(0.12 * resources.seconds / resources.throughput.embedding_seconds(flops, 1))
+    affordable = int(0.12 * resources.working_seconds / resources.throughput.embedding_seconds(flops, 1))
     count = min(resources.pool, _MOST_UNLABELLED, affordable)
     return count if count >= max(500, 5 * resources.labelled) else 0
 
@@ -168,22 +258,27 @@ def permutation_test(resources: Resources, candidates: int) -> PermutationTest:
     for folds in (images, 5) if images <= _MOST_TO_LEAVE_ONE_OUT else (5,):
         each = resources.throughput.probe_seconds(candidates * folds, images, len(resources.target.names))
         for count in (199, 99, 39):
-            if count * each <= 0.05 * resources.seconds:
+            if count * each <= 0.05 * resources.working_seconds:
                 return PermutationTest(count, folds == images, count * each)
     return PermutationTest(0, images <= _MOST_TO_LEAVE_ONE_OUT, 0.0)
 
 
 def baseline_seconds(resources: Resources, labels: int) -> float:
     """Return the time to validate the baselines, with heads that learn from so many labels."""
-    return _REPORT_SECONDS_AN_IMAGE * (labels + resources.validation)
+    return resources.slowness * _REPORT_SECONDS_AN_IMAGE * (labels + resources.validation)
+
+
+def report_seconds(resources: Resources, labels: int = 0) -> float:
+    """Return the time to fit the final heads to so many labels, test the baselines and draw the report."""
+    return resources.slowness * (_REPORT_SECONDS + _REPORT_SECONDS_AN_IMAGE * (labels + resources.test))
 
 
 def closing_seconds(resources: Resources, candidates: int, incumbent_flops: float | None) -> float:
     """Return what the end of the run takes, apart from scoring any trained candidate."""
     labels = min(resources.labelled, probe_label_limit(Budget(resources.seconds, "seconds")))
-    seconds = _REPORT_SECONDS + _REPORT_SECONDS_AN_IMAGE * (labels + resources.test)
+    seconds = report_seconds(resources, labels)
     seconds += permutation_test(resources, candidates).seconds
     if incumbent_flops is not None:
-        seconds += resources.throughput.embedding_seconds(incumbent_flops, resources.test, in_fp32=True)
+        seconds += resources.testing_seconds(incumbent_flops, resources.test)
         seconds += final_head_seconds(resources, incumbent_flops)
     return seconds

@@ -120,8 +120,9 @@ def _save_pictures(
     gallery = model.labelled if len(model.labelled) else split.pool.sample(policy.SHOWN_WITHOUT_LABELS)
     collector = AssetCollector(gallery, split.test, split.target, scaling, settings.bands, settings.seed)
     untrained = search.baselines[0].fitted
-    collector.add_encoder(untrained.encoder)
-    collector.add_encoder(winner.encoder.renamed("chosen"))
+    with_map = not search.resources.is_short
+    collector.add_encoder(untrained.encoder, with_map)
+    collector.add_encoder(winner.encoder.renamed("chosen"), with_map)
     collector.add_saliency(winner.encoder)
     if winner.training is not None:
         collector.add_task(winner.training.finished.trainer)

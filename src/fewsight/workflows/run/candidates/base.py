@@ -103,8 +103,9 @@ class Candidate(ABC):
 
     def screening_seconds(self, resources: Resources) -> float:
         """Return what it costs to screen. A candidate that trains takes the time that it is given instead."""
-        flops = sum(source.flops for source in self.sources)
-        return resources.throughput.embedding_seconds(flops, resources.screening_labels)
+        flops = sum(resources.frozen_flops(*source) for source in self.sources)
+        loading = sum(resources.loading_seconds(source.model) for source in self.sources)
+        return loading + resources.throughput.embedding_seconds(flops, resources.screening_labels)
 
     @abstractmethod
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:

@@ -2,10 +2,11 @@
 
 from typing import Self
 
-from fewsight.training.cost_model import FEWEST_PROBE_LABELS
+from fewsight.encoders.model_facts import ModelFacts
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.models import SizedModel
+from fewsight.workflows.run.policy import Resources
 
 
 class Frozen(Candidate):
@@ -20,18 +21,18 @@ class Frozen(Candidate):
         if not resources.labelled and resources.bands > 3:
             # Without labels a frozen encoder is never challenged, and it would miss the further bands.
             return []
-        labels = min(resources.labelled, FEWEST_PROBE_LABELS)
         largest = []
         halved = []
         for model in situation.models:
             sizes = [
                 size
-                for size, flops in model.flops.items()
-                if resources.scoring_seconds(flops, labels) <= resources.frozen_seconds
+                for size in model.flops
+                if _seconds_to_score(resources, model, size) <= resources.frozen_seconds
             ]
             if sizes and model.parameter_count <= resources.max_parameters:
                 largest.append(SizedModel(model, sizes[0]))
                 halved += [SizedModel(model, size) for size in sizes[1:] if 2 * size <= sizes[0]][:1]
+        largest = largest or _last_resort(situation)
         return [cls((source,)) for source in largest[:2] + halved[:2] + largest[2:]]
 
     @property
@@ -42,3 +43,19 @@ class Frozen(Candidate):
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
         (source,) = self.sources
         return FittedEncoder(context.loader.load(source))
+
+
+def _seconds_to_score(resources: Resources, model: ModelFacts, size: int) -> float:
+    scoring = resources.scoring_seconds(resources.frozen_flops(model, size), resources.fewest_labels)
+    return resources.loading_seconds(model) + scoring
+
+
+def _last_resort(situation: Situation) -> list[SizedModel]:
+    """Return the first model at its smallest size, unless that alone would take the whole budget."""
+    resources = situation.resources
+    models = [model for model in situation.models if model.parameter_count <= resources.max_parameters]
+    if resources.pace is None or not models:
+        return []
+    size = min(models[0].flops)
+    is_bearable = _seconds_to_score(resources, models[0], size) <= resources.seconds
+    return [SizedModel(models[0], size)] if is_bearable else []

@@ -24,7 +24,7 @@ def check_candidates(context: FitContext) -> None:
 def candidates_to_screen(situation: Situation) -> list[Candidate]:
     """Return the candidates that need no training: the first, and as many others as fit in the time."""
     proposed = _proposals(situation, "screening")
-    if not situation.resources.can_compare:
+    if not situation.resources.can_compare or situation.resources.is_short:
         return proposed[:1]
     chosen: list[Candidate] = []
     seconds = 0.0
