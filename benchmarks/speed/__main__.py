@@ -1,9 +1,11 @@
 """Runs us and the peer in turns, and prints the ratio with its spread, memory, and the share of the ceiling.
 
 Each side has a process of its own, with the same allocator settings, and is warmed up first. Before the
-turns the peer tries each of its options, one at a time, and keeps what is quicker.
+turns the peer tries each of its options, one at a time, and keeps what is quicker. ``TURNS`` in the
+environment sets their number.
 """
 
+import os
 import statistics
 import sys
 from functools import partial
@@ -13,7 +15,7 @@ from benchmarks.harness import Ledger, data_root, verdict
 from benchmarks.speed.sides import Side, matrix_ceiling
 from benchmarks.speed.works import WORKS
 
-TURNS = 5
+TURNS = int(os.environ.get("TURNS", "5"))
 
 
 def best_options(name: str) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def line(name: str, options: dict[str, Any], found: dict[str, Any]) -> str:
     memory = [max(turn["bytes"] for turn in side) / 2**30 for side in (ours, peer)]
     ceiling = found["ceiling"][ours[0]["precision"]]
     return (
-        f"{name}: {ratio:.2f} times ({min(ratios):.2f} to {max(ratios):.2f}), target {target}: "
+        f"{name}: {ratio:.2f} times ({min(ratios):.2f} to {max(ratios):.2f}), target {target:.3g}: "
         f"{verdict(ratio >= target)}\n  {speeds[0]:,.1f} against {speeds[1]:,.1f} a second; "
         f"{memory[0]:.2f} against {memory[1]:.2f} GiB; {speeds[0] * ours[0]['flops'] / ceiling:.0%} of "
         f"{ceiling / 1e9:.0f} GFLOP/s in {ours[0]['precision']}; peer's options {options}"

@@ -1,21 +1,21 @@
 """The peers for embedding and probing, as a careful user would write them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import faiss
 import numpy as np
+import onnxruntime
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 from torch.nn import functional
 from transformers import AutoImageProcessor, AutoModel
 
 
-def embed(
-    name: str, folder: Path, out: Path, precision: str, batch_size: int, attention: str, workers: int
-) -> None:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+def embed(name: str, folder: Path, out: Path, batch_size: int, attention: str, workers: int) -> None:
     processor = AutoImageProcessor.from_pretrained(name)
-    model = AutoModel.from_pretrained(name, attn_implementation=attention, dtype=dtype).eval()
+    model = AutoModel.from_pretrained(name, attn_implementation=attention).eval()
 
     def prepared(files: list[Path]) -> torch.Tensor:
         return processor([Image.open(file).convert("RGB") for file in files], return_tensors="pt")[
@@ -26,8 +26,41 @@ def embed(
         sorted(folder.iterdir()), batch_size, collate_fn=prepared, num_workers=workers
     )
     with torch.inference_mode():
-        features = [model(pixel_values=batch.to(dtype)).pooler_output.float() for batch in loader]
+        features = [model(pixel_values=batch).pooler_output for batch in loader]
     np.savez(out, features=torch.cat(features).numpy())
+
+
+def quantised_model(name: str, folder: Path) -> Path:
+    """Export the model, and quantise its linear layers by channel with reduced range, once."""
+    if not (path := folder / "int8.onnx").exists():
+        model = AutoModel.from_pretrained(name).eval()
+        exact = folder / "fp32.onnx"
+        shapes = {"input_names": ["pixel_values"], "dynamic_axes": {"pixel_values": {0: "images"}}}
+        torch.onnx.export(model, (torch.zeros(1, 3, 224, 224),), exact, dynamo=False, **shapes)
+        quantize_dynamic(exact, path, ["MatMul"], per_channel=True, reduce_range=True)
+    return path
+
+
+def embed_in_runtime(name: str, model: Path, folder: Path, out: Path, batch_size: int) -> None:
+    processor = AutoImageProcessor.from_pretrained(name)
+    session = onnxruntime.InferenceSession(model)
+    files = sorted(folder.iterdir())
+    features = []
+    for start in range(0, len(files), batch_size):
+        images = [Image.open(file).convert("RGB") for file in files[start : start + batch_size]]
+        inputs = processor(images, return_tensors="pt")["pixel_values"].numpy()
+        features.append(session.run(None, {"pixel_values": inputs})[1])
+    np.savez(out, features=np.concatenate(features))
+
+
+def draft_each(folder: Path) -> list[Image.Image]:
+    def draft(file: Path) -> Image.Image:
+        image = Image.open(file)
+        image.draft("RGB", (224, 224))
+        return image.convert("RGB")
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(draft, sorted(folder.iterdir())))
 
 
 def linear_probe(

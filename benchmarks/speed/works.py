@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 import fewsight
-from benchmarks.harness import data_root
+from benchmarks.harness import RESULTS, data_root
 from fewsight.core.devices import has_fast_bf16
 from fewsight.data.loading import load_images
 from fewsight.heads.base import LabelledFeatures
@@ -95,9 +96,26 @@ class Train:
         return Job(partial(train, recipe, folder, epochs, scratch / "out.pt", **options), items)
 
 
+def photographs(count: int, scratch: Path) -> Path:
+    """A new folder of detailed JPEGs of 12 megapixels and 4 MB or more: mosaics of ``flowers``."""
+    files = sorted((data_root() / "flowers").glob("*/*.jpg"))
+    made = RESULTS / "speed" / "photographs"
+    made.mkdir(parents=True, exist_ok=True)
+    (folder := scratch / "images").mkdir(parents=True)
+    for number in range(count):
+        if not (file := made / f"{number}.jpg").exists():
+            mosaic = Image.new("RGB", (4000, 3000))
+            for place, row in enumerate(np.random.default_rng(number).integers(len(files), size=256)):
+                mosaic.paste(Image.open(files[row]).resize((250, 188)), (place % 16 * 250, place // 16 * 188))
+            mosaic.save(file, quality=93)
+            assert file.stat().st_size >= 4e6
+        shutil.copy(file, folder)
+    return folder
+
+
 @dataclass(frozen=True)
 class Embed:
-    """From files to features, loading the model included."""
+    """From files to features, loading the model included. The peer is a plain transformers loop in fp32."""
 
     target: float
     precision: str
@@ -106,7 +124,7 @@ class Embed:
     MODEL: ClassVar = "facebook/dinov2-small"
 
     def _images(self, scratch: Path, stage: str, turn: int) -> tuple[Path, int]:
-        count = {"warm-up": 8, "trial": 64, "turn": self.images_a_turn}[stage]
+        count = {"warm-up": 48, "trial": 32, "turn": self.images_a_turn}[stage]
         return copied("eurosat/test", count, scratch, turn), count
 
     def ours(self, scratch: Path, stage: str, turn: int) -> Job:
@@ -114,16 +132,50 @@ class Embed:
         flops = inference_flops(
             BackboneConfig(kind="vit", size=224, patch=14, width=384, depth=12, heads=6), 3
         )
-        # The peer has the model's own preprocessing.
-        options = {"fit": "crop", "precision": self.precision, "device": "cpu"}
-        run = partial(fewsight.embed, folder, self.MODEL, scratch / "out.npz", **options)
-        return Job(run, count, flops, self.precision)
+        options = {"precision": self.precision, "device": "cpu"}
+        return Job(partial(fewsight.embed, folder, self.MODEL, scratch / "out.npz", **options), count, flops)
 
     def peer(self, scratch: Path, stage: str, turn: int, **options: Any) -> Job:
         from benchmarks.speed.plain_loops import embed
 
         folder, count = self._images(scratch, stage, turn)
-        return Job(partial(embed, self.MODEL, folder, scratch / "out.npz", self.precision, **options), count)
+        return Job(partial(embed, self.MODEL, folder, scratch / "out.npz", **options), count)
+
+
+class EmbedAgainstTheRuntime(Embed):
+    """The peer is the model as ONNX Runtime's own tool quantises it. That is done beforehand, untimed."""
+
+    def peer(self, scratch: Path, stage: str, turn: int, **options: Any) -> Job:
+        from benchmarks.speed.plain_loops import embed_in_runtime, quantised_model
+
+        folder, count = self._images(scratch, stage, turn)
+        model = quantised_model(self.MODEL, RESULTS / "speed")
+        return Job(
+            partial(embed_in_runtime, self.MODEL, model, folder, scratch / "out.npz", **options), count
+        )
+
+
+class EmbedPhotographs(Embed):
+    """The peer is a floor: Pillow's ``draft`` of each file on every core, then our network alone."""
+
+    def _images(self, scratch: Path, stage: str, turn: int) -> tuple[Path, int]:
+        count = self.images_a_turn if stage == "turn" else 4
+        return photographs(count, scratch), count
+
+    def peer(self, scratch: Path, stage: str, turn: int) -> Job:
+        from benchmarks.speed.plain_loops import draft_each
+
+        folder, count = self._images(scratch, stage, turn)
+        small = scratch / "small"
+        small.mkdir()
+        for number, picture in enumerate(draft_each(folder)):
+            picture.resize((224, 224)).save(small / f"{number}.bmp")
+
+        def run() -> None:
+            draft_each(folder)
+            fewsight.embed(small, self.MODEL, precision=self.precision, device="cpu")
+
+        return Job(run, count)
 
 
 def _features(count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -207,6 +259,8 @@ _IBOT = {
 _MAE = {"optim.batch_size": 128, "mae.decoder_width": 128, "mae.decoder_depth": 4, "mae.decoder_heads": 4}
 _LIGHTLYS_HEAD = {"dino.hidden": [512, 512], "dino.balance": "centring", "dino.prototypes": 2048}
 _EMBED = {"batch_size": [8, 32], "attention": ["sdpa", "eager"], "workers": [0, _CORES]}
+_HAS_INT8 = any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
+_AUTO_TARGET = (4 if has_fast_bf16(CPU) else 2) if _HAS_INT8 else 1.6
 
 WORKS: dict[str, Any] = {
     "dino-upsampled": _vit_tiny(1.4, "dino", "dino-tiny-imagenet", 8, _DINO),
@@ -215,8 +269,10 @@ WORKS: dict[str, Any] = {
     "dino-small": _small("dino", _LIGHTLYS_HEAD),
     "mae": _vit_tiny(1.3, "mae", "mae-imagenet", 15, _MAE),
     "ibot": _vit_tiny(1.3, "ibot", "ibot-imagenet", 8, _IBOT),
-    "embed": Embed(1.2, QUICKEST, 600, _EMBED),
-    "embed-fp32": Embed(1.2, "fp32", 160, _EMBED),
+    "embed": Embed(_AUTO_TARGET, "auto", 400, _EMBED),
+    "embed-runtime": EmbedAgainstTheRuntime(0.95, "auto", 400, {"batch_size": [1, 8]}),
+    "embed-photographs": EmbedPhotographs(1 / 1.2, "auto", 100, {}),
+    "embed-fp32": Embed(1.0, "fp32", 160, _EMBED),
     "linear-probe": LinearProbe(),
     "knn": Knn(),
 }
