@@ -26,7 +26,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.loading import load_encoder
-from fewsight.encoders.precision import Agreement, at_precision
+from fewsight.encoders.precision import Closeness, at_precision
 
 MODEL = "facebook/dinov2-small"
 SETS = ("flowers", "eurosat/train", "cifar10/train", "busi")
@@ -67,7 +67,7 @@ def against_fp32(name: str) -> dict[str, Any]:
     _, labels, fallen_back = answers("linear", rough, y, exact)
     return {
         "precision": chosen.precision,
-        "cosine": Agreement.of(rough, exact).cosine,
+        "cosine": Closeness.of(rough, exact).cosine,
         "changes": {probe: accuracy(probe, rough, y) - accuracy(probe, exact, y) for probe in PROBES},
         "same_label_in_fp32": float((labels == fallen_back).mean()),
     }
@@ -90,7 +90,7 @@ def reduced_jpegs() -> float:
     with tempfile.TemporaryDirectory() as scratch:
         files = sorted(photographs(8, Path(scratch)).iterdir())
         whole = fewsight.embed([Image.open(file) for file in files], MODEL).features
-        return Agreement.of(fewsight.embed(files, MODEL).features, whole).cosine
+        return Closeness.of(fewsight.embed(files, MODEL).features, whole).cosine
 
 
 def main() -> None:

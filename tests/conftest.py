@@ -15,6 +15,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Make a sweep of every case but the first of a test that is marked ``first_case``."""
+    met = set()
+    for item in items:
+        if item.get_closest_marker("first_case") and not item.get_closest_marker("sweep"):
+            if item.function in met:
+                item.add_marker(pytest.mark.sweep)
+            met.add(item.function)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

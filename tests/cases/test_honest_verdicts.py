@@ -148,6 +148,7 @@ def whitened(tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param({"whiten": 0}, marks=sweep)])
+@pytest.mark.sweep
 def test_a_start_that_is_whitened_and_from_other_images_is_scored_as_the_result_is(
     settings, whitened, tmp_path
 ):
@@ -234,6 +235,7 @@ def test_the_verdict_quotes_the_margin_over_the_strongest_baseline(command, tmp_
     assert "Training did not help" in result.summary
 
 
+@pytest.mark.sweep
 def test_each_class_has_its_recall_and_a_weak_one_is_named(tmp_path):
     rng = np.random.default_rng(0)
     # Most of the rare class looks just like the commonest.

@@ -98,6 +98,7 @@ def test_every_command_that_writes_is_tried():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.sweep] if name in SLOW else []) for name in WRITING]
 )
+@pytest.mark.first_case
 def test_no_output_of_any_command_replaces_a_file_of_the_users(here, cli, name):
     arguments = WRITING[name].split()
     assert cli(*arguments).code == 0

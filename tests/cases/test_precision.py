@@ -12,7 +12,7 @@ from PIL import Image
 import fewsight
 from fewsight import FewsightError
 from fewsight.encoders import precision
-from fewsight.encoders.precision import Agreement
+from fewsight.encoders.precision import Closeness
 from tests.pictures import write_class_folders
 from tests.released_models import save_released
 
@@ -51,7 +51,7 @@ def test_embed_keeps_fp32_unless_asked_and_auto_takes_int8(vit, data):
     exact = fewsight.embed(data, vit, device="cpu")
     rough = fewsight.embed(data, vit, precision="auto", device="cpu")
     assert (exact.precision, rough.precision) == ("fp32", "int8")
-    assert 0.999 < Agreement.of(rough.features, exact.features).cosine < 1
+    assert 0.999 < Closeness.of(rough.features, exact.features).cosine < 1
 
 
 def test_auto_refuses_a_precision_that_disagrees_and_asking_for_it_is_warned_of(vit, data, monkeypatch):
@@ -64,7 +64,7 @@ def test_auto_refuses_a_precision_that_disagrees_and_asking_for_it_is_warned_of(
 def test_errors_that_drown_the_differences_between_images_do_not_agree():
     rng = np.random.default_rng(0)
     exact = 10 + 0.3 * rng.normal(size=(8, 50))
-    agreement = Agreement.of(exact + 0.2 * rng.normal(size=exact.shape), exact)
+    agreement = Closeness.of(exact + 0.2 * rng.normal(size=exact.shape), exact)
     assert agreement.cosine > 0.999 and not agreement.is_close
 
 

@@ -60,6 +60,7 @@ def words_of(page):
 @pytest.mark.parametrize(
     ("kind", "format"), [pytest.param("run", "onnx", marks=pytest.mark.sweep), ("pretrain", "timm")]
 )
+@pytest.mark.sweep
 def test_an_export_names_nothing_of_the_user_or_the_machine(home, tmp_path, kind, format):
     out = fewsight.export(make(kind, home), tmp_path / "model", format=format).out
     secrets = ["private", str(tmp_path), sys.prefix, str(Path(fewsight.__file__).parent)]
@@ -108,6 +109,7 @@ def test_a_notice_is_stored_with_its_kind_count_and_examples(home):
 
 
 @pytest.mark.parametrize("as_data", [True, False])
+@pytest.mark.first_case
 def test_a_file_of_features_is_not_named_in_a_shared_report(home, tmp_path, monkeypatch, cli, as_data):
     monkeypatch.chdir(tmp_path)
     table, features = home / "private-table.csv", "private-cohort.npz"

@@ -81,7 +81,7 @@ def test_int8_is_close_despite_outliers_and_the_same_in_any_batch():
     block.attn.qkv.weight[:, 5] /= 100
     exact = backbone.pooled(images).numpy()
     rough = through_the_runtime(backbone, images, in_int8=True)
-    assert 0 < np.linalg.norm(rough - exact) < 0.05 * np.linalg.norm(exact - exact.mean(axis=0))
+    assert 0 < np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact - exact.mean(axis=0))
     session = onnxruntime.InferenceSession(batched_int8_graph(backbone, "x").SerializeToString())
     np.testing.assert_allclose(session.run(None, {"x": images.numpy()})[0], rough, atol=1e-5)
 

@@ -53,6 +53,7 @@ def test_trees_stop_early_only_without_signal_and_all_tests_share_the_error_rate
 
 
 @pytest.mark.parametrize(("probe", "count"), [("logistic", 300), ("forest", 5)])
+@pytest.mark.first_case
 def test_results_do_not_depend_on_the_number_of_cores(probe, count, monkeypatch):
     def null(threads):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)

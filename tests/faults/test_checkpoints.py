@@ -31,6 +31,7 @@ def cut(path, keep=0.5):
 
 @pytest.mark.parametrize("name", TRAINING)
 @pytest.mark.parametrize("is_previous_cut", [False, True])
+@pytest.mark.first_case
 def test_training_goes_back_to_the_newest_whole_checkpoint(
     trial, checkpoint, is_previous_cut, attempt, whole
 ):

@@ -103,6 +103,7 @@ def words(name, home, tmp_path):
 
 
 @pytest.mark.parametrize("name", LINES)
+@pytest.mark.first_case
 def test_a_dropped_download_stops_the_command_and_the_same_one_gets_the_model(words, hub, cli, tmp_path):
     stopped = cli(*words)
     assert stopped.code == 2 and f"The download of '{MODEL}' broke off. Repeat the command" in stopped.err

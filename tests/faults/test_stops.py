@@ -27,6 +27,7 @@ def moments(trial, whole):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.first_case
 def test_kill(moments, attempt, assert_carries_on):
     for trial, moment in moments(0.7):
         with suppress(Killed), disk(trial.place, kill, moment) as tally:
@@ -46,6 +47,7 @@ def test_ctrl_c(moments, attempt, assert_carries_on):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.first_case
 def test_a_full_disk(moments, attempt, whole, assert_carries_on):
     for trial, moment in moments(0.4):
         with disk(trial.place, full, moment):

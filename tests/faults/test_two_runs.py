@@ -7,6 +7,7 @@ from tests.faults.disk import disk
 
 
 @pytest.mark.parametrize("name", WITH_OUTPUT)
+@pytest.mark.first_case
 def test_a_second_run_in_mid_write_harms_neither(trial, attempt, whole):
     seconds = []
 

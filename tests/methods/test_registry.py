@@ -57,6 +57,7 @@ def test_trains_and_exports(name, bands, tmp_path):
 
 
 @every_method
+@pytest.mark.first_case
 def test_a_crash_then_the_same_request_ends_bit_identical(name, tmp_path, monkeypatch):
     settings = {"speed.checkpoint_seconds": 0} | ({"backbone.drop_path": 0.2} if name == "ibot" else {})
     make_training(name, settings).run(tmp_path / "whole", lambda: 0)
@@ -104,6 +105,7 @@ def test_identical_images_give_finite_steps(name, precision):
 
 
 @every_method
+@pytest.mark.first_case
 def test_steps_epochs_and_images_give_the_same_schedules(name, tmp_path):
     logs = []
     for budget in ("4steps", "2epochs", "24images"):

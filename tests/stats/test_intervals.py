@@ -29,6 +29,7 @@ def test_no_disagreement_is_not_certainty():
 
 
 @pytest.mark.parametrize(("units", "size", "likeness"), [(30, 1, 0), (8, 20, 1), (25, 8, 0.5), (40, 5, 0)])
+@pytest.mark.first_case
 def test_intervals_cover_the_truth_when_images_come_in_groups(units, size, likeness):
     rng, ids, covered = np.random.default_rng(0), np.arange(units).repeat(size), []
 

@@ -22,6 +22,7 @@ def scores_in(folder):
 
 
 @pytest.mark.parametrize("folder", COMPARISONS)
+@pytest.mark.first_case
 def test_it_predicts_the_same_before_and_after_a_repeat(expected, folder, monkeypatch):
     # The report takes most of the time, and other tests draw it.
     monkeypatch.setattr("fewsight.workflows.compare.output.draw", lambda out: out / "report.html")

@@ -40,6 +40,7 @@ def test_every_past_release_has_a_sample_and_none_names_a_machine():
 
 
 @pytest.mark.parametrize("folder", REPORTED)
+@pytest.mark.first_case
 def test_a_report_is_drawn(expected, folder):
     assert "<table" in fewsight.report(folder).report.read_text("utf-8")
 
@@ -129,6 +130,7 @@ def test_a_new_setting_at_its_default_makes_no_other_run(expected, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", ["encoder.safetensors", "classifier.safetensors"])
+@pytest.mark.first_case
 def test_a_repeat_makes_a_lost_model_file_again(expected, name):
     Path("run", name).unlink()
     fewsight.run("images", "run", **expected["run"])

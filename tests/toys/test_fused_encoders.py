@@ -93,6 +93,7 @@ def stored_network(folder, size, bands):
     return folder
 
 
+@pytest.mark.sweep
 def test_it_goes_through_run_predict_and_report(tmp_path):
     # One is too coarse to see the lines, and the other sees no colour.
     parts = [stored_network(tmp_path / "coarse", 8, bands=3), stored_network(tmp_path / "grey", 32, bands=1)]

@@ -123,6 +123,7 @@ def test_ctrl_c_finishes_the_step_saves_and_carries_on(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("later_seconds", [0.5, 1, 3])
+@pytest.mark.first_case
 def test_a_time_budget_holds_when_the_speed_changes_and_its_recipe_repeats_it(
     tmp_path, monkeypatch, later_seconds
 ):

@@ -47,6 +47,7 @@ def test_large_features_are_mapped_and_damage_is_still_noticed(skewed, tmp_path,
 
 
 @pytest.mark.parametrize("source", ["folder", "archive", "memory", "features"])
+@pytest.mark.first_case
 def test_the_table_is_data_wherever_the_pool_came_from(source, class_folders, tmp_path):
     pool = {
         "folder": lambda: class_folders,

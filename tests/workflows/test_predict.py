@@ -35,6 +35,7 @@ def new_images(tmp_path_factory):
 @pytest.mark.parametrize(
     ("encoder", "probe"), [("pixels", "svm"), ("pixels", "forest"), ("classical", "xgboost")]
 )
+@pytest.mark.first_case
 def test_new_images_get_labels_from_what_was_chosen(encoder, probe, class_folders, new_images, cli, tmp_path):
     fewsight.compare(
         class_folders, encoder, probe=probe, permutations=0, out=tmp_path / "out", settings=QUICK

@@ -25,6 +25,7 @@ def heads(method):
 @pytest.mark.parametrize(
     ("family", "method"), [("dinov2", "ibot"), ("mae", "mae"), ("vit", "supervised"), ("timm", "simclr")]
 )
+@pytest.mark.first_case
 def test_continuing_starts_from_the_sources_features(family, method, class_folders, tmp_path, monkeypatch):
     # Both encoders are all but perfect on these images, so which of them is kept would be luck.
     monkeypatch.setattr("fewsight.workflows.pretrain.api.better_of", lambda _, trained, *__: (trained, ""))
@@ -88,6 +89,7 @@ def test_a_slow_teacher_moves_from_bfloat16_weights(class_folders, tmp_path):
     ("family", "targets"),
     [("dinov2", "cached"), ("siglip", "cached"), ("siglip", "online"), ("timm", "online")],
 )
+@pytest.mark.first_case
 def test_any_frozen_encoder_teaches(family, targets, class_folders, cli, tmp_path):
     teacher, options = save_released(tmp_path / "teacher", family), flags(CONV | {"distil.targets": targets})
     result = cli(

@@ -67,6 +67,7 @@ def test_separate_exponents_are_told_apart(tmp_path):
         (effective, [(u, r, 500) for u in (1e4, 1e5, 1e6, 1e7) for r in (20, 50, 100)], "x"),
     ],
 )
+@pytest.mark.first_case
 def test_a_degenerate_design_is_flagged(law, grid, lost, noise, tmp_path):
     result = fewsight.scaling(table(tmp_path / "a.csv", law, grid, noise), law.__name__, settings=QUICK)
     assert lost in result.fits[0].unidentified and any("cannot identify" in line for line in result.notices)

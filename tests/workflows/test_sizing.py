@@ -40,6 +40,7 @@ def test_more_compute_buys_a_larger_network():
 
 @pytest.mark.parametrize("budget", ["1m", "5h", "2d", "300d"])
 @pytest.mark.parametrize("side", [8, 50, 500])
+@pytest.mark.first_case
 def test_defaults_suit_every_method_at_every_size(budget, side):
     for method in {name for name in method_names() if "+" not in name or name == "dino+sgc"}:
         recipe = resolve(UserSettings.read(method, budget=budget), DataFacts(37, side, 3, side == 50), CPU)

@@ -157,6 +157,7 @@ def test_a_flat_folder_trains_without_labels_and_its_vit_loads_with_create_model
 
 
 @pytest.mark.parametrize("method", ["mae", "beit", "aim", "xtra"])
+@pytest.mark.first_case
 def test_generative_methods_show_reconstructions_and_are_judged_by_the_attentive_probe(
     method, class_folders, tmp_path
 ):

@@ -38,7 +38,7 @@ def checked_precision(name: str) -> str:
     return name
 
 
-class Agreement(NamedTuple):
+class Closeness(NamedTuple):
     """How close the features of a lower precision are to those of float32."""
 
     cosine: float
@@ -46,7 +46,7 @@ class Agreement(NamedTuple):
     """After the images' mean is taken off. Where they are all alike, that shows errors which a head feels."""
 
     @classmethod
-    def of(cls, rough: np.ndarray, exact: np.ndarray) -> "Agreement":
+    def of(cls, rough: np.ndarray, exact: np.ndarray) -> "Closeness":
         """Return the means over two sets of features [n, D] of the same images."""
         centred = _mean_cosine(rough - rough.mean(axis=0), exact - exact.mean(axis=0))
         return cls(_mean_cosine(rough, exact), centred if len(exact) > 1 else 1.0)
@@ -71,14 +71,14 @@ def sample_of(images: ImageDataset) -> ImageDataset:
 
 
 @without_progress()
-def agreement_of(rough: Encoder, images: ImageDataset) -> Agreement:
+def agreement_of(rough: Encoder, images: ImageDataset) -> Closeness:
     """Compare an encoder with its float32 form on a sample of ``images``."""
     sample = sample_of(images)
     exact = rough.with_precision("fp32").features(sample)
     try:
-        return Agreement.of(rough.features(sample), exact)
+        return Closeness.of(rough.features(sample), exact)
     except NotFiniteError:
-        return Agreement(math.nan, math.nan)
+        return Closeness(math.nan, math.nan)
 
 
 def at_precision(encoder: Encoder, asked: str, data: Dataset, may_time: bool = True) -> Encoder:

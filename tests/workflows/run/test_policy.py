@@ -125,7 +125,7 @@ SMALL = replace(LABELLED, pool=900, labelled=900, validation=100, test=250)
 
 def test_a_short_budget_gives_one_frozen_candidate_with_few_labels():
     resources = paced(SMALL, 20, slowness=1)
-    assert plan(resources)[0] == [("small", 56)]
+    assert plan(resources, MODELS[:1])[0] == [("small", 56)]
     assert policy.final_labels(resources, MODELS[0].flops[56], 150, seconds_left=5) == 150
 
 

@@ -90,6 +90,7 @@ def test_a_tiny_set_keeps_a_frozen_encoder_with_the_statistics_of_compare(
 
 
 @pytest.mark.parametrize("labels", [450, pytest.param(30, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels, models, hurried, tmp_path):
     pixels, names = stripes(1000 if labels == 30 else labels)
     options = {

@@ -19,7 +19,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.reading import as_edited_copies
 from fewsight.data.transforms.resizing import resize
 from fewsight.encoders.base import Encoder
-from fewsight.encoders.precision import Agreement, agreement_of
+from fewsight.encoders.precision import Closeness, agreement_of
 from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.encoders.training_files import RawForm, TrainingFiles
 from fewsight.predictor.predictor import Predictor
@@ -115,7 +115,7 @@ class ExportCheck:
             theirs = np.asarray(embed([raw]))
             difference = float(np.abs(theirs - ours).max())
             if encoder.precision == "int8":
-                return _ImageCheck(difference, Agreement.of(theirs, ours).cosine >= _INT8_LEAST_COSINE)
+                return _ImageCheck(difference, Closeness.of(theirs, ours).cosine >= _INT8_LEAST_COSINE)
             # Far beyond 1, float32 itself cannot hold the tolerance.
             return _ImageCheck(difference, difference <= _FEATURE_TOLERANCE * max(1, np.abs(ours).max() / 10))
 

@@ -42,7 +42,7 @@ def _notify_if_unsteady(model: FinalModel, search: SearchResult) -> None:
     if share > MOST_CHANGED_LABELS:
         notify(
             f"The model was fitted and tested in {encoder.precision}. Where that is not available it runs in "
-            f"fp32, and about {share:.0%} of images, those between two classes, get another label. With "
+            f"fp32, and about {share:.1%} of images, those between two classes, get another label. With "
             "--precision fp32 it is slower, and the same everywhere.",
             kind="some labels depend on the arithmetic",
         )

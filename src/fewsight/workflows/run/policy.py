@@ -35,6 +35,9 @@ _MOST_TRIALS = 3
 _SHARE_FOR_MORE_LABELS = 0.6
 """Of the time that is left once the winner is known."""
 _SHARE_OF_SPARE_TIME = 0.85
+"""The same where the pace is known, of what the report and the test set leave."""
+_SHARE_IN_RESERVE = 0.05
+_MOST_RESERVE = 15.0
 _MOST_UNLABELLED = 10_000
 _MOST_TO_LEAVE_ONE_OUT = 50
 # Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
@@ -270,7 +273,10 @@ def baseline_seconds(resources: Resources, labels: int) -> float:
 
 def report_seconds(resources: Resources, labels: int = 0) -> float:
     """Return the time to fit the final heads to so many labels, test the baselines and draw the report."""
-    return resources.slowness * (_REPORT_SECONDS + _REPORT_SECONDS_AN_IMAGE * (labels + resources.test))
+    seconds = resources.slowness * (_REPORT_SECONDS + _REPORT_SECONDS_AN_IMAGE * (labels + resources.test))
+    # A shared machine may be slower at the end than when it was measured.
+    reserve = 0.0 if resources.pace is None else min(_SHARE_IN_RESERVE * resources.seconds, _MOST_RESERVE)
+    return seconds + reserve
 
 
 def closing_seconds(resources: Resources, candidates: int, incumbent_flops: float | None) -> float:
