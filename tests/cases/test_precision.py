@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -11,8 +12,12 @@ from PIL import Image
 
 import fewsight
 from fewsight import FewsightError
+from fewsight.data.loading import load_images
 from fewsight.encoders import precision
 from fewsight.encoders.precision import Closeness
+from fewsight.evaluation.held_out import HeldOut
+from fewsight.targets.classes import Classes
+from fewsight.workflows.run.arithmetic import share_changed_by_fp32
 from tests.pictures import write_class_folders
 from tests.released_models import save_released
 
@@ -112,7 +117,7 @@ def test_a_model_falls_back_to_fp32_and_says_so(lack, model, data, monkeypatch):
 
 @sweep
 def test_a_run_goes_on_in_fp32_where_labels_hang_on_the_arithmetic(vit, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewsight.workflows.run.search.share_changed_by_fp32", lambda *_: 0.05)
+    monkeypatch.setattr("fewsight.workflows.run.screening.share_changed_by_fp32", lambda *_: 0.05)
     assert fewsight.run(data, tmp_path, encoder=vit, budget="1steps", device="cpu").precision == "fp32"
 
 
@@ -165,3 +170,19 @@ def test_every_command_that_embeds_takes_a_precision(command, vit, data, tmp_pat
         assert fewsight.Predictor.load(tmp_path, "cpu").encoder.precision == "int8"
     with pytest.raises(FewsightError, match="precision"):
         call(data, encoder=vit, precision="int4", **options.get(command, {}))
+
+
+def test_the_estimate_of_changed_labels_is_near_their_count():
+    rng = np.random.default_rng(0)
+    exact = rng.normal(size=(4000, 3))
+    rough = exact + rng.normal(0, 0.1, exact.shape)
+
+    def encoder(features, name):
+        return SimpleNamespace(precision=name, features=lambda sample: features[:200])
+
+    quantised = encoder(rough, "int8")
+    quantised.with_precision = lambda name: encoder(exact, name)
+    held_out = HeldOut(rough, np.zeros(4000, int), np.arange(4000), Classes(list("abc")))
+    head = SimpleNamespace(scores=lambda features: features)
+    estimate = share_changed_by_fp32(quantised, head, held_out, load_images(np.zeros((1, 8, 8, 3), np.uint8)))
+    assert estimate == pytest.approx((rough.argmax(1) != exact.argmax(1)).mean(), rel=0.2)

@@ -42,10 +42,14 @@ def map_in_threads(
 def read_ahead(items: Iterator[A]) -> Iterator[A]:
     """Yield ``items``, none of which is ``None``, while another thread makes the next one."""
     context = contextvars.copy_context()
+
+    def make_next() -> A | None:
+        return context.run(lambda: next(items, None))
+
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(context.run, next, items, None)
+        coming = pool.submit(make_next)
         while (item := coming.result()) is not None:
-            coming = pool.submit(context.run, next, items, None)
+            coming = pool.submit(make_next)
             yield item
 
 

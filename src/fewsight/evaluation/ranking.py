@@ -139,7 +139,7 @@ class Comparison:
     def rank(self, entrants: Sequence[Entrant]) -> "Ranking":
         """Cross-validate and test one or more entrants. All are tested on the same shuffles."""
         shuffles = self._shuffles(max(entrant.permutations for entrant in entrants))
-        results = []
+        results: list[Compared] = []
         for entrant in entrants:
             held_out = self.held_out(entrant)
             statistic = float(self.auc.of_labellings(held_out.scores[None], self.y[None])[0])

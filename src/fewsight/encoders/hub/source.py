@@ -55,7 +55,8 @@ class ModelSource:
             return
         with explained(self.name), off_the_clock(), suppress(errors.RemoteEntryNotFoundError):
             size = hf_hub_download(self.repository, _WEIGHTS, dry_run=True).file_size
-            say(f"Downloading {self.repository} from Hugging Face: {size / 1e6:,.0f} MB, outside any budget.")
+            amount = f": {size / 1e6:,.0f} MB" if size else ""
+            say(f"Downloading {self.repository} from Hugging Face{amount}. No budget counts the wait.")
             hf_hub_download(self.repository, _WEIGHTS)
 
     def file(self, name: str) -> Path | None:

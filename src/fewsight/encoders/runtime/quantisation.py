@@ -1,4 +1,8 @@
-"""Linear layers with 8-bit activations and weights, as ONNX Runtime computes them."""
+"""Linear layers with 8-bit activations and weights, as ONNX Runtime computes them.
+
+Stored heads were fitted on features that were rounded in just this way, and the cache holds such features.
+So another rounding needs a precision of another name.
+"""
 
 import numpy as np
 
@@ -20,9 +24,8 @@ def quantised(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     up to 255, so the sum is exact if two neighbouring weights of one sign come to no more than 128. That
     leaves finer steps than seven bits for every weight would.
     """
-    paired = np.pad(weight, ((0, 0), (0, weight.shape[1] % 2)))
-    first, second = paired[:, 0::2], paired[:, 1::2]
-    largest = np.maximum(np.abs(weight).max(axis=1), np.abs(first + second).max(axis=1))
+    pair_sums = weight[:, 0:-1:2] + weight[:, 1::2]
+    largest = np.maximum(np.abs(weight).max(axis=1), np.abs(pair_sums).max(axis=1, initial=0))
     scales = np.where(largest > 0, largest / _LARGEST_LEVEL, 1).astype(np.float32)
     return np.rint(weight / scales[:, None]).astype(np.int8), scales
 

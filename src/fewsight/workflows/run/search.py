@@ -6,7 +6,7 @@ It names no kind of candidate, and it is never given the test set.
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
 from fewsight.data import splits_0_1
-from fewsight.data.image_dataset import ImageDataset
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
 from fewsight.evaluation.held_out import HeldOut, choose, weigh
@@ -28,9 +27,7 @@ from fewsight.training.setup import Training
 from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.arithmetic import (
-    SAFELY_FEW_CHANGED_LABELS,
     in_chosen_precision,
-    share_changed_by_fp32,
 )
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.candidates.registry import (
@@ -43,14 +40,12 @@ from fewsight.workflows.run.measuring import resources_of
 from fewsight.workflows.run.models import failure_of
 from fewsight.workflows.run.plan import Plan
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.screening import Screening
 
 _SCREENING_OVERRUN = 1.3
 _LEAST_SHARE_TO_TRAIN = 0.1
 """Of the budget, where no screened candidate could win instead."""
 _SHARE_TO_VALIDATE = 0.05
-_FEWEST_TO_TIME = 50
-_QUICKEST_BELIEVED = 0.75
-"""As a share of the expected time."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +181,7 @@ class _Search:
         resources = self.resources
         allowed = resources.screening_seconds
         at_first = self.plan.seconds_left("screening", resources)
+        screening = Screening(self.validator, resources, self.plan, self.context.settings.precision == "auto")
         screened: list[TriedCandidate] = []
         for candidate in candidates_to_screen(Situation(resources, self.models, allowed)):
             attempt = Attempt(candidate)
@@ -205,13 +201,7 @@ class _Search:
                 if len(candidate.sources) == 1:
                     self.models = [model for model in self.models if model != candidate.sources[0].model]
                 continue
-            validation = None
-            if resources.can_compare:
-                sample = self.validator.sample(resources.screening_labels)
-                fitted = self._timed(fitted, attempt, sample)
-                # A lone candidate that is about to be validated need not be ranked.
-                if not (resources.is_short and resources.validation):
-                    validation = self.validator.cross_validate(fitted, sample)
+            fitted, validation = screening.score(candidate, fitted)
             screened.append(
                 TriedCandidate(attempt.name, candidate, fitted, validation, "dropped in screening")
             )
@@ -219,67 +209,11 @@ class _Search:
         if not screened:
             return None
         best = _best_of(screened)
-        screened_as = best.fitted
-        self._steady(best)
-        is_changed = best.fitted is not screened_as
+        started = self.plan.spent()
+        best.fitted, best.validation = screening.promote(best.name, best.fitted, best.validation)
         if resources.validation:
-            started = self.plan.spent()
-            spent = resources.throughput.embedding_seconds(best.fitted.flops, resources.screening_labels)
-            seconds = self._seconds_to_score(0.0 if is_changed else spent)
-            labels = policy.affordable_labels(resources, best.fitted.flops, seconds)
-            best.validation = self.validator.validate(best.fitted, labels)
             self._announce(best, f"{best.candidate.key}/validated", started)
         return best
-
-    def _timed(self, fitted: FittedEncoder, attempt: Attempt, sample: ImageDataset) -> FittedEncoder:
-        """Embed the sample, and return the candidate with the speed that this showed."""
-        resources = self.resources
-        flops = fitted.encoder.flops
-        if resources.pace is None or not flops or len(sample) < _FEWEST_TO_TIME:
-            return fitted
-        expected = sum(resources.frozen_flops(*source) for source in attempt.candidate.sources) / flops
-
-        def measure() -> float:
-            started = self.plan.spent()
-            self.validator.features(fitted, sample)
-            planned = resources.throughput.embedding_seconds(flops, len(sample))
-            # Features that were in the cache say nothing of those that are not.
-            return max((self.plan.spent() - started) / planned, _QUICKEST_BELIEVED * expected)
-
-        return replace(fitted, slowness=self.plan.recall(f"slowness/{attempt.key}", measure))
-
-    def _steady(self, best: TriedCandidate) -> None:
-        """Go on in float32 if falling back to it would change too many labels, and there is time."""
-        resources = self.resources
-        encoder = best.fitted.encoder
-        if (
-            encoder.precision == "fp32"
-            or best.validation is None
-            or self.context.settings.precision != "auto"
-        ):
-            return
-        exact = replace(best.fitted, encoder=encoder.with_precision("fp32"), slowness=resources.fp32_slowness)
-        sample = self.validator.sample(resources.screening_labels)
-        needed = resources.scoring_seconds(exact.flops, resources.fewest_labels)
-        if resources.is_timed and needed > self._seconds_to_score(0.0):
-            return
-        head = self.validator.fit_head(best.fitted, sample)
-        share = share_changed_by_fp32(encoder, head, best.held_out, self.context.data.pool)
-        if share > SAFELY_FEW_CHANGED_LABELS:
-            say(f"{best.name} goes on in fp32, as about {share:.1%} of its labels hang on the arithmetic.")
-            best.fitted = exact
-            if not resources.validation:
-                best.validation = self.validator.cross_validate(exact, sample)
-
-    def _seconds_to_score(self, spent: float) -> float:
-        """Return the time for all that the incumbent embeds, of which it has ``spent`` some in screening."""
-        resources = self.resources
-        if resources.pace is None:
-            return resources.frozen_seconds
-        labels = resources.fewest_labels
-        left = self.plan.seconds_left("validating", resources)
-        left -= policy.report_seconds(resources, labels) + policy.baseline_seconds(resources, labels)
-        return min(resources.frozen_seconds, spent + left)
 
     def _train_challengers(self) -> TriedCandidate | None:
         """Spend the time that is left on the candidates that train, and return the best."""
