@@ -63,7 +63,9 @@ def test_embed_and_predict_decode_nothing_whole_and_see_the_same_pixels(
     answers = predictor.answer(images).columns["probability"]
     monkeypatch.setattr(listing, "read_file", lambda path: pytest.fail(f"{path} was decoded whole."))
     assert np.array_equal(fewsight.embed(folder, "pixels").features, features)
-    for result in (fewsight.predict(model, folder), predictor.predict(folder)):
+    files = [folder / path for path in images.paths]
+    mixed = [files[0], *(file.read_bytes() for file in files[1:])]
+    for result in (fewsight.predict(model, folder), predictor.predict(folder), predictor.predict(mixed)):
         assert [row.probability for row in result.predictions] == answers
 
 

@@ -102,12 +102,15 @@ def test_a_run_predicts_in_the_precision_that_it_was_fitted_in(model, vit, data)
     )
 
 
-@pytest.mark.parametrize("lack", ["runtime", "processor"])
-def test_a_model_falls_back_to_fp32_and_says_so(lack, model, data, monkeypatch):
+@pytest.mark.parametrize("lack", ["runtime", "a working runtime", "processor"])
+def test_a_model_falls_back_to_fp32_and_says_so(lack, model, data, tmp_path, monkeypatch):
     exact = fewsight.predict(model.out, data, probabilities=True, precision="fp32", device="cpu")
     if lack == "runtime":
-        monkeypatch.setattr("fewsight.core.extras.find_spec", lambda _: None)
-        monkeypatch.setattr("fewsight.encoders.runtime.stored.find_spec", lambda _: None)
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    elif lack == "a working runtime":
+        (tmp_path / "onnxruntime.py").write_text("raise ImportError")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "onnxruntime")
     else:
         monkeypatch.setattr("platform.machine", lambda: "riscv64")
     found = fewsight.predict(model.out, data, probabilities=True, device="cpu")
@@ -186,3 +189,8 @@ def test_the_estimate_of_changed_labels_is_near_their_count():
     head = SimpleNamespace(scores=lambda features: features)
     estimate = share_changed_by_fp32(quantised, head, held_out, load_images(np.zeros((1, 8, 8, 3), np.uint8)))
     assert estimate == pytest.approx((rough.argmax(1) != exact.argmax(1)).mean(), rel=0.2)
+
+
+def test_features_for_an_int8_model_come_with_a_notice(model, vit, data, tmp_path):
+    fewsight.embed(data, vit, tmp_path / "a.npz", device="cpu")
+    assert any("--precision int8" in each for each in fewsight.predict(model.out, tmp_path / "a.npz").notices)

@@ -37,7 +37,7 @@ from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
 from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
 from fewsight.encoders.preprocessing import IMAGENET, Preprocessing, batch_rows
-from fewsight.encoders.runtime.network import RuntimeNetwork
+from fewsight.encoders.runtime.network import RuntimeNetwork, runtime_works
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
 from fewsight.nn.build import build_backbone
 from fewsight.nn.flops import inference_flops
@@ -179,7 +179,7 @@ class NetworkEncoder(Encoder):
 
     def _gains_from(self, precision: Precision) -> bool:
         if precision == "int8":
-            return self.can_be_quantised and has_extra("onnx")
+            return self.can_be_quantised and has_extra("onnx") and runtime_works()
         return has_fast_bf16(self.device) if precision == "bf16" else has_fast_fp16(self.device)
 
     def runtime_graph(self) -> bytes | None:

@@ -160,11 +160,17 @@ def stored_precision(folder: Path) -> Precision:
 
 
 def _precision_to_use(description: dict[str, Any], opening: Opening) -> Precision:
+    stored = description.get("precision", "fp32")
     if opening.for_features:
+        if stored != "fp32":
+            notify(
+                f"The model was fitted on features in {stored}. Unless these were embedded with --precision "
+                f"{stored}, images that lie between two classes may get the other one.",
+                kind="the features may be of another precision",
+            )
         return "fp32"
     if opening.precision != "auto":
         return cast(Precision, opening.precision)
-    stored = description.get("precision", "fp32")
     # The last digits differ there, and int8 blows those up to errors as large as its own.
     if stored == "int8" and description.get("processor") != _processor_kind():
         _notify_of_fp32(stored, "on this kind of processor")
@@ -176,7 +182,7 @@ def _computing_in(precision: Precision, encoder: Encoder) -> Encoder:
     rough = encoder.with_precision(precision)
     if rough.precision != precision:
         lacks_extra = precision == "int8" and not has_extra("onnx")
-        _notify_of_fp32(precision, f"without {install_command('onnx')}" if lacks_extra else "on this device")
+        _notify_of_fp32(precision, f"without {install_command('onnx')}" if lacks_extra else "here")
     return rough
 
 

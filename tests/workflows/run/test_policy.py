@@ -145,3 +145,7 @@ def test_spare_time_goes_to_more_labels():
     labels = policy.final_labels(resources, flops, 1000, seconds_left=150)
     needed = resources.throughput.embedding_seconds(flops, labels - 1000 + resources.test)
     assert 0.85 * 150 < needed + policy.report_seconds(resources, labels) <= 150
+
+
+def test_a_few_images_get_a_frozen_encoder_however_short_the_budget():
+    assert plan(paced(TINY, 1, slowness=3), MODELS[:1])[0] == [("small", 56)]

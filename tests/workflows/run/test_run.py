@@ -40,6 +40,10 @@ def models(tmp_path_factory):
 def hurried(monkeypatch):
     """A run that sees a minute as over once a few steps are done, and so races as a long one would."""
     monkeypatch.setattr(policy, "_SHORTEST_TRAINING", 0)
+    # What is tried must not depend on how quick or busy this machine is.
+    monkeypatch.setattr(
+        "fewsight.workflows.run.measuring._pace", lambda *_: policy.Pace(0.0, 0.1, 1e11, 1e11)
+    )
     monkeypatch.setattr(policy, "TRIAL_SHARE", 0.001)
     monkeypatch.setattr("fewsight.workflows.run.candidates.fine_tuned._FEWEST_EXPOSURES", 0)
     monkeypatch.setattr("fewsight.training.setup.seconds_per_step", lambda *_: 4.0)

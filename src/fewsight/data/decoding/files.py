@@ -170,22 +170,30 @@ def read_file(path: str) -> Picture:
         return _with_sidecars(_read_other_format(file, head), path)
 
 
-def is_reducible(path: str) -> bool:
-    """Tell whether a file is a JPEG that is large enough for :func:`read_reduced`, and has no sidecar."""
-    with suppress(Unreadable), _opened(path) as file, as_unreadable(path):
-        if os.fstat(file.fileno()).st_size < _FEWEST_BYTES_TO_REDUCE or file.read(3) != _JPEG_START:
+def is_reducible(image: str | bytes) -> bool:
+    """Tell whether a file, or its content, is a JPEG for :func:`read_reduced`: large, with no sidecar."""
+    with suppress(Unreadable), _as_file(image) as file:
+        if file.read(3) != _JPEG_START or file.seek(0, os.SEEK_END) < _FEWEST_BYTES_TO_REDUCE:
             return False
-        is_large = min(Image.open(file, formats=["JPEG"]).size) >= 2 * REDUCED_SIDE
-        return is_large and metadata_sidecar(path) is None and mask_sidecar(path) is None
+        if min(Image.open(file, formats=["JPEG"]).size) < 2 * REDUCED_SIDE:
+            return False
+        return not isinstance(image, str) or (metadata_sidecar(image) or mask_sidecar(image)) is None
     return False
 
 
-def read_reduced(path: str) -> Picture:
+def read_reduced(image: str | bytes) -> Picture:
     """Decode a large JPEG from its low frequencies alone, in a fraction of the time."""
-    with _opened(path) as file, as_unreadable(path), Image.open(file, formats=["JPEG"]) as image:
-        check_size(image.height, image.width, 1)
-        image.draft(image.mode, (REDUCED_SIDE, REDUCED_SIDE))
-        return from_pillow(image)
+    with _as_file(image) as file, Image.open(file, formats=["JPEG"]) as opened:
+        check_size(opened.height, opened.width, 1)
+        opened.draft(opened.mode, (REDUCED_SIDE, REDUCED_SIDE))
+        return from_pillow(opened)
+
+
+@contextmanager
+def _as_file(image: str | bytes) -> Iterator[BinaryIO]:
+    path = image if isinstance(image, str) else None
+    with _opened(image) if isinstance(image, str) else io.BytesIO(image) as file, as_unreadable(path):
+        yield file
 
 
 def reduced_size(height: int, width: int) -> tuple[int, int]:

@@ -64,6 +64,11 @@ def only_reduced_jpegs(applies: bool = True) -> Iterator[None]:
         _only_reduced.reset(token)
 
 
+def jpegs_are_only_reduced() -> bool:
+    """Tell whether this code runs inside :func:`only_reduced_jpegs`."""
+    return _only_reduced.get()
+
+
 def decoder_version() -> str:
     """Return a text that changes with anything in this installation that could change decoded pixels."""
     return repr((DECODER_VERSION, PIL.__version__, readable_formats()))

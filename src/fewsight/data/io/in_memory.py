@@ -14,9 +14,17 @@ from PIL import Image
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
-from fewsight.data.decoding.files import as_unreadable, has_image_suffix, read_bytes, read_file
+from fewsight.data.decoding.files import (
+    as_unreadable,
+    has_image_suffix,
+    is_reducible,
+    read_bytes,
+    read_file,
+    read_reduced,
+)
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, flattened
 from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.io.decoded import jpegs_are_only_reduced
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.names import as_text, unique_names
@@ -224,6 +232,7 @@ class _Items:
     """Filled while decoding: a data set gives image and label together, and should be asked only once."""
     _class_names: dict[int, dict[int, str]] = field(default_factory=dict)
     """By the ``id`` of the data set that has them."""
+    _reduces_jpegs: bool = field(default_factory=jpegs_are_only_reduced)
 
     def __len__(self) -> int:
         return self.count
@@ -242,10 +251,11 @@ class _Items:
                 if title not in self.cells:
                     self.cells[title] = [None] * self.count
                 self.cells[title][row] = _cell(value, self._names_for(row) if is_label else None)
-        if isinstance(image, str | os.PathLike):
-            return read_file(_file(image))
-        if isinstance(image, _FILE_CONTENT):
-            return read_bytes(_content_of(image))
+        if isinstance(image, str | os.PathLike | _FILE_CONTENT):
+            file = _file(image) if isinstance(image, str | os.PathLike) else _content_of(image)
+            if self._reduces_jpegs and is_reducible(file):
+                return read_reduced(file)
+            return read_file(file) if isinstance(file, str) else read_bytes(file)
         with as_unreadable():
             return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
 

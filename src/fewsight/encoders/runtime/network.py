@@ -14,6 +14,15 @@ _IMAGES_IN_A_TASK = 4
 _ERRORS_ONLY = 3
 
 
+def runtime_works() -> bool:
+    """Tell whether ONNX Runtime can be imported. An installed one may lack a library of the system's."""
+    try:
+        import onnxruntime  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
 class RuntimeNetwork:
     """Embeds each image apart, so that in int8 its features do not depend on the others in its batch."""
 

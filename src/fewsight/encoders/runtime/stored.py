@@ -1,7 +1,6 @@
 """A copy of a small encoder as a graph beside its weights, with which ``predict`` starts without PyTorch."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +15,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder, Precision
 from fewsight.encoders.preprocessing import Crop, Preprocessing
-from fewsight.encoders.runtime.network import RuntimeNetwork
+from fewsight.encoders.runtime.network import RuntimeNetwork, runtime_works
 
 # Beyond this, loading the weights takes as long as importing PyTorch, and the copy would only take up room.
 _MOST_BYTES = 2**26
@@ -69,7 +68,7 @@ class GraphEncoder(Encoder):
     def find(cls, folder: Path, precision: Precision) -> Self | None:
         """Return the graph in an output folder, if there is one in this precision and it can be run."""
         files = (folder / GRAPH_DESCRIPTION_FILE, folder / GRAPH_FILE)
-        if not all(map(Path.is_file, files)) or not find_spec("onnxruntime"):
+        if not all(map(Path.is_file, files)) or not runtime_works():
             return None
         description = read_record(files[0], _GraphDescription)
         return (

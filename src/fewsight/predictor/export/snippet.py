@@ -55,7 +55,7 @@ def listed(images):
 def read(image):
     """Return the raw pixels [height, width, bands] of a path, a PIL picture or its bytes, or an array."""
     if isinstance(image, bytes):
-        image = Image.open(io.BytesIO(image))
+        return decoded(io.BytesIO(image))
     if isinstance(image, Image.Image):
         return as_in_training(image)
     if not isinstance(image, (str, Path)):
@@ -73,7 +73,12 @@ def read(image):
         import imagecodecs
 
         return np.atleast_3d(imagecodecs.imread(image))[..., : files["bands"]]
-    with Image.open(image) as picture:
+    return decoded(image)
+
+
+def decoded(file):
+    """Return the pixels of a picture's file. A large JPEG is decoded at a reduced size."""
+    with Image.open(file) as picture:
         if settings["reduces_jpegs_to"]:
             picture.draft(picture.mode, (settings["reduces_jpegs_to"],) * 2)
         return as_in_training(picture)

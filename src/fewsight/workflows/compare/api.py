@@ -25,6 +25,7 @@ from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import check_apart
+from fewsight.encoders.precision import checked_precision
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
 from fewsight.evaluation.recall import class_recalls, weak_classes
@@ -71,6 +72,7 @@ def compare(
     config = build_config(CompareSettings, settings)
     probes = chosen_probes(probe)
     specs = encoder_specs(encoder)
+    checked_precision(precision)
     check_apart(specs, out)
     if out is not None:
         check_claimable(out, "compare")

@@ -19,7 +19,7 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import POOLINGS, Encoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import EncoderReference, is_output_folder, load_each, load_encoder
-from fewsight.encoders.precision import at_precision, checked_precision
+from fewsight.encoders.precision import at_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.heads.transforms import distances_to, reference_histograms
 from fewsight.workflows.compare.result import RESULT_FILE, EncoderFacts
@@ -53,7 +53,6 @@ class EncoderLoader:
     def __post_init__(self) -> None:
         # Checked here, or a mistyped fit or device would read as every encoder being unavailable.
         checked_fit(self.asked_fit)
-        checked_precision(self.precision)
         if self.device not in ("auto", "cpu"):
             from fewsight.core.devices import resolve_device
 

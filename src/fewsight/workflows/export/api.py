@@ -68,7 +68,7 @@ def export(
             f"{format}."
         )
     if precision not in _PRECISIONS:
-        raise unknown_name("precision for an export", precision, _PRECISIONS)
+        raise FewsightError(f"A model cannot be exported in '{precision}'. Choose {', '.join(_PRECISIONS)}.")
     if precision == "int8" and format != "onnx":
         raise FewsightError("Only ONNX holds a model in int8. Add --format onnx or --with-head.")
     if format == "onnx":

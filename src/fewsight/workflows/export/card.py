@@ -85,7 +85,8 @@ class ModelCard:
             f"Its metadata list the `classes`: {markdown_text(', '.join(predictor.target.names))}.",
             f"```python\n{_running(form, outputs)}\n```",
             "`load.py` defines `predict(images)` for paths, PIL pictures or arrays. It also applies a file's "
-            f"rotation, colour profile and transparency, as in training. {_checked('answers', agreement)}",
+            "rotation, colour profile and transparency, and decodes a large JPEG, as in training. "
+            f"{_checked('answers', agreement)}",
         ]
         limits = [] if predictor.caution is None else [markdown_text(predictor.caution)]
         test = predictor.rule.out_of_distribution

@@ -133,8 +133,9 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
     standing = scores.over_baselines
     if standing is not None:
         head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
+        rival = "other baseline" if winner.candidate.stage == "baselines" else "baseline"
         sentences.append(
-            f"That {VERSUS[standing.direction]} the strongest baseline, {head} on {standing.rival_name}, "
+            f"That {VERSUS[standing.direction]} the strongest {rival}, {head} on {standing.rival_name}, "
             f"which scores {score_of(standing.rival)}: {standing.margin}."
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)

@@ -142,9 +142,14 @@ class Resources:
         return max(0.0, self.seconds - self.pace.start_seconds - report_seconds(self))
 
     @property
+    def shortest_search(self) -> float:
+        """About the least time in which several candidates can be tried, or any can be trained."""
+        return _SHORTEST_SEARCH * self.slowness
+
+    @property
     def is_short(self) -> bool:
         """Whether there is time only for one candidate, and for a plain report."""
-        return self.pace is not None and self.working_seconds < _SHORTEST_SEARCH * self.slowness
+        return self.pace is not None and self.working_seconds < self.shortest_search
 
     @property
     def fewest_labels(self) -> int:

@@ -183,7 +183,9 @@ class _Search:
         at_first = self.plan.seconds_left("screening", resources)
         screening = Screening(self.validator, resources, self.plan, self.context.settings.precision == "auto")
         screened: list[TriedCandidate] = []
-        for candidate in candidates_to_screen(Situation(resources, self.models, allowed)):
+        candidates = candidates_to_screen(Situation(resources, self.models, allowed))
+        self._notify_of_unscreened(candidates)
+        for candidate in candidates:
             attempt = Attempt(candidate)
             spent = at_first - self.plan.seconds_left(attempt.key, resources) if screened else 0.0
             if screened and resources.pace is not None:
@@ -214,6 +216,21 @@ class _Search:
         if resources.validation:
             self._announce(best, f"{best.candidate.key}/validated", started)
         return best
+
+    def _notify_of_unscreened(self, candidates: Sequence[Candidate]) -> None:
+        """Name the models that the user asked for, and that only a lack of time keeps from being screened."""
+        screened = {source.model.name for candidate in candidates for source in candidate.sources}
+        passed_over = [
+            model.name
+            for model in self.models
+            if model.name not in screened and model.parameter_count <= self.resources.max_parameters
+        ]
+        if passed_over and self.context.settings.named_models and self.resources.can_compare:
+            notify(
+                "The budget is too small to score these as frozen encoders",
+                kind="an encoder was not tried for lack of time",
+                examples=passed_over,
+            )
 
     def _train_challengers(self) -> TriedCandidate | None:
         """Spend the time that is left on the candidates that train, and return the best."""

@@ -24,6 +24,7 @@ from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, load_images
 from fewsight.encoders.base import DEFAULT_MODELS
+from fewsight.encoders.precision import checked_precision
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison
 from fewsight.heads.batched.heads import LogisticHead, Strength
@@ -99,6 +100,7 @@ def sensitivity(
     """
     config = build_config(SensitivitySettings, settings)
     specs = encoder_specs(encoder)
+    checked_precision(precision)
     built_in = _checked_names("edit", edit, BUILT_IN)
     if not built_in and edited is None:
         built_in = list(BUILT_IN)

@@ -51,11 +51,13 @@ def _seconds_to_score(resources: Resources, model: ModelFacts, size: int) -> flo
 
 
 def _last_resort(situation: Situation) -> list[SizedModel]:
-    """Return the first model at its smallest size, unless that alone would take the whole budget."""
+    """Return the first model at its smallest size, unless training a small net would be quicker."""
     resources = situation.resources
     models = [model for model in situation.models if model.parameter_count <= resources.max_parameters]
     if resources.pace is None or not models:
         return []
     size = min(models[0].flops)
-    is_bearable = _seconds_to_score(resources, models[0], size) <= resources.seconds
+    is_bearable = _seconds_to_score(resources, models[0], size) <= max(
+        resources.seconds, resources.shortest_search
+    )
     return [SizedModel(models[0], size)] if is_bearable else []
