@@ -145,7 +145,7 @@ def test_an_export_decides_as_predict_does(asked, used, model, data, tmp_path):
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["probabilities"], {"image": batch})[0]
     expected = fewsight.predict(model.out, files, probabilities=True, precision=used, device="cpu")
     np.testing.assert_allclose(found, probabilities(expected), atol=1e-4)
-    assert ("int8" in (tmp_path / "README.md").read_text("utf-8")) == (used == "int8")
+    assert ("computes in int8" in (tmp_path / "README.md").read_text("utf-8")) == (used == "int8")
 
 
 def test_an_encoder_is_exported_in_int8_only_where_that_agrees(model, tmp_path, monkeypatch):
