@@ -133,6 +133,7 @@ def heartbeat() -> Iterator[None]:
                 _Activity.spoke_at = now
             elif _Activity.spoke_at is None and now - started > _SECONDS_TO_THE_FIRST_LINE / 2:
                 say("Starting.")
+            # A progress line waits for its batch to end, so it needs time to come first.
             elif now - (_Activity.spoke_at or now) > 1.5 * _SECONDS_BETWEEN_LINES:
                 say(f"Still working, after {now - started:.0f} s.")
 
