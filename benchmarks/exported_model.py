@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 import fewsight
 from benchmarks.harness import RESULTS, Ledger, data_root, verdict
@@ -82,6 +83,8 @@ def speed(encoder: str) -> dict[str, float]:
     model = model_of("flowers", encoder)
     predictor = fewsight.Predictor.load(model, "cpu")
     network = fewsight.TorchEncoder(model).requires_grad_(False)
+    # An idle BLAS thread spins after a product, and its CPU time would count for whatever is timed next.
+    threadpool_limits(1)
     seconds: dict[str, list[float]] = {}
 
     def timed(name: str, work: Callable[[Any], Any], image: Any) -> None:
