@@ -22,6 +22,7 @@ class ImageRow:
     pictures: np.ndarray
     """[n, H, W, 3] uint8"""
     captions: list[str] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -34,7 +35,7 @@ class ReportAssets:
 
     def save(self, folder: Path) -> None:
         """Write the assets into an output folder."""
-        described = [[strip.section, strip.title, strip.captions] for strip in self.strips]
+        described = [[strip.section, strip.title, strip.captions, strip.paths] for strip in self.strips]
         arrays = self.arrays | {f"strip/{index}": strip.pictures for index, strip in enumerate(self.strips)}
         with output_path(folder / ASSETS_FILE) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, strips=json.dumps(described), **arrays)
@@ -45,11 +46,12 @@ class ReportAssets:
         try:
             with np.load(folder / ASSETS_FILE, allow_pickle=False) as stored:
                 arrays = dict(stored)
+            # Release 0.1.0 stored captions, but no paths.
             strips = [
-                ImageRow(section, title, arrays.pop(f"strip/{index}"), captions)
-                for index, (section, title, captions) in enumerate(json.loads(str(arrays.pop("strips"))))
+                ImageRow(section, title, arrays.pop(f"strip/{index}"), *texts)
+                for index, (section, title, *texts) in enumerate(json.loads(str(arrays.pop("strips"))))
             ]
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise FewsightError(
                 f"{folder / ASSETS_FILE} is missing or damaged. Delete result.json there and repeat the "
                 "command."
