@@ -2,7 +2,7 @@
 
 # It would close an attribute, open an element, and be read as an entity or as mathtext. It cannot wrap.
 MARKUP = "\"'><u class=injected>&amp;$x^$" + "W" * 60
-PHONE, DESKTOP = 390, 1200
+PHONE, DESKTOP = 390, 1280
 # Charts are drawn with 14-pixel text or larger, so below this scale it is under 7 pixels.
 _LEAST_CHART_SCALE = 0.5
 
@@ -13,6 +13,12 @@ _MEASURE = """() => {
         text: document.body.innerText,
         injected: document.querySelectorAll(".injected").length,
         overhang: root.scrollWidth - root.clientWidth,
+        scrollingTables: [...document.querySelectorAll(".scroll")]
+            .filter(box => box.scrollWidth > box.clientWidth)
+            .map(box => box.innerText.slice(0, 80)),
+        belowTheFold: Math.max(
+            0, (document.querySelector("#first-screen")?.getBoundingClientRect().bottom ?? 0) - innerHeight
+        ),
         broken: images.filter(image => !image.naturalWidth).length,
         chartScales: images
             .filter(image => image.src.startsWith("data:image/png"))
@@ -50,4 +56,6 @@ def visit(browser, path, width):
         "broken image": seen["broken"],
         "illegible chart": [scale for scale in seen["chartScales"] if scale < _LEAST_CHART_SCALE],
     }
+    if width >= DESKTOP:
+        faults |= {"scrolling table": seen["scrollingTables"], "long first screen": seen["belowTheFold"]}
     return seen["text"], {kind: found for kind, found in faults.items() if found}

@@ -10,6 +10,7 @@ from fewsight.core.records import write_record
 from fewsight.reporting.page import figure_uri, new_figure
 from tests.pictures import write_class_folders
 from tests.reporting.browsing import DESKTOP, MARKUP, PHONE, visit
+from tests.reporting.crowded import make_crowded
 from tests.studies import write_study
 from tests.tiny import CONV, VIT, settings_for
 
@@ -51,6 +52,11 @@ def images(tmp_path_factory):
 
 def run_page(images, out):
     return fewsight.run(images, out, budget="4steps", from_scratch=True, settings=CONV).report
+
+
+def crowded_run_page(images, out):
+    make_crowded(run_page(images, out).parent)
+    return fewsight.report(out).report
 
 
 def pretrain_page(images, out):
@@ -123,6 +129,7 @@ def study_page(images, out):
     "make",
     [
         run_page,
+        crowded_run_page,
         pretrain_page,
         compare_page,
         sensitivity_page,
@@ -161,6 +168,18 @@ def test_each_check_fails_on_a_bad_page(kind, body, browser, tmp_path):
     assert visit(browser, page, PHONE) == ("Sound.", {})
     page.write_text(f"<!doctype html>{body.replace('CHART', figure_uri(new_figure(9, 1)[0]))}")
     assert kind in visit(browser, page, PHONE)[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("scrolling table", f'<div class="scroll" style="overflow-x: auto">{"W" * 200}</div>'),
+        ("long first screen", '<section id="first-screen" style="height: 801px"></section>'),
+    ],
+)
+def test_each_check_of_a_wide_screen_fails_on_a_bad_page(kind, body, browser, tmp_path):
+    (tmp_path / "page.html").write_text(f"<!doctype html>{body}")
+    assert list(visit(browser, tmp_path / "page.html", DESKTOP)[1]) == [kind]
 
 
 def test_a_request_that_the_pages_own_policy_blocks_is_still_a_fault(images, browser, tmp_path):

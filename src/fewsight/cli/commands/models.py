@@ -8,7 +8,7 @@ import typer
 import fewsight
 from fewsight.cli import options
 from fewsight.cli.output import emit
-from fewsight.core.messages import printable, say
+from fewsight.core.messages import counted, printable, say
 from fewsight.reporting.terminal import show_scores, show_table, show_text
 
 
@@ -82,14 +82,16 @@ def demo(
 
 
 def _show_run(result: "fewsight.RunResult") -> None:
-    from fewsight.evaluation.recall import recall_table
+    from fewsight.evaluation.recall import class_table
     from fewsight.workflows.run.result import candidate_table
 
     show_table(*candidate_table(result.candidates))
     lines = [result.reason, result.cross_validation_summary, *result.outlook]
     show_text("\n".join(line for line in lines if line))
     if result.recalls:
-        show_table(*recall_table(result.recalls))
+        show_table(*class_table(result.recalls, result.precisions, result.scored_on))
+    if result.doubtful_labels:
+        show_text(f"{counted(len(result.doubtful_labels), 'label')} may be wrong: see the report.")
     _show_training(result)
 
 

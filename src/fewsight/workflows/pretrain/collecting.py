@@ -68,7 +68,7 @@ class AssetCollector:
             # Without a test set the queries are in the gallery, and would find themselves.
             others = [row for row in rows if self.has_test or row != query]
             parts = [self.mapped.subset([query]), self.gallery.subset(others[:_NEIGHBOURS])]
-            pictures = np.concatenate([self._pictures(part) for part in parts])
+            pictures = np.concatenate([self.pictures(part) for part in parts])
             captions = []
             if self.target.labels_are_names:
                 captions = [label or "" for part in parts for label in part.labels]
@@ -85,7 +85,7 @@ class AssetCollector:
         maps = encoder.saliency(images)
         if maps is None or encoder.preprocessing is None:
             return
-        pictures = self._pictures(images, encoder.preprocessing.fit)
+        pictures = self.pictures(images, encoder.preprocessing.fit)
         heated = [with_heat(picture, values) for picture, values in zip(pictures, maps, strict=True)]
         self.assets.strips += [ImageRow("saliency", "", pictures), ImageRow("saliency", "", np.stack(heated))]
 
@@ -128,13 +128,14 @@ class AssetCollector:
         features = encoder.features(images, layer)
         return features.mean(axis=tuple(range(1, features.ndim - 1)))
 
-    def _pictures(self, images: ImageDataset, fit: Fit = "stretch") -> np.ndarray:
+    def pictures(self, images: ImageDataset, fit: Fit = "stretch", side: int = _PICTURE_SIDE) -> np.ndarray:
+        """Return the images as a report shows them: [n, side, side, 3] uint8."""
         adapted = self.scaling.adapt(images).with_bands(self.scaling.bands)
-        pixels = adapted.store(_PICTURE_SIDE, fit).take(np.arange(len(images)))
-        return self._drawn(pixels, self.scaling)
+        pixels = adapted.store(side, fit).take(np.arange(len(images)))
+        return self._drawn(pixels, self.scaling, side)
 
-    def _drawn(self, pixels: np.ndarray, scaling: PixelScaling) -> np.ndarray:
-        return np.stack([_enlarged(each, _PICTURE_SIDE) for each in preview(pixels, scaling, self.bands)])
+    def _drawn(self, pixels: np.ndarray, scaling: PixelScaling, side: int = _PICTURE_SIDE) -> np.ndarray:
+        return np.stack([_enlarged(each, side) for each in preview(pixels, scaling, self.bands)])
 
 
 def effective_rank(features: np.ndarray) -> float:

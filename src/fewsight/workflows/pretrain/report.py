@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -34,6 +34,8 @@ from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.tables import metric_name
 from fewsight.workflows.pretrain.result import TrainingResult
 
+ResultT = TypeVar("ResultT", bound=TrainingResult)
+
 _MOST_NAMED_CLASSES = 20
 _CURVE_POINTS = 300
 _CURVES = {
@@ -61,7 +63,7 @@ def scores_figure(rows: Sequence[ResultRow]) -> Figure:
         axes.axvline(first.baseline, color=MUTED, linestyle=":")
     axes.set_yticks(range(len(plotted)), [f"{plain(row.encoder, 30)}, {row.protocol}" for row in plotted])
     direction = "" if first.higher_is_better else " (lower is better)"
-    axes.set(ylim=(len(plotted) - 0.5, -0.5), xlabel=f"test {metric_name(first.metric)}{direction}")
+    axes.set(ylim=(len(plotted) - 0.5, -0.5), xlabel=f"{metric_name(first.metric)}{direction}")
     if first.shown_as == "percent":
         axes.set_xlim(min(0, *(row.low or 0 for row in plotted)), 1)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -140,8 +142,17 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     return draw_training(folder, TrainingResult.load(folder), "workflows/pretrain/template.html", shareable)
 
 
-def draw_training(folder: Path, result: TrainingResult, template: str, shareable: bool, **more: Any) -> Path:
-    """Draw a page that is, or extends, the report of ``pretrain``. The template is also given ``more``."""
+def draw_training(
+    folder: Path,
+    result: ResultT,
+    template: str,
+    shareable: bool,
+    more: Callable[[ResultT, ReportAssets], dict[str, Any]] | None = None,
+) -> Path:
+    """Draw a page that is, or extends, the report of ``pretrain``.
+
+    The template is also given what ``more`` makes of as much of the result and assets as the page may show.
+    """
     assets = ReportAssets.load(folder)
     # That notice stands above the verdict.
     notices = [notice for notice in result.notices if notice not in old_verdict_notices(folder)]
@@ -180,5 +191,7 @@ def draw_training(folder: Path, result: TrainingResult, template: str, shareable
         "figures": sources,
         "metric_name": metric_name,
     }
+    if more is not None:
+        context |= more(result, assets)
     made_in = Path(read_json(folder / RESULT)["out"])
-    return write_report(folder, template, shareable, made_in, **context, **more)
+    return write_report(folder, template, shareable, made_in, **context)

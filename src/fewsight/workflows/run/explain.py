@@ -12,7 +12,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
 from fewsight.evaluation.ranking import Comparison, Entrant
-from fewsight.evaluation.recall import weak_classes
+from fewsight.evaluation.recall import are_uneven, weak_classes
 from fewsight.evaluation.rows import Scored
 from fewsight.heads.registry import make_head
 from fewsight.heads.transforms import head_for
@@ -30,7 +30,9 @@ from fewsight.training.setup import describe
 from fewsight.workflows.pretrain.result import Exposure
 from fewsight.workflows.pretrain.verdict import HELPED, Standing, cautions, score_of
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.findings import RunFindings
 from fewsight.workflows.run.inputs import RunSettings
+from fewsight.workflows.run.more_labels import with_more_labels
 from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
@@ -48,6 +50,7 @@ def explained_result(
     encoder = winner.fitted.encoder
     data = search.context.data
     cross_validation, cross_validation_summary = _permutation_tests(search)
+    more_labels = with_more_labels(search)
     if winner.candidate.kind == "pixels":
         notify(
             "A model on raw pixels serves predict and fewsight.Predictor, but cannot be exported.",
@@ -75,12 +78,13 @@ def explained_result(
         outside_weights=list(encoder.pretrained_sources),
         cross_validation=cross_validation,
         cross_validation_summary=cross_validation_summary,
-        recalls=list(scores.recalls),
+        **scores.findings.result_fields(),
+        more_labels=more_labels.answer,
         caution=CONFOUNDED if scores.warning else None,
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
         **_training_fields(winner, search.context.settings),
-        outlook=_outlook(search),
+        outlook=_outlook(search, more_labels.outlook),
     )
 
 
@@ -129,7 +133,7 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
         score = f"Its {metric_name(own.metric)}{direction} is {shown(own, own.value)}"
     guess = target.metrics[0].baseline_is
     context = f"95% interval {interval(own)}; {guess} scores {shown(own, own.baseline)}"
-    sentences = [scores.warning, opening, f"{score} on {own.n} test images ({context})."]
+    sentences = [scores.warning, opening, f"{score} on {own.n} {scores.findings.scored_on} ({context})."]
     standing = scores.over_baselines
     if standing is not None:
         head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
@@ -139,7 +143,19 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
             f"which scores {score_of(standing.rival)}: {standing.margin}."
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)
-    return " ".join(filter(None, [*sentences, *weak_classes(scores.recalls), *cautions(own, target)]))
+    sentences += [_balanced(scores.findings), *weak_classes(scores.findings.recalls)]
+    return " ".join(filter(None, [*sentences, *cautions(own, target)]))
+
+
+def _balanced(findings: RunFindings) -> str:
+    """Give the balanced accuracy where the classes are uneven."""
+    row = findings.balanced_accuracy
+    if row is None or not are_uneven(findings.recalls):
+        return ""
+    return (
+        f"The classes are uneven, and its balanced accuracy is {shown(row, row.value)} (95% interval "
+        f"{interval(row)}; a blind guess scores {shown(row, row.baseline)})."
+    )
 
 
 def _opening(winner: TriedCandidate, scores: FinalScores) -> str:
@@ -233,10 +249,10 @@ def _reason_to_lead(search: SearchResult) -> str:
     return f"{standing}. No frozen encoder competed: {why}."
 
 
-def _outlook(search: SearchResult) -> list[str]:
+def _outlook(search: SearchResult, more_labels: str) -> list[str]:
     """Say what more labels, or more time, would be likely to bring."""
     resources = search.resources
-    lines = [_with_more_labels(search), _with_more_training(search.challenger), _with_larger_images(search)]
+    lines = [more_labels, _with_more_training(search.challenger), _with_larger_images(search)]
     seconds_left = search.plan.seconds_left("end", resources)
     if resources.is_timed and seconds_left > _UNUSED_SHARE * resources.seconds:
         lines.append(
@@ -244,28 +260,6 @@ def _outlook(search: SearchResult) -> list[str]:
             "in them."
         )
     return [line for line in lines if line]
-
-
-def _with_more_labels(search: SearchResult) -> str:
-    resources = search.resources
-    if not resources.labelled:
-        return (
-            "More labels: ten images of each class would let candidates be compared, and give a classifier."
-        )
-    if resources.is_short:
-        return ""
-    # Features that were trained on every label cannot show what half of the labels would give.
-    tried = search.winner if search.winner.fitted.head is None else search.incumbent
-    if tried is None or tried.validation is None:
-        return "More labels: not measured, because every candidate was trained on all of them."
-    labels = tried.validation.labels
-    sample_size = labels if resources.validation else resources.screening_labels
-    halved = search.validator.validate(tried.fitted, sample_size, share=0.5)
-    return (
-        f"More labels: with {tried.name}, going from half of its {labels} labels to all changed its "
-        f"{metric_name(tried.held_out.metric.name)} by {_change(tried.held_out, halved.held_out)}. Doubling "
-        "them again usually brings a little less."
-    )
 
 
 def _with_more_training(challenger: TriedCandidate | None) -> str:

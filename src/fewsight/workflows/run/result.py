@@ -6,9 +6,11 @@ from pathlib import Path
 from pydantic import Field
 
 from fewsight.core.results import Record, ResultRow, ShownAs, write_rows
-from fewsight.evaluation.recall import ClassRecall
+from fewsight.evaluation.recall import ClassPrecision, ClassRecall
 from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
+
+TEST_IMAGES = "test images"
 
 
 class CandidateRow(Record):
@@ -37,6 +39,26 @@ class CandidateRow(Record):
     shown_as: ShownAs = "percent"
 
 
+class BaselineToBeat(Record):
+    """The baseline that scores best on the images that the stored predictor was scored on."""
+
+    encoder: str
+    value: float
+    balanced_accuracy: float | None = None
+    direction: str
+    """How the stored predictor stands to it: ``better``, ``worse`` or ``unclear``."""
+
+
+class DoubtfulLabel(Record):
+    """A labelled image that a model which never saw it confidently gives another class."""
+
+    path: str
+    label: str
+    predicted: str
+    probability: float
+    """Of ``predicted``, calibrated."""
+
+
 class RunResult(TrainingResult):
     """The result of ``run``.
 
@@ -55,8 +77,22 @@ class RunResult(TrainingResult):
     cross_validation: list[ResultRow]
     """For few labels: the statistics of ``compare``, on the training labels."""
     cross_validation_summary: str
+    scored_on: str = TEST_IMAGES
+    """What ``results`` and the figures of each class come from. It follows a number: "60 test images"."""
+    strongest_baseline: BaselineToBeat | None = None
     recalls: list[ClassRecall] = Field(default_factory=list)
     """Of the stored classifier, for each class of the test set."""
+    precisions: list[ClassPrecision] = Field(default_factory=list)
+    """The same, also for any other class that it predicted."""
+    balanced_accuracy: ResultRow | None = None
+    more_labels: str = ""
+    """Whether more labels would help, in plain words."""
+    doubtful_labels: list[DoubtfulLabel] = Field(default_factory=list)
+    """The most doubtful comes first."""
+    checked_labels: int = 0
+    """How many labels were searched for doubtful ones."""
+    can_export: bool | None = None
+    """Whether ``export --with-head`` takes the stored predictor. Release 0.1.0 did not record it."""
     caution: str | None = None
     """What the test showed that ``predict`` repeats. The model's own files never depend on the test set."""
     near_duplicates: int = 0

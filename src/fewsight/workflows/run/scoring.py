@@ -1,6 +1,5 @@
 """The one look at the test set: the stored predictor beside its rivals, and the report's pictures."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +9,13 @@ from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import check_files
 from fewsight.evaluation.held_out import HeldOut
-from fewsight.evaluation.recall import ClassRecall, class_recalls
 from fewsight.evaluation.rows import Scored, like_for_like_differences, paired_differences
 from fewsight.evaluation.scorer import Scorer
 from fewsight.evaluation.splitting import Split
 from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.findings import RunFindings, ScoredImages, collect_findings, held_out_labels
 from fewsight.workflows.run.fitting import FinalModel, FittedEncoder
 from fewsight.workflows.run.search import SearchResult
 
@@ -28,7 +27,7 @@ class FinalScores(NamedTuple):
     """The first is the stored predictor's."""
     differences: list[Difference]
     effective_ranks: dict[str, float]
-    recalls: Sequence[ClassRecall] = ()
+    findings: RunFindings = RunFindings()
     over_baselines: Standing | None = None
     """Of the stored predictor."""
     over_frozen: Standing | None = None
@@ -46,7 +45,8 @@ def score_on_test(
     same labels.
     """
     if model.predictor is None or not len(split.test):
-        return FinalScores([], [], _save_pictures(model, search, split, None, folder))
+        findings = _findings(model, search)
+        return FinalScores([], [], _save_pictures(model, search, split, None, findings, folder), findings)
 
     settings = search.context.settings
     winner = search.winner
@@ -81,15 +81,24 @@ def score_on_test(
     if winner.fitted.training is not None and search.incumbent is not None:
         probe = next(each for each in probes if each.protocol == head)
         over_frozen = Standing.of(probe, [nearest[search.incumbent.name]])
+    over_baselines = Standing.of(stored, to_beat) if to_beat else None
+    findings = _findings(model, search, ScoredImages(split.test, stored, over_baselines))
     return FinalScores(
         rows=scorer.rows(everything),
         differences=differences,
-        effective_ranks=_save_pictures(model, search, split, stored.held_out, folder),
-        recalls=class_recalls(stored.held_out, split.test.labels),
-        over_baselines=Standing.of(stored, to_beat) if to_beat else None,
+        effective_ranks=_save_pictures(model, search, split, stored.held_out, findings, folder),
+        findings=findings,
+        over_baselines=over_baselines,
         over_frozen=over_frozen,
         warning=files.warning,
     )
+
+
+def _findings(model: FinalModel, search: SearchResult, scored: ScoredImages | None = None) -> RunFindings:
+    if model.predictor is None:
+        return RunFindings()
+    checked = held_out_labels(model, search.validator)
+    return collect_findings(model.predictor, model.labelled, checked, scored)
 
 
 def _untrained_classifier(model: FinalModel, search: SearchResult, scorer: Scorer) -> list[Scored]:
@@ -111,6 +120,7 @@ def _save_pictures(
     search: SearchResult,
     split: Split[ImageDataset],
     tested: HeldOut | None,
+    findings: RunFindings,
     folder: Path,
 ) -> dict[str, float]:
     """Store what the report shows of the two encoders, and return the effective ranks of their features."""
@@ -128,5 +138,6 @@ def _save_pictures(
         collector.add_task(winner.training.finished.trainer)
     if tested is not None:
         collector.add_confusion(tested)
+    collector.assets.strips += [case.drawn(collector) for case in findings.cases]
     collector.assets.save(folder)
     return collector.effective_ranks
