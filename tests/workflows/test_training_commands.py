@@ -75,8 +75,10 @@ def test_the_report_is_self_contained_escaped_and_redrawn_without_the_data(finis
         "Activation maps",
     ):
         assert f"<h2>{heading}" in page
-    shutil.copytree(result.out, tmp_path / "moved", ignore=shutil.ignore_patterns("*.html", "*.safetensors"))
-    assert fewsight.report(tmp_path / "moved").report.read_text() == page
+    # It keeps its name, which the page's commands follow.
+    moved = tmp_path / "moved" / result.report.parent.name
+    shutil.copytree(result.out, moved, ignore=shutil.ignore_patterns("*.html", "*.safetensors"))
+    assert fewsight.report(moved).report.read_text() == page
 
 
 @pytest.mark.sweep
