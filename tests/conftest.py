@@ -67,7 +67,8 @@ def network_wins():
     It is for tests that need a network in the folder, and are not about the choice.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewsight.workflows.run.search._is_ahead", lambda *_: False)
+        patch.setattr("fewsight.workflows.run.search.baseline_ahead", lambda *_: None)
+        patch.setattr("fewsight.workflows.run.nested.baseline_ahead", lambda *_: None)
         yield
 
 

@@ -22,7 +22,7 @@ def documented_keys(page):
         header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
         for row in rows:
             # A prefix such as `optim.` heads a whole table, or opens a method's row.
-            prefixes = re.findall(r"`(\w+\.)`", header[1] + row[1]) or [""]
+            prefixes = re.findall(r"`([\w-]+\.)`", header[1] + row[1]) or [""]
             keys |= {prefixes[0] + word for word in re.findall(r"`([\w-]+)`", " ".join(row))}
     return keys
 
@@ -44,7 +44,7 @@ def documented_defaults(page):
             continue
         column = header.index("Default")
         for row in rows:
-            prefixes = re.findall(r"`(\w+\.)`", header[1] + row[1]) or [""]
+            prefixes = re.findall(r"`([\w-]+\.)`", header[1] + row[1]) or [""]
             keys = [prefixes[0] + key for key in re.findall(r"`(\w+)`", row[column - 1])]
             listed = row[column].replace("`", '"').replace("unset", '"unset"')
             defaults |= zip(keys, tomllib.loads(f"values = [{listed}]")["values"], strict=True)

@@ -30,6 +30,8 @@ HEADS = {
     "xtra": _DECODER | {"block": 2, "bridge_hidden": 16, "head_hidden": 16},
     "supervised": {},
     "distil": {"teacher_width": [24, 24]},
+    "semi-supervised": {"teacher_width": [24, 24]},
+    "neighbours": {"hidden": [32], "outputs": 16},
 }
 TEACHER = BackboneConfig(size=24, patch=8, width=24, depth=1)
 CLASSES = ["a", "b", "c"]
@@ -62,7 +64,7 @@ def make_training(method, settings=None, *, backbone=None, images=None, budget="
         method, budget=budget, overrides=settings_for(method, backbone) | (settings or {})
     )
     images, device, teacher = images or make_images(), torch.device(device), None
-    if method == "distil":
+    if parse_method(method)[0].needs_teacher:
         teacher = untrained_encoder("teacher", TEACHER, PixelScaling.fit(images), 7, device)
     return set_up_training(request, images, Classes(tuple(CLASSES)), seed=0, device=device, teacher=teacher)
 

@@ -311,7 +311,7 @@ def test_identical_images_with_different_labels_are_left_out_and_listed(command,
         assert {row.n for row in result.results} == {5}
     else:
         result = fewsight.run(data, tmp_path / "out", **RUN)
-        assert result.results[0].note == "linear head, on 20 labels"
+        assert result.results[0].note == "linear head, on 25 labels"
     listed = {f"a/00{index}.png" for index in range(5)} | {f"b/copy{index}.png" for index in range(5)}
     assert {skipped.path for skipped in result.skipped} == listed
 

@@ -13,10 +13,12 @@ from tests.tiny import HEADS, flags, settings_for
 
 pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
+TAUGHT = ("distil", "semi-supervised", "neighbours")
+
 
 def training(method):
     settings = settings_for(method) | {"method": method, "probe.attentive_epochs": 1}
-    settings = {key: value for key, value in settings.items() if key != "distil.teacher_width"}
+    settings = {key: value for key, value in settings.items() if not key.endswith(".teacher_width")}
     # The device chooses the precision.
     del settings["optim.precision"]
     return " ".join(["--budget 2steps", *(word.replace(" ", "") for word in flags(settings))])
@@ -28,9 +30,12 @@ ON_THE_DEVICE = {
     **{
         f"pretrain {method}": f"pretrain {{images}} --out {{out}} {training(method)}"
         for method in (*HEADS, "dino+sgc")
-        if method != "distil"
+        if method not in TAUGHT
     },
-    "pretrain distil": f"pretrain {{images}} --teacher {{dinov2}} --out {{out}} {training('distil')}",
+    **{
+        f"pretrain {method}": f"pretrain {{images}} --teacher {{dinov2}} --out {{out}} {training(method)}"
+        for method in TAUGHT
+    },
     "pretrain distil online": f"pretrain {{images}} --teacher {{siglip}} --out {{out}} {training('distil')} "
     "--set distil.targets=online",
     "pretrain continued": "pretrain {images} --init {dinov2} --method simclr --budget 2steps --out {out}",

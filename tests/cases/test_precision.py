@@ -94,8 +94,8 @@ def test_a_run_predicts_in_the_precision_that_it_was_fitted_in(model, vit, data)
     predictor = fewsight.Predictor.load(model.out, "cpu")
     features = fewsight.embed(data, vit, precision="int8", device="cpu").features
     familiar = predictor.rule.out_of_distribution.familiar
-    assert all((features == row).all(axis=1).any() for row in familiar)
-    scores = predictor.head.scores(features)
+    assert all((features == row[: features.shape[1]]).all(axis=1).any() for row in familiar)
+    scores = predictor.scores(predictor.read(data))
     found = fewsight.predict(model.out, data, probabilities=True, device="cpu")
     np.testing.assert_allclose(
         probabilities(found), predictor.target.probabilities(scores, predictor.rule.calibration)

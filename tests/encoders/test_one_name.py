@@ -87,9 +87,9 @@ def test_every_command_gets_the_librarys_features(command, fit, model, data, tmp
 
     def recording(self, dataset, layer="pooled"):
         found = features(self, dataset, layer)
-        # `run` also tries a model at smaller sizes.
+        # `run` also tries a model at smaller sizes, and reads earlier layers after the pooled one.
         if self.pretrained_sources and not len(self.image_table) and self.preprocessing.size == (32, 32):
-            used.update(zip(dataset.paths, found, strict=True))
+            used.update(zip(dataset.paths, found[:, : self.width], strict=True))
         return found
 
     monkeypatch.setattr(Encoder, "features", recording)

@@ -55,6 +55,10 @@ def test_a_float_graph_gives_pytorchs_features(settings):
     expected = whitening(backbone.pooled(images)).numpy()
     found = through_the_runtime(backbone, images, whitening)
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    expected = backbone.multilayer(images).numpy()
+    np.testing.assert_allclose(
+        through_the_runtime(backbone, images), expected, atol=1e-4 * np.abs(expected).max()
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,11 +83,13 @@ def test_int8_is_close_despite_outliers_and_the_same_in_any_batch():
     block.mlp.fc2.weight[:, 3] /= 300
     block.norm1.weight[5] *= 100
     block.attn.qkv.weight[:, 5] /= 100
-    exact = backbone.pooled(images).numpy()
+    exact = backbone.multilayer(images).numpy()
     rough = through_the_runtime(backbone, images, in_int8=True)
     assert 0 < np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact - exact.mean(axis=0))
     session = onnxruntime.InferenceSession(batched_int8_graph(backbone, "x").SerializeToString())
-    np.testing.assert_allclose(session.run(None, {"x": images.numpy()})[0], rough, atol=1e-5)
+    np.testing.assert_allclose(
+        session.run(None, {"x": images.numpy()})[0], rough[:, : backbone.width], atol=1e-5
+    )
 
 
 @given(

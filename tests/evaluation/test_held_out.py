@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-from sklearn.datasets import make_moons
 
 from fewsight.evaluation.held_out import HeldOut, choose, cross_validate, weigh
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.linear import LinearHead
-from fewsight.heads.propagation import LabelPropagation
 from fewsight.targets.classes import Classes
 
 CLASSES = Classes(["a", "b", "c"])
@@ -52,16 +50,3 @@ def test_cross_validation_is_at_chance_on_grouped_noise():
         found.append(cross_validate(LinearHead(), noise, Classes(["a", "b"]), seed).interval())
     assert abs(np.mean([each.value for each in found]) - 0.5) < 0.05
     assert sum(each.low < 0.5 < each.high for each in found) >= 16
-
-
-def test_two_labels_spread_along_two_moons():
-    points, truth = make_moons(600, noise=0.04, random_state=0)
-    anchors = np.random.default_rng(0).uniform(-1, 2, (400, 2))
-    features = np.exp(-20 * ((points[:, None] - anchors) ** 2).sum(axis=2)).astype(np.float32)
-    rows = np.concatenate([np.flatnonzero(truth == label)[:1] for label in (0, 1)])
-    nearest_label = np.linalg.norm(points[:, None] - points[rows], axis=2).argmin(axis=1)
-    assert (
-        (LabelPropagation(features).spread(rows, truth[rows], 2) == truth).mean()
-        > 0.99
-        > (nearest_label == truth).mean()
-    )

@@ -37,7 +37,7 @@ def classes_of(labels):
 
 
 def quick_head(probe, classical=False, **settings):
-    encoder = SimpleNamespace(needs_centring=classical, needs_references=classical)
+    encoder = SimpleNamespace(blocks=(), needs_centring=classical, needs_references=classical)
     return head_for(encoder, make_head(probe, {"trees": 15, "rounds": 5} | settings))
 
 

@@ -79,7 +79,7 @@ def test_an_affine_map_before_it_can_be_folded_in(kind):
 @pytest.mark.parametrize("needs_references", [False, True])
 def test_a_transform_is_stored_with_its_head(kind, needs_references):
     features = np.random.default_rng(0).random((30, 72), dtype=np.float32) / 16
-    encoder = SimpleNamespace(needs_centring=True, needs_references=needs_references)
+    encoder = SimpleNamespace(needs_centring=True, needs_references=needs_references, blocks=())
     train = LabelledFeatures(features, np.arange(30) % 3, np.arange(30))
     fitted = head_for(encoder, make_head(kind, QUICK)).fit(train, CLASSES, seed=0)
     np.testing.assert_allclose(stored_and_read(fitted).scores(features), fitted.scores(features), atol=1e-6)

@@ -26,7 +26,7 @@ class Fusion(Encoder):
     is_cached = False  # Its parts are.
 
     def __init__(self, parts):
-        self.parts = parts
+        self.members = parts
         self.name = " + ".join(part.name for part in parts)
         self.width = sum(part.width for part in parts)
         self.parameter_count = sum(part.parameter_count for part in parts)
@@ -35,14 +35,14 @@ class Fusion(Encoder):
         self.pretrained_sources = tuple(source for part in parts for source in part.pretrained_sources)
 
     def fingerprint(self):
-        return " ".join(part.fingerprint() for part in self.parts)
+        return " ".join(part.fingerprint() for part in self.members)
 
     def batches(self, images, layers=("pooled",)):
-        yield {"pooled": np.hstack([part.features(images) for part in self.parts])}
+        yield {"pooled": np.hstack([part.features(images) for part in self.members])}
 
     def save(self, folder):
         super().save(folder)
-        for index, part in enumerate(self.parts):
+        for index, part in enumerate(self.members):
             part.save(folder / f"part-{index}")
 
     @classmethod
@@ -50,8 +50,8 @@ class Fusion(Encoder):
         return cls([load_stored(part, device) for part in sorted(folder.glob("part-*"))])
 
 
-class Fused(Candidate):
-    kind = "fused"
+class Paired(Candidate):
+    kind = "paired"
 
     @classmethod
     def propose(cls, situation):
@@ -65,7 +65,8 @@ class Fused(Candidate):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(ENCODERS, Fusion.kind, Fusion)
-    monkeypatch.setitem(CANDIDATES, Fused.kind, Fused)
+    monkeypatch.setitem(CANDIDATES, Paired.kind, Paired)
+    monkeypatch.delitem(CANDIDATES, "fused")
 
 
 def cloths(count, seed):
@@ -101,7 +102,7 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
     out = tmp_path / "out"
     result = fewsight.run(cloths(60, seed=0), out, test=(pixels, names), encoder=parts, budget="2steps")
     coarse, grey, fused, *_ = result.candidates
-    assert (coarse.size, grey.size, fused.kind, fused.outcome) == (8, 32, "fused", "chosen")
+    assert (coarse.size, grey.size, fused.kind, fused.outcome) == (8, 32, "paired", "chosen")
     assert fused.low > max(coarse.high, grey.high)
     score = result.results[0]
     alone = fewsight.evaluate(cloths(60, seed=0), parts, test=(pixels, names), protocol="linear").results
@@ -117,5 +118,5 @@ def test_it_goes_through_run_predict_and_report(tmp_path):
 
     result.report.unlink()
     page = fewsight.report(out).report.read_text("utf-8")
-    assert "Use fused " in page
+    assert "Use paired " in page
     assert f"Its classifier scores {score.value:.1%} on 60 test images" in page

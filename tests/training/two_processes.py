@@ -32,9 +32,9 @@ def training_of(case):
     # The rate is next to nothing, so that the second step's gradient is compared at the same weights.
     settings = settings | {"optim.batch_size": 8, "optim.precision": "fp32", "optim.clip": 0}
     settings |= {"optim.name": "sgd", "optim.lr": 1e-12}
-    if method == "distil":
+    if method in ("distil", "semi-supervised", "neighbours"):
         teacher = untrained_encoder("teacher", tiny.TEACHER, PixelScaling.fit(images), 7, CPU)
-        settings |= {"distil.teacher_width": [24, 24]}
+        settings |= {f"{method}.teacher_width": [24, 24]}
     request = UserSettings.read(method, budget="4steps", overrides=settings)
     return set_up_training(request, images, Classes(tiny.CLASSES), seed=0, device=CPU, teacher=teacher)
 

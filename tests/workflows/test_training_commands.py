@@ -16,6 +16,7 @@ from tests.pictures import write_class_folders
 from tests.tiny import CONV, VIT, flags, settings_for
 
 TINY = settings_for("dino") | {"method": "dino", "whiten": 0}
+HELD_OUT = TINY | {"probe.test_fraction": 0.2}
 QUICK = ["--budget", "6steps", *flags(TINY)]
 MARKUP = "<img src=x onerror=alert(1)>$_$"
 
@@ -26,7 +27,7 @@ def finished(tmp_path_factory):
     data = write_class_folders(
         root / "my data", ("ash", "=beech", MARKUP) if sys.platform != "win32" else "abc", seed=1
     )
-    return data, fewsight.run(data, root / "out", budget="20steps", settings=TINY)
+    return data, fewsight.run(data, root / "out", budget="20steps", settings=HELD_OUT)
 
 
 def test_run_scores_its_classifier_beside_its_start_and_pixels(finished):
@@ -218,7 +219,7 @@ main(sys.argv[1:])
 @pytest.mark.sweep
 def test_killed_while_writing_a_checkpoint_then_bit_identical(finished, cli, tmp_path):
     data, result = finished
-    command = ["run", data, "--out", tmp_path, "--budget", "20steps", *flags(TINY)]
+    command = ["run", data, "--out", tmp_path, "--budget", "20steps", *flags(HELD_OUT)]
     killed = subprocess.run(
         [sys.executable, "-c", _KILLED_IN_MID_WRITE, *command, "--set", "speed.checkpoint_seconds=0"]
     )

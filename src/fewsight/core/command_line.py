@@ -20,7 +20,13 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
     words = ["fewsight", name, _word(data)]
     for option, value in options.items():
         flag = f"--{option.replace('_', '-')}"
-        is_repeated = isinstance(value, list) and option in ("protocol", "encoder", "branch", "group")
+        is_repeated = isinstance(value, list) and option in (
+            "protocol",
+            "encoder",
+            "branch",
+            "group",
+            "min_recall",
+        )
         items = value if is_repeated else [value]
         for item in items:
             if item is True:

@@ -62,6 +62,12 @@ class Ledger:
             self._read_new_lines()
             return dict(self._versions.get(self._name(path), {}))
 
+    def names(self) -> list[str]:
+        """Give the files that it lists, by their paths from its own folder."""
+        with self._lock:
+            self._read_new_lines()
+            return [name for name in self._versions if isinstance(name, str)]
+
     def add(self, path: Path, content_hash: str, command: str, durable: bool) -> None:
         """Record that ``command`` is about to put this content at ``path``."""
         if self.versions(path).get(content_hash) == command:

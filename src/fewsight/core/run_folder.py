@@ -51,6 +51,11 @@ CLASSIFIER_ARRAYS_FILE = "classifier.safetensors"
 GROUND_FILE = "ground.json"
 GRAPH_FILE = "graph.onnx"
 GRAPH_DESCRIPTION_FILE = "graph.json"
+FUSION_FILE = "fusion.json"
+FUSION_FOLDER = "fused"
+"""It holds the further parts of a fused model, each as in a folder of its own."""
+SINGLE_FOLDER = f"{FUSION_FOLDER}/single"
+"""Beside a fused model: a classifier for the features of the folder's own encoder."""
 # A model is whole without these, which only make it start sooner.
 _OPTIONAL_FILES = (GRAPH_FILE, GRAPH_DESCRIPTION_FILE)
 _MODEL_FILES = (
@@ -62,6 +67,7 @@ _MODEL_FILES = (
     CLASSIFIER_ARRAYS_FILE,
     CHOSEN_ENCODER_FILE,
     GROUND_FILE,
+    FUSION_FILE,
 )
 
 RESULT = "result.json"
@@ -132,9 +138,11 @@ class RunFolder:
         """Refuse any file of the model that has changed, and give those that are missing."""
         ledger = Ledger.inside(self.path)
         check_stays_inside(ledger.file, self.path)
-        for name in (*_MODEL_FILES, *_OPTIONAL_FILES, RESULT):
+        of_parts = [name for name in ledger.names() if name.startswith(f"{FUSION_FOLDER}/")]
+        for name in (*_MODEL_FILES, *_OPTIONAL_FILES, RESULT, *of_parts):
             self._check_unchanged(self.path / name, ledger)
         expected = [name for name in _MODEL_FILES if ledger.versions(self.path / name)]
+        expected += [name for name in of_parts if Path(name).name in _MODEL_FILES]
         # A folder of format 1 has no ledger to say what it held.
         if (self.path / RESULT).exists():
             expected.append(IMAGE_TABLE_FILE)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.core.messages import notify, progress
 from fewsight.core.outputs import write_json
 from fewsight.core.run_folder import ENCODER_FILE
@@ -85,7 +86,12 @@ class Encoder:
     """Of the pooled features."""
     layers: tuple[str, ...] = ("pooled",)
     """What it can give, out of ``pooled`` [n, D], ``patches`` [n, h, w, D], ``last4`` (the pooled features
-    of the last four blocks, side by side) and ``tokens`` [n, N, D] (what an attentive probe reads)."""
+    of the last four blocks, side by side), ``tokens`` [n, N, D] (what an attentive probe reads) and
+    ``multilayer`` (the pooled features, and after them the means of a few earlier layers)."""
+    inner_widths: tuple[int, ...] = ()
+    """Of the earlier layers in ``multilayer``."""
+    blocks: tuple[FeatureBlock, ...] = ()
+    """Where its pooled features are joined from several layers: what each contributes."""
     preprocessing: Preprocessing | None = None
     """``None`` if it reads no pixels, or reads them in several ways."""
     precision: Precision = "fp32"
@@ -126,6 +132,16 @@ class Encoder:
         """What it sees of an image, in words, or nothing if it has no single way."""
         preprocessing = self.preprocessing
         return "" if preprocessing is None else describe_view(preprocessing.fit, preprocessing.size)
+
+    @property
+    def parts(self) -> "tuple[Encoder, ...]":
+        """The encoders that it is made of. All but a fusion are their own only part."""
+        return (self,)
+
+    @property
+    def single(self) -> "Encoder":
+        """The part that stands for it wherever one network is needed."""
+        return self
 
     def fingerprint(self) -> str:
         """Return a hash of the weights, settings and precision, which keys the cache of features."""
@@ -241,7 +257,7 @@ class Encoder:
         return self
 
     def runtime_graph(self) -> bytes | None:
-        """Return the ONNX model from one image to its pooled features, if that is quick to write."""
+        """Return the ONNX model from one image to ``multilayer``, or else ``pooled``, if quick to write."""
         return None
 
     def whitened(self, images: ImageDataset, power: float) -> Self:
@@ -294,8 +310,8 @@ class Encoder:
     def _takes_no_views(self) -> FewsightError:
         return FewsightError(f"{self.name} cannot embed augmented views. Name a network that takes images.")
 
-    def module(self) -> "torch.nn.Module":
-        """Return the network from the preprocessing's output [B, C, H, W] to the pooled features."""
+    def module(self, layer: str = "pooled") -> "torch.nn.Module":
+        """Return the network from preprocessed images [B, C, H, W] to ``pooled`` or ``multilayer``."""
         raise FewsightError(
             f"'{self.name}' is not a network that takes a stack of images. Use SklearnEncoder or embed for "
             "its features."

@@ -20,6 +20,7 @@ from fewsight.core.run_folder import (
     CHOSEN_ENCODER_FILE,
     ENCODER_FILE,
     ENCODER_WEIGHTS_FILE,
+    FUSION_FILE,
     MANIFEST,
     RunFolder,
 )
@@ -160,6 +161,12 @@ def _load_folder(spec: str, device: "str | torch.device") -> Encoder:
     encoder = load_stored(folder.path, device)
     if not encoder.reads_images:
         raise _made_from_features(folder.path)
+    if (folder.path / FUSION_FILE).exists():
+        notify(
+            f"{spec} holds a fused model. As an encoder it stands for one part of that, "
+            f"{', '.join(encoder.pretrained_sources) or 'the best'}, for which its score does not hold.",
+            kind="one part of a fused model was used",
+        )
     return encoder.renamed(spec)
 
 

@@ -23,6 +23,8 @@ class ModelFacts:
     is_resizable: bool
     """Whether :func:`load_encoder` takes another ``size``."""
     can_be_quantised: bool = False
+    is_convolutional: bool = False
+    """Whether it is a pretrained model that is known to be no plain ViT."""
 
     def largest_size_within(self, flops: float) -> int:
         """Return the largest size at which an image takes no more than ``flops``, or else the smallest."""
@@ -54,6 +56,7 @@ def describe_if_resizable(spec: str | Path, fit: str | None = None, bands: int =
         is_trainable=True,
         is_resizable=True,
         can_be_quantised=is_vit,
+        is_convolutional=not is_vit,
     )
 
 

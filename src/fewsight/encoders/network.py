@@ -99,6 +99,8 @@ class NetworkEncoder(Encoder):
         if not isinstance(self.backbone, FrozenNet):
             config = self.backbone.config
             self.layers += ("last4",)
+            if self.whitening is None:
+                self.layers += ("multilayer",)
             self.saliency_kind = "attention" if (config.kind, config.pool) == ("vit", "cls") else "activation"
             is_plain_vit = config.kind == "vit" and not config.causal_block
             self.can_be_quantised = is_plain_vit and self.whitening is None and self.device.type == "cpu"
@@ -110,11 +112,17 @@ class NetworkEncoder(Encoder):
         return inference_flops(self.backbone.config, self.backbone.bands)
 
     @property
+    def inner_widths(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.backbone.inner_widths if "multilayer" in self.layers else ()
+
+    @property
     def _network(self) -> "_PooledFeatures":
         return _PooledFeatures(self.backbone, self.whitening)
 
-    def module(self) -> nn.Module:
-        return self._network if self.preprocessing.gives_images else super().module()
+    def module(self, layer: str = "pooled") -> nn.Module:
+        if not self.preprocessing.gives_images:
+            return super().module()
+        return _Multilayer(self.backbone) if layer == "multilayer" else self._network
 
     def with_backbone(self, backbone: Backbone) -> Self:
         """Return an encoder of other weights, without whitening, that reads images as this one does."""
@@ -254,9 +262,9 @@ class NetworkEncoder(Encoder):
     def batches(
         self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
     ) -> Iterator[dict[str, np.ndarray]]:
-        # The int8 graph gives the pooled features alone. Other layers come from the float32 weights.
-        if self._quantised is not None and tuple(layers) == ("pooled",):
-            return self._quantised.batches(images, self.preprocessing)
+        # The int8 graph gives no map of tokens. Those come from the float32 weights.
+        if self._quantised is not None and set(layers) <= {"pooled", "multilayer"}:
+            return self._quantised.batches(images, self.preprocessing, self.width)
         return self._run(images, partial(self._read_layers, layers))
 
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
@@ -348,6 +356,8 @@ class NetworkEncoder(Encoder):
             found["pooled"] = self._network(inputs)
         if "tokens" in layers and not reads_final_tokens:
             found["tokens"] = self.backbone.probe_tokens(inputs)
+        if "multilayer" in layers:
+            found["multilayer"] = self.backbone.multilayer(inputs)
         if "last4" in layers:
             found["last4"] = self.backbone.last_pooled(inputs, 4)
         return {layer: found[layer] for layer in layers}
@@ -359,7 +369,7 @@ class NetworkEncoder(Encoder):
             save_graph(batched_int8_graph(self.backbone, INPUT), path)
             return
         input_shape = (len(self.preprocessing.mean), *self.preprocessing.size)
-        save_graph(traced_graph(self.module(), input_shape, ["features"]), path)
+        save_graph(traced_graph(self.module(), {INPUT: input_shape}, ["features"]), path)
 
     def save(self, folder: Path) -> None:
         """Write the float32 weights, or the name of a pretrained model that no backbone of ours can hold."""
@@ -406,6 +416,17 @@ class _PooledFeatures(nn.Module):
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
         return self.whitening(self.backbone.pooled(pixel_values))
+
+
+class _Multilayer(nn.Module):
+    """A backbone's pooled features, with those of its earlier layers."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.backbone.multilayer(pixel_values)
 
 
 def input_scaling(scaling: PixelScaling, config: BackboneConfig) -> PixelScaling:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,16 @@ _MOST_BYTES = 2**31 - 2**26
 _EXPORTING = threading.Lock()
 
 
-def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequence[str]) -> Any:
-    """Return ``network`` as an ONNX model from ``INPUT`` [images, *input_shape] to these ``outputs``."""
+def traced_graph(network: nn.Module, inputs: Mapping[str, tuple[int, ...]], outputs: Sequence[str]) -> Any:
+    """Return ``network`` as an ONNX model from named ``inputs``, each [images, *shape], to ``outputs``."""
     if sum(tensor.nbytes for tensor in network.state_dict().values()) > _MOST_BYTES:
         raise FewsightError(
             "This network is too large for one ONNX file, which holds 2 GB. Use a smaller one."
         )
-    example = torch.zeros(2, *input_shape)
+    examples = [torch.zeros(2, *shape) for shape in inputs.values()]
     # Masks and position tables are cached when first used. Made during the trace, they would hold no values.
     with torch.no_grad():
-        network.eval()(example)
+        network.eval()(*examples)
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -37,11 +37,11 @@ def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequ
         # The exporter warns of its own internals, which users can do nothing about.
         with _EXPORTING, ignoring_warnings():
             program = torch.onnx.export(
-                network,
-                (example,),
-                input_names=[INPUT],
+                _OnList(network).eval(),
+                (examples,),
+                input_names=list(inputs),
                 output_names=list(outputs),
-                dynamic_shapes=({0: "images"},),
+                dynamic_shapes=([{0: "images"} for _ in examples],),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -56,6 +56,17 @@ def traced_graph(network: nn.Module, input_shape: tuple[int, ...], outputs: Sequ
     model = program.model_proto
     _drop_provenance(model)
     return model
+
+
+class _OnList(nn.Module):
+    """A network that takes its inputs as one list, so that their shapes are given alike for any number."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: list[torch.Tensor]) -> Any:
+        return self.network(*inputs)
 
 
 def save_graph(model: Any, path: Path) -> None:

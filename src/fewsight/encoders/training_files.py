@@ -113,8 +113,9 @@ class TrainingFiles(Record):
 
 def record_training_files(folder: Path, encoder: Encoder, images: Dataset) -> None:
     """Write the record of the ``images`` that a model with this encoder learned from."""
-    if isinstance(images, ImageDataset) and len(images) and encoder.preprocessing is not None:
-        record, _ = TrainingFiles.of(images, encoder.preprocessing.scaling)
+    preprocessing = encoder.parts[0].preprocessing
+    if isinstance(images, ImageDataset) and len(images) and preprocessing is not None:
+        record, _ = TrainingFiles.of(images, preprocessing.scaling)
         write_record(folder / _FILE, record)
 
 

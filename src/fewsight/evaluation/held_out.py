@@ -1,7 +1,7 @@
 """Predictions for images that a head did not learn from, and choosing among candidates by them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from fewsight.core.results import LEVEL
 from fewsight.data.folds import Fold, folds_of, stratified_assignment
-from fewsight.heads.base import Head, LabelledFeatures
+from fewsight.heads.base import Head, LabelledFeatures, UnlabelledFeatures
 from fewsight.stats.estimates import Estimate
 from fewsight.stats.intervals import Interval, sign_flip_p, widen_for_draws
 from fewsight.stats.metric import Metric
 from fewsight.targets.base import Calibration, Target
 
-_FOLDS = 5
+FOLDS = 5
 _FOLDS_TO_CALIBRATE = 10
 _ENOUGH_TO_CALIBRATE = 500
 
@@ -41,6 +41,13 @@ class HeldOut:
 
     def __len__(self) -> int:
         return len(self.y)
+
+    def subset(self, rows: np.ndarray) -> "HeldOut":
+        """Return the predictions of the rows that these indices or this mask select."""
+        further = [scores[rows] for scores in self.further_scores]
+        return replace(
+            self, scores=self.scores[rows], y=self.y[rows], groups=self.groups[rows], further_scores=further
+        )
 
     @property
     def all_scores(self) -> list[np.ndarray]:
@@ -121,7 +128,7 @@ def cross_validate(
     *,
     repeats: Sequence[Sequence[Fold]] | None = None,
     thinned: Callable[[np.ndarray], np.ndarray] | None = None,
-    unlabelled: np.ndarray | None = None,
+    unlabelled: UnlabelledFeatures | None = None,
 ) -> HeldOut:
     """Return predictions for every row, each by the head fitted on other folds.
 
@@ -133,7 +140,7 @@ def cross_validate(
         unlabelled: The features of further images, for a head that can use them.
     """
     if repeats is None:
-        repeats = [folds_of(stratified_assignment(target.strata(data.y), data.groups, _FOLDS, seed))]
+        repeats = [folds_of(stratified_assignment(target.strata(data.y), data.groups, FOLDS, seed))]
     if thinned is not None:
         repeats = [
             [Fold(thinned(train) if len(train) else train, test) for train, test in folds]
@@ -144,20 +151,27 @@ def cross_validate(
     return HeldOut(first, data.y, data.groups, target, further, is_cross_validated=True, seed=seed)
 
 
-def held_out_for_calibration(fitted: Head, train: LabelledFeatures, target: Target, seed: int) -> HeldOut:
+def held_out_for_calibration(
+    fitted: Head,
+    train: LabelledFeatures,
+    target: Target,
+    seed: int,
+    unlabelled: UnlabelledFeatures | None = None,
+    enough: float = _ENOUGH_TO_CALIBRATE,
+) -> HeldOut:
     """Return out-of-fold scores that are like those of a head that was ``fitted`` on all of ``train``.
 
-    They cover only as many rows as calibration needs, and may cover none.
+    They cover only about ``enough`` rows, and may cover none.
     """
     strata = target.strata(train.y)
     folds = []
     is_used = np.zeros(len(train), dtype=bool)
     for fold in folds_of(stratified_assignment(strata, train.groups, _FOLDS_TO_CALIBRATE, seed)):
-        if is_used.sum() < _ENOUGH_TO_CALIBRATE:
+        if is_used.sum() < enough:
             folds.append(fold)
             # An image whose class the fold never saw says nothing about the finished head.
             is_used[fold.test] = np.isin(strata[fold.test], strata[fold.train])
-    scores = cross_validate(fitted, train, target, seed, repeats=[folds]).scores
+    scores = cross_validate(fitted, train, target, seed, repeats=[folds], unlabelled=unlabelled).scores
     return HeldOut(
         scores[is_used], train.y[is_used], train.groups[is_used], target, is_cross_validated=True, seed=seed
     )

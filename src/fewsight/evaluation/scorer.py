@@ -53,7 +53,8 @@ PROTOCOLS = {
 }
 
 
-def _protocol_named(name: str, target: Target) -> ScoringProtocol:
+def protocol_named(name: str, target: Target) -> ScoringProtocol:
+    """Return the protocol of this name. Any head's name is one, on the layer that the target reads."""
     return PROTOCOLS.get(name) or ScoringProtocol(name, target.layer)
 
 
@@ -76,7 +77,7 @@ def checked_fractions(fractions: float | Iterable[float] | None) -> list[float]:
 
 def obstacle(encoder: Encoder, protocol: str, crops: bool, target: Target | None = None) -> str | None:
     """Return why ``protocol`` cannot score this encoder, or ``None`` if it can."""
-    needs = _protocol_named(protocol, target or Classes())
+    needs = protocol_named(protocol, target or Classes())
     if crops and needs.takes_crops and not encoder.takes_views:
         return "probe.crops needs a backbone that fewsight trained, or random"
     if needs.layer in encoder.layers:
@@ -135,7 +136,7 @@ class Scorer:
         name = name or encoder.name
         results = []
         for protocol in self.target.default_protocols if protocols is None else protocols:
-            needs = _protocol_named(protocol, self.target)
+            needs = protocol_named(protocol, self.target)
             features = self._split_features(encoder, needs.layer)
             test_features = self._features(encoder, "test", needs.layer)
             if test_features.shape[-1] != features.train.features.shape[-1]:
@@ -165,16 +166,19 @@ class Scorer:
     ) -> Scored:
         """Return the test predictions of any model, from its scores of the test images."""
         test = self.split.test
-        held_out = HeldOut(scores, self.test_y, self.test_groups, self.target, further_scores)
+        held_out = self._held_out(scores, further_scores)
         baseline_y = test.y() if self.target.labels_are_names else None
         return Scored(name, protocol, test.name, held_out, note, label_fraction, baseline_y=baseline_y)
+
+    def _held_out(self, scores: np.ndarray, further_scores: Sequence[np.ndarray]) -> HeldOut:
+        return HeldOut(scores, self.test_y, self.test_groups, self.target, further_scores)
 
     def on_validation(self, encoder: Encoder, protocol: str, k: int | None = None) -> HeldOut | None:
         """Return the validation predictions of a head that is fitted without them, if any can be held out.
 
         This reads nothing of the test split.
         """
-        needs = _protocol_named(protocol, self.target)
+        needs = protocol_named(protocol, self.target)
         train, validation = self._split_features(encoder, needs.layer)
         kept, held = split_for_tuning(train, self.target, self.seed, validation)
         if not len(held):

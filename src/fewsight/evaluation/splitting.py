@@ -141,10 +141,12 @@ def split_data(
     seed: int,
     seen: np.ndarray = NOTHING_SEEN,
     as_read_today: Sequence[SetT] = (),
+    few_labels: int = 0,
 ) -> Split[SetT]:
     """Divide the images into those to train on and those to score on.
 
     The test set is ``test``, else the labelled test or validation split, else a held-out ``fraction``.
+    Of no more than ``few_labels``, nothing is held out.
     It has none of the ``seen`` content hashes, which the encoders to be scored were trained on.
     For a folder of release 0.1.0, ``as_read_today`` holds the same sets with any groups that it missed.
     """
@@ -152,7 +154,7 @@ def split_data(
     if splits_0_1.in_force():
         split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts, as_read_today)
     else:
-        split = _divided(_with_sound_labels(parts), fraction, seed, seen)
+        split = _divided(_with_sound_labels(parts), fraction, seed, seen, few_labels)
     if test is not None and not can_learn_from(split.train):
         needed = "of two or more classes" if split.target.labels_are_names else "whose labels differ"
         raise FewsightError(
@@ -245,7 +247,9 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
     )
 
 
-def _divided(parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray) -> Split[SetT]:
+def _divided(
+    parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray, few_labels: int = 0
+) -> Split[SetT]:
     """Return the parts with a test set, if there can be one, and with no group on two sides."""
     pool = parts.pool
     train = parts.train.labelled()
@@ -259,6 +263,8 @@ def _divided(parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray) -
             (train,) = leaks.apart_from([train], validation)
         elif len(validation):
             (pool, train), validation = leaks.separate([pool, train], validation, seed)
+    elif 0 < len(train) <= few_labels:
+        leaks.notify_of_copies(train)
     elif can_learn_from(train):
         is_new = is_unseen(train, parts.given, seen)
         is_held = hold_out(strata_of(train), _groups_of_labelled(parts), fraction, seed, is_new)

@@ -1,13 +1,14 @@
 """What a head is, what it learns from, and which of those rows validate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.core.seeds import numpy_generator
 from fewsight.data import splits_0_1
 from fewsight.data.folds import Fold
@@ -75,6 +76,32 @@ class LabelledFeatures:
         return self.features if self.augmented is None else self.augmented(epoch)
 
 
+@dataclass(frozen=True, eq=False)
+class UnlabelledFeatures:
+    """The features of a pool of unlabelled images."""
+
+    features: np.ndarray
+    """[m, D], in an order that follows the images' content."""
+    groups: np.ndarray
+    """[m] integers, which an image shares with any labelled images of its group."""
+    barred: Sequence[int] | np.ndarray = ()
+    """The groups that are not to be learned from."""
+    derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    """What heads have worked out from the features alone, kept for their next fit."""
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    @property
+    def is_usable(self) -> np.ndarray:
+        """[m] bool: whether each image may be learned from."""
+        return ~np.isin(self.groups, self.barred)
+
+    def apart_from(self, groups: np.ndarray) -> "UnlabelledFeatures":
+        """Return the pool for a head that will be scored on images of these ``groups``."""
+        return replace(self, barred=groups)
+
+
 def validation_rows(
     strata: np.ndarray, groups: np.ndarray, seed: int, named: np.ndarray | None = None
 ) -> np.ndarray:
@@ -140,7 +167,7 @@ class Head(ABC):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         """Return this head fitted to ``train``.
 
@@ -168,6 +195,10 @@ class Head(ABC):
     def after_affine(self, matrix: np.ndarray, offset: np.ndarray) -> Self:
         """Return the head that scores features ``f`` as this one scores ``(f - offset) @ matrix.T``."""
         raise NotImplementedError
+
+    def with_blocks(self, blocks: tuple[FeatureBlock, ...]) -> Self:
+        """Return this head for features that are joined from several layers, if it can weigh them."""
+        return self
 
     def untuned(self) -> Self:
         """Return this head with fixed settings, such as its penalty, so that :meth:`fit` searches for none.
@@ -204,7 +235,7 @@ class Head(ABC):
         target: Target,
         folds: Sequence[Fold],
         seed: int,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> np.ndarray:
         """Return [n, ...] scores, each from a fit on the training rows of the fold that holds it out.
 
@@ -212,7 +243,8 @@ class Head(ABC):
         """
 
         def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
-            fitted = self.fit(data.subset(train), target, seed, unlabelled=unlabelled)
+            pool = None if unlabelled is None else unlabelled.apart_from(data.groups[test])
+            fitted = self.fit(data.subset(train), target, seed, unlabelled=pool)
             return fitted.scores(data.features[test])
 
         return out_of_fold_scores(predict, folds, len(data))
@@ -240,8 +272,12 @@ class AffineHead(Head):
     weight: np.ndarray = field(default_factory=_not_fitted, repr=False)
     """[C, D], on features as they come: any standardisation is folded in."""
     bias: np.ndarray = field(default_factory=_not_fitted, repr=False)
+    blocks: tuple[FeatureBlock, ...] = ()
 
     is_affine = True
+
+    def with_blocks(self, blocks: tuple[FeatureBlock, ...]) -> Self:
+        return replace(self, blocks=blocks)
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weight.T + self.bias

@@ -6,7 +6,14 @@ from typing import Any, Self
 import numpy as np
 
 from fewsight.core.messages import notify
-from fewsight.heads.base import Arrays, Head, LabelledFeatures, split_for_tuning, votes_as_logits
+from fewsight.heads.base import (
+    Arrays,
+    Head,
+    LabelledFeatures,
+    UnlabelledFeatures,
+    split_for_tuning,
+    votes_as_logits,
+)
 from fewsight.stats.classification import Accuracy
 from fewsight.targets.base import Target
 
@@ -35,7 +42,7 @@ class KnnHead(Head):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         head = replace(self, features=train.features, y=train.y, classes=len(target.names), k_choices=())
         if self.k_choices:

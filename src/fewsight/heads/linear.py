@@ -8,7 +8,14 @@ import numpy as np
 from scipy import special
 
 from fewsight.data import splits_0_1
-from fewsight.heads.base import AffineHead, LabelledFeatures, split_for_tuning, validation_rows
+from fewsight.heads.base import (
+    AffineHead,
+    LabelledFeatures,
+    UnlabelledFeatures,
+    split_for_tuning,
+    validation_rows,
+)
+from fewsight.heads.blocks import mean_and_spread
 from fewsight.targets.base import Target
 
 if TYPE_CHECKING:
@@ -44,7 +51,7 @@ class LinearHead(AffineHead):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         penalty = self.penalty
         if penalty is None and self.tunes_penalty:
@@ -104,9 +111,8 @@ class _LbfgsSolver:
     """
 
     def __init__(self, features: np.ndarray, y: np.ndarray, classes: int) -> None:
-        self.mean = features.mean(axis=0, dtype=np.float64)
-        spread = features.std(axis=0, dtype=np.float64)
-        scale = np.where(spread > 1e-6 * np.abs(self.mean), spread, np.inf)
+        self.mean, spread = mean_and_spread(features)
+        scale = np.where(spread > 0, spread, np.inf)
         standard = (features - self.mean.astype(features.dtype)) / scale.astype(features.dtype)
         standard = standard.astype(np.float32, copy=False)
         if len(standard) < standard.shape[1]:

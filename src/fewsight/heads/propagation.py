@@ -1,6 +1,12 @@
-"""Label propagation: from a few labels to many unlabelled images, along a graph of nearest neighbours.
+"""Learns from a few labels and a pool of unlabelled images, whatever the shares of the pool's classes.
 
-The diffusion is that of "Learning with Local and Global Consistency".
+1. Every image is drawn towards its nearest neighbours in the pool, which removes what is peculiar to it.
+2. A ridge regression on the labelled images, so smoothed, gives each image of the pool a soft label.
+3. A regression on the plain features of all the images learns those labels, and renews them a few times.
+4. That is mixed with a regression on the labels alone, which counts for more as the labels grow.
+
+The result is one linear layer, so a new image needs no neighbours. No step makes a class take its share of
+the pool, and the parts of it that fit no class are left out.
 """
 
 from collections.abc import Sequence
@@ -8,26 +14,39 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import sparse
+from scipy import special
 
-from fewsight.data.folds import Fold
-from fewsight.heads.base import AffineHead, LabelledFeatures, out_of_fold_scores
-from fewsight.heads.knn import nearest
-from fewsight.heads.linear import LinearHead
-from fewsight.stats.classification import predicted_shares
+from fewsight.core.feature_blocks import FeatureBlock
+from fewsight.heads.base import AffineHead, LabelledFeatures, UnlabelledFeatures
+from fewsight.heads.neighbour_graph import NeighbourGraph, graphs_of, unit
+from fewsight.heads.ridge import (
+    PENALTY,
+    Affine,
+    left_out_scores,
+    mixture,
+    ridge,
+    rows_to_leave_out,
+    trust_in,
+    weighted_ridge,
+)
 from fewsight.targets.base import Target
 
-_NEIGHBOURS = 20
-_COSINE_POWER = 3
-_ITERATIONS = 50
-_ALPHA = 0.98
-"""The share of a score that is passed on at each step."""
-_PENALTY = 0.01
+FEWEST_UNLABELLED = 50
+_ROUNDS = 6
+_SHARPNESS = 3.0
+"""The inverse temperature of soft labels, for scores whose deviation over the classes is 1."""
+_LEAST_SHARE_OF_LABELS = 0.2
+"""Of the loss in the regression on all images."""
+_POOL_PENALTY = 1e-3
+_UNLABELLED_WORTH_A_LABEL = 4
+_STRAY_QUANTILE = 0.05
+_STRAY_SMOOTHING = 0.8
+_STRAY_STEPS = 15
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PropagationHead(AffineHead):
-    """Logistic regression on the labelled images and on the unlabelled ones that their labels reach."""
+    """A linear layer that learns from the labels, and from the unlabelled images that fit a class."""
 
     kind = "propagation"
 
@@ -37,70 +56,73 @@ class PropagationHead(AffineHead):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
-        graph = LabelPropagation(_joined(train.features, unlabelled))
-        y = graph.spread(np.arange(len(train)), train.y, len(target.names))
-        fitted = _fit_on_reached(graph.features, y, target, seed)
-        return replace(self, weight=fitted.weight, bias=fitted.bias)
-
-    def cross_validate(
-        self,
-        data: LabelledFeatures,
-        target: Target,
-        folds: Sequence[Fold],
-        seed: int,
-        unlabelled: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Return [n, C] held-out scores.
-
-        One graph serves all folds. Held-out images stay in it without their labels, and are not fitted on.
-        """
-        graph = LabelPropagation(_joined(data.features, unlabelled))
-
-        def predict(train: np.ndarray, test: np.ndarray) -> np.ndarray:
-            y = graph.spread(train, data.y[train], len(target.names))
-            y[np.setdiff1d(test, train)] = -1
-            return _fit_on_reached(graph.features, y, target, seed).scores(data.features[test])
-
-        return out_of_fold_scores(predict, folds, len(data))
+        classes = len(target.names)
+        fitted = weighted_ridge(train, classes, self.blocks)
+        if unlabelled is not None and len(unlabelled) >= FEWEST_UNLABELLED:
+            is_stray = strays(train, unlabelled, self.blocks, classes)
+            rows = np.flatnonzero(unlabelled.is_usable & ~is_stray)
+            if len(rows) >= FEWEST_UNLABELLED:
+                with_pool = _from_pool(graphs_of(unlabelled, self.blocks, classes), train, rows, classes)
+                share = len(rows) / (len(rows) + _UNLABELLED_WORTH_A_LABEL * len(train))
+                fitted = mixture([with_pool, fitted], [share, 1 - share])
+        return replace(self, weight=fitted.weight.T, bias=fitted.bias)
 
 
-def _joined(labelled: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
-    return labelled if unlabelled is None else np.concatenate([labelled, unlabelled])
+def strays(
+    train: LabelledFeatures, pool: UnlabelledFeatures, blocks: Sequence[FeatureBlock], classes: int
+) -> np.ndarray:
+    """Return [m] bool: whether each image lies in a part of the pool that fits no class.
+
+    An image's fit is its highest score under a regression without a bias, which is 0 far from every label.
+    A stray and its neighbours fit worse than nearly all labelled images do when they are left out.
+    """
+    rows, has_mates = rows_to_leave_out(train)
+    if not has_mates.any():
+        return np.zeros(len(pool), dtype=bool)
+    graphs = graphs_of(pool, blocks, classes)
+    graph = graphs[len(graphs) // 2]
+    smoothed = unit(graph.smoothed_outside(graph.projection(train.features)))
+    targets = np.eye(classes)[train.y]
+    weight = np.linalg.solve(
+        smoothed.T @ smoothed + PENALTY * np.eye(smoothed.shape[1]), smoothed.T @ targets
+    )
+    fits = graph.diffused((unit(graph.smoothed) @ weight).max(axis=1), _STRAY_SMOOTHING, _STRAY_STEPS)
+    left_out = left_out_scores(smoothed[rows], targets[rows], train.groups[rows], has_bias=False)
+    return fits < np.quantile(left_out[has_mates].max(axis=1), _STRAY_QUANTILE)
 
 
-def _fit_on_reached(features: np.ndarray, y: np.ndarray, target: Target, seed: int) -> LinearHead:
-    rows = np.flatnonzero(y >= 0)
-    return LinearHead(penalty=_PENALTY).fit(LabelledFeatures(features[rows], y[rows], rows), target, seed)
+def _from_pool(
+    graphs: Sequence[NeighbourGraph], train: LabelledFeatures, rows: np.ndarray, classes: int
+) -> Affine:
+    """Return the mixture of what is learned on each graph, from the labels and these ``rows`` of the pool."""
+    targets = np.eye(classes)[train.y]
+    maps = []
+    smoothed_sets = []
+    for graph in graphs:
+        points = graph.projection(train.features)
+        smoothed = unit(graph.smoothed_outside(points))
+        scores = ridge(smoothed, targets, PENALTY)(unit(graph.smoothed[rows]))
+        weight, bias = _self_trained(points, targets, graph.points[rows], scores)
+        maps.append(Affine(graph.projection.weight @ weight, graph.projection.bias @ weight + bias))
+        smoothed_sets.append(smoothed)
+    return mixture(maps, trust_in(smoothed_sets, train, classes))
 
 
-class LabelPropagation:
-    """The symmetrically normalised graph of the nearest neighbours among ``features`` [n, D]."""
-
-    def __init__(self, features: np.ndarray) -> None:
-        self.features = features
-        count = len(features)
-        centred = features - features.mean(axis=0)
-        cosines, rows = nearest(centred, centred, _NEIGHBOURS + 1)
-        is_other = rows != np.arange(count)[:, None]
-        weights = cosines.clip(min=0) ** _COSINE_POWER * is_other
-        edges = (np.arange(count).repeat(rows.shape[1]), rows.ravel())
-        graph = sparse.csr_array((weights.ravel(), edges), shape=(count, count))
-        graph = graph + graph.T
-        scale = sparse.diags_array(1 / np.sqrt(graph.sum(axis=1) + 1e-12))
-        self.mixing = scale @ graph @ scale
-
-    def spread(self, rows: np.ndarray, y: np.ndarray, classes: int) -> np.ndarray:
-        """Return [n]: a class for every image, or -1 where classes tie or none of the ``rows`` reaches it."""
-        seeds = np.zeros((len(self.features), classes), dtype=np.float32)
-        seeds[rows, y] = 1
-        scores = seeds
-        for _ in range(_ITERATIONS):
-            scores = _ALPHA * (self.mixing @ scores) + seeds
-        # A class in a dense region would otherwise swallow its neighbours. Each keeps its labels' share.
-        scores = scores * (seeds.sum(axis=0) / np.maximum(scores.sum(axis=0), 1e-30))
-        is_clear = predicted_shares(np.log(scores.astype(np.float64) + 1e-300)).max(axis=1) == 1
-        propagated = np.where(is_clear, scores.argmax(axis=1), -1)
-        propagated[rows] = y
-        return propagated
+def _self_trained(labelled: np.ndarray, targets: np.ndarray, pool: np.ndarray, scores: np.ndarray) -> Affine:
+    """Return the weighted ridge regression on the labels and on soft labels, which start from ``scores``."""
+    points = np.concatenate([labelled, pool])
+    weights = np.full(len(points), (1 - _LEAST_SHARE_OF_LABELS) / len(points), np.float32)
+    weights[: len(labelled)] += _LEAST_SHARE_OF_LABELS / len(labelled)
+    mean = weights @ points
+    centred = points - mean
+    weighted = centred.T * weights
+    inverse = np.linalg.inv(weighted @ centred + _POOL_PENALTY * np.eye(len(mean)))
+    for _ in range(_ROUNDS):
+        soft = special.softmax(_SHARPNESS * scores / max(scores.std(axis=1).mean(), 1e-30), axis=1)
+        wanted = np.concatenate([targets, soft], dtype=np.float32)
+        weight = (inverse @ (weighted @ wanted)).astype(np.float32)
+        fitted = Affine(weight, weights @ wanted - mean @ weight)
+        scores = fitted(pool)
+    return fitted

@@ -10,6 +10,7 @@ from fewsight.heads.batched.heads import LogisticHead, SvmHead
 from fewsight.heads.knn import KnnHead
 from fewsight.heads.linear import LinearHead
 from fewsight.heads.propagation import PropagationHead
+from fewsight.heads.ridge import RidgeHead
 from fewsight.heads.sgd import AttentiveHead, SgdLinearHead
 from fewsight.heads.transforms import TRANSFORM_ARRAYS, TransformedHead
 from fewsight.heads.trees import ForestHead, XgboostHead
@@ -18,6 +19,7 @@ HEADS: dict[str, type[Head]] = {
     head.kind: head
     for head in (
         LinearHead,
+        RidgeHead,
         KnnHead,
         SgdLinearHead,
         AttentiveHead,

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from fewsight.core.seeds import numpy_generator
-from fewsight.heads.base import AffineHead, Arrays, Head, LabelledFeatures, split_for_tuning
+from fewsight.heads.base import (
+    AffineHead,
+    Arrays,
+    Head,
+    LabelledFeatures,
+    UnlabelledFeatures,
+    split_for_tuning,
+)
 from fewsight.stats.classification import Accuracy
 from fewsight.targets.base import Target
 
@@ -43,7 +50,7 @@ class SgdLinearHead(AffineHead):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         def train_at(data: LabelledFeatures, rates: Sequence[float], device: "torch.device") -> list[Self]:
             layers = sgd_linear_weights(
@@ -86,7 +93,7 @@ class AttentiveHead(Head):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         from fewsight.heads.attentive import train_attentive
 

@@ -15,8 +15,9 @@ from typing import Any, NoReturn, Protocol, Self
 import numpy as np
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.data.folds import Fold
-from fewsight.heads.base import Arrays, Head, LabelledFeatures
+from fewsight.heads.base import Arrays, Head, LabelledFeatures, UnlabelledFeatures
 from fewsight.heads.batched.heads import BatchedLinearHead
 from fewsight.targets.base import Target
 
@@ -33,9 +34,14 @@ class FeatureNeeds(Protocol):
     @property
     def needs_references(self) -> bool: ...
 
+    @property
+    def blocks(self) -> tuple[FeatureBlock, ...]: ...
+
 
 def head_for(encoder: FeatureNeeds, head: Head) -> Head:
-    """Return ``head`` behind the transform that this encoder's features need, if they need one."""
+    """Return ``head`` with the weights of this encoder's layers, or behind any transform that it needs."""
+    if encoder.blocks:
+        return head.with_blocks(encoder.blocks)
     centres = encoder.needs_centring and not head.ignores_scale
     if not (centres or encoder.needs_references):
         return head
@@ -61,14 +67,14 @@ class TransformedHead(Head):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         transform = self._fit_transform(train, target)
         train = replace(train, features=_apply(transform, train.features))
         if validation is not None:
             validation = replace(validation, features=_apply(transform, validation.features))
         if unlabelled is not None:
-            unlabelled = _apply(transform, unlabelled)
+            unlabelled = replace(unlabelled, features=_apply(transform, unlabelled.features), derived={})
         return replace(
             self, head=self.head.fit(train, target, seed, validation, unlabelled), transform=transform
         )
@@ -129,7 +135,7 @@ class TransformedHead(Head):
         target: Target,
         folds: Sequence[Fold],
         seed: int,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> np.ndarray:
         if self.is_batched:
             return self._batched(target).cross_validate(data, target, folds, seed)

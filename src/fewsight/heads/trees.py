@@ -19,6 +19,7 @@ from fewsight.heads.base import (
     Arrays,
     Head,
     LabelledFeatures,
+    UnlabelledFeatures,
     logits_as_votes,
     out_of_fold_scores,
     votes_as_logits,
@@ -53,7 +54,7 @@ class ForestHead(Head):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         forest = self._grow(train, seed)
         trees = [tree.tree_ for tree in forest]
@@ -101,7 +102,7 @@ class ForestHead(Head):
         target: Target,
         folds: Sequence[Fold],
         seed: int,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> np.ndarray:
         classes = len(target.names)
         uses_every_row = all(len(fold.train) + len(fold.test) == len(data) for fold in folds)
@@ -190,7 +191,7 @@ class XgboostHead(Head):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         xgboost = _xgboost()
         parameters = {

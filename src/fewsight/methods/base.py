@@ -44,6 +44,10 @@ class Teacher(NamedTuple):
     """``cached``: [images, D], indexed by ``batch.rows``. They are on the host if the device has no room."""
     encode: Callable[[torch.Tensor], Encoded] | None = None
     """``online``: encodes the student's standardised views."""
+    scores: np.ndarray | None = None
+    """If the method ``needs_pseudo_labels``: [images, C], with NaN where an image is to get none."""
+    labelled_rows: np.ndarray | None = None
+    """With ``scores``: the images whose labels they come from."""
 
 
 class Setup(NamedTuple):
@@ -116,6 +120,8 @@ class Method(nn.Module, Generic[ConfigT]):
     """If labels are optional: the dotted settings that make the method use them."""
     needs_teacher: ClassVar[bool] = False
     """Whether it learns from a frozen encoder, which arrives as ``setup.teacher``."""
+    needs_pseudo_labels: ClassVar[bool] = False
+    """Whether that teacher's features are also to spread the labels over the unlabelled images."""
     has_fixed_targets: ClassVar[bool] = False
     """Whether an image's target is given from outside, so that views should keep most of the image."""
     needs_vit: ClassVar[str] = ""
@@ -181,6 +187,10 @@ class Method(nn.Module, Generic[ConfigT]):
 
     def prepare(self, batch_at: Callable[[int], Batch], seed: int) -> None:
         """Fit anything that needs the training images, once, before the first step."""
+
+    def batch_rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the images of a batch, given as many of them in the epoch's order."""
+        return rows
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Return the random choices for a batch, such as masks. The first axis of each is the image."""

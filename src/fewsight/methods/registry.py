@@ -14,12 +14,28 @@ from fewsight.methods.distil import Distil
 from fewsight.methods.ibot import Ibot
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.mae import Mae
+from fewsight.methods.neighbours import Neighbours
+from fewsight.methods.semi_supervised import SemiSupervised
 from fewsight.methods.sgc import Sgc
 from fewsight.methods.simclr import Simclr
 from fewsight.methods.supervised import Supervised
 from fewsight.methods.xtra import Xtra
 
-_ALL: list[type[Method[Any]]] = [Dino, Ibot, Simclr, Byol, Barlow, Mae, Beit, Aim, Xtra, Supervised, Distil]
+_ALL: list[type[Method[Any]]] = [
+    Dino,
+    Ibot,
+    Simclr,
+    Byol,
+    Barlow,
+    Mae,
+    Beit,
+    Aim,
+    Xtra,
+    Supervised,
+    Distil,
+    SemiSupervised,
+    Neighbours,
+]
 METHODS = Registry("method", {method.name: method for method in _ALL})
 
 

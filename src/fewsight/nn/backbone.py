@@ -168,6 +168,18 @@ class Backbone(nn.Module):
         """Return the pooled feature [B, D] alone, which may cost less."""
         return self(images).pooled
 
+    @property
+    def inner_widths(self) -> tuple[int, ...]:
+        """The widths of the earlier layers that :meth:`multilayer` shows."""
+        return ()
+
+    def multilayer(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the pooled feature and, after it, the mean of each of a few earlier layers.
+
+        Those hold the colour and texture that the last layer has learned to ignore.
+        """
+        return self.pooled(images)
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         """Return the pooled features of the last ``blocks`` blocks or stages, side by side."""
         raise NotImplementedError

@@ -93,6 +93,14 @@ class ConvNet(Backbone):
         tokens = self.net(images)[-1].flatten(2).mT
         return Encoded(tokens.mean(dim=1), tokens)
 
+    @property
+    def inner_widths(self) -> tuple[int, ...]:
+        return (_rounded_width(self.config.stages[-2][0]),)
+
+    def multilayer(self, images: torch.Tensor) -> torch.Tensor:
+        *_, before_last, last = self.net(images)
+        return torch.cat([last.mean(dim=(2, 3)), before_last.mean(dim=(2, 3))], dim=1)
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
 

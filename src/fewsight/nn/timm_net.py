@@ -1,5 +1,6 @@
 """Wraps any timm architecture as a backbone."""
 
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -52,6 +53,15 @@ class TimmNet(Backbone):
     def forward(self, images: torch.Tensor) -> Encoded:
         return _read_out(self.net, self.net.forward_features(for_convolution(images)))
 
+    @property
+    def inner_widths(self) -> tuple[int, ...]:
+        return _inner_widths(self.config.name, self.config.size, self.bands)
+
+    def multilayer(self, images: torch.Tensor) -> torch.Tensor:
+        if not self.inner_widths:
+            return self.pooled(images)
+        return torch.cat(_pooled_and_inner(self.net, images), dim=1)
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         if not hasattr(self.net, "forward_intermediates"):
             raise FewsightError(f"timm does not show the blocks of {self.config.name}. Use another protocol.")
@@ -91,6 +101,22 @@ def _read_out(net: Any, states: torch.Tensor) -> Encoded:
     else:
         tokens = states.flatten(1, 2) if _is_channels_last(net) else states.flatten(2).mT
     return Encoded(net.forward_head(states, pre_logits=True), tokens)
+
+
+def _pooled_and_inner(net: Any, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the pooled feature, and the mean of the last stage but one."""
+    states, (before_last, _) = net.forward_intermediates(for_convolution(images), indices=2)
+    return _read_out(net, states).pooled, before_last.mean(dim=(2, 3))
+
+
+@lru_cache(maxsize=64)
+def _inner_widths(name: str, size: int, bands: int) -> tuple[int, ...]:
+    """Return the width of the last stage but one, if timm shows the stages of this architecture."""
+    with suppress(AssertionError, AttributeError, RuntimeError, TypeError, ValueError), torch.device("meta"):
+        net = _create(name, size, bands).eval().requires_grad_(False)
+        _, inner = _pooled_and_inner(net, torch.empty(1, bands, size, size))
+        return (inner.shape[1],)
+    return ()
 
 
 @lru_cache(maxsize=64)

@@ -13,6 +13,7 @@ from fewsight.nn.patches import block_causal_mask, patchify, position_resampler,
 from fewsight.nn.transformer import Block, block_macs, initialise_linears
 
 _ATTENTIVE_BLOCKS = 6
+_INNER_SHARES_OF_DEPTH = (1 / 3, 2 / 3, 11 / 12)
 
 
 def _small_random(*shape: int) -> nn.Parameter:
@@ -95,6 +96,27 @@ class VisionTransformer(Backbone):
             return self(images).pooled
         return self.norm(self.blocks[-1](self._before_last_block(images), first_only=True))[:, 0]
 
+    @property
+    def inner_depths(self) -> list[int]:
+        """After how many blocks each of the earlier layers lies that :meth:`multilayer` shows."""
+        depth = self.config.depth
+        return sorted({round(share * depth) for share in _INNER_SHARES_OF_DEPTH} - {0, depth})
+
+    @property
+    def inner_widths(self) -> tuple[int, ...]:
+        return (self.width,) * len(self.inner_depths)
+
+    def multilayer(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.input_tokens(images)
+        attention = self._own_mask(images)
+        inner = []
+        for depth, block in enumerate(self.blocks[:-1], 1):
+            x = block(x, attention)
+            if depth in self.inner_depths:
+                inner.append(self.norm(x[:, self.prefix_length :]).mean(dim=1))
+        x = self.blocks[-1](x, attention, first_only=self.config.pool == "cls")
+        return torch.cat([self._pool(self.norm(x)), *inner], dim=1)
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         return torch.cat([self._pool(self.norm(x)) for x in self._last_outputs(images, blocks)], dim=1)
 
@@ -172,7 +194,8 @@ class VisionTransformer(Backbone):
             return x
         prefix = torch.cat([token for token in (self.cls_token, self.reg_token) if token is not None], dim=1)
         prefix = prefix + self.pos_embed[:, : self.prefix_length]
-        return torch.cat([prefix.expand(len(x), -1, -1), x], dim=1)
+        # With len(x), an exported graph would be tied to one batch size.
+        return torch.cat([prefix.expand(x.shape[0], -1, -1), x], dim=1)
 
     def _grid(self, images: torch.Tensor) -> tuple[int, int]:
         return self.token_grid(images.shape[-2], images.shape[-1])

@@ -26,7 +26,6 @@ from fewsight.data.loading import Data, load_data
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
 from fewsight.encoders.precision import checked_precision
-from fewsight.encoders.runtime.stored import save_graph_beside
 from fewsight.encoders.training_files import record_training_files
 from fewsight.heads.base import Head
 from fewsight.predictor import storage
@@ -94,13 +93,13 @@ class Predictor:
 
     def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:
         """Return one image or many as a data set, whose labels do not matter."""
-        preprocessing = self.encoder.preprocessing
-        bands = 3 if preprocessing is None else preprocessing.scaling.bands
+        ways = [part.preprocessing for part in self.encoder.parts]
+        bands = max(3 if way is None else way.scaling.bands for way in ways)
         if is_one_image(images, bands):
             images = [images]
         if bands in (1, 3):
             images = with_alpha_understood(images)
-        with only_reduced_jpegs(preprocessing is not None and preprocessing.reduces_jpegs):
+        with only_reduced_jpegs(all(way is not None and way.reduces_jpegs for way in ways)):
             return load_data(images, ignore_labels=True, encoding=encoding)
 
     def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
@@ -135,8 +134,7 @@ class Predictor:
         Args:
             training_images: How their files hold pixels is recorded, and how much ground they cover.
         """
-        self.encoder.save(folder)
-        save_graph_beside(self.encoder, folder)
+        storage.write_encoder(folder, self.encoder)
         self._save_all_but_encoder(folder, training_images)
 
     def save_by_reference(

@@ -1,6 +1,7 @@
 """How a predictor lies in an output folder, today and in release 0.1.0. ``docs/formats.md`` lists the files.
 
-``run`` stores a classifier beside its encoder. ``compare`` stores a classifier, and only names the encoder.
+``run`` stores a classifier beside its encoder, or beside the main part of a fused one.
+``compare`` stores a classifier, and only names the encoder.
 A study stores an encoder, and the linear layer that it was trained with.
 """
 
@@ -22,14 +23,17 @@ from fewsight.core.run_folder import (
     CHOSEN_ENCODER_FILE,
     CLASSIFIER_ARRAYS_FILE,
     CLASSIFIER_FILE,
+    FUSION_FILE,
     RESULT,
+    SINGLE_FOLDER,
     TRAINED_LAYER_FILE,
 )
 from fewsight.data.feature_dataset import EncoderStamp
 from fewsight.encoders.base import Encoder, Precision
+from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import EncoderReference, load_stored
-from fewsight.encoders.runtime.stored import GraphEncoder
+from fewsight.encoders.runtime.stored import GraphEncoder, save_graph_beside
 from fewsight.heads.base import Head
 from fewsight.heads.registry import head_from_arrays
 from fewsight.predictor.decision import DecisionRule, OutOfDistribution
@@ -72,6 +76,14 @@ class _ChosenEncoder(Record):
     """What a file of this encoder's features records of it, if that is known."""
     caution: str | None = None
     """Format 1 kept the predictor's caution here."""
+
+
+def write_encoder(folder: Path, encoder: Encoder) -> None:
+    """Write an encoder, and beside each of its networks the graph with which ``predict`` starts quickly."""
+    encoder.save(folder)
+    places = encoder.folders_in(folder) if isinstance(encoder, FusedEncoder) else [folder]
+    for part, place in zip(encoder.parts, places, strict=False):
+        save_graph_beside(part, place)
 
 
 def write_classifier(
@@ -120,12 +132,18 @@ def read_parts(folder: Path, opening: Opening) -> PredictorParts:
 
 
 def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
+    is_fused = (folder / FUSION_FILE).exists()
+    home = folder
+    if is_fused and opening.for_features:
+        # embed gives the features of the folder's own encoder, which is one part of the fusion.
+        home = folder / SINGLE_FOLDER
+        is_fused = False
     try:
-        description = read_json(folder / CLASSIFIER_FILE)
+        description = read_json(home / CLASSIFIER_FILE)
         if "target" not in description:
             description = _from_format_1(description)
         target = target_from_json(description["target"])
-        arrays = safetensors.numpy.load((folder / CLASSIFIER_ARRAYS_FILE).read_bytes())
+        arrays = safetensors.numpy.load((home / CLASSIFIER_ARRAYS_FILE).read_bytes())
         out_of_distribution = None
         if _FAMILIAR in arrays:
             out_of_distribution = OutOfDistribution(arrays.pop(_FAMILIAR), arrays.pop(_LIMITS))
@@ -145,12 +163,33 @@ def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
         encoder = _load_chosen(chosen, folder, opening.device, rule, opening.for_features)
         caution = caution or chosen.caution
     else:
-        may_use_graph = opening.for_few_images and opening.device in ("auto", "cpu")
-        graph = GraphEncoder.find(folder, precision) if may_use_graph and target.layer == "pooled" else None
-        encoder = graph or _load_own(folder, opening.device)
-        if caution is None and (folder / RESULT).is_file():
-            caution = read_json(folder / RESULT).get("caution")
+        if is_fused:
+            encoder = _load_fused(folder, precision, opening)
+        else:
+            graph = _quick_graph(folder, precision, opening) if target.layer == "pooled" else None
+            encoder = graph or _load_own(folder, opening.device)
+        if (caution is None or home != folder) and (folder / RESULT).is_file():
+            caution = " ".join(filter(None, [caution, read_json(folder / RESULT).get("caution")])) or None
     return PredictorParts(_computing_in(precision, encoder), head, rule, target, caution)
+
+
+def _quick_graph(folder: Path, precision: Precision, opening: Opening) -> GraphEncoder | None:
+    may_use_graph = opening.for_few_images and opening.device in ("auto", "cpu")
+    return GraphEncoder.find(folder, precision) if may_use_graph else None
+
+
+def _load_fused(folder: Path, precision: Precision, opening: Opening) -> FusedEncoder:
+    """Return the fusion, with a part as its graph where that computes as the part would."""
+    is_as_fitted = precision == stored_precision(folder)
+
+    def load_part(place: Path) -> Encoder:
+        graph = _quick_graph(place, precision, opening)
+        if graph is None and is_as_fitted:
+            # The part was left in float32 when the head was fitted.
+            graph = _quick_graph(place, "fp32", opening)
+        return graph or _load_own(place, opening.device)
+
+    return FusedEncoder.stored_in(folder, load_part)
 
 
 def stored_precision(folder: Path) -> Precision:

@@ -34,6 +34,8 @@ class Target(ABC):
     """What that head reads of an encoder: ``pooled`` [n, D] or ``patches`` [n, h, w, D]."""
     supervised_method: ClassVar[str | None] = None
     """The training method that can learn from these labels."""
+    fused_head: ClassVar[str | None] = None
+    """The head for a few labels on fused features. Without one, ``run`` fuses no encoders."""
     semi_supervised_head: ClassVar[str | None] = None
     """The head that can also learn from unlabelled images."""
     comparison_heads: ClassVar[tuple[str, ...]] = ()
@@ -71,6 +73,10 @@ class Target(ABC):
     def calibrate(self, scores: np.ndarray, y: np.ndarray) -> Calibration:
         """Return what :meth:`decide` needs, fitted on held-out scores."""
         return {}
+
+    def decision_scores(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        """Return the scores with any thresholds folded in, so that metrics judge what is decided."""
+        return scores
 
     def probabilities(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray | None:
         """Return [..., C] calibrated probabilities of ``names``, or ``None`` if the target has none."""

@@ -27,6 +27,7 @@ class Classes(Target):
     metrics = (Accuracy(),)
     head = "linear"
     supervised_method = "supervised"
+    fused_head = "ridge"
     semi_supervised_head = "propagation"
     comparison_heads = ("logistic", "svm", "forest", "xgboost")
     labels_are_names = True
@@ -55,10 +56,13 @@ class Classes(Target):
         return (misses**2).sum(axis=1) / 2
 
     def decide(self, scores: np.ndarray, calibration: Calibration) -> dict[str, Sequence[Any]]:
-        return {
-            "label": self.predicted_labels(scores),
-            "probability": self.probabilities(scores, calibration).max(axis=1).tolist(),
-        }
+        decided = self.decision_scores(scores, calibration)
+        of_label = self.probabilities(scores, calibration)[np.arange(len(scores)), decided.argmax(axis=1)]
+        return {"label": self.predicted_labels(decided), "probability": of_label.tolist()}
+
+    def decision_scores(self, scores: np.ndarray, calibration: Calibration) -> np.ndarray:
+        """Add what ``--min-recall`` gives a class. The probabilities go without, and stay calibrated."""
+        return scores + np.array(calibration["offsets"]) if "offsets" in calibration else scores
 
     def calibrate(self, scores: np.ndarray, y: np.ndarray) -> Calibration:
         is_known = self.is_known(y)
@@ -68,9 +72,10 @@ class Classes(Target):
         return special.softmax(calibration["inverse_temperature"] * scores, axis=-1)
 
     def graph_outputs(self, scores: "Tensor", calibration: Calibration) -> dict[str, "Tensor"]:
+        decided = scores + scores.new_tensor(calibration["offsets"]) if "offsets" in calibration else scores
         return {
             "probabilities": (calibration["inverse_temperature"] * scores).softmax(dim=1),
-            "label": scores.argmax(dim=1),
+            "label": decided.argmax(dim=1),
         }
 
     def strata(self, y: np.ndarray) -> np.ndarray:

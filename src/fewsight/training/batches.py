@@ -50,7 +50,7 @@ class BatchFeed:
 
     def batch(self, method: Method[Any], step: int, part: slice = slice(None)) -> Batch:
         """Return the batch of a step, or a ``part`` of it, which is exactly what it is within the whole."""
-        rows = self.rows(step)[part]
+        rows = method.batch_rows(self.rows(step), numpy_generator(self.seed, "rows", step))[part]
         images = self._images(rows)
         views = []
         for index, view in enumerate(method.views):

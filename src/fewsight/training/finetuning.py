@@ -77,7 +77,7 @@ def with_finetuning_defaults(user_settings: UserSettings, init: NetworkEncoder) 
     if not user_settings.auto:
         return user_settings
     config = init.backbone.config
-    has_labels = user_settings.method_type.needs_labels
+    has_labels = user_settings.method_type.needs_labels or user_settings.method_type.needs_pseudo_labels
     if config.kind == "vit":
         rate, scale, decay = (2e-3, 0.03, 0.9) if has_labels else (2e-3, 0.01, 0.8)
     else:

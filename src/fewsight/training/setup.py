@@ -53,6 +53,7 @@ from fewsight.training.teacher import (
     images_for_teacher,
     load_teacher,
     teacher_targets,
+    with_pseudo_labels,
     with_teacher_settings,
 )
 
@@ -156,6 +157,10 @@ class Training:
             teacher = teacher_targets(
                 self.teacher, self.images, recipe.method_config, scaling, is_bf16, self.device
             )
+            if recipe.method_type.needs_pseudo_labels:
+                teacher = with_pseudo_labels(
+                    teacher, self.teacher, self.images, self.target, is_bf16, self.seed
+                )
         backbone = self.starting_backbone(recipe)
         method = recipe.build_method(backbone, len(self.target.names), self.seed, teacher)
         feed = BatchFeed(

@@ -12,14 +12,23 @@ from fewsight.core.messages import notify
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.splits import group_keys
 from fewsight.data.transforms.tensors import unstandardise
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import is_pretrained_model, load_encoder
 from fewsight.encoders.model_facts import describe_if_resizable
+from fewsight.heads.base import LabelledFeatures, UnlabelledFeatures
+from fewsight.heads.blocks import column_factors, mean_and_spread
+from fewsight.heads.neighbour_graph import principal_axes
+from fewsight.heads.propagation import FEWEST_UNLABELLED, PropagationHead, strays
 from fewsight.methods.base import Teacher, TeacherConfig
 from fewsight.nn.whitening import fit_whitening
+from fewsight.targets.base import Target
 from fewsight.training.cost_model import TEACHER_SHARES_OF_A_BUDGET, nominal_flops
 from fewsight.training.recipe import UserSettings
+
+_WIDTH_OF_A_FUSION = 384
+"""How many principal directions of a fused teacher's features are kept as targets."""
 
 
 def load_teacher(
@@ -68,7 +77,8 @@ def with_teacher_settings(
 def _teacher_width(teacher: Encoder, images: ImageDataset, config: TeacherConfig) -> tuple[int, int]:
     """Return the widths of the teacher's pooled features and of the tokens that the student is to match."""
     if config.targets == "cached":
-        return teacher.width, teacher.width
+        width = min(teacher.width, _WIDTH_OF_A_FUSION) if teacher.blocks else teacher.width
+        return width, width
     if not teacher.takes_views:
         raise FewsightError(
             f"Online targets need a network that takes images, and {teacher.name} is none. Set "
@@ -101,8 +111,43 @@ def teacher_targets(
     """Return what the method is given of its teacher: a table of features, or a function of its views."""
     if config.targets == "online":
         return Teacher(encode=lambda views: teacher.encode_views(unstandardise(views, student_scaling)))
-    if is_bf16:
-        teacher = teacher.with_precision("bf16")
-    features = teacher.features(images)
+    features = _features(teacher, images, is_bf16)
+    if teacher.blocks:
+        features = _principal_components(features, teacher, config.teacher_width[0])
     targets = fit_whitening(features, config.whiten_targets)(torch.from_numpy(features))
     return Teacher(features=on_device_or_cpu(targets.to, device, "the table of the teacher's features"))
+
+
+def with_pseudo_labels(
+    targets: Teacher, teacher: Encoder, images: ImageDataset, target: Target, is_bf16: bool, seed: int
+) -> Teacher:
+    """Add the scores that label propagation on the teacher's features gives the images without labels."""
+    features = _features(teacher, images, is_bf16)
+    y = images.y(target)
+    groups = group_keys(images)
+    labelled = np.flatnonzero(target.is_known(y))
+    others = np.flatnonzero(~target.is_known(y))
+    others = others[np.argsort(images.content_hashes[others], kind="stable")]
+    train = LabelledFeatures(features[labelled], y[labelled], groups[labelled])
+    pool = UnlabelledFeatures(features[others], groups[others])
+    head = PropagationHead(blocks=teacher.blocks).fit(train, target, seed, unlabelled=pool)
+    if len(pool) >= FEWEST_UNLABELLED:
+        others = others[~strays(train, pool, teacher.blocks, len(target.names))]
+    scores = np.full((len(images), len(target.names)), np.nan)
+    scores[others] = head.scores(features[others])
+    return targets._replace(scores=scores, labelled_rows=labelled)
+
+
+def _features(teacher: Encoder, images: ImageDataset, is_bf16: bool) -> np.ndarray:
+    # A teacher that is already in a lower precision has its features in the cache.
+    if is_bf16 and teacher.precision == "fp32":
+        teacher = teacher.with_precision("bf16")
+    return teacher.features(images)
+
+
+def _principal_components(features: np.ndarray, fusion: Encoder, count: int) -> np.ndarray:
+    """Return [n, count] of fused features, with each layer at its weight. Too few images leave zeros."""
+    mean, spread = mean_and_spread(features)
+    scaled = ((features - mean) * column_factors(spread, fusion.blocks)).astype(np.float32)
+    axes, _ = principal_axes(scaled, count)
+    return np.pad(scaled @ axes, ((0, 0), (0, count - axes.shape[1]))).astype(np.float32)

@@ -10,13 +10,19 @@ from fewsight.targets.classes import Classes
 from fewsight.training.cost_model import Throughput
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Situation
-from fewsight.workflows.run.candidates.registry import candidates_to_screen, candidates_to_train
+from fewsight.workflows.run.candidates.registry import (
+    candidates_to_screen,
+    candidates_to_train,
+    seconds_to_keep,
+)
 from fewsight.workflows.run.policy import Resources
 
 
 def model(name, parameters, gflop):
     flops = {size: gflop * 1e9 * (size / 224) ** 2 for size in (224, 168, 112, 84, 56)}
-    return ModelFacts(name, parameters, 224, flops, is_trainable=True, is_resizable=True)
+    return ModelFacts(
+        name, parameters, 224, flops, is_trainable=True, is_resizable=True, is_convolutional=name == "conv"
+    )
 
 
 def classes(count):
@@ -45,7 +51,27 @@ def plan(resources, models=MODELS):
 
 def test_a_tiny_set_compares_frozen_encoders_at_full_size_and_trains_nothing():
     frozen, trained = plan(TINY)
-    assert {("small", 224), ("base", 224), ("conv", 224)} <= set(frozen) and trained == []
+    assert frozen[:3] == [("small", 224), ("conv", 112), ("base", 224)] and trained == []
+
+
+def test_a_fusion_keeps_within_the_size_limit_and_puts_resolution_before_the_pool():
+    assert plan(replace(TINY, max_parameters=40e6))[0][:3] == [("small", 224), ("conv", 112), ("small", 224)]
+    assert plan(replace(TINY, max_parameters=30e6))[0] == [("small", 224), ("conv", 224)]
+    few = replace(POOL, labelled=50, test=50, unlabelled=1000)
+    assert plan(paced(few, 120, slowness=1))[0][:2] == [("small", 224), ("conv", 112)]
+    assert plan(paced(few, 60, slowness=1))[0][0] == ("small", 168)
+
+
+def test_a_large_pool_and_the_time_extend_the_fusion():
+    def trained(resources, embedded):
+        default = candidates(resources, MODELS, 0)[0][0]
+        situation = Situation(resources, MODELS, resources.working_seconds, default, embedded)
+        return seconds_to_keep(situation) > 0, [each.kind for each in candidates_to_train(situation)]
+
+    few = replace(POOL, labelled=40, test=50, unlabelled=9960)
+    assert trained(paced(few, 600, slowness=1), 3000) == (True, ["extended"])
+    assert not trained(paced(few, 120, slowness=1), 1000)[0]
+    assert "extended" not in trained(paced(few, 600, slowness=1), 1000)[1]
 
 
 def test_many_labels_go_to_fine_tuning_and_few_to_the_pool():
@@ -111,7 +137,7 @@ def test_any_situation_gets_a_plan_within_its_limits(pool, share, seconds, flops
     for candidate in screened + trained:
         assert held or candidate.kind not in ("fine-tuned", "supervised")
         if candidate.kind != "distilled":
-            assert all(source.model.parameter_count <= most for source in candidate.sources)
+            assert sum(source.model.parameter_count for source in candidate.sources) <= most
 
 
 def paced(resources, seconds, slowness, start=8.0):
@@ -133,8 +159,9 @@ def test_a_short_budget_gives_one_frozen_candidate_with_few_labels():
 def test_what_is_screened_can_be_scored_and_reported_within_the_budget(seconds, slowness, counts):
     resources = paced(counts, seconds * slowness, slowness)
     for candidate in candidates(resources, MODELS, seconds)[0]:
-        (source,) = candidate.sources
-        scoring = resources.scoring_seconds(resources.frozen_flops(*source), resources.fewest_labels)
+        source = candidate.sources[0]
+        flops = sum(resources.frozen_flops(*each) for each in candidate.sources)
+        scoring = resources.scoring_seconds(flops, resources.fewest_labels)
         needed = resources.pace.start_seconds + scoring + policy.report_seconds(resources)
         assert needed <= resources.seconds or source.size == 56
 

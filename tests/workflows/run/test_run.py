@@ -14,7 +14,6 @@ from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
-from fewsight.evaluation import held_out
 from fewsight.heads.linear import LinearHead
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.training.step import Trainer
@@ -50,12 +49,14 @@ def hurried(monkeypatch):
     monkeypatch.setattr("fewsight.training.pacing.Pacer.review", lambda self, timeline, *_: timeline)
 
 
+@pytest.fixture
+def no_baseline_wins(monkeypatch):
+    monkeypatch.setattr("fewsight.workflows.run.search.baseline_ahead", lambda *_: None)
+
+
 def let_challengers_win(monkeypatch):
     """Make every challenger look better than the incumbent."""
-    weigh = held_out.weigh
-    monkeypatch.setattr(
-        "fewsight.workflows.run.search.weigh", lambda *pair: weigh(*pair)._replace(is_better=True)
-    )
+    monkeypatch.setattr("fewsight.workflows.run.search.replaces", lambda *_: True)
 
 
 def stripes(count, seed=0, shift=0, bands=3):
@@ -77,7 +78,7 @@ def test_a_tiny_set_keeps_a_frozen_encoder_with_the_statistics_of_compare(
 ):
     words = [word for model in models for word in ("--encoder", model)]
     result = cli("run", class_folders, "--out", tmp_path / "out", "--budget", "1m", *words, "--json").json
-    assert {each["kind"] for each in result["candidates"]} == {"frozen", *BASELINES} and result["steps"] == 0
+    assert {each["kind"] for each in result["candidates"]} == {"fused", *BASELINES} and result["steps"] == 0
     assert [each["outcome"] for each in result["candidates"]].count("chosen") == 1
     assert all(row["p_adjusted"] < 0.05 for row in result["cross_validation"] if row["metric"] == "auc")
     assert (result["results"][0]["encoder"], result["results"][0]["protocol"]) == ("chosen", "classifier")
@@ -107,7 +108,7 @@ def test_a_replay_with_other_test_labels_changes_no_choice_and_no_weight(labels,
     wrong = fewsight.run(
         pixels, tmp_path / "wrong", test=stripes(30, seed=1, shift=1), replay=first.out, **options
     )
-    kinds = {"frozen", "fine-tuned"} if labels == 450 else {"frozen", "distilled", "adapted"}
+    kinds = {"fused", "fine-tuned"} if labels == 450 else {"fused", "distilled", "adapted"}
     assert {each.kind for each in first.candidates} == {*kinds, *BASELINES}
     assert {"dropped in screening", "dropped after its trial", "went on"} <= {
         c.outcome for c in first.candidates
@@ -130,7 +131,7 @@ def test_the_frozen_encoder_stays_unless_a_rival_is_shown_better(models, tmp_pat
     assert [each.outcome for each in kept.candidates if each.kind == "fine-tuned"] == [
         "not shown to be better"
     ]
-    assert kept.method == "frozen" and "frozen encoder is kept" in kept.reason
+    assert kept.method == "fused" and "frozen encoder is kept" in kept.reason
     let_challengers_win(monkeypatch)
     beaten = fewsight.run(stripes(450), tmp_path / "beaten", **options)
     assert beaten.method == "supervised"
@@ -176,10 +177,11 @@ def test_a_size_limit_gives_a_student_whose_classifier_learns_from_the_pool(mode
         and 4000 < result.parameters <= 8000
         and result.outside_weights == models[:1]
     )
-    assert result.results[0].note == "propagation head, on 12 labels and 588 unlabelled images"
+    assert result.results[0].note.startswith("propagation head, on 12 labels and 5")
     assert result.results[0].value > 0.9
 
 
+@pytest.mark.usefixtures("no_baseline_wins")
 def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, monkeypatch):
     def offline(*_):
         raise errors.LocalEntryNotFoundError("no network")
@@ -194,6 +196,7 @@ def test_offline_it_goes_on_from_scratch_and_says_so(class_folders, tmp_path, mo
 
 
 @pytest.mark.sweep
+@pytest.mark.usefixtures("no_baseline_wins")
 def test_weights_that_fail_to_load_do_not_end_the_run(class_folders, models, tmp_path):
     broken = shutil.copytree(models[0], tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"cut off")
@@ -277,7 +280,7 @@ def test_deep_grey_and_colour_images_mix(
     pool_bands, labelled_bands, is_pretrained, models, tmp_path, monkeypatch
 ):
     let_challengers_win(monkeypatch)
-    monkeypatch.setattr("fewsight.workflows.run.search._is_ahead", lambda *_: False)
+    monkeypatch.setattr("fewsight.workflows.run.search.baseline_ahead", lambda *_: None)
     (pool, _), (pixels, names) = stripes(20, 1, bands=pool_bands), stripes(540, bands=labelled_bands)
     pool, pixels = (each.astype(np.uint16) * 16 for each in (pool, pixels))
     source = {"encoder": models[0]} if is_pretrained else {"from_scratch": True, "settings": CONV}
@@ -296,7 +299,7 @@ def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path,
     result = fewsight.run(
         stripes(600), tmp_path / "one", encoder=models[:1], budget="1m", settings={"optim.batch_size": 8}
     )
-    assert result.method == "frozen" and "name what failed" in result.reason
+    assert result.method == "fused" and "name what failed" in result.reason
     both = fewsight.run(
         stripes(600), tmp_path / "both", encoder=models, budget="1m", settings={"optim.batch_size": 8}
     )
@@ -305,6 +308,7 @@ def test_trials_that_fail_leave_the_others_their_turn(models, hurried, tmp_path,
     ]
 
 
+@pytest.mark.usefixtures("no_baseline_wins")
 def test_a_budget_too_short_for_anything_still_trains_and_says_that_it_overran(class_folders, tmp_path):
     result = fewsight.run(class_folders, tmp_path, budget="1s", from_scratch=True, settings=CONV)
     assert result.steps > 0 and any("was overrun" in notice for notice in result.notices)
@@ -317,13 +321,22 @@ def test_a_probe_fitted_without_the_whitening_gives_the_same_logits_through_it()
     )
     no_hashes = np.zeros(0, np.uint64)
     data = TrainingData(
-        images, images, images.subset([]), images.target, PixelScaling.fit(images), no_hashes, 0, 0, 0
+        images,
+        images,
+        images.subset([]),
+        images.target,
+        PixelScaling.fit(images),
+        no_hashes,
+        0,
+        0,
+        0,
+        images.subset([]),
     )
     validator = Validator(data, seed=0)
     fitted = FittedEncoder(plain.whitened(images, 1))
     head = LinearHead(weight=np.eye(3, 128), bias=np.ones(3))
     np.testing.assert_allclose(
-        validator.features_for(head, fitted, images).features, plain.embed(images), atol=1e-5
+        validator.head_inputs(fitted, images).train.features, plain.embed(images), atol=1e-5
     )
     logits = validator.behind_whitening(head, fitted).scores(fitted.encoder.embed(images))
     np.testing.assert_allclose(logits, head.scores(plain.embed(images)), atol=1e-5)

@@ -22,6 +22,12 @@ def run(
     max_params: Annotated[
         str | None, typer.Option(metavar="N", help="The largest encoder to choose, like 1M.")
     ] = None,
+    min_recall: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CLASS=R", help="Find this share of a class, like cracked=0.9. Repeat for several."
+        ),
+    ] = None,
     encoder: Annotated[
         list[str] | None,
         typer.Option(
@@ -51,6 +57,7 @@ def run(
         budget=budget,
         from_scratch=from_scratch,
         max_params=max_params,
+        min_recall=min_recall,
         encoder=encoder,
         recipe=recipe,
         replay=replay,

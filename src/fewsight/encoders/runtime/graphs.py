@@ -1,11 +1,12 @@
-"""The pooled features of the usual backbones, written straight into an ONNX graph.
+"""The features of the usual backbones, written straight into an ONNX graph.
 
 PyTorch's exporter takes tens of seconds, which a budget cannot spare, and gives no int8.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,30 +41,36 @@ class NoGraphError(Exception):
 
 
 def network_graph(backbone: Backbone, whitening: nn.Linear | None, in_int8: bool) -> ModelProto:
-    """Return the model from one ``image`` [1, C, S, S] to its ``features`` [1, D]."""
+    """Return the model from one ``image`` [1, C, S, S] to its ``features`` [1, D].
+
+    Unless they are whitened, the means of the earlier layers follow, which cost next to nothing.
+    """
     recording = Recording("encoder")
     image = Symbol(recording, "image", np.dtype(np.float32))
-    features = pooled_features(image, backbone, in_int8)
+    features = features_of(image, backbone, in_int8, with_inner=whitening is None)
     if whitening is not None:
         features = exact_linear(features, *_weight_and_bias(whitening))
-    return _model(image, features, backbone, batch=1)
+    return _model(image, features, backbone, batch=1, width="width")
 
 
 def batched_int8_graph(backbone: Backbone, input_name: str) -> ModelProto:
     """Return the model from any number of standardised images to their ``features``, for an export."""
     images = Symbol(Recording("encoder"), input_name, np.dtype(np.float32))
-    return _model(images, int8_features(images, backbone), backbone, batch="images")
+    return _model(images, int8_features(images, backbone), backbone, batch="images", width=backbone.width)
 
 
-def int8_features(images: Symbol, backbone: Backbone) -> Symbol:
+def int8_features(images: Symbol, backbone: Backbone, with_inner: bool = False) -> Symbol:
     """Return [B, D] for standardised images [B, C, S, S], each of which is quantised by its own range."""
-    return images.recording.for_each(images, partial(pooled_features, backbone=backbone, in_int8=True))
+    compute = partial(features_of, backbone=backbone, in_int8=True, with_inner=with_inner)
+    return images.recording.for_each(images, compute)
 
 
-def _model(images: Symbol, features: Symbol, backbone: Backbone, batch: int | str) -> ModelProto:
+def _model(
+    images: Symbol, features: Symbol, backbone: Backbone, batch: int | str, width: int | str
+) -> ModelProto:
     size = backbone.config.size
     inputs = [images.declared([batch, backbone.bands, size, size])]
-    outputs = [replace(features, name="features").declared([batch, backbone.width])]
+    outputs = [replace(features, name="features").declared([batch, width])]
     opsets = [helper.make_opsetid("", _OPSET), RUNTIME_OPSET]
     graph = helper.make_graph([], "encoder", inputs, outputs)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
@@ -73,20 +80,31 @@ def _model(images: Symbol, features: Symbol, backbone: Backbone, batch: int | st
     return model
 
 
-def pooled_features(image: Symbol, backbone: Backbone, in_int8: bool) -> Symbol:
-    """Return [1, D] for one standardised image [1, C, S, S]. Only a ViT has an int8 form."""
+def features_of(image: Symbol, backbone: Backbone, in_int8: bool, with_inner: bool) -> Symbol:
+    """Return [1, D] for one standardised image [1, C, S, S]: ``multilayer``, or else ``pooled``.
+
+    Only a ViT has an int8 form.
+    """
     if isinstance(backbone, VisionTransformer) and not backbone.config.causal_block:
-        return _vit(image, backbone, in_int8)
+        pooled, *inner = _vit(image, backbone, in_int8, backbone.inner_depths if with_inner else [])
+    else:
+        maps = _stages(image, backbone)[::-1][: 1 + with_inner]
+        pooled, *inner = (stage.apply("GlobalAveragePool").apply("Flatten") for stage in maps)
+    return pooled.apply("Concat", *inner, axis=1) if inner else pooled
+
+
+def _stages(image: Symbol, backbone: Backbone) -> list[Symbol]:
+    """Return the map of a convolutional net's stem, and of each of its stages."""
     net: Any = getattr(backbone, "net", None)
     if isinstance(backbone, ConvNet):
-        last_map = _in_turn(image, [net.conv_stem, net.bn1, nn.ReLU(), *net.blocks])
-    elif type(net).__module__ == "timm.models.resnet":
-        last_map = _in_turn(image, [net.conv1, net.bn1, net.act1, net.maxpool])
-        for block in (*net.layer1, *net.layer2, *net.layer3, *net.layer4):
-            last_map = _residual_block(last_map, block)
-    else:
+        stem = _in_turn(image, [net.conv_stem, net.bn1, nn.ReLU()])
+        return list(accumulate(net.blocks, _layer, initial=stem))
+    if type(net).__module__ != "timm.models.resnet":
         raise NoGraphError
-    return last_map.apply("GlobalAveragePool").apply("Flatten")
+    maps = [_in_turn(image, [net.conv1, net.bn1, net.act1, net.maxpool])]
+    for stage in (net.layer1, net.layer2, net.layer3, net.layer4):
+        maps.append(reduce(_residual_block, stage, maps[-1]))
+    return maps
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
@@ -97,7 +115,8 @@ def _weight_and_bias(layer: Any) -> tuple[np.ndarray, np.ndarray]:
     return _array(layer.weight), _array(layer.bias)
 
 
-def _vit(image: Symbol, vit: Any, in_int8: bool) -> Symbol:
+def _vit(image: Symbol, vit: Any, in_int8: bool, inner_depths: list[int]) -> list[Symbol]:
+    """Return the pooled feature, and the mean of the patches after each of ``inner_depths`` blocks."""
     config = vit.config
     grid = config.grid
     patches = image.reshaped(vit.bands, grid, config.patch, grid, config.patch)
@@ -111,13 +130,20 @@ def _vit(image: Symbol, vit: Any, in_int8: bool) -> Symbol:
         x = x.like(prefix).apply("Concat", x, axis=1)
     ranges = _input_ranges(vit) if in_int8 else {}
     linear = int8_linear if in_int8 else exact_linear
-    for block in vit.blocks:
+
+    def normed(tokens: Symbol) -> Symbol:
+        return tokens.apply("LayerNormalization", *_weight_and_bias(vit.norm), epsilon=vit.norm.eps)
+
+    def mean_patch(tokens: Symbol) -> Symbol:
+        patches = normed(tokens).indexed("Gather", vit.prefix_length + np.arange(grid**2), axis=1)
+        return patches.indexed("ReduceMean", [1], keepdims=0)
+
+    inner = []
+    for depth, block in enumerate(vit.blocks, 1):
         x = _transformer_block(x, block, linear, ranges, config.pool == "cls" and block is vit.blocks[-1])
-    x = x.apply("LayerNormalization", *_weight_and_bias(vit.norm), epsilon=vit.norm.eps)
-    if config.pool == "cls":
-        return x.reshaped(1, -1)
-    x = x.indexed("Gather", vit.prefix_length + np.arange(grid**2), axis=1)
-    return x.indexed("ReduceMean", [1], keepdims=0)
+        if depth in inner_depths:
+            inner.append(mean_patch(x))
+    return [normed(x).reshaped(1, -1) if config.pool == "cls" else mean_patch(x), *inner]
 
 
 def _transformer_block(x: Symbol, block: Any, linear: LinearMap, ranges: Ranges, first_only: bool) -> Symbol:

@@ -35,8 +35,10 @@ class RuntimeNetwork:
         """Leave the sessions behind, which cannot be pickled."""
         return RuntimeNetwork, (self.model,)
 
-    def batches(self, images: ImageDataset, preprocessing: Preprocessing) -> Iterator[dict[str, np.ndarray]]:
-        """Yield the pooled features of ``images``, a few at a time.
+    def batches(
+        self, images: ImageDataset, preprocessing: Preprocessing, width: int
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Yield all that the graph gives as ``multilayer``, and its first ``width`` columns as ``pooled``.
 
         Each core takes images of its own, and never waits for another between operations. This thread
         reads the next ones meanwhile. A single image gets all the cores.
@@ -46,7 +48,8 @@ class RuntimeNetwork:
 
         def embed(pixels: Any) -> dict[str, np.ndarray]:
             inputs = preprocessing.input_array(pixels)
-            return {"pooled": self.features(inputs, threads=cores if lanes == 1 else 1)}
+            features = self.features(inputs, threads=cores if lanes == 1 else 1)
+            return {"pooled": features[:, :width], "multilayer": features}
 
         task_size = min(_IMAGES_IN_A_TASK, len(images) // lanes)
         tasks = preprocessing.pixels(preprocessing.adapt(images), task_size)

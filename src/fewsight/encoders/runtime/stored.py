@@ -28,6 +28,7 @@ class _GraphDescription(Record):
     scaling: PixelScaling
     fit: Fit
     crop: Crop | None
+    inner_widths: tuple[int, ...] = ()
 
 
 def save_graph_beside(encoder: Encoder, folder: Path) -> None:
@@ -42,6 +43,7 @@ def save_graph_beside(encoder: Encoder, folder: Path) -> None:
     write_bytes(folder / GRAPH_FILE, graph)
     description = _GraphDescription(
         width=encoder.width,
+        inner_widths=encoder.inner_widths,
         precision=encoder.precision,
         **{name: getattr(preprocessing, name) for name in ("size", "scaling", "fit", "crop")},
     )
@@ -49,7 +51,7 @@ def save_graph_beside(encoder: Encoder, folder: Path) -> None:
 
 
 class GraphEncoder(Encoder):
-    """Gives the pooled features of a stored encoder, and does nothing else that the encoder can."""
+    """Gives the features of a stored encoder that heads read, and does nothing else that the encoder can."""
 
     kind = "graph"
     is_cached = False
@@ -58,6 +60,8 @@ class GraphEncoder(Encoder):
     def __init__(self, name: str, description: _GraphDescription, graph: bytes) -> None:
         self.name = name
         self.width = description.width
+        self.inner_widths = description.inner_widths
+        self.layers = ("pooled", "multilayer") if self.inner_widths else ("pooled",)
         self.precision = description.precision
         self.preprocessing = Preprocessing(
             description.size, description.scaling, description.fit, crop=description.crop
@@ -80,4 +84,4 @@ class GraphEncoder(Encoder):
     def batches(
         self, images: ImageDataset, layers: Sequence[str] = ("pooled",)
     ) -> Iterator[dict[str, np.ndarray]]:
-        return self._network.batches(images, self.preprocessing)
+        return self._network.batches(images, self.preprocessing, self.width)

@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 from fewsight.core.threads import limited_threads, worker_count
 from fewsight.data.folds import Fold
-from fewsight.heads.base import AffineHead, LabelledFeatures
+from fewsight.heads.base import AffineHead, LabelledFeatures, UnlabelledFeatures
 from fewsight.heads.batched.logistic import solve_logistic
 from fewsight.heads.batched.row_span import RowSpan, times
 from fewsight.heads.batched.svm import solve_svm
@@ -60,7 +60,7 @@ class BatchedLinearHead(AffineHead):
         target: Target,
         seed: int,
         validation: LabelledFeatures | None = None,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> Self:
         span = RowSpan.of(train.features, train.features[:1])
         solution = self._solve(span, train.y[:, None], len(target.names))
@@ -73,7 +73,7 @@ class BatchedLinearHead(AffineHead):
         target: Target,
         folds: Sequence[Fold],
         seed: int,
-        unlabelled: np.ndarray | None = None,
+        unlabelled: UnlabelledFeatures | None = None,
     ) -> np.ndarray:
         """Return [n, C] held-out scores. The folds are solved together, as far as their shapes agree."""
         classes = len(target.names)

@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 from fewsight.core.errors import FewsightError
+from fewsight.encoders.base import Encoder
+from fewsight.encoders.fusion import FusedEncoder, layer_to_fuse
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
+from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.decision import OutOfDistribution
 from fewsight.predictor.export.snippet import Loading
@@ -29,31 +32,21 @@ def export_onnx(encoder: NetworkEncoder, folder: Path) -> Loading:
 
 
 class PredictorNetwork(nn.Module):
-    """A predictor from its encoder's input to its outputs. It refuses a predictor that has no such form."""
+    """A predictor from its networks' inputs to its outputs. It refuses a predictor that has no such form.
+
+    A network in int8 is left to ONNX Runtime's own operators, so its features are an input here.
+    """
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         encoder = predictor.encoder
-        try:
-            self.encoder = encoder.module()
-        except FewsightError:
-            raise FewsightError(
-                f"This model reads '{encoder.name}', which is not a network that takes a stack of images, so "
-                "it has no ONNX graph. Use fewsight.Predictor to run it, or make a model with a network as "
-                "its --encoder."
-            ) from None
-        assert encoder.preprocessing is not None
-        self.preprocessing = encoder.preprocessing
-        processor = self.preprocessing.processor
-        if processor is not None and (processor.crop is None or len(processor.mean) != 3):
-            raise FewsightError(
-                f"{encoder.name} prepares images in a way that cannot be written as ONNX. Make the model "
-                "again with --fit stretch."
-            )
-        self.is_int8 = encoder.precision == "int8"
-        if self.is_int8:
-            # PyTorch then writes only what follows the features.
-            self.encoder = nn.Identity()
+        is_fused = isinstance(encoder, FusedEncoder)
+        self.layers = [layer_to_fuse(part) if is_fused else "pooled" for part in encoder.parts]
+        self.preprocessings = [_exportable_preprocessing(part) for part in encoder.parts]
+        self.networks = nn.ModuleList(
+            nn.Identity() if part.precision == "int8" else part.module(layer)
+            for part, layer in zip(encoder.parts, self.layers, strict=True)
+        )
         self.head = predictor.head.as_module()
         self.predictor = predictor
         test = predictor.rule.out_of_distribution
@@ -61,14 +54,34 @@ class PredictorNetwork(nn.Module):
         with torch.no_grad():
             self.output_names = list(self._outputs(torch.zeros(1, encoder.width)))
 
-    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self._outputs(self.encoder(pixel_values)).values())
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        features = [network(each) for network, each in zip(self.networks, inputs, strict=True)]
+        return tuple(self._outputs(torch.cat(features, dim=1)).values())
 
     def _outputs(self, features: torch.Tensor) -> dict[str, torch.Tensor]:
         outputs = self.predictor.target.graph_outputs(self.head(features), self.predictor.rule.calibration)
         if self.unfamiliar is None:
             return outputs | {"unfamiliar": torch.zeros_like(features[:, 0], dtype=torch.bool)}
         return outputs | {"unfamiliar": self.unfamiliar(features)}
+
+
+def _exportable_preprocessing(encoder: Encoder) -> Preprocessing:
+    try:
+        encoder.module()
+    except FewsightError:
+        raise FewsightError(
+            f"This model reads '{encoder.name}', which is not a network that takes a stack of images, so "
+            "it has no ONNX graph. Use fewsight.Predictor to run it, or make a model with a network as "
+            "its --encoder."
+        ) from None
+    assert encoder.preprocessing is not None
+    processor = encoder.preprocessing.processor
+    if processor is not None and (processor.crop is None or len(processor.mean) != 3):
+        raise FewsightError(
+            f"{encoder.name} prepares images in a way that cannot be written as ONNX. Make the model "
+            "again with --fit stretch."
+        )
+    return encoder.preprocessing
 
 
 class _Unfamiliar(nn.Module):
@@ -104,21 +117,30 @@ def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> 
     from fewsight.encoders.runtime.symbols import Recording, Symbol
     from fewsight.predictor.export.preprocessing_graph import preprocessed
 
-    preprocessing = network.preprocessing
     predictor = network.predictor
     recording = Recording("preprocessing")
     image = Symbol(recording, "image", np.dtype(form.type))
-    traced_input = preprocessed(image, form, preprocessing)
-    if network.is_int8:
-        assert isinstance(predictor.encoder, NetworkEncoder)
-        model = traced_graph(network, (predictor.encoder.width,), network.output_names)
+    shapes: dict[str, tuple[int, ...]] = {}
+    links = []
+    parts = zip(predictor.encoder.parts, network.preprocessings, network.layers, strict=True)
+    for number, (part, preprocessing, layer) in enumerate(parts, 1):
+        name = f"{INPUT}_{number}"
+        given = preprocessed(image, form, preprocessing)
+        shapes[name] = (len(preprocessing.mean), *preprocessing.size)
+        if part.precision == "int8":
+            assert isinstance(part, NetworkEncoder)
+            with_inner = layer == "multilayer"
+            given = int8_features(given, part.backbone, with_inner)
+            shapes[name] = (part.width + with_inner * sum(part.inner_widths),)
+        links.append(helper.make_node("Identity", [given.name], [name]))
+
+    model = traced_graph(network, shapes, network.output_names)
+    if predictor.encoder.precision == "int8":
         model.opset_import.append(RUNTIME_OPSET)
-        traced_input = int8_features(traced_input, predictor.encoder.backbone)
-    else:
-        model = traced_graph(network, (len(preprocessing.mean), *preprocessing.size), network.output_names)
-    nodes = [*recording.nodes, helper.make_node("Identity", [traced_input.name], [INPUT]), *model.graph.node]
+    nodes = [*recording.nodes, *links, *model.graph.node]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
+    del model.graph.input[1:]
     model.graph.input[0].CopyFrom(image.declared(["images", "height", "width", form.bands]))
 
     metadata = {"classes": json.dumps(list(predictor.target.names))}

@@ -97,7 +97,7 @@ def _export_predictor(
     source: RunFolder, out: str | Path, data: Data | None, precision: str, notices: list[str]
 ) -> Exported:
     predictor = Predictor.load(source.path, "cpu", precision="fp32")
-    check = ExportCheck.of(source.path, PredictorNetwork(predictor).preprocessing, data)
+    check = ExportCheck.of(source.path, PredictorNetwork(predictor).preprocessings[0], data)
     is_its_own = stored_precision(source.path) == "int8"
     if precision == "int8" or (precision == "auto" and is_its_own):
         predictor = replace(predictor, encoder=check.in_int8(predictor.encoder, is_its_own))

@@ -52,7 +52,10 @@ class ModelCard:
     @classmethod
     def of(cls, source: RunFolder, encoder: Encoder) -> Self:
         """Read the scores of the model in ``source``, which has to be finished."""
-        facts = _CardFacts(result=_result_of(source), outside_weights=list(encoder.pretrained_sources))
+        result = _result_of(source)
+        if isinstance(result, RunResult) and result.single_encoder and encoder.single is encoder:
+            result = _of_single_encoder(result)
+        facts = _CardFacts(result=result, outside_weights=list(encoder.pretrained_sources))
         facts = for_sharing(facts)
         return cls(encoder, facts.result, facts.outside_weights)
 
@@ -89,6 +92,10 @@ class ModelCard:
             f"{_checked('answers', agreement)}",
         ]
         limits = [] if predictor.caution is None else [markdown_text(predictor.caution)]
+        if any(predictor.rule.calibration.get("offsets", ())):
+            limits.append(
+                "`label` applies a threshold for a minimum recall, so it may not be the likeliest class."
+            )
         test = predictor.rule.out_of_distribution
         if test is None:
             limits.append("`unfamiliar` is always false, as this model cannot tell.")
@@ -151,6 +158,16 @@ def _result_of(source: RunFolder) -> ScoredResult:
     chosen = [] if result.chosen is None else result.chosen.results
     notices = [*result.notices, *old_verdict_notices(source.path)]
     return result.model_copy(update={"results": chosen, "notices": notices})
+
+
+def _of_single_encoder(result: RunResult) -> ScoredResult:
+    """Return the scores of the part that stands for a fused model, without any of the whole's."""
+    own = [row for row in result.results if row.encoder == result.single_encoder]
+    rivals = [row for row in result.results if row.encoder in ("untrained", "pixels", "file properties")]
+    summary = "This is one part of a fused model, whose score does not hold for it."
+    if own:
+        summary += f" Probes on it alone score as follows on {own[0].n:,} {result.scored_on}."
+    return ScoredResult(summary=" ".join(filter(None, [summary, result.caution])), results=own + rivals)
 
 
 def _pixels(form: RawForm) -> str:

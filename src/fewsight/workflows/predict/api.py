@@ -55,7 +55,7 @@ def predict(
         predictor = Predictor.open(folder, opening)
         dataset = predictor.read(data, encoding)
         is_few = isinstance(dataset, ImageDataset) and len(dataset) <= _FEW_IMAGES
-        if isinstance(predictor.encoder, GraphEncoder) and not is_few:
+        if not is_few and any(isinstance(part, GraphEncoder) for part in predictor.encoder.parts):
             predictor = Predictor.open(folder, opening._replace(for_few_images=False))
         if map_writer is not None:
             dataset = map_writer.with_border_tiles(dataset)

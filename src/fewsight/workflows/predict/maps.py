@@ -81,7 +81,8 @@ class MapWriter:
     def write(self, paths: Sequence[str], answers: Answers, predictor: Predictor) -> list[Path]:
         """Write a map for each scene that has tiles among ``paths``, and return the files."""
         target = predictor.target
-        probabilities = target.probabilities(answers.scores, predictor.rule.calibration)
+        calibration = predictor.rule.calibration
+        probabilities = target.probabilities(target.decision_scores(answers.scores, calibration), calibration)
         if probabilities is None or probabilities.ndim != 2:
             raise FewsightError(
                 f"--map needs one class for each tile, and this model's target is '{target.kind}'. "

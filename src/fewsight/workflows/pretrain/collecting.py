@@ -95,7 +95,7 @@ class AssetCollector:
         method = trainer.method.eval()
         feed = trainer.feed
         batch = feed.batch(method, 0).part(slice(_PICTURES_IN_A_ROW))
-        sources = self._drawn(feed.store.take(feed.rows(0)[:_PICTURES_IN_A_ROW]), feed.scaling)
+        sources = self._drawn(feed.store.take(batch.rows.cpu().numpy()), feed.scaling)
 
         def pictures(views: torch.Tensor) -> np.ndarray:
             in_unit_range = unstandardise(views, feed.scaling).permute(0, 2, 3, 1).cpu().numpy()

@@ -20,6 +20,7 @@ _BASELINE_NAMES = {
     "init": "the weights of --init as they were given",
 }
 _PROTOCOL_NAMES = {"knn": "kNN", "attentive": "attentive-probe"}
+_TEST_IMAGES = "test images"
 _FEW_TEST_IMAGES = 50
 
 
@@ -97,7 +98,7 @@ def training_verdict(trained: Scored, baselines: Sequence[Scored]) -> str:
     return " ".join(sentences + cautions(row, target))
 
 
-def cautions(row: ResultRow, target: Target) -> list[str]:
+def cautions(row: ResultRow, target: Target, scored_on: str = _TEST_IMAGES) -> list[str]:
     """Return the sentences that should follow a score which says little."""
     sentences = []
     if row.baseline is not None and not row.beats_baseline:
@@ -106,8 +107,9 @@ def cautions(row: ResultRow, target: Target) -> list[str]:
             baseline = "the baseline, which knows nothing of the images"
         sentences.append(f"It is not shown to beat {baseline} ({shown(row, row.baseline)}).")
     if (row.n or 0) < _FEW_TEST_IMAGES:
-        remedy = "; fewsight compare tests on every labelled image in turn" if target.comparison_heads else ""
-        sentences.append(f"So few test images say little{remedy}.")
+        has_remedy = target.comparison_heads and scored_on == _TEST_IMAGES
+        remedy = "; fewsight compare tests on every labelled image in turn" if has_remedy else ""
+        sentences.append(f"So few {scored_on} say little{remedy}.")
     return sentences
 
 

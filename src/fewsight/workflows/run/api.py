@@ -14,6 +14,7 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.loading import Data, GroupColumns
 from fewsight.encoders.loading import check_apart
 from fewsight.encoders.training_files import record_training_files
+from fewsight.targets.min_recall import MinRecall, parse_min_recall
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import report
 from fewsight.workflows.run.candidates.base import FitContext
@@ -23,7 +24,7 @@ from fewsight.workflows.run.finalise import drop_checkpoints, fit_winner
 from fewsight.workflows.run.inputs import RunSettings, read_split, training_data
 from fewsight.workflows.run.plan import Plan, StoredPlan, folder_with_split_0_1
 from fewsight.workflows.run.result import RunResult
-from fewsight.workflows.run.scoring import score_on_test
+from fewsight.workflows.run.scoring import score_winner
 from fewsight.workflows.run.search import run_search
 
 
@@ -36,6 +37,7 @@ def run(
     budget: str | None = None,
     from_scratch: bool = False,
     max_params: float | str | None = None,
+    min_recall: MinRecall = None,
     encoder: str | Path | Sequence[str | Path] | None = None,
     recipe: str | Path | None = None,
     replay: str | Path | None = None,
@@ -54,10 +56,12 @@ def run(
 
     Args:
         labelled: Labelled images, beside an unlabelled ``data``.
-        test: Labelled images to score on, once, after every choice. Without it, some are held out.
+        test: Labelled images to score on, once, after every choice. Without it, some are held out,
+            or a few labels are all cross-validated.
         budget: A time for the whole call (ten minutes by default), or a count such as ``200epochs``.
         from_scratch: Use no pretrained weights, neither to start from nor as a teacher.
         max_params: The largest encoder to choose, such as ``1M``. A teacher may be larger.
+        min_recall: The share of a class that must be found, as ``{"cracked": 0.9}`` or ``"cracked=0.9"``.
         encoder: The pretrained models or output folders to consider, in place of the usual four models.
         recipe: Train by this recipe, from scratch.
         replay: An earlier output folder, whose speeds, times and step counts are used in place of new ones.
@@ -73,6 +77,7 @@ def run(
         "budget": budget,
         "from_scratch": from_scratch,
         "max_params": max_params,
+        "min_recall": min_recall,
         "recipe": recipe,
         "seed": seed,
         "encoder": encoder,
@@ -99,6 +104,7 @@ def run(
             seed=seed,
             device=device,
             overrides=settings,
+            min_recall=min_recall,
         )
         check_apart(asked.named_models, out)
         check_available(out, "run")
@@ -116,11 +122,11 @@ def run(
             else:
                 plan = Plan(folder.path, elapsed, replayed)
                 search = run_search(context, plan)  # It is never given the test set.
-                model = fit_winner(search, split.pool)
+                model = fit_winner(search)
                 model.save(folder.path, tested_on=split.test)  # Only their hashes are stored.
                 if model.predictor is None:
                     record_training_files(folder.path, model.fitted.encoder, split.pool)
-                scores = score_on_test(model, search, split, folder.path)
+                scores = score_winner(model, search, split, folder.path)
                 commands = _commands(data, options, settings, folder.path)
                 result = explained_result(search, scores, split.skipped, *commands)
                 notify_of_overrun(asked.budget, plan.spent(), result.seconds)
@@ -138,6 +144,9 @@ def _commands(data: Data, options: dict[str, Any], settings: Overrides, folder: 
         "out": another_folder(folder),
         **options,
         "encoder": encoder_specs(options["encoder"]),
+        "min_recall": [
+            f"{name}={recall}" for name, recall in parse_min_recall(options["min_recall"]).items()
+        ],
         "bands": bands and ",".join(map(str, bands)),
         "group": group if isinstance(group, str | None) else list(group),
         "device": None if options["device"] == "auto" else options["device"],

@@ -34,6 +34,7 @@ from fewsight.workflows.run.findings import RunFindings
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.more_labels import with_more_labels
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
 from fewsight.workflows.run.search import SearchResult, TriedCandidate
@@ -67,7 +68,8 @@ def explained_result(
         effective_rank=scores.effective_ranks,
         width=encoder.width,
         view=encoder.view,
-        saliency=encoder.saliency_kind,
+        saliency=encoder.single.saliency_kind,
+        single_encoder="" if encoder.single is encoder else encoder.single.name,
         confusion_of="chosen, classifier" if scores.rows else "",
         command=command,
         exact_command=exact_command,
@@ -144,7 +146,10 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)
     sentences += [_balanced(scores.findings), *weak_classes(scores.findings.recalls)]
-    return " ".join(filter(None, [*sentences, *cautions(own, target)]))
+    sentences += price_sentences(
+        scores.findings.min_recall, scores.findings.recalls, scores.findings.precisions
+    )
+    return " ".join(filter(None, [*sentences, *cautions(own, target, scores.findings.scored_on)]))
 
 
 def _balanced(findings: RunFindings) -> str:
@@ -223,7 +228,11 @@ def _reason_to_lead(search: SearchResult) -> str:
     if incumbent is not None and challenger is not None:
         evidence = weigh(challenger.held_out, incumbent.held_out)
         conclusion = "That shows it to be better."
-        if not evidence.is_better:
+        if not evidence.is_better and winner is challenger and challenger.candidate.is_default:
+            conclusion = "It keeps all the frozen features, and is taken unless it is shown to be worse."
+        elif not evidence.is_better and winner is challenger:
+            conclusion = "It is quicker, and shown to lose less than a point."
+        elif not evidence.is_better:
             conclusion = "That does not show it to be better. The frozen encoder is kept."
         return (
             f"By {winner.validation.scored_on}, {challenger.name} differs from {incumbent.name} by "
@@ -232,14 +241,10 @@ def _reason_to_lead(search: SearchResult) -> str:
             f"in their losses. {conclusion}"
         )
     if winner is incumbent:
-        standing = "the only frozen encoder that fitted the budget"
-        screened = sum(tried.candidate.stage == "screening" for tried in search.tried)
-        if screened > 1:
-            standing = f"the best of {screened} frozen encoders, by its loss on held-out labels"
         why = (
             "the notes above name what failed" if search.failures else "there were too few images or seconds"
         )
-        return f"It was {standing}. No trained candidate competed: {why}."
+        return f"{_among_the_frozen(search)} No trained candidate competed: {why}."
     standing = (
         "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
     )
@@ -247,6 +252,22 @@ def _reason_to_lead(search: SearchResult) -> str:
     if search.failures or not search.models:
         why = "none was to be used or could be had"
     return f"{standing}. No frozen encoder competed: {why}."
+
+
+def _among_the_frozen(search: SearchResult) -> str:
+    """Say why the incumbent won the screening."""
+    count = len(search.screened)
+    default = search.screened[0]
+    if count == 1:
+        return "It was the only frozen encoder that fitted the budget."
+    if not default.candidate.is_default:
+        return f"It was the best of {count} frozen encoders, by its loss on held-out labels."
+    if default is search.incumbent:
+        return (
+            f"It is the default, which does well on most kinds of image. None of {count - 1} other frozen "
+            "encoders was shown to be better, or to be quicker at a loss of under a point."
+        )
+    return f"Of {count} frozen encoders, it was shown to be better than the default, or quicker and no worse."
 
 
 def _outlook(search: SearchResult, more_labels: str) -> list[str]:
@@ -285,7 +306,10 @@ def _with_larger_images(search: SearchResult) -> str:
         if tried.candidate.stage == "screening"
         for source in tried.candidate.sources
     }
+    sources = search.incumbent.candidate.sources
     for model in search.models:
+        if model.is_convolutional and any(source.model == model for source in sources[1:]):
+            continue
         usual = max(model.flops)
         if model.parameter_count <= resources.max_parameters and (model.name, usual) not in screened:
             return f"A larger budget could also try {model.name} at its usual {usual} px."
@@ -301,6 +325,7 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
         row = Scored(tried.name, "", "", tried.held_out).row(metric, tried.held_out.interval())
         scores = row.model_dump(include={"value", "low", "high", "baseline"})
         scores["scored_on"] = tried.validation.scored_on
+    is_only_estimated = tried.fitted.slowness == 1
     sizes = [source.size for source in tried.candidate.sources]
     return CandidateRow(
         name=tried.name,
@@ -308,7 +333,8 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
         outcome=tried.outcome,
         parameters=encoder.parameter_count,
         size=max(sizes if encoder.preprocessing is None else encoder.preprocessing.size, default=0),
-        images_per_second=1 / resources.throughput.embedding_seconds(encoder.flops, 1, in_fp32=True),
+        images_per_second=1
+        / resources.throughput.embedding_seconds(tried.fitted.flops, 1, in_fp32=is_only_estimated),
         seconds=tried.seconds,
         outside_weights=list(encoder.pretrained_sources),
         metric=metric.name,
@@ -345,20 +371,15 @@ def _permutation_tests_on(labelled: ImageDataset, search: SearchResult) -> tuple
         return [], f"There was no time for permutation tests. {fix}"
     entrants = []
     for tried in search.tried:
-        train = validator.features_for(validator.default_head(tried.fitted), tried.fitted, labelled)
+        train = validator.head_inputs(tried.fitted, labelled).train
         head = head_for(tried.fitted.encoder, make_head(resources.target.comparison_heads[0]))
         entrants.append(Entrant(tried.name, head, train.features, test.permutations))
     ranking = comparison.rank(entrants)
     finding, p = ranking.verdict(ranking.results[search.tried.index(search.winner)])
     outcome = "beats shuffled labels" if finding == "signal" else "cannot be told from luck"
-    summary = f"By {comparison.scheme} on the {len(labelled)} training labels, the winner {outcome}"
-    if len(entrants) == 1:
-        summary += f" (p = {p_value(p)})."
-    else:
-        accuracy = comparison.metrics["accuracy"]
-        value, low, high = (shown(accuracy, each) for each in ranking.corrected("accuracy").interval())
-        summary += (
-            f" (p = {p_value(p)}, adjusted for {len(entrants)} candidates). Corrected for picking, the best "
-            f"of them can be expected to score {value} ({low} to {high})."
-        )
+    adjusted = f", adjusted for {len(entrants)} candidates" if len(entrants) > 1 else ""
+    summary = (
+        f"By {comparison.scheme} on the {len(labelled)} training labels, a plain probe on the winner "
+        f"{outcome} (p = {p_value(p)}{adjusted})."
+    )
     return ranking.rows(["auc", "accuracy"]), summary

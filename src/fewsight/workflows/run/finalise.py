@@ -1,35 +1,57 @@
 """After the search: fit the winner's head on the labels that there is time for, and tidy the folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from fewsight.core.messages import notify
+from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
+from fewsight.reporting.tables import difference_unit, shown_difference
 from fewsight.training.checkpoint import CHECKPOINT
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.arithmetic import MOST_CHANGED_LABELS, share_changed_by_fp32
-from fewsight.workflows.run.fitting import FinalModel
+from fewsight.workflows.run.final_model import FinalModel, fit_final_model
 from fewsight.workflows.run.plan import CANDIDATES_FOLDER
-from fewsight.workflows.run.search import SearchResult
+from fewsight.workflows.run.pool import PoolSupply
+from fewsight.workflows.run.search import SearchResult, TriedCandidate
 
 
-def fit_winner(search: SearchResult, pool: ImageDataset) -> FinalModel:
-    """Return the winner as a predictor. Its head may also learn from the unlabelled images of ``pool``."""
+def fit_winner(search: SearchResult) -> FinalModel:
+    """Return the winner, as a predictor if there are labels."""
     winner = search.winner
     data = search.context.data
     if not len(data.labelled):
         return FinalModel(winner.fitted, data.labelled, data.validation)
-    labelled = _final_labels(search)
-    rows = pool.distinct_rows()
-    unlabelled = pool.subset(rows[~np.isin(pool.content_hashes[rows], labelled.content_hashes)])
-    unlabelled = unlabelled.sample(policy.affordable_unlabelled(search.resources, winner.fitted.flops))
-    model = winner.candidate.fit_predictor(
-        winner.fitted, winner.validation, search.validator, labelled, unlabelled
-    )
+    if splits_0_1.in_force() and winner.fitted.head is None and winner.validation is not None:
+        # That release chose without the pool, and gave it only to the winner.
+        fitted = PoolSupply(search.validator, search.resources, search.plan).within_share(winner.fitted)
+        winner = replace(
+            winner, fitted=fitted, validation=search.validator.validate(fitted, winner.validation.labels)
+        )
+    model = fit_final_model(winner.fitted, winner.validation, search.validator, _final_labels(search))
+    _notify_of_unused_pool(winner, len(data.unlabelled))
     _notify_if_unsteady(model, search)
     return model
+
+
+def _notify_of_unused_pool(winner: TriedCandidate, available: int) -> None:
+    validation = winner.validation
+    pool = winner.fitted.unlabelled
+    if validation is not None and validation.pool_loss is not None:
+        metric = validation.held_out.metric
+        change = shown_difference(metric, validation.pool_loss.value() - validation.held_out.value())
+        notify(
+            f"Learning from the unlabelled images by label propagation did worse by {validation.scored_on} "
+            f"({change}{difference_unit(metric)}, and a higher loss), so the classifier does not use them.",
+            kind="label propagation did worse and was not used",
+        )
+    elif pool is not None and len(pool) < available:
+        notify(
+            f"The classifier had time to look at {len(pool):,} of the {available:,} unlabelled images.",
+            kind="unlabelled images not used for lack of time",
+            count=available - len(pool),
+        )
 
 
 def _notify_if_unsteady(model: FinalModel, search: SearchResult) -> None:

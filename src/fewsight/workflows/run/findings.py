@@ -12,8 +12,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import ResultRow
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.splits import group_keys
-from fewsight.evaluation.held_out import HeldOut, validate
+from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.recall import (
     ClassPrecision,
     ClassRecall,
@@ -26,11 +25,10 @@ from fewsight.predictor.export.onnx import PredictorNetwork
 from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run.doubtful_labels import doubtful_rows
-from fewsight.workflows.run.fitting import FinalModel, Validator
+from fewsight.workflows.run.final_model import CheckedLabels
 from fewsight.workflows.run.neighbours import Disagreement, LabelledBank
-from fewsight.workflows.run.result import TEST_IMAGES, BaselineToBeat, DoubtfulLabel
+from fewsight.workflows.run.result import TEST_IMAGES, BaselineToBeat, DoubtfulLabel, RecallPrice
 
-_MOST_LABELS_CHECKED = 2000
 _MISTAKES_SHOWN = 8
 _DOUBTS_SHOWN = 6
 
@@ -46,13 +44,6 @@ class ScoredImages(NamedTuple):
     """What every sentence and table calls them."""
 
 
-class CheckedLabels(NamedTuple):
-    """Some of the labelled images, with a row of held-out predictions for each."""
-
-    images: ImageDataset
-    held_out: HeldOut
-
-
 class RunFindings(NamedTuple):
     """All but ``cases`` are the fields of ``RunResult`` that have their names."""
 
@@ -64,31 +55,13 @@ class RunFindings(NamedTuple):
     doubtful_labels: Sequence[DoubtfulLabel] = ()
     checked_labels: int = 0
     can_export: bool = False
+    min_recall: Sequence[RecallPrice] = ()
     cases: Sequence[Disagreement] = ()
     """Those mistakes and doubtful labels that the report has pictures of."""
 
     def result_fields(self) -> dict[str, Any]:
         """Return what ``RunResult`` stores of them."""
         return {name: value for name, value in self._asdict().items() if name != "cases"}
-
-
-def held_out_labels(model: FinalModel, validator: Validator) -> CheckedLabels | None:
-    """Return held-out predictions for some of the labelled images, if the labels are classes."""
-    target = validator.data.target
-    if model.predictor is None or not target.labels_are_names:
-        return None
-    if model.fitted.head is not None:
-        # An encoder that was trained on a wrong label has learned to agree with it.
-        if not len(model.validation):
-            return None
-        held = validator.features(model.fitted, model.validation)
-        return CheckedLabels(model.validation, validate(model.predictor.head, held, target))
-    images = model.labelled.sample(_MOST_LABELS_CHECKED)
-    held_out = validator.cross_validate(model.fitted, images).held_out
-    # The groups that an encoder has learned from are left out of those predictions.
-    return CheckedLabels(
-        images.subset(np.flatnonzero(np.isin(group_keys(images), held_out.groups))), held_out
-    )
 
 
 def collect_findings(

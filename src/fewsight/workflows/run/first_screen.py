@@ -9,6 +9,7 @@ from fewsight.core.messages import counted, examples
 from fewsight.core.results import ResultRow
 from fewsight.evaluation.recall import ClassRecall, are_uneven, weak_recalls
 from fewsight.reporting.tables import interval, percent
+from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import RunResult
 
 _FEW_IMAGES = 50
@@ -57,10 +58,11 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
     answers = []
     if result.recalls and result.strongest_baseline is not None:
         headline = _headline(result.results[0], result.scored_on)
-        # Any further plain sentence on how it decides, such as a threshold's price, goes into this list.
         sentences = [_beside_baselines(result), _with_classes_alike(result)]
         answers.append(PlainAnswer("Is that good?", sentences))
+    prices = price_sentences(result.min_recall, result.recalls, result.precisions)
     answers += [
+        PlainAnswer("What does the threshold cost?", prices),
         PlainAnswer("Where does it fail?", _failures(result, confusion)),
         PlainAnswer("Would more labels help?", [_more_labels(result), _doubts(result)]),
     ]

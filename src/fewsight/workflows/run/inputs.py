@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,19 +18,23 @@ from fewsight.core.messages import counted, examples, notify
 from fewsight.core.numbers import parse_count
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
+from fewsight.data.folds import groups_per_class
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, GroupColumns, concatenate, load_images_together
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.splits import group_keys, groups_across
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.preprocessing import checked_fit
+from fewsight.evaluation import leaks
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, seen_not_to_score
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import METHODS
 from fewsight.targets.base import Target
+from fewsight.targets.min_recall import MinRecall, by_class_index, parse_min_recall
 from fewsight.training.cost_model import probe_label_limit
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings
@@ -39,6 +43,8 @@ from fewsight.workflows.run import policy
 
 _LABEL_FREE_METHOD = "simclr"
 _SHARE_WORTH_THINNING = 0.1
+_POOL_THAT_SPARES_LABELLED = 0.7
+"""The share of the pool that must be left without the labelled images and their groups."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class RunSettings:
     precision: str
     seed: int
     device: torch.device
+    min_recall: dict[str, float]
 
     @classmethod
     def read(
@@ -74,6 +81,7 @@ class RunSettings:
         seed: int,
         device: str,
         overrides: Overrides,
+        min_recall: MinRecall = None,
     ) -> Self:
         """Check the arguments of ``run`` that need no image, and refuse those that contradict each other."""
         dotted_keys = parse_overrides(overrides)
@@ -99,6 +107,7 @@ class RunSettings:
             precision=checked_precision(precision),
             seed=seed,
             device=resolve_device(device),
+            min_recall=parse_min_recall(min_recall),
         )
 
     @property
@@ -122,6 +131,11 @@ class RunSettings:
         limit = {"probe.bank_limit": probe_label_limit(self.budget)}
         return probe_settings(self.training.with_defaults(limit))
 
+    @property
+    def few_labels(self) -> int:
+        """Up to how many labels are all cross-validated, where there is no test split."""
+        return 0 if "probe.test_fraction" in self.training.settings else policy.FEW_LABELS
+
     def identity(self) -> dict[str, Any]:
         """Return what must be the same, besides the data, for a run to be resumed or replayed."""
         identity = self.training.identity() | {
@@ -135,6 +149,8 @@ class RunSettings:
             identity["fit"] = self.fit
         if self.precision != "auto":
             identity["precision"] = self.precision
+        if self.min_recall:
+            identity["min_recall"] = [f"{name}={recall}" for name, recall in self.min_recall.items()]
         for spec in filter(is_output_folder, self.models):
             identity[f"the weights of {spec}"] = encoder_version(spec)
         return identity
@@ -188,7 +204,14 @@ def read_split(
     test = sets.get("test")
     seen = seen_not_to_score(settings.models, data if labelled is None else labelled, test)
     split = split_data(
-        data, labelled, test, settings.probes.test_fraction, settings.seed, seen, as_read_today
+        data,
+        labelled,
+        test,
+        settings.probes.test_fraction,
+        settings.seed,
+        seen,
+        as_read_today,
+        settings.few_labels,
     )
     if folder_0_1 is None:
         _refuse_unusable_labels(split, has_labelled=labelled is not None)
@@ -225,7 +248,7 @@ class TrainingData:
     """All the images that the search may use."""
 
     pool: ImageDataset
-    """What an encoder may train on. It has every image of ``labelled``, and no other label."""
+    """What an encoder may train on. It has no other label than those of ``labelled``."""
     labelled: ImageDataset
     validation: ImageDataset
     """Empty when the labels are few, and cross-validation takes its place."""
@@ -238,6 +261,20 @@ class TrainingData:
     near_duplicates: int
     thinned: int
     """How many unlabelled copies were left out of the pool."""
+    unlabelled: ImageDataset
+    """The images of the pool that a head may learn from: one of each picture that has no label."""
+    linked_groups: Mapping[int, int] = field(default_factory=dict)
+    """By content hash, a key that an image shares with all that copies or groups link it to."""
+    is_scored_by_folds: bool = False
+    """Whether there is no test set, and nested cross-validation takes its place."""
+    min_recall: Mapping[int, float] = field(default_factory=dict)
+    """By the classes' places in the target."""
+
+    def group_keys(self, images: ImageDataset) -> np.ndarray:
+        """Return [n] names for the groups of labelled or ``unlabelled`` images, which hold across the two."""
+        if not self.linked_groups:
+            return group_keys(images)
+        return np.array([self.linked_groups[each] for each in images.content_hashes.tolist()], dtype=np.int64)
 
     def is_scorable(self, images: ImageDataset) -> np.ndarray:
         """Return [n] bool: whether candidates may be scored on each of these labelled images."""
@@ -270,8 +307,17 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
     else:
         thinned_pool = thinned(pool)
         test_count = len(split.test)
+    pool = thinned_pool.pool
+    unlabelled = _unlabelled_pictures(pool, split.train)
+    is_scored_by_folds = not len(split.test) and 0 < len(split.train) <= settings.few_labels
+    is_scored_by_folds &= not splits_0_1.in_force()
+    if is_scored_by_folds:
+        (others,) = leaks.apart_from([pool], split.train)
+        # No network then trains on the images that are scored.
+        if len(others) >= max(policy.SMALLEST_POOL, _POOL_THAT_SPARES_LABELLED * len(pool)):
+            pool = others
     data = TrainingData(
-        pool=thinned_pool.pool,
+        pool=pool,
         labelled=split.train,
         validation=split.validation,
         target=target,
@@ -280,9 +326,73 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
         test_count=test_count,
         near_duplicates=thinned_pool.near_duplicates,
         thinned=thinned_pool.left_out,
+        unlabelled=unlabelled,
+        linked_groups=_linked_groups([split.train, split.validation], split.pool),
+        is_scored_by_folds=is_scored_by_folds,
+        min_recall=_checked_min_recall(settings.min_recall, split.train),
     )
+    _notify_of_lone_labels(split.train)
     _notify_of_unscorable(data)
     return data
+
+
+def _unlabelled_pictures(pool: ImageDataset, labelled: ImageDataset) -> ImageDataset:
+    """Return one image of each picture that has no label. Copies would only be each other's neighbours."""
+    if not len(labelled):
+        return pool.subset([])
+    (others,) = leaks.apart_from([pool], labelled, groups=False)
+    others = others.sample(len(others))
+    pictures = others.subset(np.sort(np.unique(others.copies(), return_index=True)[1]))
+    # Release 0.1.0 gave its head no smaller pool.
+    if splits_0_1.in_force() and len(pictures) + len(labelled) < max(500, 5 * len(labelled)):
+        return pool.subset([])
+    return pictures
+
+
+def _linked_groups(labelled: Sequence[ImageDataset], pool: ImageDataset) -> dict[int, int]:
+    """Name each group by its lowest content hash: that of a labelled image, if it has any."""
+    if splits_0_1.in_force() or not len(labelled[0]):
+        return {}
+    sets = [*labelled, pool]
+    groups = np.concatenate(groups_across(sets))
+    hashes = np.concatenate([each.content_hashes for each in sets])
+    order = np.lexsort((hashes, np.arange(len(hashes)) >= len(hashes) - len(pool)))
+    _, firsts = np.unique(groups[order], return_index=True)
+    keys = hashes[order[firsts]].view(np.int64)[np.unique(groups, return_inverse=True)[1]]
+    return dict(zip(hashes.tolist(), keys.tolist(), strict=True))
+
+
+def _lone_classes(labelled: ImageDataset) -> list[str]:
+    """Return the classes whose labels are all on one picture or group."""
+    if not len(labelled) or not labelled.target.labels_are_names:
+        return []
+    counts = groups_per_class(labelled.y(), labelled.group_ids())
+    return [name for name, count in zip(labelled.classes, counts, strict=True) if count < 2]
+
+
+def _notify_of_lone_labels(labelled: ImageDataset) -> None:
+    lone = _lone_classes(labelled)
+    if lone and not splits_0_1.in_force():
+        notify(
+            "These classes have a label on only one picture or group. The model learns them, but "
+            "cross-validation and the probabilities cannot be checked on them. Label more of each",
+            kind="classes with one label",
+            examples=lone,
+        )
+
+
+def _checked_min_recall(wanted: Mapping[str, float], labelled: ImageDataset) -> dict[int, float]:
+    if not wanted:
+        return {}
+    if not len(labelled) or not labelled.target.labels_are_names:
+        raise FewsightError("--min-recall needs images that are labelled with classes. Leave it out.")
+    indexed = by_class_index(wanted, labelled.classes)
+    for name in set(_lone_classes(labelled)) & {labelled.classes[index] for index in indexed}:
+        raise FewsightError(
+            f"No threshold can be set for '{name}', as its labels are all on one picture or group. Label "
+            "more of it, or leave --min-recall out."
+        )
+    return indexed
 
 
 def _notify_of_unscorable(data: TrainingData) -> None:

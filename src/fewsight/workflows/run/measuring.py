@@ -38,6 +38,9 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         has_recipe=settings.has_recipe,
         has_new_labels=data.has_new_labels,
         pace=pace,
+        unlabelled=len(data.unlabelled),
+        is_scored_by_folds=data.is_scored_by_folds,
+        may_fuse=not splits_0_1.in_force(),
     )
 
 

@@ -22,6 +22,11 @@ class SizedModel(NamedTuple):
     size: int
 
     @property
+    def name(self) -> str:
+        """What the user knows it by."""
+        return f"{self.model.name} at {self.size} px" if self.size else self.model.name
+
+    @property
     def flops(self) -> float:
         """What one image costs."""
         return self.model.flops[self.size]

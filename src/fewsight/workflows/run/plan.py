@@ -13,6 +13,7 @@ replay it. These are its keys, where ATTEMPT is a candidate's key, followed by `
 ``failure/ATTEMPT``            Why it was left out; empty if it was not
 ``precision/ATTEMPT``          The arithmetic that its encoder embeds in
 ``slowness/ATTEMPT``           Its time to embed an image, over the planned one
+``pool/ATTEMPT``               How many unlabelled images it had time to embed
 ``views/CANDIDATE``            The kinds of view that were found to destroy the labels
 ``folder/ATTEMPT``             Its training's folder, under ``candidates/``
 ``recipe/ATTEMPT``             Its training's recipe, with the step count, once that ended

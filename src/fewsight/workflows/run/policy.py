@@ -9,16 +9,23 @@ from typing import NamedTuple
 
 from fewsight.core.budget import Budget
 from fewsight.encoders.model_facts import ModelFacts
+from fewsight.heads.propagation import FEWEST_UNLABELLED
 from fewsight.targets.base import Target
 from fewsight.training.cost_model import FEWEST_PROBE_LABELS, Throughput, probe_label_limit
 
 FEW_LABELS = 400
 """Up to here, every label is needed for cross-validation, so nothing may train on labels."""
+MOST_LABELS_FOR_RIDGE = 1000
+"""On fused features. With more, logistic regression does better, and is not run inside nested folds."""
+SMALLEST_POOL = 200
+"""The fewest images from which a network learns without labels, beside a pretrained model."""
 MANY_LABELS = 5000
 """From here fine-tuning usually wins, so the frozen encoders get less of the time."""
 LARGE_POOL = 1000
 """From here a student may beat its teacher, so screening leaves most of the time to training."""
 TRIAL_SHARE = 0.1
+FROZEN_SHARE_FOR_POOL = 0.3
+"""Of the time, where the clock does not decide how many unlabelled images a frozen encoder gets."""
 SHOWN_WITHOUT_LABELS = 400
 """How many images the report embeds where there is no test set."""
 
@@ -39,10 +46,16 @@ _SHARE_OF_SPARE_TIME = 0.85
 _SHARE_IN_RESERVE = 0.05
 _MOST_RESERVE = 15.0
 _MOST_UNLABELLED = 10_000
+_TRAINED_SHARE_FOR_POOL = 0.12
 _MOST_TO_LEAVE_ONE_OUT = 50
 # Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
 _REPORT_SECONDS = 7.0
 _REPORT_SECONDS_AN_IMAGE = 0.0012
+# Nested cross-validation, and a pool's graphs with the heads on them: fixed, and for each image.
+_FOLDS_SECONDS = 1.0
+_FOLDS_SECONDS_A_LABEL = 0.01
+_GRAPH_SECONDS = 1.0
+_GRAPH_SECONDS_AN_IMAGE = 0.0015
 # A count is planned as the time that the smallest pretrained model would take to train for it.
 _USUAL_BATCH = 64
 _NOMINAL_IMAGES_A_SECOND = 100
@@ -85,6 +98,16 @@ class Resources:
     """False if one of the models has already learned from every labelled training image."""
     pace: Pace | None = None
     """``None`` for a count, and for a run of release 0.1.0, which must go on as it was planned."""
+    unlabelled: int = 0
+    """How many images without labels a head could learn from."""
+    is_scored_by_folds: bool = False
+    may_fuse: bool = True
+    """False for a run of release 0.1.0."""
+
+    @property
+    def shown(self) -> int:
+        """How many further images the winner embeds at the end, to be tested on or for the report."""
+        return self.test or (0 if self.is_scored_by_folds else SHOWN_WITHOUT_LABELS)
 
     @property
     def is_timed(self) -> bool:
@@ -162,7 +185,7 @@ class Resources:
     @property
     def fewest_embedded(self) -> int:
         """How many images a winner embeds at the least."""
-        return self.fewest_labels + self.validation + (self.test or SHOWN_WITHOUT_LABELS)
+        return self.fewest_labels + self.validation + self.shown
 
     def frozen_flops(self, model: ModelFacts, size: int) -> float:
         """Return what to count for embedding an image with a model as it is, in its likely precision."""
@@ -182,7 +205,7 @@ class Resources:
     def scoring_seconds(self, flops: float, labels: int) -> float:
         """Return the time to validate an encoder with a head on so many labels, and at the end to test it."""
         validating = self.throughput.embedding_seconds(flops, labels + self.validation)
-        return validating + self.testing_seconds(flops, self.test or SHOWN_WITHOUT_LABELS)
+        return validating + self.testing_seconds(flops, self.shown)
 
 
 def count_as_time(budget: Budget, pool: int) -> tuple[int, float]:
@@ -236,18 +259,34 @@ def final_labels(resources: Resources, flops: float, embedded: int, seconds_left
     return max(embedded, affordable_labels(resources, flops, spent + _SHARE_FOR_MORE_LABELS * seconds_left))
 
 
-def affordable_unlabelled(resources: Resources, flops: float) -> int:
-    """Return how many unlabelled images the final head also learns from: none unless labels are far fewer."""
-    if not resources.labelled or resources.target.semi_supervised_head is None:
-        return 0
-    affordable = int(0.12 * resources.working_seconds / resources.throughput.embedding_seconds(flops, 1))
-    count = min(resources.pool, _MOST_UNLABELLED, affordable)
-    return count if count >= max(500, 5 * resources.labelled) else 0
+def fewest_unlabelled(resources: Resources) -> int:
+    """Return the smallest pool that adds anything to so many labels."""
+    return max(FEWEST_UNLABELLED, 2 * resources.labelled if resources.validation else resources.labelled // 2)
 
 
-def final_head_seconds(resources: Resources, flops: float) -> float:
-    """Return the time to embed the unlabelled images that the final head learns from."""
-    return resources.throughput.embedding_seconds(flops, affordable_unlabelled(resources, flops))
+def wanted_unlabelled(resources: Resources) -> int:
+    """Return how many unlabelled images a head would learn from, given the time."""
+    count = min(resources.unlabelled, _MOST_UNLABELLED)
+    is_of_use = resources.target.semi_supervised_head is not None and count >= fewest_unlabelled(resources)
+    return count if is_of_use else 0
+
+
+def affordable_unlabelled(resources: Resources, flops: float, share: float = _TRAINED_SHARE_FOR_POOL) -> int:
+    """Return how many of those can be embedded in a ``share`` of the time, or 0 if too few to be of use."""
+    affordable = int(share * resources.working_seconds / resources.throughput.embedding_seconds(flops, 1))
+    count = min(wanted_unlabelled(resources), affordable)
+    return count if count >= fewest_unlabelled(resources) else 0
+
+
+def graph_seconds(resources: Resources, unlabelled: int) -> float:
+    """Return the time to fit and validate the heads that learn from so many unlabelled images."""
+    return resources.slowness * (_GRAPH_SECONDS + _GRAPH_SECONDS_AN_IMAGE * unlabelled) if unlabelled else 0.0
+
+
+def pool_seconds(resources: Resources, flops: float) -> float:
+    """Return the time for a trained candidate's head to learn from the pool."""
+    count = affordable_unlabelled(resources, flops)
+    return resources.throughput.embedding_seconds(flops, count) + graph_seconds(resources, count)
 
 
 class PermutationTest(NamedTuple):
@@ -279,6 +318,8 @@ def baseline_seconds(resources: Resources, labels: int) -> float:
 def report_seconds(resources: Resources, labels: int = 0) -> float:
     """Return the time to fit the final heads to so many labels, test the baselines and draw the report."""
     seconds = resources.slowness * (_REPORT_SECONDS + _REPORT_SECONDS_AN_IMAGE * (labels + resources.test))
+    if resources.is_scored_by_folds:
+        seconds += resources.slowness * (_FOLDS_SECONDS + _FOLDS_SECONDS_A_LABEL * resources.labelled)
     # A shared machine may be slower at the end than when it was measured.
     reserve = 0.0 if resources.pace is None else min(_SHARE_IN_RESERVE * resources.seconds, _MOST_RESERVE)
     return seconds + reserve
@@ -291,5 +332,4 @@ def closing_seconds(resources: Resources, candidates: int, incumbent_flops: floa
     seconds += permutation_test(resources, candidates).seconds
     if incumbent_flops is not None:
         seconds += resources.testing_seconds(incumbent_flops, resources.test)
-        seconds += final_head_seconds(resources, incumbent_flops)
     return seconds

@@ -11,6 +11,7 @@ from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
 
 TEST_IMAGES = "test images"
+CROSS_VALIDATED_IMAGES = "cross-validated images"
 
 
 class CandidateRow(Record):
@@ -18,8 +19,8 @@ class CandidateRow(Record):
 
     name: str
     kind: str
-    """``frozen``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``, ``self-supervised``, or one of
-    the baselines ``untrained`` and ``pixels``."""
+    """``fused``, ``frozen``, ``extended``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
+    ``self-supervised``, or one of the baselines ``untrained`` and ``pixels``."""
     outcome: str
     scored_on: str = ""
     """Which held-out labels ``value`` comes from. They are never the test set."""
@@ -31,7 +32,7 @@ class CandidateRow(Record):
     size: int
     """The side of its input in pixels, or the largest if it has several."""
     images_per_second: float
-    """Embedding in float32, estimated from its FLOPs and this machine's measured speed."""
+    """Embedding on this machine: as timed in screening, or else estimated from its FLOPs in float32."""
     seconds: float
     outside_weights: list[str]
     metric: str = "accuracy"
@@ -57,6 +58,17 @@ class DoubtfulLabel(Record):
     predicted: str
     probability: float
     """Of ``predicted``, calibrated."""
+
+
+class RecallPrice(Record):
+    """What ``--min-recall`` did for one class on the scored images, and what that cost."""
+
+    label: str
+    wanted: float
+    recall_without: float | None = None
+    """Without any threshold, as are the next two. ``recalls`` and ``precisions`` have the figures with it."""
+    precision_without: float | None = None
+    accuracy_without: float
 
 
 class RunResult(TrainingResult):
@@ -85,6 +97,9 @@ class RunResult(TrainingResult):
     precisions: list[ClassPrecision] = Field(default_factory=list)
     """The same, also for any other class that it predicted."""
     balanced_accuracy: ResultRow | None = None
+    min_recall: list[RecallPrice] = Field(default_factory=list)
+    single_encoder: str = ""
+    """Of a fused model: the part that ``embed``, ``export`` and ``--init`` take."""
     more_labels: str = ""
     """Whether more labels would help, in plain words."""
     doubtful_labels: list[DoubtfulLabel] = Field(default_factory=list)

@@ -1,13 +1,17 @@
-"""The one look at the test set: the stored predictor beside its rivals, and the report's pictures."""
+"""The one look at the test set, or at folds in its place: the stored predictor beside its rivals."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from fewsight.core.messages import counted, notify
 from fewsight.core.results import Difference, ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.fold_scorer import FoldScorer, ScoringFolds
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.rows import Scored, like_for_like_differences, paired_differences
 from fewsight.evaluation.scorer import Scorer
@@ -15,8 +19,12 @@ from fewsight.evaluation.splitting import Split
 from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.findings import RunFindings, ScoredImages, collect_findings, held_out_labels
-from fewsight.workflows.run.fitting import FinalModel, FittedEncoder
+from fewsight.workflows.run.final_model import FinalModel
+from fewsight.workflows.run.findings import RunFindings, ScoredImages, collect_findings
+from fewsight.workflows.run.fitting import FittedEncoder
+from fewsight.workflows.run.nested import nested_scores
+from fewsight.workflows.run.recall_price import recall_prices
+from fewsight.workflows.run.result import CROSS_VALIDATED_IMAGES, TEST_IMAGES
 from fewsight.workflows.run.search import SearchResult
 
 
@@ -36,32 +44,37 @@ class FinalScores(NamedTuple):
     """Set where the files' properties alone may explain the score."""
 
 
-def score_on_test(
+def score_winner(
     model: FinalModel, search: SearchResult, split: Split[ImageDataset], folder: Path
 ) -> FinalScores:
     """Score the predictor, and probes on its encoder and on its rivals. Store their predictions and pictures.
 
-    The rivals are the baselines, and the incumbent and the leader if they lost. Every probe learns from the
-    same labels.
+    The rivals are the baselines, the incumbent and the leader if they lost, and a fusion's main part. Every
+    probe learns from the same labels.
     """
-    if model.predictor is None or not len(split.test):
-        findings = _findings(model, search)
+    scorer = None if model.predictor is None else _scorer(model, search, split)
+    if model.predictor is None or scorer is None:
+        findings = _findings(model)
         return FinalScores([], [], _save_pictures(model, search, split, None, findings, folder), findings)
 
-    settings = search.context.settings
     winner = search.winner
-    split = replace(split, train=model.labelled, validation=split.validation.subset([]))
-    scorer = Scorer(split, settings.probes, settings.seed, settings.device)
 
     def probes_on(fitted: FittedEncoder, name: str | None = None) -> list[Scored]:
         return scorer.score(fitted.encoder, name=name)
 
-    stored = scorer.of_scores("chosen", "classifier", model.predictor.scores(split.test), model.note)
+    if isinstance(scorer, FoldScorer):
+        plain, decided = (scores[scorer.folds.is_scored] for scores in nested_scores(search, scorer.folds))
+    else:
+        plain = model.predictor.scores(split.test)
+        decided = split.target.decision_scores(plain, model.predictor.rule.calibration)
+    stored = scorer.of_scores("chosen", "classifier", decided, model.note)
     probes = probes_on(winner.fitted, "chosen")
     losers = [
         each for each in dict.fromkeys([search.incumbent, search.leader]) if each and each is not winner
     ]
     beaten = [scored for each in losers for scored in probes_on(each.fitted, each.name)]
+    if model.single is not None:
+        beaten += scorer.score(model.single.encoder)
     twin = _untrained_classifier(model, search, scorer)
     baselines = [scored for each in search.baselines for scored in probes_on(each.fitted)]
     files = check_files(scorer, stored)
@@ -82,7 +95,13 @@ def score_on_test(
         probe = next(each for each in probes if each.protocol == head)
         over_frozen = Standing.of(probe, [nearest[search.incumbent.name]])
     over_baselines = Standing.of(stored, to_beat) if to_beat else None
-    findings = _findings(model, search, ScoredImages(split.test, stored, over_baselines))
+    images = scorer.split.test
+    scored_on = CROSS_VALIDATED_IMAGES if isinstance(scorer, FoldScorer) else TEST_IMAGES
+    findings = _findings(model, ScoredImages(images, stored, over_baselines, scored_on))
+    without = replace(stored.held_out, scores=plain)
+    findings = findings._replace(
+        min_recall=recall_prices(without, images.labels, search.context.data.min_recall)
+    )
     return FinalScores(
         rows=scorer.rows(everything),
         differences=differences,
@@ -94,11 +113,59 @@ def score_on_test(
     )
 
 
-def _findings(model: FinalModel, search: SearchResult, scored: ScoredImages | None = None) -> RunFindings:
+def _scorer(model: FinalModel, search: SearchResult, split: Split[ImageDataset]) -> Scorer | None:
+    """Return the scorer on the test set, or else on folds of the labels, if anything can be scored."""
+    settings = search.context.settings
+    data = search.context.data
+    split = replace(split, train=model.labelled, validation=split.validation.subset([]))
+    if len(split.test):
+        return Scorer(split, settings.probes, settings.seed, settings.device)
+    if not data.is_scored_by_folds:
+        return None
+    labelled = data.labelled
+    strata = data.target.strata(labelled.y(data.target))
+    folds = ScoringFolds.of(strata, data.group_keys(labelled), data.is_scorable(labelled), settings.seed)
+    _notify_of_folds(labelled, folds, model)
+    if not folds.is_scored.any():
+        return None
+    return FoldScorer(split, folds, settings.probes, settings.seed, settings.device)
+
+
+def _notify_of_folds(labelled: ImageDataset, folds: ScoringFolds, model: FinalModel) -> None:
+    scored = labelled.subset(np.flatnonzero(folds.is_scored))
+    if not len(scored):
+        notify(
+            f"Nothing can be held out to score on: the {counted(len(labelled), 'label')} are on too few "
+            "separate images or groups that are new to the encoder. Label each class in more places.",
+            kind="too few labels to hold any out",
+        )
+        return
+    notify(
+        f"There is no test split, and {counted(len(labelled), 'label')} are too few to spare one. So the "
+        "score is by nested cross-validation, and the model then learned from them all.",
+        kind="scored by nested cross-validation",
+        count=len(scored),
+    )
+    absent = sorted(set(labelled.classes) - set(scored.classes))
+    if absent:
+        notify(
+            "The scores do not cover the classes with too few images or groups to hold one out",
+            kind="classes that the scores do not cover",
+            examples=absent,
+        )
+    training = model.fitted.training
+    if training is not None and np.isin(scored.content_hashes, training.images.content_hashes).any():
+        notify(
+            "The encoder was trained on the scored images, without their labels, as there are too few "
+            "others. No label leaks, but new images may score lower. To measure that, give some with --test.",
+            kind="an encoder was trained on these images, without their labels",
+        )
+
+
+def _findings(model: FinalModel, scored: ScoredImages | None = None) -> RunFindings:
     if model.predictor is None:
         return RunFindings()
-    checked = held_out_labels(model, search.validator)
-    return collect_findings(model.predictor, model.labelled, checked, scored)
+    return collect_findings(model.predictor, model.labelled, model.checked, scored)
 
 
 def _untrained_classifier(model: FinalModel, search: SearchResult, scorer: Scorer) -> list[Scored]:
@@ -107,12 +174,17 @@ def _untrained_classifier(model: FinalModel, search: SearchResult, scorer: Score
     What such a head gains from the pool, or from undoing the whitening, is not due to training.
     """
     untrained = search.baselines[0].fitted
-    is_a_probe = model.unlabelled is None and not untrained.encoder.whitening_power
+    is_a_probe = not model.uses_pool and not untrained.encoder.whitening_power
     if is_a_probe or not search.winner.candidate.starts_untrained or splits_0_1.in_force():
         return []
-    head = search.validator.fit_head(untrained, model.labelled, model.unlabelled)
+    name = untrained.encoder.name
+    uses_pool = model.uses_pool and untrained.unlabelled is not None
+    if isinstance(scorer, FoldScorer):
+        inputs = search.validator.head_inputs(untrained, model.labelled, uses_pool)
+        return [scorer.of_head(name, "classifier", *inputs, note=model.note)]
+    head = search.validator.fit_head(untrained, model.labelled, uses_pool)
     features = untrained.encoder.features(scorer.split.test, scorer.target.layer)
-    return [scorer.of_scores(untrained.encoder.name, "classifier", head.scores(features), model.note)]
+    return [scorer.of_scores(name, "classifier", head.scores(features), model.note)]
 
 
 def _save_pictures(
@@ -133,7 +205,7 @@ def _save_pictures(
     with_map = not search.resources.is_short
     collector.add_encoder(untrained.encoder, with_map)
     collector.add_encoder(winner.encoder.renamed("chosen"), with_map)
-    collector.add_saliency(winner.encoder)
+    collector.add_saliency(winner.encoder.single)
     if winner.training is not None:
         collector.add_task(winner.training.finished.trainer)
     if tested is not None:

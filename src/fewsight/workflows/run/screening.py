@@ -10,6 +10,7 @@ from fewsight.workflows.run.candidates.base import Candidate
 from fewsight.workflows.run.fitting import FittedEncoder, Validation, Validator
 from fewsight.workflows.run.plan import Plan
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.pool import PoolSupply
 
 _FEWEST_TO_TIME = 50
 _QUICKEST_BELIEVED = 0.75
@@ -34,26 +35,35 @@ class Screening:
         resources = self.resources
         if not resources.can_compare:
             return fitted, None
-        fitted = self._timed(candidate, fitted)
+        if not candidate.is_derived:
+            fitted = self._timed(candidate, fitted)
         # A lone candidate that is about to be validated need not be ranked.
         if resources.is_short and resources.validation:
             return fitted, None
-        return fitted, self.validator.cross_validate(fitted, self._sample)
+        return fitted, self.validator.screen(fitted, resources.screening_labels)
 
     def promote(
-        self, name: str, fitted: FittedEncoder, screened: Validation | None
+        self, candidate: Candidate, fitted: FittedEncoder, screened: Validation | None, kept_back: float
     ) -> tuple[FittedEncoder, Validation | None]:
-        """Return the best candidate in its final precision, with the score that challengers have to beat."""
+        """Return the best candidate with its precision and pool, and the score that challengers have to beat.
+
+        Embedding the pool leaves ``kept_back`` seconds of the budget.
+        """
         resources = self.resources
         spent = resources.throughput.embedding_seconds(fitted.flops, resources.screening_labels)
-        exact = None if screened is None else self._in_fp32_if_unsteady(name, fitted, screened)
+        exact = None if screened is None else self._in_fp32_if_unsteady(candidate.name, fitted, screened)
         if exact is not None:
             fitted = exact
             spent = 0.0
+        fitted = PoolSupply(self.validator, resources, self.plan).for_incumbent(
+            fitted, candidate.key, kept_back
+        )
         if resources.validation:
             labels = policy.affordable_labels(resources, fitted.flops, self._seconds_to_score(spent))
             return fitted, self.validator.validate(fitted, labels)
-        return fitted, screened if exact is None else self.validator.cross_validate(exact, self._sample)
+        if screened is None or (exact is None and fitted.unlabelled is None):
+            return fitted, screened
+        return fitted, self.validator.validate(fitted, resources.screening_labels)
 
     def _timed(self, candidate: Candidate, fitted: FittedEncoder) -> FittedEncoder:
         resources = self.resources
@@ -82,7 +92,9 @@ class Screening:
         exact = replace(
             fitted, encoder=fitted.encoder.with_precision("fp32"), slowness=resources.fp32_slowness
         )
-        needed = resources.scoring_seconds(exact.flops, resources.fewest_labels)
+        needed = resources.scoring_seconds(
+            exact.flops, resources.fewest_labels + policy.wanted_unlabelled(resources)
+        )
         if resources.is_timed and needed > self._seconds_to_score(spent=0.0):
             return None
         head = self.validator.fit_head(fitted, self._sample)

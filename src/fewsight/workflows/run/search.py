@@ -6,7 +6,7 @@ It names no kind of candidate, and it is never given the test set.
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
 from fewsight.data import splits_0_1
+from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
-from fewsight.evaluation.held_out import HeldOut, choose, weigh
+from fewsight.evaluation.held_out import HeldOut, choose
 from fewsight.nn.flops import inference_flops
 from fewsight.reporting.tables import shown
 from fewsight.training.health import DivergedError
@@ -26,20 +27,21 @@ from fewsight.training.recipe import stored_recipe
 from fewsight.training.setup import Training
 from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.run import policy
-from fewsight.workflows.run.arithmetic import (
-    in_chosen_precision,
-)
+from fewsight.workflows.run.arithmetic import in_chosen_precision
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.candidates.registry import (
     baseline_candidates,
     candidates_to_screen,
     candidates_to_train,
+    seconds_to_keep,
 )
+from fewsight.workflows.run.choosing import Contender, baseline_ahead, best_screened, replaces
 from fewsight.workflows.run.fitting import FittedEncoder, TrainingRecord, Validation, Validator
 from fewsight.workflows.run.measuring import resources_of
-from fewsight.workflows.run.models import failure_of
-from fewsight.workflows.run.plan import Plan
+from fewsight.workflows.run.models import SizedModel, failure_of
+from fewsight.workflows.run.plan import Plan, candidate_key
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.pool import PoolSupply
 from fewsight.workflows.run.screening import Screening
 
 _SCREENING_OVERRUN = 1.3
@@ -87,12 +89,23 @@ class TriedCandidate:
         assert self.validation is not None
         return self.validation.held_out
 
+    def contender(self, held_out: HeldOut | None = None) -> Contender:
+        """Return what the rules for choosing know of it: by its own validation, or by other predictions."""
+        encoder = self.fitted.encoder
+        return Contender(
+            self.held_out if held_out is None else held_out,
+            encoder.flops,
+            bool(encoder.pretrained_sources),
+            self.candidate.is_default,
+        )
+
 
 @dataclass(frozen=True)
 class SearchResult:
     """What was tried, and what won."""
 
     winner: TriedCandidate
+    screened: list[TriedCandidate]
     incumbent: TriedCandidate | None
     """The best of the screened candidates."""
     challenger: TriedCandidate | None
@@ -149,20 +162,22 @@ class _Search:
         if leader is None:
             raise FewsightError("No candidate could be trained. Start a new run with a lower optim.lr.")
         if incumbent is not None and challenger is not None:
-            if weigh(challenger.held_out, incumbent.held_out).is_better:
+            if replaces(challenger.contender(), incumbent.contender()):
                 leader = challenger
             incumbent.outcome = "beaten"
             challenger.outcome = "not shown to be better"
         proposed = baseline_candidates(Situation(self.resources, self.models, seconds=0))
         baselines = [self._try_baseline(each, leader) for each in proposed]
-        ahead = [each for each in baselines if each.validation and _is_ahead(each, leader)]
+        rivals = [each for each in baselines if each.validation]
+        ahead = baseline_ahead([each.contender() for each in rivals], leader.contender()) if rivals else None
         winner = leader
-        if ahead:
-            winner = _best_of(ahead)
+        if ahead is not None:
+            winner = rivals[ahead]
             leader.outcome = "behind a baseline"
         winner.outcome = "chosen"
         return SearchResult(
             winner=winner,
+            screened=[each for each in self.tried if each.candidate.stage == "screening"],
             incumbent=incumbent,
             challenger=challenger,
             leader=leader,
@@ -183,21 +198,24 @@ class _Search:
         at_first = self.plan.seconds_left("screening", resources)
         screening = Screening(self.validator, resources, self.plan, self.context.settings.precision == "auto")
         screened: list[TriedCandidate] = []
-        candidates = candidates_to_screen(Situation(resources, self.models, allowed))
+        candidates = self._candidates_to_screen(allowed)
         self._notify_of_unscreened(candidates)
         for candidate in candidates:
             attempt = Attempt(candidate)
+            default = screened[0].fitted if screened and screened[0].candidate.is_default else None
+            if candidate.is_derived and default is None:
+                continue
             spent = at_first - self.plan.seconds_left(attempt.key, resources) if screened else 0.0
             if screened and resources.pace is not None:
                 spent += candidate.screening_seconds(resources)
-            if spent > _SCREENING_OVERRUN * allowed:
+            if spent > _SCREENING_OVERRUN * allowed and not candidate.is_derived:
                 notify(
                     f"Screening ran out of time before {attempt.name}.",
                     kind="an encoder was not tried for lack of time",
                 )
                 continue
             started = self.plan.spent()
-            fitted = self._fit(attempt, allowed)
+            fitted = self._fit(attempt, allowed, leader=default)
             if fitted is None:
                 # What cannot be used frozen cannot be trained either.
                 if len(candidate.sources) == 1:
@@ -210,12 +228,43 @@ class _Search:
             self._enter(screened[-1], attempt, started)
         if not screened:
             return None
-        best = _best_of(screened)
+        best = (
+            screened[0]
+            if len(screened) == 1
+            else screened[best_screened([each.contender() for each in screened])]
+        )
+        _name_main_part(best, screened)
         started = self.plan.spent()
-        best.fitted, best.validation = screening.promote(best.name, best.fitted, best.validation)
-        if resources.validation:
+        situation = Situation(resources, self.models, resources.working_seconds, best.candidate)
+        kept_back = seconds_to_keep(situation) + policy.closing_seconds(resources, len(screened), None)
+        best.fitted, best.validation = screening.promote(
+            best.candidate, best.fitted, best.validation, kept_back
+        )
+        if resources.validation or best.fitted.unlabelled is not None:
             self._announce(best, f"{best.candidate.key}/validated", started)
         return best
+
+    def _candidates_to_screen(self, seconds: float) -> list[Candidate]:
+        """Return the proposals, once no model that fails to load would take a fusion down with it."""
+        while True:
+            candidates = candidates_to_screen(Situation(self.resources, self.models, seconds))
+            if not candidates or not candidates[0].is_default:
+                return candidates
+            broken = [source.model for source in candidates[0].sources if not self._can_load(source)]
+            if not broken:
+                return candidates
+            self.models = [model for model in self.models if model not in broken]
+
+    def _can_load(self, source: SizedModel) -> bool:
+        key = f"failure/{candidate_key('model', [(source.model.name, source.size)])}"
+        failure = self.plan.recall(key, lambda: failure_of(self._load_sources, [source]))
+        if failure:
+            self._leave_out(source.name, failure)
+        return not failure
+
+    def _leave_out(self, name: str, failure: str) -> None:
+        notify(f"{name} is left out. {failure}", kind="a candidate was left out")
+        self.failures.append(name)
 
     def _notify_of_unscreened(self, candidates: Sequence[Candidate]) -> None:
         """Name the models that the user asked for, and that only a lack of time keeps from being screened."""
@@ -236,7 +285,8 @@ class _Search:
         """Spend the time that is left on the candidates that train, and return the best."""
         seconds = self.plan.seconds_left("training", self.resources) - self._closing_seconds()
         if self.incumbent is not None:
-            situation = Situation(self.resources, self.models, seconds, self.incumbent.candidate)
+            embedded = len(self.incumbent.fitted.unlabelled or ())
+            situation = Situation(self.resources, self.models, seconds, self.incumbent.candidate, embedded)
             return self._race(candidates_to_train(situation), seconds)
         seconds = max(seconds, _LEAST_SHARE_TO_TRAIN * self.resources.seconds)
         challengers = candidates_to_train(Situation(self.resources, self.models, seconds))
@@ -267,9 +317,11 @@ class _Search:
         """Train a challenger and validate it, unless it fails."""
         resources = self.resources
         started = self.plan.spent()
-        fitted = self._fit(attempt, seconds, trial)
+        fitted = self._fit(attempt, seconds, trial, None if self.incumbent is None else self.incumbent.fitted)
         if fitted is None:
             return None
+        if not attempt.is_trial and fitted.unlabelled is None:
+            fitted = PoolSupply(self.validator, resources, self.plan).for_challenger(fitted)
         validation = None
         if resources.can_compare:
             # A trial has only to rank the challengers, which a few labels can do.
@@ -288,6 +340,9 @@ class _Search:
         attempt = Attempt(candidate)
         turn = Turn(self.context.settings.budget, partial(self._train, attempt, 0.0, None), leader.fitted)
         fitted = candidate.fit(self.context, turn)
+        if leader.candidate.starts_untrained and candidate.is_leaders_start:
+            # What a head gains from the pool is not due to training.
+            fitted = replace(fitted, unlabelled=leader.fitted.unlabelled)
         baseline = TriedCandidate(attempt.name, candidate, fitted, None, "baseline")
         is_too_large = fitted.encoder.parameter_count > self.resources.max_parameters
         # A folder of release 0.1.0 must come to the model that it would have come to then.
@@ -301,16 +356,20 @@ class _Search:
         return baseline
 
     def _fit(
-        self, attempt: Attempt, seconds: float, trial: TriedCandidate | None = None
+        self,
+        attempt: Attempt,
+        seconds: float,
+        trial: TriedCandidate | None = None,
+        leader: FittedEncoder | None = None,
     ) -> FittedEncoder | None:
         """Fit a candidate whose stage has ``seconds``, or say why it is left out."""
         key = f"failure/{attempt.key}"
-        failure = self.plan.recall(key, lambda: failure_of(self._load_sources, attempt.candidate))
+        failure = self.plan.recall(key, lambda: failure_of(self._load_sources, attempt.candidate.sources))
         if not failure:
             budget = self.context.settings.budget
             if budget.is_time:
                 budget = Budget(max(1, round(seconds)), "seconds")
-            turn = Turn(budget, partial(self._train, attempt, seconds, trial))
+            turn = Turn(budget, partial(self._train, attempt, seconds, trial), leader)
             if attempt.candidate.stage == "training":
                 say(f"Next: {attempt.name}.")
             try:
@@ -319,17 +378,18 @@ class _Search:
                 failure = str(error)
             else:
                 failure = self._missing_layer(fitted)
+                if not failure and attempt.candidate.is_derived:
+                    return fitted
                 if not failure:
-                    images = self.resources.fewest_embedded
+                    images = self.resources.fewest_embedded + policy.wanted_unlabelled(self.resources)
                     return in_chosen_precision(fitted, attempt.key, images, self.context, self.plan)
             self.plan.record(key, failure)
-        notify(f"{attempt.name} is left out. {failure}", kind="a candidate was left out")
-        self.failures.append(attempt.name)
+        self._leave_out(attempt.name, failure)
         return None
 
-    def _load_sources(self, candidate: Candidate) -> None:
-        """Load the candidate's models, and refuse one that cannot read these images' bands."""
-        for source in candidate.sources:
+    def _load_sources(self, sources: Sequence[SizedModel]) -> None:
+        """Load the models, and refuse one that cannot read these images' bands."""
+        for source in sources:
             preprocessing = self.context.loader.load(source).preprocessing
             if preprocessing is not None:
                 preprocessing.adapt(self.context.data.pool)
@@ -384,14 +444,14 @@ class _Search:
         scoring = resources.scoring_seconds(flops, labels)
         if training.recipe.backbone.kind != "vit":
             scoring += resources.throughput.embedding_seconds(flops, IMAGES_FOR_BATCH_NORM, in_fp32=True)
-        needed = self._closing_seconds() + scoring + policy.final_head_seconds(resources, flops)
+        needed = self._closing_seconds() + scoring + policy.pool_seconds(resources, flops)
         needed += policy.baseline_seconds(resources, labels)
         if candidate.starts_untrained:
             # The same network untrained is scored too, and both may be whitened. The winner's sample is
             # embedded once more for its decision rule.
             whitened = 3 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
             needed += scoring + resources.throughput.embedding_seconds(flops, whitened)
-            needed += policy.final_head_seconds(resources, flops)
+            needed += policy.pool_seconds(resources, flops)
         return needed
 
     def _labels_to_validate_with(self, flops: float, seconds: float) -> int:
@@ -420,18 +480,19 @@ def _best_of(tried: Sequence[TriedCandidate]) -> TriedCandidate:
     return tried[0] if len(tried) == 1 else tried[choose([each.held_out for each in tried])]
 
 
-def _is_ahead(baseline: TriedCandidate, leader: TriedCandidate) -> bool:
-    """Return whether a baseline has both the better score and the lower loss.
-
-    Outside weights know more than a few labels can show, so against them its lead has to be significant.
-    """
-    ours = baseline.held_out
-    theirs = leader.held_out
-    if ours.metric.gain(ours.value() - theirs.value()) <= 0:
-        return False
-    return (
-        weigh(ours, theirs).is_better if leader.fitted.encoder.pretrained_sources else ours.loss < theirs.loss
-    )
+def _name_main_part(best: TriedCandidate, screened: Sequence[TriedCandidate]) -> None:
+    """Let the part that did best alone stand for a fusion, wherever one encoder is needed."""
+    sources = best.candidate.sources
+    alone = [
+        each for each in screened if len(each.candidate.sources) == 1 and each.candidate.sources[0] in sources
+    ]
+    encoder = best.fitted.encoder
+    if alone and isinstance(encoder, FusedEncoder):
+        # A net that is there for texture is at a small size, and has to be shown to be better.
+        single = alone[choose([each.held_out for each in alone], incumbent=0)] if len(alone) > 1 else alone[0]
+        best.fitted = replace(
+            best.fitted, encoder=encoder.with_main(sources.index(single.candidate.sources[0]))
+        )
 
 
 def _seconds_trained(log: Path) -> float:

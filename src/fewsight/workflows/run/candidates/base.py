@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, Self, TypeAlias
 
 from fewsight.core.budget import Budget
-from fewsight.data.image_dataset import ImageDataset
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.training.setup import Training
-from fewsight.workflows.run.fitting import FinalModel, FittedEncoder, Validation, Validator, fit_final_model
+from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.inputs import RunSettings, TrainingData
 from fewsight.workflows.run.models import ModelLoader, SizedModel
 from fewsight.workflows.run.plan import candidate_key
@@ -29,6 +28,8 @@ class Situation:
     """The time that the candidates of this stage share."""
     incumbent: "Candidate | None" = None
     """The candidate that won the screening."""
+    embedded: int = 0
+    """How many unlabelled images it has embedded."""
     proposed: Sequence["Candidate"] = ()
     """What the kinds before this one in ``CANDIDATES`` have proposed for this stage."""
 
@@ -59,7 +60,7 @@ class Turn:
     train: Callable[[Training], FittedEncoder]
     """Runs or resumes one training, and stops it when the turn is over."""
     leader: FittedEncoder | None = None
-    """For a baseline: the best of all the other candidates."""
+    """For a baseline: the best of the other candidates. For a derived one: what it is derived from."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,32 @@ class Candidate(ABC):
     """Whether it learns from the labelled images alone."""
     starts_untrained: ClassVar[bool] = False
     """Whether its network begins with random weights, which are then its baseline."""
+    is_leaders_start: ClassVar[bool] = False
+    """Whether it is that baseline."""
 
     @classmethod
     @abstractmethod
     def propose(cls, situation: Situation) -> Sequence[Self]:
         """Return the candidates of this kind that are worth trying, the most promising first."""
 
+    @classmethod
+    def seconds_to_keep(cls, situation: Situation) -> float:
+        """Return how many of the seconds that are left the incumbent is not to spend on its pool."""
+        return 0.0
+
     @classmethod  # noqa: B027  # Most kinds have nothing to refuse.
     def check(cls, context: FitContext) -> None:
         """Refuse settings that cannot work. This is asked before the output folder is made."""
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it stays unless another is shown to be better. It comes first in its stage."""
+        return False
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether it is made of the default's own encoders, and has their precision and features."""
+        return False
 
     @property
     def key(self) -> str:
@@ -110,14 +128,3 @@ class Candidate(ABC):
     @abstractmethod
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
         """Return its encoder, with any head that was trained along with it."""
-
-    def fit_predictor(
-        self,
-        fitted: FittedEncoder,
-        validation: Validation | None,
-        validator: Validator,
-        labelled: ImageDataset,
-        unlabelled: ImageDataset,
-    ) -> FinalModel:
-        """Return the predictor to store, once this candidate has won."""
-        return fit_final_model(fitted, validation, validator, labelled, unlabelled)

@@ -17,6 +17,7 @@ class Untrained(Candidate):
 
     kind = "untrained"
     stage = "baselines"
+    is_leaders_start = True
 
     @classmethod
     def propose(cls, situation: Situation) -> list[Self]:

@@ -1,6 +1,5 @@
 """A pretrained model that is trained further, with the labels or without them."""
 
-from dataclasses import replace
 from typing import Self
 
 from fewsight.core.budget import Budget
@@ -9,13 +8,13 @@ from fewsight.encoders.model_facts import ModelFacts
 from fewsight.training.setup import Training, set_up_training
 from fewsight.workflows.run.candidates.base import FitContext, Situation
 from fewsight.workflows.run.candidates.trained import (
-    SMALLEST_POOL,
     TrainedCandidate,
     models_by_promise,
-    settings_for,
+    settings_for_pretrained,
     should_learn_from_pool,
 )
 from fewsight.workflows.run.models import SizedModel
+from fewsight.workflows.run.policy import SMALLEST_POOL
 
 _FEWEST_EXPOSURES = 1500
 
@@ -91,11 +90,8 @@ def _sized_to_train(situation: Situation, model: ModelFacts, views: int, wanted:
 def _training_from(
     start: SizedModel, method: str, images: ImageDataset, context: FitContext, budget: Budget
 ) -> Training:
-    settings = settings_for(context, method, budget)
-    # The user's backbone is meant for the networks that start untrained.
-    kept = {key: value for key, value in settings.settings.items() if not key.startswith("backbone.")}
     return set_up_training(
-        replace(settings, settings=kept),
+        settings_for_pretrained(context, method, budget),
         images,
         context.data.target,
         seed=context.settings.seed,

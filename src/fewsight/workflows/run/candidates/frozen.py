@@ -16,7 +16,10 @@ class Frozen(Candidate):
 
     @classmethod
     def propose(cls, situation: Situation) -> list[Self]:
-        """Propose each model at the largest size that can be scored in time, and two also at half of that."""
+        """Propose each model at the largest size that can be scored in time, and two also at half of that.
+
+        Beside a fusion, only the models that it leaves out are proposed.
+        """
         resources = situation.resources
         if not resources.labelled and resources.bands > 3:
             # Without labels a frozen encoder is never challenged, and it would miss the further bands.
@@ -32,13 +35,15 @@ class Frozen(Candidate):
             if sizes and model.parameter_count <= resources.max_parameters:
                 largest.append(SizedModel(model, sizes[0]))
                 halved += [SizedModel(model, size) for size in sizes[1:] if 2 * size <= sizes[0]][:1]
+        if situation.proposed:
+            fused = {source.model.name for source in situation.proposed[0].sources}
+            return [cls((source,)) for source in largest if source.model.name not in fused]
         largest = largest or _last_resort(situation)
         return [cls((source,)) for source in largest[:2] + halved[:2] + largest[2:]]
 
     @property
     def name(self) -> str:
-        (source,) = self.sources
-        return f"{source.model.name} at {source.size} px" if source.size else source.model.name
+        return self.sources[0].name
 
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
         (source,) = self.sources

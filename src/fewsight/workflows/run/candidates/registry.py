@@ -6,11 +6,24 @@ from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Stage
 from fewsight.workflows.run.candidates.baselines import Pixels, Untrained
 from fewsight.workflows.run.candidates.distilled import Distilled
+from fewsight.workflows.run.candidates.extended import Extended
 from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
 from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
 from fewsight.workflows.run.candidates.frozen import Frozen
+from fewsight.workflows.run.candidates.fused import Fused
 
-_ALL = (Frozen, FineTuned, Distilled, Adapted, SupervisedFromScratch, SelfSupervised, Untrained, Pixels)
+_ALL = (
+    Fused,
+    Frozen,
+    Extended,
+    FineTuned,
+    Distilled,
+    Adapted,
+    SupervisedFromScratch,
+    SelfSupervised,
+    Untrained,
+    Pixels,
+)
 CANDIDATES: dict[str, type[Candidate]] = {kind.kind: kind for kind in _ALL}
 """Within each stage the most promising kinds come first, because the last may find no time left."""
 
@@ -30,7 +43,7 @@ def candidates_to_screen(situation: Situation) -> list[Candidate]:
     seconds = 0.0
     for candidate in proposed:
         cost = candidate.screening_seconds(situation.resources)
-        if not chosen or seconds + cost <= situation.seconds:
+        if not chosen or not cost or seconds + cost <= situation.seconds:
             chosen.append(candidate)
             seconds += cost
     return chosen
@@ -39,7 +52,14 @@ def candidates_to_screen(situation: Situation) -> list[Candidate]:
 def candidates_to_train(situation: Situation) -> list[Candidate]:
     """Return the candidates that are worth training in the time that is left."""
     most = policy.most_challengers(situation.resources, situation.seconds, situation.incumbent is not None)
-    return _proposals(situation, "training")[:most]
+    proposed = _proposals(situation, "training")[:most]
+    # Trials of the others would only take time from a default that they cannot be shown to beat.
+    return proposed[:1] if proposed and proposed[0].is_default else proposed
+
+
+def seconds_to_keep(situation: Situation) -> float:
+    """Return the time that the incumbent's pool has to leave for training."""
+    return max(kind.seconds_to_keep(situation) for kind in CANDIDATES.values())
 
 
 def baseline_candidates(situation: Situation) -> list[Candidate]:

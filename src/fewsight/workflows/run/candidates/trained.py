@@ -1,6 +1,7 @@
 """What the candidates that train a network share: their settings, and the limit on their size."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
@@ -12,8 +13,6 @@ from fewsight.training.setup import Training
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.fitting import FittedEncoder
 
-SMALLEST_POOL = 200
-"""The fewest images from which anything is learned without labels, beside a pretrained model."""
 _NARROWEST = 8
 
 
@@ -51,6 +50,13 @@ def settings_for(context: FitContext, method: str, budget: Budget, whiten: float
         return settings
     defaults = {"whiten": whiten} if whiten else {}
     return settings.with_defaults(defaults | {"speed.checkpoint_seconds": 30.0})
+
+
+def settings_for_pretrained(context: FitContext, method: str, budget: Budget) -> UserSettings:
+    """Return those settings without the user's backbone, which is meant for networks that start untrained."""
+    settings = settings_for(context, method, budget)
+    kept = {key: value for key, value in settings.settings.items() if not key.startswith("backbone.")}
+    return replace(settings, settings=kept)
 
 
 def within_size_limit(training: Training, context: FitContext) -> Training:

@@ -1,0 +1,53 @@
+"""Puts features that are joined from several layers on one scale, and weighs the layers.
+
+No one weighting suits all images. Objects are told apart by a network's last layer, and land, leaves and
+metal by its earlier ones. So a head tries a few, and trusts each as far as the labels bear it out.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fewsight.core.feature_blocks import FeatureBlock
+
+_EMPHASES = (1 / 4, 1, 4)
+"""Factors on the weights of the semantic blocks."""
+# A feature that barely varies in a few images is not blown up beyond this share of its block's usual spread.
+_LEAST_SPREAD = 0.1
+
+
+def weightings(blocks: Sequence[FeatureBlock], width: int) -> list[tuple[FeatureBlock, ...]]:
+    """Return the weightings to try, with the given one in the middle. Without blocks, all columns are one."""
+    if len({block.is_semantic for block in blocks}) < 2:
+        return [tuple(blocks) or (FeatureBlock(width),)]
+    return [
+        tuple(
+            block._replace(weight=block.weight * (emphasis if block.is_semantic else 1)) for block in blocks
+        )
+        for emphasis in _EMPHASES
+    ]
+
+
+def column_factors(spread: np.ndarray, blocks: Sequence[FeatureBlock]) -> np.ndarray:
+    """Return [D] factors that standardise columns of this ``spread``, and give each block its weight.
+
+    The scaled columns' variances add up to 1. A block that does not vary gets zeros.
+    """
+    factors = []
+    total = sum(block.weight for block in blocks)
+    for block, own in zip(
+        blocks, np.split(spread, np.cumsum([each.width for each in blocks])[:-1]), strict=True
+    ):
+        if not own.any():
+            factors.append(np.zeros(len(own)))
+            continue
+        standardising = 1 / (own + _LEAST_SPREAD * own.mean())
+        factors.append(standardising * np.sqrt(block.weight / total) / np.linalg.norm(own * standardising))
+    return np.concatenate(factors)
+
+
+def mean_and_spread(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and deviation. A deviation that is only rounding error counts as 0."""
+    mean = features.mean(axis=0, dtype=np.float64)
+    spread = features.std(axis=0, dtype=np.float64)
+    return mean, np.where(spread > 1e-6 * np.abs(mean), spread, 0.0)

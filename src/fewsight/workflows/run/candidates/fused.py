@@ -1,0 +1,130 @@
+"""Several layers of several pretrained models, as they are. It is the default, which others have to beat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from fewsight.encoders.fusion import FusedEncoder
+from fewsight.encoders.model_facts import ModelFacts
+from fewsight.workflows.run import policy
+from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
+from fewsight.workflows.run.fitting import FittedEncoder
+from fewsight.workflows.run.models import SizedModel
+from fewsight.workflows.run.policy import Resources
+
+_MOST_PARTS = 3
+# A convolutional net beside a ViT adds colour and texture, for which a small input is enough.
+_TEXTURE_SHARE_OF_SIZE = 0.6
+_SMALLEST_FOR_TEXTURE = 96
+# Larger inputs gain more than further unlabelled images do, once there are this many of those.
+_UNLABELLED_BEFORE_SIZE = 400
+_UNLABELLED_BEFORE_MODELS = 2000
+_SHARE_OF_TIME_WITH_FEW_LABELS = 0.9
+
+
+@dataclass(frozen=True)
+class Fused(Candidate):
+    """The first model at the largest size that fits, with the others that there is time for."""
+
+    within: tuple[int, ...] = ()
+    """For a quicker form of the default: which of its parts are kept."""
+
+    kind = "fused"
+
+    @classmethod
+    def propose(cls, situation: Situation) -> list[Self]:
+        """Propose the fusion and then each of its parts alone, which costs no further embedding."""
+        resources = situation.resources
+        if not resources.may_fuse or not resources.can_compare or resources.target.fused_head is None:
+            return []
+        sources = affordable_fusion(resources, situation.models)
+        if not sources or (len(sources) == 1 and not sources[0].model.is_resizable):
+            return []
+        subsets: list[tuple[int, ...]] = (
+            [(index,) for index in range(len(sources))] if len(sources) > 1 else []
+        )
+        subsets += [(0, 1)] if len(sources) > 2 else []
+        return [cls(sources), *(cls(tuple(sources[index] for index in kept), kept) for kept in subsets)]
+
+    @property
+    def is_default(self) -> bool:
+        return not self.within
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self.within)
+
+    @property
+    def name(self) -> str:
+        return f"fused layers of {' + '.join(source.name for source in self.sources)}"
+
+    def screening_seconds(self, resources: Resources) -> float:
+        return 0.0 if self.within else super().screening_seconds(resources)
+
+    def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
+        if not self.within:
+            return FittedEncoder(fusion_of(self.sources, context))
+        assert turn.leader is not None
+        parts = [turn.leader.encoder.parts[index] for index in self.within]
+        return FittedEncoder(FusedEncoder(parts, texture_roles(self.sources)), slowness=turn.leader.slowness)
+
+
+def fusion_of(sources: Sequence[SizedModel], context: FitContext) -> FusedEncoder:
+    """Return the fusion of these models. Whitened features would hide an output folder's earlier layers."""
+    parts = [context.loader.load(source).unwhitened() for source in sources]
+    return FusedEncoder(parts, texture_roles(sources))
+
+
+def texture_roles(sources: Sequence[SizedModel]) -> list[bool]:
+    """Return whether each model is there for its colour and texture."""
+    return [is_for_texture(source.model, sources[0].model) for source in sources]
+
+
+def is_for_texture(model: ModelFacts, lead: ModelFacts) -> bool:
+    """Return whether a model would add colour and texture to this first one."""
+    return model.is_convolutional and not lead.is_convolutional
+
+
+def affordable_fusion(resources: Resources, models: Sequence[ModelFacts]) -> tuple[SizedModel, ...]:
+    """Return the parts of the best fusion within the time and the limit on parameters, or none."""
+    models = [model for model in models if model.parameter_count <= resources.max_parameters]
+    if not models:
+        return ()
+    lead, *others = models
+
+    def fits(sources: Sequence[SizedModel], labels: int, unlabelled: int) -> bool:
+        if sum(source.model.parameter_count for source in sources) > resources.max_parameters:
+            return False
+        flops = sum(resources.frozen_flops(*source) for source in sources)
+        seconds = sum(resources.loading_seconds(source.model) for source in sources)
+        seconds += resources.scoring_seconds(flops, labels)
+        if resources.validation:
+            return seconds <= resources.frozen_seconds
+        seconds += resources.throughput.embedding_seconds(
+            flops, min(unlabelled, policy.wanted_unlabelled(resources))
+        )
+        return seconds <= _SHARE_OF_TIME_WITH_FEW_LABELS * resources.working_seconds
+
+    companions = [model for model in others if is_for_texture(model, lead)][:1]
+    # Without its companion, the first model is the last resort.
+    pairs = [
+        (SizedModel(lead, size), *(sized_for_texture(model, size) for model in beside))
+        for beside in (companions, [])
+        for size in lead.flops
+    ]
+    chosen = next(
+        (pair for pair in pairs if fits(pair, resources.fewest_labels, _UNLABELLED_BEFORE_SIZE)), ()
+    )
+    if not chosen or chosen[0].size < max(lead.flops):
+        return chosen
+    for model in [model for model in others if model not in companions][: _MOST_PARTS - len(chosen)]:
+        larger = (*chosen, SizedModel(model, max(model.flops)))
+        if fits(larger, resources.labelled, _UNLABELLED_BEFORE_MODELS):
+            chosen = larger
+    return chosen
+
+
+def sized_for_texture(model: ModelFacts, lead_size: int) -> SizedModel:
+    """Return a convolutional model at the size that suits it beside a ViT of this one."""
+    wanted = max(_SMALLEST_FOR_TEXTURE, _TEXTURE_SHARE_OF_SIZE * lead_size)
+    return SizedModel(model, min(model.flops, key=lambda size: abs(size - wanted)))
