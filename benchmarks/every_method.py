@@ -19,7 +19,7 @@ PROTOCOLS = ("knn", "linear", "attentive")
 def measure(method: str) -> dict[str, Any]:
     eurosat = data_root() / "eurosat"
     options = ["--test", eurosat / "test", "--method", method, "--budget", "3m"]
-    options += ["--teacher", "facebook/dinov2-small"] * (method == "distil")
+    options += ["--teacher", "facebook/dinov2-small"] * parse_method(method)[0].needs_teacher
     options += [word for protocol in PROTOCOLS for word in ("--protocol", protocol)]
     with tempfile.TemporaryDirectory() as out:
         result, seconds = timed_command("pretrain", eurosat / "train", "--out", out, *options)
