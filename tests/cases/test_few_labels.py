@@ -79,6 +79,7 @@ def test_the_export_of_a_fused_model_with_a_threshold_decides_as_predict_does(fu
     probabilities, label, unfamiliar = session.run(None, {"image": pixels})
     np.testing.assert_allclose(probabilities, ours, atol=1e-3)
     assert label.tolist() == labels.tolist() and unfamiliar.tolist() == [row.unfamiliar for row in rows]
+    assert said(fewsight.predict(fused.out, pixels[:2]), "made with --min-recall")
     assert "Asked to find 90% of “ash”" in fused.summary and "threshold cost" in fused.report.read_text()
 
     # A few images go through the graphs that are stored beside the weights.
@@ -113,6 +114,8 @@ def test_a_class_without_labels_stays_out_of_the_propagation_and_is_named(run):
     pool, names = trees(200, 1, names=list(HUES))
     result = run(pool, labelled=trees(15, 0))
     assert result.results[0].note.startswith("propagation head") and said(result, "fits no class")
+    listed = (Path(result.out) / "strays.csv").read_text("utf-8-sig").split()[1:]
+    assert len(listed) > 40 and np.mean([names[int(Path(row).name)] == "other" for row in listed]) > 0.8
     new, names = trees(80, 2, names=list(HUES))
     flags = np.array([row.unfamiliar for row in fewsight.predict(result.out, new).predictions])
     is_other = np.array(names) == "other"
@@ -246,3 +249,27 @@ def test_a_small_student_of_the_fusion_trains_on_pseudo_labels_where_they_can_be
     assert student.outside_weights == models and student.parameters <= 8000
     (log,) = tmp_path.glob("candidates/distilled-*/metrics.jsonl")
     assert "pseudo_labels" in log.read_text()
+
+
+@pytest.mark.sweep
+def test_a_pool_of_the_labelled_images_over_again_is_named(run):
+    pixels, names = trees(15, 0)
+    assert said(
+        run(pixels.repeat(4, axis=0), labelled=(pixels, names)), "60 of the 60 unlabelled images are copies"
+    )
+
+
+@pytest.mark.sweep
+def test_finding_a_rare_class_counts_as_learning_and_a_score_has_one_interval(run):
+    result = run(trees(44, 0, names=["ash"] * 10 + ["beech"]))
+    own = result.results[0]
+    assert own.value == 1 and not own.beats_baseline and result.summary.startswith("Use ")
+    assert "Do not rely" not in result.report.read_text()
+    assert (result.candidates[0].low, result.candidates[0].high) == pytest.approx((own.low, own.high))
+
+
+@pytest.mark.sweep
+def test_a_recall_that_was_given_up_is_warned_of(run):
+    result = run(trees(60, 0, strength=0), min_recall=["ash=0.9", "beech=0.9"])
+    assert [price.has_threshold for price in result.min_recall] == [True, False]
+    assert "was given up" in result.summary and "could not be had for “beech”" in result.report.read_text()

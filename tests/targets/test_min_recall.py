@@ -59,7 +59,7 @@ def test_it_is_read_as_people_type_it(given):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        *((text, "like cracked=0.9") for text in ("x", "=0.9", "x=90", "x=1", "x=0", "x=nan", "x=")),
+        *((text, "like cracked=0.9") for text in ("x", "=0.9", "x=90", "x=1", "x=0", "x=nan", "x=", 0.9)),
         (["x=0.9", "x=0.8"], "twice"),
         (["x=0.9", "X=0.8"], "twice"),
         ("craked=0.9", "Did you mean 'cracked'"),

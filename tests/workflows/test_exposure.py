@@ -9,7 +9,7 @@ from fewsight.data.loading import load_images
 from fewsight.stats.classification import Accuracy
 from fewsight.stats.intervals import Interval, deviation_of_mean, mean_over_sets
 from fewsight.training.step import Trainer
-from fewsight.workflows.run.inputs import thinned
+from fewsight.workflows.run.training_data import thinned
 from tests.tiny import make_images, settings_for
 
 pytestmark = pytest.mark.usefixtures("blank_figures")

@@ -97,6 +97,10 @@ class HeldOut:
             self._estimates[metric.name] = metric.estimate(self.records(metric), self.groups, self.seed)
         return self._estimates[metric.name]
 
+    def own_interval(self, metric: Metric | None = None) -> Interval:
+        """Return the metric with the 95% interval that suits how these predictions were made."""
+        return self.estimate(metric).interval() if self.is_cross_validated else self.interval(metric)
+
     def minus(self, reference: "HeldOut", metric: Metric | None = None) -> tuple[Interval, float | None]:
         """Return the metric minus the reference's on the same images, taken for a test set, and its p.
 

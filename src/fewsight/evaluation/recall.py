@@ -111,6 +111,16 @@ def are_uneven(recalls: Sequence[ClassRecall]) -> bool:
     return bool(sizes) and max(sizes) >= _UNEVEN_RATIO * min(sizes)
 
 
+def has_learned(accuracy: ResultRow, balanced: ResultRow | None, recalls: Sequence[ClassRecall]) -> bool:
+    """Return whether a model is shown to beat a blind guess.
+
+    Where one class is common, a model that finds the rare ones may still not beat always naming it.
+    """
+    return accuracy.beats_baseline or (
+        balanced is not None and are_uneven(recalls) and balanced.beats_baseline
+    )
+
+
 def weak_recalls(recalls: Sequence[ClassRecall]) -> list[ClassRecall]:
     """Return the classes that are found under half the time, or far less than the whole. The worst leads."""
     if not recalls:

@@ -54,10 +54,7 @@ def result_rows(
     held_out = scored.held_out
     rows = []
     for metric in metrics or held_out.target.metrics:
-        if held_out.is_cross_validated:
-            interval = held_out.estimate(metric).interval()
-        else:
-            interval = held_out.interval(metric)
+        interval = held_out.own_interval(metric)
         deviation = None
         if resamplings:
             deviation = metric.deviation(held_out.records(metric), held_out.groups, resamplings, seed)

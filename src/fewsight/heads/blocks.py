@@ -51,3 +51,21 @@ def mean_and_spread(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = features.mean(axis=0, dtype=np.float64)
     spread = features.std(axis=0, dtype=np.float64)
     return mean, np.where(spread > 1e-6 * np.abs(mean), spread, 0.0)
+
+
+def principal_axes(centred: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the strongest axes [D, d] of the rows, and the deviation along each."""
+    # This is slow to import, and `compare` never comes here.
+    from scipy import linalg
+
+    is_wide = len(centred) < centred.shape[1]
+    products = centred @ centred.T if is_wide else centred.T @ centred
+    size = len(products)
+    values, vectors = linalg.eigh(products, subset_by_index=(max(0, size - most), size - 1))
+    # The floor keeps one axis for features that are all alike.
+    values = np.maximum(values[::-1], 1e-20)
+    is_real = values >= 1e-5 * values[0]
+    values = values[is_real].astype(np.float64)
+    vectors = vectors[:, ::-1][:, is_real]
+    axes = centred.T @ vectors / np.sqrt(values) if is_wide else vectors
+    return axes, np.sqrt(values / len(centred))

@@ -15,7 +15,7 @@ from fewsight.heads.base import (
     split_for_tuning,
     validation_rows,
 )
-from fewsight.heads.blocks import mean_and_spread
+from fewsight.heads.blocks import mean_and_spread, principal_axes
 from fewsight.targets.base import Target
 
 if TYPE_CHECKING:
@@ -25,6 +25,9 @@ _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
 _FEWEST_TO_TUNE = 100
 _MOST_TO_TUNE = 10_000
 _TYPICAL_CURVATURE = 0.25
+# Beyond both, as with fused features, the products of the rows give the basis several times as quickly.
+_MOST_ROWS_FOR_SVD = 100
+_WIDEST_FOR_SVD = 2048
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,7 +118,9 @@ class _LbfgsSolver:
         scale = np.where(spread > 0, spread, np.inf)
         standard = (features - self.mean.astype(features.dtype)) / scale.astype(features.dtype)
         standard = standard.astype(np.float32, copy=False)
-        if len(standard) < standard.shape[1]:
+        if _MOST_ROWS_FOR_SVD < len(standard) < standard.shape[1] and standard.shape[1] > _WIDEST_FOR_SVD:
+            basis = principal_axes(standard, len(standard))[0].astype(np.float32)
+        elif len(standard) < standard.shape[1]:
             basis = np.linalg.svd(standard, full_matrices=False)[2].T
         else:
             basis = np.linalg.eigh(standard.T @ standard)[1]

@@ -7,11 +7,11 @@ labelled image meets it as any new image will.
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.heads.base import UnlabelledFeatures
-from fewsight.heads.blocks import column_factors, mean_and_spread, weightings
+from fewsight.heads.blocks import column_factors, mean_and_spread, principal_axes, weightings
 from fewsight.heads.knn import nearest
 from fewsight.heads.ridge import Affine
 
@@ -100,21 +100,6 @@ class NeighbourGraph:
 def unit(rows: np.ndarray) -> np.ndarray:
     """Return the rows at length 1. A row of zeros stays one."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-
-
-def principal_axes(centred: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the strongest axes [D, d] of the rows, and the deviation along each."""
-    is_wide = len(centred) < centred.shape[1]
-    products = centred @ centred.T if is_wide else centred.T @ centred
-    size = len(products)
-    values, vectors = linalg.eigh(products, subset_by_index=(max(0, size - most), size - 1))
-    # The floor keeps one axis for features that are all alike.
-    values = np.maximum(values[::-1], 1e-20)
-    is_real = values >= 1e-5 * values[0]
-    values = values[is_real].astype(np.float64)
-    vectors = vectors[:, ::-1][:, is_real]
-    axes = centred.T @ vectors / np.sqrt(values) if is_wide else vectors
-    return axes, np.sqrt(values / len(centred))
 
 
 def _edges(cosines: np.ndarray, rows: np.ndarray, count: int) -> sparse.csr_array:

@@ -5,8 +5,8 @@
 3. A regression on the plain features of all the images learns those labels, and renews them a few times.
 4. That is mixed with a regression on the labels alone, which counts for more as the labels grow.
 
-The result is one linear layer, so a new image needs no neighbours. No step makes a class take its share of
-the pool, and the parts of it that fit no class are left out.
+The result is one linear layer, so a new image needs no neighbours. The classes' shares of the pool are
+estimated in the second step and never assumed, and the parts of it that fit no class are left out.
 """
 
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ from fewsight.targets.base import Target
 
 FEWEST_UNLABELLED = 50
 _ROUNDS = 6
+_SINKHORN_STEPS = 3
 _SHARPNESS = 3.0
 """The inverse temperature of soft labels, for scores whose deviation over the classes is 1."""
 _LEAST_SHARE_OF_LABELS = 0.2
@@ -119,10 +120,19 @@ def _self_trained(labelled: np.ndarray, targets: np.ndarray, pool: np.ndarray, s
     centred = points - mean
     weighted = centred.T * weights
     inverse = np.linalg.inv(weighted @ centred + _POOL_PENALTY * np.eye(len(mean)))
+    # Left to itself, self-training lets a class swallow its neighbour. So the shares stay as first found.
+    shares = _soft_labels(scores).mean(axis=0)
     for _ in range(_ROUNDS):
-        soft = special.softmax(_SHARPNESS * scores / max(scores.std(axis=1).mean(), 1e-30), axis=1)
+        soft = _soft_labels(scores)
+        for _ in range(_SINKHORN_STEPS):
+            soft *= shares / np.maximum(soft.mean(axis=0), 1e-30)
+            soft /= soft.sum(axis=1, keepdims=True)
         wanted = np.concatenate([targets, soft], dtype=np.float32)
         weight = (inverse @ (weighted @ wanted)).astype(np.float32)
         fitted = Affine(weight, weights @ wanted - mean @ weight)
         scores = fitted(pool)
     return fitted
+
+
+def _soft_labels(scores: np.ndarray) -> np.ndarray:
+    return special.softmax(_SHARPNESS * scores / max(scores.std(axis=1).mean(), 1e-30), axis=1)

@@ -21,6 +21,7 @@ PENALTY = 0.2
 """On the summed squared errors, for features whose variances add up to 1."""
 _INVERSE_TEMPERATURES = (2, 4, 8, 16)
 _MOST_LEFT_OUT = 500
+_NEGLIGIBLE_SHARE = 0.01
 
 
 class Affine(NamedTuple):
@@ -104,12 +105,15 @@ def weighted_ridge(train: LabelledFeatures, classes: int, blocks: Sequence[Featu
     centred = train.features - mean.astype(np.float32)
     factors = [column_factors(spread, each) for each in weightings(blocks, len(mean))]
     scaled = [centred * each.astype(np.float32) for each in factors]
+    shares = trust_in(scaled, train, classes)
+    # Many labels leave little doubt, and a weighting that counts for nothing need not be fitted.
+    kept = np.flatnonzero(shares > _NEGLIGIBLE_SHARE)
     maps = []
-    for features, factor in zip(scaled, factors, strict=True):
-        weight, bias = ridge(features, np.eye(classes)[train.y], PENALTY)
-        weight = weight * factor[:, None]
+    for index in kept:
+        weight, bias = ridge(scaled[index], np.eye(classes)[train.y], PENALTY)
+        weight = weight * factors[index][:, None]
         maps.append(Affine(weight, bias - mean @ weight))
-    return mixture(maps, trust_in(scaled, train, classes))
+    return mixture(maps, shares[kept] / shares[kept].sum())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

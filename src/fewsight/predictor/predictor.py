@@ -108,6 +108,13 @@ class Predictor:
             self.ground_size.check(dataset)
         if self.caution:
             notify(self.caution, kind="the model carries a caution")
+        offsets = self.rule.calibration.get("offsets", ())
+        if favoured := [name for name, offset in zip(self.target.names, offsets, strict=False) if offset]:
+            notify(
+                "The model was made with --min-recall, so it may give these where another is likelier",
+                kind="the model has a threshold",
+                examples=favoured,
+            )
         features = self.features(dataset)
         scores = self.head.scores(features)
         answers = self.target.decide(scores, self.rule.calibration)

@@ -16,7 +16,9 @@ def parse_min_recall(given: MinRecall) -> dict[str, float]:
     if isinstance(given, Mapping):
         given = [f"{name}={recall}" for name, recall in given.items()]
     wanted: dict[str, float] = {}
-    for text in [given] if isinstance(given, str) else given or ():
+    if given is None:
+        return wanted
+    for text in given if isinstance(given, list | tuple) else [given]:
         name, _, number = (part.strip() for part in str(text).rpartition("="))
         try:
             recall = float(number.removesuffix("%").replace(",", ".")) / (100 if number.endswith("%") else 1)

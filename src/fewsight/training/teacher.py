@@ -18,8 +18,7 @@ from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import is_pretrained_model, load_encoder
 from fewsight.encoders.model_facts import describe_if_resizable
 from fewsight.heads.base import LabelledFeatures, UnlabelledFeatures
-from fewsight.heads.blocks import column_factors, mean_and_spread
-from fewsight.heads.neighbour_graph import principal_axes
+from fewsight.heads.blocks import column_factors, mean_and_spread, principal_axes
 from fewsight.heads.propagation import FEWEST_UNLABELLED, PropagationHead, strays
 from fewsight.methods.base import Teacher, TeacherConfig
 from fewsight.nn.whitening import fit_whitening

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fewsight.data.loading import load_images
-from fewsight.workflows.run.inputs import thinned
+from fewsight.workflows.run.training_data import thinned
 
 
 @pytest.mark.parametrize(("originals", "left"), [(20, 20), (5, 5), (2, 40), (40, 40)])

@@ -103,7 +103,9 @@ def test_each_reason_to_distrust_the_score_is_a_warning(result):
     own = result.results[0]
     assert warnings() == ""
     assert "camera tags" in warnings(caution="confounded")
-    assert "blind guess" in warnings(results=[own.model_copy(update={"low": own.baseline})])
+    assert "blind guess" in warnings(
+        results=[own.model_copy(update={"low": own.baseline})], balanced_accuracy=None
+    )
     assert "so few: 12" in warnings(results=[own.model_copy(update={"n": 12})])
     beaten = result.strongest_baseline.model_copy(update={"direction": "worse"})
     assert "simple method does better" in warnings(strongest_baseline=beaten)

@@ -19,7 +19,7 @@ from fewsight.nn.backbone import BackboneConfig
 from fewsight.training.step import Trainer
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.fitting import FittedEncoder, Validator
-from fewsight.workflows.run.inputs import TrainingData
+from fewsight.workflows.run.training_data import TrainingData
 from tests.pictures import striped, write_class_folders
 from tests.released_models import save_released
 from tests.tiny import CONV, make_images

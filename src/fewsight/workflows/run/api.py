@@ -21,11 +21,12 @@ from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.candidates.registry import check_candidates
 from fewsight.workflows.run.explain import explained_result
 from fewsight.workflows.run.finalise import drop_checkpoints, fit_winner
-from fewsight.workflows.run.inputs import RunSettings, read_split, training_data
+from fewsight.workflows.run.inputs import RunSettings, read_split
 from fewsight.workflows.run.plan import Plan, StoredPlan, folder_with_split_0_1
 from fewsight.workflows.run.result import RunResult
 from fewsight.workflows.run.scoring import score_winner
 from fewsight.workflows.run.search import run_search
+from fewsight.workflows.run.training_data import training_data
 
 
 def run(

@@ -12,7 +12,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
 from fewsight.evaluation.ranking import Comparison, Entrant
-from fewsight.evaluation.recall import are_uneven, weak_classes
+from fewsight.evaluation.recall import are_uneven, has_learned, weak_classes
 from fewsight.evaluation.rows import Scored
 from fewsight.heads.registry import make_head
 from fewsight.heads.transforms import head_for
@@ -37,7 +37,7 @@ from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
-from fewsight.workflows.run.search import SearchResult, TriedCandidate
+from fewsight.workflows.run.tried import SearchResult, TriedCandidate
 
 _UNUSED_SHARE = 0.25
 _HEADS = {"knn": "kNN", "classifier": "the same classifier"}
@@ -170,7 +170,8 @@ def _opening(winner: TriedCandidate, scores: FinalScores) -> str:
         model = f"a baseline, {winner.name}: nothing else that was tried did as well"
     if scores.warning:
         return f"The best found is {model}."
-    if scores.rows and not scores.rows[0].beats_baseline:
+    findings = scores.findings
+    if scores.rows and not has_learned(scores.rows[0], findings.balanced_accuracy, findings.recalls):
         return f"No model is shown to have learned the labels. The best found is {model}."
     return f"Use {model}."
 
@@ -259,7 +260,7 @@ def _among_the_frozen(search: SearchResult) -> str:
     count = len(search.screened)
     default = search.screened[0]
     if count == 1:
-        return "It was the only frozen encoder that fitted the budget."
+        return "It was the only frozen encoder that was on offer and fitted the budget."
     if not default.candidate.is_default:
         return f"It was the best of {count} frozen encoders, by its loss on held-out labels."
     if default is search.incumbent:
@@ -322,7 +323,7 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
     metric = resources.target.metrics[0]
     scores = {}
     if tried.validation is not None:
-        row = Scored(tried.name, "", "", tried.held_out).row(metric, tried.held_out.interval())
+        row = Scored(tried.name, "", "", tried.held_out).row(metric, tried.held_out.own_interval())
         scores = row.model_dump(include={"value", "low", "high", "baseline"})
         scores["scored_on"] = tried.validation.scored_on
     is_only_estimated = tried.fitted.slowness == 1

@@ -1,12 +1,13 @@
 """Makes the winner a predictor: a head on every label, and a decision rule on held-out scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fewsight.core.csv_text import write_csv
 from fewsight.core.messages import notify
 from fewsight.core.outputs import write_bytes
 from fewsight.core.run_folder import SINGLE_FOLDER
@@ -27,7 +28,7 @@ from fewsight.training.checkpoint import CHECKPOINT
 from fewsight.training.loop import METRICS
 from fewsight.training.setup import RECIPE
 from fewsight.workflows.run.fitting import FittedEncoder, Validation, Validator
-from fewsight.workflows.run.pool import notify_of_strays
+from fewsight.workflows.run.pool import STRAYS_FILE, named_strays
 
 _LABELS_TO_CHECK = 1000
 _ENOUGH_OF_A_FAVOURED_CLASS = 200
@@ -55,6 +56,10 @@ class FinalModel:
     checked: CheckedLabels | None = None
     """What its decision rule was fitted on."""
     uses_pool: bool = False
+    strays: Sequence[str] = ()
+    """The paths of the unlabelled images that fit no class, if they are enough to be named."""
+    given_up: Sequence[int] = ()
+    """The classes whose minimum recall could not be had."""
     single: Predictor | None = None
     """Beside a fusion: a plain probe on the one encoder that stands for it."""
 
@@ -65,6 +70,8 @@ class FinalModel:
             encoder.save(folder)
         else:
             self.predictor.save(folder, self.labelled)
+        if self.strays:
+            write_csv(folder / STRAYS_FILE, ["path"], ([path] for path in self.strays))
         single = self.single
         if single is not None:
             parts = (single.head, single.rule, single.target, single.caution, single.encoder.precision)
@@ -90,7 +97,7 @@ def fit_final_model(
     """Return the winner under the kind of head that validated best, fitted on all of ``labelled``."""
     model = _with_head(fitted, validation, validator, labelled)
     assert model.checked is not None
-    _notify_of_loose_recalls(model.checked.held_out, validator.data.min_recall)
+    _notify_of_loose_recalls(model.checked.held_out, validator.data.min_recall, model.given_up)
     encoder = fitted.encoder
     if not isinstance(encoder, FusedEncoder):
         return model
@@ -110,6 +117,8 @@ def _with_head(
     target = data.target
     uses_pool = fitted.unlabelled is not None and (validation is None or validation.uses_pool)
     familiar = labelled
+    stray_paths: list[str] = []
+    given_up: list[int] = []
     if validation is not None and validation.head is not None:
         head = validation.head
         note = "the head it was trained with"
@@ -131,7 +140,7 @@ def _with_head(
             )
         if pool is not None and fitted.unlabelled is not None:
             is_stray = strays(train, pool, fitted.encoder.blocks, len(target.names))
-            notify_of_strays(fitted.unlabelled, is_stray)
+            stray_paths = named_strays(fitted.unlabelled, is_stray)
             learned_from = fitted.unlabelled.subset(np.flatnonzero(~is_stray))
             familiar = concatenate([labelled.with_bands(learned_from.bands), learned_from])
             note += f" and {len(learned_from)} unlabelled images"
@@ -142,10 +151,12 @@ def _with_head(
         checked = CheckedLabels(data.validation, validation.held_out)
     rule = _decision_rule(checked.held_out, fitted, validator, familiar)
     if data.min_recall:
-        offsets, _ = offsets_for(checked.held_out.scores, checked.held_out.y, data.min_recall)
+        offsets, given_up = offsets_for(checked.held_out.scores, checked.held_out.y, data.min_recall)
         rule = replace(rule, calibration={**rule.calibration, "offsets": offsets.tolist()})
     predictor = Predictor(fitted.encoder, head, rule, target)
-    return FinalModel(fitted, labelled, data.validation, predictor, note, checked, uses_pool)
+    return FinalModel(
+        fitted, labelled, data.validation, predictor, note, checked, uses_pool, stray_paths, given_up
+    )
 
 
 def _rows_to_calibrate_on(y: np.ndarray, min_recall: Mapping[int, float]) -> float:
@@ -154,11 +165,10 @@ def _rows_to_calibrate_on(y: np.ndarray, min_recall: Mapping[int, float]) -> flo
     return max([_LABELS_TO_CHECK, *(_ENOUGH_OF_A_FAVOURED_CLASS / share for share in shares)])
 
 
-def _notify_of_loose_recalls(held_out: HeldOut, min_recall: Mapping[int, float]) -> None:
+def _notify_of_loose_recalls(
+    held_out: HeldOut, min_recall: Mapping[int, float], given_up: Sequence[int]
+) -> None:
     """Name the classes whose recall cannot be promised."""
-    if not min_recall:
-        return
-    _, given_up = offsets_for(held_out.scores, held_out.y, min_recall)
     for index, recall in min_recall.items():
         name = held_out.target.names[index]
         groups = len(np.unique(held_out.groups[held_out.y == index]))

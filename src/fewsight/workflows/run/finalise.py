@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fewsight.core.messages import notify
+from fewsight.core.messages import counted, notify
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
@@ -13,8 +13,9 @@ from fewsight.workflows.run import policy
 from fewsight.workflows.run.arithmetic import MOST_CHANGED_LABELS, share_changed_by_fp32
 from fewsight.workflows.run.final_model import FinalModel, fit_final_model
 from fewsight.workflows.run.plan import CANDIDATES_FOLDER
+from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.pool import PoolSupply
-from fewsight.workflows.run.search import SearchResult, TriedCandidate
+from fewsight.workflows.run.tried import SearchResult, TriedCandidate
 
 
 def fit_winner(search: SearchResult) -> FinalModel:
@@ -30,14 +31,22 @@ def fit_winner(search: SearchResult) -> FinalModel:
             winner, fitted=fitted, validation=search.validator.validate(fitted, winner.validation.labels)
         )
     model = fit_final_model(winner.fitted, winner.validation, search.validator, _final_labels(search))
-    _notify_of_unused_pool(winner, len(data.unlabelled))
+    _notify_of_unused_pool(winner, search.resources)
     _notify_if_unsteady(model, search)
     return model
 
 
-def _notify_of_unused_pool(winner: TriedCandidate, available: int) -> None:
+def _notify_of_unused_pool(winner: TriedCandidate, resources: Resources) -> None:
+    """Say why the classifier does not learn from all the unlabelled images."""
+    available = resources.unlabelled
+    if (
+        not available
+        or resources.target.semi_supervised_head is None
+        or winner.candidate.stage == "baselines"
+    ):
+        return
     validation = winner.validation
-    pool = winner.fitted.unlabelled
+    used = len(winner.fitted.unlabelled or ())
     if validation is not None and validation.pool_loss is not None:
         metric = validation.held_out.metric
         change = shown_difference(metric, validation.pool_loss.value() - validation.held_out.value())
@@ -46,11 +55,24 @@ def _notify_of_unused_pool(winner: TriedCandidate, available: int) -> None:
             f"({change}{difference_unit(metric)}, and a higher loss), so the classifier does not use them.",
             kind="label propagation did worse and was not used",
         )
-    elif pool is not None and len(pool) < available:
+    elif winner.fitted.is_pool_foreign:
         notify(
-            f"The classifier had time to look at {len(pool):,} of the {available:,} unlabelled images.",
+            "The unlabelled images look like another kind of image than the labelled ones, so the classifier "
+            "does not learn from them. Give unlabelled images that were taken as the labelled ones were.",
+            kind="the pool is of another kind of image, and was not used",
+        )
+    elif not policy.wanted_unlabelled(resources):
+        notify(
+            f"The classifier does not learn from the {counted(available, 'unlabelled picture')}: beside "
+            f"these labels it takes {policy.fewest_unlabelled(resources):,} to be of use.",
+            kind="too few unlabelled images to learn from",
+            count=available,
+        )
+    elif used < available:
+        notify(
+            f"The classifier had time to look at {used:,} of the {available:,} unlabelled images.",
             kind="unlabelled images not used for lack of time",
-            count=available - len(pool),
+            count=available - used,
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fewsight.core.command_line import command_line
 from fewsight.core.messages import counted, examples
 from fewsight.core.results import ResultRow
-from fewsight.evaluation.recall import ClassRecall, are_uneven, weak_recalls
+from fewsight.evaluation.recall import ClassRecall, are_uneven, has_learned, weak_recalls
 from fewsight.reporting.tables import interval, percent
 from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import RunResult
@@ -85,10 +85,13 @@ def _warnings(result: RunResult) -> list[str]:
         )
     elif result.strongest_baseline is not None and result.strongest_baseline.direction == "worse":
         warnings.append("A simple method does better than this model.")
+    unmet = [price.label for price in result.min_recall if not price.has_threshold]
+    if unmet:
+        warnings.append(f"The recall that you asked for could not be had for {_listed(unmet)}.")
     if not result.results:
         return warnings
     own = result.results[0]
-    if own.baseline is not None and not own.beats_baseline:
+    if own.baseline is not None and not has_learned(own, result.balanced_accuracy, result.recalls):
         warnings.append("Do not rely on this model: it is not shown to do better than a blind guess.")
     if own.n is not None and own.n < _FEW_IMAGES:
         warnings.append(f"The score is rough, as the {result.scored_on} are so few: {own.n}.")

@@ -18,7 +18,7 @@ from fewsight.heads.transforms import head_for
 from fewsight.training.setup import FinishedTraining
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.choosing import keeps_pool
-from fewsight.workflows.run.inputs import TrainingData
+from fewsight.workflows.run.training_data import TrainingData
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class FittedEncoder:
     """How long it takes to embed an image, over what its FLOPs would take at the planned speed."""
     unlabelled: ImageDataset | None = None
     """The images of the pool that its heads may learn from too."""
+    is_pool_foreign: bool = False
+    """Whether it has none because its features show the pool to be of another kind of image."""
 
     @property
     def flops(self) -> float:

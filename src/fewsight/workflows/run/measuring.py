@@ -40,6 +40,7 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         pace=pace,
         unlabelled=len(data.unlabelled),
         is_scored_by_folds=data.is_scored_by_folds,
+        has_named_models=bool(settings.named_models),
         may_fuse=not splits_0_1.in_force(),
     )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fewsight.evaluation.held_out import Evidence, weigh
 from fewsight.reporting.tables import difference_unit, metric_name, shown_difference
 from fewsight.stats.metric import Metric
-from fewsight.workflows.run.search import SearchResult
+from fewsight.workflows.run.tried import SearchResult
 
 _SMALL_GAIN = 0.02
 """Of a metric that is shown as a percentage."""

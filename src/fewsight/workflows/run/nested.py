@@ -16,7 +16,7 @@ from fewsight.evaluation.held_out import HeldOut
 from fewsight.targets.min_recall import offsets_for
 from fewsight.workflows.run.choosing import Contender, baseline_ahead, best_screened, keeps_pool, replaces
 from fewsight.workflows.run.fitting import FittedEncoder, HeadInputs, Validator
-from fewsight.workflows.run.search import SearchResult, TriedCandidate
+from fewsight.workflows.run.tried import SearchResult, TriedCandidate
 
 
 class NestedScores(NamedTuple):

@@ -15,8 +15,8 @@ from fewsight.training.cost_model import FEWEST_PROBE_LABELS, Throughput, probe_
 
 FEW_LABELS = 400
 """Up to here, every label is needed for cross-validation, so nothing may train on labels."""
-MOST_LABELS_FOR_RIDGE = 1000
-"""On fused features. With more, logistic regression does better, and is not run inside nested folds."""
+MOST_LABELS_FOR_RIDGE = 2000
+"""On fused features. With more, logistic regression does better."""
 SMALLEST_POOL = 200
 """The fewest images from which a network learns without labels, beside a pretrained model."""
 MANY_LABELS = 5000
@@ -101,6 +101,7 @@ class Resources:
     unlabelled: int = 0
     """How many images without labels a head could learn from."""
     is_scored_by_folds: bool = False
+    has_named_models: bool = False
     may_fuse: bool = True
     """False for a run of release 0.1.0."""
 

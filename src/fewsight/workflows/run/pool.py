@@ -16,6 +16,7 @@ from fewsight.workflows.run.fitting import FittedEncoder, Validator
 from fewsight.workflows.run.plan import Plan
 from fewsight.workflows.run.policy import Resources
 
+STRAYS_FILE = "strays.csv"
 _FIRST_INSTALMENT = 100
 _SMALLEST_INSTALMENT = 16
 _INSTALMENT_SECONDS = 4.0
@@ -39,8 +40,10 @@ class PoolSupply:
         """Return the best frozen candidate with all the unlabelled images that it can embed in time."""
         resources = self.resources
         wanted = policy.wanted_unlabelled(resources)
-        if not wanted or resources.is_short or splits_0_1.in_force() or not self._suits(fitted):
+        if not wanted or resources.is_short or splits_0_1.in_force():
             return fitted
+        if self._is_foreign(fitted):
+            return replace(fitted, is_pool_foreign=True)
         if resources.pace is None or resources.validation:
             count = policy.affordable_unlabelled(resources, fitted.flops, policy.FROZEN_SHARE_FOR_POOL)
         else:
@@ -54,7 +57,9 @@ class PoolSupply:
     def within_share(self, fitted: FittedEncoder) -> FittedEncoder:
         """Return a candidate with the unlabelled images that it can embed in a small share of the time."""
         count = policy.affordable_unlabelled(self.resources, fitted.flops)
-        return self._with_pool(fitted, count) if count and self._suits(fitted) else fitted
+        if count and self._is_foreign(fitted):
+            return replace(fitted, is_pool_foreign=True)
+        return self._with_pool(fitted, count)
 
     def _with_pool(self, fitted: FittedEncoder, count: int) -> FittedEncoder:
         if count < policy.fewest_unlabelled(self.resources):
@@ -85,23 +90,14 @@ class PoolSupply:
                 advance(count)
         return done
 
-    def _suits(self, fitted: FittedEncoder) -> bool:
-        """Return whether the pool holds the same kind of image as the labels, or say that it does not."""
+    def _is_foreign(self, fitted: FittedEncoder) -> bool:
+        """Return whether the pool holds another kind of image than the labelled ones."""
         data = self.validator.data
         labelled = self.validator.sample(_LABELS_COMPARED)
         encoder = fitted.encoder.unwhitened()
         pool = encoder.features(data.unlabelled.sample(_FIRST_INSTALMENT))
-        if (
-            separation(encoder.features(labelled), data.group_keys(labelled), pool, encoder.blocks)
-            <= _FOREIGN_ABOVE
-        ):
-            return True
-        notify(
-            "The unlabelled images look like another kind of image than the labelled ones, so the classifier "
-            "does not learn from them. Give unlabelled images that were taken as the labelled ones were.",
-            kind="the pool is of another kind of image, and was not used",
-        )
-        return False
+        apart = separation(encoder.features(labelled), data.group_keys(labelled), pool, encoder.blocks)
+        return apart > _FOREIGN_ABOVE
 
 
 def separation(
@@ -118,21 +114,22 @@ def separation(
     cosines = points[: len(labelled)] @ points.T
     is_own_group = groups[:, None] == groups
     cosines[:, : len(labelled)][is_own_group] = -np.inf
-    nearest = np.argsort(-cosines, axis=1)[:, :_NEIGHBOURS_COMPARED]
     others = (~is_own_group).sum(axis=1)
+    nearest = np.argsort(-cosines, axis=1)[:, : np.clip(others.min(), 1, _NEIGHBOURS_COMPARED)]
     by_chance = (others / (others + len(pool))).mean()
     return float(((nearest < len(labelled)).mean() - by_chance) / (1 - by_chance))
 
 
-def notify_of_strays(pool: ImageDataset, is_stray: np.ndarray) -> None:
-    """Name the images of the pool that fit no class, unless they are only a few."""
+def named_strays(pool: ImageDataset, is_stray: np.ndarray) -> list[str]:
+    """Give notice of the images of the pool that fit no class and return their paths, unless they are few."""
     if is_stray.mean() < _SHARE_WORTH_NAMING:
-        return
+        return []
+    paths = sorted(pool.subset(np.flatnonzero(is_stray)).paths)
     notify(
         "Part of the pool fits no class, and was not learned from. It may hold a class that has no labels, "
-        f"or kinds of a class that no label shows. Look at these {is_stray.sum():,} of "
-        f"{counted(len(pool), 'unlabelled image')}, and label some",
+        f"or kinds of a class that no label shows. {STRAYS_FILE} lists these {len(paths):,} of "
+        f"{counted(len(pool), 'unlabelled image')}. Look at them, and label some",
         kind="unlabelled images that fit no class",
-        count=int(is_stray.sum()),
-        examples=pool.subset(np.flatnonzero(is_stray)).paths,
+        examples=paths,
     )
+    return paths

@@ -9,22 +9,25 @@ from fewsight.reporting.tables import percent
 from fewsight.workflows.run.result import RecallPrice
 
 
-def recall_prices(without: HeldOut, labels: Sequence[Any], wanted: Mapping[int, float]) -> list[RecallPrice]:
+def recall_prices(
+    without: HeldOut, labels: Sequence[Any], wanted: Mapping[int, float], given_up: Sequence[int]
+) -> list[RecallPrice]:
     """Return the figures of each favoured class, from the predictions ``without`` any threshold."""
     if not wanted:
         return []
     recalls = {row.label: row.recall for row in class_recalls(without, labels)}
     precisions = {row.label: row.precision for row in class_precisions(without, labels)}
-    named = {without.target.names[index]: recall for index, recall in wanted.items()}
+    names = without.target.names
     return [
         RecallPrice(
-            label=name,
+            label=names[index],
             wanted=recall,
-            recall_without=recalls.get(name),
-            precision_without=precisions.get(name),
+            has_threshold=index not in given_up,
+            recall_without=recalls.get(names[index]),
+            precision_without=precisions.get(names[index]),
             accuracy_without=without.value(),
         )
-        for name, recall in named.items()
+        for index, recall in wanted.items()
     ]
 
 
@@ -35,6 +38,8 @@ def price_sentences(
     sentences = []
     for price in prices:
         asked = f"Asked to find {price.wanted * 100:g}% of “{price.label}”"
+        if not price.has_threshold:
+            asked += ", which could not be had and was given up"
         found = next((row for row in recalls if row.label == price.label), None)
         given = next((row for row in precisions if row.label == price.label), None)
         if found is None:
@@ -42,7 +47,7 @@ def price_sentences(
             continue
         sentences.append(
             f"{asked}, it finds {percent(found.recall)} ({found.low:.0%} to {found.high:.0%}), against "
-            f"{percent(price.recall_without)} without the threshold."
+            f"{percent(price.recall_without)} without any threshold."
         )
         if given is not None and given.precision is not None and price.precision_without is not None:
             sentences.append(

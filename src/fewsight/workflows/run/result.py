@@ -65,6 +65,8 @@ class RecallPrice(Record):
 
     label: str
     wanted: float
+    has_threshold: bool
+    """False where it was given up for the sake of another class."""
     recall_without: float | None = None
     """Without any threshold, as are the next two. ``recalls`` and ``precisions`` have the figures with it."""
     precision_without: float | None = None

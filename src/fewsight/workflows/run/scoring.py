@@ -25,7 +25,7 @@ from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.nested import nested_scores
 from fewsight.workflows.run.recall_price import recall_prices
 from fewsight.workflows.run.result import CROSS_VALIDATED_IMAGES, TEST_IMAGES
-from fewsight.workflows.run.search import SearchResult
+from fewsight.workflows.run.tried import SearchResult
 
 
 class FinalScores(NamedTuple):
@@ -100,7 +100,7 @@ def score_winner(
     findings = _findings(model, ScoredImages(images, stored, over_baselines, scored_on))
     without = replace(stored.held_out, scores=plain)
     findings = findings._replace(
-        min_recall=recall_prices(without, images.labels, search.context.data.min_recall)
+        min_recall=recall_prices(without, images.labels, search.context.data.min_recall, model.given_up)
     )
     return FinalScores(
         rows=scorer.rows(everything),

@@ -18,7 +18,7 @@ from fewsight.data import splits_0_1
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
-from fewsight.evaluation.held_out import HeldOut, choose
+from fewsight.evaluation.held_out import choose
 from fewsight.nn.flops import inference_flops
 from fewsight.reporting.tables import shown
 from fewsight.training.health import DivergedError
@@ -35,94 +35,20 @@ from fewsight.workflows.run.candidates.registry import (
     candidates_to_train,
     seconds_to_keep,
 )
-from fewsight.workflows.run.choosing import Contender, baseline_ahead, best_screened, replaces
-from fewsight.workflows.run.fitting import FittedEncoder, TrainingRecord, Validation, Validator
+from fewsight.workflows.run.choosing import baseline_ahead, best_screened, replaces
+from fewsight.workflows.run.fitting import FittedEncoder, TrainingRecord, Validator
 from fewsight.workflows.run.measuring import resources_of
 from fewsight.workflows.run.models import SizedModel, failure_of
 from fewsight.workflows.run.plan import Plan, candidate_key
 from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.pool import PoolSupply
 from fewsight.workflows.run.screening import Screening
+from fewsight.workflows.run.tried import Attempt, SearchResult, TriedCandidate
 
 _SCREENING_OVERRUN = 1.3
 _LEAST_SHARE_TO_TRAIN = 0.1
 """Of the budget, where no screened candidate could win instead."""
 _SHARE_TO_VALIDATE = 0.05
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One fit of a candidate."""
-
-    candidate: Candidate
-    is_trial: bool = False
-    """Whether it is a short training, which only ranks the challengers."""
-
-    @property
-    def key(self) -> str:
-        """What the stored plan knows it by."""
-        return f"{self.candidate.key}/trial" if self.is_trial else self.candidate.key
-
-    @property
-    def name(self) -> str:
-        """What the user knows it by."""
-        return f"{self.candidate.name} (trial)" if self.is_trial else self.candidate.name
-
-
-@dataclass(eq=False)
-class TriedCandidate:
-    """A candidate that was fitted, and how it has fared."""
-
-    name: str
-    candidate: Candidate
-    fitted: FittedEncoder
-    validation: Validation | None
-    """``None`` where there are no labels to score it on."""
-    outcome: str
-    seconds: float = 0.0
-    trial: "TriedCandidate | None" = None
-    """The trial that it went on from."""
-
-    @property
-    def held_out(self) -> HeldOut:
-        """Its predictions for the labels that it was validated on."""
-        assert self.validation is not None
-        return self.validation.held_out
-
-    def contender(self, held_out: HeldOut | None = None) -> Contender:
-        """Return what the rules for choosing know of it: by its own validation, or by other predictions."""
-        encoder = self.fitted.encoder
-        return Contender(
-            self.held_out if held_out is None else held_out,
-            encoder.flops,
-            bool(encoder.pretrained_sources),
-            self.candidate.is_default,
-        )
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    """What was tried, and what won."""
-
-    winner: TriedCandidate
-    screened: list[TriedCandidate]
-    incumbent: TriedCandidate | None
-    """The best of the screened candidates."""
-    challenger: TriedCandidate | None
-    """The best of the trained ones."""
-    leader: TriedCandidate
-    """The one of those two that the baselines were set beside."""
-    baselines: list[TriedCandidate]
-    """The untrained network comes first. They are among ``tried`` only where they could win."""
-    tried: list[TriedCandidate]
-    failures: list[str]
-    """The names of those that could not be loaded or trained."""
-    models: list[ModelFacts]
-    """The models that could be used."""
-    context: FitContext
-    resources: Resources
-    validator: Validator
-    plan: Plan
 
 
 def run_search(context: FitContext, plan: Plan) -> SearchResult:
@@ -471,7 +397,7 @@ class _Search:
     def _announce(self, tried: TriedCandidate, key: str, started: float) -> None:
         tried.seconds += self.plan.recall(f"seconds/{key}", lambda: self.plan.spent() - started)
         if tried.validation is not None:
-            value, low, high = (shown(tried.held_out.metric, each) for each in tried.held_out.interval())
+            value, low, high = (shown(tried.held_out.metric, each) for each in tried.held_out.own_interval())
             say(f"{tried.name}: {value} ({low} to {high}) by {tried.validation.scored_on}.")
 
 

@@ -9,10 +9,11 @@ from fewsight.core.budget import Budget
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.training.setup import Training
 from fewsight.workflows.run.fitting import FittedEncoder
-from fewsight.workflows.run.inputs import RunSettings, TrainingData
+from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.models import ModelLoader, SizedModel
 from fewsight.workflows.run.plan import candidate_key
 from fewsight.workflows.run.policy import Resources
+from fewsight.workflows.run.training_data import TrainingData
 
 Stage: TypeAlias = Literal["screening", "training", "baselines"]
 

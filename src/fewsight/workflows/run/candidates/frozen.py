@@ -3,6 +3,7 @@
 from typing import Self
 
 from fewsight.encoders.model_facts import ModelFacts
+from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.models import SizedModel
@@ -36,8 +37,7 @@ class Frozen(Candidate):
                 largest.append(SizedModel(model, sizes[0]))
                 halved += [SizedModel(model, size) for size in sizes[1:] if 2 * size <= sizes[0]][:1]
         if situation.proposed:
-            fused = {source.model.name for source in situation.proposed[0].sources}
-            return [cls((source,)) for source in largest if source.model.name not in fused]
+            return [cls((source,)) for source in _beside(situation.proposed[0], largest, resources)]
         largest = largest or _last_resort(situation)
         return [cls((source,)) for source in largest[:2] + halved[:2] + largest[2:]]
 
@@ -48,6 +48,16 @@ class Frozen(Candidate):
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
         (source,) = self.sources
         return FittedEncoder(context.loader.load(source))
+
+
+def _beside(fusion: Candidate, sources: list[SizedModel], resources: Resources) -> list[SizedModel]:
+    """Return the models that the fusion leaves out. One that was not named must not take its pool's time."""
+    others = [each for each in sources if each.model not in [part.model for part in fusion.sources]]
+    if resources.has_named_models:
+        return others
+    flops = sum(resources.frozen_flops(*part) for part in fusion.sources)
+    needed = resources.scoring_seconds(flops, resources.labelled + policy.wanted_unlabelled(resources))
+    return others if needed + resources.screening_seconds <= resources.working_seconds else []
 
 
 def _seconds_to_score(resources: Resources, model: ModelFacts, size: int) -> float:
