@@ -8,6 +8,7 @@ from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
+from fewsight.workflows.run.candidates.frozen import Frozen
 from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.models import SizedModel
 from fewsight.workflows.run.policy import Resources
@@ -37,7 +38,10 @@ class Fused(Candidate):
         resources = situation.resources
         if not resources.may_fuse or not resources.can_compare or resources.target.fused_head is None:
             return []
-        sources = affordable_fusion(resources, situation.models)
+        # Where time is too short for that, the earlier layers of whatever fits still cost nothing.
+        sources = affordable_fusion(resources, situation.models) or next(
+            (each.sources for each in Frozen.propose(situation)), ()
+        )
         if not sources or (len(sources) == 1 and not sources[0].model.is_resizable):
             return []
         subsets: list[tuple[int, ...]] = (
