@@ -272,12 +272,8 @@ class AffineHead(Head):
     weight: np.ndarray = field(default_factory=_not_fitted, repr=False)
     """[C, D], on features as they come: any standardisation is folded in."""
     bias: np.ndarray = field(default_factory=_not_fitted, repr=False)
-    blocks: tuple[FeatureBlock, ...] = ()
 
     is_affine = True
-
-    def with_blocks(self, blocks: tuple[FeatureBlock, ...]) -> Self:
-        return replace(self, blocks=blocks)
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weight.T + self.bias

@@ -17,11 +17,12 @@ import numpy as np
 from scipy import special
 
 from fewsight.core.feature_blocks import FeatureBlock
-from fewsight.heads.base import AffineHead, LabelledFeatures, UnlabelledFeatures
+from fewsight.heads.base import LabelledFeatures, UnlabelledFeatures
 from fewsight.heads.neighbour_graph import NeighbourGraph, graphs_of, unit
 from fewsight.heads.ridge import (
     PENALTY,
     Affine,
+    RidgeHead,
     left_out_scores,
     mixture,
     ridge,
@@ -46,7 +47,7 @@ _STRAY_STEPS = 15
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class PropagationHead(AffineHead):
+class PropagationHead(RidgeHead):
     """A linear layer that learns from the labels, and from the unlabelled images that fit a class."""
 
     kind = "propagation"

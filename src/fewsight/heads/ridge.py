@@ -120,7 +120,12 @@ def weighted_ridge(train: LabelledFeatures, classes: int, blocks: Sequence[Featu
 class RidgeHead(AffineHead):
     """Ridge regression on standardised features, whose blocks are weighted for the labels at hand."""
 
+    blocks: tuple[FeatureBlock, ...] = ()
+
     kind = "ridge"
+
+    def with_blocks(self, blocks: tuple[FeatureBlock, ...]) -> Self:
+        return replace(self, blocks=blocks)
 
     def fit(
         self,

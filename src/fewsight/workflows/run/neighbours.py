@@ -7,6 +7,7 @@ import numpy as np
 
 from fewsight.data.dataset import joined_by
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.heads.neighbour_graph import unit
 from fewsight.predictor.predictor import Predictor
 from fewsight.reporting.assets import ImageRow
 from fewsight.workflows.pretrain.collecting import AssetCollector
@@ -52,7 +53,7 @@ class LabelledBank:
         features = _vectors(predictor, images)
         # What all images have in common says nothing of which are alike.
         centre = features.mean(axis=0)
-        return cls(predictor, images, images.y(predictor.target), centre, _unit(features - centre))
+        return cls(predictor, images, images.y(predictor.target), centre, unit(features - centre))
 
     def ranked(self, queries: ImageDataset) -> list[np.ndarray]:
         """Return the bank's rows for each query, the nearest first, without its own group or its copies."""
@@ -65,7 +66,7 @@ class LabelledBank:
             [group for each in both for group in each.groups],
         )
         own_groups, bank_groups = np.split(groups, [len(queries)])
-        cosines = _unit(_vectors(self.predictor, queries) - self.centre) @ self.directions.T
+        cosines = unit(_vectors(self.predictor, queries) - self.centre) @ self.directions.T
         orders = np.argsort(-cosines, axis=1, kind="stable")
         return [order[bank_groups[order] != own] for order, own in zip(orders, own_groups, strict=True)]
 
@@ -90,7 +91,3 @@ def _vectors(predictor: Predictor, images: ImageDataset) -> np.ndarray:
         matrix, offset = inverse
         features = (features - offset) @ matrix.T
     return features.mean(axis=tuple(range(1, features.ndim - 1)), dtype=np.float32)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)

@@ -15,7 +15,7 @@ from fewsight.evaluation.fold_scorer import ScoringFolds
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.targets.min_recall import offsets_for
 from fewsight.workflows.run.choosing import Contender, baseline_ahead, best_screened, keeps_pool, replaces
-from fewsight.workflows.run.fitting import FittedEncoder, HeadInputs, Validator
+from fewsight.workflows.run.fitting import FittedEncoder, HeadInputs
 from fewsight.workflows.run.tried import SearchResult, TriedCandidate
 
 
@@ -29,7 +29,7 @@ class NestedScores(NamedTuple):
 
 def nested_scores(search: SearchResult, folds: ScoringFolds) -> NestedScores:
     """Return each labelled image's scores from the model that the search would give without its fold."""
-    nested = _Nested(search, search.validator, folds.assignment)
+    nested = _Nested(search, folds.assignment)
     plain = None
     for fold in np.unique(folds.assignment).tolist():
         choice = nested.winner(fold)
@@ -55,7 +55,6 @@ class _Pick(NamedTuple):
 @dataclass(frozen=True)
 class _Nested:
     search: SearchResult
-    validator: Validator
     assignment: np.ndarray
     _inputs: dict[tuple[FittedEncoder, bool], HeadInputs] = field(default_factory=dict)
     _scores: dict[tuple[FittedEncoder, bool, frozenset[int]], np.ndarray] = field(default_factory=dict)
@@ -85,14 +84,16 @@ class _Nested:
 
     def _choice(self, tried: TriedCandidate, outer: int, uses_pool: bool) -> _Pick:
         """Cross-validate a candidate on the folds other than ``outer``."""
-        data = self.validator.data
+        data = self.search.validator.data
         train = self._head_inputs(tried.fitted, uses_pool).train
         scores = np.zeros_like(self.scores(tried.fitted, uses_pool, frozenset([outer])))
         for inner in set(self.assignment.tolist()) - {outer}:
             rows = self.assignment == inner
             scores[rows] = self.scores(tried.fitted, uses_pool, frozenset([outer, inner]))[rows]
         held_out = HeldOut(scores, train.y, train.groups, data.target, is_cross_validated=True)
-        held_out = self.validator.scorable_part(held_out.subset(self.assignment != outer), data.labelled)
+        held_out = self.search.validator.scorable_part(
+            held_out.subset(self.assignment != outer), data.labelled
+        )
         return _Pick(tried.fitted, uses_pool, tried.contender(held_out))
 
     def scores(self, fitted: FittedEncoder, uses_pool: bool, left_out: frozenset[int]) -> np.ndarray:
@@ -102,14 +103,16 @@ class _Nested:
             head, train, pool = self._head_inputs(fitted, uses_pool)
             is_held = np.isin(self.assignment, list(left_out))
             fold = Fold(np.flatnonzero(~is_held), np.flatnonzero(is_held))
-            target = self.validator.data.target
+            target = self.search.validator.data.target
             self._scores[key] = head.untuned().cross_validate(
-                train, target, [fold], self.validator.seed, pool
+                train, target, [fold], self.search.validator.seed, pool
             )
         return self._scores[key]
 
     def _head_inputs(self, fitted: FittedEncoder, uses_pool: bool) -> HeadInputs:
         key = (fitted, uses_pool)
         if key not in self._inputs:
-            self._inputs[key] = self.validator.head_inputs(fitted, self.validator.data.labelled, uses_pool)
+            self._inputs[key] = self.search.validator.head_inputs(
+                fitted, self.search.validator.data.labelled, uses_pool
+            )
         return self._inputs[key]
