@@ -45,6 +45,17 @@ def test_a_pool_helps_whatever_its_classes_shares(counts):
     assert np.abs(np.bincount(predicted) - np.bincount(y)).max() < 0.05 * len(y)
 
 
+def test_a_pool_is_not_followed_where_the_labels_cannot_be_told_apart():
+    """The pool has four clear clusters, and each class has two labels in every one of them."""
+    features, clusters = images([8] * 4, seed=1, noise=0.3)
+    y = np.argsort(np.argsort(clusters, kind="stable")) % 4
+    train = LabelledFeatures(features, y, np.arange(32))
+    pool = UnlabelledFeatures(images([100] * 4, seed=2, noise=0.3)[0], 1000 + np.arange(400))
+    assert (~strays(train, pool, (), 4)).sum() > 200
+    fitted = PropagationHead().fit(train, CLASSES, 0, unlabelled=pool)
+    np.testing.assert_allclose(fitted.weight, RidgeHead().fit(train, CLASSES, 0).weight, atol=1e-6)
+
+
 def test_a_class_without_labels_stays_out():
     features, y = images([100] * 5, seed=2, noise=0.6)
     train = LabelledFeatures(*images([5] * 4, seed=1, noise=0.6), np.arange(20))

@@ -17,15 +17,20 @@ _LEAST_SPREAD = 0.1
 
 
 def weightings(blocks: Sequence[FeatureBlock], width: int) -> list[tuple[FeatureBlock, ...]]:
-    """Return the weightings to try, with the given one in the middle. Without blocks, all columns are one."""
+    """Return the weightings to try, with the given one in the middle."""
     if len({block.is_semantic for block in blocks}) < 2:
-        return [tuple(blocks) or (FeatureBlock(width),)]
+        return [usual_weighting(blocks, width)]
     return [
         tuple(
             block._replace(weight=block.weight * (emphasis if block.is_semantic else 1)) for block in blocks
         )
         for emphasis in _EMPHASES
     ]
+
+
+def usual_weighting(blocks: Sequence[FeatureBlock], width: int) -> tuple[FeatureBlock, ...]:
+    """Return the blocks as they are given. Without any, all columns are one."""
+    return tuple(blocks) or (FeatureBlock(width),)
 
 
 def column_factors(spread: np.ndarray, blocks: Sequence[FeatureBlock]) -> np.ndarray:

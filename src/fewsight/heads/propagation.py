@@ -3,7 +3,8 @@
 1. Every image is drawn towards its nearest neighbours in the pool, which removes what is peculiar to it.
 2. A ridge regression on the labelled images, so smoothed, gives each image of the pool a soft label.
 3. A regression on the plain features of all the images learns those labels, and renews them a few times.
-4. That is mixed with a regression on the labels alone, which counts for more as the labels grow.
+4. That is mixed with a regression on the labels alone. The latter counts for more as the labels grow, and
+   where they can barely be told apart.
 
 The result is one linear layer, so a new image needs no neighbours. The classes' shares of the pool are
 estimated in the second step and never assumed, and the parts of it that fit no class are left out.
@@ -17,7 +18,9 @@ import numpy as np
 from scipy import special
 
 from fewsight.core.feature_blocks import FeatureBlock
+from fewsight.data.folds import groups_per_class
 from fewsight.heads.base import LabelledFeatures, UnlabelledFeatures
+from fewsight.heads.blocks import column_factors, mean_and_spread, usual_weighting
 from fewsight.heads.neighbour_graph import NeighbourGraph, graphs_of, unit
 from fewsight.heads.ridge import (
     PENALTY,
@@ -41,6 +44,9 @@ _LEAST_SHARE_OF_LABELS = 0.2
 """Of the loss in the regression on all images."""
 _POOL_PENALTY = 1e-3
 _UNLABELLED_WORTH_A_LABEL = 4
+_SKILL_FOR_FULL_TRUST = 0.6
+_GROUPS_TO_JUDGE_SKILL = (2, 4)
+"""Of a class. With two, leaving one out says nothing, as it halves the class."""
 _STRAY_QUANTILE = 0.05
 _STRAY_SMOOTHING = 0.8
 _STRAY_STEPS = 15
@@ -68,6 +74,7 @@ class PropagationHead(RidgeHead):
             if len(rows) >= FEWEST_UNLABELLED:
                 with_pool = _from_pool(graphs_of(unlabelled, self.blocks, classes), train, rows, classes)
                 share = len(rows) / (len(rows) + _UNLABELLED_WORTH_A_LABEL * len(train))
+                share *= _trust_in_self_training(train, self.blocks, classes)
                 fitted = mixture([with_pool, fitted], [share, 1 - share])
         return replace(self, weight=fitted.weight.T, bias=fitted.bias)
 
@@ -93,6 +100,24 @@ def strays(
     fits = graph.diffused((unit(graph.smoothed) @ weight).max(axis=1), _STRAY_SMOOTHING, _STRAY_STEPS)
     left_out = left_out_scores(smoothed[rows], targets[rows], train.groups[rows], has_bias=False)
     return fits < np.quantile(left_out[has_mates].max(axis=1), _STRAY_QUANTILE)
+
+
+def _trust_in_self_training(train: LabelledFeatures, blocks: Sequence[FeatureBlock], classes: int) -> float:
+    """Return 0 to 1. Where a left-out label is hardly found more often than by chance, the pool misleads.
+
+    Its clusters then follow something other than the classes, such as the lighting or the part's shape.
+    """
+    rows, has_mates = rows_to_leave_out(train)
+    if not has_mates.any():
+        return 1.0
+    mean, spread = mean_and_spread(train.features)
+    scaled = (train.features[rows] - mean) * column_factors(spread, usual_weighting(blocks, len(mean)))
+    y = train.y[rows]
+    is_right = left_out_scores(scaled, np.eye(classes)[y], train.groups[rows]).argmax(axis=1) == y
+    skill = (is_right[has_mates].mean() - 1 / classes) / (1 - 1 / classes)
+    doubt = 1 - np.clip(skill / _SKILL_FOR_FULL_TRUST, 0, 1)
+    groups = np.median(groups_per_class(y, train.groups[rows])[y])
+    return float(1 - doubt * np.interp(groups, _GROUPS_TO_JUDGE_SKILL, (0, 1)))
 
 
 def _from_pool(

@@ -9,7 +9,7 @@ from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.core.messages import counted, notify, progress, without_progress
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.heads.blocks import column_factors, mean_and_spread, weightings
+from fewsight.heads.blocks import column_factors, mean_and_spread, usual_weighting
 from fewsight.heads.neighbour_graph import unit
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.fitting import FittedEncoder, Validator
@@ -109,8 +109,7 @@ def separation(
     """
     both = np.concatenate([labelled, pool])
     mean, spread = mean_and_spread(both)
-    every = weightings(blocks, len(mean))
-    points = unit((both - mean) * column_factors(spread, every[len(every) // 2]))
+    points = unit((both - mean) * column_factors(spread, usual_weighting(blocks, len(mean))))
     cosines = points[: len(labelled)] @ points.T
     is_own_group = groups[:, None] == groups
     cosines[:, : len(labelled)][is_own_group] = -np.inf
