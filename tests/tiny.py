@@ -31,7 +31,6 @@ HEADS = {
     "supervised": {},
     "distil": {"teacher_width": [24, 24]},
     "semi-supervised": {"teacher_width": [24, 24]},
-    "neighbours": {"hidden": [32], "outputs": 16},
 }
 TEACHER = BackboneConfig(size=24, patch=8, width=24, depth=1)
 CLASSES = ["a", "b", "c"]

@@ -224,21 +224,73 @@ def test_a_timed_run_records_how_much_of_the_pool_it_embedded(run, tmp_path):
     assert said(run(trees(150, 1)[0], "again", replay=first.out, **options), "120 of the 150")
 
 
-@pytest.mark.sweep
-def test_a_network_that_adapts_to_the_pool_joins_the_fusion_and_never_sees_a_scored_image(
-    models, tmp_path, monkeypatch
+@pytest.fixture
+def self_trained(models, tmp_path, monkeypatch):
+    """Run on 15 labels and a pool that counts as large."""
+    monkeypatch.setattr("fewsight.workflows.run.candidates.companion.SMALLEST_POOL", 200)
+    monkeypatch.setattr("fewsight.workflows.run.fitting.keeps_pool", lambda *_: True)
+    monkeypatch.setattr("fewsight.workflows.run.search.baseline_ahead", lambda *_: None)
+
+    def call(budget, out="out", **options):
+        data = {"labelled": trees(15, 0, strength=0.3), "encoder": models}
+        return fewsight.run(trees(250, 1, strength=0.3)[0], tmp_path / out, budget=budget, **data, **options)
+
+    return call
+
+
+def test_a_self_trained_network_votes_and_has_no_say_in_the_cross_validated_score(
+    self_trained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("fewsight.workflows.run.candidates.extended.SMALLEST_POOL", 200)
-    labelled = trees(15, 0)
-    result = fewsight.run(
-        trees(250, 1)[0], tmp_path / "out", labelled=labelled, encoder=models, budget="2steps"
+    monkeypatch.setattr("fewsight.workflows.run.voting._DISSENT", (0.98, 0.99))
+    result = self_trained("3steps")
+    row = result.candidates[-1]
+    assert (result.method, row.kind, row.value) == ("semi-supervised", "companion", None)
+    assert "leaves out the network" in result.summary and result.unscored in result.report.read_text()
+    assert result.parameters == result.candidates[0].parameters + row.parameters
+
+    pixels, _ = trees(30, 2, strength=0.3)
+    predictor = fewsight.Predictor.load(result.out)
+    assert np.abs(predictor.head.weight[:, -predictor.encoder.parts[-1].width :]).sum() > 0
+    many, few = (fewsight.predict(result.out, pixels[:n], probabilities=True).predictions for n in (30, 3))
+    assert [row.p_ash for row in few] == pytest.approx([row.p_ash for row in many[:3]], abs=1e-3)
+
+    monkeypatch.setattr("fewsight.workflows.run.voting._DISSENT", (-2, -1))
+    alone = self_trained("3steps", "alone")
+    assert (alone.method, alone.unscored, alone.candidates[-1].outcome) == (
+        "fused",
+        "",
+        "left out of the vote",
     )
-    assert (result.method, result.steps, result.results[0].n) == ("neighbours", 2, 15)
-    learned_from = ImageTable.load(Path(result.out)).of_encoder().learned_from
-    assert len(learned_from) == 250 and not np.isin(load_images(labelled).content_hashes, learned_from).any()
-    pixels, names = trees(30, 2)
-    assert [row.label for row in fewsight.predict(result.out, pixels).predictions] == names
+    assert (alone.results, alone.cross_validation) != ([], [])
+    assert [row.value for row in alone.results] == [row.value for row in result.results]
+    assert alone.cross_validation == result.cross_validation
+
+
+@pytest.mark.sweep
+def test_a_model_with_a_companion_is_tested_whole_and_exported_whole(self_trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.workflows.run.voting._DISSENT", (0.98, 0.99))
+    pixels, names = trees(60, 2, strength=0.1)
+    result = self_trained("3steps", test=(pixels, names))
+    predicted = [row.label for row in fewsight.predict(result.out, pixels).predictions]
+    assert result.results[0].value == pytest.approx(np.mean(np.array(predicted) == names))
+    assert not result.unscored
+    assert any(row.reference == result.candidates[0].name for row in result.differences)
     assert fewsight.export(result.out, tmp_path / "onnx", with_head=True).largest_difference < 1e-3
+    fewsight.export(result.out, tmp_path / "timm")
+
+
+@pytest.mark.sweep
+def test_a_fine_tuned_companion_gets_its_share_from_the_validation_images(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.workflows.run.voting._SHARES", np.array([0.4, 0.5]))
+    monkeypatch.setattr("fewsight.workflows.run.search._Search._seconds_after", lambda *_: np.inf)
+    pixels, names = trees(60, 2, strength=0.2)
+    options = {"test": (pixels, names), "encoder": models, "budget": "90s", "min_recall": "ash=0.9"}
+    result = fewsight.run(trees(450, 0, strength=0.2), tmp_path, **options)
+    row = result.candidates[-1]
+    assert (result.method, row.outcome) == ("supervised", "votes with the chosen")
+    assert "validation images" in row.scored_on and "of the vote" in result.reason
+    predicted = [row.label for row in fewsight.predict(result.out, pixels).predictions]
+    assert result.results[0].value == pytest.approx(np.mean(np.array(predicted) == names))
 
 
 @pytest.mark.sweep

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from fewsight.core.errors import FewsightError
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.fusion import FusedEncoder
+from fewsight.encoders.loading import load_encoder, load_trainable
 from fewsight.encoders.network import untrained_encoder
+from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
+from fewsight.training.finetuning import without_last_stage
+from tests.released_models import save_released
 from tests.tiny import make_images
 
 VIT = {"size": 16, "patch": 4, "width": 16, "depth": 6, "heads": 2, "registers": 1}
@@ -48,6 +53,19 @@ def parts():
         untrained_encoder(name, BackboneConfig(**settings), scaling, 0, torch.device("cpu"))
         for name, settings in (("vit", VIT), ("conv", CONV))
     ]
+
+
+def test_a_resnet_without_its_last_stage_gives_the_stage_before_in_every_form(tmp_path):
+    whole = load_trainable(save_released(tmp_path / "model", "timm"), scaling=EIGHT_BIT_COLOUR, device="cpu")
+    images = make_images(4)
+    expected = whole.features(images, "multilayer")[:, whole.width :]
+    short = without_last_stage(whole)
+    assert short.parameter_count < whole.parameter_count and short.flops < whole.flops
+    short.save(tmp_path / "short")
+    for encoder in (short, load_encoder(tmp_path / "short", scaling=EIGHT_BIT_COLOUR)):
+        np.testing.assert_allclose(encoder.features(images, "multilayer"), expected, atol=1e-5)
+    with pytest.raises(FewsightError, match="without its last stage"):
+        short.backbone.timm_model()
 
 
 def test_a_fusion_joins_its_parts_and_says_which_columns_are_whose(parts):

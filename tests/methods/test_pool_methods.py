@@ -1,38 +1,13 @@
-"""The two methods that choose their own batches: by a teacher's neighbours, and with a labelled stream."""
+"""Pseudo-labels, and batches with a labelled stream."""
 
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
-from sklearn.neighbors import NearestNeighbors
 from torch.nn import functional
 
-from fewsight.methods.neighbours import nearest_rows
 from fewsight.methods.semi_supervised import confident_labels
 from tests.tiny import make_images, make_trainer
-
-
-def test_neighbours_are_scikit_learns():
-    features = np.random.default_rng(0).normal(2, 1, (40, 6))
-    centred = features - features.mean(axis=0)
-    expected = NearestNeighbors(n_neighbors=4, metric="cosine").fit(centred).kneighbors(centred)[1]
-    np.testing.assert_array_equal(nearest_rows(torch.tensor(features), 4, directions=6), expected)
-
-
-@pytest.mark.parametrize("batch_size", [6, 7])
-def test_each_image_is_contrasted_with_one_of_its_neighbours(batch_size):
-    settings = {"neighbours.count": 2, "optim.batch_size": batch_size}
-    trainer, timeline = make_trainer("neighbours", settings, images=make_images(30))
-    method = trainer.method
-    batch = trainer.feed.batch(method, 0)
-    rows = batch.rows.numpy()
-    assert all(partner in method._nearest[row] for row, partner in zip(rows[:3], rows[3:6], strict=True))
-    unit = functional.normalize(method.head(method.student.pooled(batch.views[0])))[:6]
-    similarities = (unit @ unit.T / 0.2).exp()
-    chances = [similarities[i, (i + 3) % 6] / (similarities[i].sum() - similarities[i, i]) for i in range(6)]
-    expected = -torch.stack(chances).log().mean()
-    torch.testing.assert_close(method(batch, timeline.at(0))["contrast"], expected, atol=1e-3, rtol=1e-3)
 
 
 def test_the_surest_of_each_class_are_kept_however_large_it_is():
@@ -57,3 +32,13 @@ def test_every_batch_has_labels_and_only_the_other_images_have_pseudo_labels():
         if pseudo_labels[image] >= 0
     ]
     torch.testing.assert_close(method(batch, timeline.at(0))["pseudo_labels"], sum(each) / 16)
+
+
+def test_without_the_teachers_features_every_image_of_a_batch_has_a_label_or_a_pseudo_label():
+    images = make_images(90)
+    images = replace(images, labels=[label if row < 6 else None for row, label in enumerate(images.labels)])
+    settings = {"optim.batch_size": 16, "semi-supervised.feature_weight": 0}
+    trainer, _ = make_trainer("semi-supervised", settings, images=images)
+    for step in range(8):
+        batch = trainer.feed.batch(trainer.method, step)
+        assert ((batch.labels >= 0) ^ (trainer.method._pseudo_labels[batch.rows] >= 0)).all()

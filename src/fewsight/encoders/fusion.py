@@ -59,7 +59,7 @@ class FusedEncoder(Encoder):
         """
         self._parts = tuple(parts)
         self.main = main
-        roles = for_texture or [False] * len(parts)
+        self._roles = roles = for_texture or [False] * len(parts)
         self.blocks = tuple(
             block for part, role in zip(parts, roles, strict=True) for block in _blocks_of(part, role)
         )
@@ -112,6 +112,10 @@ class FusedEncoder(Encoder):
         other = copy.copy(self)
         other.main = main
         return other
+
+    def with_part(self, part: Encoder) -> Self:
+        """Return the fusion with a further part, whose features come last and are there for texture."""
+        return type(self)([*self._parts, part], [*self._roles, True], self.main)
 
     def pooled_part(self, index: int) -> Encoder:
         """Return a part's pooled features alone, taken from what the fusion has embedded already."""

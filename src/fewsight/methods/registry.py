@@ -14,7 +14,6 @@ from fewsight.methods.distil import Distil
 from fewsight.methods.ibot import Ibot
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.mae import Mae
-from fewsight.methods.neighbours import Neighbours
 from fewsight.methods.semi_supervised import SemiSupervised
 from fewsight.methods.sgc import Sgc
 from fewsight.methods.simclr import Simclr
@@ -34,7 +33,6 @@ _ALL: list[type[Method[Any]]] = [
     Supervised,
     Distil,
     SemiSupervised,
-    Neighbours,
 ]
 METHODS = Registry("method", {method.name: method for method in _ALL})
 

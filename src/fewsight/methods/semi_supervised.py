@@ -66,6 +66,7 @@ class SemiSupervised(Method[PseudoLabelConfig]):
         if setup.teacher.scores is not None:
             pseudo_labels = confident_labels(setup.teacher.scores, config.confident_share)
             self._pseudo_labels = torch.from_numpy(pseudo_labels)
+            self._pseudo_labelled = np.flatnonzero(pseudo_labels >= 0)
 
     @classmethod
     def uses_labels(cls, config: PseudoLabelConfig) -> bool:
@@ -77,7 +78,11 @@ class SemiSupervised(Method[PseudoLabelConfig]):
     def batch_rows(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         assert self.teacher.labelled_rows is not None
         count = max(1, round(self.config.labelled_share * len(rows)))
-        return np.concatenate([rng.choice(self.teacher.labelled_rows, count), rows[count:]])
+        others = rows[count:]
+        if not self.config.feature_weight and len(self._pseudo_labelled):
+            # An image without a pseudo-label would add nothing to the loss.
+            others = rng.choice(self._pseudo_labelled, len(others))
+        return np.concatenate([rng.choice(self.teacher.labelled_rows, count), others])
 
     def forward(self, batch: Batch, clock: Clock) -> Losses:
         features = self.teacher.features

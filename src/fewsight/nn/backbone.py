@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
-from fewsight.core.config import Config, ExtensibleConfig
+from fewsight.core.config import ADDED_LATER, Config, ExtensibleConfig
 from fewsight.core.plugins import Registry
 from fewsight.nn.ops.memory_format import lay_out_filters
 
@@ -49,6 +49,8 @@ class BackboneConfig(ExtensibleConfig):
 
     name: str = ""
     """``timm``: the architecture, such as ``resnet18``."""
+    last_stage: Annotated[bool, ADDED_LATER] = True
+    """``timm``: false leaves the last stage out, which has most of the weights."""
 
     patch: PositiveInt = 8
     width: PositiveInt = 192

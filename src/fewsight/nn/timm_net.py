@@ -37,11 +37,11 @@ class TimmNet(Backbone):
         self.config = config
         self.bands = bands
         self.width = self._footprint(config.size, config.size).width
-        self.net: Any = _create(config.name, config.size, bands)
+        self.net: Any = _create(config.name, config.size, bands, config.last_stage)
 
     @classmethod
     def describe(cls, config: BackboneConfig) -> str:
-        return f"timm's {config.name}"
+        return f"timm's {config.name}" + ("" if config.last_stage else " without its last stage")
 
     @property
     def token_width(self) -> int:
@@ -55,7 +55,7 @@ class TimmNet(Backbone):
 
     @property
     def inner_widths(self) -> tuple[int, ...]:
-        return _inner_widths(self.config.name, self.config.size, self.bands)
+        return _inner_widths(self.config.name, self.config.size, self.bands) if self.config.last_stage else ()
 
     def multilayer(self, images: torch.Tensor) -> torch.Tensor:
         if not self.inner_widths:
@@ -79,15 +79,29 @@ class TimmNet(Backbone):
 
     def timm_model(self) -> tuple[str, dict[str, Any], dict[str, torch.Tensor]]:
         name = self.config.name
+        if not self.config.last_stage:
+            raise FewsightError(f"timm cannot load {name} without its last stage. Use --format onnx.")
         return name, timm_arguments(name, self.config.size, self.bands), self.net.state_dict()
 
     def _footprint(self, height: int, width: int) -> Footprint:
-        return _measure(self.config.name, self.config.size, self.bands, height, width)
+        config = self.config
+        return _measure(config.name, config.size, self.bands, config.last_stage, height, width)
 
 
-def _create(name: str, size: int, bands: int) -> nn.Module:
-    net = timm.create_model(name, **timm_arguments(name, size, bands))
+def _create(name: str, size: int, bands: int, last_stage: bool = True) -> nn.Module:
+    net: Any = timm.create_model(name, **timm_arguments(name, size, bands))
+    if not last_stage:
+        if not has_stages_to_drop(net):
+            raise FewsightError(
+                f"backbone.last_stage=false is for ResNets, and {name} is none. Leave it unset."
+            )
+        net.layer4 = nn.Sequential()
     return net.to(memory_format=torch.channels_last)
+
+
+def has_stages_to_drop(net: nn.Module) -> bool:
+    """Tell whether the network still pools a sound map once its last stage is emptied."""
+    return type(net) is timm.models.ResNet
 
 
 def _is_channels_last(net: nn.Module) -> bool:
@@ -120,11 +134,11 @@ def _inner_widths(name: str, size: int, bands: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=64)
-def _measure(name: str, size: int, bands: int, height: int, width: int) -> Footprint:
+def _measure(name: str, size: int, bands: int, last_stage: bool, height: int, width: int) -> Footprint:
     """Measure the architecture that is built for ``size``, by a pass that computes nothing."""
     try:
         with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-            net: Any = _create(name, size, bands).eval().requires_grad_(False)
+            net: Any = _create(name, size, bands, last_stage).eval().requires_grad_(False)
             states = net.forward_features(for_convolution(torch.empty(1, bands, height, width)))
             pooled, tokens = _read_out(net, states)
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.loading import load_trainable
 from fewsight.encoders.model_facts import describe_if_resizable
 from fewsight.encoders.network import NetworkEncoder
+from fewsight.nn.build import empty_backbone
 from fewsight.training.cost_model import affordable_flops_to_fine_tune, probe_label_limit_for
 from fewsight.training.recipe import UserSettings
 
@@ -39,6 +40,19 @@ def load_init(
         flops = affordable_flops_to_fine_tune(images, test_images, device, user_settings.budget)
         size = model.largest_size_within(flops)
     return load_trainable(spec, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
+
+
+def without_last_stage(init: NetworkEncoder) -> NetworkEncoder:
+    """Return a ResNet that ends a stage sooner, or any other network as it is."""
+    from fewsight.nn.timm_net import TimmNet, has_stages_to_drop
+
+    whole = init.backbone
+    if not isinstance(whole, TimmNet) or not has_stages_to_drop(whole.net):
+        return init
+    backbone = empty_backbone(whole.config.model_copy(update={"last_stage": False}), whole.bands)
+    weights = whole.state_dict()
+    backbone.load_state_dict({key: weights[key] for key in backbone.state_dict()})
+    return init.with_backbone(backbone)
 
 
 def with_affordable_probes(

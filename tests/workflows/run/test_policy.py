@@ -62,20 +62,24 @@ def test_a_fusion_keeps_within_the_size_limit_and_puts_resolution_before_the_poo
     assert plan(paced(few, 60, slowness=1))[0][0] == ("small", 168)
 
 
-def test_a_large_pool_and_the_time_extend_the_fusion():
+def test_a_large_pool_and_the_time_give_the_fusion_a_companion():
     def trained(resources, embedded):
         default = candidates(resources, MODELS, 0)[0][0]
         situation = Situation(resources, MODELS, resources.working_seconds, default, embedded)
         return seconds_to_keep(situation) > 0, [each.kind for each in candidates_to_train(situation)]
 
     few = replace(POOL, labelled=40, test=50, unlabelled=9960)
-    assert trained(paced(few, 600, slowness=1), 3000) == (True, ["extended"])
+    assert trained(paced(few, 600, slowness=1), 3000) == (True, ["companion"])
     assert not trained(paced(few, 120, slowness=1), 1000)[0]
-    assert "extended" not in trained(paced(few, 600, slowness=1), 1000)[1]
+    assert "companion" not in trained(paced(few, 600, slowness=1), 1000)[1]
+    with_threshold = paced(replace(few, has_min_recall=True), 600, slowness=1)
+    assert "companion" not in trained(with_threshold, 3000)[1] and not trained(with_threshold, 3000)[0]
 
 
 def test_many_labels_go_to_fine_tuning_and_few_to_the_pool():
-    assert plan(LABELLED)[1] == ["fine-tuned", "fine-tuned"]
+    assert plan(LABELLED)[1] == ["companion"]
+    assert plan(replace(LABELLED, seconds=3600))[1] == ["fine-tuned", "fine-tuned"]
+    assert plan(replace(LABELLED, max_parameters=30e6))[1] == ["fine-tuned", "fine-tuned"]
     assert plan(POOL)[1] == ["distilled"]
     assert plan(replace(POOL, seconds=3600))[1] == ["distilled", "adapted"]
 

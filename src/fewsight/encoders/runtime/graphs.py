@@ -88,7 +88,7 @@ def features_of(image: Symbol, backbone: Backbone, in_int8: bool, with_inner: bo
     if isinstance(backbone, VisionTransformer) and not backbone.config.causal_block:
         pooled, *inner = _vit(image, backbone, in_int8, backbone.inner_depths if with_inner else [])
     else:
-        maps = _stages(image, backbone)[::-1][: 1 + with_inner]
+        maps = _stages(image, backbone)[::-1][: 1 + with_inner * len(backbone.inner_widths)]
         pooled, *inner = (stage.apply("GlobalAveragePool").apply("Flatten") for stage in maps)
     return pooled.apply("Concat", *inner, axis=1) if inner else pooled
 

@@ -129,7 +129,7 @@ def run(
                     record_training_files(folder.path, model.fitted.encoder, split.pool)
                 scores = score_winner(model, search, split, folder.path)
                 commands = _commands(data, options, settings, folder.path)
-                result = explained_result(search, scores, split.skipped, *commands)
+                result = explained_result(search, model, scores, split.skipped, *commands)
                 notify_of_overrun(asked.budget, plan.spent(), result.seconds)
                 result.model_copy(update={"notices": notices}).save(folder.path)
             drop_checkpoints(folder.path)

@@ -36,12 +36,7 @@ def best_screened(contenders: Sequence[Contender]) -> int:
 
 
 def replaces(challenger: Contender, incumbent: Contender) -> bool:
-    """Return whether a trained candidate is shown to be better, or to be quicker and no worse.
-
-    One that is a default need only not be shown to be worse.
-    """
-    if challenger.is_default:
-        return not weigh(incumbent.held_out, challenger.held_out).is_better
+    """Return whether a trained candidate is shown to be better, or to be quicker and no worse."""
     if weigh(challenger.held_out, incumbent.held_out).is_better:
         return True
     return incumbent.is_default and is_quicker_at_no_loss(challenger, incumbent)

@@ -30,6 +30,7 @@ from fewsight.training.setup import describe
 from fewsight.workflows.pretrain.result import Exposure
 from fewsight.workflows.pretrain.verdict import HELPED, Standing, cautions, score_of
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.final_model import FinalModel
 from fewsight.workflows.run.findings import RunFindings
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.more_labels import with_more_labels
@@ -38,17 +39,25 @@ from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import CandidateRow, RunResult
 from fewsight.workflows.run.scoring import FinalScores
 from fewsight.workflows.run.tried import SearchResult, TriedCandidate
+from fewsight.workflows.run.voting import Vote
 
 _UNUSED_SHARE = 0.25
 _HEADS = {"knn": "kNN", "classifier": "the same classifier"}
 
 
 def explained_result(
-    search: SearchResult, scores: FinalScores, skipped: list[Skipped], command: str, exact_command: str
+    search: SearchResult,
+    model: FinalModel,
+    scores: FinalScores,
+    skipped: list[Skipped],
+    command: str,
+    exact_command: str,
 ) -> RunResult:
     """Return the result of a run, with its findings in words."""
     winner = search.winner
-    encoder = winner.fitted.encoder
+    encoder = model.fitted.encoder
+    companion = None if model.frozen_head is None else search.companion
+    tried = search.tried if search.companion is None else [*search.tried, search.companion]
     data = search.context.data
     cross_validation, cross_validation_summary = _permutation_tests(search)
     more_labels = with_more_labels(search)
@@ -58,7 +67,7 @@ def explained_result(
             kind="the model cannot be exported",
         )
     return RunResult(
-        summary=_verdict(winner, data.target, scores),
+        summary=_verdict(winner, companion, data.target, scores),
         results=scores.rows,
         differences=scores.differences,
         skipped=skipped,
@@ -73,19 +82,20 @@ def explained_result(
         confusion_of="chosen, classifier" if scores.rows else "",
         command=command,
         exact_command=exact_command,
-        winner=winner.name,
+        winner=winner.name if companion is None else f"{winner.name}, with {companion.name}",
         precision=encoder.precision,
-        reason=_reason(search),
-        candidates=[_candidate_row(tried, search.resources) for tried in search.tried],
+        reason=" ".join(filter(None, [_reason(search), _of_companion(search, model.vote)])),
+        candidates=[_candidate_row(each, search.resources) for each in tried],
         outside_weights=list(encoder.pretrained_sources),
         cross_validation=cross_validation,
         cross_validation_summary=cross_validation_summary,
         **scores.findings.result_fields(),
         more_labels=more_labels.answer,
         caution=CONFOUNDED if scores.warning else None,
+        unscored=scores.unscored,
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
-        **_training_fields(winner, search.context.settings),
+        **_training_fields(companion or winner, search.context.settings),
         outlook=_outlook(search, more_labels.outlook),
     )
 
@@ -115,11 +125,13 @@ def _training_fields(winner: TriedCandidate, settings: RunSettings) -> dict[str,
     }
 
 
-def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str:
+def _verdict(
+    winner: TriedCandidate, companion: TriedCandidate | None, target: Target, scores: FinalScores
+) -> str:
     """Say what to use, how well it does on the test set, and how that compares."""
     rows = scores.rows
     ranks = scores.effective_ranks
-    opening = _opening(winner, scores)
+    opening = _opening(winner, companion, scores)
     if not rows:
         return (
             f"{opening} With no held-out labels to score on, its quality is not known. Its "
@@ -136,6 +148,7 @@ def _verdict(winner: TriedCandidate, target: Target, scores: FinalScores) -> str
     guess = target.metrics[0].baseline_is
     context = f"95% interval {interval(own)}; {guess} scores {shown(own, own.baseline)}"
     sentences = [scores.warning, opening, f"{score} on {own.n} {scores.findings.scored_on} ({context})."]
+    sentences.append(scores.unscored)
     standing = scores.over_baselines
     if standing is not None:
         head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
@@ -163,9 +176,11 @@ def _balanced(findings: RunFindings) -> str:
     )
 
 
-def _opening(winner: TriedCandidate, scores: FinalScores) -> str:
+def _opening(winner: TriedCandidate, companion: TriedCandidate | None, scores: FinalScores) -> str:
     """Name the winner, and recommend it unless its score may be luck or may rest on the files' properties."""
     model = f"the {winner.name}" if winner.fitted.training else f"{winner.name}, frozen"
+    if companion is not None:
+        model += f", with a {companion.name} beside it"
     if winner.candidate.stage == "baselines":
         model = f"a baseline, {winner.name}: nothing else that was tried did as well"
     if scores.warning:
@@ -229,9 +244,7 @@ def _reason_to_lead(search: SearchResult) -> str:
     if incumbent is not None and challenger is not None:
         evidence = weigh(challenger.held_out, incumbent.held_out)
         conclusion = "That shows it to be better."
-        if not evidence.is_better and winner is challenger and challenger.candidate.is_default:
-            conclusion = "It keeps all the frozen features, and is taken unless it is shown to be worse."
-        elif not evidence.is_better and winner is challenger:
+        if not evidence.is_better and winner is challenger:
             conclusion = "It is quicker, and shown to lose less than a point."
         elif not evidence.is_better:
             conclusion = "That does not show it to be better. The frozen encoder is kept."
@@ -241,6 +254,8 @@ def _reason_to_lead(search: SearchResult) -> str:
             f"{metric_name(winner.held_out.metric.name)}, with p = {p_value(evidence.p)} for the difference "
             f"in their losses. {conclusion}"
         )
+    if search.companion is not None:
+        return _among_the_frozen(search)
     if winner is incumbent:
         why = (
             "the notes above name what failed" if search.failures else "there were too few images or seconds"
@@ -253,6 +268,14 @@ def _reason_to_lead(search: SearchResult) -> str:
     if search.failures or not search.models:
         why = "none was to be used or could be had"
     return f"{standing}. No frozen encoder competed: {why}."
+
+
+def _of_companion(search: SearchResult, vote: Vote | None) -> str:
+    """Say why a network that was trained to vote beside the winner does, or does not."""
+    if search.companion is None or vote is None:
+        return ""
+    outcome = "" if vote.is_joined else " That is too little, so it is left out."
+    return f"A {search.companion.name} was to vote beside it. {vote.reason}{outcome}"
 
 
 def _among_the_frozen(search: SearchResult) -> str:

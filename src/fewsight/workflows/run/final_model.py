@@ -15,9 +15,11 @@ from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import concatenate
+from fewsight.encoders.base import Encoder
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
 from fewsight.evaluation.held_out import HeldOut, held_out_for_calibration
+from fewsight.heads.base import AffineHead, Head
 from fewsight.heads.propagation import strays
 from fewsight.nn.whitening import fit_whitening
 from fewsight.predictor.decision import DecisionRule
@@ -29,6 +31,8 @@ from fewsight.training.loop import METRICS
 from fewsight.training.setup import RECIPE
 from fewsight.workflows.run.fitting import FittedEncoder, Validation, Validator
 from fewsight.workflows.run.pool import STRAYS_FILE, named_strays
+from fewsight.workflows.run.tried import TriedCandidate
+from fewsight.workflows.run.voting import Vote, images_to_check_on, vote_by_agreement, vote_by_labels
 
 _LABELS_TO_CHECK = 1000
 _ENOUGH_OF_A_FAVOURED_CLASS = 200
@@ -62,6 +66,10 @@ class FinalModel:
     """The classes whose minimum recall could not be had."""
     single: Predictor | None = None
     """Beside a fusion: a plain probe on the one encoder that stands for it."""
+    vote: Vote | None = None
+    """What say a companion was found to deserve."""
+    frozen_head: Head | None = None
+    """The head of the fusion alone, if a companion has joined it."""
 
     def save(self, folder: Path, tested_on: ImageDataset) -> None:
         """Write it, with the record of its training and the table of the images that it met."""
@@ -91,72 +99,157 @@ class FinalModel:
                 write_bytes(folder / name, (self.fitted.training.folder / name).read_bytes())
 
 
+@dataclass(frozen=True)
+class _Classifier:
+    """A fitted head, with what its decision rule needs."""
+
+    fitted: FittedEncoder
+    head: Head
+    note: str
+    checked: CheckedLabels
+    familiar: ImageDataset
+    strays: Sequence[str] = ()
+
+
 def fit_final_model(
-    fitted: FittedEncoder, validation: Validation | None, validator: Validator, labelled: ImageDataset
+    fitted: FittedEncoder,
+    validation: Validation | None,
+    validator: Validator,
+    labelled: ImageDataset,
+    companion: TriedCandidate | None = None,
 ) -> FinalModel:
     """Return the winner under the kind of head that validated best, fitted on all of ``labelled``."""
-    model = _with_head(fitted, validation, validator, labelled)
-    assert model.checked is not None
-    _notify_of_loose_recalls(model.checked.held_out, validator.data.min_recall, model.given_up)
-    encoder = fitted.encoder
+    data = validator.data
+    uses_pool = fitted.unlabelled is not None and (validation is None or validation.uses_pool)
+    classifier = alone = _classifier(fitted, validation, validator, labelled, uses_pool)
+    vote = None if companion is None else _vote(alone, validation, companion)
+    if companion is not None and vote is not None and vote.is_joined:
+        classifier = _joined(alone, companion, vote, data.validation)
+    predictor, given_up = _predictor(classifier, validator)
+    _notify_of_loose_recalls(classifier.checked.held_out, data.min_recall, given_up)
+    return FinalModel(
+        fitted=classifier.fitted,
+        labelled=labelled,
+        validation=data.validation,
+        predictor=predictor,
+        note=classifier.note,
+        checked=classifier.checked,
+        uses_pool=uses_pool,
+        strays=classifier.strays,
+        given_up=given_up,
+        single=_single(fitted.encoder, validator, labelled),
+        vote=vote,
+        frozen_head=None if classifier is alone else alone.head,
+    )
+
+
+def _classifier(
+    fitted: FittedEncoder,
+    validation: Validation | None,
+    validator: Validator,
+    labelled: ImageDataset,
+    uses_pool: bool,
+) -> _Classifier:
+    if fitted.head is None:
+        return _probe(fitted, validator, labelled, uses_pool)
+    # The encoder has learned all the other labels, so only the validation images can calibrate it.
+    assert validation is not None
+    checked = CheckedLabels(validator.data.validation, validation.held_out)
+    if validation.head is not None:
+        return _Classifier(fitted, validation.head, "the head it was trained with", checked, labelled)
+    if splits_0_1.in_force():
+        # That release kept the probe that it had validated.
+        head = validator.fit_head(fitted, validator.sample(validation.labels))
+        return _Classifier(fitted, head, f"{head.kind} head", checked, labelled)
+    return _probe(fitted, validator, labelled, uses_pool, checked)
+
+
+def _probe(
+    fitted: FittedEncoder,
+    validator: Validator,
+    labelled: ImageDataset,
+    uses_pool: bool = False,
+    checked: CheckedLabels | None = None,
+) -> _Classifier:
+    """Fit a head on the encoder's features. Unless labels are ``checked`` already, it is cross-validated."""
+    target = validator.data.target
+    head, train, pool = validator.head_inputs(fitted, labelled, uses_pool)
+    head = head.fit(train, target, validator.seed, unlabelled=pool)
+    if checked is None:
+        enough = _rows_to_calibrate_on(train.y, validator.data.min_recall)
+        held_out = held_out_for_calibration(head, train, target, validator.seed, pool, enough)
+        held_out = validator.scorable_part(held_out, labelled)
+        checked = CheckedLabels(
+            labelled.subset(np.flatnonzero(np.isin(train.groups, held_out.groups))), held_out
+        )
+    note = f"{head.kind} head, on {len(labelled)} labels"
+    probe = _Classifier(fitted, validator.behind_whitening(head, fitted), note, checked, labelled)
+    if pool is None or fitted.unlabelled is None:
+        return probe
+    is_stray = strays(train, pool, fitted.encoder.blocks, len(target.names))
+    learned_from = fitted.unlabelled.subset(np.flatnonzero(~is_stray))
+    return replace(
+        probe,
+        note=f"{note} and {len(learned_from)} unlabelled images",
+        familiar=concatenate([labelled.with_bands(learned_from.bands), learned_from]),
+        strays=named_strays(fitted.unlabelled, is_stray),
+    )
+
+
+def _vote(fusion: _Classifier, validation: Validation | None, companion: TriedCandidate) -> Vote:
+    if validation is not None and companion.validation is not None:
+        return vote_by_labels(validation.held_out, companion.held_out, fusion.checked.held_out)
+    network = companion.fitted
+    assert network.head is not None
+    images = images_to_check_on(fusion.fitted, network)
+    return vote_by_agreement(
+        fusion.head.scores(fusion.fitted.encoder.features(images)),
+        network.head.scores(network.encoder.features(images)),
+    )
+
+
+def _joined(
+    fusion: _Classifier, companion: TriedCandidate, vote: Vote, validation: ImageDataset
+) -> _Classifier:
+    network = companion.fitted
+    encoder = fusion.fitted.encoder
+    assert isinstance(encoder, FusedEncoder)
+    assert isinstance(fusion.head, AffineHead) and isinstance(network.head, AffineHead)
+    encoder = encoder.with_part(network.encoder)
+    # A ResNet without its last stage has no earlier layer to show, but any other network may.
+    unread = encoder.width - fusion.fitted.encoder.width - network.encoder.width
+    own_head = replace(network.head, weight=np.pad(network.head.weight, ((0, 0), (0, unread))))
+    return replace(
+        fusion,
+        fitted=replace(fusion.fitted, encoder=encoder, training=network.training),
+        head=vote.head(fusion.head, own_head),
+        checked=fusion.checked if vote.held_out is None else CheckedLabels(validation, vote.held_out),
+    )
+
+
+def _predictor(classifier: _Classifier, validator: Validator) -> tuple[Predictor, list[int]]:
+    """Return the predictor, and the classes whose minimum recall could not be had."""
+    data = validator.data
+    held_out = classifier.checked.held_out
+    rule = _decision_rule(held_out, classifier.fitted, validator, classifier.familiar)
+    given_up: list[int] = []
+    if data.min_recall:
+        offsets, given_up = offsets_for(held_out.scores, held_out.y, data.min_recall)
+        rule = replace(rule, calibration={**rule.calibration, "offsets": offsets.tolist()})
+    return Predictor(classifier.fitted.encoder, classifier.head, rule, data.target), given_up
+
+
+def _single(encoder: Encoder, validator: Validator, labelled: ImageDataset) -> Predictor | None:
+    """Return a plain probe on the part that stands for a fusion."""
     if not isinstance(encoder, FusedEncoder):
-        return model
-    single = _with_head(FittedEncoder(encoder.pooled_part(encoder.main)), None, validator, labelled).predictor
-    assert single is not None
+        return None
+    part = FittedEncoder(encoder.pooled_part(encoder.main))
+    single, _ = _predictor(_probe(part, validator, labelled), validator)
     caution = (
         f"Features are labelled by a plain probe on {single.encoder.name} alone. The fused model, and its "
         "score, need the images themselves."
     )
-    return replace(model, single=replace(single, caution=caution))
-
-
-def _with_head(
-    fitted: FittedEncoder, validation: Validation | None, validator: Validator, labelled: ImageDataset
-) -> FinalModel:
-    data = validator.data
-    target = data.target
-    uses_pool = fitted.unlabelled is not None and (validation is None or validation.uses_pool)
-    familiar = labelled
-    stray_paths: list[str] = []
-    given_up: list[int] = []
-    if validation is not None and validation.head is not None:
-        head = validation.head
-        note = "the head it was trained with"
-    elif fitted.head is not None and splits_0_1.in_force():
-        # That release kept the probe that it had validated.
-        assert validation is not None
-        head = validator.fit_head(fitted, validator.sample(validation.labels))
-        note = f"{head.kind} head"
-    else:
-        head, train, pool = validator.head_inputs(fitted, labelled, uses_pool)
-        head = head.fit(train, target, validator.seed, unlabelled=pool)
-        note = f"{head.kind} head, on {len(labelled)} labels"
-        if fitted.head is None:
-            enough = _rows_to_calibrate_on(train.y, data.min_recall)
-            held_out = held_out_for_calibration(head, train, target, validator.seed, pool, enough)
-            held_out = validator.scorable_part(held_out, labelled)
-            checked = CheckedLabels(
-                labelled.subset(np.flatnonzero(np.isin(train.groups, held_out.groups))), held_out
-            )
-        if pool is not None and fitted.unlabelled is not None:
-            is_stray = strays(train, pool, fitted.encoder.blocks, len(target.names))
-            stray_paths = named_strays(fitted.unlabelled, is_stray)
-            learned_from = fitted.unlabelled.subset(np.flatnonzero(~is_stray))
-            familiar = concatenate([labelled.with_bands(learned_from.bands), learned_from])
-            note += f" and {len(learned_from)} unlabelled images"
-        head = validator.behind_whitening(head, fitted)
-    if fitted.head is not None:
-        # The encoder has learned all the other labels, so only the validation images can calibrate it.
-        assert validation is not None
-        checked = CheckedLabels(data.validation, validation.held_out)
-    rule = _decision_rule(checked.held_out, fitted, validator, familiar)
-    if data.min_recall:
-        offsets, given_up = offsets_for(checked.held_out.scores, checked.held_out.y, data.min_recall)
-        rule = replace(rule, calibration={**rule.calibration, "offsets": offsets.tolist()})
-    predictor = Predictor(fitted.encoder, head, rule, target)
-    return FinalModel(
-        fitted, labelled, data.validation, predictor, note, checked, uses_pool, stray_paths, given_up
-    )
+    return replace(single, caution=caution)
 
 
 def _rows_to_calibrate_on(y: np.ndarray, min_recall: Mapping[int, float]) -> float:

@@ -30,7 +30,11 @@ def fit_winner(search: SearchResult) -> FinalModel:
         winner = replace(
             winner, fitted=fitted, validation=search.validator.validate(fitted, winner.validation.labels)
         )
-    model = fit_final_model(winner.fitted, winner.validation, search.validator, _final_labels(search))
+    companion = search.companion if search.winner is search.incumbent else None
+    labelled = _final_labels(search)
+    model = fit_final_model(winner.fitted, winner.validation, search.validator, labelled, companion)
+    if companion is not None and model.frozen_head is not None:
+        companion.outcome = "votes with the chosen"
     _notify_of_unused_pool(winner, search.resources)
     _notify_if_unsteady(model, search)
     return model
@@ -80,9 +84,10 @@ def _notify_if_unsteady(model: FinalModel, search: SearchResult) -> None:
     if model.predictor is None or search.winner.validation is None:
         return
     encoder = model.predictor.encoder
-    share = share_changed_by_fp32(
-        encoder, model.predictor.head, search.winner.held_out, search.context.data.pool
-    )
+    held_out = search.winner.held_out
+    if model.frozen_head is not None and model.checked is not None:
+        held_out = model.checked.held_out
+    share = share_changed_by_fp32(encoder, model.predictor.head, held_out, search.context.data.pool)
     if share > MOST_CHANGED_LABELS:
         notify(
             f"The model was fitted and tested in {encoder.precision}. Where that is not available it runs in "
@@ -110,7 +115,12 @@ def _final_labels(search: SearchResult) -> ImageDataset:
         embedded = search.incumbent.validation.labels
         if search.incumbent is not search.winner:
             flops += search.incumbent.fitted.flops
-    count = policy.final_labels(resources, flops, embedded, search.plan.seconds_left("scoring", resources))
+    seconds = search.plan.seconds_left("scoring", resources)
+    if search.companion is not None:
+        flops += search.companion.fitted.flops
+        seconds -= resources.throughput.embedding_seconds(search.companion.fitted.flops, embedded)
+    is_fused = search.incumbent is not None and bool(search.incumbent.fitted.encoder.blocks)
+    count = policy.final_labels(resources, flops, embedded, seconds, is_fused)
     count = min(count, search.context.settings.probes.bank_limit or count)
     if count < resources.labelled:
         notify(

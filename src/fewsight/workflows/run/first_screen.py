@@ -58,7 +58,7 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
     answers = []
     if result.recalls and result.strongest_baseline is not None:
         headline = _headline(result.results[0], result.scored_on)
-        sentences = [_beside_baselines(result), _with_classes_alike(result)]
+        sentences = [_beside_baselines(result), _with_classes_alike(result), result.unscored]
         answers.append(PlainAnswer("Is that good?", sentences))
     prices = price_sentences(result.min_recall, result.recalls, result.precisions)
     answers += [

@@ -116,11 +116,19 @@ class Validator:
         if fitted.head is None or not len(self.data.validation):
             return best
         # Only the others can go on to learn from the validation labels, so the trained head has to beat them.
-        trained = validate(fitted.head, self._validation_features(fitted), self.data.target)
+        trained = self.validate_own_head(fitted).held_out
         best = replace(best, labels=len(self.data.labelled))
         if choose([best.held_out, trained], incumbent=None if splits_0_1.in_force() else 0):
             return replace(best, held_out=trained, head=fitted.head, uses_pool=False, pool_loss=None)
         return best
+
+    def validate_own_head(self, fitted: FittedEncoder) -> Validation:
+        """Score the head that was trained with the encoder, on the validation set."""
+        assert fitted.head is not None
+        held_out = validate(fitted.head, self._validation_features(fitted), self.data.target)
+        return Validation(
+            held_out, f"{len(held_out)} validation images", len(self.data.labelled), fitted.head
+        )
 
     def screen(self, fitted: FittedEncoder, labels: int) -> Validation:
         """Cross-validate the encoder on about so many labels, without the pool."""

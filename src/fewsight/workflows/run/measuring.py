@@ -41,6 +41,7 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         unlabelled=len(data.unlabelled),
         is_scored_by_folds=data.is_scored_by_folds,
         has_named_models=bool(settings.named_models),
+        has_min_recall=bool(data.min_recall),
         may_fuse=not splits_0_1.in_force(),
     )
 

@@ -51,6 +51,8 @@ _MOST_TO_LEAVE_ONE_OUT = 50
 # Scoring the baselines and drawing the report: a fixed part, and a part for each labelled or test image.
 _REPORT_SECONDS = 7.0
 _REPORT_SECONDS_AN_IMAGE = 0.0012
+# The logistic heads on a fusion's thousands of features: the stored one, its folds, and the probes.
+_FUSED_HEAD_SECONDS_A_LABEL = 0.003
 # Nested cross-validation, and a pool's graphs with the heads on them: fixed, and for each image.
 _FOLDS_SECONDS = 1.0
 _FOLDS_SECONDS_A_LABEL = 0.01
@@ -102,6 +104,7 @@ class Resources:
     """How many images without labels a head could learn from."""
     is_scored_by_folds: bool = False
     has_named_models: bool = False
+    has_min_recall: bool = False
     may_fuse: bool = True
     """False for a run of release 0.1.0."""
 
@@ -146,7 +149,10 @@ class Resources:
     def _frozen_share(self) -> float:
         # In a few minutes, fine-tuning comes no further than a frozen encoder with more labels.
         can_fine_tune = self.pace is None or self.working_seconds >= _SECONDS_TO_FINE_TUNE * self.slowness
-        return 0.16 if self.labelled >= MANY_LABELS and can_fine_tune else 0.7
+        if self.labelled < MANY_LABELS or not can_fine_tune:
+            return 0.7
+        # A fusion keeps its vote beside the network that is trained.
+        return 0.42 if self.may_fuse else 0.16
 
     @property
     def slowness(self) -> float:
@@ -238,7 +244,9 @@ def affordable_labels(resources: Resources, flops: float, seconds: float) -> int
     return min(resources.labelled, max(resources.fewest_labels, affordable))
 
 
-def final_labels(resources: Resources, flops: float, embedded: int, seconds_left: float) -> int:
+def final_labels(
+    resources: Resources, flops: float, embedded: int, seconds_left: float, is_fused: bool = False
+) -> int:
     """Return how many labels the final heads get, besides the validation images.
 
     ``flops`` is the sum over the encoders that are tested. The incumbent has ``embedded`` so many already.
@@ -256,6 +264,9 @@ def final_labels(resources: Resources, flops: float, embedded: int, seconds_left
         each = (
             resources.throughput.embedding_seconds(flops, 1) + resources.slowness * _REPORT_SECONDS_AN_IMAGE
         )
+        if is_fused:
+            spare -= fused_head_seconds(resources, embedded)
+            each += resources.slowness * _FUSED_HEAD_SECONDS_A_LABEL
         return min(resources.labelled, embedded + int(_SHARE_OF_SPARE_TIME * max(0, spare) / each))
     return max(embedded, affordable_labels(resources, flops, spent + _SHARE_FOR_MORE_LABELS * seconds_left))
 
@@ -314,6 +325,11 @@ def permutation_test(resources: Resources, candidates: int) -> PermutationTest:
 def baseline_seconds(resources: Resources, labels: int) -> float:
     """Return the time to validate the baselines, with heads that learn from so many labels."""
     return resources.slowness * _REPORT_SECONDS_AN_IMAGE * (labels + resources.validation)
+
+
+def fused_head_seconds(resources: Resources, labels: int) -> float:
+    """Return what a fusion adds to the report's time, with so many labels besides those for validation."""
+    return resources.slowness * _FUSED_HEAD_SECONDS_A_LABEL * (labels + resources.validation)
 
 
 def report_seconds(resources: Resources, labels: int = 0) -> float:

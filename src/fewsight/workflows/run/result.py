@@ -19,7 +19,7 @@ class CandidateRow(Record):
 
     name: str
     kind: str
-    """``fused``, ``frozen``, ``extended``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
+    """``fused``, ``frozen``, ``companion``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
     ``self-supervised``, or one of the baselines ``untrained`` and ``pixels``."""
     outcome: str
     scored_on: str = ""
@@ -112,6 +112,8 @@ class RunResult(TrainingResult):
     """Whether ``export --with-head`` takes the stored predictor. Release 0.1.0 did not record it."""
     caution: str | None = None
     """What the test showed that ``predict`` repeats. The model's own files never depend on the test set."""
+    unscored: str = ""
+    """Names any part of the stored predictor that cross-validation could not score."""
     near_duplicates: int = 0
     """How many training images look like resized or re-saved copies of others."""
     thinned: int = 0

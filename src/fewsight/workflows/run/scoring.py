@@ -42,6 +42,8 @@ class FinalScores(NamedTuple):
     """Of a probe on a winner that was trained, beside the same on the frozen encoder that it beat."""
     warning: str = ""
     """Set where the files' properties alone may explain the score."""
+    unscored: str = ""
+    """Set where the score leaves a part of the stored predictor out."""
 
 
 def score_winner(
@@ -68,11 +70,12 @@ def score_winner(
         plain = model.predictor.scores(split.test)
         decided = split.target.decision_scores(plain, model.predictor.rule.calibration)
     stored = scorer.of_scores("chosen", "classifier", decided, model.note)
-    probes = probes_on(winner.fitted, "chosen")
+    probes = probes_on(winner.fitted, "chosen" if model.frozen_head is None else winner.name)
     losers = [
         each for each in dict.fromkeys([search.incumbent, search.leader]) if each and each is not winner
     ]
     beaten = [scored for each in losers for scored in probes_on(each.fitted, each.name)]
+    beaten += _without_companion(model, search, scorer)
     if model.single is not None:
         beaten += scorer.score(model.single.encoder)
     twin = _untrained_classifier(model, search, scorer)
@@ -110,6 +113,7 @@ def score_winner(
         over_baselines=over_baselines,
         over_frozen=over_frozen,
         warning=files.warning,
+        unscored=_unscored(model) if isinstance(scorer, FoldScorer) else "",
     )
 
 
@@ -153,13 +157,32 @@ def _notify_of_folds(labelled: ImageDataset, folds: ScoringFolds, model: FinalMo
             kind="classes that the scores do not cover",
             examples=absent,
         )
-    training = model.fitted.training
+    training = model.fitted.training if model.frozen_head is None else None
     if training is not None and np.isin(scored.content_hashes, training.images.content_hashes).any():
         notify(
             "The encoder was trained on the scored images, without their labels, as there are too few "
             "others. No label leaks, but new images may score lower. To measure that, give some with --test.",
             kind="an encoder was trained on these images, without their labels",
         )
+
+
+def _without_companion(model: FinalModel, search: SearchResult, scorer: Scorer) -> list[Scored]:
+    """Score the fusion's own classifier, which shows what its companion adds. It has no threshold."""
+    if model.frozen_head is None or isinstance(scorer, FoldScorer) or search.context.data.min_recall:
+        return []
+    scores = model.frozen_head.scores(search.winner.fitted.encoder.features(scorer.split.test))
+    return [scorer.of_scores(search.winner.name, "classifier", scores, model.note)]
+
+
+def _unscored(model: FinalModel) -> str:
+    """Say what cross-validation leaves out, and how far that can move the score."""
+    if model.frozen_head is None or model.vote is None:
+        return ""
+    return (
+        "That score leaves out the network that votes with the frozen model, as it learned from every label. "
+        f"The network changes about {model.vote.changed:.1%} of the answers, so it cannot move the accuracy "
+        "by more. To score both together, give --test."
+    )
 
 
 def _findings(model: FinalModel, scored: ScoredImages | None = None) -> RunFindings:
@@ -206,8 +229,8 @@ def _save_pictures(
     collector.add_encoder(untrained.encoder, with_map)
     collector.add_encoder(winner.encoder.renamed("chosen"), with_map)
     collector.add_saliency(winner.encoder.single)
-    if winner.training is not None:
-        collector.add_task(winner.training.finished.trainer)
+    if model.fitted.training is not None:
+        collector.add_task(model.fitted.training.finished.trainer)
     if tested is not None:
         collector.add_confusion(tested)
     collector.assets.strips += [case.drawn(collector) for case in findings.cases]

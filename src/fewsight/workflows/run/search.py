@@ -76,6 +76,7 @@ class _Search:
     models: list[ModelFacts]
     plan: Plan
     incumbent: TriedCandidate | None = None
+    companion: TriedCandidate | None = None
     tried: list[TriedCandidate] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -106,6 +107,7 @@ class _Search:
             screened=[each for each in self.tried if each.candidate.stage == "screening"],
             incumbent=incumbent,
             challenger=challenger,
+            companion=self.companion,
             leader=leader,
             baselines=baselines,
             tried=self.tried,
@@ -211,9 +213,14 @@ class _Search:
         """Spend the time that is left on the candidates that train, and return the best."""
         seconds = self.plan.seconds_left("training", self.resources) - self._closing_seconds()
         if self.incumbent is not None:
-            embedded = len(self.incumbent.fitted.unlabelled or ())
+            uses_pool = self.incumbent.validation is not None and self.incumbent.validation.uses_pool
+            embedded = len(self.incumbent.fitted.unlabelled or ()) if uses_pool else 0
             situation = Situation(self.resources, self.models, seconds, self.incumbent.candidate, embedded)
-            return self._race(candidates_to_train(situation), seconds)
+            challengers = candidates_to_train(situation)
+            if challengers and challengers[0].joins_incumbent:
+                self.companion = self._train_companion(Attempt(challengers[0]), seconds, self.incumbent)
+                return None
+            return self._race(challengers, seconds)
         seconds = max(seconds, _LEAST_SHARE_TO_TRAIN * self.resources.seconds)
         challengers = candidates_to_train(Situation(self.resources, self.models, seconds))
         best = self._race(challengers, seconds)
@@ -224,6 +231,22 @@ class _Search:
             )
             return self._race(candidates_to_train(Situation(self.resources, [], seconds))[:1], seconds)
         return best
+
+    def _train_companion(
+        self, attempt: Attempt, seconds: float, incumbent: TriedCandidate
+    ) -> TriedCandidate | None:
+        """Train a network that is to vote beside the incumbent, and validate its own layer if possible."""
+        started = self.plan.spent()
+        fitted = self._fit(attempt, seconds, leader=incumbent.fitted)
+        if fitted is None:
+            return None
+        fitted = replace(fitted, encoder=fitted.encoder.with_precision(incumbent.fitted.encoder.precision))
+        validation = self.validator.validate_own_head(fitted) if self.resources.validation else None
+        companion = TriedCandidate(
+            attempt.name, attempt.candidate, fitted, validation, "left out of the vote"
+        )
+        self._announce(companion, attempt.key, started)
+        return companion
 
     def _race(self, challengers: Sequence[Candidate], seconds: float) -> TriedCandidate | None:
         """Give each of several challengers a trial, and the best of them the rest of the time."""
@@ -243,7 +266,7 @@ class _Search:
         """Train a challenger and validate it, unless it fails."""
         resources = self.resources
         started = self.plan.spent()
-        fitted = self._fit(attempt, seconds, trial, None if self.incumbent is None else self.incumbent.fitted)
+        fitted = self._fit(attempt, seconds, trial)
         if fitted is None:
             return None
         if not attempt.is_trial and fitted.unlabelled is None:
@@ -304,7 +327,7 @@ class _Search:
                 failure = str(error)
             else:
                 failure = self._missing_layer(fitted)
-                if not failure and attempt.candidate.is_derived:
+                if not failure and (attempt.candidate.is_derived or attempt.candidate.joins_incumbent):
                     return fitted
                 if not failure:
                     images = self.resources.fewest_embedded + policy.wanted_unlabelled(self.resources)
@@ -387,8 +410,17 @@ class _Search:
         return policy.affordable_labels(self.resources, flops, _SHARE_TO_VALIDATE * seconds)
 
     def _closing_seconds(self) -> float:
-        flops = None if self.incumbent is None else self.incumbent.fitted.flops
-        return policy.closing_seconds(self.resources, len(self.tried) + 1, flops)
+        incumbent = self.incumbent
+        flops = None if incumbent is None else incumbent.fitted.flops
+        seconds = policy.closing_seconds(self.resources, len(self.tried) + 1, flops)
+        if (
+            incumbent
+            and incumbent.validation
+            and incumbent.fitted.encoder.blocks
+            and self.resources.validation
+        ):
+            seconds += policy.fused_head_seconds(self.resources, incumbent.validation.labels)
+        return seconds
 
     def _enter(self, tried: TriedCandidate, attempt: Attempt, started: float) -> None:
         self.tried.append(tried)

@@ -30,7 +30,7 @@ class Situation:
     incumbent: "Candidate | None" = None
     """The candidate that won the screening."""
     embedded: int = 0
-    """How many unlabelled images it has embedded."""
+    """How many unlabelled images its head learns from."""
     proposed: Sequence["Candidate"] = ()
     """What the kinds before this one in ``CANDIDATES`` have proposed for this stage."""
 
@@ -61,7 +61,7 @@ class Turn:
     train: Callable[[Training], FittedEncoder]
     """Runs or resumes one training, and stops it when the turn is over."""
     leader: FittedEncoder | None = None
-    """For a baseline: the best of the other candidates. For a derived one: what it is derived from."""
+    """For a baseline: the best of the other candidates. For any other: the default, or the incumbent."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class Candidate(ABC):
     """Whether its network begins with random weights, which are then its baseline."""
     is_leaders_start: ClassVar[bool] = False
     """Whether it is that baseline."""
+    joins_incumbent: ClassVar[bool] = False
+    """Whether it is trained to vote beside the incumbent, and not to replace it."""
 
     @classmethod
     @abstractmethod

@@ -116,9 +116,10 @@ def affordable_fusion(resources: Resources, models: Sequence[ModelFacts]) -> tup
         for beside in (companions, [])
         for size in lead.flops
     ]
-    chosen = next(
-        (pair for pair in pairs if fits(pair, resources.fewest_labels, _UNLABELLED_BEFORE_SIZE)), ()
-    )
+    # Where most of the time would go to scoring, more labels gain more than larger inputs do.
+    ample = min(resources.labelled, max(resources.fewest_labels, resources.validation + resources.test))
+    options = [(pair, labels) for labels in (ample, resources.fewest_labels) for pair in pairs]
+    chosen = next((pair for pair, labels in options if fits(pair, labels, _UNLABELLED_BEFORE_SIZE)), ())
     if not chosen or chosen[0].size < max(lead.flops):
         return chosen
     for model in [model for model in others if model not in companions][: _MOST_PARTS - len(chosen)]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Stage
 from fewsight.workflows.run.candidates.baselines import Pixels, Untrained
+from fewsight.workflows.run.candidates.companion import Companion
 from fewsight.workflows.run.candidates.distilled import Distilled
-from fewsight.workflows.run.candidates.extended import Extended
 from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
 from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
 from fewsight.workflows.run.candidates.frozen import Frozen
@@ -15,7 +15,7 @@ from fewsight.workflows.run.candidates.fused import Fused
 _ALL = (
     Fused,
     Frozen,
-    Extended,
+    Companion,
     FineTuned,
     Distilled,
     Adapted,
@@ -53,8 +53,8 @@ def candidates_to_train(situation: Situation) -> list[Candidate]:
     """Return the candidates that are worth training in the time that is left."""
     most = policy.most_challengers(situation.resources, situation.seconds, situation.incumbent is not None)
     proposed = _proposals(situation, "training")[:most]
-    # Trials of the others would only take time from a default that they cannot be shown to beat.
-    return proposed[:1] if proposed and proposed[0].is_default else proposed
+    # A companion is proposed only where there is too little time for the others to get far.
+    return proposed[:1] if proposed and proposed[0].joins_incumbent else proposed
 
 
 def seconds_to_keep(situation: Situation) -> float:
