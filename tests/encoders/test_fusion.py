@@ -7,8 +7,8 @@ import torch
 from fewsight.core.errors import FewsightError
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.fusion import FusedEncoder
-from fewsight.encoders.loading import load_encoder, load_trainable
-from fewsight.encoders.network import untrained_encoder
+from fewsight.encoders.loading import load_trainable
+from fewsight.encoders.network import NetworkEncoder, untrained_encoder
 from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR
 from fewsight.nn.backbone import BackboneConfig
 from fewsight.nn.build import build_backbone
@@ -62,7 +62,7 @@ def test_a_resnet_without_its_last_stage_gives_the_stage_before_in_every_form(tm
     short = without_last_stage(whole)
     assert short.parameter_count < whole.parameter_count and short.flops < whole.flops
     short.save(tmp_path / "short")
-    for encoder in (short, load_encoder(tmp_path / "short", scaling=EIGHT_BIT_COLOUR)):
+    for encoder in (short, NetworkEncoder.load(tmp_path / "short", "cpu")):
         np.testing.assert_allclose(encoder.features(images, "multilayer"), expected, atol=1e-5)
     with pytest.raises(FewsightError, match="without its last stage"):
         short.backbone.timm_model()
