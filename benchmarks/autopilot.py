@@ -22,7 +22,7 @@ from fewsight.core.csv_text import write_csv
 JOBS = {
     "scratch": (("--from-scratch", "--budget", "5m"), {"knn": 0.85}, (0, 1, 2)),
     "small": (("--max-params", "1M", "--budget", "10m"), {"knn": 0.93, "classifier": 0.82}, (0, 1, 2)),
-    "all-labels": (("--budget", "10m"), {"classifier": 0.97}, (0,)),
+    "all-labels": (("--budget", "10m"), {"classifier": 0.985}, (0,)),
 }
 
 

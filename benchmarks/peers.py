@@ -1,4 +1,6 @@
-"""``run`` beside fastai and AutoGluon: two minutes each, on 5 and on 50 labels a class, without a pool.
+"""``run`` beside fastai and AutoGluon: two minutes each, on 5 and on 50 labels a class.
+
+Only ``run`` can use the rest of the pool, without its labels.
 
 ``python -m benchmarks.peers [fewsight|RECIPE ...]``. AutoGluon pins older libraries, so ``PEERS_PYTHON``
 names the interpreter of an environment with ``autogluon.multimodal`` and ``fastai``. AutoGluon has a recipe
@@ -16,26 +18,32 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.few_labels import predictions, timed_run, use_cache_of
+from benchmarks.few_labels import PER_CLASS, predictions, timed_run, use_cache_of, whole_command
 from benchmarks.harness import Ledger, verdict
 from benchmarks.label_draws import TEST_IMAGES_FOR_RUN, domain, mean_with_interval, write_table
 from fewsight.core.csv_text import write_csv
 from fewsight.core.files import read_json
 
 SETS = ("eurosat", "coffee-symptom", "flowers", "busi")
-LABELS_A_CLASS = (5, 50)
+LABELS_A_CLASS = (PER_CLASS, 50)
 RIVALS = {"fastai": ("fastai",), "AutoGluon": ("autogluon", "autogluon-few-shot")}
 ENTRANTS = ("fewsight", *(recipe for recipes in RIVALS.values() for recipe in recipes))
 
 
 def measure(entrant: str, name: str, per_class: int) -> dict[str, Any]:
     data = domain(name)
+    if entrant == "fewsight" and per_class == PER_CLASS:
+        return Ledger("few_labels/whole").measure(name, partial(whole_command, data))
     labels = data.labels(per_class, draw=0)
     with tempfile.TemporaryDirectory() as scratch:
         train, test, out = (Path(scratch, each) for each in ("train.csv", "test.csv", "out"))
         if entrant == "fewsight":
             os.environ["FEWSIGHT_CACHE"] = str(Path(scratch, "cache"))
-            found = timed_run(write_table(train, labels, (), data.test[:TEST_IMAGES_FOR_RUN]), out, "2m")
+            found = timed_run(
+                write_table(train, labels, data.unlabelled(labels), data.test[:TEST_IMAGES_FOR_RUN]),
+                out,
+                "2m",
+            )
             # The few-label benchmarks may have embedded these test images already.
             use_cache_of(name)
             return found | predictions(out, data.test)
@@ -55,7 +63,7 @@ def main() -> None:
     for per_class, name in product(LABELS_A_CLASS, SETS):
         right = {}
         for entrant in entrants:
-            if entrant == "autogluon" and per_class == min(LABELS_A_CLASS):
+            if entrant == "autogluon" and per_class == PER_CLASS:
                 continue
             key = f"{entrant} {name} {per_class}"
             found = ledger.measure(key, partial(measure, entrant, name, per_class))

@@ -244,12 +244,17 @@ def test_a_self_trained_network_votes_and_has_no_say_in_the_cross_validated_scor
     monkeypatch.setattr("fewsight.workflows.run.voting._DISSENT", (0.98, 0.99))
     result = self_trained("3steps")
     row = result.candidates[-1]
-    assert (result.method, row.kind, row.value) == ("semi-supervised", "companion", None)
-    assert "leaves out the network" in result.summary and result.unscored in result.report.read_text()
+    assert (result.method, row.kind, row.value) == ("fused", "companion", None)
+    assert result.chosen.startswith("fused layers") and "semi-supervised" in result.chosen
+    assert "leave out the network" in result.summary and result.unscored in result.report.read_text()
     assert result.parameters == result.candidates[0].parameters + row.parameters
 
     pixels, _ = trees(30, 2, strength=0.3)
     predictor = fewsight.Predictor.load(result.out)
+    # The part that the folder stands for as an encoder has learned from nothing.
+    assert predictor.encoder.image_table.used_labels and not len(
+        ImageTable.load(Path(result.out)).of_encoder()
+    )
     assert np.abs(predictor.head.weight[:, -predictor.encoder.parts[-1].width :]).sum() > 0
     many, few = (fewsight.predict(result.out, pixels[:n], probabilities=True).predictions for n in (30, 3))
     assert [row.p_ash for row in few] == pytest.approx([row.p_ash for row in many[:3]], abs=1e-3)
@@ -287,7 +292,7 @@ def test_a_fine_tuned_companion_gets_its_share_from_the_validation_images(models
     options = {"test": (pixels, names), "encoder": models, "budget": "90s", "min_recall": "ash=0.9"}
     result = fewsight.run(trees(450, 0, strength=0.2), tmp_path, **options)
     row = result.candidates[-1]
-    assert (result.method, row.outcome) == ("supervised", "votes with the chosen")
+    assert (result.method, row.outcome) == ("fused", "votes with the chosen")
     assert "validation images" in row.scored_on and "of the vote" in result.reason
     predicted = [row.label for row in fewsight.predict(result.out, pixels).predictions]
     assert result.results[0].value == pytest.approx(np.mean(np.array(predicted) == names))

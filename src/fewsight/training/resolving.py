@@ -18,7 +18,7 @@ from fewsight.nn.backbone import NETWORKS, BackboneConfig
 from fewsight.training.defaults import DataFacts, sized_settings
 from fewsight.training.recipe import Recipe, UserSettings, recipe_type
 
-_NOT_OF_THE_VIT = {"kind", "size", "normalise", "stages", "name"}
+_NOT_OF_THE_VIT = {"kind", "size", "normalise", "stages", "name", "last_stage"}
 _VIT_KEYS = {f"backbone.{name}" for name in BackboneConfig.model_fields.keys() - _NOT_OF_THE_VIT}
 _STEPS_UNTIL_TIMED = 1000
 # The size of the tokens that a micro-batch may hold: in a CPU's cache, or in an accelerator's memory.
@@ -109,6 +109,7 @@ def _backbone_kind(user_settings: UserSettings) -> Any:
 
 def _notify_of_unused_keys(kind: Any, given: dict[str, Any]) -> None:
     keys_by_kind = {"vit": sorted(_VIT_KEYS & given.keys()), "conv": list({"backbone.stages"} & given.keys())}
+    keys_by_kind["timm"] = [] if given.get("backbone.last_stage", True) else ["backbone.last_stage"]
     for name in NETWORKS:
         keys_by_kind[name] = [key for key in given if key.startswith(f"backbone.{name}.")]
     unused = [key for owner, keys in keys_by_kind.items() if owner != kind for key in keys]

@@ -43,4 +43,7 @@ def test_the_changed_answers_bound_the_change_in_accuracy():
     fusion, companion = scores(2.5, 0), scores(5, 1, scale=20)
     vote = vote_by_agreement(fusion, companion)
     together = (vote.factors[0] * fusion + vote.factors[1] * companion).argmax(axis=1)
-    assert vote.is_joined and 0 < (together == Y).mean() - (fusion.argmax(axis=1) == Y).mean() <= vote.changed
+    assert (
+        vote.is_joined
+        and 0 < (together == Y).mean() - (fusion.argmax(axis=1) == Y).mean() <= vote.changed.value
+    )

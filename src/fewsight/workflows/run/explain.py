@@ -61,6 +61,12 @@ def explained_result(
     data = search.context.data
     cross_validation, cross_validation_summary = _permutation_tests(search)
     more_labels = with_more_labels(search)
+    training = _training_fields(companion or winner, search.context.settings)
+    if companion is not None:
+        chosen = (
+            f"{winner.name}, frozen. A companion votes beside it, which was trained as {training['chosen']}"
+        )
+        training |= {"method": winner.candidate.kind, "chosen": chosen}
     if winner.candidate.kind == "pixels":
         notify(
             "A model on raw pixels serves predict and fewsight.Predictor, but cannot be exported.",
@@ -95,7 +101,7 @@ def explained_result(
         unscored=scores.unscored,
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
-        **_training_fields(companion or winner, search.context.settings),
+        **training,
         outlook=_outlook(search, more_labels.outlook),
     )
 
@@ -148,7 +154,6 @@ def _verdict(
     guess = target.metrics[0].baseline_is
     context = f"95% interval {interval(own)}; {guess} scores {shown(own, own.baseline)}"
     sentences = [scores.warning, opening, f"{score} on {own.n} {scores.findings.scored_on} ({context})."]
-    sentences.append(scores.unscored)
     standing = scores.over_baselines
     if standing is not None:
         head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
@@ -158,7 +163,7 @@ def _verdict(
             f"which scores {score_of(standing.rival)}: {standing.margin}."
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)
-    sentences += [_balanced(scores.findings), *weak_classes(scores.findings.recalls)]
+    sentences += [scores.unscored, _balanced(scores.findings), *weak_classes(scores.findings.recalls)]
     sentences += price_sentences(
         scores.findings.min_recall, scores.findings.recalls, scores.findings.precisions
     )
@@ -272,10 +277,14 @@ def _reason_to_lead(search: SearchResult) -> str:
 
 def _of_companion(search: SearchResult, vote: Vote | None) -> str:
     """Say why a network that was trained to vote beside the winner does, or does not."""
-    if search.companion is None or vote is None:
+    if search.companion is None:
         return ""
-    outcome = "" if vote.is_joined else " That is too little, so it is left out."
-    return f"A {search.companion.name} was to vote beside it. {vote.reason}{outcome}"
+    name = search.companion.name
+    if vote is None:
+        return f"A {name} is left out, together with the fusion that it was trained for."
+    if vote.is_joined:
+        return f"A {name} votes beside it. {vote.reason}"
+    return f"A {name} was trained to vote beside it. {vote.reason} That is too little, so it is left out."
 
 
 def _among_the_frozen(search: SearchResult) -> str:

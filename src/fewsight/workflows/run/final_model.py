@@ -93,7 +93,9 @@ class FinalModel:
             },
             origin="head",
         )
-        ImageTable.joined(encoder.image_table, met_by_head).save(folder)
+        # As an encoder, the folder stands for the main part alone. The others serve only its head.
+        others = [part.image_table.inherited("head") for part in encoder.parts if part is not encoder.single]
+        ImageTable.joined(encoder.single.image_table, *others, met_by_head).save(folder)
         if self.fitted.training is not None:
             for name in (METRICS, RECIPE, CHECKPOINT):
                 write_bytes(folder / name, (self.fitted.training.folder / name).read_bytes())
@@ -205,6 +207,7 @@ def _vote(fusion: _Classifier, validation: Validation | None, companion: TriedCa
     return vote_by_agreement(
         fusion.head.scores(fusion.fitted.encoder.features(images)),
         network.head.scores(network.encoder.features(images)),
+        images.group_ids(),
     )
 
 

@@ -69,7 +69,10 @@ def score_winner(
     else:
         plain = model.predictor.scores(split.test)
         decided = split.target.decision_scores(plain, model.predictor.rule.calibration)
-    stored = scorer.of_scores("chosen", "classifier", decided, model.note)
+    note = model.note
+    if model.frozen_head is not None:
+        note += "; scored without its companion" if isinstance(scorer, FoldScorer) else "; with its companion"
+    stored = scorer.of_scores("chosen", "classifier", decided, note)
     probes = probes_on(winner.fitted, "chosen" if model.frozen_head is None else winner.name)
     losers = [
         each for each in dict.fromkeys([search.incumbent, search.leader]) if each and each is not winner
@@ -176,12 +179,13 @@ def _without_companion(model: FinalModel, search: SearchResult, scorer: Scorer) 
 
 def _unscored(model: FinalModel) -> str:
     """Say what cross-validation leaves out, and how far that can move the score."""
-    if model.frozen_head is None or model.vote is None:
+    if model.frozen_head is None or model.vote is None or model.vote.changed is None:
         return ""
+    value, low, high = model.vote.changed
     return (
-        "That score leaves out the network that votes with the frozen model, as it learned from every label. "
-        f"The network changes about {model.vote.changed:.1%} of the answers, so it cannot move the accuracy "
-        "by more. To score both together, give --test."
+        "These scores leave out the network that votes with the frozen model, as it learned from every "
+        f"label. It changes {value:.1%} of the answers (95% interval {low:.1%} to {high:.1%}), and cannot "
+        "move the accuracy by more than that. Only a test split can score both together."
     )
 
 

@@ -9,6 +9,7 @@ from fewsight.evaluation.held_out import HeldOut
 from fewsight.heads.base import AffineHead
 from fewsight.heads.linear import LinearHead
 from fewsight.methods.semi_supervised import confident_labels
+from fewsight.stats.intervals import Interval, accuracy_interval
 from fewsight.workflows.run.fitting import FittedEncoder
 
 _SHARES = np.linspace(0, 1, 21)
@@ -30,7 +31,7 @@ class Vote:
     reason: str
     held_out: HeldOut | None = None
     """The predictions of the two together, where there are labels that neither has learned."""
-    changed: float = 0.0
+    changed: Interval | None = None
     """Otherwise, the share of the fusion's answers that the companion changes."""
 
     @property
@@ -63,7 +64,7 @@ def vote_by_labels(fusion: HeldOut, companion: HeldOut, final: HeldOut) -> Vote:
     return Vote(share, ((1 - share) * refitted, share * second), reason, mixtures[best])
 
 
-def vote_by_agreement(fusion: np.ndarray, companion: np.ndarray) -> Vote:
+def vote_by_agreement(fusion: np.ndarray, companion: np.ndarray, groups: np.ndarray | None = None) -> Vote:
     """Return a vote from the scores [n, C] of unlabelled images that the companion was not trained on.
 
     The fusion's surest answers are nearly all right, so a network that contradicts them has learned little.
@@ -79,7 +80,7 @@ def vote_by_agreement(fusion: np.ndarray, companion: np.ndarray) -> Vote:
         f"On {len(fusion)} unlabelled images that it was not trained on, it repeats {1 - dissent:.1%} of the "
         f"fusion's surest answers, which gives it {share:.0%} of the vote."
     )
-    changed = float((together.argmax(axis=1) != fusion.argmax(axis=1)).mean())
+    changed = accuracy_interval(together.argmax(axis=1) != fusion.argmax(axis=1), groups)
     return Vote(share, factors, reason, changed=changed)
 
 
