@@ -17,7 +17,7 @@ _MOST_EPOCHS = 30
 _BATCH = 16
 
 
-def fastai_fine_tune(train: pd.DataFrame, test: pd.DataFrame) -> tuple[list[str], float]:
+def fastai_fine_tune(train: pd.DataFrame, test: pd.DataFrame, size: int = 224) -> tuple[list[str], float]:
     """``fine_tune`` on every label, for as many epochs as fit. Timing a few steps for that is free."""
     from fastai.vision import all as fastai
 
@@ -28,7 +28,7 @@ def fastai_fine_tune(train: pd.DataFrame, test: pd.DataFrame) -> tuple[list[str]
         get_y=fastai.ColReader("label"),
         # Nothing is chosen on validation images, so none are taken from it.
         splitter=lambda rows: (list(range(len(rows))), [0]),
-        item_tfms=fastai.Resize(224),
+        item_tfms=fastai.Resize(size),
         batch_tfms=fastai.aug_transforms(),
     ).dataloaders(train, bs=min(_BATCH, len(train)), num_workers=0)
 
@@ -78,6 +78,7 @@ def autogluon(
 
 RECIPES = {
     "fastai": fastai_fine_tune,
+    "fastai-128": lambda train, test: fastai_fine_tune(train, test, 128),
     "autogluon": autogluon,
     "autogluon-few-shot": lambda train, test: autogluon(train, test, "few_shot_classification"),
 }

@@ -3,8 +3,9 @@
 Only ``run`` can use the rest of the pool, without its labels.
 
 ``python -m benchmarks.peers [fewsight|RECIPE ...]``. AutoGluon pins older libraries, so ``PEERS_PYTHON``
-names the interpreter of an environment with ``autogluon.multimodal`` and ``fastai``. AutoGluon has a recipe
-for a few labels. With 50 a class it also fine-tunes, and is given the better of the two by the test images.
+names the interpreter of an environment with ``autogluon.multimodal`` and ``fastai``. With 50 labels a class, each
+rival has two tries, and is given the better by the test images: fastai also at 128 px, where more epochs
+fit, and AutoGluon by fine-tuning as well as by its recipe for a few labels.
 """
 
 import os
@@ -26,7 +27,8 @@ from fewsight.core.files import read_json
 
 SETS = ("eurosat", "coffee-symptom", "flowers", "busi")
 LABELS_A_CLASS = (PER_CLASS, 50)
-RIVALS = {"fastai": ("fastai",), "AutoGluon": ("autogluon", "autogluon-few-shot")}
+RIVALS = {"fastai": ("fastai", "fastai-128"), "AutoGluon": ("autogluon", "autogluon-few-shot")}
+_SECOND_TRIES = ("fastai-128", "autogluon")
 ENTRANTS = ("fewsight", *(recipe for recipes in RIVALS.values() for recipe in recipes))
 
 
@@ -63,7 +65,7 @@ def main() -> None:
     for per_class, name in product(LABELS_A_CLASS, SETS):
         right = {}
         for entrant in entrants:
-            if entrant == "autogluon" and per_class == PER_CLASS:
+            if entrant in _SECOND_TRIES and per_class == PER_CLASS:
                 continue
             key = f"{entrant} {name} {per_class}"
             found = ledger.measure(key, partial(measure, entrant, name, per_class))
