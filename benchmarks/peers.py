@@ -3,9 +3,9 @@
 Only ``run`` can use the rest of the pool, without its labels.
 
 ``python -m benchmarks.peers [fewsight|RECIPE ...]``. AutoGluon pins older libraries, so ``PEERS_PYTHON``
-names the interpreter of an environment with ``autogluon.multimodal`` and ``fastai``. With 50 labels a class, each
-rival has two tries, and is given the better by the test images: fastai also at 128 px, where more epochs
-fit, and AutoGluon by fine-tuning as well as by its recipe for a few labels.
+names the interpreter of an environment with ``autogluon.multimodal`` and ``fastai``. With 50 labels a
+class, each rival has two tries, and is given the better by the test images: fastai also at 128 px, where
+more epochs fit, and AutoGluon by fine-tuning as well as by its recipe for a few labels.
 """
 
 import os
