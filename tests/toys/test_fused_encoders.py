@@ -65,8 +65,9 @@ class Paired(Candidate):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(ENCODERS, Fusion.kind, Fusion)
-    monkeypatch.setitem(CANDIDATES, Paired.kind, Paired)
-    monkeypatch.delitem(CANDIDATES, "fused")
+    # A copy, as a key that is deleted and restored would come last, and the order ranks the candidates.
+    kinds = {name: kind for name, kind in CANDIDATES.items() if name != "fused"} | {Paired.kind: Paired}
+    monkeypatch.setattr("fewsight.workflows.run.candidates.registry.CANDIDATES", kinds)
 
 
 def cloths(count, seed):
