@@ -129,6 +129,11 @@ class Resources:
         return self.validation > 0 and self.target.supervised_method is not None
 
     @property
+    def is_mostly_unlabelled(self) -> bool:
+        """Whether the pool is over twice as large as the labelled images."""
+        return self.pool > 2 * (self.labelled + self.validation)
+
+    @property
     def screening_labels(self) -> int:
         """How many labels the frozen candidates are cross-validated on."""
         if self.is_short and self.validation:

@@ -71,10 +71,10 @@ class SearchResult:
     """The best of the screened candidates."""
     challenger: TriedCandidate | None
     """The best of the trained ones."""
-    companion: TriedCandidate | None
-    """A network that was trained to vote beside the incumbent. It is not among ``tried``."""
     leader: TriedCandidate
     """The one of those two that the baselines were set beside."""
+    companion: TriedCandidate | None
+    """A network that was trained to vote beside the incumbent. It is not among ``tried``."""
     baselines: list[TriedCandidate]
     """The untrained network comes first. They are among ``tried`` only where they could win."""
     tried: list[TriedCandidate]

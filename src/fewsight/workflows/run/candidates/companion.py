@@ -64,9 +64,7 @@ class Companion(Candidate):
         if situation.embedded >= SMALLEST_POOL:
             start = _student(situation)
             return [] if start is None else [cls((start,), uses_pseudo_labels=True)]
-        if not resources.is_timed or not resources.can_train_on_labels:
-            return []
-        if resources.pool > 2 * (resources.labelled + resources.validation):
+        if not resources.is_timed or not resources.can_train_on_labels or resources.is_mostly_unlabelled:
             return []
         sizes = _affordable_sizes(situation, min(_ENOUGH_EPOCHS * resources.labelled, _ENOUGH_EXPOSURES))
         return [cls((sizes[0],))] if sizes and sizes[0].size <= _LARGEST_SIZE else []

@@ -38,9 +38,8 @@ def models_by_promise(situation: Situation) -> list[ModelFacts]:
 
 def should_learn_from_pool(situation: Situation) -> bool:
     """Return whether most images are unlabelled, or nothing can be trained on the labels alone."""
-    resources = situation.resources
-    is_mostly_unlabelled = resources.pool > 2 * (resources.labelled + resources.validation)
-    return is_mostly_unlabelled or not any(candidate.is_supervised for candidate in situation.proposed)
+    has_supervised = any(candidate.is_supervised for candidate in situation.proposed)
+    return situation.resources.is_mostly_unlabelled or not has_supervised
 
 
 def settings_for(context: FitContext, method: str, budget: Budget, whiten: float = 0.0) -> UserSettings:
