@@ -113,11 +113,14 @@ def _python():
     named = {name: getattr(fewsight, name) for name in fewsight.__all__}
     for name, value in (named | {f"extend.{name}": getattr(extend, name) for name in extend.__all__}).items():
         yield f"python {name}"
-        if inspect.isfunction(value) or name.endswith("Encoder"):
+        if inspect.isfunction(value) or name.endswith(("Encoder", "Classifier")):
             yield from _signature(name, value)
         elif name == "Predictor":
             yield from _signature("Predictor.predict", value.predict)
             yield from _signature("Predictor.load", value.load)
+        elif name == "Gallery":
+            yield from _signature("Gallery.similar", value.similar)
+            yield from _signature("Gallery.load", value.load)
         elif name in _ATTRIBUTES:
             keys = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
             yield from (f"attribute {name}.{key}" for key in keys if key in _ATTRIBUTES[name])

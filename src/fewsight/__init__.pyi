@@ -4,6 +4,7 @@ from .core.errors import FewsightError as FewsightError
 from .core.results import Difference as Difference
 from .core.results import ResultRow as ResultRow
 from .core.results import ScoredResult as ScoredResult
+from .evaluation.stored_models import ModelScores as ModelScores
 from .predictor.predictor import Predictor as Predictor
 from .predictor.result import PredictResult as PredictResult
 from .workflows.cache import CacheResult as CacheResult
@@ -35,6 +36,10 @@ from .workflows.scaling.api import scaling as scaling
 from .workflows.scaling.result import ScalingResult as ScalingResult
 from .workflows.sensitivity.api import sensitivity as sensitivity
 from .workflows.sensitivity.result import SensitivityResult as SensitivityResult
+from .workflows.similar.api import similar as similar
+from .workflows.similar.gallery import Gallery as Gallery
+from .workflows.similar.result import SimilarResult as SimilarResult
+from .workflows.sklearn_classifier import SklearnClassifier as SklearnClassifier
 from .workflows.sklearn_encoder import SklearnEncoder as SklearnEncoder
 from .workflows.study.api import study as study
 from .workflows.study.result import StudyResult as StudyResult

@@ -54,6 +54,8 @@ ON_THE_DEVICE = {
     "predict": "predict {run} {images} --out {out}.csv",
     "curate": "curate {images} --size 6 --encoder random --out {out}.csv",
     "diversity": "diversity {images} --encoder random",
+    "similar": "similar {images} {images} --encoder random --out {out}.csv",
+    "run update": "run {images} --update {run} --out {out}",
     "cost": f"cost {{images}} {training('simclr')}",
     "study": "study {study} --out {out}",
 }

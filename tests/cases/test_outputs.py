@@ -41,6 +41,7 @@ WRITING = {
     "run": f"run ../images --from-scratch --out out {TRAINING}",
     "scaling": "scaling ../runs.csv --law effective-original --set starts=2 --set bootstrap=20 --out out",
     "sensitivity": "sensitivity ../images --encoder pixels --edit spots --label ash --out out",
+    "similar": "similar ../pool ../images --encoder pixels --out out.csv",
     "study": "study ../study.toml --out out --device cpu",
     "tile": "tile ../scene.png --size 16 --out out",
 }

@@ -22,6 +22,7 @@ _COMMANDS = (
     scoring.compare,
     scoring.sensitivity,
     models.predict,
+    datasets.similar,
     models.pretrain,
     models.embed,
     scoring.evaluate,

@@ -59,7 +59,7 @@ _PRECISION = typer.Option(
     help="The encoder's arithmetic: fp32, bf16, fp16, int8, or auto for the quickest that agrees with fp32.",
 )
 Precision = Annotated[str, _PRECISION]
-PoolPrecision = Annotated[str | None, _PRECISION]
+OptionalPrecision = Annotated[str | None, _PRECISION]
 StoredPrecision = Annotated[
     str,
     typer.Option(

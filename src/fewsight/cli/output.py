@@ -3,11 +3,14 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fewsight.core.messages import launch_rank
 from fewsight.core.results import Result
-from fewsight.reporting.terminal import show_text
+from fewsight.reporting.terminal import show_scores, show_table, show_text
+
+if TYPE_CHECKING:
+    from fewsight.evaluation.stored_models import ModelScores
 
 ResultT = TypeVar("ResultT", bound=Result)
 
@@ -30,3 +33,12 @@ def show_summary(result: Any) -> None:
 def show_report_or_hint(report: Path | None, hint: str) -> None:
     """Print where the report is or, if none was asked for, how to get one."""
     show_text(f"Report: {report}" if report else hint)
+
+
+def show_model_scores(result: "ModelScores") -> None:
+    """Print the stored models' recall of each class, their scores and the summary."""
+    from fewsight.evaluation.stored_models import recall_table
+
+    if result.recalls:
+        show_table(*recall_table(result))
+    show_scores(result)

@@ -44,6 +44,13 @@ def another_folder(folder: Path) -> str:
     return f"{folder.resolve()}-again" if folder.name in ("", "..") else f"{folder}-again"
 
 
+def next_folder(folder: Path) -> str:
+    """Return a name for the folder of the model after that in ``folder``: ``best-2``, then ``best-3``."""
+    name = str(folder.resolve() if folder.name in ("", "..") else folder)
+    numbered = re.fullmatch(r"(.+)-([1-9]\d?)", name)
+    return f"{numbered[1]}-{int(numbered[2]) + 1}" if numbered else f"{name}-2"
+
+
 def quoted_for_windows(word: str) -> str:
     """Quote a word for cmd. ``subprocess.list2cmdline`` would leave ``&``, ``|`` and brackets bare."""
     if re.fullmatch(r"[\w.:/\\=+-]+", word):

@@ -57,7 +57,7 @@ def _filled_fields(record: BaseModel) -> dict[str, Any]:
     """Return the fields that are neither ``None`` nor empty."""
     return {
         name: value
-        for name, value in record
+        for name, value in dict(record).items()
         if value is not None and not (isinstance(value, str | list | dict) and not value)
     }
 
@@ -66,9 +66,11 @@ def _table(name: str, records: Sequence[BaseModel]) -> dict[str, Any]:
     """Tabulate the first records, without the columns that are empty or at their default in all of them."""
     shown = records[:_MOST_ROWS]
     columns = []
-    for column, field in type(records[0]).model_fields.items():
+    defaults = {name: field.default for name, field in type(records[0]).model_fields.items()}
+    for column in dict(records[0]):
         values = [getattr(record, column) for record in shown]
-        if any(_as_text(value) and (hasattr(value, "shape") or value != field.default) for value in values):
+        default = defaults.get(column)
+        if any(_as_text(value) and (hasattr(value, "shape") or value != default) for value in values):
             columns.append(column)
     rows = [[getattr(record, column) for column in columns] for record in shown]
     return {"name": name, "columns": columns, "rows": rows, "length": len(records)}

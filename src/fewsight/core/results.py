@@ -1,14 +1,19 @@
 """The result row that terminal tables, JSON, CSV, figures and reports are all views of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, WrapValidator, computed_field, model_validator
+from pydantic.fields import FieldInfo
 
 from fewsight.core.csv_text import write_csv
 from fewsight.core.display import as_html, one_line
+from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import Notice, as_notice
+
+if TYPE_CHECKING:
+    import pandas
 
 LEVEL = 0.05
 """The significance level of every test. Every interval covers 1 - LEVEL."""
@@ -23,7 +28,20 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class ResultRow(Record):
+class RowRecord(Record, Mapping[str, Any]):
+    """A record in a list. It is a mapping from its fields' names too, as which pandas reads it."""
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter([*type(self).model_fields, *(self.model_extra or ())])
+
+    def __len__(self) -> int:
+        return len(type(self).model_fields) + len(self.model_extra or ())
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name] if name in type(self).model_fields else (self.model_extra or {})[name]
+
+
+class ResultRow(RowRecord):
     """One score with its 95% interval."""
 
     encoder: str
@@ -74,7 +92,7 @@ class Difference(ResultRow):
         return "better" if self.gain(self.low) > 0 else "worse"
 
 
-class Skipped(Record):
+class Skipped(RowRecord):
     """A file that was left out, and why."""
 
     path: str
@@ -115,6 +133,21 @@ class WithNotices(Record):
 class Result(WithNotices):
     """What a public function returns; ``--json`` prints it."""
 
+    main_table: ClassVar[str | None] = None
+    """The field that :meth:`to_frame` gives by default. Without one, the result is itself one row."""
+
+    def to_frame(self, table: str | None = None) -> "pandas.DataFrame":
+        """Return the main table as a pandas DataFrame, or the list of rows that ``table`` names."""
+        pandas = import_pandas()
+        table = table or self.main_table
+        if table is None:
+            return pandas.DataFrame([self.model_dump(exclude={"notice_records"})])
+        tables = {name: row for name, field in type(self).model_fields.items() if (row := _row_type(field))}
+        if table not in tables:
+            raise unknown_name("table", table, tables)
+        rows = [row.model_dump() for row in getattr(self, table)]
+        return pandas.DataFrame(rows, columns=None if rows else list(tables[table].model_fields))
+
     def __repr__(self) -> str:
         return one_line(self)
 
@@ -124,8 +157,25 @@ class Result(WithNotices):
         return as_html(self)
 
 
+def import_pandas() -> Any:
+    """Return pandas, which fewsight does not install."""
+    try:
+        import pandas
+    except ImportError:
+        raise FewsightError("A DataFrame needs pandas: pip install pandas") from None
+    return pandas
+
+
+def _row_type(field: FieldInfo) -> type[Record] | None:
+    """Return the kind of record that a field is a list of, if it is one."""
+    (member,) = get_args(field.annotation) if get_origin(field.annotation) is list else (None,)
+    return member if isinstance(member, type) and issubclass(member, Record) else None
+
+
 class ScoredResult(Result):
     """A result that holds scores."""
+
+    main_table = "results"
 
     summary: str = ""
     """The finding, in plain words."""

@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -71,9 +71,11 @@ _MODEL_FILES = (
 )
 
 RESULT = "result.json"
+COMPARISON = "results.json"
+"""The result of ``compare``."""
 _HARMLESS = {_LOCK, FOLDER_LEDGER, ".DS_Store", "Thumbs.db", "desktop.ini"}
 _DATA_KEYS = ("data", "labelled", "test", "edited")
-"""How the keys of a request start that hold the fingerprint of a data set."""
+"""The keys of a request that hold the fingerprint of a data set."""
 _RECORDED_PACKAGES = ("fewsight", "torch", "timm", "transformers", "numpy", "scikit-learn", "pillow")
 
 
@@ -204,12 +206,25 @@ def check_claimable(out: str | Path, kind: str) -> None:
 
 
 @contextmanager
-def claim(out: str | Path, kind: str, request: Mapping[str, Any]) -> Iterator[RunFolder]:
-    """Hold ``out`` for this request. The same request may come back to resume; another is refused."""
+def claim(
+    out: str | Path,
+    kind: str,
+    request: Mapping[str, Any],
+    describe_data: Callable[[Path], str | None] = lambda _: None,
+    advice: str | None = None,
+) -> Iterator[RunFolder]:
+    """Hold ``out`` for this request. The same request may come back to resume; another is refused.
+
+    Args:
+        describe_data: Says how the data differ from those that the folder was made from, if it can.
+        advice: What to do where a finished run was made from other data.
+    """
     check_available(out, kind)
     path = Path(out).expanduser()
     folder = RunFolder(path, kind, json.loads(json.dumps(request)), format_of(path))
     with writing_in(folder), _locked(path / _LOCK, path):
+        if (path / MANIFEST).exists():
+            _check_same_request(folder, describe_data, advice)
         _adopt(folder)
         yield folder
 
@@ -288,12 +303,10 @@ def _locked(file: Path, place: Path) -> Iterator[None]:
 
 
 def _adopt(folder: RunFolder) -> None:
-    """Write the manifest of a new folder or check that of an old one, and clear away unfinished writes."""
+    """Write the manifest of a new folder, and clear away unfinished writes."""
     if not (folder.path / MANIFEST).exists():
         manifest = {"format": FORMAT_VERSION, "kind": folder.kind, "request": folder.request}
         write_json(folder.path / MANIFEST, manifest | {"versions": _versions()})
-    else:
-        _check_same_request(folder)
     for parent, folders, names in os.walk(folder.path):
         # A folder with its own lock may be in use, as a study's cell is by a job that outlived its command.
         folders[:] = [name for name in folders if not Path(parent, name, _LOCK).exists()]
@@ -302,13 +315,23 @@ def _adopt(folder: RunFolder) -> None:
                 Path(parent, name).unlink()
 
 
-def _check_same_request(folder: RunFolder) -> None:
+def _check_same_request(
+    folder: RunFolder, describe_data: Callable[[Path], str | None], advice: str | None
+) -> None:
     changes = describe_changes(RunFolder.open(folder.path).request, folder.request)
     if not changes:
         return
-    lines = [f"{folder.path} holds a different run:", *(f"  {change}" for change in changes)]
-    lines.append("Repeat the first command to resume it, or give --out another folder.")
-    if folder.format == 1 and any(change.startswith(_DATA_KEYS) for change in changes):
+    others = [change for change in changes if change.partition(":")[0] not in _DATA_KEYS]
+    has_other_data = len(others) < len(changes)
+    if has_other_data:
+        how = describe_data(folder.path) or "their images, labels, groups or splits"
+        others.append(f"the data have changed: {how}")
+    lines = [f"{folder.path} holds a different run:", *(f"  {change}" for change in others)]
+    if has_other_data and advice and (folder.path / RESULT).exists():
+        lines.append(advice)
+    else:
+        lines.append("Repeat the first command to resume it, or give --out another folder.")
+    if folder.format == 1 and has_other_data:
         lines.append(
             "If the data have not changed, a table or a zip that is not UTF-8 may now be read in another "
             "encoding than by fewsight 0.1.0. Name the earlier one with --encoding."

@@ -1,4 +1,4 @@
-"""The features by which a pool is curated and its diversity is measured."""
+"""The features by which a pool is curated and searched, and its diversity is measured."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,6 +54,20 @@ def pool_features(
                 kind="an option was not used",
             )
         return PoolFeatures("given features", pool.features, pool.encoder)
+    loaded = pool_encoder(pool, encoder, bands, seed, device, fit, precision)
+    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
+
+
+def pool_encoder(
+    pool: ImageDataset,
+    encoder: str | Path | None,
+    bands: Sequence[int] | None,
+    seed: int,
+    device: str,
+    fit: str | None,
+    precision: str | None,
+) -> Encoder:
+    """Return the encoder by which :func:`pool_features` embeds these images."""
     scaling = PixelScaling.fit(pool)
     if encoder is None or encoder == "default":
         loaded = _default_encoder(pool, scaling, bands, device, fit)
@@ -62,9 +76,7 @@ def pool_features(
         loaded = load_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit, images=pool
         )
-    if precision:
-        loaded = at_precision(loaded, precision, pool)
-    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
+    return at_precision(loaded, checked_precision(precision), pool) if precision else loaded
 
 
 def _default_encoder(

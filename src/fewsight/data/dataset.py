@@ -17,7 +17,7 @@ from fewsight.core.results import Skipped
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.names import unify_labels
-from fewsight.targets.base import Target
+from fewsight.targets.base import LabelType, Target
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import TARGETS
 
@@ -43,6 +43,9 @@ class Dataset(ABC):
     """The files that were left out, with the reasons."""
     target_kind: str = field(default=Classes.kind, kw_only=True)
     """The key in ``TARGETS`` of the kind of target that the labels are."""
+    label_type: LabelType = field(default="text", kw_only=True)
+    has_predicted_labels: bool = field(default=False, kw_only=True)
+    """Whether the labels come from a table that ``predict`` wrote, which may have been corrected since."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -61,7 +64,8 @@ class Dataset(ABC):
     @cached_property
     def target(self) -> Target:
         """The target that these labels make. A subset's may know fewer classes than the whole set's."""
-        return TARGETS[self.target_kind].of(list(compress(self.labels, self.is_labelled)))
+        labels = list(compress(self.labels, self.is_labelled))
+        return TARGETS[self.target_kind].of(labels).with_label_type(self.label_type)
 
     def y(self, target: Target | None = None) -> np.ndarray:
         """Return the labels as ``target`` encodes them, or as the set's own target does."""
@@ -158,7 +162,11 @@ def with_shared_labels(sets: Sequence[SetT]) -> list[SetT]:
     kind = next(iter(names_by_kind), sets[0].target_kind)
     all_labels = [label for each in sets for label in each.labels]
     labels = iter(unify_labels(all_labels) if TARGETS[kind].labels_are_names else all_labels)
-    return [replace(each, labels=[next(labels) for _ in each.paths], target_kind=kind) for each in sets]
+    label_type = next((each for each in sets if each.is_labelled.any()), sets[0]).label_type
+    return [
+        replace(each, labels=[next(labels) for _ in each.paths], target_kind=kind, label_type=label_type)
+        for each in sets
+    ]
 
 
 def joined_by(*columns: np.ndarray | Sequence[str | None]) -> np.ndarray:

@@ -170,6 +170,20 @@ def _root_of(dataset: Dataset) -> str | None:
     return None
 
 
+def features_in_memory(features: np.ndarray, names: Sequence[str] | None = None) -> FeatureDataset:
+    """Return a matrix [n, D] from Python as a data set without labels."""
+    nothing = [None] * len(features)
+    return FeatureDataset(
+        name="matrix",
+        paths=names or [str(row) for row in range(len(features))],
+        labels=nothing,
+        groups=nothing,
+        splits=nothing,
+        skipped=[],
+        features=_checked_features("DATA", features),
+    )
+
+
 def read_features(path: Path) -> FeatureDataset:
     """Read and check a features file."""
     arrays = _arrays(path)
@@ -261,7 +275,7 @@ def _mapped_features(path: Path, archive: Any) -> dict[str, np.ndarray]:
     return {"features": np.asarray(np.memmap(path, np.float32, "c", start, shape))}
 
 
-def _checked_features(path: Path, features: np.ndarray) -> np.ndarray:
+def _checked_features(path: Path | str, features: np.ndarray) -> np.ndarray:
     if features.ndim != 2 or not features.size or features.dtype.kind not in "buif":
         raise FewsightError(
             f"In {path}, 'features' is {features.dtype} of shape {list(features.shape)}. "

@@ -126,6 +126,16 @@ class ImageTable:
         """Whether the label of any image was trained on."""
         return bool((self.roles == _ROLES.index("labelled")).any())
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether the images were of several named groups."""
+        return len(np.unique(self.group_hashes[self.group_hashes != 0])) > 1
+
+    def are_copies(self, items: Dataset) -> np.ndarray:
+        """Return [n] bool: whether each item looks like a copy of an image that was trained on."""
+        trained_on = np.isin(self.content_hashes, self.learned_from)
+        return are_copies_of(items.signatures(), self.signatures[trained_on])
+
     def how_seen(self, items: Dataset) -> np.ndarray:
         """Return [n] uint8 of ``Seen``, by the items' content hashes, groups and perceptual hashes."""
         levels = np.zeros(len(items), np.uint8)
@@ -134,7 +144,8 @@ class ImageTable:
         for level, table in ((Seen.WITHOUT_LABEL, unlabelled), (Seen.WITH_LABEL, labelled)):
             if len(table):
                 levels[table._holds(items)] = level
-        if not labelled.signatures.any(axis=1).all() and (levels < Seen.WITH_LABEL).any():
+        # The rows of a head that was fitted on a matrix of features have no signatures either.
+        if not labelled.of_encoder().signatures.any(axis=1).all() and (levels < Seen.WITH_LABEL).any():
             notify(
                 "An encoder learned from labels under fewsight 0.1.0, which recorded only the exact images. "
                 "Resized or recompressed copies of them, and their group mates, are known only where the "
@@ -142,6 +153,10 @@ class ImageTable:
                 kind="copies of an old encoder's training images cannot be recognised",
             )
         return levels
+
+    def were_tested(self, items: Dataset) -> np.ndarray:
+        """Return [n] bool: whether each item was a test image, or is a copy or a group mate of one."""
+        return self._subset(self.roles == _ROLES.index("test"))._holds(items)
 
     def _holds(self, items: Dataset) -> np.ndarray:
         """Return [n] bool: whether each item is an image of the table, or a copy or a group mate of one."""

@@ -12,24 +12,26 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset, with_shared_labels
-from fewsight.data.feature_dataset import FeatureDataset, read_features
+from fewsight.data.feature_dataset import FeatureDataset, features_in_memory, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble, listed_images, usable_images
+from fewsight.data.io.containers import unpack
 from fewsight.data.io.file_names import as_unicode, on_disk
-from fewsight.data.io.in_memory import columns_of, list_objects
+from fewsight.data.io.in_memory import Cells, annotations_of, columns_of, list_images
 from fewsight.data.layouts.path import list_path
 from fewsight.data.names import split_in, unique_names
 from fewsight.data.reading import on_one_scale
+from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 
 
 class Indexed(Protocol):
-    """An array, a tensor, a list of paths or images, an ``(images, labels)`` pair or a torch data set."""
+    """An array, a list, an ``(images, labels)`` pair, a DataFrame, a data set, or a dictionary of splits."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 Data: TypeAlias = str | os.PathLike[str] | Indexed | ImageDataset | FeatureDataset
@@ -37,7 +39,12 @@ GroupColumns: TypeAlias = str | Sequence[str] | None
 
 
 def load_data(
-    data: Data, *, group: GroupColumns = None, ignore_labels: bool = False, encoding: str | None = None
+    data: Data,
+    *,
+    group: GroupColumns = None,
+    ignore_labels: bool = False,
+    encoding: str | None = None,
+    usual_groups: Sequence[str] = (),
 ) -> ImageDataset | FeatureDataset:
     """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
 
@@ -46,8 +53,9 @@ def load_data(
         group: Columns that identify a subject, besides those whose titles say so.
         ignore_labels: Go on where the tables in a folder disagree or cannot be read.
         encoding: The text encoding of tables and of an archive's names, if it is not to be guessed.
+        usual_groups: As ``group``, but they need not be there: those that a stored model was made with.
     """
-    ((dataset, _),) = _load([data], group, encoding, ignore_labels)
+    ((dataset, _),) = _load([data], group, encoding, ignore_labels, usual_groups)
     return dataset
 
 
@@ -83,17 +91,32 @@ def load_images_together(
 def _images(loaded: ImageDataset | FeatureDataset) -> ImageDataset:
     if isinstance(loaded, FeatureDataset):
         raise FewsightError(
-            f"{loaded.name} holds features, and this needs images. Name a folder, archive or label table."
+            f"{loaded.name} holds features, and this needs images. Name a folder, archive or label table, "
+            "and put a single grey image in a list. To fit a classifier to features, use compare."
         )
     return loaded
 
 
+def group_titles(group: GroupColumns) -> list[str]:
+    """Return what ``--group`` names."""
+    titles = [group] if isinstance(group, str) else [] if group is None else list(group)
+    if not all(isinstance(title, str) for title in titles) or len(set(titles)) * 2 < len(titles):
+        raise FewsightError(
+            "group= names the columns that identify a subject. Give each image's own group in a column, or "
+            "as (images, labels, groups)."
+        )
+    return [as_unicode(title) for title in titles]
+
+
 def _load(
-    given: Sequence[Data], group: GroupColumns, encoding: str | None, ignore_labels: bool = False
+    given: Sequence[Data],
+    group: GroupColumns,
+    encoding: str | None,
+    ignore_labels: bool = False,
+    usual_groups: Sequence[str] = (),
 ) -> list[tuple[ImageDataset | FeatureDataset, Findings]]:
-    titles = [group] if isinstance(group, str) else group or []
-    named = [as_unicode(title) for title in titles]
-    findings = [Findings(named, ignore_labels, encoding=encoding) for _ in given]
+    named = group_titles(group)
+    findings = [Findings([*named, *usual_groups], ignore_labels, encoding=encoding) for _ in given]
 
     # Every set is listed before any file is decoded, so that a fault in a path or a table shows at once.
     listed = [_list(data, found) for data, found in zip(given, findings, strict=True)]
@@ -104,10 +127,19 @@ def _load(
         for data, dataset in zip(given, listed, strict=True)
     ]
 
-    if not ignore_labels and any(found.subjects for found in findings):
+    sets = [
+        replace(dataset, has_predicted_labels=True) if _are_of_predictions(found.titles) else dataset
+        for dataset, found in zip(sets, findings, strict=True)
+    ]
+
+    if any(found.subjects for found in findings):
         groups = groups_of(list(zip(map(_with_label_keys, sets), findings, strict=True)))
         sets = [replace(dataset, groups=own) for dataset, own in zip(sets, groups, strict=True)]
     return list(zip(sets, findings, strict=True))
+
+
+def _are_of_predictions(titles: Sequence[str]) -> bool:
+    return {"probability", "unfamiliar"} <= set(map(column_key, titles))
 
 
 def _with_label_keys(dataset: Dataset) -> Dataset:
@@ -133,15 +165,24 @@ def _list(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
     return listed_images(as_unicode(_short_name(path)), list_path(path, findings))
 
 
-def _read_objects(data: Any, findings: Findings) -> ImageDataset:
+def _read_objects(data: Any, findings: Findings) -> ImageDataset | FeatureDataset:
     """Decode the images at once, as a data set gives an item's label only together with its image."""
-    listing, cells, target_values = list_objects(data)
-    images = assemble("images", listing)
-    kept = images.places[:, 1].tolist()
-    images = with_columns(images, "DATA", columns_of(cells, kept), kept, findings)
+    unpacked = unpack(data)
+    items: ImageDataset | FeatureDataset
+    of_items: Cells = {}
+    if unpacked.holds_features:
+        items = features_in_memory(unpacked.items, unpacked.names)
+        cells, target_values = annotations_of(unpacked, len(items))
+        kept = list(range(len(items)))
+    else:
+        listing, of_items = list_images(unpacked)
+        cells, target_values = annotations_of(unpacked, len(listing.paths))
+        items = assemble("images", listing)
+        kept = items.places[:, 1].tolist()
+    items = with_columns(items, "DATA", columns_of(of_items | cells, kept), kept, findings)
     if target_values is None:
-        return images
-    return replace(images, labels=[target_values.labels[row] for row in kept], target_kind=target_values.kind)
+        return items
+    return replace(items, labels=[target_values.labels[row] for row in kept], target_kind=target_values.kind)
 
 
 def _existing(data: str | os.PathLike[str]) -> Path:
@@ -183,6 +224,7 @@ def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
         paths=paths,
         labels=[label for images in labelled_alike for label in images.labels],
         target_kind=labelled_alike[0].target_kind,
+        label_type=labelled_alike[0].label_type,
         groups=[group for images in sets for group in images.groups],
         splits=[split for images in sets for split in images.splits],
         skipped=list(dict.fromkeys(skip for images in sets for skip in images.skipped)),

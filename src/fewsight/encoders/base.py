@@ -164,10 +164,17 @@ class Encoder:
         assert isinstance(dataset, ImageDataset)
         if not len(dataset) or not self.is_cached or cache_is_off() or layer in _UNCACHED_LAYERS:
             return self.embed(dataset, layer)
-        images = dataset if self.preprocessing is None else self.preprocessing.adapt(dataset)
         return cached_features(
-            f"{self.kind} {self.fingerprint()} {layer}", images, lambda new: self._checked_batches(new, layer)
+            self.cache_entry(layer), self.as_read(dataset), lambda new: self._checked_batches(new, layer)
         )
+
+    def cache_entry(self, layer: str) -> str:
+        """Return the name under which the cache keeps this layer."""
+        return f"{self.kind} {self.fingerprint()} {layer}"
+
+    def as_read(self, images: ImageDataset) -> ImageDataset:
+        """Return the images with the bands and on the scale that it reads."""
+        return images if self.preprocessing is None else self.preprocessing.adapt(images)
 
     def embed(self, images: ImageDataset, layer: str = "pooled") -> np.ndarray:
         """Return what :meth:`features` does, without reading or filling the cache of features."""

@@ -38,3 +38,12 @@ def cached_features(
         return features
     rows_at_once = max(1, _BYTES_READ_AT_ONCE // stored.take(np.arange(1)).nbytes)
     return stacked(map(stored.take, batch_rows(len(keys), rows_at_once)), len(keys))
+
+
+def add_to_cache(name: str, keys: np.ndarray, features: np.ndarray) -> None:
+    """Give the entry ``name`` those of these features that it lacks, by their images' pixel ``keys``."""
+    with open_store("features", name) as store:
+        missing = store.missing(keys)
+        if len(missing):
+            store.add_arrays(keys[missing], features[missing])
+            store.flush()

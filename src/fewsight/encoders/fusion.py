@@ -32,6 +32,11 @@ def layer_to_fuse(part: Encoder) -> str:
     return "multilayer" if part.inner_widths else "pooled"
 
 
+def width_when_fused(part: Encoder) -> int:
+    """Return the width of that layer."""
+    return part.width + sum(part.inner_widths)
+
+
 def _blocks_of(part: Encoder, is_for_texture: bool) -> list[FeatureBlock]:
     last, earlier = _WEIGHTS_FOR_TEXTURE if is_for_texture else _WEIGHTS
     inner = [FeatureBlock(width, earlier / len(part.inner_widths), False) for width in part.inner_widths]
@@ -41,6 +46,7 @@ def _blocks_of(part: Encoder, is_for_texture: bool) -> list[FeatureBlock]:
 class _StoredFusion(Record):
     names: tuple[str, ...]
     main: NonNegativeInt
+    for_texture: tuple[bool, ...] = ()
 
 
 class FusedEncoder(Encoder):
@@ -138,7 +144,9 @@ class FusedEncoder(Encoder):
         for part, place in zip(self._parts, self.folders_in(folder), strict=True):
             part.save(place)
         names = tuple(part.name for part in self._parts)
-        write_record(folder / FUSION_FILE, _StoredFusion(names=names, main=self.main))
+        write_record(
+            folder / FUSION_FILE, _StoredFusion(names=names, main=self.main, for_texture=tuple(self._roles))
+        )
 
     def folders_in(self, folder: Path) -> list[Path]:
         """Return where each part lies in an output folder."""
@@ -148,11 +156,11 @@ class FusedEncoder(Encoder):
     def stored_in(cls, folder: Path, load_part: Callable[[Path], Encoder]) -> Self:
         """Return the fusion that :meth:`save` wrote, with each part loaded from its own folder."""
         stored = read_record(folder / FUSION_FILE, _StoredFusion)
-        if stored.main >= len(stored.names):
+        if stored.main >= len(stored.names) or len(stored.for_texture) not in (0, len(stored.names)):
             raise FewsightError(f"{folder / FUSION_FILE} is damaged. Restore it or run again.")
         places = _part_folders(folder, len(stored.names), stored.main)
         parts = [load_part(place).renamed(name) for place, name in zip(places, stored.names, strict=True)]
-        return cls(parts, main=stored.main)
+        return cls(parts, stored.for_texture, stored.main)
 
 
 def _part_folders(folder: Path, count: int, main: int) -> list[Path]:

@@ -145,12 +145,12 @@ def check_test_classes(train: Dataset, test: Dataset) -> None:
     )
 
 
-def refuse_misspelt_classes(training: Dataset, held: Dataset) -> None:
+def refuse_misspelt_classes(training_classes: Sequence[str], held: Dataset) -> None:
     """Stop if a class of ``held`` that is never trained on looks like another spelling of one that is."""
     held_classes = set(held.classes)
     pairs = []
-    for new in sorted(held_classes - set(training.classes)):
-        for known in training.classes:
+    for new in sorted(held_classes - set(training_classes)):
+        for known in training_classes:
             # Where both spellings are in one set, whoever wrote them may have meant two words.
             if _is_misspelling(new, known, allow_slip=known not in held_classes):
                 pairs.append(f"'{new}' in {held.name} and '{known}' in the training images")

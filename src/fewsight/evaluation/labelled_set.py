@@ -58,7 +58,9 @@ def fairly_scorable(labelled: DatasetT, data: DatasetT, specs: Sequence[str]) ->
     Args:
         specs: The encoders that are to be scored.
     """
-    label_faults.refuse_misspelt_classes(_in_splits(labelled, "train", None), _in_splits(labelled, "val"))
+    label_faults.refuse_misspelt_classes(
+        _in_splits(labelled, "train", None).classes, _in_splits(labelled, "val")
+    )
     test = data.subset([]) if "test" in labelled.splits else _in_splits(data, "test")
     test = replace(test, name=f"{data.name}/test")
     labelled = _without_contradictions(labelled, test)

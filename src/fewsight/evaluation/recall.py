@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fewsight.core.messages import examples
-from fewsight.core.results import Record, ResultRow
+from fewsight.core.results import ResultRow, RowRecord
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.rows import Scored
 from fewsight.reporting.tables import TextTable, percent
@@ -21,7 +21,7 @@ _WEAK_BEHIND = 0.1
 _UNEVEN_RATIO = 2
 
 
-class ClassRecall(Record):
+class ClassRecall(RowRecord):
     """The share of one class's test images that were given that class, with its 95% interval."""
 
     label: str
@@ -31,7 +31,7 @@ class ClassRecall(Record):
     high: float
 
 
-class ClassPrecision(Record):
+class ClassPrecision(RowRecord):
     """The share of the images that were given one class which truly have it, with its 95% interval."""
 
     label: str

@@ -5,7 +5,7 @@ Nothing here knows the task: a split takes a like share of each of the target's 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,18 @@ from fewsight.data.reading import read_like_the_first
 from fewsight.data.splits import group_keys, groups_across, hold_out, label_subset
 from fewsight.evaluation import label_faults, leaks
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
-from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen
+from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, was_seen
 from fewsight.heads.base import validation_rows
 from fewsight.targets.base import Target
 
 _FEWEST_TO_VALIDATE_ON = 100
+
+
+class EarlierSides(NamedTuple):
+    """The content hashes of the images on each side of an earlier split, which a new one keeps there."""
+
+    training: np.ndarray
+    test: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Split(Generic[SetT]):
     """How many images were taken out of the test set because a model had already learned from them."""
     tuning_paths: frozenset[str] = frozenset()
     """Images of ``train`` that serve for validation first, and are then learned from too."""
+    spares_no_labels: bool = False
+    """Whether too few labels could be held out, so that all are to be cross-validated."""
 
     @property
     def target(self) -> Target:
@@ -142,11 +151,12 @@ def split_data(
     seen: np.ndarray = NOTHING_SEEN,
     as_read_today: Sequence[SetT] = (),
     few_labels: int = 0,
+    earlier: EarlierSides | None = None,
 ) -> Split[SetT]:
     """Divide the images into those to train on and those to score on.
 
     The test set is ``test``, else the labelled test or validation split, else a held-out ``fraction``.
-    Of no more than ``few_labels``, nothing is held out.
+    Of no more than ``few_labels``, nothing is held out. After an ``earlier`` split, only new labels count.
     It has none of the ``seen`` content hashes, which the encoders to be scored were trained on.
     For a folder of release 0.1.0, ``as_read_today`` holds the same sets with any groups that it missed.
     """
@@ -154,7 +164,7 @@ def split_data(
     if splits_0_1.in_force():
         split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts, as_read_today)
     else:
-        split = _divided(_with_sound_labels(parts), fraction, seed, seen, few_labels)
+        split = _divided(_with_sound_labels(parts), fraction, seed, seen, few_labels, earlier)
     if test is not None and not can_learn_from(split.train):
         needed = "of two or more classes" if split.target.labels_are_names else "whose labels differ"
         raise FewsightError(
@@ -233,7 +243,7 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
     validation = label_faults.without_placeholders(parts.validation, parts.classes)
     test = label_faults.without_placeholders(parts.test, parts.classes)
     for part in (validation, test):
-        label_faults.refuse_misspelt_classes(parts.train, part)
+        label_faults.refuse_misspelt_classes(parts.train.classes, part)
     labelled_sets = [part for part in (parts.train, validation, test) if len(part)]
     contradicted = label_faults.contradicted_digests(labelled_sets)
     in_pool = np.union1d(contradicted, label_faults.contradicted_digests([parts.pool]))
@@ -248,7 +258,12 @@ def _with_sound_labels(parts: Split[SetT]) -> Split[SetT]:
 
 
 def _divided(
-    parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray, few_labels: int = 0
+    parts: Split[SetT],
+    fraction: float,
+    seed: int,
+    seen: np.ndarray,
+    few_labels: int = 0,
+    earlier: EarlierSides | None = None,
 ) -> Split[SetT]:
     """Return the parts with a test set, if there can be one, and with no group on two sides."""
     pool = parts.pool
@@ -258,11 +273,16 @@ def _divided(
     if not len(test):
         test, validation = validation, test
     if len(test):
+        if earlier is not None:
+            _notify_of_moved(pool, train, test, earlier)
         (pool, train, validation), test = leaks.separate([pool, train, validation], test, seed)
         if len(validation) and splits_0_1.in_force():
             (train,) = leaks.apart_from([train], validation)
         elif len(validation):
             (pool, train), validation = leaks.separate([pool, train], validation, seed)
+    elif earlier is not None and len(train):
+        parts = _as_earlier(parts, fraction, seed, seen, few_labels, earlier)
+        pool, train, test = parts.pool, parts.train, parts.test
     elif 0 < len(train) <= few_labels:
         leaks.notify_of_copies(train)
     elif can_learn_from(train):
@@ -282,6 +302,57 @@ def _divided(
     if len(validation):
         validation = validation.subset(np.flatnonzero(train.target.is_known(validation.y(train.target))))
     return replace(parts, pool=pool, train=train, validation=validation, test=test)
+
+
+def _as_earlier(
+    parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray, few_labels: int, earlier: EarlierSides
+) -> Split[SetT]:
+    """Keep every image on the side that it had, and hold out a ``fraction`` of the new ones."""
+    labelled = parts.train.labelled()
+    is_training = ~is_unseen(labelled, parts.given, np.union1d(earlier.training, seen))
+    is_held = ~is_unseen(labelled, parts.given, earlier.test) & ~is_training
+    is_new = ~is_training & ~is_held
+    spares_no_labels = not is_held.any() and few_labels > 0 and bool(is_new.sum() <= few_labels)
+    if is_new.any() and not spares_no_labels:
+        is_held[is_new] = hold_out(
+            strata_of(labelled)[is_new], _groups_of_labelled(parts)[is_new], fraction, seed
+        )
+    test = replace(labelled.subset(np.flatnonzero(is_held)), name=f"{parts.train.name} (held out)")
+    leaks.notify_of_copies(labelled)
+    pool, train = leaks.apart_from([parts.pool, labelled], test)
+    if len(test):
+        notify(
+            f"Every image keeps its side of the earlier split. {len(test):,} labelled images are held out, "
+            f"of which {int((is_held & is_new).sum()):,} are new.",
+            kind="labelled images held out to score on",
+            count=len(test),
+        )
+    is_linked = was_seen(train, earlier.test) & ~was_seen(train, earlier.training)
+    if is_linked.any():
+        linked = train.subset(np.flatnonzero(is_linked))
+        notify(
+            "These were test images, and now have a copy or group mate in training. So they are neither "
+            "scored nor trained on",
+            kind="earlier test images that are now linked to training left out",
+            examples=linked.paths,
+        )
+        pool, train = (
+            part.subset(np.flatnonzero(~was_seen(part, linked.content_hashes))) for part in (pool, train)
+        )
+    return replace(parts, pool=pool, train=train, test=test, spares_no_labels=spares_no_labels)
+
+
+def _notify_of_moved(pool: Dataset, train: Dataset, test: Dataset, earlier: EarlierSides) -> None:
+    training = np.union1d(pool.content_hashes, train.content_hashes)
+    was_only_tested = np.setdiff1d(earlier.test, np.union1d(earlier.training, test.content_hashes))
+    moved = int(np.isin(training, was_only_tested).sum() + was_seen(test, earlier.training).sum())
+    if moved:
+        notify(
+            f"The split that you gave is used. It moves {counted(moved, 'image')} to the other side than in "
+            "the earlier run.",
+            kind="images moved to the other side of the split",
+            count=moved,
+        )
 
 
 def _groups_of_labelled(parts: Split[SetT]) -> np.ndarray:

@@ -16,6 +16,8 @@ _ROWS_AT_ONCE = 1024
 # The share of training images that lie beyond each of the two limits.
 _TAIL = 0.005
 _FOLDS = 10
+_SAME_IMAGE = 0.002
+"""Of the limit on the distance. Another batch size or processor moves an image by less."""
 
 Refit: TypeAlias = Callable[[np.ndarray], np.ndarray]
 """Gives the features [n, D] of all the training images, had these rows been left out of their whitening."""
@@ -51,7 +53,7 @@ class OutOfDistribution:
         the limits also hold for those that ``is_new`` [n] marks, and for each fold under a ``refit``.
         """
         kept = numpy_generator(seed, "novelty bank").permutation(len(features))[:_MOST_KEPT]
-        familiar = np.asarray(_pooled(features)[kept], dtype=np.float32)
+        familiar = np.asarray(mean_of_patches(features)[kept], dtype=np.float32)
         groups = groups[kept]
         if len(np.unique(groups)) == 1:
             # There is no other group to measure against, only other images.
@@ -71,7 +73,21 @@ class OutOfDistribution:
 
     def flags(self, features: np.ndarray) -> np.ndarray:
         """Return [n] bool: whether each image with these ``features`` [n, ..., D] is unfamiliar."""
-        return np.any(self._bank.nearest(_pooled(features)) > self.limits_with_rounding, axis=1)
+        return self.relative_distances(features) > 1
+
+    def relative_distances(self, features: np.ndarray) -> np.ndarray:
+        """Return [n]: how far each image is from the nearest training image, where 1 is the limit."""
+        return (self._bank.nearest(mean_of_patches(features)) / self.limits_with_rounding).max(axis=1)
+
+    @staticmethod
+    def are_training_images(relative_distances: np.ndarray) -> np.ndarray:
+        """Return [n] bool: whether each image is one of those whose features are kept."""
+        return relative_distances < _SAME_IMAGE
+
+    @property
+    def is_a_sample(self) -> bool:
+        """Whether there may have been more training images than are kept."""
+        return len(self.familiar) >= _MOST_KEPT
 
     @property
     def limits_with_rounding(self) -> np.ndarray:
@@ -111,14 +127,14 @@ class DecisionRule:
         """
         return cls(held_out.calibration, OutOfDistribution.fit(familiar, groups, seed, is_new, refit))
 
-    def unfamiliar(self, features: np.ndarray) -> list[bool | None]:
-        """Return whether each image is unlike the training images, or ``None`` where that is not known."""
+    def flags(self, features: np.ndarray) -> np.ndarray:
+        """Return [n] bool: whether each image is known to be unlike the training images."""
         if self.out_of_distribution is None:
-            return [None] * len(features)
-        return self.out_of_distribution.flags(features).tolist()
+            return np.zeros(len(features), bool)
+        return self.out_of_distribution.flags(features)
 
 
-def _pooled(features: np.ndarray) -> np.ndarray:
+def mean_of_patches(features: np.ndarray) -> np.ndarray:
     """Return [n, D] from pooled features, or from grids of patches [n, h, w, D]."""
     if features.ndim == 2:
         return features

@@ -1,8 +1,4 @@
-"""The model that users keep: an encoder, a head, a decision rule and a target.
-
-The encoder turns images into features, and the head turns features into scores. The target turns scores
-into answers, such as a label and its probability, with what the decision rule fitted on held-out scores.
-"""
+"""The model that users keep: it reads images, answers, and is saved and loaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,27 +8,28 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL.Image import Image
 
-from fewsight.core.errors import FewsightError
+from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.memory import memory_faults_explained
 from fewsight.core.messages import collect_notices, counted, examples, notify, without_progress
-from fewsight.core.run_folder import RunFolder
+from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import without_cache
 from fewsight.data.io.decoded import only_reduced_jpegs
-from fewsight.data.io.in_memory import is_one_image, with_alpha_understood
+from fewsight.data.io.in_memory import are_features, is_one_image, with_alpha_understood
 from fewsight.data.loading import Data, load_data
-from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import EncoderReference
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.training_files import record_training_files
-from fewsight.heads.base import Head
+from fewsight.evaluation.stored_models import ModelScores
 from fewsight.predictor import storage
-from fewsight.predictor.decision import DecisionRule
+from fewsight.predictor.checking import check_models
+from fewsight.predictor.drift import FEWEST_IMAGES, AnsweredBatch, Drift, DriftTest
 from fewsight.predictor.ground_size import GroundSize
+from fewsight.predictor.model import Model
 from fewsight.predictor.result import PredictResult
-from fewsight.targets.base import Target
 
 _NOTICES_REMEMBERED = 32
 
@@ -44,36 +41,16 @@ class Answers(NamedTuple):
     """[n, ...] as the head gives them."""
     columns: dict[str, Sequence[Any]]
     """The target's own columns and then ``unfamiliar``, each with a JSON value for every image."""
+    features: np.ndarray
+    distances: np.ndarray | None
+    """[n] from the nearest training image, where 1 is the limit of the familiar."""
 
 
 @dataclass(frozen=True, eq=False)
-class Predictor:
+class Predictor(Model):
     """A stored model in memory: ``Predictor.load(DIR).predict(images)``. Threads may share one."""
 
-    encoder: Encoder
-    head: Head
-    """Fitted on the layer of the encoder that the target names."""
-    rule: DecisionRule
-    target: Target
-    caution: str | None = None
-    """What users should know of its predictions. It is said whenever they are made."""
-    ground_size: GroundSize | None = None
-    """How much ground a training image covered, if they were georeferenced."""
     _said: list[str] = field(default_factory=list, init=False, repr=False)
-
-    def features(self, dataset: Dataset) -> np.ndarray:
-        """Return what the head reads, for images or for a file of their features."""
-        features = self.encoder.features(dataset, self.target.layer)
-        if self.target.layer == "pooled" and features.shape[1] != self.encoder.width:
-            raise FewsightError(
-                f"The model was fitted on {self.encoder.width} features an image, and these have "
-                f"{features.shape[1]}. Embed the new images with the same encoder."
-            )
-        return features
-
-    def scores(self, dataset: Dataset) -> np.ndarray:
-        """Return the head's scores [n, ...], which the target's metrics read."""
-        return self.head.scores(self.features(dataset))
 
     def predict(self, images: Data | bytes | Image, *, probabilities: bool = False) -> PredictResult:
         """Return what :func:`fewsight.predict` does, without reading or writing the cache.
@@ -87,23 +64,27 @@ class Predictor:
             said += self._said
             with collect_notices() as notices:
                 dataset = self.read(images)
-                columns = self.answer(dataset, probabilities).columns
+                result = self.result(dataset, self.answer(dataset, probabilities))
             self._said[:] = said[-_NOTICES_REMEMBERED:]
-        return PredictResult.of(dataset, columns, self.target.names, notices)
+        return result.model_copy(update={"notices": notices})
 
     def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:
-        """Return one image or many as a data set, whose labels do not matter."""
+        """Return one image or many as a data set. A fault in the tables beside them stops nothing."""
         ways = [part.preprocessing for part in self.encoder.parts]
         bands = max(3 if way is None else way.scaling.bands for way in ways)
-        if is_one_image(images, bands):
+        if is_one_image(images, bands) and not self._takes_as_features(images):
             images = [images]
         if bands in (1, 3):
             images = with_alpha_understood(images)
         with only_reduced_jpegs(all(way is not None and way.reduces_jpegs for way in ways)):
-            return load_data(images, ignore_labels=True, encoding=encoding)
+            return load_data(images, ignore_labels=True, encoding=encoding, usual_groups=self.group_columns)
 
-    def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
-        """Return the answers for a data set, and give notice of any reason not to trust them."""
+    def _takes_as_features(self, array: Any) -> bool:
+        widths = (self.encoder.width, self.encoder.single.width)
+        return not self.encoder.reads_images or are_features(array, widths)
+
+    def check_use(self, dataset: Dataset) -> None:
+        """Give notice of whatever should be known before the answers for a data set are trusted."""
         if self.ground_size is not None:
             self.ground_size.check(dataset)
         if self.caution:
@@ -115,13 +96,48 @@ class Predictor:
                 kind="the model has a threshold",
                 examples=favoured,
             )
+
+    def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
+        """Return the answers for a data set, and give notice of any reason not to trust them."""
+        self.check_use(dataset)
         features = self.features(dataset)
         scores = self.head.scores(features)
         answers = self.target.decide(scores, self.rule.calibration)
-        is_unfamiliar = self.rule.unfamiliar(features)
+        familiar = self.rule.out_of_distribution
+        distances = None if familiar is None else familiar.relative_distances(features)
+        is_unfamiliar = [None] * len(features) if distances is None else (distances > 1).tolist()
         _notify_of_unfamiliar(dataset.paths, is_unfamiliar)
         further = self._probability_columns(scores) if probabilities else {}
-        return Answers(scores, {**answers, "unfamiliar": is_unfamiliar, **further})
+        return Answers(scores, {**answers, "unfamiliar": is_unfamiliar, **further}, features, distances)
+
+    def result(self, dataset: Dataset, answers: Answers) -> PredictResult:
+        """Return the answers as rows, with their score if there are labels, and the verdict on drift."""
+        scores = ModelScores(skipped=list(dataset.skipped))
+        if dataset.is_labelled.any():
+            try:
+                scores = check_models([self], dataset, [answers.features])
+            except MachineFault:
+                raise
+            except FewsightError as error:
+                notify(f"No score is given. {error}", kind="the predictions were not scored")
+        drift = self._drift(dataset, answers) if len(dataset) >= FEWEST_IMAGES else None
+        return PredictResult.of(dataset.paths, answers.columns, self.target, scores, drift)
+
+    def _drift(self, dataset: Dataset, answers: Answers) -> Drift | None:
+        if self.reference is None or answers.distances is None:
+            notify(
+                "The batch is not tested for drift, as this model keeps nothing to compare it with. One that "
+                "fewsight run makes today does.",
+                kind="the model cannot test for drift",
+            )
+            return None
+        target = self.target
+        probabilities = None
+        if target.labels_are_names:
+            probabilities = target.probabilities(answers.scores, self.rule.calibration)
+        inverse = self.encoder.inverse_whitening() if target.layer == "pooled" else None
+        test = DriftTest(self.reference, self.image_table, target.names, inverse)
+        return test.of(AnsweredBatch(dataset, answers.features, answers.distances, probabilities))
 
     def _probability_columns(self, scores: np.ndarray) -> dict[str, list[float]]:
         probabilities = self.target.probabilities(scores, self.rule.calibration)
@@ -160,9 +176,12 @@ class Predictor:
             ground_size.save(folder)
         if training_images is not None:
             record_training_files(folder, self.encoder, training_images)
-        storage.write_classifier(
-            folder, self.head, self.rule, self.target, self.caution, self.encoder.precision
-        )
+        self.save_classifier(folder)
+
+    def save_classifier(self, folder: Path) -> None:
+        """Write the head, the decision rule and the target alone."""
+        parts = {name: getattr(self, name) for name in storage.PredictorParts._fields}
+        storage.write_classifier(folder, storage.PredictorParts(**parts))
 
     @classmethod
     def load(cls, folder: str | Path, device: str = "auto", *, precision: str = "auto") -> Self:
@@ -183,7 +202,15 @@ class Predictor:
             )
         source.check_model_files()
         parts = storage.read_parts(source.path, opening)
-        return cls(**parts._asdict(), ground_size=GroundSize.load(source.path))
+        has_table = (source.path / IMAGE_TABLE_FILE).exists()
+        return cls(
+            **parts._asdict(),
+            ground_size=GroundSize.load(source.path),
+            name=str(folder),
+            image_table=ImageTable.load(source.path) if has_table else parts.encoder.image_table,
+            stored_score=storage.stored_score(source, opening),
+            lists_its_images=source.format > 1,
+        )
 
 
 def _notify_of_unfamiliar(paths: Sequence[str], is_unfamiliar: Sequence[bool | None]) -> None:

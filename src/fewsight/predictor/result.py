@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, Field
 
-from fewsight.core.results import Record, Result, Skipped
-from fewsight.data.dataset import Dataset
+from fewsight.core.results import RowRecord
+from fewsight.evaluation.stored_models import ModelScores
+from fewsight.predictor.drift import Drift
+from fewsight.targets.base import Target
 
 
-class Prediction(Record):
+class Prediction(RowRecord):
     """One image's row: ``path``, the target's own columns, and ``unfamiliar``.
 
     For classes, the target's columns are ``label`` and its calibrated ``probability``. An ``unfamiliar``
@@ -26,12 +28,16 @@ class Prediction(Record):
         def __getattr__(self, column: str) -> Any: ...
 
 
-class PredictResult(Result):
-    """A prediction for each image that could be read."""
+class PredictResult(ModelScores):
+    """A prediction for each image that could be read. There are scores only where there were labels."""
+
+    main_table = "predictions"
 
     predictions: list[Prediction]
-    classes: list[str]
-    skipped: list[Skipped]
+    classes: list[Any]
+    """In the type in which the labels were given, as ``label`` is."""
+    drift: Drift | None = None
+    """``None`` for a batch that is too small to tell."""
     out: Path | None = None
     maps: list[Path] = Field(default_factory=list)
     """In a map, 0 is no tile, 1 is the first of ``classes``, and the code after the last is unfamiliar."""
@@ -39,16 +45,23 @@ class PredictResult(Result):
     @classmethod
     def of(
         cls,
-        dataset: Dataset,
+        paths: Sequence[str],
         columns: Mapping[str, Sequence[Any]],
-        classes: Sequence[str],
-        notices: list[str],
+        target: Target,
+        scores: ModelScores,
+        drift: Drift | None,
     ) -> Self:
-        """Return the result whose ``columns`` have a value for each row of ``dataset``."""
+        """Return the result whose ``columns`` have a value for each of the ``paths``."""
+        if "label" in columns:
+            columns = {**columns, "label": target.as_given(columns["label"])}
         predictions = [
             Prediction(path=path, **{title: values[row] for title, values in columns.items()})
-            for row, path in enumerate(dataset.paths)
+            for row, path in enumerate(paths)
         ]
+        summary = scores.summary if drift is None else f"{scores.summary} {drift.summary}".strip()
         return cls(
-            predictions=predictions, classes=list(classes), skipped=list(dataset.skipped), notices=notices
+            **dict(scores) | {"summary": summary},
+            predictions=predictions,
+            classes=target.as_given(target.names),
+            drift=drift,
         )

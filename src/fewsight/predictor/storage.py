@@ -6,6 +6,7 @@ A study stores an encoder, and the linear layer that it was trained with.
 """
 
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -18,15 +19,17 @@ from fewsight.core.files import read_json
 from fewsight.core.messages import notify
 from fewsight.core.outputs import write_bytes, write_json
 from fewsight.core.records import read_record, write_record
-from fewsight.core.results import Record
+from fewsight.core.results import Record, ResultRow
 from fewsight.core.run_folder import (
     CHOSEN_ENCODER_FILE,
     CLASSIFIER_ARRAYS_FILE,
     CLASSIFIER_FILE,
+    COMPARISON,
     FUSION_FILE,
     RESULT,
     SINGLE_FOLDER,
     TRAINED_LAYER_FILE,
+    RunFolder,
 )
 from fewsight.data.feature_dataset import EncoderStamp
 from fewsight.encoders.base import Encoder, Precision
@@ -37,6 +40,7 @@ from fewsight.encoders.runtime.stored import GraphEncoder, save_graph_beside
 from fewsight.heads.base import Head
 from fewsight.heads.registry import head_from_arrays
 from fewsight.predictor.decision import DecisionRule, OutOfDistribution
+from fewsight.predictor.drift import Reference
 from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import target_from_json
@@ -45,6 +49,7 @@ from fewsight.targets.registry import target_from_json
 _HEAD_PREFIX = "probe."
 _FAMILIAR = "novelty.bank"
 _LIMITS = "novelty.limits"
+_REFERENCE_PREFIX = "reference."
 
 
 class PredictorParts(NamedTuple):
@@ -55,6 +60,8 @@ class PredictorParts(NamedTuple):
     rule: DecisionRule
     target: Target
     caution: str | None
+    reference: Reference | None = None
+    group_columns: Sequence[str] = ()
 
 
 class Opening(NamedTuple):
@@ -86,23 +93,26 @@ def write_encoder(folder: Path, encoder: Encoder) -> None:
         save_graph_beside(part, place)
 
 
-def write_classifier(
-    folder: Path, head: Head, rule: DecisionRule, target: Target, caution: str | None, precision: Precision
-) -> None:
+def write_classifier(folder: Path, parts: PredictorParts) -> None:
     """Write all of a predictor but its encoder."""
+    head = parts.head
+    rule = parts.rule
     arrays = {_HEAD_PREFIX + name: array for name, array in head.arrays().items()}
     if rule.out_of_distribution is not None:
         arrays[_FAMILIAR] = rule.out_of_distribution.familiar
         arrays[_LIMITS] = rule.out_of_distribution.limits
+    if parts.reference is not None:
+        arrays |= {_REFERENCE_PREFIX + name: array for name, array in parts.reference.arrays().items()}
     # safetensors writes an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     write_bytes(folder / CLASSIFIER_ARRAYS_FILE, safetensors.numpy.save(contiguous))
     description = {
-        "target": target.to_json(),
+        "target": parts.target.to_json(),
         "head": head.kind,
         "calibration": dict(rule.calibration),
-        "caution": caution,
-        "precision": precision,
+        "caution": parts.caution,
+        "group_columns": list(parts.group_columns),
+        "precision": parts.encoder.precision,
         "processor": _processor_kind(),
     }
     write_json(folder / CLASSIFIER_FILE, description)
@@ -148,6 +158,10 @@ def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
         if _FAMILIAR in arrays:
             out_of_distribution = OutOfDistribution(arrays.pop(_FAMILIAR), arrays.pop(_LIMITS))
         rule = DecisionRule(description["calibration"], out_of_distribution)
+        of_reference = [name for name in arrays if name.startswith(_REFERENCE_PREFIX)]
+        reference = Reference.from_arrays(
+            {name.removeprefix(_REFERENCE_PREFIX): arrays.pop(name) for name in of_reference}
+        )
         # In format 1, the classical encoder's references have no prefix.
         head_arrays = {name.removeprefix(_HEAD_PREFIX): array for name, array in arrays.items()}
         head = head_from_arrays(description["head"], head_arrays)
@@ -170,7 +184,15 @@ def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
             encoder = graph or _load_own(folder, opening.device)
         if (caution is None or home != folder) and (folder / RESULT).is_file():
             caution = " ".join(filter(None, [caution, read_json(folder / RESULT).get("caution")])) or None
-    return PredictorParts(_computing_in(precision, encoder), head, rule, target, caution)
+    return PredictorParts(
+        _computing_in(precision, encoder),
+        head,
+        rule,
+        target,
+        caution,
+        reference,
+        stored_group_columns(folder),
+    )
 
 
 def _quick_graph(folder: Path, precision: Precision, opening: Opening) -> GraphEncoder | None:
@@ -196,6 +218,29 @@ def stored_precision(folder: Path) -> Precision:
     """Return the arithmetic of the features that the folder's head was fitted on."""
     file = folder / CLASSIFIER_FILE
     return read_json(file).get("precision", "fp32") if file.is_file() else "fp32"
+
+
+def stored_group_columns(folder: Path) -> list[str]:
+    """Return what ``--group`` named when the folder's head was fitted."""
+    file = folder / CLASSIFIER_FILE
+    return read_json(file).get("group_columns", []) if file.is_file() else []
+
+
+def stored_score(folder: RunFolder, opening: Opening) -> ResultRow | None:
+    """Return the headline score with which the predictor was stored, if it has one."""
+    if opening.for_features and (folder.path / FUSION_FILE).exists():
+        return None
+    try:
+        if folder.kind == "run" and (folder.path / RESULT).is_file():
+            rows = read_json(folder.path / RESULT)["results"]
+        elif folder.kind == "compare" and (folder.path / COMPARISON).is_file():
+            rows = read_json(folder.path / COMPARISON)["chosen"]["results"]
+            rows = [row for row in rows if row["metric"] == Classes.metrics[0].name]
+        else:
+            return None
+        return ResultRow.model_validate(rows[0]) if rows else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise FewsightError(f"The result in {folder.path} is damaged. Restore it or run again.") from error
 
 
 def _precision_to_use(description: dict[str, Any], opening: Opening) -> Precision:

@@ -16,7 +16,7 @@ _FOLDERS_OF_AN_ABSOLUTE_PATH = re.compile(_START_OF_WORD + r"(?:[A-Za-z]:[\\/]|/
 _ABSOLUTE_PATH = re.compile(_FOLDERS_OF_AN_ABSOLUTE_PATH.pattern + r"""[^\s'"(),;]*""")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.:-]+)?")
 _FIELDS_THAT_NAME_MODELS = ("encoder", "reference", "outside_weights", "name")
-_FIELDS_THAT_NAME_FILES = ("path", "command", "exact_command", "out", "report")
+_FIELDS_THAT_NAME_FILES = ("path", "command", "exact_command", "out", "report", "parent")
 
 
 def with_relative_paths(text: str, base: Path | None = None) -> str:
@@ -59,7 +59,7 @@ def _aliases(models: Sequence[str]) -> dict[str, str]:
 
 def _model_names(value: Any, field: str = "") -> Iterator[str]:
     if isinstance(value, BaseModel):
-        for name, member in value:
+        for name, member in dict(value).items():
             yield from _model_names(member, name)
     elif isinstance(value, list):
         for member in value:
@@ -86,7 +86,8 @@ def _anonymous(value: Any, aliases: dict[str, str], field: str = "") -> Any:
     if field in _FIELDS_THAT_NAME_FILES:
         return ""
     if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _anonymous(member, aliases, name) for name, member in value})
+        members = {name: _anonymous(member, aliases, name) for name, member in dict(value).items()}
+        return value.model_copy(update=members)
     if isinstance(value, list):
         return [_anonymous(member, aliases, field) for member in value]
     if isinstance(value, str) and field not in ("label", "classes"):

@@ -7,7 +7,7 @@ what a head gives.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Calibration = Mapping[str, Any]
 """JSON values that were fitted on held-out scores, such as an inverse temperature."""
+
+LabelType: TypeAlias = Literal["text", "int", "float", "bool"]
+"""The type that labels had in Python. Those from files are text."""
 
 
 class Target(ABC):
@@ -57,6 +60,14 @@ class Target(ABC):
     def of(cls, labels: Sequence[Any]) -> Self:
         """Return the target of a data set that has these labels."""
         return cls()
+
+    def with_label_type(self, label_type: LabelType) -> Self:
+        """Return this target for labels that were given in that type."""
+        return self
+
+    def as_given(self, labels: Sequence[Any]) -> list[Any]:
+        """Return labels in the type in which they were given."""
+        return list(labels)
 
     @abstractmethod
     def encode(self, labels: Sequence[Any]) -> np.ndarray:

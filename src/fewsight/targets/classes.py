@@ -1,20 +1,26 @@
 """One class for each image. y [n] holds class indices, and scores [n, C] are logits."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy import special
 
 from fewsight.stats.classification import Accuracy
-from fewsight.targets.base import Calibration, Target
+from fewsight.targets.base import Calibration, LabelType, Target
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 UNKNOWN = -1
 """The index of an image that has no label, or one that is not among the names."""
+_PARSERS: dict[LabelType, Callable[[str], Any]] = {
+    "text": str,
+    "int": int,
+    "float": float,
+    "bool": {"True": True, "False": False}.__getitem__,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Classes(Target):
     """Classification."""
 
     names: Sequence[str] = ()
+    label_type: LabelType = field(default="text", compare=False)
 
     kind = "classification"
     metrics = (Accuracy(),)
@@ -44,6 +51,18 @@ class Classes(Target):
     @classmethod
     def of(cls, labels: Sequence[Any]) -> Self:
         return cls(sorted({label for label in labels if label is not None}))
+
+    def with_label_type(self, label_type: LabelType) -> Self:
+        typed = replace(self, label_type=label_type)
+        try:
+            is_one_to_one = len(set(typed.as_given(self.names))) == len(self.names)
+        except (KeyError, ValueError):
+            # Labels from Python were joined by others, from files.
+            return self
+        return typed if is_one_to_one else self
+
+    def as_given(self, labels: Sequence[Any]) -> list[Any]:
+        return [None if label is None else _PARSERS[self.label_type](label) for label in labels]
 
     def encode(self, labels: Sequence[Any]) -> np.ndarray:
         indices = {name: index for index, name in enumerate(self.names)}
@@ -100,11 +119,12 @@ class Classes(Target):
         return ("knn", "linear")
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "names": list(self.names)}
+        typed = {} if self.label_type == "text" else {"label_type": self.label_type}
+        return {"kind": self.kind, "names": list(self.names), **typed}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(stored["names"])
+        return cls(stored["names"]).with_label_type(stored.get("label_type", "text"))
 
 
 def fit_inverse_temperature(logits: np.ndarray, y: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import ConfigDict, Field
@@ -13,7 +13,7 @@ from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, counted, examples, launch_size, notify
-from fewsight.core.results import Result, Skipped
+from fewsight.core.results import Result, Skipped, import_pandas
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_dataset import write_features
@@ -27,6 +27,9 @@ from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import untrained_backbone
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class Embedding(Result):
@@ -46,6 +49,19 @@ class Embedding(Result):
     features: np.ndarray = Field(exclude=True, repr=False)
     """[images, width] float32."""
     paths: list[str] = Field(exclude=True, repr=False)
+    labels: list[Any] = Field(exclude=True, repr=False)
+    """In the type in which they were given. An image without one has ``None``, as in the next two."""
+    groups: list[str | None] = Field(exclude=True, repr=False)
+    splits: list[str | None] = Field(exclude=True, repr=False)
+
+    def to_frame(self, table: str | None = None) -> "pandas.DataFrame":
+        """Return a row for each image: what is known of it, and then ``feature_0`` and so on."""
+        if table is not None:
+            return super().to_frame(table)
+        pandas = import_pandas()
+        known = {"path": self.paths, "label": self.labels, "group": self.groups, "split": self.splits}
+        filled = {title: cells for title, cells in known.items() if any(cell is not None for cell in cells)}
+        return pandas.DataFrame(filled).join(pandas.DataFrame(self.features).add_prefix("feature_"))
 
 
 def embed(
@@ -117,6 +133,9 @@ def embed(
         skipped=list(images.skipped),
         features=features,
         paths=list(images.paths),
+        labels=images.target.as_given(images.labels),
+        groups=list(images.groups),
+        splits=list(images.splits),
         notices=notices,
     )
 
@@ -154,7 +173,7 @@ def encoder_for(
 def every_image(data: Any) -> ImageDataset:
     """Load images for a caller that pairs them with labels of its own, so that none may be left out."""
     is_column = tuple(getattr(data, "shape", ()))[1:] == (1,)
-    if is_column:
+    if is_column and not hasattr(data, "column_names"):
         data = np.asarray(data)[:, 0]
     images = load_images(data)
     if images.skipped and not isinstance(data, str | Path):

@@ -61,10 +61,15 @@ class SklearnEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return np.array(self.encoder_.features(every_image(X)))
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array = False
-        tags.input_tags.one_d_array = True
-        tags.input_tags.three_d_array = True
-        tags.input_tags.string = True
+        tags = with_image_input(super().__sklearn_tags__())
         tags.transformer_tags.preserves_dtype = []
         return tags
+
+
+def with_image_input(tags: Tags) -> Tags:
+    """Return an estimator's tags, set to say that it takes images or their paths."""
+    tags.input_tags.two_d_array = False
+    tags.input_tags.one_d_array = True
+    tags.input_tags.three_d_array = True
+    tags.input_tags.string = True
+    return tags

@@ -8,7 +8,7 @@ import typer
 
 import fewsight
 from fewsight.cli import options
-from fewsight.cli.output import emit, show_summary
+from fewsight.cli.output import emit, show_report_or_hint, show_summary
 from fewsight.reporting.terminal import show_table, show_text
 
 _ROWS_SHOWN = 50
@@ -102,7 +102,7 @@ def curate(
     bands: options.Bands = None,
     encoding: options.Encoding = None,
     fit: options.Fit = None,
-    precision: options.PoolPrecision = None,
+    precision: options.OptionalPrecision = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     settings: options.Settings = None,
@@ -153,6 +153,55 @@ def _show_subsets(result: "fewsight.CurateResult") -> None:
     show_text(f"Table: {', '.join(str(subset.out) for subset in result.subsets)}\nReport: {result.report}")
 
 
+def similar(
+    query: Annotated[
+        str,
+        typer.Argument(metavar="QUERY", help="An image, or a folder or table of them.", show_default=False),
+    ],
+    gallery: Annotated[
+        str, typer.Argument(metavar="GALLERY", help="The images to search, as any DATA.", show_default=False)
+    ],
+    encoder: options.PoolEncoder = None,
+    top: Annotated[int, typer.Option(metavar="N", help="How many matches to give for each query.")] = 5,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the matches here, and a page beside it.")
+    ] = None,
+    bands: options.Bands = None,
+    fit: options.Fit = None,
+    encoding: options.Encoding = None,
+    precision: options.OptionalPrecision = None,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Find the images of a gallery that look most like some others."""
+    result = fewsight.similar(
+        query,
+        gallery,
+        encoder,
+        top=top,
+        out=out,
+        bands=bands,
+        fit=fit,
+        encoding=encoding,
+        precision=precision,
+        seed=seed,
+        device=device,
+    )
+    emit(result, as_json, _show_matches)
+
+
+def _show_matches(result: "fewsight.SimilarResult") -> None:
+    from fewsight.workflows.similar.result import match_table
+
+    if result.out is None:
+        show_table(*match_table(result))
+    show_text(result.summary)
+    if result.out is not None:
+        show_text(f"Table: {result.out}")
+    show_report_or_hint(result.report, "Add --out similar.csv for a table, and a page with the pictures.")
+
+
 def diversity(
     data: options.Data,
     encoder: options.PoolEncoder = None,
@@ -167,7 +216,7 @@ def diversity(
     bands: options.Bands = None,
     encoding: options.Encoding = None,
     fit: options.Fit = None,
-    precision: options.PoolPrecision = None,
+    precision: options.OptionalPrecision = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,

@@ -7,7 +7,7 @@ import typer
 
 import fewsight
 from fewsight.cli import options
-from fewsight.cli.output import emit
+from fewsight.cli.output import emit, show_model_scores
 from fewsight.core.messages import counted, printable, say
 from fewsight.reporting.terminal import show_scores, show_table, show_text
 
@@ -17,6 +17,10 @@ def run(
     out: options.OutFolder,
     labelled: options.Labelled = None,
     test: options.Test = None,
+    update: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Make the next model from this one. DATA has the old images too."),
+    ] = None,
     budget: options.Budget = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Use no pretrained weights.")] = False,
     max_params: Annotated[
@@ -54,6 +58,7 @@ def run(
         out,
         labelled=labelled,
         test=test,
+        update=update,
         budget=budget,
         from_scratch=from_scratch,
         max_params=max_params,
@@ -99,6 +104,8 @@ def _show_run(result: "fewsight.RunResult") -> None:
         show_table(*class_table(result.recalls, result.precisions, result.scored_on))
     if result.doubtful_labels:
         show_text(f"{counted(len(result.doubtful_labels), 'label')} may be wrong: see the report.")
+    if result.update is not None and result.update.changes is not None:
+        show_text(f"Since {result.update.parent}: {result.update.changes.in_words()}.")
     _show_training(result)
 
 
@@ -211,6 +218,7 @@ def _show_predictions(result: "fewsight.PredictResult") -> None:
     from fewsight.workflows.predict.maps import legend_of
 
     show_table(*prediction_table(result))
+    show_model_scores(result)
     if result.out is not None:
         show_text(f"Labels: {result.out}")
     if result.maps:

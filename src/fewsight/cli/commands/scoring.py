@@ -1,14 +1,17 @@
 """The commands that score frozen encoders."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 import fewsight
 from fewsight.cli import options
-from fewsight.cli.output import emit, show_report_or_hint
+from fewsight.cli.output import emit, show_model_scores, show_report_or_hint
 from fewsight.reporting.terminal import show_scores, show_table, show_text
+
+if TYPE_CHECKING:
+    from fewsight.evaluation.stored_models import ModelScores
 
 
 def compare(
@@ -95,6 +98,10 @@ def _show_fits(result: "fewsight.CompareResult | fewsight.SensitivityResult") ->
 def evaluate(
     data: options.Data,
     encoder: options.Encoders = None,
+    model: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="A stored model, to score as it is. Repeat to compare several."),
+    ] = None,
     test: options.Test = None,
     suite: Annotated[
         str | None,
@@ -113,19 +120,20 @@ def evaluate(
     bands: options.Bands = None,
     fit: options.Fit = None,
     encoding: options.Encoding = None,
-    precision: options.Precision = "fp32",
+    precision: options.OptionalPrecision = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score frozen encoders, or an .npz of features, on a test split or a suite.
+    """Score stored models on new images; or frozen encoders, or features, on a test split or a suite.
 
-    With no --encoder: the same models and baselines as `compare`.
+    With neither --model nor --encoder: the same models and baselines as `compare`.
     """
     result = fewsight.evaluate(
         data,
         encoder,
+        model=model,
         test=test,
         suite=suite,
         download=download,
@@ -141,7 +149,7 @@ def evaluate(
         device=device,
         settings=settings,
     )
-    emit(result, as_json, show_scores)
+    emit(cast("ModelScores", result), as_json, show_model_scores if model else show_scores)
 
 
 def sensitivity(

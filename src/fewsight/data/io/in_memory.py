@@ -4,7 +4,7 @@ import bisect
 import io
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -16,7 +16,6 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.decoding.files import (
     as_unreadable,
-    has_image_suffix,
     is_reducible,
     read_bytes,
     read_file,
@@ -24,21 +23,38 @@ from fewsight.data.decoding.files import (
 )
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, flattened
 from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.io.containers import (
+    FILE_CONTENT,
+    Unpacked,
+    as_array,
+    check_lengths,
+    holds_pixels,
+    is_column,
+    is_table,
+)
 from fewsight.data.io.decoded import jpegs_are_only_reduced
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.io.listing import Files, Listing
-from fewsight.data.names import as_text, unique_names
+from fewsight.data.names import as_text, is_missing_id, unique_names
 from fewsight.data.tables.columns import columns_by_role
 from fewsight.data.tables.meaning import SEVERAL_VALUES, Column
+from fewsight.targets.base import LabelType
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import TARGETS
 
-_ACCEPTED = "a path, an array of images, a list of paths or images, (images, labels) or a torch data set"
+_ACCEPTED = (
+    "a path, an array or list of images, (images, labels), a DataFrame, or a data set that has a length"
+)
 _ALIKE = 0.5
-_FILE_CONTENT = bytes | bytearray | memoryview | io.IOBase
+_LABEL_TYPES: dict[frozenset[type], LabelType] = {
+    frozenset([bool]): "bool",
+    frozenset([int]): "int",
+    frozenset([float]): "float",
+    frozenset([int, float]): "float",
+}
 
-Cells: TypeAlias = dict[str, list[str | None]]
-"""What the items say besides their images: for each key, a value for each row."""
+Cells: TypeAlias = dict[str, list[Any]]
+"""What is known of the items besides their images: for each title, a plain value for each row."""
 
 
 class TargetValues(NamedTuple):
@@ -48,41 +64,55 @@ class TargetValues(NamedTuple):
     labels: list[Any]
 
 
-class ListedObjects(NamedTuple):
-    """What was found in a Python object."""
+class Annotations(NamedTuple):
+    """What a container says of its items."""
 
-    listing: Listing
     cells: Cells
-    """Those of a data set are filled only as its images are decoded."""
     target_values: TargetValues | None = None
 
 
-def list_objects(data: Any) -> ListedObjects:
-    """List the images of a Python object, and its labels."""
-    if isinstance(data, tuple) and len(data) == 2 and not _is_single(data[0]):
-        images, labels = data
-        target_values = _recognised(labels)
-        if target_values is not None:
-            return ListedObjects(*_list_labelled_images(images, len(labels)), target_values)
-        if _is_label_matrix(images, labels):
-            labels = _one_hot_classes(np.asarray(labels))
-        if _is_column(labels):
-            listing, cells = _list_labelled_images(images, len(labels))
-            cells["label"] = [_cell(label) for label in labels]
-            return ListedObjects(listing, cells)
-    return ListedObjects(*_list_images(_indexable(data), with_labels=True))
+def annotations_of(unpacked: Unpacked, count: int) -> Annotations:
+    """Return the labels and further columns of so many items."""
+    labels = unpacked.labels
+    check_lengths(count, {**unpacked.columns, **({} if labels is None else {"label": labels})})
+    cells = {title: [*map(_cell, column)] for title, column in unpacked.columns.items()}
+    target_values = None if labels is None else _recognised(labels)
+    if labels is not None and target_values is None:
+        cells["label"] = [*map(_cell, labels if is_column(labels) else _one_hot_classes(as_array(labels)))]
+    return Annotations(cells, target_values)
+
+
+def list_images(unpacked: Unpacked) -> tuple[Listing, Cells]:
+    """List the images of a container. The cells of a data set's items are filled as they are decoded."""
+    has_labels = unpacked.labels is not None
+    counts = [len(each) for each in (unpacked.labels, *unpacked.columns.values()) if each is not None]
+    items = _indexable(unpacked.items, next(iter(counts), None))
+    if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
+        files = [_file(item) for item in items]
+        names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
+        return Listing(Files(Path(), files), names), {}
+    source = _Items(items, len(items), with_labels=not has_labels)
+    return Listing(source, unpacked.names or [str(row) for row in range(len(items))]), source.cells
 
 
 def is_one_image(data: Any, bands: int) -> bool:
     """Tell whether an object is one image and not several, for a model that takes this many bands."""
-    if isinstance(data, Image.Image | _FILE_CONTENT):
-        return True
-    shape = tuple(getattr(data, "shape", ()))
+    shape = () if is_table(data) or hasattr(data, "column_names") else tuple(getattr(data, "shape", ()))
     if len(shape) != 3:
         return len(shape) == 2
     if bands not in (1, 3):
         return True  # A stack of grey images would not suit the model.
     return shape[2] in (1, 3, 4) or (shape[0] == 3 and hasattr(data, "detach"))
+
+
+def are_features(array: Any, widths: Collection[int]) -> bool:
+    """Tell whether [n, D] holds features of one of these ``widths``, and is not one grey image."""
+    values = as_array(array)
+    if values.ndim != 2 or values.dtype.kind != "f" or values.shape[1] not in widths:
+        return False
+    # Pixels resemble their neighbours, and features do not.
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return bool(np.corrcoef(values[:, 1:].ravel(), values[:, :-1].ravel())[0, 1] < _ALIKE)
 
 
 def with_alpha_understood(images: Any) -> Any:
@@ -100,9 +130,9 @@ def with_alpha_understood(images: Any) -> Any:
 def _recognised(labels: Any) -> TargetValues | None:
     """Ask each registered target but classes whether these labels are its own."""
     kinds = [kind for kind in TARGETS if kind != Classes.kind]
-    if not kinds or not (_is_column(labels) or len(getattr(labels, "shape", ())) > 1):
+    if not kinds:
         return None
-    values = np.asarray(_from_tensor(labels)) if hasattr(labels, "shape") else [*map(_from_tensor, labels)]
+    values = as_array(labels) if hasattr(labels, "shape") else [*map(_from_tensor, labels)]
     for kind in kinds:
         if TARGETS[kind].recognises(cast(Sequence[Any], values)):
             return TargetValues(kind, [_raw_label(value) for value in values])
@@ -111,11 +141,7 @@ def _recognised(labels: Any) -> TargetValues | None:
 
 def _from_tensor(value: Any) -> Any:
     """Return a tensor as an array, and anything else as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    # NumPy has no bfloat16.
-    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
+    return as_array(value) if hasattr(value, "detach") else value
 
 
 def _raw_label(value: Any) -> Any:
@@ -125,28 +151,18 @@ def _raw_label(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _list_labelled_images(images: Any, label_count: int) -> tuple[Listing, Cells]:
-    listing, cells = _list_images(_indexable(images, label_count), with_labels=False)
-    if label_count != len(listing.paths):
-        raise FewsightError(
-            f"There are {len(listing.paths):,} images and {label_count:,} labels. Give one for each "
-            "image, with None for no label."
-        )
-    return listing, cells
-
-
 def columns_of(cells: Cells, rows: Sequence[int]) -> list[Column]:
     """Return these rows of the cells as the columns of a table."""
-    return [Column(title, [values[row] for row in rows]) for title, values in cells.items()]
-
-
-def _list_images(items: Any, with_labels: bool) -> tuple[Listing, Cells]:
-    if isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items):
-        files = [_file(item) for item in items]
-        names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
-        return Listing(Files(Path(), files), names), {}
-    source = _Items(items, len(items), with_labels)
-    return Listing(source, [str(row) for row in range(len(items))]), source.cells
+    columns = []
+    for title, values in cells.items():
+        kept = [values[row] for row in rows]
+        texts = [*map(as_text, kept)]
+        types = {type(value) for value, text in zip(kept, texts, strict=True) if text}
+        # Among numbers, a text such as NA only marks a gap.
+        if all(map(is_missing_id, {value for value in kept if isinstance(value, str) and value})):
+            types.discard(str)
+        columns.append(Column(title, texts, _LABEL_TYPES.get(frozenset(types), "text")))
+    return columns
 
 
 def _file(path: str | os.PathLike[str]) -> str:
@@ -154,40 +170,17 @@ def _file(path: str | os.PathLike[str]) -> str:
     return on_disk(whole if whole.isascii() else existing_file(Path(), whole) or whole)
 
 
-def _is_single(item: Any) -> bool:
-    """Tell whether this is one image, or one ``(image, label)``, rather than several images."""
-    if isinstance(item, tuple) and len(item) == 2:
-        return isinstance(item[1], str | int) and not has_image_suffix(str(item[1]))
-    return isinstance(item, str | os.PathLike | Image.Image | _FILE_CONTENT)
-
-
-def _is_label_matrix(images: Any, labels: Any) -> bool:
-    """Tell whether a pair is many images with a row of labels each, and not two images."""
-    shape = tuple(getattr(labels, "shape", ()))
-    if len(shape) != 2 or shape[1] == 1 or len(getattr(images, "shape", ())) == 2:
-        return False
-    is_one_colour_image = len(getattr(images, "shape", ())) == 3 and tuple(images.shape[:2]) == shape
-    return hasattr(images, "__len__") and len(images) == shape[0] and not is_one_colour_image
-
-
 def _one_hot_classes(rows: np.ndarray) -> list[int | None]:
-    if not np.isin(rows, (0, 1)).all() or rows.sum(axis=1).max() > 1:
+    if rows.ndim != 2 or not np.isin(rows, (0, 1)).all() or rows.sum(axis=1).max() > 1:
         raise FewsightError(
             f"The labels have the shape {list(rows.shape)}, and are not one-hot. Give each image one class."
         )
     return [int(row.argmax()) if row.any() else None for row in rows]
 
 
-def _is_column(values: Any) -> bool:
-    if hasattr(values, "shape"):
-        return len(values.shape) == 1 or tuple(values.shape[1:]) == (1,)
-    return isinstance(values, Sequence) and not isinstance(values, str)
-
-
 def _indexable(data: Any, label_count: int | None = None) -> Any:
-    if isinstance(data, Image.Image):
-        return [data]
-    if hasattr(data, "shape"):
+    # The shape of a Hugging Face data set counts its rows and columns.
+    if hasattr(data, "shape") and not hasattr(data, "column_names"):
         shape = list(data.shape)
         if len(shape) == 1:
             return list(data)  # Paths, or arrays of different sizes.
@@ -201,9 +194,9 @@ def _indexable(data: Any, label_count: int | None = None) -> Any:
         if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (3, 4)):
             raise FewsightError(
                 f"An array of shape {shape} is not a stack of images. Give it the shape [n, height, width] "
-                "or [n, height, width, bands]; put a single image in a list, and features in an .npz."
+                "or [n, height, width, bands], and put a single image in a list."
             )
-    elif isinstance(data, Mapping | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+    elif not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise FewsightError(f"Cannot read images from a {type(data).__name__}. Give {_ACCEPTED}.")
     return data
 
@@ -251,7 +244,11 @@ class _Items:
                 if title not in self.cells:
                     self.cells[title] = [None] * self.count
                 self.cells[title][row] = _cell(value, self._names_for(row) if is_label else None)
-        if isinstance(image, str | os.PathLike | _FILE_CONTENT):
+        if isinstance(image, Mapping) and holds_pixels(image):
+            image = image["bytes"] or image["path"]
+        if image is None:
+            raise Unreadable("its cell is empty")
+        if isinstance(image, str | os.PathLike | FILE_CONTENT):
             file = _file(image) if isinstance(image, str | os.PathLike) else _content_of(image)
             if self._reduces_jpegs and is_reducible(file):
                 return read_reduced(file)
@@ -273,7 +270,7 @@ def _image_and_values(item: Any, row: int) -> tuple[Any, dict[str, Any]]:
         titles = list(values)
         titled = [titles[at] for at in columns_by_role(titles).get("path", [])]
         # Pixels come before a file's name, which may be there only to say where they came from.
-        keys = [key for key in (*titled, *titles) if _holds_pixels(values[key])]
+        keys = [key for key in (*titled, *titles) if holds_pixels(values[key])]
         keys += [key for key in titled if isinstance(values[key], str | os.PathLike)]
         if "image" in values:
             keys.append("image")
@@ -298,10 +295,6 @@ def _content_of(file: Any) -> bytes:
         if file.seekable():
             file.seek(0)
         return file.read()
-
-
-def _holds_pixels(value: Any) -> bool:
-    return isinstance(value, Image.Image) or len(getattr(value, "shape", ())) >= 2
 
 
 def _from_array(item: Any) -> Picture:
@@ -339,7 +332,7 @@ def _innermost(dataset: Any, row: int) -> Any:
 
 
 def _class_names(dataset: Any) -> dict[int, str]:
-    """Give torchvision's name for each number. ``class_to_idx`` need not follow the order of ``classes``."""
+    """Give a data set's name for each number. ``class_to_idx`` need not follow the order of ``classes``."""
     if getattr(dataset, "target_transform", None):
         return {}
     numbers = getattr(dataset, "class_to_idx", None)
@@ -349,10 +342,13 @@ def _class_names(dataset: Any) -> dict[int, str]:
             names.setdefault(number, []).append(as_text(name) or "")
         return {number: " + ".join(merged) for number, merged in names.items()}
     classes = getattr(dataset, "classes", None)
+    if classes is None and isinstance(getattr(dataset, "features", None), Mapping):
+        classes = getattr(dataset.features.get("label"), "names", None)
     return {} if classes is None else {at: as_text(name) or "" for at, name in enumerate(classes)}
 
 
-def _cell(value: Any, class_names: Mapping[int, str] | None = None) -> str | None:
+def _cell(value: Any, class_names: Mapping[int, str] | None = None) -> Any:
+    """Return a value as a number, a truth value or a text."""
     if isinstance(value, Mapping | Image.Image):
         return SEVERAL_VALUES
     if isinstance(value, list | tuple):
@@ -366,4 +362,4 @@ def _cell(value: Any, class_names: Mapping[int, str] | None = None) -> str | Non
             return class_names[value] or None
         if value < 0:
             return None
-    return as_text(value)
+    return value if type(value) in (bool, int, float) else as_text(value)

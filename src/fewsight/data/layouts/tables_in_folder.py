@@ -109,6 +109,9 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
     index = FileIndex(listing.paths if names else [])
     for name in names:
         path = root / on_disk(str(name))
+        if written_by(path) == "similar":
+            tables.predictions.append(str(name))
+            continue
         try:
             sheets = read_tables(path, findings.encoding)
         except (NoHeader, NoPathColumn) as error:

@@ -32,8 +32,10 @@ def with_columns(
         findings.subjects[column] += [
             (path, cell) for path, cell in zip(items.paths, cells, strict=True) if cell
         ]
+    label_type = next((each.value_type for each in columns if each.cells is roles.labels), items.label_type)
     return replace(
         items,
+        label_type=label_type,
         labels=unify_labels(roles.labels) if roles.labels else items.labels,
         splits=roles.splits or items.splits,
         groups=[None] * len(items),  # They are settled from the findings.

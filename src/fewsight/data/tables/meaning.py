@@ -12,6 +12,7 @@ from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.names import group_key, is_missing_id, split_in, split_named, words_of
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
+from fewsight.targets.base import LabelType
 
 SEVERAL_VALUES = "\ufffb"
 """Stands for a cell that holds an array or a list, as an item in Python may."""
@@ -35,6 +36,8 @@ class Column(NamedTuple):
 
     title: str
     cells: Sequence[str | None]
+    value_type: LabelType = "text"
+    """What the cells were in Python."""
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ class ExportCheck:
             features = predictor.encoder.embed(image)
             scores = torch.tensor(predictor.head.scores(features))
             ours = predictor.target.graph_outputs(scores, predictor.rule.calibration)
-            ours["unfamiliar"] = torch.tensor(list(map(bool, predictor.rule.unfamiliar(features))))
+            ours["unfamiliar"] = torch.tensor(predictor.rule.flags(features))
             found = _compare_answers({name: value[0].numpy() for name, value in ours.items()}, outputs(raw))
             if predictor.encoder.precision == "int8":
                 return found._replace(agrees=found.difference <= _INT8_PROBABILITY_TOLERANCE)

@@ -14,13 +14,14 @@ import numpy as np
 from fewsight.core.config import Overrides, build_config, identity
 from fewsight.core.messages import collect_notices, notify, say, without_progress
 from fewsight.core.results import LEVEL, ResultRow
-from fewsight.core.run_folder import check_claimable, claim, format_of
+from fewsight.core.run_folder import check_claimable, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.data.inventory import claim_for_data
+from fewsight.data.loading import Data, GroupColumns, group_titles, load_data
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
@@ -103,7 +104,7 @@ def compare(
                 "settings": identity(config),
                 **loader.in_request(),
             }
-            folder = stack.enter_context(claim(out, "compare", request)).path
+            folder = stack.enter_context(claim_for_data(out, "compare", request, {"data": given})).path
 
         say(f"Scoring {len(labelled):,} images of {len(labelled.classes)} classes by {comparison.scheme}.")
         ranking = _rank(comparison, embedded, shuffles, config)
@@ -135,7 +136,7 @@ def compare(
         # The report needs Matplotlib, which is slow to import.
         from fewsight.workflows.compare.output import write_output
 
-        report = write_output(folder, result, ranking, embedded, loader)
+        report = write_output(folder, result, ranking, embedded, loader, group_titles(group))
         return result.model_copy(update={"out": folder, "report": report})
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.results import Skipped
-from fewsight.core.run_folder import MANIFEST, RunFolder, format_of
+from fewsight.core.run_folder import COMPARISON, MANIFEST, RunFolder, format_of
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
@@ -22,7 +22,7 @@ from fewsight.encoders.loading import EncoderReference, is_output_folder, load_e
 from fewsight.encoders.precision import at_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.heads.transforms import distances_to, reference_histograms
-from fewsight.workflows.compare.result import RESULT_FILE, EncoderFacts
+from fewsight.workflows.compare.result import EncoderFacts
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class EncoderLoader:
         """Return the encoders to use where none is named. A folder of release 0.1.0 keeps its own."""
         if self.out is None or format_of(self.out) > 1:
             return list(today)
-        stored = Path(self.out, RESULT_FILE).expanduser()
+        stored = Path(self.out, COMPARISON).expanduser()
         rows = read_json(stored)["results"] if stored.is_file() else []
         return list(dict.fromkeys(row["encoder"] for row in rows)) or list(today)
 

@@ -1,6 +1,7 @@
 """The folder that ``compare`` writes: results, held-out predictions, the predictor and the report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fewsight.core.csv_text import write_csv
 from fewsight.core.records import store_picture, write_record
 from fewsight.core.results import Difference, write_rows
+from fewsight.core.run_folder import COMPARISON
 from fewsight.data.bands import preview
 from fewsight.data.dataset import Dataset
 from fewsight.data.folds import Fold, Scheme, folds_of, unit_strata
@@ -20,12 +22,12 @@ from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking
 from fewsight.heads.base import LabelledFeatures
 from fewsight.predictor.decision import DecisionRule
+from fewsight.predictor.drift import Reference, ReferenceImages
 from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.compare.encoders import Embedded, EncoderLoader
 from fewsight.workflows.compare.report import draw
 from fewsight.workflows.compare.result import (
     DETAIL_FILE,
-    RESULT_FILE,
     CompareDetail,
     CompareResult,
     LearningPoint,
@@ -48,6 +50,7 @@ def write_output(
     ranking: Ranking | None,
     embedded: Mapping[str, Embedded],
     loader: EncoderLoader,
+    group_columns: Sequence[str],
 ) -> Path:
     """Write every file of a ``compare`` folder, and return the report."""
     labelled = loader.data
@@ -60,7 +63,8 @@ def write_output(
     detail = CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
     if ranking is not None:
         chosen = embedded[ranking.winner.encoder]
-        predictor = _fit_predictor(ranking, chosen.stand_in, result.verdict)
+        predictor = _fit_predictor(ranking, chosen.stand_in, result.verdict, labelled)
+        predictor = replace(predictor, group_columns=group_columns)
         predictor.save_by_reference(folder, chosen.reference, labelled)
         seen_by_head = ImageTable.of({"labelled": labelled}, origin="head")
         ImageTable.joined(predictor.encoder.image_table.of_encoder(), seen_by_head).save(folder)
@@ -71,7 +75,7 @@ def write_output(
             doubts=_likely_label_errors(folder, ranking, predictor.rule, loader),
         )
     write_record(folder / DETAIL_FILE, detail)
-    write_record(folder / RESULT_FILE, result)
+    write_record(folder / COMPARISON, result)
     return draw(folder)
 
 
@@ -86,7 +90,7 @@ def _predictions(ranking: Ranking, labelled: Dataset) -> Iterator[list[object]]:
                 yield [result.encoder, result.protocol, repeat, path, label, predicted[row], *stated[row]]
 
 
-def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str) -> Predictor:
+def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str, labelled: Dataset) -> Predictor:
     """Return the winning probe, refitted on every image and calibrated on its held-out scores."""
     comparison = ranking.comparison
     target = comparison.target
@@ -100,7 +104,11 @@ def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str) -> Predicto
     )
     rule = DecisionRule.fit(held_out, train.features, train.groups, comparison.seed)
     caution = _CAUTIONS.get(verdict, "`compare` did not show that this classifier beats luck.")
-    return Predictor(encoder, head, rule, target, caution)
+    scorable = labelled.subset(np.flatnonzero(is_scorable))
+    checked = ReferenceImages(
+        scorable, train.features[is_scorable], held_out.groups, held_out.scores, held_out.y
+    )
+    return Predictor(encoder, head, rule, target, caution, Reference.fit(encoder, target, checked))
 
 
 def _null_distributions(ranking: Ranking) -> list[NullDistribution]:

@@ -11,6 +11,7 @@ from matplotlib.ticker import PercentFormatter
 
 from fewsight.core.records import read_picture, read_record
 from fewsight.core.results import ResultRow
+from fewsight.core.run_folder import COMPARISON
 from fewsight.reporting.page import (
     ACCENT,
     MUTED,
@@ -26,7 +27,6 @@ from fewsight.reporting.page import (
 from fewsight.reporting.privacy import for_sharing
 from fewsight.workflows.compare.result import (
     DETAIL_FILE,
-    RESULT_FILE,
     CompareDetail,
     CompareResult,
     LearningPoint,
@@ -108,7 +108,7 @@ def _learning_curve(points: Sequence[LearningPoint], chance: float) -> Figure:
 
 def draw(folder: Path, shareable: bool = False) -> Path:
     """Write ``report.html`` from the results stored in ``folder``."""
-    result = read_record(folder / RESULT_FILE, CompareResult)
+    result = read_record(folder / COMPARISON, CompareResult)
     detail = read_record(folder / DETAIL_FILE, CompareDetail)
     if shareable:
         detail = for_sharing(detail, models_of=result)

@@ -9,18 +9,17 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, Skipped
+from fewsight.core.results import Difference, Record, ResultRow, RowRecord, ScoredResult, Skipped
 from fewsight.encoders.preprocessing import describe_view
 from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
 
-RESULT_FILE = "results.json"
 DETAIL_FILE = "figures.json"
 _PERCENTAGES = ("accuracy", "balanced_accuracy")
 _MAIN_METRICS = ("auc", "accuracy", "balanced_accuracy", "f1", "kappa")
 
 
-class EncoderFacts(Record):
+class EncoderFacts(RowRecord):
     """What the report says about one of the encoders."""
 
     name: str

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fewsight.core.results import Record, Result, Skipped
+from fewsight.core.results import Record, Result, RowRecord, Skipped
 
 
 class VersusRandom(Record):
@@ -15,7 +15,7 @@ class VersusRandom(Record):
     """Where 95% of random subsets fall."""
 
 
-class Subset(Record):
+class Subset(RowRecord):
     """One subset, and how it compares with random ones."""
 
     size: int
@@ -28,6 +28,8 @@ class Subset(Record):
 
 class CurateResult(Result):
     """The subsets that were drawn, and what the pool holds."""
+
+    main_table = "subsets"
 
     method: str
     encoder: str | None

@@ -1,4 +1,4 @@
-"""``evaluate``: scores of frozen encoders on a split."""
+"""``evaluate``: scores of frozen encoders on a split, or of stored models on new images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,8 +29,10 @@ from fewsight.evaluation.scorer import Scorer, checked_fractions, checked_protoc
 from fewsight.evaluation.seen_images import SHARED_NAMES, how_seen, seen_by, seen_not_to_score, was_seen
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import mean_rows, suite_at, task_groups, task_split
+from fewsight.predictor.storage import Opening
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings, untrained_backbone
+from fewsight.workflows.evaluate.models import refuse_options, score_stored
 from fewsight.workflows.evaluate.verdict import headline_of, suite_verdict, verdict
 
 
@@ -38,6 +40,7 @@ def evaluate(
     data: Data,
     encoder: str | Path | Sequence[str | Path] | None = None,
     *,
+    model: str | Path | Sequence[str | Path] | None = None,
     test: Data | None = None,
     suite: str | None = None,
     download: bool = False,
@@ -48,7 +51,7 @@ def evaluate(
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
     seed: int = 0,
     device: str = "auto",
     settings: Overrides = None,
@@ -57,6 +60,8 @@ def evaluate(
 
     Args:
         encoder: One or several. By default those of :func:`compare`.
+        model: One or several output folders, whose predictors are scored as they are in place of any
+            encoder, on the images that none of them learned from. The result is then ``ModelScores``.
         test: The test set. Without it, the data's own test or validation split is, or a held-out fifth.
         suite: ``vtab-1k``, ``recognition-15``, ``remote-sensing`` or ``sgc``, with its sets under ``data``.
             A folder in VTAB's layout needs no name.
@@ -66,8 +71,25 @@ def evaluate(
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         fit: How an image meets a pretrained model: ``stretch`` (the default) or ``crop``. An output folder
             keeps its own.
-        precision: The arithmetic of the encoders, as in :func:`embed`.
+        precision: The arithmetic, as in :func:`embed`. By default an encoder runs in fp32, and a model in
+            that which it was fitted in.
     """
+    if model:
+        for_encoders = {
+            "--encoder": encoder,
+            "--test": test is not None,
+            "--suite": suite or download,
+            "--protocol": protocol,
+            "--label-fraction": label_fraction,
+            "--recipe": recipe,
+            "--bands": bands,
+            "--fit": fit,
+            "--set": settings,
+        }
+        refuse_options(for_encoders)
+        return score_stored(
+            data, model, group, encoding, Opening(device, checked_precision(precision or "auto"))
+        )
     specs = [encoder] if isinstance(encoder, str | Path) else encoder or []
     root = Path(data).expanduser() if isinstance(data, str | Path) else None
     with collect_notices() as notices:
@@ -90,7 +112,7 @@ def evaluate(
             user_settings=user_settings,
             bands=parse_bands(bands),
             fit=fit,
-            precision=checked_precision(precision),
+            precision=checked_precision(precision or "fp32"),
             seed=seed,
             device=device,
         )

@@ -8,7 +8,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, shareable_lines
 from fewsight.core.records import read_record
 from fewsight.core.results import Record, ScoredResult
-from fewsight.core.run_folder import RunFolder
+from fewsight.core.run_folder import COMPARISON, RunFolder
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.export.check import CheckResult
@@ -17,7 +17,7 @@ from fewsight.reporting.old_verdicts import old_verdict_notices
 from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.table_files import markdown_table, markdown_text
 from fewsight.reporting.tables import score_table
-from fewsight.workflows.compare.result import RESULT_FILE, CompareResult
+from fewsight.workflows.compare.result import CompareResult
 from fewsight.workflows.pretrain.result import TrainingResult
 from fewsight.workflows.run.result import RunResult
 
@@ -152,9 +152,9 @@ def _result_of(source: RunFolder) -> ScoredResult:
         return ScoredResult(summary="It was trained in a study, whose report has its scores.")
     if source.kind != "compare":
         return (RunResult if source.kind == "run" else TrainingResult).load(source.path)
-    if not (source.path / RESULT_FILE).exists():
+    if not (source.path / COMPARISON).exists():
         raise FewsightError(f"The comparison in {source.path} has not finished. Repeat its command.")
-    result = read_record(source.path / RESULT_FILE, CompareResult)
+    result = read_record(source.path / COMPARISON, CompareResult)
     chosen = [] if result.chosen is None else result.chosen.results
     notices = [*result.notices, *old_verdict_notices(source.path)]
     return result.model_copy(update={"results": chosen, "notices": notices})

@@ -9,6 +9,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
 from fewsight.core.outputs import is_stream
 from fewsight.core.run_folder import claim_files
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
 from fewsight.encoders.precision import checked_precision
@@ -37,6 +38,8 @@ def predict(
 ) -> PredictResult:
     """Give each image a label, a calibrated probability, and a flag if it is unlike anything seen.
 
+    A batch of 20 images or more is also tested for drift, and labelled images that are new give a score.
+
     Args:
         folder: What :func:`run` or :func:`compare` wrote, or a study's encoder that was trained on labels.
         data: Images, or an ``.npz`` of their features from the same encoder.
@@ -54,6 +57,9 @@ def predict(
     with collect_notices() as notices, claim_files("predict", table, *map_files):
         predictor = Predictor.open(folder, opening)
         dataset = predictor.read(data, encoding)
+        if isinstance(dataset, FeatureDataset) and not is_features:
+            opening = opening._replace(for_features=True, for_few_images=False)
+            predictor = Predictor.open(folder, opening)
         is_few = isinstance(dataset, ImageDataset) and len(dataset) <= _FEW_IMAGES
         if not is_few and any(isinstance(part, GraphEncoder) for part in predictor.encoder.parts):
             predictor = Predictor.open(folder, opening._replace(for_few_images=False))
@@ -65,8 +71,8 @@ def predict(
         maps = [] if map_writer is None else map_writer.write(dataset.paths, answers, predictor)
         if table is not None:
             write_csv(table, ["path", *columns], zip(dataset.paths, *columns.values(), strict=True))
-    result = PredictResult.of(dataset, columns, predictor.target.names, notices)
-    return result.model_copy(update={"out": table, "maps": maps})
+        result = predictor.result(dataset, answers)
+    return result.model_copy(update={"out": table, "maps": maps, "notices": notices})
 
 
 def prediction_table(result: PredictResult) -> TextTable:
@@ -88,7 +94,7 @@ def _cell(column: str, value: Any) -> str:
         return percent(value)
     if isinstance(value, str):
         return value
-    if isinstance(value, float):
+    if isinstance(value, float) and column != "label":
         return f"{value:.4g}"
     text = "" if value is None else str(value)
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 1]}…"

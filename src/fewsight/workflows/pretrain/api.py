@@ -14,12 +14,13 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say
 from fewsight.core.plugins import KEY, plugin_files
-from fewsight.core.run_folder import MANIFEST, check_available, claim, format_of
+from fewsight.core.run_folder import MANIFEST, check_available, format_of
 from fewsight.curation.features import diversity_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.inventory import claim_for_data
 from fewsight.data.loading import Data, GroupColumns, load_images_together
 from fewsight.data.splits import label_subset
 from fewsight.encoders.baselines import PixelEncoder
@@ -124,6 +125,7 @@ class _Prepared(NamedTuple):
     """The verdict rests on the first."""
     fingerprints: dict[str, str | None]
     """Of the data sets and encoders that were given, by their option."""
+    sets: dict[str, ImageDataset]
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class _Command:
             "teacher": training.teacher,
         }
         fingerprints = {name: None if part is None else part.fingerprint() for name, part in given.items()}
-        return _Prepared(training, split, protocols, fingerprints)
+        return _Prepared(training, split, protocols, fingerprints, sets)
 
     def _complete(
         self, prepared: _Prepared, branches: Sequence[Branch], earlier_notices: list[str]
@@ -227,7 +229,10 @@ class _Command:
             identity["branches"] = [branch.budget for branch in branches]
         if prepared.training.fit != "stretch":
             identity["fit"] = prepared.training.fit
-        with collect_notices() as notices, claim(self.out, "pretrain", identity) as folder:
+        with (
+            collect_notices() as notices,
+            claim_for_data(self.out, "pretrain", identity, prepared.sets) as folder,
+        ):
             if folder.is_finished():
                 say(f"The run in {folder.path} has already finished.")
             else:

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.outputs import write_json
-from fewsight.core.results import Difference, Record, ResultRow, ScoredResult, write_rows
+from fewsight.core.results import Difference, Record, ResultRow, RowRecord, ScoredResult, write_rows
 from fewsight.core.run_folder import RESULT
 from fewsight.reporting.old_verdicts import old_verdict_notices
 
@@ -31,7 +31,7 @@ class Exposure(Record):
         return Exposure(unique=unique, exposures=exposures, repetitions=exposures / unique, vendi=vendi)
 
 
-class BranchResult(Exposure):
+class BranchResult(Exposure, RowRecord):
     """The scores of one ``--branch``, whose own folder is ``out``."""
 
     budget: str

@@ -1,19 +1,22 @@
 """``run``: search for the best encoder, give it a head, and score the two once on the test set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fewsight.core.budget import command_clock, notify_of_overrun
-from fewsight.core.command_line import another_folder, command_line
+from fewsight.core.command_line import another_folder, command_line, next_folder
 from fewsight.core.config import Overrides
 from fewsight.core.messages import collect_notices, say
-from fewsight.core.run_folder import check_available, claim
+from fewsight.core.run_folder import check_available
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
-from fewsight.data.loading import Data, GroupColumns
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.inventory import claim_for_data
+from fewsight.data.loading import Data, GroupColumns, group_titles
 from fewsight.encoders.loading import check_apart
 from fewsight.encoders.training_files import record_training_files
+from fewsight.evaluation.splitting import Split
 from fewsight.targets.min_recall import MinRecall, parse_min_recall
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import report
@@ -21,12 +24,16 @@ from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.candidates.registry import check_candidates
 from fewsight.workflows.run.explain import explained_result
 from fewsight.workflows.run.finalise import drop_checkpoints, fit_winner
-from fewsight.workflows.run.inputs import RunSettings, read_split
+from fewsight.workflows.run.inputs import RunOptions, RunSettings, read_split
 from fewsight.workflows.run.plan import Plan, StoredPlan, folder_with_split_0_1
 from fewsight.workflows.run.result import RunResult
 from fewsight.workflows.run.scoring import score_winner
 from fewsight.workflows.run.search import run_search
+from fewsight.workflows.run.stored_features import save_features
 from fewsight.workflows.run.training_data import training_data
+from fewsight.workflows.run.update.options import with_inherited
+from fewsight.workflows.run.update.parent import Parent
+from fewsight.workflows.run.update.verdict import update_of
 
 
 def run(
@@ -35,6 +42,7 @@ def run(
     *,
     labelled: Data | None = None,
     test: Data | None = None,
+    update: str | Path | None = None,
     budget: str | None = None,
     from_scratch: bool = False,
     max_params: float | str | None = None,
@@ -59,6 +67,8 @@ def run(
         labelled: Labelled images, beside an unlabelled ``data``.
         test: Labelled images to score on, once, after every choice. Without it, some are held out,
             or a few labels are all cross-validated.
+        update: An earlier output folder, to make the next model from. ``data`` then holds the old images and
+            the new. Its options are kept wherever these are at their defaults.
         budget: A time for the whole call (ten minutes by default), or a count such as ``200epochs``.
         from_scratch: Use no pretrained weights, neither to start from nor as a teacher.
         max_params: The largest encoder to choose, such as ``1M``. A teacher may be larger.
@@ -72,64 +82,51 @@ def run(
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         precision: The arithmetic that the model is fitted, tested and used in, as in :func:`embed`.
     """
-    options = {
-        "labelled": labelled,
-        "test": test,
-        "budget": budget,
-        "from_scratch": from_scratch,
-        "max_params": max_params,
-        "min_recall": min_recall,
-        "recipe": recipe,
-        "seed": seed,
-        "encoder": encoder,
-        "bands": bands,
-        "fit": fit,
-        "group": group,
-        "encoding": encoding,
-        "precision": None if precision == "auto" else precision,
-        "device": device,
-    }
+    given = {"data": data, "labelled": labelled, "test": test}
+    options = RunOptions(
+        budget=budget,
+        from_scratch=from_scratch,
+        max_params=max_params,
+        min_recall=min_recall,
+        encoder=encoder,
+        recipe=recipe,
+        group=group,
+        bands=bands,
+        fit=fit,
+        encoding=encoding,
+        precision=precision,
+        seed=seed,
+        device=device,
+        settings=settings,
+    )
     # A folder of release 0.1.0 that is resumed or replayed keeps the split that it has trained on.
     folder_0_1 = folder_with_split_0_1(out, replay)
     with command_clock() as elapsed, collect_notices() as notices, splits_0_1.applied(folder_0_1 is not None):
         # Whatever cannot work is refused before the folder is made.
-        asked = RunSettings.read(
-            budget=budget,
-            from_scratch=from_scratch,
-            max_params=max_params,
-            encoder=encoder,
-            recipe=recipe,
-            bands=bands,
-            fit=fit,
-            precision=precision,
-            seed=seed,
-            device=device,
-            overrides=settings,
-            min_recall=min_recall,
-        )
+        parent = None if update is None else Parent.open(update, out, device)
+        asked = RunSettings.read(options if parent is None else with_inherited(options, parent.folder))
+        if parent is not None:
+            asked = parent.with_its_encoder(asked)
         check_apart(asked.named_models, out)
         check_available(out, "run")
-        given = {"data": data, "labelled": labelled, "test": test}
-        split, fingerprints = read_split(given, asked, group, encoding, folder_0_1)
+        split, sets = read_split(given, asked, folder_0_1, None if parent is None else parent.sides)
         context = FitContext.of(training_data(split, asked), asked)
+        if parent is not None:
+            context = parent.handed_down(context)
         check_candidates(context)
-        identity = asked.identity()
+        identity = asked.identity() | ({} if parent is None else {"update": parent.fingerprint})
         replayed = None if replay is None else StoredPlan.to_replay(replay, identity)
-        identity |= fingerprints | {"replay": replayed and replayed.digest}
+        identity |= {role: images.fingerprint() for role, images in sets.items()}
+        identity["replay"] = replayed and replayed.digest
 
-        with claim(out, "run", identity) as folder:
+        training = [split.pool, split.train, split.validation]
+        with claim_for_data(out, "run", identity, sets, training, _how_to_update(given, out)) as folder:
             if folder.is_finished():
                 say(f"The run in {folder.path} has already finished.")
             else:
                 plan = Plan(folder.path, elapsed, replayed)
-                search = run_search(context, plan)  # It is never given the test set.
-                model = fit_winner(search)
-                model.save(folder.path, tested_on=split.test)  # Only their hashes are stored.
-                if model.predictor is None:
-                    record_training_files(folder.path, model.fitted.encoder, split.pool)
-                scores = score_winner(model, search, split, folder.path)
-                commands = _commands(data, options, settings, folder.path)
-                result = explained_result(search, model, scores, split.skipped, *commands)
+                commands = _commands(given, options, update, folder.path)
+                result = _search_and_score(context, plan, split, sets, parent, commands)
                 notify_of_overrun(asked.budget, plan.spent(), result.seconds)
                 result.model_copy(update={"notices": notices}).save(folder.path)
             drop_checkpoints(folder.path)
@@ -137,22 +134,66 @@ def run(
             return RunResult.load(folder.path)
 
 
-def _commands(data: Data, options: dict[str, Any], settings: Overrides, folder: Path) -> tuple[str, str]:
-    """Return the shell command that repeats a run in another folder, and the one that replays its plan."""
-    bands = parse_bands(options["bands"])
-    group = options["group"]
+def _search_and_score(
+    context: FitContext,
+    plan: Plan,
+    split: Split[ImageDataset],
+    sets: Mapping[str, ImageDataset],
+    parent: Parent | None,
+    commands: tuple[str, str],
+) -> RunResult:
+    """Find the model, write it into the plan's folder, and return its result."""
+    search = run_search(context, plan)  # It is never given the test set.
+    model = fit_winner(search)
+    model.save(plan.folder, tested_on=split.test)  # Only their hashes are stored.
+    scores = score_winner(model, search, split, plan.folder)
+    if model.predictor is None:
+        record_training_files(plan.folder, model.fitted.encoder, split.pool)
+    elif split.target.layer == "pooled":
+        pool = [] if model.fitted.unlabelled is None else [model.fitted.unlabelled]
+        save_features(plan.folder, search.winner.fitted.encoder, [model.labelled, split.test, *pool])
+    result = explained_result(search, model, scores, split.skipped, *commands)
+    if parent is None:
+        return result
+    update = update_of(parent, sets, context, scores)
+    return result.model_copy(update={"update": update, "summary": f"{result.summary} {update.summary}"})
+
+
+def _how_to_update(given: Mapping[str, Data | None], out: str | Path) -> str:
     flags = {
+        "labelled": given["labelled"],
+        "test": given["test"],
+        "update": out,
+        "out": next_folder(Path(out)),
+    }
+    return f"To make the next model, and keep this one: {command_line('run', given['data'], flags)}"
+
+
+def _commands(
+    given: Mapping[str, Data | None], options: RunOptions, update: str | Path | None, folder: Path
+) -> tuple[str, str]:
+    """Return the shell command that repeats a run in another folder, and the one that replays its plan."""
+    bands = parse_bands(options.bands)
+    flags: dict[str, Any] = {
         "out": another_folder(folder),
-        **options,
-        "encoder": encoder_specs(options["encoder"]),
-        "min_recall": [
-            f"{name}={recall}" for name, recall in parse_min_recall(options["min_recall"]).items()
-        ],
+        "labelled": given["labelled"],
+        "test": given["test"],
+        "update": update,
+        "budget": options.budget,
+        "from_scratch": options.from_scratch,
+        "max_params": options.max_params,
+        "min_recall": [f"{name}={recall}" for name, recall in parse_min_recall(options.min_recall).items()],
+        "recipe": options.recipe,
+        "seed": options.seed,
+        "encoder": encoder_specs(options.encoder),
         "bands": bands and ",".join(map(str, bands)),
-        "group": group if isinstance(group, str | None) else list(group),
-        "device": None if options["device"] == "auto" else options["device"],
+        "fit": options.fit,
+        "group": group_titles(options.group),
+        "encoding": options.encoding,
+        "precision": None if options.precision == "auto" else options.precision,
+        "device": None if options.device == "auto" else options.device,
     }
     return (
-        command_line("run", data, flags, settings),
-        command_line("run", data, flags | {"replay": folder}, settings),
+        command_line("run", given["data"], flags, options.settings),
+        command_line("run", given["data"], flags | {"replay": folder}, options.settings),
     )

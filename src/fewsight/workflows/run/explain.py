@@ -237,6 +237,8 @@ def _reason_to_lead(search: SearchResult) -> str:
     winner = search.winner
     incumbent = search.incumbent
     challenger = search.challenger
+    if search.context.given is not None:
+        return "It is the earlier model's encoder, under a new head. No baseline was shown to do better."
     if resources.labelled and not resources.can_compare:
         return "No labelled training image is new to every model, so the likeliest candidate was taken."
     if winner.validation is None and winner is incumbent:
@@ -308,7 +310,11 @@ def _outlook(search: SearchResult, more_labels: str) -> list[str]:
     resources = search.resources
     lines = [more_labels, _with_more_training(search.challenger), _with_larger_images(search)]
     seconds_left = search.plan.seconds_left("end", resources)
-    if resources.is_timed and seconds_left > _UNUSED_SHARE * resources.seconds:
+    if (
+        resources.is_timed
+        and search.context.given is None
+        and seconds_left > _UNUSED_SHARE * resources.seconds
+    ):
         lines.append(
             f"About {seconds_left:.0f} s of the budget were left, because nothing else worth trying fitted "
             "in them."
@@ -367,7 +373,9 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
         parameters=encoder.parameter_count,
         size=max(sizes if encoder.preprocessing is None else encoder.preprocessing.size, default=0),
         images_per_second=1
-        / resources.throughput.embedding_seconds(tried.fitted.flops, 1, in_fp32=is_only_estimated),
+        / resources.throughput.embedding_seconds(
+            tried.fitted.slowness * encoder.flops, 1, in_fp32=is_only_estimated
+        ),
         seconds=tried.seconds,
         outside_weights=list(encoder.pretrained_sources),
         metric=metric.name,

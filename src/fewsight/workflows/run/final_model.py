@@ -23,14 +23,15 @@ from fewsight.heads.base import AffineHead, Head
 from fewsight.heads.propagation import strays
 from fewsight.nn.whitening import fit_whitening
 from fewsight.predictor.decision import DecisionRule
+from fewsight.predictor.drift import MOST_GROUPS, Reference, ReferenceImages
 from fewsight.predictor.predictor import Predictor
-from fewsight.predictor.storage import write_classifier
 from fewsight.targets.min_recall import offsets_for
 from fewsight.training.checkpoint import CHECKPOINT
 from fewsight.training.loop import METRICS
 from fewsight.training.setup import RECIPE
 from fewsight.workflows.run.fitting import FittedEncoder, Validation, Validator
 from fewsight.workflows.run.pool import STRAYS_FILE, named_strays
+from fewsight.workflows.run.training_data import TrainingData
 from fewsight.workflows.run.tried import TriedCandidate
 from fewsight.workflows.run.voting import Vote, images_to_check_on, vote_by_agreement, vote_by_labels
 
@@ -80,10 +81,8 @@ class FinalModel:
             self.predictor.save(folder, self.labelled)
         if self.strays:
             write_csv(folder / STRAYS_FILE, ["path"], ([path] for path in self.strays))
-        single = self.single
-        if single is not None:
-            parts = (single.head, single.rule, single.target, single.caution, single.encoder.precision)
-            write_classifier(folder / SINGLE_FOLDER, *parts)
+        if self.single is not None:
+            self.single.save_classifier(folder / SINGLE_FOLDER)
         met_by_head = ImageTable.of(
             {
                 "unlabelled": self.fitted.unlabelled if self.uses_pool else None,
@@ -111,6 +110,8 @@ class _Classifier:
     checked: CheckedLabels
     familiar: ImageDataset
     strays: Sequence[str] = ()
+    ordinary: ImageDataset | None = None
+    """The unlabelled images that a new batch should resemble."""
 
 
 def fit_final_model(
@@ -181,20 +182,24 @@ def _probe(
         enough = _rows_to_calibrate_on(train.y, validator.data.min_recall)
         held_out = held_out_for_calibration(head, train, target, validator.seed, pool, enough)
         held_out = validator.scorable_part(held_out, labelled)
-        checked = CheckedLabels(
-            labelled.subset(np.flatnonzero(np.isin(train.groups, held_out.groups))), held_out
-        )
+        # A group can be held out with only some of its classes.
+        kept = set(zip(held_out.groups.tolist(), target.strata(held_out.y).tolist(), strict=True))
+        pairs = zip(train.groups.tolist(), target.strata(train.y).tolist(), strict=True)
+        checked = CheckedLabels(labelled.subset(np.flatnonzero([pair in kept for pair in pairs])), held_out)
     note = f"{head.kind} head, on {len(labelled)} labels"
     probe = _Classifier(fitted, validator.behind_whitening(head, fitted), note, checked, labelled)
     if pool is None or fitted.unlabelled is None:
         return probe
     is_stray = strays(train, pool, fitted.encoder.blocks, len(target.names))
     learned_from = fitted.unlabelled.subset(np.flatnonzero(~is_stray))
+    named = named_strays(fitted.unlabelled, is_stray)
     return replace(
         probe,
         note=f"{note} and {len(learned_from)} unlabelled images",
         familiar=concatenate([labelled.with_bands(learned_from.bands), learned_from]),
-        strays=named_strays(fitted.unlabelled, is_stray),
+        strays=named,
+        # Any batch has a few strays.
+        ordinary=learned_from if named else fitted.unlabelled,
     )
 
 
@@ -239,7 +244,32 @@ def _predictor(classifier: _Classifier, validator: Validator) -> tuple[Predictor
     if data.min_recall:
         offsets, given_up = offsets_for(held_out.scores, held_out.y, data.min_recall)
         rule = replace(rule, calibration={**rule.calibration, "offsets": offsets.tolist()})
-    return Predictor(classifier.fitted.encoder, classifier.head, rule, data.target), given_up
+    predictor = Predictor(
+        classifier.fitted.encoder,
+        classifier.head,
+        rule,
+        data.target,
+        reference=_reference(classifier, data),
+        group_columns=data.group_columns,
+    )
+    return predictor, given_up
+
+
+def _reference(classifier: _Classifier, data: TrainingData) -> Reference:
+    """Return what new batches are tested for drift against."""
+    encoder = classifier.fitted.encoder
+    layer = data.target.layer
+    images, held_out = classifier.checked
+    parts = [
+        ReferenceImages(
+            images, encoder.features(images, layer), data.group_keys(images), held_out.scores, held_out.y
+        )
+    ]
+    if classifier.ordinary is not None:
+        pool = classifier.ordinary.sample(MOST_GROUPS)
+        features = encoder.features(pool, layer)
+        parts.append(ReferenceImages(pool, features, data.group_keys(pool), classifier.head.scores(features)))
+    return Reference.fit(encoder, data.target, *parts)
 
 
 def _single(encoder: Encoder, validator: Validator, labelled: ImageDataset) -> Predictor | None:

@@ -121,7 +121,9 @@ def _final_labels(search: SearchResult) -> ImageDataset:
         seconds -= resources.throughput.embedding_seconds(search.companion.fitted.flops, embedded)
     is_fused = search.incumbent is not None and bool(search.incumbent.fitted.encoder.blocks)
     count = policy.final_labels(resources, flops, embedded, seconds, is_fused)
-    count = min(count, search.context.settings.probes.bank_limit or count)
+    count = min(
+        count, search.context.settings.probes.bank_limit or count, max(embedded, resources.most_labels)
+    )
     if count < resources.labelled:
         notify(
             f"For lack of time, the final probes learn from about {count + resources.validation} of the "

@@ -1,10 +1,11 @@
 """The first screen of the report, in plain words and from a stored result alone."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from fewsight.core.command_line import command_line
+from fewsight.core.command_line import command_line, next_folder
 from fewsight.core.messages import counted, examples
 from fewsight.core.results import ResultRow
 from fewsight.evaluation.recall import ClassRecall, are_uneven, has_learned, weak_recalls
@@ -60,6 +61,8 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
         headline = _headline(result.results[0], result.scored_on)
         sentences = [_beside_baselines(result), _with_classes_alike(result), result.unscored]
         answers.append(PlainAnswer("Is that good?", sentences))
+    if result.update is not None and headline != result.summary:
+        answers.insert(0, PlainAnswer("Better than the last one?", [result.update.summary]))
     prices = price_sentences(result.min_recall, result.recalls, result.precisions)
     answers += [
         PlainAnswer("What does the threshold cost?", prices),
@@ -205,7 +208,7 @@ def _doubts(result: RunResult) -> str:
 
 def _steps(result: RunResult, folder: str) -> list[NextStep]:
     # The run's own command will not do here, as a page shortens the paths in it.
-    again = {"out": f"{folder}-2"}
+    again = {"update": folder, "out": next_folder(Path(folder))}
     has_predictor = result.classes or result.results or any(row.scored_on for row in result.candidates)
     if not has_predictor:
         embed = command_line("embed", "IMAGES", {"encoder": folder, "out": "features.npz"})

@@ -54,11 +54,13 @@ class FittedEncoder:
     """The images of the pool that its heads may learn from too."""
     is_pool_foreign: bool = False
     """Whether it has none because its features show the pool to be of another kind of image."""
+    share_to_embed: float = 1.0
+    """Of the images. An update has the features of the others already."""
 
     @property
     def flops(self) -> float:
         """What the plan counts for embedding one image."""
-        return self.slowness * self.encoder.flops
+        return self.share_to_embed * self.slowness * self.encoder.flops
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the user gave to ``run``: its settings, and its images with the test set apart."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from fewsight.core.numbers import parse_count
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_images_together
+from fewsight.data.loading import Data, GroupColumns, group_titles, load_images_together
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
@@ -25,7 +25,7 @@ from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.settings import ProbeConfig
-from fewsight.evaluation.splitting import Split, split_data
+from fewsight.evaluation.splitting import EarlierSides, Split, split_data
 from fewsight.methods.registry import METHODS
 from fewsight.targets.min_recall import MinRecall, parse_min_recall
 from fewsight.training.cost_model import probe_label_limit
@@ -34,7 +34,27 @@ from fewsight.training.resolving import probe_settings
 from fewsight.workflows.compare.encoders import encoder_specs
 from fewsight.workflows.run import policy
 
-_LABEL_FREE_METHOD = "simclr"
+LABEL_FREE_METHOD = "simclr"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of ``run`` that are not data or folders, as they were given."""
+
+    budget: str | None = None
+    from_scratch: bool = False
+    max_params: float | str | None = None
+    min_recall: MinRecall = None
+    encoder: str | Path | Sequence[str | Path] | None = None
+    recipe: str | Path | None = None
+    group: GroupColumns = None
+    bands: str | Sequence[int] | None = None
+    fit: str | None = None
+    encoding: str | None = None
+    precision: str = "auto"
+    seed: int = 0
+    device: str = "auto"
+    settings: Overrides = None
 
 
 @dataclass(frozen=True)
@@ -55,33 +75,22 @@ class RunSettings:
     seed: int
     device: torch.device
     min_recall: dict[str, float]
+    group_columns: list[str]
+    encoding: str | None
+    start: str | None = None
+    """In an update: the folder whose trained encoder takes the place of all other models."""
 
     @classmethod
-    def read(
-        cls,
-        *,
-        budget: str | None,
-        from_scratch: bool,
-        max_params: float | str | None,
-        encoder: str | Path | Sequence[str | Path] | None,
-        recipe: str | Path | None,
-        bands: str | Sequence[int] | None,
-        fit: str | None,
-        precision: str,
-        seed: int,
-        device: str,
-        overrides: Overrides,
-        min_recall: MinRecall = None,
-    ) -> Self:
+    def read(cls, options: RunOptions) -> Self:
         """Check the arguments of ``run`` that need no image, and refuse those that contradict each other."""
-        dotted_keys = parse_overrides(overrides)
-        has_recipe = recipe is not None or "method" in dotted_keys
-        training = _training_settings(recipe, budget, dotted_keys, has_recipe)
-        if encoder and (from_scratch or has_recipe):
+        dotted_keys = parse_overrides(options.settings)
+        has_recipe = options.recipe is not None or "method" in dotted_keys
+        training = _training_settings(options.recipe, options.budget, dotted_keys, has_recipe)
+        if options.encoder and (options.from_scratch or has_recipe):
             raise FewsightError(
                 "--encoder names outside weights, which a run from scratch cannot use. Drop one."
             )
-        if has_recipe and not from_scratch:
+        if has_recipe and not options.from_scratch:
             notify(
                 "A recipe or method was given, so the run is from scratch.",
                 kind="a recipe was given, so the run is from scratch",
@@ -89,15 +98,19 @@ class RunSettings:
         return cls(
             training=training,
             has_recipe=has_recipe,
-            from_scratch=from_scratch or has_recipe,
-            named_models=encoder_specs(encoder),
-            max_parameters=math.inf if max_params is None else parse_count("max-params", max_params),
-            bands=parse_bands(bands),
-            fit=None if fit is None else checked_fit(fit),
-            precision=checked_precision(precision),
-            seed=seed,
-            device=resolve_device(device),
-            min_recall=parse_min_recall(min_recall),
+            from_scratch=options.from_scratch or has_recipe,
+            named_models=encoder_specs(options.encoder),
+            max_parameters=math.inf
+            if options.max_params is None
+            else parse_count("max-params", options.max_params),
+            bands=parse_bands(options.bands),
+            fit=None if options.fit is None else checked_fit(options.fit),
+            precision=checked_precision(options.precision),
+            seed=options.seed,
+            device=resolve_device(options.device),
+            min_recall=parse_min_recall(options.min_recall),
+            group_columns=group_titles(options.group),
+            encoding=options.encoding,
         )
 
     @property
@@ -108,12 +121,16 @@ class RunSettings:
     @property
     def models(self) -> list[str]:
         """The pretrained models and output folders to consider, the most promising first."""
+        return self._asked_models if self.start is None else [self.start]
+
+    @property
+    def _asked_models(self) -> list[str]:
         return [] if self.from_scratch else self.named_models or list(DEFAULT_MODELS)
 
     @property
     def label_free_method(self) -> str:
         """The self-supervised method that the settings name, or else the usual one."""
-        return self.training.method if _needs_only_images(self.training) else _LABEL_FREE_METHOD
+        return self.training.method if _needs_only_images(self.training) else LABEL_FREE_METHOD
 
     @property
     def probes(self) -> ProbeConfig:
@@ -130,7 +147,7 @@ class RunSettings:
         """Return what must be the same, besides the data, for a run to be resumed or replayed."""
         identity = self.training.identity() | {
             "seed": self.seed,
-            "released": self.models,
+            "released": self._asked_models,
             "bands": self.bands,
             "max_params": str(self.max_parameters),
         }
@@ -155,7 +172,7 @@ def _training_settings(
             raise FewsightError(f"run decides for itself which labels may be trained on. Leave {key} unset.")
     if not has_recipe:
         tables = (key.partition(".")[0] for key in dotted_keys)
-        method = next((table for table in tables if table in METHODS), _LABEL_FREE_METHOD)
+        method = next((table for table in tables if table in METHODS), LABEL_FREE_METHOD)
         return UserSettings.read(method, recipe, budget, None, dotted_keys)
     settings = UserSettings.read(None, recipe, budget, None, dotted_keys)
     if not _needs_only_images(settings):
@@ -172,18 +189,20 @@ def _needs_only_images(settings: UserSettings) -> bool:
 def read_split(
     given: Mapping[str, Data | None],
     settings: RunSettings,
-    group: GroupColumns,
-    encoding: str | None,
     folder_0_1: str | Path | None,
-) -> tuple[Split[ImageDataset], dict[str, str]]:
+    earlier_sides: Callable[[Mapping[str, ImageDataset]], EarlierSides] | None = None,
+) -> tuple[Split[ImageDataset], dict[str, ImageDataset]]:
     """Load ``data``, ``labelled`` and ``test``, and set a test set aside that no model has learned from.
 
-    Returns the split, and the fingerprint of each data set that was given. ``folder_0_1`` is the run of
-    release 0.1.0 that is resumed or replayed, if there is one.
+    Returns the split, and each data set that was given. ``folder_0_1`` is the run of release 0.1.0 that is
+    resumed or replayed, if there is one.
     """
     # That release also ran where labels could not be used, and its folders resume as they began.
     loaded = load_images_together(
-        *given.values(), group=group, encoding=encoding, must_use_labels=folder_0_1 is None
+        *given.values(),
+        group=settings.group_columns,
+        encoding=settings.encoding,
+        must_use_labels=folder_0_1 is None,
     )
     sets = {role: images for role, images in zip(given, loaded, strict=True) if images is not None}
     as_read_today = list(sets.values())
@@ -202,6 +221,7 @@ def read_split(
         seen,
         as_read_today,
         settings.few_labels,
+        None if earlier_sides is None else earlier_sides(sets),
     )
     if folder_0_1 is None:
         _refuse_unusable_labels(split, has_labelled=labelled is not None)
@@ -209,7 +229,7 @@ def read_split(
         # This refuses bands that do not convert to the pool's.
         images.with_bands(split.pool.bands)
     check_bands(settings.bands, split.pool.bands)
-    return split, {role: images.fingerprint() for role, images in sets.items()}
+    return split, sets
 
 
 def _refuse_unusable_labels(split: Split[ImageDataset], has_labelled: bool) -> None:

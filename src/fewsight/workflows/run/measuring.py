@@ -43,6 +43,9 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         has_named_models=bool(settings.named_models),
         has_min_recall=bool(data.min_recall),
         may_fuse=not splits_0_1.in_force(),
+        may_train=context.may_train,
+        most_labels=context.most_labels,
+        most_unlabelled=context.most_unlabelled,
     )
 
 

@@ -4,6 +4,7 @@ When each kind of candidate applies is decided in its own file, under ``candidat
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -107,6 +108,10 @@ class Resources:
     has_min_recall: bool = False
     may_fuse: bool = True
     """False for a run of release 0.1.0."""
+    may_train: bool = True
+    most_labels: int = sys.maxsize
+    """An update uses no larger a share of the images than its parent had time for."""
+    most_unlabelled: int = sys.maxsize
 
     @property
     def shown(self) -> int:
@@ -246,7 +251,7 @@ def affordable_labels(resources: Resources, flops: float, seconds: float) -> int
     """Return how many labelled images a head can learn from, if scoring its encoder may take ``seconds``."""
     spare = seconds - resources.scoring_seconds(flops, 0)
     affordable = int(spare / resources.throughput.embedding_seconds(flops, 1))
-    return min(resources.labelled, max(resources.fewest_labels, affordable))
+    return min(resources.labelled, max(resources.fewest_labels, min(affordable, resources.most_labels)))
 
 
 def final_labels(
@@ -283,7 +288,7 @@ def fewest_unlabelled(resources: Resources) -> int:
 
 def wanted_unlabelled(resources: Resources) -> int:
     """Return how many unlabelled images a head would learn from, given the time."""
-    count = min(resources.unlabelled, _MOST_UNLABELLED)
+    count = min(resources.unlabelled, resources.most_unlabelled, _MOST_UNLABELLED)
     is_of_use = resources.target.semi_supervised_head is not None and count >= fewest_unlabelled(resources)
     return count if is_of_use else 0
 

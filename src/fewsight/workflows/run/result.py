@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from pydantic import Field
 
-from fewsight.core.results import Record, ResultRow, ShownAs, write_rows
+from fewsight.core.results import Difference, Record, ResultRow, RowRecord, ShownAs, write_rows
+from fewsight.data.inventory import DataChanges
 from fewsight.evaluation.recall import ClassPrecision, ClassRecall
 from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.workflows.pretrain.result import TrainingResult
@@ -14,13 +16,13 @@ TEST_IMAGES = "test images"
 CROSS_VALIDATED_IMAGES = "cross-validated images"
 
 
-class CandidateRow(Record):
+class CandidateRow(RowRecord):
     """One candidate that was tried, with its score on held-out training labels."""
 
     name: str
     kind: str
     """``fused``, ``frozen``, ``companion``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
-    ``self-supervised``, or one of the baselines ``untrained`` and ``pixels``."""
+    ``self-supervised``, ``inherited``, or one of the baselines ``untrained`` and ``pixels``."""
     outcome: str
     scored_on: str = ""
     """Which held-out labels ``value`` comes from. They are never the test set."""
@@ -50,7 +52,7 @@ class BaselineToBeat(Record):
     """How the stored predictor stands to it: ``better``, ``worse`` or ``unclear``."""
 
 
-class DoubtfulLabel(Record):
+class DoubtfulLabel(RowRecord):
     """A labelled image that a model which never saw it confidently gives another class."""
 
     path: str
@@ -60,7 +62,7 @@ class DoubtfulLabel(Record):
     """Of ``predicted``, calibrated."""
 
 
-class RecallPrice(Record):
+class RecallPrice(RowRecord):
     """What ``--min-recall`` did for one class on the scored images, and what that cost."""
 
     label: str
@@ -73,6 +75,33 @@ class RecallPrice(Record):
     accuracy_without: float
 
 
+class SearchSize(Record):
+    """How many training images there were when an encoder was chosen."""
+
+    labels: int
+    images: int
+
+
+Replacing: TypeAlias = Literal["replace", "keep", "unclear"]
+
+
+class Update(Record):
+    """How a model stands to the one that it was made from."""
+
+    parent: str
+    """That model's folder, as it was named."""
+    parent_fingerprint: str
+    """The start of the SHA-256 of its ``result.json``."""
+    changes: DataChanges | None
+    """``None`` after a run of release 0.1.0, which did not list its data."""
+    verdict: Replacing
+    summary: str
+    results: list[ResultRow]
+    """Of ``chosen`` and ``parent``, on the scored images whose labels neither learned from."""
+    differences: list[Difference]
+    searched_with: SearchSize
+
+
 class RunResult(TrainingResult):
     """The result of ``run``.
 
@@ -80,6 +109,7 @@ class RunResult(TrainingResult):
     """
 
     winner: str
+    update: Update | None = None
     precision: str = "fp32"
     """The arithmetic that the model was fitted and tested in."""
     reason: str

@@ -44,6 +44,7 @@ class FinalScores(NamedTuple):
     """Set where the files' properties alone may explain the score."""
     unscored: str = ""
     """Set where the score leaves a part of the stored predictor out."""
+    scored: ScoredImages | None = None
 
 
 def score_winner(
@@ -103,7 +104,8 @@ def score_winner(
     over_baselines = Standing.of(stored, to_beat) if to_beat else None
     images = scorer.split.test
     scored_on = CROSS_VALIDATED_IMAGES if isinstance(scorer, FoldScorer) else TEST_IMAGES
-    findings = _findings(model, ScoredImages(images, stored, over_baselines, scored_on))
+    scored_images = ScoredImages(images, stored, over_baselines, scored_on)
+    findings = _findings(model, scored_images)
     without = replace(stored.held_out, scores=plain)
     findings = findings._replace(
         min_recall=recall_prices(without, images.labels, search.context.data.min_recall, model.given_up)
@@ -117,6 +119,7 @@ def score_winner(
         over_frozen=over_frozen,
         warning=files.warning,
         unscored=_unscored(model) if isinstance(scorer, FoldScorer) else "",
+        scored=scored_images,
     )
 
 

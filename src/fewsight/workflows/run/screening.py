@@ -35,7 +35,7 @@ class Screening:
         resources = self.resources
         if not resources.can_compare:
             return fitted, None
-        if not candidate.is_derived:
+        if not candidate.is_derived and fitted.share_to_embed == 1:
             fitted = self._timed(candidate, fitted)
         # A lone candidate that is about to be validated need not be ranked.
         if resources.is_short and resources.validation:

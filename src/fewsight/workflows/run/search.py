@@ -56,6 +56,8 @@ def run_search(context: FitContext, plan: Plan) -> SearchResult:
     keep_freed_memory()
     resources = resources_of(context, plan)
     validator = Validator(context.data, context.settings.seed)
+    if context.given is not None:
+        return _Search(context, resources, validator, [], plan).run()
     if resources.is_short and context.settings.models:
         notify(
             f"After starting and reading, {context.settings.budget} leaves time for one candidate only. A "
@@ -124,7 +126,8 @@ class _Search:
         resources = self.resources
         allowed = resources.screening_seconds
         at_first = self.plan.seconds_left("screening", resources)
-        screening = Screening(self.validator, resources, self.plan, self.context.settings.precision == "auto")
+        may_change_precision = self.context.settings.precision == "auto" and self.context.given is None
+        screening = Screening(self.validator, resources, self.plan, may_change_precision)
         screened: list[TriedCandidate] = []
         candidates = self._candidates_to_screen(allowed)
         self._notify_of_unscreened(candidates)
@@ -174,6 +177,8 @@ class _Search:
 
     def _candidates_to_screen(self, seconds: float) -> list[Candidate]:
         """Return the proposals, once no model that fails to load would take a fusion down with it."""
+        if self.context.given is not None:
+            return [self.context.given]
         while True:
             candidates = candidates_to_screen(Situation(self.resources, self.models, seconds))
             if not candidates or not candidates[0].is_default:
@@ -327,7 +332,7 @@ class _Search:
                 failure = str(error)
             else:
                 failure = self._missing_layer(fitted)
-                if not failure and (attempt.candidate.is_derived or attempt.candidate.joins_incumbent):
+                if not failure and (attempt.candidate.is_derived or attempt.candidate.has_precision):
                     return fitted
                 if not failure:
                     images = self.resources.fewest_embedded + policy.wanted_unlabelled(self.resources)

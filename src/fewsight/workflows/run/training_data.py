@@ -55,6 +55,7 @@ class TrainingData:
     """Whether there is no test set, and nested cross-validation takes its place."""
     min_recall: Mapping[int, float] = field(default_factory=dict)
     """By the classes' places in the target."""
+    group_columns: Sequence[str] = ()
 
     def group_keys(self, images: ImageDataset) -> np.ndarray:
         """Return [n] names for the groups of labelled or ``unlabelled`` images, which hold across the two."""
@@ -83,7 +84,8 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
     validation_size = partial(
         policy.validation_size, seconds=settings.budget.amount if is_timed else math.inf
     )
-    split = split.with_validation(validation_size, settings.seed, seen)
+    if not split.spares_no_labels:
+        split = split.with_validation(validation_size, settings.seed, seen)
     pool = _with_labels_of(split.train, split.pool)
     scaling = PixelScaling.fit(pool)
     if splits_0_1.in_force():
@@ -96,6 +98,7 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
     pool = thinned_pool.pool
     unlabelled = _unlabelled_pictures(pool, split.train)
     is_scored_by_folds = not len(split.test) and 0 < len(split.train) <= settings.few_labels
+    is_scored_by_folds |= split.spares_no_labels and len(split.train) > 0
     is_scored_by_folds &= not splits_0_1.in_force()
     if is_scored_by_folds:
         (others,) = leaks.apart_from([pool], split.train)
@@ -116,6 +119,7 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
         linked_groups=_linked_groups([split.train, split.validation], split.pool),
         is_scored_by_folds=is_scored_by_folds,
         min_recall=_checked_min_recall(settings.min_recall, split.train),
+        group_columns=settings.group_columns,
     )
     _notify_of_lone_labels(split.train)
     _notify_of_copied_labels(split.pool, split.train)

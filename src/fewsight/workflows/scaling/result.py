@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fewsight.core.results import Record, Result, Skipped
+from fewsight.core.results import Record, Result, RowRecord, Skipped
 
 RESULT_FILE = "results.json"
 
@@ -20,7 +20,7 @@ class Agreement(Record):
     spearman: float | None
 
 
-class Forecast(Record):
+class Forecast(RowRecord):
     """What a law predicts for a planned run."""
 
     run: dict[str, float]
@@ -32,7 +32,7 @@ class Forecast(Record):
     """The quantities that lie beyond those of the fitted runs."""
 
 
-class Fit(Record):
+class Fit(RowRecord):
     """One law, fitted to one series of runs and checked."""
 
     series: str = ""
@@ -57,7 +57,7 @@ class Fit(Record):
     predictions: list[Forecast]
 
 
-class SeriesResult(Record):
+class SeriesResult(RowRecord):
     """One of several series of runs, which are fitted apart."""
 
     name: str
@@ -70,6 +70,8 @@ class SeriesResult(Record):
 
 class ScalingResult(Result):
     """The fitted laws, with the runs that they were fitted to."""
+
+    main_table = "fits"
 
     fits: list[Fit]
     baseline: Fit | None

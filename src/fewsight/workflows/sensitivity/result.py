@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from fewsight.core.results import LEVEL, Difference, Record, ResultRow, ScoredResult, Skipped
+from fewsight.core.results import LEVEL, Difference, ResultRow, RowRecord, ScoredResult, Skipped
 from fewsight.reporting.tables import TextTable, p_value
 from fewsight.workflows.compare.result import EncoderFacts
 
@@ -19,7 +19,7 @@ SHAMS = {
 }
 
 
-class PairMargins(Record):
+class PairMargins(RowRecord):
     """One image's margin for its own class in its three versions. Positive means classified rightly."""
 
     encoder: str

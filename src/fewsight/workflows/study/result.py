@@ -10,7 +10,7 @@ from pydantic import Field
 from fewsight.core.config import Config
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.errors import FewsightError
-from fewsight.core.results import Record, ScoredResult, ShownAs, WithNotices
+from fewsight.core.results import RowRecord, ScoredResult, ShownAs, WithNotices
 
 RESULTS = "results.csv"
 LAYOUT = "study.json"
@@ -96,7 +96,7 @@ class StudyLayout(WithNotices):
 Status: TypeAlias = Literal["done", "new", "started", "stale", "failed", "waiting", "missing data"]
 
 
-class CellReport(Record):
+class CellReport(RowRecord):
     """Where one cell stands, and what it costs."""
 
     name: str

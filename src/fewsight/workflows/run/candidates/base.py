@@ -1,5 +1,6 @@
 """What a candidate is: when it applies, what it costs, and how it becomes a predictor."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,14 +43,17 @@ class FitContext:
     data: TrainingData
     settings: RunSettings
     loader: ModelLoader
+    given: "Candidate | None" = None
+    """The one candidate besides the baselines, where an earlier run has made the choice."""
+    may_train: bool = True
+    """Whether a network may be trained although a frozen encoder is to be had."""
+    most_labels: int = sys.maxsize
+    most_unlabelled: int = sys.maxsize
 
     @classmethod
     def of(cls, data: TrainingData, settings: RunSettings) -> Self:
-        """Return the context of a run. A model that the user named and that cannot be had is refused."""
-        loader = ModelLoader(settings, data.scaling)
-        for spec in settings.named_models:
-            loader.describe(spec)
-        return cls(data, settings, loader)
+        """Return the context of a run that searches freely."""
+        return cls(data, settings, ModelLoader(settings, data.scaling))
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Candidate(ABC):
     """Whether it is that baseline."""
     joins_incumbent: ClassVar[bool] = False
     """Whether it is trained to vote beside the incumbent, and not to replace it."""
+    has_precision: ClassVar[bool] = False
+    """Whether its encoder comes in the precision that it is to keep."""
 
     @classmethod
     @abstractmethod

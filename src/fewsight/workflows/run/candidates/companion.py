@@ -56,6 +56,7 @@ class Companion(Candidate):
     kind = "companion"
     stage = "training"
     joins_incumbent = True
+    has_precision = True
 
     @classmethod
     def propose(cls, situation: Situation) -> list[Self]:

@@ -29,7 +29,11 @@ CANDIDATES: dict[str, type[Candidate]] = {kind.kind: kind for kind in _ALL}
 
 
 def check_candidates(context: FitContext) -> None:
-    """Refuse settings with which a kind of candidate cannot work."""
+    """Refuse settings with which a kind of candidate cannot work, and a named model that cannot be had."""
+    if context.given is not None:
+        return
+    for spec in context.settings.models if context.settings.start else context.settings.named_models:
+        context.loader.describe(spec)
     for kind in CANDIDATES.values():
         kind.check(context)
 
@@ -51,6 +55,8 @@ def candidates_to_screen(situation: Situation) -> list[Candidate]:
 
 def candidates_to_train(situation: Situation) -> list[Candidate]:
     """Return the candidates that are worth training in the time that is left."""
+    if situation.incumbent is not None and not situation.resources.may_train:
+        return []
     most = policy.most_challengers(situation.resources, situation.seconds, situation.incumbent is not None)
     proposed = _proposals(situation, "training")[:most]
     # A companion is proposed only where there is too little time for the others to get far.
@@ -59,6 +65,8 @@ def candidates_to_train(situation: Situation) -> list[Candidate]:
 
 def seconds_to_keep(situation: Situation) -> float:
     """Return the time that the incumbent's pool has to leave for training."""
+    if not situation.resources.may_train:
+        return 0.0
     return max(kind.seconds_to_keep(situation) for kind in CANDIDATES.values())
 
 

@@ -1,0 +1,241 @@
+"""Scores finished models as they are, and sets them side by side although they know different classes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import counted, examples
+from fewsight.core.results import Difference, ResultRow, ScoredResult
+from fewsight.data.dataset import Dataset
+from fewsight.data.names import unify_labels
+from fewsight.data.splits import group_keys
+from fewsight.evaluation.held_out import HeldOut
+from fewsight.evaluation.label_faults import refuse_misspelt_classes
+from fewsight.evaluation.recall import ClassRecall, are_uneven, balanced_accuracy, class_recalls, weak_classes
+from fewsight.evaluation.rows import Scored, paired_differences, result_rows
+from fewsight.reporting.tables import (
+    VERSUS,
+    TextTable,
+    difference_unit,
+    interval,
+    metric_name,
+    percent,
+    shown,
+    shown_difference,
+)
+from fewsight.stats.permutation import holm
+from fewsight.targets.base import Target
+from fewsight.targets.classes import Classes
+
+PROTOCOL = "classifier"
+# What a row's note calls the images that it is of, where those are not all.
+KNOWN = "known classes"
+SHARED = "shared classes"
+NEW = "new classes"
+
+
+class ModelAnswers(NamedTuple):
+    """What one model says of labelled images that it did not learn from."""
+
+    name: str
+    target: Target
+    scores: np.ndarray
+    """[n, ...] after any threshold."""
+    stored: ResultRow | None = None
+    """Its score when it was made."""
+    is_cross_validated: bool = False
+
+
+class ModelRecall(ClassRecall):
+    """One model's recall of one class."""
+
+    encoder: str
+
+
+class ModelScores(ScoredResult):
+    """The scores of stored models. A row's ``note`` names its classes, unless it is of all images."""
+
+    stored: list[ResultRow] = Field(default_factory=list)
+    """Each model's score when it was made."""
+    recalls: list[ModelRecall] = Field(default_factory=list)
+    unknown_classes: dict[str, list[str]] = Field(default_factory=dict)
+    """For each model, the classes of the images that it does not have."""
+
+
+def score_models(models: Sequence[ModelAnswers], images: Dataset) -> ModelScores:
+    """Return each model's scores on labelled ``images``, and each model minus every later one."""
+    models, images = _spelt_alike(models, images)
+    groups = group_keys(images)
+    whole = [_scored(model, images, groups) for model in models]
+    by_model = [[scored] for scored in whole]
+    if len(models) == 1:
+        is_known = _is_known(models[0], images)
+        by_model[0] += _parts(whole[0], {KNOWN: is_known})
+    differences = []
+    for first, second in combinations(range(len(models)), 2):
+        ours, theirs = (_is_known(models[index], images) for index in (first, second))
+        masks = {SHARED: ours & theirs, NEW: ours ^ theirs}
+        pair = [[whole[index], *_parts(whole[index], masks)] for index in (first, second)]
+        for scored, reference in zip(*pair, strict=True):
+            differences += [
+                row.model_copy(update={"note": scored.note}) for row in paired_differences(scored, reference)
+            ]
+        if len(models) == 2:
+            by_model = pair
+    if len(models) > 2:
+        differences = _adjusted(differences)
+        by_model = [
+            [scored, *_parts(scored, {KNOWN: _is_known(model, images)})]
+            for model, scored in zip(models, whole, strict=True)
+        ]
+
+    scores = ModelScores(
+        results=[row for parts in by_model for scored in parts for row in result_rows(scored)],
+        differences=differences,
+        stored=[each.stored.model_copy(update={"encoder": each.name}) for each in models if each.stored],
+        recalls=[
+            ModelRecall(encoder=scored.encoder, **row)
+            for scored in whole
+            for row in class_recalls(scored.held_out, images.labels, allow_for_folds=True)
+        ],
+        unknown_classes={each.name: sorted({*images.classes} - {*each.target.names}) for each in models},
+        skipped=list(images.skipped),
+    )
+    sentences = [
+        sentence
+        for model, scored in zip(models, whole, strict=True)
+        for sentence in _of_one(model, scored, images, scores)
+    ]
+    return scores.model_copy(update={"summary": " ".join([*sentences, *_of_pairs(differences)])})
+
+
+def _spelt_alike(models: Sequence[ModelAnswers], images: Dataset) -> tuple[Sequence[ModelAnswers], Dataset]:
+    """Give each class one spelling, and refuse labels that are not the models' at all."""
+    for model in models:
+        if model.target.kind != images.target_kind:
+            raise FewsightError(
+                f"{model.name} is a model for {model.target.kind}, and {images.name} has labels for "
+                f"{images.target_kind}."
+            )
+    if not images.target.labels_are_names:
+        return models, images
+    known = [name for model in models for name in model.target.names]
+    spellings = list(dict.fromkeys([*known, *images.classes]))
+    first: dict[str | None, str] = {}
+    spelt = {
+        name: first.setdefault(joined or name, name)
+        for name, joined in zip(spellings, unify_labels(spellings), strict=True)
+    }
+    images = replace(images, labels=[spelt[label] for label in images.labels])
+    models = [each._replace(target=Classes([spelt[name] for name in each.target.names])) for each in models]
+    names = sorted({spelt[name] for name in known})
+    refuse_misspelt_classes(names, images)
+    if set(names).isdisjoint(images.classes):
+        raise FewsightError(
+            f"No label of {images.name} ({examples(images.classes)}) is a class of the model "
+            f"({examples(names)}). If they are classes, spell them alike."
+        )
+    return models, images
+
+
+def _scored(model: ModelAnswers, images: Dataset, groups: np.ndarray) -> Scored:
+    y = images.y(model.target)
+    held_out = HeldOut(model.scores, y, groups, model.target, is_cross_validated=model.is_cross_validated)
+    return Scored(model.name, PROTOCOL, images.name, held_out, baseline_y=images.y())
+
+
+def _is_known(model: ModelAnswers, images: Dataset) -> np.ndarray:
+    return model.target.is_known(images.y(model.target))
+
+
+def _parts(scored: Scored, masks: dict[str, np.ndarray]) -> list[Scored]:
+    """Return the predictions under each mask that selects some images, and not all."""
+    assert scored.baseline_y is not None
+    return [
+        replace(scored, held_out=scored.held_out.subset(mask), baseline_y=scored.baseline_y[mask], note=note)
+        for note, mask in masks.items()
+        if mask.any() and not mask.all()
+    ]
+
+
+def _adjusted(differences: Sequence[Difference]) -> list[Difference]:
+    """Correct the tests of each kind for the number of pairs."""
+    rows = list(differences)
+    for kind in {(row.note, row.metric) for row in rows}:
+        places = [place for place, row in enumerate(rows) if (row.note, row.metric) == kind]
+        for place, p in zip(places, holm(np.array([rows[place].p for place in places])), strict=True):
+            rows[place] = rows[place].model_copy(update={"p_adjusted": float(p)})
+    return rows
+
+
+def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelScores) -> list[str]:
+    """Say how one model does, beside a guess and beside its stored score."""
+    row = next(row for row in scores.results if row.encoder == model.name)
+    guess = f"{scored.held_out.metric.baseline_is} scores {shown(row, row.baseline)}"
+    sentences = [
+        f"{model.name} scores {metric_name(row.metric)} {shown(row, row.value)} on "
+        f"{counted(len(images), 'image')} (95% interval {interval(row)}; {guess})."
+    ]
+    if model.stored is not None and model.stored.metric == row.metric:
+        stored = f"{shown(row, model.stored.value)} ({interval(model.stored)})"
+        sentences.append(f"That {VERSUS[_standing(row, model.stored)]} its stored score, {stored}.")
+    unknown = scores.unknown_classes[model.name]
+    is_known = _is_known(model, images)
+    if unknown and is_known.any():
+        (known,) = _parts(scored, {KNOWN: is_known})
+        on_known = result_rows(known)[0]
+        sentences.append(
+            f"It does not know {examples([f'“{name}”' for name in unknown])}, so "
+            f"{counted(int((~is_known).sum()), 'image')} can only be wrong. On the others it scores "
+            f"{shown(row, on_known.value)} ({interval(on_known)})."
+        )
+    recalls = [each for each in scores.recalls if each.encoder == model.name]
+    balanced = balanced_accuracy(scored, images.labels)
+    if balanced is not None and are_uneven(recalls):
+        sentences.append(f"Its balanced accuracy is {percent(balanced.value)} ({interval(balanced)}).")
+    return [*sentences, *weak_classes([each for each in recalls if each.label not in unknown])]
+
+
+def _standing(row: ResultRow, other: ResultRow) -> str:
+    """Compare two scores on different images, by Newcombe's interval for their difference."""
+    if row.value is None or row.low is None or row.high is None:
+        return "unclear"
+    if other.value is None or other.low is None or other.high is None:
+        return "unclear"
+    difference = row.value - other.value
+    low = difference - np.hypot(row.value - row.low, other.high - other.value)
+    high = difference + np.hypot(row.high - row.value, other.value - other.low)
+    if low <= 0 <= high:
+        return "unclear"
+    return "better" if row.gain(difference) > 0 else "worse"
+
+
+def _of_pairs(differences: Sequence[Difference]) -> list[str]:
+    headlines = [row for row in differences if row.metric == differences[0].metric]
+    return [in_words(row) for row in headlines]
+
+
+def in_words(row: Difference) -> str:
+    """Say how one model stands to another, on all images or on those of some classes."""
+    images = counted(row.n or 0, "image")
+    where = f"On the {images} of {row.note}" if row.note else f"On the same {images}"
+    return (
+        f"{where}, {row.encoder} {VERSUS[row.direction]} {row.reference}: "
+        f"{shown_difference(row, row.value)}{difference_unit(row)} ({interval(row)})."
+    )
+
+
+def recall_table(scores: ModelScores) -> TextTable:
+    """Return each class with every model's recall of it."""
+    models = list(scores.unknown_classes)
+    lines: dict[str, list[str]] = {}
+    for row in scores.recalls:
+        found = f"{percent(row.recall)} ({percent(row.low)} to {percent(row.high)})"
+        is_unknown = row.label in scores.unknown_classes[row.encoder]
+        lines.setdefault(row.label, [row.label, f"{row.n:,}"]).append("not known" if is_unknown else found)
+    return TextTable(["class", "images", *(f"recall of {name}" for name in models)], list(lines.values()))

@@ -1,0 +1,60 @@
+"""What a model is made of: an encoder, a head, a decision rule and a target.
+
+The encoder turns images into features, and the head turns features into scores. The target turns scores
+into answers, such as a label and its probability, with what the decision rule fitted on held-out scores.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.results import ResultRow
+from fewsight.data.dataset import Dataset
+from fewsight.data.image_table import ImageTable
+from fewsight.encoders.base import Encoder
+from fewsight.heads.base import Head
+from fewsight.predictor.decision import DecisionRule
+from fewsight.predictor.drift import Reference
+from fewsight.predictor.ground_size import GroundSize
+from fewsight.targets.base import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The parts of a model, with what its folder records of it."""
+
+    encoder: Encoder
+    head: Head
+    """Fitted on the layer of the encoder that the target names."""
+    rule: DecisionRule
+    target: Target
+    caution: str | None = None
+    """What users should know of its predictions. It is said whenever they are made."""
+    reference: Reference | None = None
+    """What batches are tested for drift against."""
+    group_columns: Sequence[str] = ()
+    """What ``--group`` named in training. New images are grouped by the same."""
+    ground_size: GroundSize | None = None
+    """How much ground a training image covered, if they were georeferenced."""
+    name: str = "the model"
+    """That of its folder, which holds the next two beside it."""
+    image_table: ImageTable = field(default_factory=ImageTable.empty)
+    stored_score: ResultRow | None = None
+    lists_its_images: bool = True
+    """False for release 0.1.0, whose table lacks the images that only the head learned from."""
+
+    def features(self, dataset: Dataset) -> np.ndarray:
+        """Return what the head reads, for images or for a file of their features."""
+        features = self.encoder.features(dataset, self.target.layer)
+        if self.target.layer == "pooled" and features.shape[1] != self.encoder.width:
+            raise FewsightError(
+                f"The model was fitted on {self.encoder.width} features an image, and these have "
+                f"{features.shape[1]}. Embed the new images with the same encoder."
+            )
+        return features
+
+    def scores(self, dataset: Dataset) -> np.ndarray:
+        """Return the head's scores [n, ...], which the target's metrics read."""
+        return self.head.scores(self.features(dataset))

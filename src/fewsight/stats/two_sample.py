@@ -1,0 +1,99 @@
+"""A kernel two-sample test within strata: do the points of a batch lie elsewhere than those of a reference?
+
+The kernel is the smoother of a kernel ridge regression, so the statistic asks how well each point's side is
+predicted from the other points' sides ("Testing for Homogeneity with Kernel Fisher Discriminant Analysis").
+The kernel is made of both sides alike, which makes the permutation test exact.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fewsight.core.seeds import numpy_generator
+from fewsight.stats.intervals import Z95, Interval, wilson_limit
+from fewsight.stats.permutation import p_value
+
+PERMUTATIONS = 999
+# Over six domains, the power is flat around these two.
+_SHARPNESS = 2.0
+"""The kernel is exp(-this · squared distance / median squared distance)."""
+_PENALTY_A_POINT = 0.02
+_ORDINARY_QUANTILE = 0.9
+_PERMUTATIONS_FOR_CHANCE = 99
+
+
+class SampleDifference(NamedTuple):
+    """How a batch of m points stands to a reference."""
+
+    p: float
+    stands_out: np.ndarray
+    """[m] bool: whether a point looks more like the batch than nine in ten of the reference do."""
+    excess: Interval
+    """The share that stands out, beyond chance. It is at most the share from another distribution."""
+
+
+def smoother(points: np.ndarray) -> np.ndarray:
+    """Return [n, n]: the hat matrix of a ridge regression with a Gaussian kernel on ``points`` [n, D]."""
+    products = points @ points.T
+    lengths = np.diag(products)
+    squared = np.maximum(lengths[:, None] + lengths - 2 * products, 0)
+    # Where most points coincide, the median is only rounding error.
+    scale = max(float(np.median(squared)), 1e-3 * float(squared.mean()), 1e-30)
+    penalty = _PENALTY_A_POINT * len(points)
+    identity = np.eye(len(points), dtype=points.dtype)
+    return identity - penalty * np.linalg.inv(np.exp(-_SHARPNESS * squared / scale) + penalty * identity)
+
+
+def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> SampleDifference:
+    """Test whether the points that ``in_batch`` [n] marks differ from the others of their ``strata`` [n].
+
+    That a stratum is commoner on one side is no difference.
+    """
+    indicators = (strata[:, None] == np.unique(strata)).astype(kernel.dtype)
+    basis = indicators / np.sqrt(indicators.sum(axis=0))
+
+    def within_strata(rows: np.ndarray) -> np.ndarray:
+        return rows - (rows @ basis) @ basis.T
+
+    kernel = within_strata(within_strata(kernel).T)
+    np.fill_diagonal(kernel, 0)
+    sides = _with_permutations(in_batch, strata)
+    residuals = within_strata(sides.astype(kernel.dtype))
+    predicted = residuals @ kernel
+    statistics = (predicted * residuals).sum(axis=1)
+
+    observed, *by_chance = map(_standing_out, predicted[: 1 + _PERMUTATIONS_FOR_CHANCE], sides)
+    excess = _excess(observed, float(np.mean(by_chance)), int((~in_batch).sum()))
+    return SampleDifference(p_value(statistics[0], statistics[1:]), observed, excess)
+
+
+def share_shift(in_batch: np.ndarray, strata: np.ndarray) -> tuple[float, float]:
+    """Return the total variation distance between the two sides' shares of the strata, and its p-value."""
+    indicators = (strata[:, None] == np.unique(strata)).astype(np.float32)
+    counts = (_with_permutations(in_batch, np.zeros_like(strata)) @ indicators).astype(np.float64)
+    gaps = counts / in_batch.sum() - (indicators.sum(axis=0) - counts) / (~in_batch).sum()
+    distances = np.abs(gaps).sum(axis=1) / 2
+    return float(distances[0]), p_value(distances[0], distances[1:])
+
+
+def _with_permutations(in_batch: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Return [1 + PERMUTATIONS, n]: the sides as they are, and then shuffled within each stratum."""
+    generator = numpy_generator(0, "two-sample test")
+    sides = np.tile(in_batch, (1 + PERMUTATIONS, 1))
+    for stratum in np.unique(strata):
+        members = strata == stratum
+        sides[1:, members] = generator.permuted(sides[1:, members], axis=1)
+    return sides
+
+
+def _standing_out(predicted: np.ndarray, in_batch: np.ndarray) -> np.ndarray:
+    return predicted[in_batch] > np.quantile(predicted[~in_batch], _ORDINARY_QUANTILE)
+
+
+def _excess(stands_out: np.ndarray, chance: float, reference_size: int) -> Interval:
+    share = float(stands_out.mean())
+    # The limit itself is estimated, from the reference.
+    of_limit = Z95 * np.sqrt(chance * (1 - chance) / reference_size)
+    low, high = (wilson_limit(share, len(stands_out), z) for z in (-Z95, Z95))
+    limits = (share, share - np.hypot(share - low, of_limit), share + np.hypot(high - share, of_limit))
+    return Interval(*(float(np.clip((each - chance) / max(1 - chance, 1e-9), 0, 1)) for each in limits))
