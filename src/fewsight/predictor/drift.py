@@ -274,12 +274,9 @@ def _in_words(drift: Drift, given: int, lacks_groups: bool) -> str:
         return (
             f"The batch has changed: it holds kinds of image that the model did not learn from ({evidence}). "
             f"About {size}, above all {examples(drift.most_novel)}. The model's stored score may not hold "
-            f"here: label some of these images, and predict again.{doubt if lacks_groups else ''}"
+            f"for such images: label some, and give them to run --update.{doubt if lacks_groups else ''}"
         )
-    finding = (
-        f"The batch is not shown to hold new kinds of image ({evidence}); at most {drift.high:.0%} of it "
-        "stands out."
-    )
+    finding = f"The batch is not shown to hold new kinds of image ({evidence}): {size}."
     if drift.p < LEVEL:
         finding = f"The batch differs from the training images ({evidence}), but only slightly: {size}."
     if not drift.shares_changed:

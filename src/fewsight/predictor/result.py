@@ -58,7 +58,7 @@ class PredictResult(ModelScores):
             Prediction(path=path, **{title: values[row] for title, values in columns.items()})
             for row, path in enumerate(paths)
         ]
-        summary = scores.summary if drift is None else f"{scores.summary} {drift.summary}".strip()
+        summary = scores.summary if drift is None else f"{scores.summary}\n{drift.summary}".strip()
         return cls(
             **dict(scores) | {"summary": summary},
             predictions=predictions,

@@ -94,6 +94,9 @@ def _excess(stands_out: np.ndarray, chance: float, reference_size: int) -> Inter
     share = float(stands_out.mean())
     # The limit itself is estimated, from the reference.
     of_limit = Z95 * np.sqrt(chance * (1 - chance) / reference_size)
-    low, high = (wilson_limit(share, len(stands_out), z) for z in (-Z95, Z95))
-    limits = (share, share - np.hypot(share - low, of_limit), share + np.hypot(high - share, of_limit))
+    low = share - np.hypot(share - wilson_limit(share, len(stands_out), -Z95), of_limit)
+    # To fall short of chance is luck, and no evidence that the excess is smaller still.
+    usual = max(share, chance)
+    high = usual + np.hypot(wilson_limit(usual, len(stands_out), Z95) - usual, of_limit)
+    limits = (share, low, high)
     return Interval(*(float(np.clip((each - chance) / max(1 - chance, 1e-9), 0, 1)) for each in limits))

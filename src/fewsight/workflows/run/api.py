@@ -152,11 +152,8 @@ def _search_and_score(
     elif split.target.layer == "pooled":
         pool = [] if model.fitted.unlabelled is None else [model.fitted.unlabelled]
         save_features(plan.folder, search.winner.fitted.encoder, [model.labelled, split.test, *pool])
-    result = explained_result(search, model, scores, split.skipped, *commands)
-    if parent is None:
-        return result
-    update = update_of(parent, sets, context, scores)
-    return result.model_copy(update={"update": update, "summary": f"{result.summary} {update.summary}"})
+    update = None if parent is None else update_of(parent, sets, context, scores)
+    return explained_result(search, model, scores, split.skipped, *commands, update)
 
 
 def _how_to_update(given: Mapping[str, Data | None], out: str | Path) -> str:

@@ -36,7 +36,7 @@ from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.more_labels import with_more_labels
 from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.recall_price import price_sentences
-from fewsight.workflows.run.result import CandidateRow, RunResult
+from fewsight.workflows.run.result import CandidateRow, RunResult, Update
 from fewsight.workflows.run.scoring import FinalScores
 from fewsight.workflows.run.tried import SearchResult, TriedCandidate
 from fewsight.workflows.run.voting import Vote
@@ -52,6 +52,7 @@ def explained_result(
     skipped: list[Skipped],
     command: str,
     exact_command: str,
+    update: Update | None = None,
 ) -> RunResult:
     """Return the result of a run, with its findings in words."""
     winner = search.winner
@@ -73,7 +74,8 @@ def explained_result(
             kind="the model cannot be exported",
         )
     return RunResult(
-        summary=_verdict(winner, companion, data.target, scores),
+        summary=_verdict(winner, companion, data.target, scores, update),
+        update=update,
         results=scores.rows,
         differences=scores.differences,
         skipped=skipped,
@@ -132,12 +134,16 @@ def _training_fields(winner: TriedCandidate, settings: RunSettings) -> dict[str,
 
 
 def _verdict(
-    winner: TriedCandidate, companion: TriedCandidate | None, target: Target, scores: FinalScores
+    winner: TriedCandidate,
+    companion: TriedCandidate | None,
+    target: Target,
+    scores: FinalScores,
+    update: Update | None,
 ) -> str:
     """Say what to use, how well it does on the test set, and how that compares."""
     rows = scores.rows
     ranks = scores.effective_ranks
-    opening = _opening(winner, companion, scores)
+    opening = _opening(winner, companion, scores, update)
     if not rows:
         return (
             f"{opening} With no held-out labels to score on, its quality is not known. Its "
@@ -181,19 +187,22 @@ def _balanced(findings: RunFindings) -> str:
     )
 
 
-def _opening(winner: TriedCandidate, companion: TriedCandidate | None, scores: FinalScores) -> str:
+def _opening(
+    winner: TriedCandidate, companion: TriedCandidate | None, scores: FinalScores, update: Update | None
+) -> str:
     """Name the winner, and recommend it unless its score may be luck or may rest on the files' properties."""
     model = f"the {winner.name}" if winner.fitted.training else f"{winner.name}, frozen"
     if companion is not None:
         model += f", with a {companion.name} beside it"
     if winner.candidate.stage == "baselines":
         model = f"a baseline, {winner.name}: nothing else that was tried did as well"
+    of_update = "" if update is None else f"{update.summary}\n"
     if scores.warning:
-        return f"The best found is {model}."
+        return f"{of_update}The best found is {model}."
     findings = scores.findings
     if scores.rows and not has_learned(scores.rows[0], findings.balanced_accuracy, findings.recalls):
-        return f"No model is shown to have learned the labels. The best found is {model}."
-    return f"Use {model}."
+        return f"{of_update}No model is shown to have learned the labels. The best found is {model}."
+    return f"Use {model}." if update is None else f"{of_update}This model is {model}."
 
 
 def _effect_of_training(
@@ -365,13 +374,13 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
         scores = row.model_dump(include={"value", "low", "high", "baseline"})
         scores["scored_on"] = tried.validation.scored_on
     is_only_estimated = tried.fitted.slowness == 1
-    sizes = [source.size for source in tried.candidate.sources]
+    sizes = [side for part in encoder.parts if part.preprocessing for side in part.preprocessing.size]
     return CandidateRow(
         name=tried.name,
         kind=tried.candidate.kind,
         outcome=tried.outcome,
         parameters=encoder.parameter_count,
-        size=max(sizes if encoder.preprocessing is None else encoder.preprocessing.size, default=0),
+        size=max(sizes, default=0),
         images_per_second=1
         / resources.throughput.embedding_seconds(
             tried.fitted.slowness * encoder.flops, 1, in_fp32=is_only_estimated
@@ -393,6 +402,9 @@ def _permutation_tests(search: SearchResult) -> tuple[list[ResultRow], str]:
     resources = search.resources
     validator = search.validator
     if resources.validation or not resources.can_compare or not resources.target.comparison_heads:
+        return [], ""
+    if search.context.given is not None:
+        # They guard the choice among candidates, and none was made.
         return [], ""
     sample = validator.sample(resources.screening_labels)
     labelled = sample.subset(np.flatnonzero(validator.data.is_scorable(sample)))

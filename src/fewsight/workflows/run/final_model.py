@@ -110,8 +110,8 @@ class _Classifier:
     checked: CheckedLabels
     familiar: ImageDataset
     strays: Sequence[str] = ()
-    ordinary: ImageDataset | None = None
-    """The unlabelled images that a new batch should resemble."""
+    pool: ImageDataset | None = None
+    """With its strays, which any ordinary batch has too."""
 
 
 def fit_final_model(
@@ -192,14 +192,12 @@ def _probe(
         return probe
     is_stray = strays(train, pool, fitted.encoder.blocks, len(target.names))
     learned_from = fitted.unlabelled.subset(np.flatnonzero(~is_stray))
-    named = named_strays(fitted.unlabelled, is_stray)
     return replace(
         probe,
         note=f"{note} and {len(learned_from)} unlabelled images",
         familiar=concatenate([labelled.with_bands(learned_from.bands), learned_from]),
-        strays=named,
-        # Any batch has a few strays.
-        ordinary=learned_from if named else fitted.unlabelled,
+        strays=named_strays(fitted.unlabelled, is_stray),
+        pool=fitted.unlabelled,
     )
 
 
@@ -265,8 +263,8 @@ def _reference(classifier: _Classifier, data: TrainingData) -> Reference:
             images, encoder.features(images, layer), data.group_keys(images), held_out.scores, held_out.y
         )
     ]
-    if classifier.ordinary is not None:
-        pool = classifier.ordinary.sample(MOST_GROUPS)
+    if classifier.pool is not None:
+        pool = classifier.pool.sample(MOST_GROUPS)
         features = encoder.features(pool, layer)
         parts.append(ReferenceImages(pool, features, data.group_keys(pool), classifier.head.scores(features)))
     return Reference.fit(encoder, data.target, *parts)
