@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
+TINTS = {"miner": (60, 0, 0), "rust": (0, 60, 0), "phoma": (0, 0, 60), "blight": (-50, -50, -50)}
+
 
 def striped(rng, kind, side=24, bands=3):
     """Noisy stripes whose spacing and strongest band depend on ``kind``; [side, side, bands] uint8."""
@@ -45,6 +47,17 @@ def photograph(rng, side=64, bands=3):
 
 def with_noise(rng, pixels, sigma):
     return (pixels + rng.normal(0, sigma, pixels.shape)).round().clip(0, 255).astype(np.uint8)
+
+
+def write_leaves(folder, counts, seed):
+    """Class folders of photographs that differ in tint, which even a tiny model tells apart."""
+    rng = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = with_noise(rng, 50 + photograph(rng, 32) / 2 + TINTS[name], 2)
+            Image.fromarray(pixels).save(folder / name / f"{seed}-{number}.png")
+    return folder
 
 
 def with_object(rng, background, size=5, noise=3):

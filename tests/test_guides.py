@@ -13,7 +13,7 @@ import pytest
 import rasterio
 from PIL import Image
 
-from tests.pictures import striped, write_class_folders
+from tests.pictures import striped, write_class_folders, write_leaves
 from tests.released_models import save_released
 
 GUIDES = Path(__file__).parent.parent / "docs" / "guides"
@@ -118,6 +118,29 @@ def test_the_guide_to_a_small_labelled_set(follow):
     assert "beats shuffled labels" in " ".join(compared.out.split())
     _, *rows = openpyxl.load_workbook("predictions.xlsx").active.values
     assert [row[:2] for row in rows] == [(f"{name}.png", name) for name in sorted(CLASSES)]
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("blank_figures")
+def test_the_guide_to_the_next_model(follow):
+    old = ("miner", "phoma", "rust")
+    write_leaves(Path("leaves"), dict.fromkeys(old, 16), seed=1)
+    write_leaves(Path("march"), dict.fromkeys(old, 8) | {"blight": 14}, seed=2)
+    write_leaves(Path("april"), dict.fromkeys([*old, "blight"], 10), seed=3)
+    Path("incoming").mkdir()
+    for file in Path("march").glob("*/*"):
+        shutil.copy(file, Path("incoming", f"{file.parent.name}{file.name}"))
+
+    said = []
+    for words in commands_of("next-model.md"):
+        if "--update" in words:
+            shutil.copytree("march", "leaves", dirs_exist_ok=True)
+        said.append(follow(words).out)
+
+    _, unlabelled, similar, labelled, updated, compared = said
+    assert "The batch has changed" in unlabelled and "similar.html" in similar
+    assert "does not know “blight”" in labelled and "Replace the earlier model" in updated
+    assert "old is worse than new" in compared
 
 
 def kind_at(top, left):

@@ -15,6 +15,8 @@ import fewsight
 from fewsight.core.config import ADDED_LATER
 from fewsight.data.loading import load_images
 from fewsight.evaluation.seen_images import seen_by
+from tests.pictures import write_class_folders
+from tests.small_runs import scored_in
 from tests.stored.make import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
@@ -63,6 +65,28 @@ def test_a_finished_run_is_known_and_its_recipe_is_read(expected, capsys):
     assert fewsight.pretrain("images", "pretrain", **expected["pretrain"]).summary == stored["summary"]
     assert "already finished" in capsys.readouterr().err
     assert fewsight.cost("images", recipe="pretrain/recipe.toml", measure=False).flops > 0
+
+
+def add_new_images():
+    for file in write_class_folders(Path("new"), per_class=5, side=16, seed=77).glob("*/*"):
+        file.rename(Path("images", file.parent.name, f"new-{file.name}"))
+
+
+@pytest.mark.parametrize("folder", ["run", "compare"])
+def test_a_classifier_is_not_scored_on_what_it_learned_from(expected, folder):
+    add_new_images()
+    tested = scored_in("run") if folder == "run" else set()
+    result = fewsight.evaluate("images", model=folder)
+    assert result.results[0].n == 15 + len(tested) and result.stored[0].value > 0
+
+
+@pytest.mark.sweep
+def test_a_run_is_updated_with_its_split(expected):
+    add_new_images()
+    result = fewsight.run("images", "next", update="run")
+    tested = [scored_in("run"), scored_in("next")]
+    assert {path for path in tested[1] if "new" not in path} == tested[0] != tested[1]
+    assert result.update.results[0].n == len(tested[1])
 
 
 @pytest.mark.parametrize("folder", ["run", "compare"])

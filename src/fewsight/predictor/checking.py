@@ -54,14 +54,14 @@ def _known_only_by_features(predictor: Model, features: np.ndarray, levels: np.n
     familiar = predictor.rule.out_of_distribution
     if familiar is None:
         return np.zeros(len(levels), bool)
-    is_missed = familiar.are_training_images(familiar.relative_distances(features)) & (levels == Seen.NOT)
-    if is_missed.any() and familiar.is_a_sample:
+    is_kept = familiar.are_training_images(familiar.relative_distances(features))
+    if (levels[is_kept] == Seen.NOT).any() and familiar.is_a_sample:
         fix = "Give the images themselves" if predictor.lists_its_images else "Give only new images"
         raise FewsightError(
             f"{predictor.name} learned from some of these images, and cannot tell all of them from the "
             f"others, so any score could be a leak. {fix}."
         )
-    return is_missed
+    return is_kept
 
 
 def check_models(

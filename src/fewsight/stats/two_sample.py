@@ -18,7 +18,9 @@ PERMUTATIONS = 999
 _SHARPNESS = 2.0
 """The kernel is exp(-this · squared distance / median squared distance)."""
 _PENALTY_A_POINT = 0.02
-_ORDINARY_QUANTILE = 0.9
+_LARGEST_TAIL = 0.1
+_POINTS_IN_THE_TAIL = 20
+"""Of a large reference. A thinner tail leaves less to chance."""
 _PERMUTATIONS_FOR_CHANCE = 99
 
 
@@ -27,7 +29,7 @@ class SampleDifference(NamedTuple):
 
     p: float
     stands_out: np.ndarray
-    """[m] bool: whether a point looks more like the batch than nine in ten of the reference do."""
+    """[m] bool: whether a point looks more like the batch than all but the reference's tail do."""
     excess: Interval
     """The share that stands out, beyond chance. It is at most the share from another distribution."""
 
@@ -63,7 +65,7 @@ def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> Sa
     statistics = (predicted * residuals).sum(axis=1)
 
     observed, *by_chance = map(_standing_out, predicted[: 1 + _PERMUTATIONS_FOR_CHANCE], sides)
-    excess = _excess(observed, float(np.mean(by_chance)), int((~in_batch).sum()))
+    excess = _excess(observed, np.mean(by_chance, axis=1))
     return SampleDifference(p_value(statistics[0], statistics[1:]), observed, excess)
 
 
@@ -78,22 +80,23 @@ def share_shift(in_batch: np.ndarray, strata: np.ndarray) -> tuple[float, float]
 
 def _with_permutations(in_batch: np.ndarray, strata: np.ndarray) -> np.ndarray:
     """Return [1 + PERMUTATIONS, n]: the sides as they are, and then shuffled within each stratum."""
-    generator = numpy_generator(0, "two-sample test")
     sides = np.tile(in_batch, (1 + PERMUTATIONS, 1))
-    for stratum in np.unique(strata):
-        members = strata == stratum
-        sides[1:, members] = generator.permuted(sides[1:, members], axis=1)
+    # Each point has draws of its own, so the strata's numbers make no difference.
+    draws = numpy_generator(0, "two-sample test").random((PERMUTATIONS, len(strata)))
+    sides[1:, np.argsort(strata, kind="stable")] = in_batch[np.argsort(strata + draws, axis=1)]
     return sides
 
 
 def _standing_out(predicted: np.ndarray, in_batch: np.ndarray) -> np.ndarray:
-    return predicted[in_batch] > np.quantile(predicted[~in_batch], _ORDINARY_QUANTILE)
+    tail = min(_LARGEST_TAIL, _POINTS_IN_THE_TAIL / (~in_batch).sum())
+    return predicted[in_batch] > np.quantile(predicted[~in_batch], 1 - tail)
 
 
-def _excess(stands_out: np.ndarray, chance: float, reference_size: int) -> Interval:
+def _excess(stands_out: np.ndarray, by_chance: np.ndarray) -> Interval:
     share = float(stands_out.mean())
-    # The limit itself is estimated, from the reference.
-    of_limit = Z95 * np.sqrt(chance * (1 - chance) / reference_size)
+    chance = float(by_chance.mean())
+    # The limit and the regression are fitted, which adds to the binomial spread.
+    of_limit = Z95 * float(by_chance.std())
     low = share - np.hypot(share - wilson_limit(share, len(stands_out), -Z95), of_limit)
     # To fall short of chance is luck, and no evidence that the excess is smaller still.
     usual = max(share, chance)

@@ -17,7 +17,7 @@ from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify
 from fewsight.core.numbers import parse_count
-from fewsight.core.results import Record, Result
+from fewsight.core.results import Record, Result, RowRecord
 from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.methods.base import Method
@@ -35,7 +35,7 @@ _SECONDS_TO_TIME = 2.0
 _MOST_FLOPS_IN_A_CPU_TRIAL = 2e11
 
 
-class ProxyCost(Record):
+class ProxyCost(RowRecord):
     """Parameters · samples · epochs · views² · tokens².
 
     It is no FLOP count: real cost is linear in views and nearly so in tokens, and the proxy ignores

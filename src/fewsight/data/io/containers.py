@@ -55,7 +55,8 @@ def unpack(data: Any) -> Unpacked:
         return _annotated(*data)
     if _is_matrix(data):
         return Unpacked(as_array(data), holds_features=True)
-    return Unpacked(data)
+    # A Series is indexed by its own labels, and not by place.
+    return Unpacked(_values_of(data) if hasattr(data, "notna") else data)
 
 
 def is_table(data: Any) -> bool:

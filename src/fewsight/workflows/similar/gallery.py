@@ -63,17 +63,12 @@ class Gallery:
         chosen_bands = parse_bands(bands)
         with memory_faults_explained():
             images = load_data(data, ignore_labels=True, encoding=encoding)
-            loaded: Encoder
-            if isinstance(images, ImageDataset):
-                loaded = pool_encoder(images, encoder, chosen_bands, seed, device, fit, precision)
-            elif encoder is None:
-                loaded = GivenFeatures(images.name, images.features.shape[1], images.encoder)
+            if isinstance(images, FeatureDataset):
+                loaded = _encoder_of_features(images, encoder, chosen_bands, fit, seed, device)
+                features = images.features
             else:
-                # The stamp of the features shows whether this is the encoder that made them.
-                options: dict[str, Any] = {"seed": seed, "device": device, "bands": chosen_bands, "fit": fit}
-                loaded = load_encoder(encoder, scaling=EIGHT_BIT_COLOUR, **options)
-            is_given = isinstance(images, FeatureDataset) and encoder is None
-            features = images.features if is_given else loaded.features(images)  # type: ignore[union-attr]
+                loaded = pool_encoder(images, encoder, chosen_bands, seed, device, fit, precision)
+                features = loaded.features(images)
         return cls(images, loaded, features, _inverse_lengths(features))
 
     def similar(self, images: Data | bytes | Image, *, top: int = USUAL_TOP) -> SimilarResult:
@@ -141,6 +136,29 @@ class Gallery:
             gallery=len(images),
             skipped=list(dict.fromkeys([*queries.skipped, *images.skipped])),
         )
+
+
+def _encoder_of_features(
+    gallery: FeatureDataset,
+    spec: str | Path | None,
+    bands: Sequence[int] | None,
+    fit: str | None,
+    seed: int,
+    device: str,
+) -> Encoder:
+    """Return the encoder for the queries, provided that it is the one that made the gallery's features."""
+    if spec is None:
+        return GivenFeatures(gallery.name, gallery.features.shape[1], gallery.encoder)
+    encoder = load_encoder(spec, scaling=EIGHT_BIT_COLOUR, seed=seed, device=device, bands=bands, fit=fit)
+    stamp = encoder.stamp()
+    if gallery.encoder is not None and stamp is not None and gallery.encoder.difference_from(stamp):
+        raise FewsightError(
+            f"The features in {gallery.name} come from '{gallery.encoder.name}', and {spec} gives others "
+            "with these options. Name the encoder and --fit that made them, or give the gallery's images."
+        )
+    # This says so where the file does not record its encoder.
+    encoder.features(gallery)
+    return encoder
 
 
 def _inverse_lengths(features: np.ndarray) -> np.ndarray:
