@@ -140,7 +140,7 @@ def test_the_guide_to_the_next_model(follow):
     _, unlabelled, similar, labelled, updated, compared = said
     assert "The batch has changed" in unlabelled and "similar.html" in similar
     assert "does not know “blight”" in labelled and "Replace the earlier model" in updated
-    assert "old is worse than new" in compared
+    assert "new beats old" in compared
 
 
 def kind_at(top, left):

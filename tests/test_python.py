@@ -109,9 +109,11 @@ def test_the_page_on_python_works_as_printed(encoders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_class_folders(tmp_path / "photos", per_class=5)
     write_class_folders(tmp_path / "new-photos", per_class=1, seed=1)
+    tiny = str(save_released(tmp_path / "tiny", "dinov2"))
     page, names = (ROOT / "docs/python.md").read_text("utf-8"), {}
     for code in re.findall(r"```python\n(.*?)```", page, re.S):
-        exec(code.replace('budget="10m"', 'budget="2steps", from_scratch=True'), names)
+        code = code.replace('budget="10m"', 'budget="2steps", from_scratch=True')
+        exec(code.replace('budget="2m"', f'{tiny!r}, budget="2steps"'), names)
     assert names["scores"].shape == (5,) and names["logits"].shape == (15, 3)
 
 

@@ -12,7 +12,7 @@ import fewsight
 from fewsight import FewsightError
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.workflows.run.update.verdict import verdict_of
-from tests.pictures import TINTS, write_leaves
+from tests.pictures import TINTS, photograph, with_object, write_leaves
 from tests.released_models import save_released
 from tests.small_runs import RUN, scored_in
 
@@ -144,7 +144,7 @@ def test_stored_models_are_scored_as_they_are_with_shared_and_new_classes_apart(
     directions = {row.note: row.direction for row in result.differences if row.encoder == old.out}
     assert directions == {"": "worse", "shared classes": "unclear", "new classes": "worse"}
     shown = cli("evaluate", home / "april", "--model", old.out, "--model", new.out).out
-    assert "not known" in shown and "is worse than" in shown
+    assert "not known" in shown and f"{new.out} beats {old.out}: +" in shown
 
 
 def test_what_any_of_the_models_learned_from_is_left_out_with_its_copies(home, old, new, tmp_path):
@@ -153,6 +153,8 @@ def test_what_any_of_the_models_learned_from_is_left_out_with_its_copies(home, o
     Image.open(home / "first/miner/1-0.png").resize((48, 48)).save(data / "miner/larger.jpg", quality=95)
     assert fewsight.evaluate(data, model=old.out).results[0].n == 41
     assert fewsight.evaluate(data, model=[old.out, new.out]).results[0].n == 40
+    features = fewsight.embed(data, old.out, tmp_path / "features.npz").out
+    assert fewsight.evaluate(features, model=old.out).results[0].n == 41
     with pytest.raises(FewsightError, match="any score would be a leak"):
         fewsight.evaluate(home / "first", model=old.out)
     result = fewsight.predict(old.out, home / "first")
@@ -292,3 +294,37 @@ def test_a_model_that_was_cross_validated_stays_so_until_the_new_labels_can_spar
     result = fewsight.run(data, tmp_path / "many", update=old.out)
     assert result.scored_on == "test images" and not any("/1-" in path for path in scored_in(result.out))
     assert any("more than doubled" in notice for notice in result.notices)
+
+
+@pytest.mark.sweep
+def test_large_photographs_that_look_alike_are_known_again_by_predict(options, tmp_path):
+    rng = np.random.default_rng(0)
+    scene = np.asarray(Image.fromarray(photograph(rng, 64)).resize((2400, 1800)))
+    for number in range(16):
+        (tmp_path / "photos" / OLD[number % 2]).mkdir(parents=True, exist_ok=True)
+        frame = Image.fromarray(with_object(rng, scene, size=200, noise=0))
+        frame.save(tmp_path / "photos" / OLD[number % 2] / f"{number}.jpg")
+    fewsight.run(tmp_path / "photos", tmp_path / "out", **options)
+    result = fewsight.predict(tmp_path / "out", tmp_path / "photos")
+    assert not result.results and any("would be a leak" in notice for notice in result.notices)
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize("name", ["orange", "phoma"])
+def test_a_class_that_is_renamed_or_merged_is_no_gain(name, home, old, tmp_path):
+    files = sorted([*home.glob("first/*/*.png"), *home.glob("april/[mpr]*/*.png")])
+    labels = [file.parent.name.replace("rust", name) for file in files]
+    update = fewsight.run((files, labels), tmp_path, update=old.out).update
+    changes = update.changes
+    assert changes.renamed_classes == {"rust": name}
+    assert (changes.relabelled, changes.new_classes, changes.lost_classes) == (0, [], [])
+    assert update.verdict == "unclear" and update.results[1].value > 0.9
+
+
+@pytest.mark.sweep
+def test_a_model_that_has_lost_a_class_is_not_recommended_outright(home, old, tmp_path):
+    data = Path(shutil.copytree(home / "all", tmp_path / "data", ignore=shutil.ignore_patterns("rust")))
+    result = fewsight.run(data, tmp_path / "out", update=old.out)
+    assert result.update.differences[0].direction == "better" and result.update.verdict == "unclear"
+    assert result.summary.startswith("This model no longer knows “rust”.")
+    assert "1 class gone (rust)" in result.update.changes.in_words()

@@ -91,6 +91,14 @@ def test_training_images_in_the_batch_neither_hide_a_change_nor_are_one(model, t
     assert result.drift is None and any("not tested for drift" in notice for notice in result.notices)
 
 
+def test_a_picture_that_fills_the_batch_is_named(model):
+    ordinary = clouds(np.random.default_rng(9), np.arange(40) % 3)
+    assert model.predict(np.r_[ordinary, np.zeros((40, WIDTH))]).summary.startswith(
+        "40 of the 80 images are one"
+    )
+    assert "one and the same" in model.predict(np.zeros((40, WIDTH))).notices[-2]
+
+
 def test_a_small_batch_gets_no_verdict(model):
     assert model.predict(clouds(np.random.default_rng(7), np.full(19, 3))).drift is None
 

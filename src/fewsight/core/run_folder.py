@@ -329,6 +329,8 @@ def _check_same_request(
     lines = [f"{folder.path} holds a different run:", *(f"  {change}" for change in others)]
     if has_other_data and advice and (folder.path / RESULT).exists():
         lines.append(advice)
+    elif has_other_data:
+        lines.append("Give --out another folder, or the first data to resume it.")
     else:
         lines.append("Repeat the first command to resume it, or give --out another folder.")
     if folder.format == 1 and has_other_data:

@@ -20,6 +20,7 @@ from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
 from fewsight.data.band_names import positions
 from fewsight.data.dataset import Dataset
+from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
@@ -29,7 +30,9 @@ _COLUMNS = ("paths", "labels", "groups", "splits")
 _ENCODER = "fewsight_encoder"
 _SEEN = "fewsight_seen"
 _FILES = "fewsight_files"
-KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, _SEEN, _FILES, *_COLUMNS)
+_SIGNATURES = "fewsight_signatures"
+_WIDTHS = {_FILES: len(PROPERTIES), _SIGNATURES: SIGNATURE_BYTES}
+KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, _SEEN, *_WIDTHS, *_COLUMNS)
 # A file without this entry, which is any that this version writes, has format 1.
 _FORMAT = "fewsight_format"
 _NEWEST = 1
@@ -84,6 +87,8 @@ class FeatureDataset(Dataset):
     """What ``copy_keys`` gave for those images, if that was recorded."""
     stored_properties: np.ndarray | None = None
     """What ``file_properties`` gave for them, if that was recorded."""
+    stored_signatures: np.ndarray | None = None
+    """The same for ``signatures``."""
     seen: np.ndarray | None = None
     """[n] of ``Seen``: how the encoder was trained on them, if that was recorded."""
 
@@ -95,6 +100,7 @@ class FeatureDataset(Dataset):
             stored_hashes=self.content_hashes[rows],
             stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
             stored_properties=None if self.stored_properties is None else self.stored_properties[rows],
+            stored_signatures=None if self.stored_signatures is None else self.stored_signatures[rows],
             seen=None if self.seen is None else self.seen[rows],
         )
 
@@ -104,6 +110,9 @@ class FeatureDataset(Dataset):
 
     def copy_keys(self) -> np.ndarray:
         return self.content_hashes if self.stored_copy_keys is None else self.stored_copy_keys
+
+    def signatures(self) -> np.ndarray:
+        return super().signatures() if self.stored_signatures is None else self.stored_signatures
 
     def file_properties(self) -> np.ndarray:
         return super().file_properties() if self.stored_properties is None else self.stored_properties
@@ -133,9 +142,9 @@ def write_features(
         "digests": dataset.content_hashes,
         "copies": dataset.copy_keys(),
     }
-    properties = dataset.file_properties()
-    if properties.any():
-        arrays[_FILES] = properties
+    for name, values in ((_FILES, dataset.file_properties()), (_SIGNATURES, dataset.signatures())):
+        if values.any():
+            arrays[name] = values
     if image_table is not None:
         arrays[_SEEN] = image_table.how_seen(dataset)
     elif isinstance(dataset, FeatureDataset) and dataset.seen is not None:
@@ -191,7 +200,7 @@ def read_features(path: Path) -> FeatureDataset:
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
     features = _checked_features(path, arrays.pop("features"))
     for name, array in arrays.items():
-        row_shapes = [(len(PROPERTIES),)] if name == _FILES else [(), (1,)]
+        row_shapes = [(_WIDTHS[name],)] if name in _WIDTHS else [(), (1,)]
         if array.shape not in [(len(features), *shape) for shape in row_shapes]:
             raise FewsightError(
                 f"In {path}, '{name}' has shape {list(array.shape)}, but 'features' has "
@@ -217,6 +226,7 @@ def read_features(path: Path) -> FeatureDataset:
         stored_hashes=content_hashes,
         stored_copy_keys=copy_keys,
         stored_properties=arrays.get(_FILES),
+        stored_signatures=arrays[_SIGNATURES].astype(np.uint8) if _SIGNATURES in arrays else None,
         seen=arrays[_SEEN].ravel() if _SEEN in arrays else None,
     )
 

@@ -1,11 +1,13 @@
 """The list of the images that a command was given, by which a later one says what has changed.
 
-Like the table of a model's images, it holds hashes only. Unlike that, it is complete and says which labels.
+Unlike the table of a model's images, it is complete, and has a hash of each label.
 """
 
+import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +24,8 @@ from fewsight.data.image_table import hash_groups
 from fewsight.data.io.keyed_store import key_of, mixed
 
 INVENTORY_FILE = "inventory.safetensors"
+_SHARE_OF_A_RENAMED_CLASS = 0.9
+"""A few of its labels may have been corrected at the same time."""
 
 
 class DataChanges(Record):
@@ -34,20 +38,28 @@ class DataChanges(Record):
     """With another label, or now with none."""
     regrouped: int
     moved: int
-    """To another split."""
+    """For which the data name another split than they did."""
     new_classes: list[str]
+    lost_classes: list[str]
+    renamed_classes: dict[str, str]
+    """For a class whose images now all have one other label: that label. It may be another old class."""
 
     def in_words(self) -> str:
         """List the changes, as in ``100 new images, 3 changed labels``."""
-        classes = counted(len(self.new_classes), "new class", "new classes")
+        new, lost = (
+            counted(len(names), "class", "classes") for names in (self.new_classes, self.lost_classes)
+        )
+        renamed = [f"{old} is now {name}" for old, name in self.renamed_classes.items()]
         phrases = [
             (self.added, counted(self.added, "new image")),
-            (len(self.new_classes), f"{classes} ({examples(self.new_classes)})"),
+            (len(self.new_classes), f"{new.replace(' ', ' new ')} ({examples(self.new_classes)})"),
+            (len(self.lost_classes), f"{lost} gone ({examples(self.lost_classes)})"),
+            (len(renamed), examples(renamed)),
             (self.newly_labelled, f"{counted(self.newly_labelled, 'image')} newly labelled"),
             (self.relabelled, counted(self.relabelled, "changed label")),
             (self.removed, f"{counted(self.removed, 'image')} gone"),
             (self.regrouped, f"{counted(self.regrouped, 'image')} in another group"),
-            (self.moved, f"{counted(self.moved, 'image')} in another split"),
+            (self.moved, f"{counted(self.moved, 'image')} given another split"),
         ]
         nothing = "the same images and labels, at most renamed, turned or repeated"
         return ", ".join(phrase for count, phrase in phrases if count) or nothing
@@ -55,7 +67,7 @@ class DataChanges(Record):
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
-    """A row for each image. All but ``is_training`` are [n] uint64 hashes, with 0 for none."""
+    """A row for each image. The first four are [n] uint64 hashes, with 0 for none."""
 
     content_hashes: np.ndarray
     labels: np.ndarray
@@ -63,6 +75,7 @@ class Inventory:
     splits: np.ndarray
     is_training: np.ndarray
     """Whether it lay on the training side of the command's own split."""
+    classes: Sequence[str]
 
     @classmethod
     def of(cls, sets: Mapping[str, Dataset], training: Sequence[Dataset] = ()) -> Self:
@@ -76,11 +89,14 @@ class Inventory:
             groups=np.concatenate([hash_groups(each) for each in sets.values()]),
             splits=_hashed([None if split == "train" else split for split in splits]),
             is_training=np.isin(content_hashes, trained_on),
+            classes=sorted({name for each in sets.values() for name in each.classes}),
         )
 
     def save(self, folder: Path) -> None:
         """Write it into an output folder."""
-        write_bytes(folder / INVENTORY_FILE, safetensors.numpy.save(asdict(self)))
+        arrays = asdict(self)
+        described = {"classes": json.dumps(arrays.pop("classes"))}
+        write_bytes(folder / INVENTORY_FILE, safetensors.numpy.save(arrays, described))
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -90,26 +106,30 @@ class Inventory:
             return None
         check_stays_inside(path, folder)
         try:
-            return cls(**safetensors.numpy.load(path.read_bytes()))
-        except (OSError, TypeError, safetensors.SafetensorError) as error:
+            with safetensors.safe_open(path, "numpy") as file:
+                classes = json.loads(file.metadata()["classes"])
+            return cls(**safetensors.numpy.load_file(path), classes=classes)
+        except (OSError, TypeError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise FewsightError(f"{path} is damaged ({error}). Restore it, or run afresh.") from error
 
     def changes_in(self, sets: Mapping[str, Dataset]) -> DataChanges:
         """Return what has changed between these images and the ``sets``."""
         new = type(self).of(sets)
         kept = np.intersect1d(self.content_hashes, new.content_hashes)
+        renamed = self._renamed_in(new)
+        old = replace(self, labels=self.labels.copy())
+        for name, label in zip(_hashed([*renamed]), _hashed([*renamed.values()]), strict=True):
+            old.labels[self.labels == name] = label
 
         def changed(column: str) -> np.ndarray:
-            ours, theirs = (mixed(each.content_hashes) ^ getattr(each, column) for each in (self, new))
+            ours, theirs = (mixed(each.content_hashes) ^ getattr(each, column) for each in (old, new))
             differing = [
-                self.content_hashes[~np.isin(ours, theirs)],
+                old.content_hashes[~np.isin(ours, theirs)],
                 new.content_hashes[~np.isin(theirs, ours)],
             ]
             return np.intersect1d(np.concatenate(differing), kept)
 
         had_label = np.isin(changed("labels"), self.content_hashes[self.labels != 0])
-        classes = sorted({name for each in sets.values() for name in each.classes})
-        is_known = np.isin(_hashed(classes), self.labels)
         return DataChanges(
             added=len(np.setdiff1d(new.content_hashes, kept)),
             removed=len(np.setdiff1d(self.content_hashes, kept)),
@@ -117,8 +137,22 @@ class Inventory:
             relabelled=int(had_label.sum()),
             regrouped=len(changed("groups")),
             moved=len(changed("splits")),
-            new_classes=[name for name, known in zip(classes, is_known, strict=True) if not known],
+            new_classes=sorted({*new.classes} - {*self.classes, *renamed.values()}),
+            lost_classes=sorted({*self.classes} - {*new.classes, *renamed}),
+            renamed_classes=renamed,
         )
+
+    def _renamed_in(self, new: "Inventory") -> dict[str, str]:
+        names = dict(zip(_hashed(new.classes).tolist(), new.classes, strict=True))
+        renamed = {}
+        for name in sorted({*self.classes} - {*new.classes}):
+            members = self.content_hashes[self.labels == _hashed([name])[0]]
+            labels = new.labels[np.isin(new.content_hashes, members) & (new.labels != 0)].tolist()
+            for label, count in Counter(labels).most_common(1):
+                # One image that was mislabelled says nothing of a class that is otherwise gone.
+                if count >= _SHARE_OF_A_RENAMED_CLASS * len(labels) and 2 * count >= len(members):
+                    renamed[name] = names[label]
+        return renamed
 
 
 def _hashed(texts: Sequence[str | None]) -> np.ndarray:

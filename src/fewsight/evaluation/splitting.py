@@ -5,7 +5,7 @@ Nothing here knows the task: a split takes a like share of each of the target's 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple
+from typing import Generic
 
 import numpy as np
 
@@ -21,19 +21,13 @@ from fewsight.data.names import unify_groups
 from fewsight.data.reading import read_like_the_first
 from fewsight.data.splits import group_keys, groups_across, hold_out, label_subset
 from fewsight.evaluation import label_faults, leaks
+from fewsight.evaluation.earlier_sides import EarlierSides, notify_of_kept_sides
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
-from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, was_seen
+from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen
 from fewsight.heads.base import validation_rows
 from fewsight.targets.base import Target
 
 _FEWEST_TO_VALIDATE_ON = 100
-
-
-class EarlierSides(NamedTuple):
-    """The content hashes of the images on each side of an earlier split, which a new one keeps there."""
-
-    training: np.ndarray
-    test: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -274,15 +268,24 @@ def _divided(
         test, validation = validation, test
     if len(test):
         if earlier is not None:
-            _notify_of_moved(pool, train, test, earlier)
+            earlier.notify_of_moved(pool, train, test)
         (pool, train, validation), test = leaks.separate([pool, train, validation], test, seed)
         if len(validation) and splits_0_1.in_force():
             (train,) = leaks.apart_from([train], validation)
         elif len(validation):
             (pool, train), validation = leaks.separate([pool, train], validation, seed)
     elif earlier is not None and len(train):
-        parts = _as_earlier(parts, fraction, seed, seen, few_labels, earlier)
-        pool, train, test = parts.pool, parts.train, parts.test
+        is_held, is_new = earlier.roles(train, parts.given, seen)
+        if not is_held.any() and few_labels and is_new.sum() <= few_labels:
+            parts = replace(parts, spares_no_labels=True)
+        elif is_new.any():
+            is_held[is_new] = hold_out(
+                strata_of(train)[is_new], _groups_of_labelled(parts)[is_new], fraction, seed
+            )
+        test = replace(train.subset(np.flatnonzero(is_held)), name=f"{parts.train.name} (held out)")
+        leaks.notify_of_copies(train)
+        pool, train = earlier.without_linked(*leaks.apart_from([pool, train], test))
+        notify_of_kept_sides(test, int((is_held & is_new).sum()))
     elif 0 < len(train) <= few_labels:
         leaks.notify_of_copies(train)
     elif can_learn_from(train):
@@ -302,57 +305,6 @@ def _divided(
     if len(validation):
         validation = validation.subset(np.flatnonzero(train.target.is_known(validation.y(train.target))))
     return replace(parts, pool=pool, train=train, validation=validation, test=test)
-
-
-def _as_earlier(
-    parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray, few_labels: int, earlier: EarlierSides
-) -> Split[SetT]:
-    """Keep every image on the side that it had, and hold out a ``fraction`` of the new ones."""
-    labelled = parts.train.labelled()
-    is_training = ~is_unseen(labelled, parts.given, np.union1d(earlier.training, seen))
-    is_held = ~is_unseen(labelled, parts.given, earlier.test) & ~is_training
-    is_new = ~is_training & ~is_held
-    spares_no_labels = not is_held.any() and few_labels > 0 and bool(is_new.sum() <= few_labels)
-    if is_new.any() and not spares_no_labels:
-        is_held[is_new] = hold_out(
-            strata_of(labelled)[is_new], _groups_of_labelled(parts)[is_new], fraction, seed
-        )
-    test = replace(labelled.subset(np.flatnonzero(is_held)), name=f"{parts.train.name} (held out)")
-    leaks.notify_of_copies(labelled)
-    pool, train = leaks.apart_from([parts.pool, labelled], test)
-    if len(test):
-        notify(
-            f"Every image keeps its side of the earlier split. {len(test):,} labelled images are held out, "
-            f"of which {int((is_held & is_new).sum()):,} are new.",
-            kind="labelled images held out to score on",
-            count=len(test),
-        )
-    is_linked = was_seen(train, earlier.test) & ~was_seen(train, earlier.training)
-    if is_linked.any():
-        linked = train.subset(np.flatnonzero(is_linked))
-        notify(
-            "These were test images, and now have a copy or group mate in training. So they are neither "
-            "scored nor trained on",
-            kind="earlier test images that are now linked to training left out",
-            examples=linked.paths,
-        )
-        pool, train = (
-            part.subset(np.flatnonzero(~was_seen(part, linked.content_hashes))) for part in (pool, train)
-        )
-    return replace(parts, pool=pool, train=train, test=test, spares_no_labels=spares_no_labels)
-
-
-def _notify_of_moved(pool: Dataset, train: Dataset, test: Dataset, earlier: EarlierSides) -> None:
-    training = np.union1d(pool.content_hashes, train.content_hashes)
-    was_only_tested = np.setdiff1d(earlier.test, np.union1d(earlier.training, test.content_hashes))
-    moved = int(np.isin(training, was_only_tested).sum() + was_seen(test, earlier.training).sum())
-    if moved:
-        notify(
-            f"The split that you gave is used. It moves {counted(moved, 'image')} to the other side than in "
-            "the earlier run.",
-            kind="images moved to the other side of the split",
-            count=moved,
-        )
 
 
 def _groups_of_labelled(parts: Split[SetT]) -> np.ndarray:

@@ -106,12 +106,12 @@ def score_models(models: Sequence[ModelAnswers], images: Dataset) -> ModelScores
         unknown_classes={each.name: sorted({*images.classes} - {*each.target.names}) for each in models},
         skipped=list(images.skipped),
     )
-    sentences = [
-        sentence
-        for model, scored in zip(models, whole, strict=True)
-        for sentence in _of_one(model, scored, images, scores)
+    headlines = [row for row in differences if row.metric == differences[0].metric]
+    paragraphs = [
+        map(_of_pair, headlines),
+        *(_of_one(model, scored, images, scores) for model, scored in zip(models, whole, strict=True)),
     ]
-    return scores.model_copy(update={"summary": " ".join([*sentences, *_of_pairs(differences)])})
+    return scores.model_copy(update={"summary": "\n".join(filter(None, map(" ".join, paragraphs)))})
 
 
 def _spelt_alike(models: Sequence[ModelAnswers], images: Dataset) -> tuple[Sequence[ModelAnswers], Dataset]:
@@ -184,6 +184,10 @@ def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelS
     if model.stored is not None and model.stored.metric == row.metric:
         stored = f"{shown(row, model.stored.value)} ({interval(model.stored)})"
         sentences.append(f"That {VERSUS[_standing(row, model.stored)]} its stored score, {stored}.")
+        if row.value == 1 and _standing(row, model.stored) == "better":
+            sentences.append(
+                "Every label is its own answer: check that they were not copied from predictions."
+            )
     unknown = scores.unknown_classes[model.name]
     is_known = _is_known(model, images)
     if unknown and is_known.any():
@@ -215,17 +219,20 @@ def _standing(row: ResultRow, other: ResultRow) -> str:
     return "better" if row.gain(difference) > 0 else "worse"
 
 
-def _of_pairs(differences: Sequence[Difference]) -> list[str]:
-    headlines = [row for row in differences if row.metric == differences[0].metric]
-    return [in_words(row) for row in headlines]
+def images_of(row: ResultRow) -> str:
+    """Name the images of a row that is of some classes only."""
+    classes = "classes that only one of the two knows" if row.note == NEW else row.note
+    return f"the {counted(row.n or 0, 'image')} of {classes}"
 
 
-def in_words(row: Difference) -> str:
-    """Say how one model stands to another, on all images or on those of some classes."""
-    images = counted(row.n or 0, "image")
-    where = f"On the {images} of {row.note}" if row.note else f"On the same {images}"
+def _of_pair(row: Difference) -> str:
+    """Say how two models stand to each other, with the one that leads first."""
+    if row.value is not None and row.low is not None and row.high is not None and row.gain(row.value) < 0:
+        turned = {"value": -row.value, "low": -row.high, "high": -row.low}
+        row = row.model_copy(update={"encoder": row.reference, "reference": row.encoder, **turned})
+    where = images_of(row) if row.note else f"the same {counted(row.n or 0, 'image')}"
     return (
-        f"{where}, {row.encoder} {VERSUS[row.direction]} {row.reference}: "
+        f"On {where}, {row.encoder} {VERSUS[row.direction]} {row.reference}: "
         f"{shown_difference(row, row.value)}{difference_unit(row)} ({interval(row)})."
     )
 

@@ -26,20 +26,21 @@ def how_learned(predictor: Model, images: Dataset, features: np.ndarray | None =
     Args:
         features: The predictor's own of these images, if they are at hand.
     """
-    is_bare_matrix = isinstance(images, FeatureDataset) and images.stored_hashes is None
-    if is_bare_matrix and predictor.image_table.signatures.any():
+    are_anonymous = isinstance(images, FeatureDataset) and images.stored_signatures is None
+    if are_anonymous and predictor.image_table.signatures.any():
         raise FewsightError(
             f"These features do not say which images they are of, so those that {predictor.name} learned "
-            "from cannot be left out. Give the images, or the .npz that embed writes."
+            "from cannot be left out. Give the images, or an .npz that embed writes today."
         )
     levels = predictor.image_table.how_seen(images)
     is_hashed_alike = predictor.lists_its_images and not isinstance(images, FeatureDataset)
-    if not is_hashed_alike:
+    # predict decodes a large JPEG only at a reduced size, which has another hash.
+    if features is not None or not is_hashed_alike:
         features = predictor.features(images) if features is None else features
         levels[_known_only_by_features(predictor, features, levels)] = Seen.WITH_LABEL
     if predictor.image_table.has_groups and not any(images.groups):
         notify(
-            f"The images that {predictor.name} learned from had groups, and those of {images.name} have "
+            f"The images that {predictor.name} learned from had groups, and these have "
             "none. Any that show the same subjects make its score too high: name them in a table.",
             kind="the new images have no groups",
         )
@@ -50,13 +51,17 @@ def how_learned(predictor: Model, images: Dataset, features: np.ndarray | None =
 
 
 def _known_only_by_features(predictor: Model, features: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Find the training images that the table misses: in a bare matrix, or of a head of release 0.1.0."""
+    """Find the training images by their features, for the table misses those of a head of release 0.1.0."""
     familiar = predictor.rule.out_of_distribution
     if familiar is None:
         return np.zeros(len(levels), bool)
     is_kept = familiar.are_training_images(familiar.relative_distances(features))
     if (levels[is_kept] == Seen.NOT).any() and familiar.is_a_sample:
-        fix = "Give the images themselves" if predictor.lists_its_images else "Give only new images"
+        fix = (
+            "Give the images to fewsight evaluate --model"
+            if predictor.lists_its_images
+            else "Give only new images"
+        )
         raise FewsightError(
             f"{predictor.name} learned from some of these images, and cannot tell all of them from the "
             f"others, so any score could be a leak. {fix}."
@@ -95,7 +100,7 @@ def check_models(
     if not images.has_predicted_labels:
         return scores
     if any(row.value == 1 and not row.note for row in scores.results):
-        raise FewsightError(f"The labels of {images.name} are the model's own answers. Correct them first.")
+        raise FewsightError("These labels are the model's own answers. Correct them first.")
     return scores.model_copy(update={"summary": f"{_FROM_PREDICTIONS} {scores.summary}"})
 
 
@@ -123,7 +128,7 @@ def _notify_of_left_out(images: Dataset, learners: Sequence[str], scored: np.nda
     if not len(scored):
         advice = f" {SHARED_NAMES}" if any(images.groups) else ""
         raise FewsightError(
-            f"{subject} learned from every labelled image of {images.name}, or from its copies or group "
+            f"{subject} learned from all these labelled images, or from their copies or group "
             f"mates, so any score would be a leak. Give new images.{advice}"
         )
     if len(scored) < labelled:
@@ -135,7 +140,7 @@ def _notify_of_left_out(images: Dataset, learners: Sequence[str], scored: np.nda
         )
     if labelled < len(images):
         notify(
-            f"{counted(len(images) - labelled, 'image')} in {images.name}: no label, so not scored.",
+            f"Not scored, for having no label: {counted(len(images) - labelled, 'image')}.",
             kind="images without a label not scored",
             count=len(images) - labelled,
         )

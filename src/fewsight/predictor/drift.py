@@ -34,6 +34,7 @@ MOST_GROUPS = 1000
 _FEWEST_GROUPS = 10
 _FEWEST_NEW_TO_THE_ENCODER = 30
 _NOVEL_NAMED = 10
+_FEWEST_COPIES_TO_NAME = 10
 _STEPS_TO_FIND_SHARES = 30
 
 
@@ -172,6 +173,7 @@ class DriftTest:
     def of(self, batch: AnsweredBatch) -> Drift | None:
         """Return the verdict on a batch, or say why there can be none."""
         distances = batch.distances
+        repeated = _of_a_repeated_picture(batch.images)
         new = self._new_rows(batch)
         rows = _first_of_each(new, batch.images.group_ids())
         if min(len(rows), len(self.reference.features)) < _FEWEST_GROUPS:
@@ -206,7 +208,8 @@ class DriftTest:
             summary="",
         )
         lacks_groups = self.image_table.has_groups and not any(batch.images.groups)
-        return drift.model_copy(update={"summary": _in_words(drift, len(batch.images), lacks_groups)})
+        summary = f"{repeated} {_in_words(drift, len(batch.images), lacks_groups)}".lstrip()
+        return drift.model_copy(update={"summary": summary})
 
     def _new_rows(self, batch: AnsweredBatch) -> np.ndarray:
         """Return the rows that are no training image and no copy of one, in an order as good as random."""
@@ -246,6 +249,20 @@ class DriftTest:
             ClassShare(label=name, before=before[index], now=now[index])
             for index, name in enumerate(self.names)
         ]
+
+
+def _of_a_repeated_picture(images: Dataset) -> str:
+    """Name a picture that fills much of a batch, as a dead camera's does. The test counts it only once."""
+    copies = images.copies()
+    rows = np.flatnonzero(copies == np.bincount(copies).argmax())
+    if len(rows) < max(_FEWEST_COPIES_TO_NAME, NEGLIGIBLE * len(images)):
+        return ""
+    sentence = (
+        f"{len(rows):,} of the {len(images):,} images are one and the same picture, such as "
+        f"{images.paths[rows[0]]}: check how they were taken."
+    )
+    notify(sentence, kind="much of the batch is one picture", count=len(rows))
+    return sentence
 
 
 def _under_own_shares(probabilities: np.ndarray, training_counts: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from fewsight.core.budget import command_clock
 from fewsight.core.config import Overrides
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices
+from fewsight.core.messages import collect_notices, notify
 from fewsight.core.run_folder import claim
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.containers import as_array
@@ -87,6 +87,12 @@ class SklearnClassifier(ClassifierMixin, BaseEstimator):
             with tempfile.TemporaryDirectory() as scratch, claim(scratch, "run", {}) as folder:
                 search = run_search(context, Plan(folder.path, elapsed, None))
                 self.predictor_ = fit_winner(search).predictor
+            if search.winner is not search.leader:
+                notify(
+                    f"The model is a baseline, {search.winner.name}, which did better on these labels than "
+                    f"{search.leader.name}.",
+                    kind="a baseline won",
+                )
         self.classes_ = classes
         self.winner_ = search.winner.name
         self.notices_ = notices

@@ -1,21 +1,14 @@
-"""A run in words: the verdict, why the winner won, whether that is luck, and what more would bring."""
+"""A run in words: the verdict, why the winner won, and what more would bring."""
 
 from typing import Any
 
-import numpy as np
-
 from fewsight.core.messages import notify
-from fewsight.core.results import ResultRow, Skipped
+from fewsight.core.results import Skipped
 from fewsight.curation.features import diversity_of
-from fewsight.data import splits_0_1
-from fewsight.data.image_dataset import ImageDataset
 from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
-from fewsight.evaluation.ranking import Comparison, Entrant
 from fewsight.evaluation.recall import are_uneven, has_learned, weak_classes
 from fewsight.evaluation.rows import Scored
-from fewsight.heads.registry import make_head
-from fewsight.heads.transforms import head_for
 from fewsight.reporting.tables import (
     VERSUS,
     difference_unit,
@@ -29,11 +22,11 @@ from fewsight.targets.base import Target
 from fewsight.training.setup import describe
 from fewsight.workflows.pretrain.result import Exposure
 from fewsight.workflows.pretrain.verdict import HELPED, Standing, cautions, score_of
-from fewsight.workflows.run import policy
 from fewsight.workflows.run.final_model import FinalModel
 from fewsight.workflows.run.findings import RunFindings
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.more_labels import with_more_labels
+from fewsight.workflows.run.permutation_tests import permutation_tests
 from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import CandidateRow, RunResult, Update
@@ -60,7 +53,7 @@ def explained_result(
     companion = None if model.frozen_head is None else search.companion
     tried = search.tried if search.companion is None else [*search.tried, search.companion]
     data = search.context.data
-    cross_validation, cross_validation_summary = _permutation_tests(search)
+    cross_validation, cross_validation_summary = permutation_tests(search)
     more_labels = with_more_labels(search)
     training = _training_fields(companion or winner, search.context.settings)
     if companion is not None:
@@ -392,47 +385,3 @@ def _candidate_row(tried: TriedCandidate, resources: Resources) -> CandidateRow:
         shown_as=metric.shown_as,
         **scores,
     )
-
-
-def _permutation_tests(search: SearchResult) -> tuple[list[ResultRow], str]:
-    """Test every candidate against shuffled labels as ``compare`` does, where the labels are few.
-
-    Returns the rows, and the finding in words.
-    """
-    resources = search.resources
-    validator = search.validator
-    if resources.validation or not resources.can_compare or not resources.target.comparison_heads:
-        return [], ""
-    if search.context.given is not None:
-        # They guard the choice among candidates, and none was made.
-        return [], ""
-    sample = validator.sample(resources.screening_labels)
-    labelled = sample.subset(np.flatnonzero(validator.data.is_scorable(sample)))
-    with splits_0_1.applied(splits_0_1.in_force() and splits_0_1.is_sound_for(labelled)):
-        return _permutation_tests_on(labelled, search)
-
-
-def _permutation_tests_on(labelled: ImageDataset, search: SearchResult) -> tuple[list[ResultRow], str]:
-    resources = search.resources
-    validator = search.validator
-    test = policy.permutation_test(resources, len(search.tried))
-    comparison = Comparison.of(labelled, validator.seed, folds="auto" if test.leaves_one_out else 5)
-    if comparison.scorable.sum() < 2:
-        return [], "The labels are too few to cross-validate: that takes two images or groups in two classes."
-    if not test.permutations:
-        fix = "Run fewsight compare, with this folder as an encoder."
-        return [], f"There was no time for permutation tests. {fix}"
-    entrants = []
-    for tried in search.tried:
-        train = validator.head_inputs(tried.fitted, labelled).train
-        head = head_for(tried.fitted.encoder, make_head(resources.target.comparison_heads[0]))
-        entrants.append(Entrant(tried.name, head, train.features, test.permutations))
-    ranking = comparison.rank(entrants)
-    finding, p = ranking.verdict(ranking.results[search.tried.index(search.winner)])
-    outcome = "beats shuffled labels" if finding == "signal" else "cannot be told from luck"
-    adjusted = f", adjusted for {len(entrants)} candidates" if len(entrants) > 1 else ""
-    summary = (
-        f"By {comparison.scheme} on the {len(labelled)} training labels, a plain probe on the winner "
-        f"{outcome} (p = {p_value(p)}{adjusted})."
-    )
-    return ranking.rows(["auc", "accuracy"]), summary

@@ -23,9 +23,10 @@ from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.preprocessing import checked_fit
+from fewsight.evaluation.earlier_sides import EarlierSides
 from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.settings import ProbeConfig
-from fewsight.evaluation.splitting import EarlierSides, Split, split_data
+from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import METHODS
 from fewsight.targets.min_recall import MinRecall, parse_min_recall
 from fewsight.training.cost_model import probe_label_limit

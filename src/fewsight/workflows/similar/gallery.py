@@ -69,6 +69,8 @@ class Gallery:
             else:
                 loaded = pool_encoder(images, encoder, chosen_bands, seed, device, fit, precision)
                 features = loaded.features(images)
+            # These are worked out on first use, which is not to slow a query down.
+            _ = images.content_hashes, images.target
         return cls(images, loaded, features, _inverse_lengths(features))
 
     def similar(self, images: Data | bytes | Image, *, top: int = USUAL_TOP) -> SimilarResult:
@@ -94,6 +96,12 @@ class Gallery:
             raise FewsightError(
                 f"{self.images.name} holds features, and the queries are images. Name the encoder that made "
                 f"the features with --encoder{'' if made_by is None else f' ({made_by.name})'}."
+            )
+        ours, theirs = self.encoder.stamp(), getattr(queries, "encoder", None)
+        if ours is not None and theirs is not None and theirs.difference_from(ours):
+            raise FewsightError(
+                f"The queries were embedded by '{theirs.name}', and the gallery by '{ours.name}' or with "
+                "other options. Embed both alike."
             )
         features = self.encoder.features(queries)
         if features.shape[1] != self.features.shape[1]:

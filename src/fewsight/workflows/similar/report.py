@@ -28,18 +28,20 @@ def draw(
 ) -> None:
     """Write the page for as many queries as it can hold. ``nearest`` [queries, k] has the gallery's rows."""
     top = nearest.shape[1]
-    shown = nearest[: _MOST_PICTURES // (1 + min(top, _MOST_MATCHES)), :_MOST_MATCHES]
-    sets = [gallery.subset(shown.ravel()), queries.subset(np.arange(len(shown)))]
-    of_gallery, of_queries = (_pictures(each, bands) for each in read_like_the_first(sets))
+    best = [row.similarity for row in result.matches[::top]]
+    order = np.argsort(best, kind="stable")[: _MOST_PICTURES // (1 + min(top, _MOST_MATCHES))]
+    shown = nearest[order, :_MOST_MATCHES]
+    sets = read_like_the_first([gallery.subset(shown.ravel()), queries.subset(order)])
+    of_gallery, of_queries = (iter(_pictures(each, bands)) for each in sets)
     lines = [
         {
-            "picture": of_queries[query],
-            "matches": zip(
-                result.matches[query * top :], of_gallery[query * len(rows) :][: len(rows)], strict=False
-            ),
             "name": queries.paths[query],
+            "picture": next(of_queries),
+            "matches": [
+                (result.matches[query * top + rank], next(of_gallery)) for rank in range(shown.shape[1])
+            ],
         }
-        for query, rows in enumerate(shown)
+        for query in order.tolist()
     ]
     is_cut = shown.shape != nearest.shape
     write_page(page, "workflows/similar/template.html", result=result, lines=lines, is_cut=is_cut)

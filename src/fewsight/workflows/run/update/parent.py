@@ -17,7 +17,7 @@ from fewsight.core.run_folder import CLASSIFIER_FILE, RESULT, RunFolder
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable, Seen
 from fewsight.data.inventory import INVENTORY_FILE, Inventory
-from fewsight.evaluation.splitting import EarlierSides
+from fewsight.evaluation.earlier_sides import EarlierSides
 from fewsight.predictor.checking import how_learned
 from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.run import policy

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import counted
+from fewsight.core.messages import counted, examples
 from fewsight.core.results import Difference
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import Seen
 from fewsight.data.inventory import DataChanges
 from fewsight.evaluation.recall import has_learned
-from fewsight.evaluation.stored_models import NEW, SHARED, ModelAnswers, ModelScores, score_models
+from fewsight.evaluation.stored_models import NEW, SHARED, ModelAnswers, ModelScores, images_of, score_models
 from fewsight.predictor.checking import answers_of, how_learned
 from fewsight.reporting.tables import VERSUS, difference_unit, interval, shown, shown_difference
+from fewsight.targets.classes import Classes
 from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.result import Replacing, Update
 from fewsight.workflows.run.scoring import FinalScores
@@ -31,13 +32,23 @@ def update_of(
 ) -> Update:
     """Return what has changed since the parent, and the verdict on replacing it."""
     changes = None if parent.inventory is None else parent.inventory.changes_in(sets)
+    renamed = {} if changes is None else changes.renamed_classes
+    known = {name.casefold() for name in context.data.labelled.classes}
+    lost = [name for name in parent.result.classes if renamed.get(name, name).casefold() not in known]
     try:
-        compared = _compared(parent, scores)
+        compared = _compared(parent, scores, renamed)
     except MachineFault:
         raise
     except FewsightError as error:
         compared = ModelScores(summary=str(error))
     verdict, sentences = _judged(compared, scores, changes)
+    if lost:
+        # None of its images is scored, so the comparison cannot show the loss.
+        loss = f"This model no longer knows {examples([f'“{name}”' for name in lost])}."
+        if verdict == "replace":
+            verdict = "unclear"
+            sentences[0] = "Replace the earlier model only if that is what you meant."
+        sentences.insert(0, loss)
     return Update(
         parent=str(parent.folder.path),
         parent_fingerprint=parent.fingerprint,
@@ -50,7 +61,7 @@ def update_of(
     )
 
 
-def _compared(parent: Parent, scores: FinalScores) -> ModelScores:
+def _compared(parent: Parent, scores: FinalScores, renamed: Mapping[str, str]) -> ModelScores:
     if parent.predictor is None:
         raise FewsightError("The earlier run made no classifier.")
     if scores.scored is None:
@@ -63,7 +74,17 @@ def _compared(parent: Parent, scores: FinalScores) -> ModelScores:
     images = scores.scored.images.subset(rows)
     ours = ModelAnswers("chosen", held_out.target, held_out.scores[rows], None, held_out.is_cross_validated)
     theirs = answers_of(parent.predictor, parent.predictor.features(images))
-    return score_models([ours, theirs._replace(name="parent")], images)
+    return score_models([ours, _under_new_names(theirs, renamed)._replace(name="parent")], images)
+
+
+def _under_new_names(answers: ModelAnswers, renamed: Mapping[str, str]) -> ModelAnswers:
+    """Return the same answers, for classes that have since been renamed or merged."""
+    if not renamed:
+        return answers
+    names = np.array([renamed.get(name, name) for name in answers.target.names])
+    distinct = np.unique(names)
+    scores = np.column_stack([answers.scores[:, names == name].max(axis=1) for name in distinct])
+    return answers._replace(target=Classes(distinct.tolist()), scores=scores)
 
 
 def _judged(
@@ -106,10 +127,9 @@ def _evidence(compared: ModelScores, differences: Sequence[Difference]) -> list[
     values = {(row.encoder, row.note): shown(row, row.value) for row in reversed(compared.results)}
     sentences = []
     for row in differences:
-        images = counted(row.n or 0, "image")
-        where = f"On the {images} of {row.note}" if row.note else f"On {images} whose labels are new to both"
+        where = images_of(row) if row.note else f"{counted(row.n or 0, 'image')} whose labels are new to both"
         sentences.append(
-            f"{where}, it {VERSUS[row.direction]} the earlier one: {values['chosen', row.note]} against "
+            f"On {where}, it {VERSUS[row.direction]} the earlier one: {values['chosen', row.note]} against "
             f"{values['parent', row.note]}, or {shown_difference(row, row.value)}{difference_unit(row)} "
             f"({interval(row)})."
         )
