@@ -6,7 +6,7 @@
 ``pool``      The same on five labels a class and up to 500 unlabelled images, for three classes.
 ``scratch``   ``run --from-scratch`` for 60 s on up to 300 labels, without the first class.
 
-Each model meets 20 batches of each kind, which are drawn from the same few hundred images.
+Each model meets 20 batches of each kind, and five of each edit, which are drawn from the same few hundred images.
 """
 
 import sys
@@ -46,6 +46,7 @@ def _blurred(image: Image.Image, share_of_side: float) -> Image.Image:
 
 
 EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "cast 1%": partial(_cast, strength=0.01),
     "cast 5%": partial(_cast, strength=0.05),
     "cast 25%": partial(_cast, strength=0.25),
     "blur 0.5%": partial(_blurred, share_of_side=0.005),
@@ -84,10 +85,13 @@ def _alarms(model: fewsight.Predictor, images: ImageDataset, batches: Sequence[n
     unlabelled = replace(images, labels=[None] * len(images))
     with collect_notices(is_apart=True):
         drifts = [model.result(part, model.answer(part)).drift for part in map(unlabelled.subset, batches)]
+    tested = [drift for drift in drifts if drift is not None]
     return {
-        "changed": np.mean([drift.changed for drift in drifts]),
-        "shares changed": np.mean([drift.shares_changed for drift in drifts]),
-        "size": np.mean([drift.size for drift in drifts]),
+        "changed": sum(drift.changed for drift in tested) / len(drifts),
+        "shares changed": sum(drift.shares_changed for drift in tested) / len(drifts),
+        "too small": 1 - len(tested) / len(drifts),
+        "size": sum(drift.size for drift in tested) / max(1, len(tested)),
+        "distance": sum(drift.distance for drift in tested) / max(1, len(tested)),
     }
 
 
@@ -143,7 +147,7 @@ def main() -> None:
     for name in names or DOMAINS:
         classes = sorted({item.label for item in domain(name).pool})[: _MOST_MODELS[setting]]
         found = [
-            Ledger("drift").measure(f"{setting} {name} {each}", partial(measure, setting, name, each))
+            Ledger(f"drift-{setting}").measure(f"{name} {each}", partial(measure, setting, name, each))
             for each in classes
         ]
         means[name] = {

@@ -71,6 +71,18 @@ def test_a_huge_batch_does_not_alarm_over_a_small_change(tmp_path):
     assert drift.images == 1000
 
 
+def test_a_faint_trace_on_every_image_raises_no_alarm(tmp_path):
+    rng = np.random.default_rng(10)
+    kinds = np.arange(600) % 3
+
+    # The images vary in few directions, and the trace lies in another.
+    mixing = rng.normal(size=(WIDTH, 200))
+    model = model_of((clouds(rng, kinds) @ mixing, kinds), tmp_path)
+    trace = rng.normal(size=200)
+    faint, plain = (model.predict(clouds(rng, kinds) @ mixing + size * trace).drift for size in (0.15, 2))
+    assert not faint.changed and plain.changed and faint.distance < 0.05 < plain.distance
+
+
 def test_many_images_of_a_few_subjects_count_as_a_few(model):
     rng = np.random.default_rng(5)
     grouped, alone = [], []

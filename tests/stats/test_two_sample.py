@@ -3,11 +3,16 @@ import itertools
 import numpy as np
 import pytest
 
-from fewsight.stats.two_sample import contrast, share_shift, smoother
+from fewsight.stats.two_sample import contrast, gaussian_kernel, mean_shift, share_shift
+from fewsight.stats.two_sample import smoother as of_kernel
 
 
 def clouds(rng, kinds, width=12):
     return (4 * np.eye(width)[kinds] + rng.normal(size=(len(kinds), width))).astype(np.float32)
+
+
+def smoother(points):
+    return of_kernel(gaussian_kernel(points))
 
 
 def sides(reference, batch):
@@ -62,6 +67,18 @@ def test_the_excess_is_the_share_that_is_of_another_kind(novel):
     found = contrast(smoother(clouds(rng, kinds)), sides(300, 200), strata)
     assert found.p < 0.01 and found.excess.low <= novel / 200 <= found.excess.high
     assert found.stands_out[-novel:].mean() > 0.9
+
+
+def test_the_mean_shift_is_in_units_of_a_stratums_spread_and_sees_a_wider_one():
+    rng = np.random.default_rng(4)
+    strata = np.r_[rng.integers(3, size=1000), rng.choice(3, 1000, p=[0.7, 0.2, 0.1])]
+    points = clouds(rng, strata, width=25)
+    assert mean_shift(points @ points.T, sides(1000, 1000), strata) < 0.05
+    points[1000:, -1] += 1
+    assert mean_shift(points @ points.T, sides(1000, 1000), strata) == pytest.approx(1 / 5, abs=0.02)
+    points[1000:, -1] -= 1
+    points[1000:, 3:] *= 1.5
+    assert mean_shift(gaussian_kernel(points), sides(1000, 1000), strata) > 0.1
 
 
 def test_points_that_all_coincide_do_not_differ():

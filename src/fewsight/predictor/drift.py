@@ -20,7 +20,14 @@ from fewsight.encoders.fusion import width_when_fused
 from fewsight.heads.blocks import column_factors, mean_and_spread, usual_weighting
 from fewsight.predictor.decision import OutOfDistribution, mean_of_patches
 from fewsight.reporting.tables import p_value
-from fewsight.stats.two_sample import SampleDifference, contrast, share_shift, smoother
+from fewsight.stats.two_sample import (
+    SampleDifference,
+    contrast,
+    gaussian_kernel,
+    mean_shift,
+    share_shift,
+    smoother,
+)
 from fewsight.targets.base import Target
 
 FEWEST_IMAGES = 20
@@ -57,6 +64,8 @@ class Drift(Record):
     """The share of the batch that stands out beyond chance. At least so much of it is of a new kind."""
     low: float
     high: float
+    distance: float
+    """How far the batch has moved on average, in units of the spread within a class."""
     shares_changed: bool
     """Whether the classes come in other shares."""
     shares: list[ClassShare]
@@ -187,7 +196,8 @@ class DriftTest:
         probabilities = np.ones((len(rows), 1)) if batch.probabilities is None else batch.probabilities[rows]
         in_batch = np.repeat([False, True], [len(self.reference.features), len(rows)])
         predicted = np.concatenate([self.reference.predicted, probabilities.argmax(axis=1)])
-        found = self._contrast(mean_of_patches(batch.features[rows]), probabilities, in_batch, predicted)
+        kernel = gaussian_kernel(self._standardised_with(mean_of_patches(batch.features[rows])))
+        found = self._contrast(smoother(kernel), probabilities, in_batch, predicted)
         changed = found.p < LEVEL and found.excess.high >= NEGLIGIBLE
         shift, p_of_shift = share_shift(in_batch, predicted)
 
@@ -201,6 +211,7 @@ class DriftTest:
             size=found.excess.value,
             low=found.excess.low,
             high=found.excess.high,
+            distance=mean_shift(kernel, in_batch, predicted),
             shares_changed=p_of_shift < LEVEL and shift >= NEGLIGIBLE,
             shares=[] if batch.probabilities is None else self._shares(predicted, in_batch),
             most_novel=[batch.images.paths[row] for row in by_novelty[:_NOVEL_NAMED]],
@@ -221,9 +232,8 @@ class DriftTest:
         first = rows[: 2 * MOST_GROUPS]
         return np.concatenate([first[~self.image_table.are_copies(images.subset(first))], rows[len(first) :]])
 
-    def _contrast(
-        self, features: np.ndarray, probabilities: np.ndarray, in_batch: np.ndarray, predicted: np.ndarray
-    ) -> SampleDifference:
+    def _standardised_with(self, features: np.ndarray) -> np.ndarray:
+        """Return the reference's features and then these, on one scale."""
         both = np.concatenate([self.reference.features, features])
         if self.inverse_whitening is not None:
             # A whitening spreads new images wider than those that it was fitted on.
@@ -231,7 +241,11 @@ class DriftTest:
             both = (both - offset) @ matrix.T
         mean, spread = mean_and_spread(both)
         blocks = [FeatureBlock(int(width), weight) for width, weight in self.reference.blocks.tolist()]
-        kernel = smoother(((both - mean) * column_factors(spread, blocks)).astype(np.float32))
+        return ((both - mean) * column_factors(spread, blocks)).astype(np.float32)
+
+    def _contrast(
+        self, kernel: np.ndarray, probabilities: np.ndarray, in_batch: np.ndarray, predicted: np.ndarray
+    ) -> SampleDifference:
         found = contrast(kernel, in_batch, predicted)
         # A class that has grown brings its mistakes along, and they look new in the classes that they are
         # taken for. So the difference must also hold between the classes that the images likely have.
@@ -283,6 +297,7 @@ def _in_words(drift: Drift, given: int, lacks_groups: bool) -> str:
     if drift.images < given:
         evidence += f", from {counted(drift.images, 'separate new image')} of the {given:,}"
     size = f"{drift.size:.0%} of it stands out (95% interval {drift.low:.0%} to {drift.high:.0%})"
+    distance = f"On average it has moved by {drift.distance:.2f} of the spread within a class."
     if drift.changed:
         doubt = (
             " The training images had groups and these have none: many images of a few subjects can look "
@@ -290,12 +305,15 @@ def _in_words(drift: Drift, given: int, lacks_groups: bool) -> str:
         )
         return (
             f"The batch has changed: it holds kinds of image that the model did not learn from ({evidence}). "
-            f"About {size}, above all {examples(drift.most_novel)}. The model's stored score may not hold "
-            f"for such images: label some, and give them to run --update.{doubt if lacks_groups else ''}"
+            f"About {size}, above all {examples(drift.most_novel)}. {distance} The model's stored score may "
+            "not hold for such images: label some, and give them to run --update."
+            + (doubt if lacks_groups else "")
         )
     finding = f"The batch is not shown to hold new kinds of image ({evidence}): {size}."
     if drift.p < LEVEL:
-        finding = f"The batch differs from the training images ({evidence}), but only slightly: {size}."
+        finding = (
+            f"The batch differs from the training images ({evidence}), but only slightly: {size}. {distance}"
+        )
     if not drift.shares_changed:
         return finding
     most = max(drift.shares, key=lambda share: share.now - share.before)

@@ -34,16 +34,21 @@ class SampleDifference(NamedTuple):
     """The share that stands out, beyond chance. It is at most the share from another distribution."""
 
 
-def smoother(points: np.ndarray) -> np.ndarray:
-    """Return [n, n]: the hat matrix of a ridge regression with a Gaussian kernel on ``points`` [n, D]."""
+def gaussian_kernel(points: np.ndarray) -> np.ndarray:
+    """Return [n, n] for ``points`` [n, D], with a width that follows their median distance."""
     products = points @ points.T
     lengths = np.diag(products)
     squared = np.maximum(lengths[:, None] + lengths - 2 * products, 0)
     # Where most points coincide, the median is only rounding error.
     scale = max(float(np.median(squared)), 1e-3 * float(squared.mean()), 1e-30)
-    penalty = _PENALTY_A_POINT * len(points)
-    identity = np.eye(len(points), dtype=points.dtype)
-    return identity - penalty * np.linalg.inv(np.exp(-_SHARPNESS * squared / scale) + penalty * identity)
+    return np.exp(-_SHARPNESS * squared / scale)
+
+
+def smoother(kernel: np.ndarray) -> np.ndarray:
+    """Return [n, n]: the hat matrix of a ridge regression with this kernel."""
+    penalty = _PENALTY_A_POINT * len(kernel)
+    identity = np.eye(len(kernel), dtype=kernel.dtype)
+    return identity - penalty * np.linalg.inv(kernel + penalty * identity)
 
 
 def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> SampleDifference:
@@ -51,22 +56,30 @@ def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> Sa
 
     That a stratum is commoner on one side is no difference.
     """
-    indicators = (strata[:, None] == np.unique(strata)).astype(kernel.dtype)
-    basis = indicators / np.sqrt(indicators.sum(axis=0))
-
-    def within_strata(rows: np.ndarray) -> np.ndarray:
-        return rows - (rows @ basis) @ basis.T
-
-    kernel = within_strata(within_strata(kernel).T)
+    kernel = _within_strata(_within_strata(kernel, strata).T, strata)
     np.fill_diagonal(kernel, 0)
     sides = _with_permutations(in_batch, strata)
-    residuals = within_strata(sides.astype(kernel.dtype))
+    residuals = _within_strata(sides.astype(kernel.dtype), strata)
     predicted = residuals @ kernel
     statistics = (predicted * residuals).sum(axis=1)
 
     observed, *by_chance = map(_standing_out, predicted[: 1 + _PERMUTATIONS_FOR_CHANCE], sides)
     excess = _excess(observed, np.mean(by_chance, axis=1))
     return SampleDifference(p_value(statistics[0], statistics[1:]), observed, excess)
+
+
+def mean_shift(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> float:
+    """Return how far the batch's mean has moved within the strata, over the spread of a stratum's points.
+
+    Both are in the kernel's space, where a change of any moment moves the mean: it is the maximum mean
+    discrepancy. What shuffled sides give is taken off.
+    """
+    centred = _within_strata(_within_strata(kernel, strata).T, strata)
+    sides = _with_permutations(in_batch, strata)[: 1 + _PERMUTATIONS_FOR_CHANCE]
+    residuals = _within_strata(sides.astype(kernel.dtype), strata)
+    unit = (residuals[0] ** 2).sum() ** 2 * np.diag(centred).mean()
+    observed, *by_chance = ((residuals @ centred) * residuals).sum(axis=1) / max(unit, 1e-30)
+    return float(np.sqrt(max(observed - np.mean(by_chance), 0)))
 
 
 def share_shift(in_batch: np.ndarray, strata: np.ndarray) -> tuple[float, float]:
@@ -76,6 +89,12 @@ def share_shift(in_batch: np.ndarray, strata: np.ndarray) -> tuple[float, float]
     gaps = counts / in_batch.sum() - (indicators.sum(axis=0) - counts) / (~in_batch).sum()
     distances = np.abs(gaps).sum(axis=1) / 2
     return float(distances[0]), p_value(distances[0], distances[1:])
+
+
+def _within_strata(rows: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Take each stratum's mean off ``rows`` [..., n]."""
+    indicators = (strata[:, None] == np.unique(strata)).astype(rows.dtype)
+    return rows - (rows @ indicators / indicators.sum(axis=0)) @ indicators.T
 
 
 def _with_permutations(in_batch: np.ndarray, strata: np.ndarray) -> np.ndarray:
