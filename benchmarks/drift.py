@@ -6,7 +6,7 @@
 ``pool``      The same on five labels a class and up to 500 unlabelled images, for three classes.
 ``scratch``   ``run --from-scratch`` for 60 s on up to 300 labels, without the first class.
 
-Each model meets 20 batches of each kind, and five of each edit, which are drawn from the same few hundred images.
+Each model meets 20 batches of each kind, and five of each edit. All are drawn from a few hundred images.
 """
 
 import sys

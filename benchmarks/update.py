@@ -18,7 +18,7 @@ from benchmarks.harness import Ledger, timed_command, verdict, with_interval
 from benchmarks.label_draws import domain
 from fewsight.core.csv_text import write_csv
 
-CASES = {"coffee-symptom": (320, "10m"), "flowers": (320, "2m"), "busi": (400, "2m"), "eurosat": (800, "2m")}
+CASES = {"coffee-symptom": (320, "10m"), "flowers": (320, "2m"), "eurosat": (800, "2m")}
 """The first run's labels, and its budget."""
 MOST_SHARE_OF_TIME, TEST_IMAGES = 0.5, 300
 

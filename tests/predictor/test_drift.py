@@ -111,6 +111,16 @@ def test_a_picture_that_fills_the_batch_is_named(model):
     assert "one and the same" in model.predict(np.zeros((40, WIDTH))).notices[-2]
 
 
+@pytest.mark.parametrize("rare", [2, 6])
+def test_a_change_that_pushes_every_image_into_a_rare_class_is_found(rare, tmp_path):
+    rng = np.random.default_rng(11)
+    kinds = np.r_[np.arange(80) % 2, [2] * rare]
+    model = model_of((clouds(rng, kinds, apart=2), kinds), tmp_path)
+    result = model.predict(clouds(rng, np.arange(600) % 2, apart=2) + 30 * np.eye(WIDTH)[2])
+    assert {row.label for row in result.predictions} == {2}
+    assert result.drift.changed and result.drift.size > 0.8
+
+
 def test_a_small_batch_gets_no_verdict(model):
     assert model.predict(clouds(np.random.default_rng(7), np.full(19, 3))).drift is None
 

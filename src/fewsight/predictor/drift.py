@@ -39,6 +39,7 @@ MOST_GROUPS = 1000
 """On each side."""
 
 _FEWEST_GROUPS = 10
+_FEWEST_OF_A_CLASS = 5
 _FEWEST_NEW_TO_THE_ENCODER = 30
 _NOVEL_NAMED = 10
 _FEWEST_COPIES_TO_NAME = 10
@@ -61,7 +62,7 @@ class Drift(Record):
     changed: bool
     """Whether it holds new kinds of image: ``p`` is under 0.02, and ``size`` may be a tenth or more."""
     size: float
-    """The share of the batch that stands out beyond chance. At least so much of it is of a new kind."""
+    """The share of the batch that stands out beyond chance, with its 95% interval."""
     low: float
     high: float
     distance: float
@@ -211,7 +212,7 @@ class DriftTest:
             size=found.excess.value,
             low=found.excess.low,
             high=found.excess.high,
-            distance=mean_shift(kernel, in_batch, predicted),
+            distance=mean_shift(kernel, in_batch, _with_rare_classes_joined(predicted, in_batch)),
             shares_changed=p_of_shift < LEVEL and shift >= NEGLIGIBLE,
             shares=[] if batch.probabilities is None else self._shares(predicted, in_batch),
             most_novel=[batch.images.paths[row] for row in by_novelty[:_NOVEL_NAMED]],
@@ -246,12 +247,14 @@ class DriftTest:
     def _contrast(
         self, kernel: np.ndarray, probabilities: np.ndarray, in_batch: np.ndarray, predicted: np.ndarray
     ) -> SampleDifference:
-        found = contrast(kernel, in_batch, predicted)
+        found = contrast(kernel, in_batch, _with_rare_classes_joined(predicted, in_batch))
         # A class that has grown brings its mistakes along, and they look new in the classes that they are
         # taken for. So the difference must also hold between the classes that the images likely have.
         labels = self.reference.labels
         likeliest = _under_own_shares(probabilities, np.bincount(labels, minlength=probabilities.shape[1]))
-        beyond_shares = contrast(kernel, in_batch, np.concatenate([labels, likeliest]))
+        beyond_shares = contrast(
+            kernel, in_batch, _with_rare_classes_joined(np.r_[labels, likeliest], in_batch)
+        )
         return found._replace(p=max(found.p, beyond_shares.p))
 
     def _shares(self, predicted: np.ndarray, in_batch: np.ndarray) -> list[ClassShare]:
@@ -263,6 +266,16 @@ class DriftTest:
             ClassShare(label=name, before=before[index], now=now[index])
             for index, name in enumerate(self.names)
         ]
+
+
+def _with_rare_classes_joined(classes: np.ndarray, in_batch: np.ndarray) -> np.ndarray:
+    """Count a class that the reference hardly has as its commonest.
+
+    A drastic change can push a whole batch into such a class, where nothing would be left to compare it with.
+    """
+    counts = np.bincount(classes[~in_batch], minlength=classes.max() + 1)
+    commonest = classes[~in_batch][counts[classes[~in_batch]].argmax()]
+    return np.where(counts[classes] < _FEWEST_OF_A_CLASS, commonest, classes)
 
 
 def _of_a_repeated_picture(images: Dataset) -> str:

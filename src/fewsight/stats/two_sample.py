@@ -5,6 +5,7 @@ predicted from the other points' sides ("Testing for Homogeneity with Kernel Fis
 The kernel is made of both sides alike, which makes the permutation test exact.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class SampleDifference(NamedTuple):
     stands_out: np.ndarray
     """[m] bool: whether a point looks more like the batch than all but the reference's tail do."""
     excess: Interval
-    """The share that stands out, beyond chance. It is at most the share from another distribution."""
+    """The share that stands out, beyond chance. It estimates the share that plainly lies elsewhere."""
 
 
 def gaussian_kernel(points: np.ndarray) -> np.ndarray:
@@ -54,7 +55,7 @@ def smoother(kernel: np.ndarray) -> np.ndarray:
 def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> SampleDifference:
     """Test whether the points that ``in_batch`` [n] marks differ from the others of their ``strata`` [n].
 
-    That a stratum is commoner on one side is no difference.
+    That a stratum is commoner on one side is no difference. The reference must have some of each.
     """
     kernel = _within_strata(_within_strata(kernel, strata).T, strata)
     np.fill_diagonal(kernel, 0)
@@ -63,7 +64,8 @@ def contrast(kernel: np.ndarray, in_batch: np.ndarray, strata: np.ndarray) -> Sa
     predicted = residuals @ kernel
     statistics = (predicted * residuals).sum(axis=1)
 
-    observed, *by_chance = map(_standing_out, predicted[: 1 + _PERMUTATIONS_FOR_CHANCE], sides)
+    standing_out = partial(_standing_out, weights=_reference_weights(in_batch, strata))
+    observed, *by_chance = map(standing_out, predicted[: 1 + _PERMUTATIONS_FOR_CHANCE], sides)
     excess = _excess(observed, np.mean(by_chance, axis=1))
     return SampleDifference(p_value(statistics[0], statistics[1:]), observed, excess)
 
@@ -106,9 +108,17 @@ def _with_permutations(in_batch: np.ndarray, strata: np.ndarray) -> np.ndarray:
     return sides
 
 
-def _standing_out(predicted: np.ndarray, in_batch: np.ndarray) -> np.ndarray:
-    tail = min(_LARGEST_TAIL, _POINTS_IN_THE_TAIL / (~in_batch).sum())
-    return predicted[in_batch] > np.quantile(predicted[~in_batch], 1 - tail)
+def _reference_weights(in_batch: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Return [n] weights under which the reference has the strata in the batch's shares."""
+    ids = np.unique(strata, return_inverse=True)[1]
+    return (np.bincount(ids, in_batch) / np.maximum(np.bincount(ids, ~in_batch), 1))[ids]
+
+
+def _standing_out(predicted: np.ndarray, in_batch: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    weights = weights[~in_batch]
+    tail = min(_LARGEST_TAIL, _POINTS_IN_THE_TAIL * (weights**2).sum() / weights.sum() ** 2)
+    limit = np.quantile(predicted[~in_batch], 1 - tail, weights=weights, method="inverted_cdf")
+    return predicted[in_batch] > limit
 
 
 def _excess(stands_out: np.ndarray, by_chance: np.ndarray) -> Interval:
