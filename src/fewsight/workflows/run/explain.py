@@ -240,7 +240,7 @@ def _reason_to_lead(search: SearchResult) -> str:
     incumbent = search.incumbent
     challenger = search.challenger
     if search.context.given is not None:
-        return "It is the earlier model's encoder, under a new head. No baseline was shown to do better."
+        return "It is the earlier model's encoder, under a new head."
     if resources.labelled and not resources.can_compare:
         return "No labelled training image is new to every model, so the likeliest candidate was taken."
     if winner.validation is None and winner is incumbent:

@@ -232,7 +232,8 @@ def _save_pictures(
     gallery = model.labelled if len(model.labelled) else split.pool.sample(policy.SHOWN_WITHOUT_LABELS)
     collector = AssetCollector(gallery, split.test, split.target, scaling, settings.bands, settings.seed)
     untrained = search.baselines[0].fitted
-    with_map = not search.resources.is_short
+    # The parent's report has the map of an inherited encoder.
+    with_map = not search.resources.is_short and search.context.given is None
     collector.add_encoder(untrained.encoder, with_map)
     collector.add_encoder(winner.encoder.renamed("chosen"), with_map)
     collector.add_saliency(winner.encoder.single)

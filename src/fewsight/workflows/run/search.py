@@ -302,6 +302,9 @@ class _Search:
         # A folder of release 0.1.0 must come to the model that it would have come to then.
         if leader.validation is None or is_too_large or splits_0_1.in_force():
             return baseline
+        # An inherited encoder has beaten the baselines already. They are still scored beside it.
+        if self.context.given is not None:
+            return baseline
         labels = self.resources.screening_labels
         if self.resources.validation:
             labels = min(leader.validation.labels, self.context.settings.probes.bank_limit or sys.maxsize)

@@ -44,7 +44,7 @@ class FitContext:
     settings: RunSettings
     loader: ModelLoader
     given: "Candidate | None" = None
-    """The one candidate besides the baselines, where an earlier run has made the choice."""
+    """The one candidate, where an earlier run has made the choice."""
     may_train: bool = True
     """Whether a network may be trained although a frozen encoder is to be had."""
     most_labels: int = sys.maxsize
