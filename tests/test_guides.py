@@ -43,7 +43,7 @@ def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
 
     def call(words):
         assert words[0] == "fewsight"
-        cheaper = {"facebook/dinov2-small": model, "10m": "2steps", "64": str(SIDE)}
+        cheaper = {"facebook/dinov2-small": model, "10m": "2steps", "2m": "2steps", "64": str(SIDE)}
         words = [cheaper.get(word, word) for word in words[1:]]
         if words[0] in ("compare", "curate", "run") and "--encoder" not in words:
             words += ["--encoder", model]
