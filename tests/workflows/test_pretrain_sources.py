@@ -61,7 +61,9 @@ def test_training_that_does_harm_says_so_and_the_start_is_kept(tmp_path):
         write_class_folders(tmp_path / "data", per_class=67, side=32),
         save_released(tmp_path / "s", "dinov2"),
     )
-    ruinous = heads("dino") | {"optim.lr": 300.0, "optim.backbone_lr_scale": 1.0, "optim.layer_decay": 1.0}
+    # The decay wipes the weights out. A huge rate alone does harm only on some processors.
+    ruinous = heads("dino") | {"optim.lr": 1e-9, "optim.backbone_lr_scale": 1.0, "optim.layer_decay": 1.0}
+    ruinous |= {"optim.weight_decay": 1e9, "optim.weight_decay_end": 1e9}
     result = fewsight.pretrain(data, tmp_path / "out", init=source, budget="8steps", settings=ruinous)
     assert any("keeps the weights of --init" in notice for notice in result.notices)
     assert result.summary.startswith("The stored encoder is the start")
