@@ -150,7 +150,7 @@ def test_a_failure_to_read_is_not_cached(folder, monkeypatch, code):
 def test_a_folder_that_goes_away_while_it_is_read_stops_the_command(folder, monkeypatch):
     read_file = listing.read_file
 
-    def moving(path):
+    def moving(path, z):
         if path.endswith("5.png") and (folder / "b").exists():
             (folder / "b").rename(folder.parent / "away")
         return read_file(path)

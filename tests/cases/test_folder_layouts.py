@@ -92,11 +92,8 @@ UNREAD = {
         write_images(root, *numbered("images/{}.png")), *numbered("masks/{}.png")
     ),
     "COCO": with_files({"instances.json": COCO}, ("north/{}.png", "south/{}.png")),
-    "Specimen": with_files(
-        {"stones.csv": table("Specimen,label", "G-00{0},kind {1}")}, ("G-00{}/a.png", "G-00{}/b.png")
-    ),
-    "fox": with_files(
-        {}, [f"{site}/{kind}/{{}}.png" for site in ("hill", "lake") for kind in ("fox", "elk")]
+    "side": with_files(
+        {}, [f"{kind}/{view}/{{}}.png" for kind in ("fox", "elk") for view in ("top", "side")]
     ),
     "0/1": with_files({"classes.csv": table("filename,ash,oak", "{0}.png,{1},{2}")}),
     "Pascal VOC": with_files({"Annotations/0.xml": "<annotation><object/></annotation>"}),
@@ -104,14 +101,9 @@ UNREAD = {
     "YOLO": with_files({"labels/0.txt": "", "labels/1.txt": "3 0.5 0.5 0.1 0.2\n"}),
     "LabelMe": with_files({"images/0.json": {"shapes": [], "imagePath": "0.png"}}),
     "Label Studio": with_files({"export.json": [{"annotations": [{"result": [{"from_name": "kind"}]}]}]}),
-    "well": with_files({"plate.csv": table("well,label", "A{0},kind {1}")}, ("A0{}_s1_w1.png",)),
     "Stone": with_files({"stones.csv": table("Stone,Kind", "G-00{0},kind {1}")}, ("G-00{}/a.png",)),
     "Gem type": with_files({"stones.csv": table("file,Gem type", "{0}.png,kind {1}")}),
     "Foto": with_files({"stones.csv": table("Foto,label", "{0}.png,kind {1}")}),
-    "cannot be matched": with_files(
-        {"log.csv": table("File,RelativePath,Species", "{0}.png,hill,kind {1}")},
-        ("hill/{}.png", "lake/{}.png"),
-    ),
 }
 
 
@@ -133,15 +125,6 @@ def test_a_table_of_specimens_groups_the_images_of_class_folders(tmp_path):
     (write_images(tmp_path, *views) / "stones.csv").write_text(table("Specimen,label", "G-00{0},kind {1}"))
     found = fewsight.inspect(tmp_path)
     assert (found.classes, found.groups) == ({"kind 0": 6, "kind 1": 6}, 6)
-
-
-@sweep
-def test_a_run_that_would_label_only_each_rows_first_photo_stops(tmp_path, cli):
-    stones = table("Photo,Photo 2,label", "a{0}.png,b{0}.png,kind {1}")
-    with_files({"stones.csv": stones}, ("a{}.png", "b{}.png"))(tmp_path / "data")
-    options = ("--out", tmp_path / "run", "--from-scratch", "--budget", "1s")
-    stopped = cli("run", tmp_path / "data", *options)
-    assert "Photo 2" in stopped.err.partition("would ignore your labels")[2]
 
 
 def test_class_folders_that_the_annotations_name_stay_classes(tmp_path):

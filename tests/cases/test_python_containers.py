@@ -17,6 +17,7 @@ import fewsight
 from fewsight import FewsightError
 from fewsight.core.results import Record, Result, RowRecord
 from fewsight.data.loading import load_data
+from fewsight.data.structure import Structure
 from tests.falsification.data import faint_stripes, write_table
 from tests.released_models import save_released
 
@@ -244,7 +245,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(container, message, frame
 
 def test_the_groups_themselves_are_not_taken_for_titles(frame):
     with pytest.raises(FewsightError, match=r"\(images, labels, groups\)"):
-        load_data((frame.file, frame.label), group=np.arange(COUNT) // 2)
+        load_data((frame.file, frame.label), Structure.of(np.arange(COUNT) // 2))
 
 
 def test_reading_imports_neither_library(table):

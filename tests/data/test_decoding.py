@@ -113,7 +113,7 @@ def test_13_bands_planar_and_interleaved_with_a_stray_colour_file(tmp_path):
     [
         ({}, "11 pages"),
         ({"metadata": None}, "11 pages"),
-        ({"imagej": True, "metadata": {"axes": "ZYX"}}, "11 depth"),
+        ({"imagej": True, "metadata": {"axes": "TYX"}}, "11 time"),
     ],
 )
 def test_an_11_page_tiff_is_skipped_with_its_reason(tmp_path, options, reason):

@@ -76,6 +76,7 @@ def test_new_images_on_another_scale_are_noticed(top, dtype, warned):
 
 def test_named_bands_become_red_green_and_blue():
     pixels = noise(6, (2, 8, 8, 5))
+    pixels[0, 0, :2] = [[0], [255]]  # Each channel is scaled by its own range.
     scaling = PixelScaling.fit(load_images(pixels))
     assert np.array_equal(to_rgb8(pixels, scaling, parse_bands("3, 2,1")), pixels[..., 3:0:-1])
     assert np.array_equal(to_rgb8((pixels / 255).astype("f4"), scaling, [4]), pixels[..., [4, 4, 4]])

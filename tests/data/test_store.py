@@ -16,6 +16,7 @@ from fewsight.data.io import decoded as decoding
 from fewsight.data.io import listing, store
 from fewsight.data.io.assembly import listed_images
 from fewsight.data.loading import concatenate, load_images
+from fewsight.data.structure import Structure
 from tests.data.samples import noise, pixels_of, write_images
 
 NAMES = [f"{number:02}.png" for number in range(40)]
@@ -35,7 +36,7 @@ def folder(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     calls, read_file = [], listing.read_file
-    monkeypatch.setattr(listing, "read_file", lambda path: calls.append(path) or read_file(path))
+    monkeypatch.setattr(listing, "read_file", lambda path, z: calls.append(path) or read_file(path, z))
     return calls
 
 
@@ -201,7 +202,7 @@ def test_the_same_bytes_are_converted_for_the_set_that_they_are_in(tmp_path):
 def test_a_file_that_is_replaced_while_it_is_decoded_spoils_nothing(folder, monkeypatch):
     read_file = listing.read_file
 
-    def replacing(path):
+    def replacing(path, z):
         if path.endswith(NAMES[3]):
             Image.fromarray(noise(2)).save(path)
         return read_file(path)
@@ -225,7 +226,7 @@ def test_rows_are_known_before_anything_is_decoded(folder, decoded):
     images = listed_images("images", listing.Listing(source, NAMES, labels=["a", "b"] * 20)).subset([3, 1])
     assert (images.paths, images.classes, images.file(0)) == (["03.png", "01.png"], ["b"], source.path(3))
     with pytest.raises(FewsightError, match="no table describes"):
-        load_images(folder, group="patient")
+        load_images(folder, Structure.of("patient"))
     assert decoded == []
     assert np.array_equal(images.read(0), pixels_of(NAMES[3]))
     with pytest.raises(FewsightError, match=r"01\.png: an empty file"):

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from fewsight.core.errors import FewsightError
 from fewsight.data.loading import load_images, load_images_together
+from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn, join_subjects
 from tests.data.samples import noise, write_images
 
@@ -21,7 +22,7 @@ def test_groups_are_what_a_naive_search_reaches(rows):
         ]
         for at, kind in enumerate("abc")
     }
-    groups = join_subjects(columns, [None] * len(rows))
+    groups, _ = join_subjects(columns, [None] * len(rows))
 
     def share(first, second):
         return any(one is not None and one == other for one, other in zip(first, second, strict=True))
@@ -37,17 +38,17 @@ def test_any_column_can_be_named_as_a_group(tmp_path):
     write_images(tmp_path, "a.png", "b.png", "c.png")
     (tmp_path / "meta.csv").write_text("path,Field No\na.png,1\nb.png,1\nc.png,2\n")
     assert load_images(tmp_path).groups == [None] * 3
-    assert load_images(tmp_path, group="field_no").groups == ["1", "1", "2"]
+    assert load_images(tmp_path, Structure.of("field_no")).groups == ["1", "1", "2"]
     with pytest.raises(FewsightError, match="Did you mean 'Field No'"):
-        load_images(tmp_path, group=["Feld No"])
+        load_images(tmp_path, Structure.of(["Feld No"]))
     with pytest.raises(FewsightError, match="no table describes these images"):
-        load_images(tmp_path / "a.png", group="field")
+        load_images(tmp_path / "a.png", Structure.of("field"))
 
 
 def test_subjects_are_joined_across_sets_by_every_column():
     data = items(patient=["P-01", "P-01", "P-02"], nest=["x", "y", "z"])
     sets = load_images_together(
-        data, None, [noise(9)], items(nest=["z"]), items(subject=["p1"]), group="nest"
+        data, None, [noise(9)], items(nest=["z"]), items(subject=["p1"]), structure=Structure.of("nest")
     )
     data, nothing, bare, by_nest, by_subject = sets
     assert (nothing, bare.groups) == (None, [None])

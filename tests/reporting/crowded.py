@@ -3,7 +3,7 @@
 import numpy as np
 
 from fewsight.core.run_folder import RunFolder, writing_in
-from fewsight.evaluation.file_baseline import CONFOUNDED
+from fewsight.evaluation.confounds import BY_FILES
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.recall import balanced_accuracy, class_precisions, class_recalls
 from fewsight.evaluation.rows import Scored
@@ -33,7 +33,7 @@ def make_crowded(folder):
     changes = {
         "classes": list(target.names),
         "method": "untrained",
-        "caution": CONFOUNDED,
+        "caution": BY_FILES,
         "recalls": class_recalls(held_out, labels),
         "precisions": class_precisions(held_out, labels),
         "balanced_accuracy": balanced_accuracy(Scored("chosen", "classifier", "data", held_out), labels),

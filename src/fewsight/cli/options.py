@@ -35,6 +35,36 @@ Group = Annotated[
         help="A column that identifies a subject, which no split then divides. Repeat for several.",
     ),
 ]
+GroupPattern = Annotated[
+    str | None,
+    typer.Option(
+        "--group-pattern", metavar="REGEX", help="The part of a file's name that identifies its subject."
+    ),
+]
+Batch = Annotated[
+    str | None,
+    typer.Option(
+        "--batch",
+        metavar="NAME",
+        help="The column that names the plate, day or site; or none.",
+        show_default="by its title",
+    ),
+]
+ChannelPattern = Annotated[
+    str | None,
+    typer.Option(
+        "--channel-pattern",
+        metavar="REGEX",
+        help="The part of a file's name that is its channel or band; or none.",
+        show_default="as instruments name them",
+    ),
+]
+Z = Annotated[
+    str | None,
+    typer.Option(
+        "--z", metavar="HOW", help="How a z-stack becomes an image: max, mean or middle.", show_default="max"
+    ),
+]
 Encoding = Annotated[
     str | None,
     typer.Option(

@@ -11,6 +11,7 @@ EXTRAS = {
     "pcam": {"gdown": "gdown>=5"},
     "slurm": {"submitit": "submitit>=1.5"},
     "tensorboard": {"tensorboard": "tensorboard>=2.18"},
+    "video": {"av": "av>=14.1"},
 }
 """Each extra's modules, with their requirements as in pyproject.toml."""
 

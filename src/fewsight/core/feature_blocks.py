@@ -11,3 +11,5 @@ class FeatureBlock(NamedTuple):
     """Its share of the features' variance, once a head has scaled them. Only the ratios count."""
     is_semantic: bool = True
     """Whether it tells what an image shows, as a last layer does, more than its colour and texture."""
+    channel: int | None = None
+    """The one channel that it is of, if it is not of the whole image."""

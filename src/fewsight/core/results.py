@@ -181,6 +181,10 @@ class ScoredResult(Result):
     """The finding, in plain words."""
     results: list[ResultRow] = []
     differences: list[Difference] = []
+    group_scores: list[ResultRow] = []
+    """With one answer for each group, where every group has one label. A baseline's row may follow."""
+    batch_scores: list[ResultRow] = []
+    """The same for batches that were held out whole, where the other scores are on known ones."""
     skipped: list[Skipped] = []
 
 

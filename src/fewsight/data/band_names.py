@@ -24,6 +24,11 @@ def usable_names(names: Names) -> Names:
     return names if len(_keys(names)) == len(names) > 1 and all(names) else ()
 
 
+def are_colours(names: Sequence[str]) -> bool:
+    """Tell whether these are the names of red, green and blue, in that order."""
+    return [*map(_key, names)] in (["red", "green", "blue"], ["r", "g", "b"])
+
+
 def positions(wanted: Names, names: Names) -> list[int] | None:
     """Return where each of ``wanted`` is in ``names``, or ``None`` if one is lacking."""
     place = {_key(name): index for index, name in enumerate(names)}

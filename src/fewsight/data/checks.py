@@ -1,10 +1,11 @@
 """Finding what in a data set would flatter or muddle a score."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fewsight.core.messages import Notice, counted, examples, repeat_notice
+from fewsight.core.messages import Notice, counted, examples, notify, repeat_notice
 from fewsight.core.results import Record
 from fewsight.data.dataset import Dataset
 
@@ -111,6 +112,25 @@ def check_near_duplicates(data: Dataset) -> NearDuplicates:
             text = f"{counted(len(paths), 'set')} of near-duplicates {what}"
             repeat_notice(_notice_of_sets(text, kind, paths, " ≈ "))
     return found
+
+
+def notify_of_mixed_groups(data: Dataset) -> None:
+    """Name the groups that have two labels, where most have one and so seem to be specimens."""
+    if not any(data.groups) or not data.classes:
+        return
+    labels: dict[str, set[str]] = defaultdict(set)
+    for group, label in zip(data.groups, data.labels, strict=True):
+        if group and label:
+            labels[group].add(label)
+    mixed = [f"{group} ({' and '.join(sorted(own))})" for group, own in labels.items() if len(own) > 1]
+    if 0 < 2 * len(mixed) <= len(labels):
+        notify(
+            f"Of the {len(labels):,} groups in {data.name}, {len(mixed):,} "
+            f"{'has' if len(mixed) == 1 else 'have'} more than one label. Groups are scored only where each "
+            "has one. If a group is one specimen, correct its labels",
+            kind="groups with more than one label",
+            examples=mixed,
+        )
 
 
 def conflicting_rows(data: Dataset) -> list[list[int]]:

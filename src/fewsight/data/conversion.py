@@ -37,6 +37,10 @@ class Reading(Config):
     band_names: tuple[str, ...] = ()
     ranges: tuple[ValueRange, ...] = ()
     """One for each way in which its images are stored, the commonest first."""
+    are_channels: bool = False
+    """Whether there are several bands, which are not red, green and blue."""
+    is_stacked: bool = False
+    """Whether its images are each made of several files."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class ListedImages:
         """The images that share the commonest bands and a known scale."""
         decoded = self.decoded
         band_counts = decoded.facts["bands"]
-        bands, has_common_bands = _common_bands(band_counts)
+        bands, has_common_bands = _common_bands(band_counts, having(decoded.facts, Trait.CHANNELS))
         reasons = dict(decoded.failures)
         for row in np.flatnonzero(~has_common_bands & (band_counts > 0)).tolist():
             own = counted(int(band_counts[row]), "band")
@@ -94,6 +98,8 @@ class ListedImages:
             background=_best_background(decoded.facts[rows]),
             band_names=common_names(self.name, namings, [self.listing.paths[row] for row in rows]),
             ranges=ranges,
+            are_channels=bands not in (1, 3)
+            or bool(having(decoded.facts[rows], Trait.CHANNELS).mean() > 0.5),
         )
         return UsableImages(kinds, reading, reasons | strays)
 
@@ -143,9 +149,11 @@ class ListedImages:
         return kinds, tuple(ranges), strays
 
 
-def _common_bands(counts: np.ndarray) -> tuple[int, np.ndarray]:
+def _common_bands(counts: np.ndarray, are_channels: np.ndarray) -> tuple[int, np.ndarray]:
     """Return the band count of most images, and which images have it. Grey and colour go together."""
-    families = np.where(counts == 1, 3, counts)
+    # Among three channels, a grey image is one that lacks two of them.
+    is_colour = 2 * are_channels[counts == 3].sum() <= (counts == 3).sum()
+    families = np.where(counts == 1, 3, counts) if is_colour else counts
     tally = Counter(families[counts > 0].tolist())
     family = max(tally, key=lambda bands: (tally[bands], bands), default=-1)
     is_member = families == family

@@ -2,11 +2,11 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +20,15 @@ from fewsight.data.names import unify_labels
 from fewsight.targets.base import LabelType, Target
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import TARGETS
+
+
+class Levels(NamedTuple):
+    """How files came to be samples, and samples groups, in words. A text is empty if there are none."""
+
+    sample: str = ""
+    group: str = ""
+    group_noun: str = "group"
+    """What one group is, such as a slide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +55,13 @@ class Dataset(ABC):
     label_type: LabelType = field(default="text", kw_only=True)
     has_predicted_labels: bool = field(default=False, kw_only=True)
     """Whether the labels come from a table that ``predict`` wrote, which may have been corrected since."""
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    """The batch, and further columns that are never learned from. Each is [n] texts or ``None``."""
+    batch_title: str | None = field(default=None, kw_only=True)
+    """Which of the ``columns`` names the batches."""
+    splits_by_batch: bool = field(default=False, kw_only=True)
+    """Whether a batch stays on one side of every split, as it must where it holds a single class."""
+    levels: Levels = field(default=Levels(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -59,7 +75,22 @@ class Dataset(ABC):
             labels=[self.labels[row] for row in rows],
             groups=[self.groups[row] for row in rows],
             splits=[self.splits[row] for row in rows],
+            columns={title: cells[rows] for title, cells in self.columns.items()},
         )
+
+    @property
+    def batches(self) -> list[str | None]:
+        """The batch of each row, such as its plate, day or site."""
+        return [None] * len(self) if self.batch_title is None else self.columns[self.batch_title].tolist()
+
+    @property
+    def whole_batches(self) -> list[str | None]:
+        """The batches where no split may part them, and else ``None`` for each row."""
+        return self.batches if self.splits_by_batch else [None] * len(self)
+
+    def ungrouped(self) -> Self:
+        """Return these rows with nothing but copies to tie them together."""
+        return replace(self, groups=[None] * len(self), splits_by_batch=False)
 
     @cached_property
     def target(self) -> Target:
@@ -124,9 +155,11 @@ class Dataset(ABC):
     def group_ids(self, near_duplicates: bool = True) -> np.ndarray:
         """Return [n] ids from 0 for the rows that must stay on one side of a split.
 
-        Rows share an id if they share a group or are copies of one picture, even through a chain.
+        Rows share an id if they share a group or a whole batch, or are copies of one picture, even through a
+        chain.
         """
-        return joined_by(self.copy_keys() if near_duplicates else self.content_hashes, self.groups)
+        copies = self.copy_keys() if near_duplicates else self.content_hashes
+        return joined_by(copies, self.groups, *([self.batches] if self.splits_by_batch else []))
 
     def content_fingerprint(self) -> str:
         """Return a hash of the content and order of the rows."""

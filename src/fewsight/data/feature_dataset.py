@@ -7,6 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ from fewsight.core.messages import counted, examples, notify
 from fewsight.core.outputs import output_path
 from fewsight.core.results import Record
 from fewsight.data.band_names import positions
-from fewsight.data.dataset import Dataset
+from fewsight.data.dataset import Dataset, Levels
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.image_dataset import ImageDataset
@@ -31,8 +32,21 @@ _ENCODER = "fewsight_encoder"
 _SEEN = "fewsight_seen"
 _FILES = "fewsight_files"
 _SIGNATURES = "fewsight_signatures"
+_COLUMN_CODES = "fewsight_columns"
+_LEVELS = "fewsight_levels"
 _WIDTHS = {_FILES: len(PROPERTIES), _SIGNATURES: SIGNATURE_BYTES}
-KNOWN_ARRAYS = ("features", "digests", "copies", "root", _ENCODER, _SEEN, *_WIDTHS, *_COLUMNS)
+KNOWN_ARRAYS = (
+    "features",
+    "digests",
+    "copies",
+    "root",
+    _ENCODER,
+    _SEEN,
+    _COLUMN_CODES,
+    _LEVELS,
+    *_WIDTHS,
+    *_COLUMNS,
+)
 # A file without this entry, which is any that this version writes, has format 1.
 _FORMAT = "fewsight_format"
 _NEWEST = 1
@@ -69,6 +83,12 @@ class EncoderStamp(Record):
         if self.band_names and other.band_names and positions(other.band_names, self.band_names) != in_order:
             return f"images with the bands {', '.join(self.band_names)}"
         return None
+
+
+class _StoredLevels(Record):
+    columns: list[str]
+    batch: str | None
+    levels: Levels
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +179,17 @@ def write_features(
     for name, column in columns.items():
         if any(column):
             arrays[name] = np.array([cell or "" for cell in column], dtype=str)
+    if dataset.columns or dataset.levels != Levels():
+        # Only hashes of the cells, as a table may hold more about a patient than is meant to be passed on.
+        codes = [
+            [zlib.crc32(ascii(cell).encode()) if cell else 0 for cell in cells]
+            for cells in dataset.columns.values()
+        ]
+        arrays[_COLUMN_CODES] = np.array(codes, np.uint32).reshape(-1, len(dataset)).T
+        described = _StoredLevels(
+            columns=list(dataset.columns), batch=dataset.batch_title, levels=dataset.levels
+        )
+        arrays[_LEVELS] = np.array(json.dumps(described.model_dump()))
     root = _root_of(dataset)
     if root:
         arrays["root"] = np.array(root)
@@ -173,7 +204,10 @@ def write_features(
 def _root_of(dataset: Dataset) -> str | None:
     if isinstance(dataset, FeatureDataset):
         return dataset.root
-    file = dataset.file(0) if isinstance(dataset, ImageDataset) else None
+    files = dataset.files(0) if isinstance(dataset, ImageDataset) else None
+    if files and not files[0].is_one_file(files[1]):
+        return str(files[0].root) if files[0].root.is_absolute() else None
+    file = files and files[0].path(files[1])
     if file and file.endswith(dataset.paths[0]):
         return file.removesuffix(dataset.paths[0]) or os.path.dirname(file)  # noqa: PTH120
     return None
@@ -199,6 +233,11 @@ def read_features(path: Path) -> FeatureDataset:
     root = str(arrays.pop("root", "")) or None
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
     features = _checked_features(path, arrays.pop("features"))
+    levels = (
+        _levels(path, arrays.pop(_LEVELS), arrays.pop(_COLUMN_CODES, None), len(features))
+        if _LEVELS in arrays
+        else {}
+    )
     for name, array in arrays.items():
         row_shapes = [(_WIDTHS[name],)] if name in _WIDTHS else [(), (1,)]
         if array.shape not in [(len(features), *shape) for shape in row_shapes]:
@@ -228,7 +267,25 @@ def read_features(path: Path) -> FeatureDataset:
         stored_properties=arrays.get(_FILES),
         stored_signatures=arrays[_SIGNATURES].astype(np.uint8) if _SIGNATURES in arrays else None,
         seen=arrays[_SEEN].ravel() if _SEEN in arrays else None,
+        **levels,
     )
+
+
+def _levels(path: Path, text: np.ndarray, codes: np.ndarray | None, rows: int) -> dict[str, Any]:
+    """Return the fields of a data set that hold its further columns and how its levels were found."""
+    with suppress(ValueError):
+        stored = _StoredLevels.model_validate(json.loads(str(text)))
+        if (
+            codes is not None
+            and codes.shape == (rows, len(stored.columns))
+            and stored.batch in (None, *stored.columns)
+        ):
+            cells = (
+                np.array([f"h{code}" if code else None for code in own], object) for own in codes.T.tolist()
+            )
+            columns = dict(zip(stored.columns, cells, strict=True))
+            return {"columns": columns, "batch_title": stored.batch, "levels": stored.levels}
+    raise FewsightError(f"In {path}, the record of the batches does not suit the features. Embed again.")
 
 
 def _stamp(path: Path, text: np.ndarray) -> EncoderStamp:

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import examples, notify
 from fewsight.core.text import check_encoding
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Listing
+from fewsight.data.samples.naming import Planes
+from fewsight.data.structure import Structure
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.meaning import Column, are_zero_one, holds_images
@@ -22,8 +25,10 @@ class Findings:
     its sets: one patient may be in DATA and in ``--test``.
     """
 
-    group_columns: Sequence[str] = ()
-    """The titles that the user gave as ``--group``."""
+    asked: Structure = field(default_factory=Structure)
+    """The user's options, each of which must find something."""
+    usual: Structure = field(default_factory=Structure)
+    """Those of a stored model, which apply where they can."""
     ignore_labels: bool = False
     """Whether only the images are wanted, so that a fault in a table beside them does not matter."""
     encoding: str | None = None
@@ -36,9 +41,45 @@ class Findings:
     """For each place that holds labels which cannot be read: what it is, and what to do."""
     is_read_in_part: bool = False
     """Whether some unread labels belong with the labels that were read, so that a run would lack them."""
+    columns: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    """For each column that has no role, the cell of each image by its path."""
+    has_table_labels: bool = False
+    planes: Planes | None = None
+    """Which files are named as the channels of one sample, once that has been looked at."""
+    listed_planes: Planes = field(default_factory=Planes)
+    """Which files a table lists as such."""
+    sample_level: str = ""
+    """What a sample of several files is made of."""
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
+
+    @cached_property
+    def structure(self) -> Structure:
+        """The options in force."""
+        return self.asked.over(self.usual)
+
+    @property
+    def group_columns(self) -> Sequence[str]:
+        """The titles that the user gave as ``--group``."""
+        return self.structure.group
+
+    def add_columns(self, columns: Sequence[Column], images: Sequence[tuple[int, str]]) -> None:
+        """Record some columns of a table, for these pairs of a row and an image's path."""
+        for title, cells, _ in columns:
+            if not holds_images(Column(title, cells)):
+                self.columns[title] |= {path: cell for row, path in images if (cell := cells[row])}
+
+    def move(self, moves: Sequence[tuple[str, str]]) -> None:
+        """Give what is known of each file to the sample, or the frames, that it is paired with."""
+        samples = defaultdict(list)
+        for file, sample in moves:
+            samples[file].append(sample)
+        for column, mentions in self.subjects.items():
+            moved = ((sample, name) for file, name in mentions for sample in samples[file])
+            self.subjects[column] = list(dict.fromkeys(moved))
+        for title, cells in self.columns.items():
+            self.columns[title] = {sample: cell for file, cell in cells.items() for sample in samples[file]}
 
     def add_unread_labels(self, text: str) -> None:
         """Record, and say, that there are labels which are not read."""
@@ -64,8 +105,13 @@ class Findings:
             )
 
 
-def groups_of(sets: Sequence[tuple[Dataset | Listing, Findings]]) -> list[list[str | None]]:
-    """Give the groups of each set's images. A subject that several sets know has one name in them all."""
+def groups_of(
+    sets: Sequence[tuple[Dataset | Listing, Findings]],
+) -> tuple[list[list[str | None]], list[SubjectColumn]]:
+    """Give the groups of each set's images, and the columns that they come from.
+
+    A subject that several sets know has one name in them all.
+    """
     columns: dict[SubjectColumn, list[Mention]] = defaultdict(list)
     labels: list[str | None] = []
     starts = []
@@ -78,13 +124,14 @@ def groups_of(sets: Sequence[tuple[Dataset | Listing, Findings]]) -> list[list[s
         if given:
             columns[SubjectColumn("", "group", "group", is_named=True)] += given
         labels += items.labels or [None] * len(items.paths)
-    groups = join_subjects(columns, labels)
-    return [groups[start : start + len(items.paths)] for start, (items, _) in zip(starts, sets, strict=True)]
+    groups, used = join_subjects(columns, labels)
+    ends = [*starts[1:], len(labels)]
+    return [groups[start:end] for start, end in zip(starts, ends, strict=True)], used
 
 
 def with_groups(listing: Listing, findings: Findings) -> Listing:
     """Settle the groups of a set that is used alone."""
-    return replace(listing, groups=groups_of([(listing, findings)])[0]) if findings.subjects else listing
+    return replace(listing, groups=groups_of([(listing, findings)])[0][0]) if findings.subjects else listing
 
 
 def check_named_columns(named: Sequence[str], findings: Sequence[Findings]) -> None:

@@ -44,6 +44,11 @@ class ImageDataset(Dataset):
         """The number of bands that :meth:`read` and the store give."""
         return self.wanted_bands or max(part.bands for part in self.parts)
 
+    @property
+    def are_channels(self) -> bool:
+        """Whether there are several bands, which are not red, green and blue."""
+        return self.bands > 1 and self.parts[0].reading.are_channels
+
     @cached_property
     def dtype(self) -> np.dtype:
         """The type that :meth:`read` and the store give: uint8 if that holds every image, else float32."""
@@ -88,7 +93,13 @@ class ImageDataset(Dataset):
         """Return the whole path of an image, if it is a file of its own."""
         part, row = self.places[index]
         source = self.parts[part].listed.listing.source
-        return source.path(row) if isinstance(source, Files) else None
+        return source.path(row) if isinstance(source, Files) and source.is_one_file(row) else None
+
+    def files(self, index: int) -> tuple[Files, int] | None:
+        """Return the files among which an image is, with its row there, unless it came from elsewhere."""
+        part, row = self.places[index].tolist()
+        source = self.parts[part].listed.listing.source
+        return (source, row) if isinstance(source, Files) else None
 
     def store(self, size: tuple[int, int] | int, fit: Fit = "stretch") -> ImageStore:
         """Return these images at ``size``, which is a height and a width. Each is resized only once."""
@@ -112,6 +123,11 @@ class ImageDataset(Dataset):
             raise FewsightError(
                 f"The images in {self.name} have {counted(self.bands, 'band')}, and the model was fitted on "
                 f"{bands}. Give it images with the same bands."
+            )
+        if self.are_channels:
+            raise FewsightError(
+                f"The images in {self.name} have three channels, and the model was fitted on grey images. "
+                "To take each channel's file as an image, give --channel-pattern none."
             )
         if bands == 1:
             notify(

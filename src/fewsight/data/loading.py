@@ -10,8 +10,11 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted
+from fewsight.data.batches import with_batches
+from fewsight.data.bursts import add_bursts
+from fewsight.data.checks import notify_of_mixed_groups
 from fewsight.data.conversion import ConvertedImages
-from fewsight.data.dataset import Dataset, with_shared_labels
+from fewsight.data.dataset import Dataset, SetT, with_shared_labels
 from fewsight.data.feature_dataset import FeatureDataset, features_in_memory, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.image_dataset import ImageDataset
@@ -20,8 +23,12 @@ from fewsight.data.io.containers import unpack
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import Cells, annotations_of, columns_of, list_images
 from fewsight.data.layouts.path import list_path
-from fewsight.data.names import split_in, unique_names
+from fewsight.data.name_groups import add_pattern_groups, check_pattern_matched
+from fewsight.data.names import as_text, split_in, unique_names
 from fewsight.data.reading import on_one_scale
+from fewsight.data.samples.gathering import gather_samples, merged
+from fewsight.data.structure import Structure
+from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 
@@ -35,53 +42,61 @@ class Indexed(Protocol):
 
 
 Data: TypeAlias = str | os.PathLike[str] | Indexed | ImageDataset | FeatureDataset
-GroupColumns: TypeAlias = str | Sequence[str] | None
+
+_NO_OPTIONS = Structure()
 
 
 def load_data(
     data: Data,
+    structure: Structure = _NO_OPTIONS,
     *,
-    group: GroupColumns = None,
     ignore_labels: bool = False,
     encoding: str | None = None,
-    usual_groups: Sequence[str] = (),
+    usual: Structure = _NO_OPTIONS,
 ) -> ImageDataset | FeatureDataset:
     """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
 
     Args:
         data: What the user gave as DATA.
-        group: Columns that identify a subject, besides those whose titles say so.
+        structure: What the user said of its samples, groups and batches.
         ignore_labels: Go on where the tables in a folder disagree or cannot be read.
         encoding: The text encoding of tables and of an archive's names, if it is not to be guessed.
-        usual_groups: As ``group``, but they need not be there: those that a stored model was made with.
+        usual: As ``structure``, but it need not apply: what a stored model was made with.
     """
-    ((dataset, _),) = _load([data], group, encoding, ignore_labels, usual_groups)
+    ((dataset, _),) = _load([data], structure, encoding, ignore_labels, usual)
     return dataset
 
 
-def load_images(data: Data, *, group: GroupColumns = None, encoding: str | None = None) -> ImageDataset:
+def load_images(
+    data: Data, structure: Structure = _NO_OPTIONS, *, encoding: str | None = None
+) -> ImageDataset:
     """Do as :func:`load_data`, for a command that needs images."""
-    return _images(load_data(data, group=group, encoding=encoding))
+    return _images(load_data(data, structure, encoding=encoding))
 
 
-def load_together(*data: Data | None, group: GroupColumns = None, encoding: str | None = None) -> list[Any]:
+def load_together(
+    *data: Data | None, structure: Structure = _NO_OPTIONS, encoding: str | None = None
+) -> list[Any]:
     """Read all the sets of one command, and give ``None`` for each that is ``None``.
 
-    A subject has one group in them all, and a column in ``group`` need be in only one of them.
+    A subject has one group in them all, and a column that ``structure`` names need be in only one of them.
     """
-    loaded = _load([each for each in data if each is not None], group, encoding)
+    loaded = _load([each for each in data if each is not None], structure, encoding)
     sets = iter([dataset for dataset, _ in loaded])
     return [None if each is None else next(sets) for each in data]
 
 
 def load_images_together(
-    *data: Data | None, group: GroupColumns = None, must_use_labels: bool = False, encoding: str | None = None
+    *data: Data | None,
+    structure: Structure = _NO_OPTIONS,
+    must_use_labels: bool = False,
+    encoding: str | None = None,
 ) -> list[Any]:
     """Do as :func:`load_together`, for a command that needs images.
 
     With ``must_use_labels``, stop where the only labels to learn from are of a kind that is not read.
     """
-    loaded = _load([each for each in data if each is not None], group, encoding)
+    loaded = _load([each for each in data if each is not None], structure, encoding)
     sets = iter([_images(dataset) for dataset, _ in loaded])
     if must_use_labels:
         refuse_unread_labels([(_with_label_keys(dataset), findings) for dataset, findings in loaded])
@@ -97,45 +112,57 @@ def _images(loaded: ImageDataset | FeatureDataset) -> ImageDataset:
     return loaded
 
 
-def group_titles(group: GroupColumns) -> list[str]:
-    """Return what ``--group`` names."""
-    titles = [group] if isinstance(group, str) else [] if group is None else list(group)
-    if not all(isinstance(title, str) for title in titles) or len(set(titles)) * 2 < len(titles):
-        raise FewsightError(
-            "group= names the columns that identify a subject. Give each image's own group in a column, or "
-            "as (images, labels, groups)."
-        )
-    return [as_unicode(title) for title in titles]
-
-
 def _load(
     given: Sequence[Data],
-    group: GroupColumns,
+    structure: Structure,
     encoding: str | None,
     ignore_labels: bool = False,
-    usual_groups: Sequence[str] = (),
+    usual: Structure = _NO_OPTIONS,
 ) -> list[tuple[ImageDataset | FeatureDataset, Findings]]:
-    named = group_titles(group)
-    findings = [Findings([*named, *usual_groups], ignore_labels, encoding=encoding) for _ in given]
+    findings = [Findings(structure, usual, ignore_labels, encoding) for _ in given]
+    if all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
+        return [(_list(data, found), found) for data, found in zip(given, findings, strict=True)]
 
     # Every set is listed before any file is decoded, so that a fault in a path or a table shows at once.
     listed = [_list(data, found) for data, found in zip(given, findings, strict=True)]
-    if not all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
-        check_named_columns(named, findings)
+    check_named_columns(structure.group, findings)
+    for dataset, found in zip(listed, findings, strict=True):
+        add_pattern_groups(dataset.paths, found)
+    check_pattern_matched(structure.group_pattern, listed[0].paths[0], findings)
     sets = [
         usable_images(dataset) if _is_path(data) and isinstance(dataset, ImageDataset) else dataset
         for data, dataset in zip(given, listed, strict=True)
     ]
-
     sets = [
         replace(dataset, has_predicted_labels=True) if _are_of_predictions(found.titles) else dataset
         for dataset, found in zip(sets, findings, strict=True)
     ]
 
-    if any(found.subjects for found in findings):
-        groups = groups_of(list(zip(map(_with_label_keys, sets), findings, strict=True)))
-        sets = [replace(dataset, groups=own) for dataset, own in zip(sets, groups, strict=True)]
+    sets = with_batches(sets, findings)
+    for data, dataset, found in zip(given, sets, findings, strict=True):
+        if isinstance(dataset, ImageDataset) and not isinstance(data, ImageDataset):
+            add_bursts(dataset, found)
+    sets = _with_groups(sets, findings)
+    if not ignore_labels:
+        for dataset in sets:
+            notify_of_mixed_groups(dataset)
     return list(zip(sets, findings, strict=True))
+
+
+def _with_groups(sets: Sequence[SetT], findings: Sequence[Findings]) -> list[SetT]:
+    """Settle the groups of a command's sets, and record how each level was found."""
+    groups: Sequence[Sequence[str | None]] = [dataset.groups for dataset in sets]
+    columns: list[SubjectColumn] = []
+    if any(found.subjects for found in findings):
+        groups, columns = groups_of(list(zip(map(_with_label_keys, sets), findings, strict=True)))
+    result = []
+    for dataset, own, found in zip(sets, groups, findings, strict=True):
+        levels = dataset.levels._replace(sample=found.sample_level or dataset.levels.sample)
+        if columns:
+            source = " and ".join(dict.fromkeys(column.in_words for column in columns))
+            levels = levels._replace(group=source, group_noun=columns[0].noun)
+        result.append(replace(dataset, groups=own, levels=levels))
+    return result
 
 
 def _are_of_predictions(titles: Sequence[str]) -> bool:
@@ -175,10 +202,14 @@ def _read_objects(data: Any, findings: Findings) -> ImageDataset | FeatureDatase
         cells, target_values = annotations_of(unpacked, len(items))
         kept = list(range(len(items)))
     else:
-        listing, of_items = list_images(unpacked)
-        cells, target_values = annotations_of(unpacked, len(listing.paths))
+        files, of_items = list_images(unpacked, findings.structure.z)
+        cells, target_values = annotations_of(unpacked, len(files.paths))
+        listing, sources = gather_samples(files, findings)
+        for title in ("label", "split"):
+            if title in cells and len(sources) < len(files.paths):
+                merged(title, [*map(as_text, cells[title])], sources, files.paths)
         items = assemble("images", listing)
-        kept = items.places[:, 1].tolist()
+        kept = [sources[row][0] for row in items.places[:, 1].tolist()]
     items = with_columns(items, "DATA", columns_of(of_items | cells, kept), kept, findings)
     if target_values is None:
         return items
@@ -231,5 +262,12 @@ def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
         parts=tuple(parts),
         places=np.concatenate(places),
         wanted_bands=max(counts),
+        columns={
+            title: np.concatenate([images.columns.get(title, np.full(len(images), None)) for images in sets])
+            for title in dict.fromkeys(title for images in sets for title in images.columns)
+        },
+        batch_title=next((images.batch_title for images in sets if images.batch_title), None),
+        splits_by_batch=any(images.splits_by_batch for images in sets),
+        levels=sets[0].levels,
     )
     return on_one_scale(joined, sets[0])

@@ -9,6 +9,7 @@ from fewsight.core.config import Config
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, notify
 from fewsight.core.seeds import numpy_generator
+from fewsight.data import splits_0_1
 from fewsight.data.conversion import Reading
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.image_dataset import ImageDataset
@@ -21,6 +22,7 @@ _PIXELS_TO_READ = 100_000_000
 _FEWEST_SAMPLED_IMAGES = 16
 _TAIL = 0.001
 _SMALLEST_STD = 1e-3
+_LARGEST_RATIO_OF_COLOURS = 8
 
 
 class PixelScaling(Config):
@@ -48,7 +50,11 @@ class PixelScaling(Config):
         reading = reading_of(images)
         # Images that are stored otherwise have been brought to the scale of these.
         usual = next((each for each in reading.ranges if each.gain == 1), reading.ranges[0])
-        ranges = _ranges(values, usual)
+        if splits_0_1.in_force():
+            reading = reading.model_copy(update={"are_channels": False})
+        elif _are_unbalanced(values, usual):
+            reading = reading.model_copy(update={"are_channels": True})
+        ranges = _own_ranges(values) if reading.are_channels else _ranges(values, usual)
         bands = [_known(band) for band in values.T]
         scaled_bands = [
             ((band - low) / (high - low)).clip(0, 1) if len(band) else np.zeros(1)
@@ -67,6 +73,16 @@ class PixelScaling(Config):
     def bands(self) -> int:
         """The number of bands that it was fitted on."""
         return len(self.low)
+
+    @property
+    def are_channels(self) -> bool:
+        """Whether there are several bands, which are not red, green and blue."""
+        return self.reading is not None and self.reading.are_channels
+
+    @property
+    def takes_single_files(self) -> bool:
+        """Whether it was fitted on grey files one by one, or by release 0.1.0, which never stacked any."""
+        return self.reading is None or (self.bands == 1 and not self.reading.is_stacked)
 
     @property
     def is_identity(self) -> bool:
@@ -101,6 +117,12 @@ class PixelScaling(Config):
 
         It changes nothing the second time, and takes no longer for a large set than for a small one.
         """
+        if self.are_channels and images.bands == 1:
+            raise FewsightError(
+                f"The images in {images.name} have one band, and the model was fitted on {self.bands} "
+                "channels. Give it the files of all the channels, with --channel-pattern if their names need "
+                "it."
+            )
         if self.reading is None:
             images = read_as_stored(images, min(self.low), max(self.high), self.assumed_range())
         else:
@@ -172,7 +194,19 @@ def _ranges(values: np.ndarray, usual: ValueRange) -> list[tuple[float, float]]:
         return [(0.0, 255.0)] * bands  # An 8-bit picture in a wider type.
     if depth == Depth.SIXTEEN and bands == 3:
         return [_robust_range(known)] * 3  # One range for red, green and blue keeps their balance.
+    return _own_ranges(values)
+
+
+def _own_ranges(values: np.ndarray) -> list[tuple[float, float]]:
     return [_robust_range(_known(band)) for band in values.T]
+
+
+def _are_unbalanced(values: np.ndarray, usual: ValueRange) -> bool:
+    """Tell whether three deep bands differ in range more than colours do, whatever their files call them."""
+    if values.shape[1] != 3 or usual.depth == Depth.EIGHT or usual.peak <= 255 * usual.is_whole:
+        return False
+    spans = [high - low for low, high in _own_ranges(values)]
+    return max(spans) > _LARGEST_RATIO_OF_COLOURS * min(spans)
 
 
 def _robust_range(values: np.ndarray) -> tuple[float, float]:

@@ -34,6 +34,8 @@ def reading_of(images: ImageDataset) -> Reading:
         background=next((each.background for each in conversions if each.background is not None), None),
         band_names=next((each.band_names for each in conversions if each.band_names), ()),
         ranges=tuple(dict.fromkeys(ranges)),
+        are_channels=images.are_channels,
+        is_stacked=bool(images.levels.sample),
     )
 
 

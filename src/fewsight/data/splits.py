@@ -109,6 +109,8 @@ def groups_across(
         columns.append(np.concatenate(_shared_copy_keys(sets)))
     if groups:
         columns.append([group for each in sets for group in each.groups])
+    if groups and any(each.splits_by_batch for each in sets):
+        columns.append([batch for each in sets for batch in each.whole_batches])
     ends = np.cumsum([len(each) for each in sets])
     return np.split(joined_by(*columns), ends[:-1])
 

@@ -7,11 +7,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from fewsight.core.messages import notify
-from fewsight.data.names import unify_groups
+from fewsight.data.names import unify_groups, words_of
 
 _FEWEST_GROUPS = 3
 _LARGEST_SHARE = 0.8
 _FEWEST_SUBJECTS_TO_COMPARE = 6
+_NOUNS = (
+    *("patient", "subject", "participant", "donor", "specimen", "slide", "scene", "site", "plate", "well"),
+    *("lesion", "case", "animal", "plant", "part", "video", "burst"),
+)
 
 
 class SubjectColumn(NamedTuple):
@@ -27,6 +31,17 @@ class SubjectColumn(NamedTuple):
     is_named: bool = False
     """Whether the user asked for it with ``--group``."""
 
+    @property
+    def in_words(self) -> str:
+        """What it is, as in "grouped by the burst"."""
+        return f"the column '{self.title}'" if self.table else self.title[0].lower() + self.title[1:]
+
+    @property
+    def noun(self) -> str:
+        """What one of its subjects is."""
+        words = words_of(self.title)
+        return next((word for word in _NOUNS if word in words), "group")
+
 
 Mention: TypeAlias = tuple[int, str]
 """An image's row, and the name of its subject."""
@@ -34,8 +49,8 @@ Mention: TypeAlias = tuple[int, str]
 
 def join_subjects(
     columns: Mapping[SubjectColumn, Sequence[Mention]], labels: Sequence[str | None]
-) -> list[str | None]:
-    """Give each image a group. Images that share any subject, even through a chain, share a group."""
+) -> tuple[list[str | None], list[SubjectColumn]]:
+    """Give each image a group, and name the columns that count. A shared subject joins two images' groups."""
     kinds = _mentions_by_kind(columns)
     by_trust = sorted(columns, key=lambda column: (not column.is_named, not column.is_sure, column.rank))
     used: dict[str, list[Mention]] = {}
@@ -54,7 +69,7 @@ def join_subjects(
     titles = [*dict.fromkeys(each.title for each in by_trust if each.kind in used and each.table)]
     if titles not in ([], ["group"]):
         notify("Images are grouped by", kind="images grouped by columns", count=len(titles), examples=titles)
-    return _group_names(used, len(labels))
+    return _group_names(used, len(labels)), [column for column in by_trust if column.kind in used]
 
 
 def _mentions_by_kind(columns: Mapping[SubjectColumn, Sequence[Mention]]) -> dict[str, list[Mention]]:

@@ -37,6 +37,9 @@ DEFAULT_MODELS = (
 """In order of what they usually give for their cost. None is gated."""
 DEFAULT_BASELINES = ("random", "classical", "pixels")
 """Those that are scored beside the default models."""
+EACH_CHANNEL = "@channels"
+DEFAULT_CHANNEL_FORMS = 2
+"""How many of the default models are also tried on each channel. The others would take too long."""
 
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16", "int8"]
 Pooling: TypeAlias = Literal["cls", "mean", "head"]
@@ -50,8 +53,14 @@ POOLINGS: dict[Pooling, str] = {
 _UNCACHED_LAYERS = ("tokens",)
 
 
+def sees_each_channel(spec: str) -> bool:
+    """Tell whether a spec such as ``facebook/dinov2-small@channels`` asks for features of each channel."""
+    return spec.endswith(EACH_CHANNEL) and not Path(spec).expanduser().exists()
+
+
 def split_pooling(spec: str) -> tuple[str, Pooling | None]:
     """Split a spec such as ``facebook/vit-mae-base@mean`` into the model's name and the pooling, if any."""
+    spec = spec.removesuffix(EACH_CHANNEL) if sees_each_channel(spec) else spec
     for pooling in POOLINGS:
         if spec.endswith(f"@{pooling}") and not Path(spec).expanduser().exists():
             return spec.removesuffix(f"@{pooling}"), pooling
@@ -90,6 +99,8 @@ class Encoder:
     ``multilayer`` (the pooled features, and after them the means of a few earlier layers)."""
     inner_widths: tuple[int, ...] = ()
     """Of the earlier layers in ``multilayer``."""
+    channels: int = 1
+    """How many channels it sees one by one, each with an equal share of every layer."""
     blocks: tuple[FeatureBlock, ...] = ()
     """Where its pooled features are joined from several layers: what each contributes."""
     preprocessing: Preprocessing | None = None

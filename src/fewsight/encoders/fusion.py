@@ -39,8 +39,12 @@ def width_when_fused(part: Encoder) -> int:
 
 def _blocks_of(part: Encoder, is_for_texture: bool) -> list[FeatureBlock]:
     last, earlier = _WEIGHTS_FOR_TEXTURE if is_for_texture else _WEIGHTS
-    inner = [FeatureBlock(width, earlier / len(part.inner_widths), False) for width in part.inner_widths]
-    return [FeatureBlock(part.width, last, is_semantic=not is_for_texture), *inner]
+    channels = range(part.channels) if part.channels > 1 else [None]
+    widths = part.inner_widths[: len(part.inner_widths) // part.channels]
+    pooled = [FeatureBlock(part.width // part.channels, last, not is_for_texture, each) for each in channels]
+    return pooled + [
+        FeatureBlock(width, earlier / len(widths), False, each) for each in channels for width in widths
+    ]
 
 
 class _StoredFusion(Record):

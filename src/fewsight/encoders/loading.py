@@ -30,13 +30,16 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders import given  # noqa: F401  # It adds its kind to ENCODERS.
 from fewsight.encoders.base import (
     BASELINES,
+    EACH_CHANNEL,
     ENCODERS,
     Encoder,
     absolute_spec,
+    sees_each_channel,
     split_pooling,
 )
 from fewsight.encoders.baselines import ClassicalEncoder, GaussianEncoder, PixelEncoder
-from fewsight.encoders.preprocessing import checked_fit
+from fewsight.encoders.channels import EachChannel
+from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, checked_fit
 
 if TYPE_CHECKING:
     import torch
@@ -101,7 +104,12 @@ def load_encoder(
 
     from fewsight.encoders.hub.model import HubModel
 
-    return HubModel.open(spec).encoder(scaling, bands, resolve_device(str(device)), chosen_fit, size)
+    chosen_device = resolve_device(str(device))
+    if sees_each_channel(spec):
+        model = HubModel.open(spec.removesuffix(EACH_CHANNEL))
+        network = model.encoder(EIGHT_BIT_COLOUR, None, chosen_device, "stretch", size)
+        return EachChannel(spec, network, scaling, chosen_fit)
+    return HubModel.open(spec).encoder(scaling, bands, chosen_device, chosen_fit, size)
 
 
 def load_trainable(
@@ -120,6 +128,8 @@ def load_trainable(
     spec = str(spec)
     if spec in BASELINES:
         raise FewsightError(f"'{spec}' has no weights to start from. Leave out --init to train from scratch.")
+    if sees_each_channel(spec):
+        raise FewsightError(f"{spec} can only be used frozen. To train it, leave out {EACH_CHANNEL}.")
     # Refused before any weights are fetched.
     refusal = "" if is_output_folder(spec) else HubModel.open(spec).refusal
     if refusal:
@@ -145,6 +155,15 @@ def is_output_folder(spec: str | Path) -> bool:
 def is_pretrained_model(spec: str | Path) -> bool:
     """Tell whether ``spec`` can only name a model of transformers or timm."""
     return str(spec) not in BASELINES and not is_output_folder(spec)
+
+
+def with_channel_forms(specs: Sequence[str], scaling: PixelScaling, most: int | None = None) -> list[str]:
+    """Add, for images of channels, the forms in which the first pretrained models see each by itself."""
+    models = [
+        spec for spec in specs if is_pretrained_model(spec) and not spec.endswith((EACH_CHANNEL, ".npz"))
+    ]
+    forms = [spec + EACH_CHANNEL for spec in models[:most]] if scaling.are_channels else []
+    return list(dict.fromkeys([*specs, *forms]))
 
 
 def _load_folder(spec: str, device: "str | torch.device") -> Encoder:

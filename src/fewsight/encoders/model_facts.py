@@ -1,10 +1,10 @@
 """The size and cost of a pretrained model, which planning needs before any weights are loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
-from fewsight.encoders.base import BASELINES
+from fewsight.encoders.base import BASELINES, EACH_CHANNEL, sees_each_channel
 from fewsight.encoders.loading import is_output_folder, is_pretrained_model, load_encoder
 from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, checked_fit
 
@@ -26,6 +26,11 @@ class ModelFacts:
     is_convolutional: bool = False
     """Whether it is a pretrained model that is known to be no plain ViT."""
 
+    def on_each_of(self, channels: int) -> "ModelFacts":
+        """Return the facts of this model when it sees each of so many channels by itself."""
+        flops = {size: channels * needed for size, needed in self.flops.items()}
+        return replace(self, name=self.name + EACH_CHANNEL, flops=flops, is_trainable=False)
+
     def largest_size_within(self, flops: float) -> int:
         """Return the largest size at which an image takes no more than ``flops``, or else the smallest."""
         return next((size for size, needed in self.flops.items() if needed <= flops), min(self.flops))
@@ -35,6 +40,9 @@ def describe_if_resizable(spec: str | Path, fit: str | None = None, bands: int =
     """Return the facts of a model whose input size can be chosen, without its weights, or else ``None``."""
     if not is_pretrained_model(spec):
         return None
+    if sees_each_channel(str(spec)):
+        facts = describe_if_resizable(str(spec).removesuffix(EACH_CHANNEL))
+        return facts and facts.on_each_of(bands)
 
     from fewsight.encoders.hub.model import HubModel
     from fewsight.nn.build import parameter_count
@@ -65,6 +73,8 @@ def describe_model(spec: str | Path, bands: int = 3, fit: str | None = None) -> 
     spec = str(spec)
     if spec in BASELINES:
         raise FewsightError(f"{spec} is a baseline with no weights to train. Name a pretrained model here.")
+    if sees_each_channel(spec):
+        return describe_model(spec.removesuffix(EACH_CHANNEL)).on_each_of(bands)
     facts = describe_if_resizable(spec, fit, bands)
     if facts is not None:
         return facts

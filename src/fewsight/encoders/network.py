@@ -267,6 +267,16 @@ class NetworkEncoder(Encoder):
             return self._quantised.batches(images, self.preprocessing, self.width)
         return self._run(images, partial(self._read_layers, layers))
 
+    def of_pixels(self, pixels: np.ndarray, layers: Sequence[str]) -> dict[str, np.ndarray]:
+        """Return these layers for pixels [B, H, W, bands] that have the input's size already."""
+        if self._quantised is not None and set(layers) <= {"pooled", "multilayer"}:
+            features = self._quantised.of_pixels(pixels, self.preprocessing)
+            return {"pooled": features[:, : self.width], "multilayer": features}
+        keep_freed_memory()
+        prepare = partial(self.preprocessing.inputs, device=self.device, dtype=self._dtype)
+        encode = ShrinkingBatches(prepare, partial(self._read_layers, layers), self._batch_size)
+        return encode(pixels)
+
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
         if not self.saliency_kind:
             return None

@@ -11,7 +11,12 @@ from fewsight.data.band_names import positions
 from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.facts import Trait, having
 from fewsight.data.decoding.picture import LARGEST_MEASUREMENT, Depth, Layers
+from fewsight.data.decoding.projection import Projection
+from fewsight.data.decoding.stacks import Channel
+from fewsight.data.decoding.video import file_of
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.assembly import assemble
+from fewsight.data.io.listing import Files, Listing
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 
@@ -34,6 +39,8 @@ class RawForm(Record):
     """The bands that the encoder reads, if not all as they lie."""
     is_eight_bit: bool = False
     """Whether the values are whole 255ths, and are rounded as such when they are resized."""
+    z: Projection | None = None
+    """How a z-stack becomes an image, if not by its maximum."""
 
     @classmethod
     def of(cls, images: ImageDataset) -> Self:
@@ -52,6 +59,7 @@ class RawForm(Record):
         calibration = layers.calibration if conversion.applies_metadata else None
         scale, offset = calibration or ((1 / Depth(facts["stored_depth"]).unit,), (0.0,))
         markers = layers.no_data if conversion.applies_metadata or type_name != "uint8" else ()
+        source = part.listed.listing.source
         own_names = part.decoded.band_names[part.decoded.namings[row]]
         return cls(
             type=type_name,
@@ -61,6 +69,7 @@ class RawForm(Record):
             no_data=tuple(map(_usable_marker, markers)) or (None,),
             band_order=positions(conversion.band_names, own_names) or None,
             is_eight_bit=(type_name == "uint8" and not calibration) if gain == 1 else part.dtype == np.uint8,
+            z=source.z if isinstance(source, Files) else None,
         )
 
     @classmethod
@@ -90,6 +99,8 @@ class TrainingFiles(Record):
     """How many have another depth, scale or order of bands."""
     examples: tuple[str, ...] = ()
     """The whole paths of a few that have the usual form."""
+    channels: tuple[tuple[Channel, ...], ...] = ()
+    """For each of those, its files, if it has several."""
 
     @classmethod
     def of(cls, images: ImageDataset, scaling: PixelScaling) -> tuple[Self, ImageDataset]:
@@ -97,13 +108,26 @@ class TrainingFiles(Record):
         usual = _stored_alike(scaling.adapt(images))
         in_one_part = usual.subset(np.flatnonzero(usual.places[:, 0] == usual.places[0, 0]))
         examples = _varied(usual)
-        files = filter(None, map(examples.file, range(len(examples))))
+        files = [
+            source.anchored(row) for source, row in filter(None, map(examples.files, range(len(examples))))
+        ]
         record = cls(
             form=RawForm.of(in_one_part),
             others=len(images) - len(usual),
-            examples=tuple(str(Path(file).absolute()) for file in files),
+            examples=tuple(name for name, _ in files),
+            channels=tuple(channels for _, channels in files),
         )
         return record, examples
+
+    def present_examples(self) -> ImageDataset | None:
+        """Return those of the examples that are still there."""
+        pairs = zip(self.examples, self.channels or [()] * len(self.examples), strict=True)
+        present = [(name, own) for name, own in pairs if Path(file_of(name)).is_file()]
+        names = [name for name, _ in present]
+        channels = {row: own for row, (_, own) in enumerate(present) if own}
+        return (
+            assemble("images", Listing(Files(Path(), names, channels, self.form.z), names)) if names else None
+        )
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:

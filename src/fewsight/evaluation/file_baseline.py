@@ -4,30 +4,14 @@ Where classes were photographed or saved in different ways, an encoder can tell 
 that. So a finding has to beat this baseline wherever it does better than chance.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from fewsight.core.messages import notify
-from fewsight.core.results import Difference
 from fewsight.data.dataset import Dataset
 from fewsight.data.file_properties import AMOUNTS, PROPERTIES
 from fewsight.encoders.base import Encoder
-from fewsight.evaluation.rows import Scored, paired_differences, result_rows, strongest
-from fewsight.reporting.tables import metric_name, shown
 
-if TYPE_CHECKING:
-    # It imports PyTorch, which compare does without.
-    from fewsight.evaluation.scorer import Scorer
-
-CONFOUNDED = (
-    "The size, format or camera tags of this model's training files predicted their labels, and it did not "
-    "clearly do better. It may go by how an image was taken or saved, and not by what it shows."
-)
-"""The caution of a stored model that does not beat this baseline."""
-
-_SUBJECTS = {"chosen": "the chosen model", "trained": "the trained encoder"}
 _MOST_KINDS = 32
 _FEWEST_OF_A_KIND = 2
 _QUARTILES = (0.25, 0.5, 0.75)
@@ -87,43 +71,3 @@ def _common_values(values: np.ndarray) -> np.ndarray:
 def _aspect_ratios(properties: np.ndarray) -> np.ndarray:
     heights, widths = (properties[:, PROPERTIES.index(side)].clip(1) for side in ("height", "width"))
     return widths / heights
-
-
-def warn_of_confound(subjects: Sequence[str], score: str) -> str:
-    """Say that the ``subjects`` do not beat the baseline, which has this ``score``. Return the sentences."""
-    subjects = [_SUBJECTS.get(name, name) for name in subjects]
-    warning = (
-        f"The files' size, format or camera tags alone predict the labels ({score}), and "
-        f"{' and '.join(subjects)} {'does' if len(subjects) == 1 else 'do'} not clearly do better. So the "
-        "scores may rest on how the images were taken or saved, and not on what they show. Take and save "
-        "the images of every label in the same way."
-    )
-    notify(warning, kind="the files' properties alone predict the labels")
-    return warning
-
-
-class FileCheck(NamedTuple):
-    """How some findings on a test set stand to the baseline. All is empty where the files are alike."""
-
-    scored: list[Scored]
-    """The baseline's own predictions."""
-    differences: list[Difference]
-    warning: str
-    """Set if the baseline does better than chance, and a finding does not beat it."""
-
-
-def check_files(scorer: "Scorer", *findings: Scored) -> FileCheck:
-    """Score the baseline on the scorer's split, and set it against ``findings`` at one label fraction."""
-    forms = FileEncoder.forms(scorer.split.train)
-    if not forms or not findings:
-        return FileCheck([], [], "")
-    scored = [scorer.score(form, [scorer.target.head], [findings[0].label_fraction])[0] for form in forms]
-    # To pick the form on the test set can only count against the findings.
-    files = strongest(scored)
-    by_finding = [paired_differences(finding, files) for finding in findings]
-    row = result_rows(files)[0]
-    unproven = [headline.encoder for headline, *_ in by_finding if headline.direction != "better"]
-    warning = ""
-    if unproven and row.beats_baseline:
-        warning = warn_of_confound(unproven, f"{metric_name(row.metric)} {shown(row, row.value)}")
-    return FileCheck([files], [difference for own in by_finding for difference in own], warning)

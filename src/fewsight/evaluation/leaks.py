@@ -1,7 +1,6 @@
 """Keeping the copies and the group mates of test images out of training."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -66,14 +65,14 @@ def separate(sets: Sequence[SetT], held: SetT, seed: int) -> tuple[list[SetT], S
         )
         notify_of_leak(sets, kept, smaller)
         return kept, smaller
-    if not any(held.groups):
+    if not any(held.groups) and not held.splits_by_batch:
         raise nothing_to_train_on(held)
     notify(
         f"{held.name} has the same groups as the training images, and they are too few to divide. So the "
         "split is used as given, and the scores hold for new images of these groups, not for new groups.",
         kind="training and test images share their groups",
     )
-    return separate([_ungrouped(part) for part in sets], _ungrouped(held), seed)
+    return separate([part.ungrouped() for part in sets], held.ungrouped(), seed)
 
 
 def notify_of_leak(sets: Sequence[Dataset], kept: Sequence[Dataset], held: Dataset) -> None:
@@ -122,10 +121,6 @@ def _with_fewer_shared_groups(held: SetT, sets: Sequence[SetT], seed: int) -> Se
     is_kept = ~is_shared
     is_kept[is_shared] = hold_out(strata, groups, _SHARE_OF_SHARED_GROUPS_TO_TEST, seed)
     return held.subset(np.flatnonzero(is_kept))
-
-
-def _ungrouped(items: SetT) -> SetT:
-    return replace(items, groups=[None] * len(items))
 
 
 def nothing_to_train_on(held: Dataset) -> FewsightError:

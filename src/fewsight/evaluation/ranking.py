@@ -17,9 +17,10 @@ from fewsight.core.results import LEVEL, Difference, ResultRow
 from fewsight.core.seeds import derive_seed
 from fewsight.core.threads import worker_count
 from fewsight.data import splits_0_1
-from fewsight.data.dataset import Dataset
+from fewsight.data.dataset import Dataset, joined_by
 from fewsight.data.folds import Fold, Scheme, folds_of, groups_per_class, suits_leave_one_out
 from fewsight.data.splits import group_keys
+from fewsight.evaluation.group_scores import by_group
 from fewsight.evaluation.held_out import HeldOut, cross_validate
 from fewsight.evaluation.rows import Scored, paired_differences, result_rows
 from fewsight.heads.base import Head, LabelledFeatures
@@ -90,6 +91,8 @@ class Comparison:
     """[C] each class's place in the order of grades, if they have one."""
     copies: np.ndarray | None = None
     """[n] keys by content, which the copies of one picture share."""
+    batches: np.ndarray | None = None
+    """[n] keys by content. Labels are shuffled only within a batch, so its traces cannot pass for theirs."""
 
     @classmethod
     def of(
@@ -103,12 +106,19 @@ class Comparison:
         """Return the comparison on these images. ``auto`` leaves one group out where that is affordable."""
         y = labelled.y()
         groups = group_keys(labelled)
+        batches = None
+        if labelled.batch_title is not None and not labelled.splits_by_batch:
+            batches = group_keys(labelled, joined_by([batch or "" for batch in labelled.batches]))
         if folds == "leave-one-out" or (folds == "auto" and suits_leave_one_out(groups)):
             scheme = Scheme.leave_one_out(groups)
         else:
-            scheme = Scheme.stratified(y, groups, _DEFAULT_FOLDS if folds == "auto" else folds, repeats, seed)
+            # Folds that are dealt by batch, and not by label, let a shuffle range over the whole batch.
+            strata = y if batches is None else np.unique(batches, return_inverse=True)[1]
+            scheme = Scheme.stratified(
+                strata, groups, _DEFAULT_FOLDS if folds == "auto" else folds, repeats, seed
+            )
         copies = group_keys(labelled, labelled.copies())
-        return cls(labelled.name, y, groups, labelled.target, scheme, seed, grades, copies)
+        return cls(labelled.name, y, groups, labelled.target, scheme, seed, grades, copies, batches)
 
     @cached_property
     def scorable(self) -> np.ndarray:
@@ -189,6 +199,8 @@ class Comparison:
         copies = every_row if self.copies is None else self.copies
         rows = every_row if splits_0_1.in_force() else np.lexsort((copies, self.groups))
         strata = None if self.scheme.leaves_one_out else self.scheme.assignments[0][rows]
+        if self.batches is not None:
+            strata = self.batches[rows]
         shuffles = permutation.shuffled_labels(
             self.y[rows], self.groups[rows], count, self.seed, strata, copies[rows]
         )
@@ -340,6 +352,16 @@ class Ranking:
         criteria = [self.estimate(result) for result in self._best_first]
         scores = [self.estimate(result, metric) for result in self._best_first]
         return corrected_for_selection(criteria, scores, winner=0)
+
+    def corrected_for_groups(self, labelled: Dataset) -> ResultRow | None:
+        """Return the winner's accuracy with one answer for each group, corrected for having been picked."""
+        grouped = [each for result in self._best_first if (each := by_group(result, labelled))]
+        if not grouped:
+            return None
+        accuracy = self.comparison.metrics["accuracy"]
+        criteria = [self.estimate(result) for result in self._best_first]
+        scores = [each.held_out.estimate(accuracy) for each in grouped]
+        return grouped[0].row(accuracy, corrected_for_selection(criteria, scores, winner=0).interval())
 
     def corrected_rows(self) -> list[ResultRow]:
         """Return the winner's scores, corrected for having been picked."""

@@ -14,6 +14,7 @@ from fewsight.core.results import Difference, ResultRow, ScoredResult
 from fewsight.data.dataset import Dataset
 from fewsight.data.names import unify_labels
 from fewsight.data.splits import group_keys
+from fewsight.evaluation.group_scores import group_scores
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.label_faults import refuse_misspelt_classes
 from fewsight.evaluation.recall import ClassRecall, are_uneven, balanced_accuracy, class_recalls, weak_classes
@@ -105,6 +106,7 @@ def score_models(models: Sequence[ModelAnswers], images: Dataset) -> ModelScores
         ],
         unknown_classes={each.name: sorted({*images.classes} - {*each.target.names}) for each in models},
         skipped=list(images.skipped),
+        group_scores=[row for scored in whole for row in group_scores(scored, [], images).rows],
     )
     headlines = [row for row in differences if row.metric == differences[0].metric]
     paragraphs = [
@@ -188,6 +190,7 @@ def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelS
             sentences.append(
                 "Every label is its own answer: check that they were not copied from predictions."
             )
+    sentences += filter(None, [group_scores(scored, [], images).sentence])
     unknown = scores.unknown_classes[model.name]
     is_known = _is_known(model, images)
     if unknown and is_known.any():

@@ -28,6 +28,16 @@ def weightings(blocks: Sequence[FeatureBlock], width: int) -> list[tuple[Feature
     ]
 
 
+def weightings_of_channels(blocks: Sequence[FeatureBlock], width: int) -> list[tuple[FeatureBlock, ...]]:
+    """Return each weighting of each channel alone. What is in one stain would be lost among the others."""
+    channels = dict.fromkeys(block.channel for block in blocks if block.channel is not None)
+    return [
+        tuple(block._replace(weight=block.weight * (block.channel == channel)) for block in weighting)
+        for channel in channels
+        for weighting in weightings(blocks, width)
+    ]
+
+
 def usual_weighting(blocks: Sequence[FeatureBlock], width: int) -> tuple[FeatureBlock, ...]:
     """Return the blocks as they are given. Without any, all columns are one."""
     return tuple(blocks) or (FeatureBlock(width),)

@@ -14,7 +14,7 @@ from scipy import special
 from fewsight.core.feature_blocks import FeatureBlock
 from fewsight.data.folds import groups_per_class
 from fewsight.heads.base import AffineHead, LabelledFeatures, UnlabelledFeatures
-from fewsight.heads.blocks import column_factors, mean_and_spread, weightings
+from fewsight.heads.blocks import column_factors, mean_and_spread, weightings, weightings_of_channels
 from fewsight.targets.base import Target
 
 PENALTY = 0.2
@@ -103,15 +103,24 @@ def weighted_ridge(train: LabelledFeatures, classes: int, blocks: Sequence[Featu
     """Return the mixture of a ridge regression for each weighting of the blocks."""
     mean, spread = mean_and_spread(train.features)
     centred = train.features - mean.astype(np.float32)
-    factors = [column_factors(spread, each) for each in weightings(blocks, len(mean))]
-    scaled = [centred * each.astype(np.float32) for each in factors]
+    tried = [*weightings(blocks, len(mean)), *weightings_of_channels(blocks, len(mean))]
+    factors = [column_factors(spread, each) for each in tried]
+    # Each channel's weightings read only its own columns, so all of them cost as much as the first few.
+    columns = [
+        slice(None) if all(block.weight for block in each) else own > 0
+        for each, own in zip(tried, factors, strict=True)
+    ]
+    scaled = [
+        centred[:, used] * each[used].astype(np.float32) for each, used in zip(factors, columns, strict=True)
+    ]
     shares = trust_in(scaled, train, classes)
     # Many labels leave little doubt, and a weighting that counts for nothing need not be fitted.
-    kept = np.flatnonzero(shares > _NEGLIGIBLE_SHARE)
+    kept = np.flatnonzero(shares >= min(_NEGLIGIBLE_SHARE, shares.max()))
     maps = []
     for index in kept:
-        weight, bias = ridge(scaled[index], np.eye(classes)[train.y], PENALTY)
-        weight = weight * factors[index][:, None]
+        weight = np.zeros((len(mean), classes))
+        weight[columns[index]], bias = ridge(scaled[index], np.eye(classes)[train.y], PENALTY)
+        weight *= factors[index][:, None]
         maps.append(Affine(weight, bias - mean @ weight))
     return mixture(maps, shares[kept] / shares[kept].sum())
 

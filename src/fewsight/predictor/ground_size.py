@@ -115,7 +115,7 @@ def _measures_by_folder(images: Dataset) -> dict[Path, list[_Measure]]:
 
 def _files(images: Dataset) -> list[str]:
     if isinstance(images, ImageDataset):
-        return [file for file in map(images.file, range(len(images))) if file]
+        return [source.path(row) for source, row in filter(None, map(images.files, range(len(images))))]
     if isinstance(images, FeatureDataset) and images.root:
         return [str(Path(images.root, path)) for path in images.paths]
     return []

@@ -13,7 +13,9 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.results import ResultRow
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.structure import OFF, Structure
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.heads.base import Head
 from fewsight.predictor.decision import DecisionRule
 from fewsight.predictor.drift import Reference
@@ -34,8 +36,10 @@ class Model:
     """What users should know of its predictions. It is said whenever they are made."""
     reference: Reference | None = None
     """What batches are tested for drift against."""
-    group_columns: Sequence[str] = ()
-    """What ``--group`` named in training. New images are grouped by the same."""
+    structure: Structure = field(default_factory=Structure)
+    """The options that its training data were read by. New images are read by the same."""
+    naming_rule: str | None = None
+    """A pattern by which the training images' names gave their groups, if there was one."""
     ground_size: GroundSize | None = None
     """How much ground a training image covered, if they were georeferenced."""
     name: str = "the model"
@@ -58,3 +62,11 @@ class Model:
     def scores(self, dataset: Dataset) -> np.ndarray:
         """Return the head's scores [n, ...], which the target's metrics read."""
         return self.head.scores(self.features(dataset))
+
+
+def usual_structure(structure: Structure, ways: Sequence[Preprocessing | None]) -> Structure:
+    """Return how a model reads new images. One of grey files takes each as an image, however it is named."""
+    scalings = [way.scaling for way in ways if way is not None]
+    if scalings and all(scaling.takes_single_files for scaling in scalings):
+        return structure.model_copy(update={"channel_pattern": OFF})
+    return structure

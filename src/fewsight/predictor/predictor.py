@@ -12,7 +12,7 @@ from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.memory import memory_faults_explained
 from fewsight.core.messages import collect_notices, counted, examples, notify, without_progress
 from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
-from fewsight.data.dataset import Dataset
+from fewsight.data.dataset import Dataset, joined_by
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
@@ -20,15 +20,18 @@ from fewsight.data.io.cache import without_cache
 from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.io.in_memory import are_features, is_one_image, with_alpha_understood
 from fewsight.data.loading import Data, load_data
+from fewsight.data.structure import Structure
 from fewsight.encoders.loading import EncoderReference
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.training_files import record_training_files
+from fewsight.evaluation.group_scores import mean_by_group
 from fewsight.evaluation.stored_models import ModelScores
 from fewsight.predictor import storage
 from fewsight.predictor.checking import check_models
 from fewsight.predictor.drift import FEWEST_IMAGES, AnsweredBatch, Drift, DriftTest
 from fewsight.predictor.ground_size import GroundSize
-from fewsight.predictor.model import Model
+from fewsight.predictor.model import Model, usual_structure
+from fewsight.predictor.per_group import group_names, with_groups_to_answer
 from fewsight.predictor.result import PredictResult
 
 _NOTICES_REMEMBERED = 32
@@ -44,6 +47,7 @@ class Answers(NamedTuple):
     features: np.ndarray
     distances: np.ndarray | None
     """[n] from the nearest training image, where 1 is the limit of the familiar."""
+    has_probabilities: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,23 +56,29 @@ class Predictor(Model):
 
     _said: list[str] = field(default_factory=list, init=False, repr=False)
 
-    def predict(self, images: Data | bytes | Image, *, probabilities: bool = False) -> PredictResult:
+    def predict(
+        self, images: Data | bytes | Image, *, probabilities: bool = False, per_group: bool = False
+    ) -> PredictResult:
         """Return what :func:`fewsight.predict` does, without reading or writing the cache.
 
         Args:
             images: A path, array, tensor, PIL image, open file or its bytes; or a list or stack of them.
             probabilities: Whether each row also has ``p_NAME`` for every class.
+            per_group: Whether to give a row for each group, in place of one for each image.
         """
         with memory_faults_explained(), without_cache(), without_progress(), collect_notices() as said:
             # Every result holds its notices, but one that was printed lately is not printed again.
             said += self._said
             with collect_notices() as notices:
                 dataset = self.read(images)
-                result = self.result(dataset, self.answer(dataset, probabilities))
+                dataset = with_groups_to_answer(dataset, self.naming_rule) if per_group else dataset
+                result = self.result(dataset, self.answer(dataset, probabilities), per_group)
             self._said[:] = said[-_NOTICES_REMEMBERED:]
         return result.model_copy(update={"notices": notices})
 
-    def read(self, images: Any, encoding: str | None = None) -> ImageDataset | FeatureDataset:
+    def read(
+        self, images: Any, encoding: str | None = None, asked: Structure | None = None
+    ) -> ImageDataset | FeatureDataset:
         """Return one image or many as a data set. A fault in the tables beside them stops nothing."""
         ways = [part.preprocessing for part in self.encoder.parts]
         bands = max(3 if way is None else way.scaling.bands for way in ways)
@@ -77,7 +87,18 @@ class Predictor(Model):
         if bands in (1, 3):
             images = with_alpha_understood(images)
         with only_reduced_jpegs(all(way is not None and way.reduces_jpegs for way in ways)):
-            return load_data(images, ignore_labels=True, encoding=encoding, usual_groups=self.group_columns)
+            return load_data(
+                images,
+                asked or Structure(),
+                ignore_labels=True,
+                encoding=encoding,
+                usual=self.usual_structure,
+            )
+
+    @property
+    def usual_structure(self) -> Structure:
+        """The options by which new images are read."""
+        return usual_structure(self.structure, [part.preprocessing for part in self.encoder.parts])
 
     def _takes_as_features(self, array: Any) -> bool:
         widths = (self.encoder.width, self.encoder.single.width)
@@ -102,15 +123,33 @@ class Predictor(Model):
         self.check_use(dataset)
         features = self.features(dataset)
         scores = self.head.scores(features)
-        answers = self.target.decide(scores, self.rule.calibration)
         familiar = self.rule.out_of_distribution
         distances = None if familiar is None else familiar.relative_distances(features)
         is_unfamiliar = [None] * len(features) if distances is None else (distances > 1).tolist()
         _notify_of_unfamiliar(dataset.paths, is_unfamiliar)
-        further = self._probability_columns(scores) if probabilities else {}
-        return Answers(scores, {**answers, "unfamiliar": is_unfamiliar, **further}, features, distances)
+        return Answers(
+            scores, self._columns(scores, is_unfamiliar, probabilities), features, distances, probabilities
+        )
 
-    def result(self, dataset: Dataset, answers: Answers) -> PredictResult:
+    def rows(self, dataset: Dataset, answers: Answers, per_group: bool) -> dict[str, Sequence[Any]]:
+        """Return the table's columns: ``path`` and each image's answers, or ``group`` and each group's."""
+        if not per_group:
+            return {"path": dataset.paths, **answers.columns}
+        ids = joined_by(dataset.groups)
+        names = group_names(dataset, np.unique(ids, return_index=True)[1])
+        is_unfamiliar: list[bool | None] = [None] * len(names)
+        if answers.distances is not None:
+            is_unfamiliar = (mean_by_group(answers.distances > 1, ids) >= 0.5).tolist()
+        scores = mean_by_group(answers.scores, ids)
+        return {"group": names, **self._columns(scores, is_unfamiliar, answers.has_probabilities)}
+
+    def _columns(
+        self, scores: np.ndarray, is_unfamiliar: Sequence[bool | None], probabilities: bool
+    ) -> dict[str, Sequence[Any]]:
+        further = self._probability_columns(scores) if probabilities else {}
+        return {**self.target.decide(scores, self.rule.calibration), "unfamiliar": is_unfamiliar, **further}
+
+    def result(self, dataset: Dataset, answers: Answers, per_group: bool = False) -> PredictResult:
         """Return the answers as rows, with their score if there are labels, and the verdict on drift."""
         scores = ModelScores(skipped=list(dataset.skipped))
         if dataset.is_labelled.any():
@@ -121,7 +160,7 @@ class Predictor(Model):
             except FewsightError as error:
                 notify(f"No score is given. {error}", kind="the predictions were not scored")
         drift = self._drift(dataset, answers) if len(dataset) >= FEWEST_IMAGES else None
-        return PredictResult.of(dataset.paths, answers.columns, self.target, scores, drift)
+        return PredictResult.of(self.rows(dataset, answers, per_group), self.target, scores, drift)
 
     def _drift(self, dataset: Dataset, answers: Answers) -> Drift | None:
         if self.reference is None or answers.distances is None:

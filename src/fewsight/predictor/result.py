@@ -15,13 +15,12 @@ from fewsight.targets.base import Target
 class Prediction(RowRecord):
     """One image's row: ``path``, the target's own columns, and ``unfamiliar``.
 
+    A group's row has ``group`` in place of ``path``.
     For classes, the target's columns are ``label`` and its calibrated ``probability``. An ``unfamiliar``
     image is unlike anything seen in training, so the other columns cannot be trusted.
     """
 
     model_config = ConfigDict(extra="allow")
-
-    path: str
 
     if TYPE_CHECKING:
 
@@ -45,19 +44,16 @@ class PredictResult(ModelScores):
     @classmethod
     def of(
         cls,
-        paths: Sequence[str],
         columns: Mapping[str, Sequence[Any]],
         target: Target,
         scores: ModelScores,
         drift: Drift | None,
     ) -> Self:
-        """Return the result whose ``columns`` have a value for each of the ``paths``."""
+        """Return the result whose rows have these ``columns``."""
         if "label" in columns:
             columns = {**columns, "label": target.as_given(columns["label"])}
-        predictions = [
-            Prediction(path=path, **{title: values[row] for title, values in columns.items()})
-            for row, path in enumerate(paths)
-        ]
+        rows = zip(*columns.values(), strict=True)
+        predictions = [Prediction(**dict(zip(columns, row, strict=True))) for row in rows]
         summary = scores.summary if drift is None else f"{scores.summary}\n{drift.summary}".strip()
         return cls(
             **dict(scores) | {"summary": summary},

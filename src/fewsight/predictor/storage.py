@@ -6,7 +6,6 @@ A study stores an encoder, and the linear layer that it was trained with.
 """
 
 import platform
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -32,6 +31,7 @@ from fewsight.core.run_folder import (
     RunFolder,
 )
 from fewsight.data.feature_dataset import EncoderStamp
+from fewsight.data.structure import Structure
 from fewsight.encoders.base import Encoder, Precision
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.given import GivenFeatures
@@ -61,7 +61,8 @@ class PredictorParts(NamedTuple):
     target: Target
     caution: str | None
     reference: Reference | None = None
-    group_columns: Sequence[str] = ()
+    structure: Structure = Structure()
+    naming_rule: str | None = None
 
 
 class Opening(NamedTuple):
@@ -111,7 +112,8 @@ def write_classifier(folder: Path, parts: PredictorParts) -> None:
         "head": head.kind,
         "calibration": dict(rule.calibration),
         "caution": parts.caution,
-        "group_columns": list(parts.group_columns),
+        "structure": parts.structure.given(),
+        "naming_rule": parts.naming_rule,
         "precision": parts.encoder.precision,
         "processor": _processor_kind(),
     }
@@ -191,7 +193,8 @@ def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
         target,
         caution,
         reference,
-        stored_group_columns(folder),
+        stored_structure(folder),
+        description.get("naming_rule"),
     )
 
 
@@ -220,10 +223,13 @@ def stored_precision(folder: Path) -> Precision:
     return read_json(file).get("precision", "fp32") if file.is_file() else "fp32"
 
 
-def stored_group_columns(folder: Path) -> list[str]:
-    """Return what ``--group`` named when the folder's head was fitted."""
+def stored_structure(folder: Path) -> Structure:
+    """Return the options by which the data of the folder's head were read."""
     file = folder / CLASSIFIER_FILE
-    return read_json(file).get("group_columns", []) if file.is_file() else []
+    try:
+        return Structure.of(**read_json(file).get("structure", {})) if file.is_file() else Structure()
+    except (TypeError, AttributeError) as error:
+        raise FewsightError(f"{file} is damaged ({error}). Restore it or run again.") from error
 
 
 def stored_score(folder: RunFolder, opening: Opening) -> ResultRow | None:

@@ -16,11 +16,13 @@ from fewsight.core.messages import collect_notices, counted, examples, launch_si
 from fewsight.core.results import Result, Skipped, import_pandas
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
+from fewsight.data.decoding.video import file_of
 from fewsight.data.feature_dataset import write_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.decoded import only_reduced_jpegs
-from fewsight.data.loading import Data, GroupColumns, load_images
+from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.structure import OFF, GroupColumns, Structure
 from fewsight.encoders.base import BASELINES, Encoder
 from fewsight.encoders.loading import is_output_folder, load_encoder
 from fewsight.encoders.precision import at_precision, checked_precision
@@ -73,6 +75,10 @@ def embed(
     fit: str | None = None,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     bands: str | Sequence[int] | None = None,
     encoding: str | None = None,
     seed: int = 0,
@@ -97,7 +103,12 @@ def embed(
         distributed.process_group(resolve_device(device)),
         claim_files("embed", None if distributed.rank() else path),
     ):
-        load = partial(load_images, data, group=group, encoding=encoding)
+        load = partial(
+            load_images,
+            data,
+            Structure.of(group, group_pattern, batch, channel_pattern, z),
+            encoding=encoding,
+        )
         # An output folder has to recognise its training images, which takes their whole pixels.
         is_reduced = fit != "crop" and isinstance(data, str | Path) and not is_output_folder(encoder)
         with only_reduced_jpegs(is_reduced):
@@ -175,8 +186,11 @@ def every_image(data: Any) -> ImageDataset:
     is_column = tuple(getattr(data, "shape", ()))[1:] == (1,)
     if is_column and not hasattr(data, "column_names"):
         data = np.asarray(data)[:, 0]
-    images = load_images(data)
-    if images.skipped and not isinstance(data, str | Path):
+    is_path = isinstance(data, str | Path)
+    images = load_images(data, Structure(channel_pattern=None if is_path else OFF))
+    if not is_path and any(file_of(path) != path for path in images.paths):
+        raise FewsightError("A video gives several images, and every image needs its row. Use fewsight.run.")
+    if images.skipped and not is_path:
         reasons = [f"{skip.path} ({skip.reason})" for skip in images.skipped]
         raise FewsightError(
             f"{counted(len(reasons), 'image')} cannot be used: {examples(reasons, separator='; ')}. Every "

@@ -11,6 +11,7 @@ from PIL import Image
 import fewsight
 from fewsight.core.run_folder import RunFolder, writing_in
 from fewsight.data.loading import load_images
+from fewsight.evaluation.confounds import BY_FILES
 from fewsight.evaluation.held_out import Evidence, HeldOut, cross_validate
 from fewsight.evaluation.rows import Scored
 from fewsight.heads.base import LabelledFeatures
@@ -102,7 +103,8 @@ def test_each_reason_to_distrust_the_score_is_a_warning(result):
 
     own = result.results[0]
     assert warnings() == ""
-    assert "camera tags" in warnings(caution="confounded")
+    assert "camera tags" in warnings(caution=BY_FILES)
+    assert "the plate" in warnings(caution="It goes by the plate.")
     assert "blind guess" in warnings(
         results=[own.model_copy(update={"low": own.baseline})], balanced_accuracy=None
     )

@@ -23,13 +23,28 @@ def inspect(
         ),
     ] = None,
     group: options.Group = None,
+    group_pattern: options.GroupPattern = None,
+    batch: options.Batch = None,
+    channel_pattern: options.ChannelPattern = None,
+    z: options.Z = None,
     bands: options.Bands = None,
     encoding: options.Encoding = None,
     seed: options.Seed = 0,
     as_json: options.Json = False,
 ) -> None:
     """Show what is in DATA: counts, sizes, bands, classes, unreadable files, duplicates and leaks."""
-    result = fewsight.inspect(data, out=out, group=group, bands=bands, encoding=encoding, seed=seed)
+    result = fewsight.inspect(
+        data,
+        out=out,
+        group=group,
+        group_pattern=group_pattern,
+        batch=batch,
+        channel_pattern=channel_pattern,
+        z=z,
+        bands=bands,
+        encoding=encoding,
+        seed=seed,
+    )
     emit(result, as_json, _show_inspection)
 
 
@@ -44,7 +59,9 @@ def _show_inspection(result: "fewsight.InspectResult") -> None:
 
 
 def tile(
-    rasters: Annotated[list[Path], typer.Argument(metavar="RASTER...", help="Files, or folders of them.")],
+    rasters: Annotated[
+        list[Path], typer.Argument(metavar="RASTER...", help="Files, folders of them, or a table.")
+    ],
     size: Annotated[int, typer.Option(metavar="N", help="The side of a tile, in pixels.")],
     out: options.OutFolder,
     overlap: Annotated[int, typer.Option(metavar="N", help="Pixels that neighbouring tiles share.")] = 0,
@@ -54,7 +71,9 @@ def tile(
     max_no_data: Annotated[
         float, typer.Option(metavar="F", help="Drop tiles with more no-data than this.")
     ] = 0.5,
-    keep_blank: Annotated[bool, typer.Option("--keep-blank", help="Keep tiles of one flat colour.")] = False,
+    keep_blank: Annotated[
+        bool, typer.Option("--keep-blank", help="Keep flat tiles and empty glass.")
+    ] = False,
     block: Annotated[
         int | None,
         typer.Option(
@@ -63,6 +82,8 @@ def tile(
             show_default="about 50 squares; from ten places, whole scenes",
         ),
     ] = None,
+    group: options.Group = None,
+    channel_pattern: options.ChannelPattern = None,
     encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
@@ -76,6 +97,8 @@ def tile(
         max_no_data=max_no_data,
         keep_blank=keep_blank,
         block=block,
+        group=group,
+        channel_pattern=channel_pattern,
         encoding=encoding,
     )
     emit(result, as_json, show_summary)
@@ -99,6 +122,9 @@ def curate(
     ] = False,
     recipe: options.Recipe = None,
     group: options.Group = None,
+    group_pattern: options.GroupPattern = None,
+    channel_pattern: options.ChannelPattern = None,
+    z: options.Z = None,
     bands: options.Bands = None,
     encoding: options.Encoding = None,
     fit: options.Fit = None,
@@ -118,6 +144,9 @@ def curate(
         to_label=to_label,
         recipe=recipe,
         group=group,
+        group_pattern=group_pattern,
+        channel_pattern=channel_pattern,
+        z=z,
         bands=bands,
         encoding=encoding,
         fit=fit,

@@ -1,5 +1,6 @@
 """The facts that are recorded of each decoded image. The choices for a whole set are made from these."""
 
+import zlib
 from enum import IntFlag, auto
 from functools import lru_cache
 
@@ -28,6 +29,8 @@ FACTS = np.dtype(
         ("least", "f4"),  # In the units of the file, as is the peak.
         ("peak", "f4"),
         ("signature", "u1", SIGNATURE_BYTES),
+        ("taken", "f8"),
+        ("camera", "u4"),  # A hash of its make, model and serial number.
     ]
 )
 
@@ -50,6 +53,8 @@ class Trait(IntFlag):
     HIDDEN_ON_GREY = auto()
     REDUCIBLE = auto()
     """It is a large JPEG, and any pixels that are kept of it are those of its reduced decoding."""
+    CHANNELS = auto()
+    """Its bands are known not to be red, green and blue."""
 
 
 HIDDEN_ON = {level: Trait[f"HIDDEN_ON_{name.upper()}"] for level, name in BACKGROUNDS.items()}
@@ -72,6 +77,8 @@ def facts_of(picture: Picture, result: Picture) -> np.ndarray:
         int(_traits_of(picture, result)),
         *_extremes_of(result),
         _signature_of(result.pixels),
+        picture.taken,
+        zlib.crc32(picture.camera.encode()),
     )
     return np.array(facts, FACTS)
 
@@ -79,6 +86,8 @@ def facts_of(picture: Picture, result: Picture) -> np.ndarray:
 def _traits_of(picture: Picture, result: Picture) -> Trait:
     traits = Trait.WHOLE_NUMBERS if result.pixels.dtype == np.uint8 else _traits_of_floats(result)
     layers = picture.layers
+    if picture.are_channels:
+        traits |= Trait.CHANNELS
     if result.pixels is not picture.pixels:
         traits |= Trait.CORRECTED
     if layers is not None and layers.calibration is not None:

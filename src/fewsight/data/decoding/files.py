@@ -33,6 +33,7 @@ from fewsight.data.decoding.gdal_metadata import (
 )
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, check_size, flattened, too_large
 from fewsight.data.decoding.pillow_images import from_pillow, orientation_of, profile_of
+from fewsight.data.decoding.projection import Projection
 
 _IMAGE_SUFFIXES = frozenset(
     [
@@ -122,7 +123,7 @@ def looks_like_image(path: str) -> bool:
     if path.endswith(SIDECAR_SUFFIXES):
         return False
     try:
-        with _opened(path) as file:
+        with opened(path) as file:
             if not file.read(_HEAD_BYTES).startswith(TIFF_STARTS + _OTHER_STARTS):
                 Image.open(file, formats=readable_formats())
     except (MemoryError, MachineFault):
@@ -154,11 +155,11 @@ def quiet_decoders() -> Iterator[None]:
         yield
 
 
-def read_file(path: str) -> Picture:
+def read_file(path: str, z: Projection | None = None) -> Picture:
     """Decode an image file with its sidecars, or raise ``Unreadable``."""
     if path.endswith(SIDECAR_SUFFIXES):
         raise Unreadable(NOT_AN_IMAGE)  # A mask or an overview is a TIFF, but belongs to another image.
-    with _opened(path) as file, as_unreadable(path):
+    with opened(path) as file, as_unreadable(path):
         head = file.read(_HEAD_BYTES)
         file.seek(0)
         if head.startswith(TIFF_STARTS):
@@ -166,7 +167,7 @@ def read_file(path: str) -> Picture:
                 raise Unreadable("a camera's raw file; develop it to TIFF or JPEG")
             from fewsight.data.decoding.tiff import read_tiff  # Slow to import, and most sets have no TIFF.
 
-            return read_tiff(file, path)
+            return read_tiff(file, path, z)
         return _with_sidecars(_read_other_format(file, head), path)
 
 
@@ -183,16 +184,16 @@ def is_reducible(image: str | bytes) -> bool:
 
 def read_reduced(image: str | bytes) -> Picture:
     """Decode a large JPEG from its low frequencies alone, in a fraction of the time."""
-    with _as_file(image) as file, Image.open(file, formats=["JPEG"]) as opened:
-        check_size(opened.height, opened.width, 1)
-        opened.draft(opened.mode, (REDUCED_SIDE, REDUCED_SIDE))
-        return from_pillow(opened)
+    with _as_file(image) as file, Image.open(file, formats=["JPEG"]) as jpeg:
+        check_size(jpeg.height, jpeg.width, 1)
+        jpeg.draft(jpeg.mode, (REDUCED_SIDE, REDUCED_SIDE))
+        return from_pillow(jpeg)
 
 
 @contextmanager
 def _as_file(image: str | bytes) -> Iterator[BinaryIO]:
     path = image if isinstance(image, str) else None
-    with _opened(image) if isinstance(image, str) else io.BytesIO(image) as file, as_unreadable(path):
+    with opened(image) if isinstance(image, str) else io.BytesIO(image) as file, as_unreadable(path):
         yield file
 
 
@@ -202,7 +203,7 @@ def reduced_size(height: int, width: int) -> tuple[int, int]:
     return math.ceil(height / factor), math.ceil(width / factor)
 
 
-def read_bytes(content: bytes | bytearray | memoryview) -> Picture:
+def read_bytes(content: bytes | bytearray | memoryview, z: Projection | None = None) -> Picture:
     """Decode the content of an image file, or raise ``Unreadable``."""
     file = io.BytesIO(content)
     head = bytes(content[:_HEAD_BYTES])
@@ -210,7 +211,7 @@ def read_bytes(content: bytes | bytearray | memoryview) -> Picture:
         if head.startswith(TIFF_STARTS):
             from fewsight.data.decoding.tiff import read_tiff
 
-            return read_tiff(file, None)
+            return read_tiff(file, None, z)
         return _read_other_format(file, head)
 
 
@@ -224,7 +225,7 @@ def hash_file(path: str) -> int:
     for part in (path, metadata_sidecar(path), mask_sidecar(path)):
         length = 0
         if part is not None:
-            with _opened(str(part), buffering=0) as file, as_unreadable(path):
+            with opened(str(part), buffering=0) as file, as_unreadable(path):
                 while block := file.read(_BYTES_HASHED_AT_ONCE):
                     digest.update(block)
                     length += len(block)
@@ -260,7 +261,8 @@ def _with_sidecars(picture: Picture, path: str) -> Picture:
     return described(picture, metadata, None if mask_file is None else read_mask(mask_file))
 
 
-def _opened(path: str, buffering: int = -1) -> BinaryIO:
+def opened(path: str, buffering: int = -1) -> BinaryIO:
+    """Open a regular file, or raise ``Unreadable``."""
     # The os functions, because building a Path costs a tenth of decoding a small image.
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116

@@ -77,6 +77,11 @@ class Picture:
     """The EXIF or TIFF tag that has been applied to ``pixels``."""
     layers: Layers | None = None
     band_names: tuple[str, ...] = ()
+    are_channels: bool = False
+    """Whether its bands are known not to be red, green and blue."""
+    taken: float = 0.0
+    """When, in seconds from 1970 by the camera's clock, or 0 if it does not say."""
+    camera: str = ""
 
     def upright(self, orientation: object) -> "Picture":
         """Return the picture turned as an EXIF or TIFF orientation tag says."""

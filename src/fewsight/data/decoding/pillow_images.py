@@ -1,7 +1,13 @@
 """Making pictures of Pillow images."""
 
+import re
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.ExifTags import Base as Tag
 
 from fewsight.data.decoding.picture import Layers, Picture, flattened
 
@@ -12,7 +18,7 @@ _GREY = {"1", "L", "LA", "La"}
 def orientation_of(image: Image.Image) -> object:
     """Return the image's EXIF orientation tag, or ``None``."""
     try:
-        return image.getexif().get(ExifTags.Base.Orientation)
+        return image.getexif().get(Tag.Orientation)
     except Exception:  # Damaged metadata is common, and viewers show such a photo as it is stored.
         return None
 
@@ -43,4 +49,20 @@ def from_pillow(image: Image.Image) -> Picture:
         values = np.atleast_3d(np.asarray(image.convert("L" if image.mode in _GREY else "RGB")))
     inks = np.asarray(image) if image.mode == "CMYK" else None
     layers = Layers(values, alpha, profile=profile_of(image), inks=inks)
-    return flattened(layers, notes).upright(orientation_of(image))
+    return _with_shot(flattened(layers, notes).upright(orientation_of(image)), image)
+
+
+def _with_shot(picture: Picture, image: Image.Image) -> Picture:
+    """Add when the picture was taken, and by which camera. Damaged metadata is common, and counts as none."""
+    with suppress(Exception):
+        exif = image.getexif()
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
+        # Editing software overwrites DateTime, and a folder of exported pictures would pass for one burst.
+        is_edited = Tag.Software in tags and Tag.Make not in tags
+        written = tags.get(Tag.DateTimeOriginal) or (None if is_edited else tags.get(Tag.DateTime))
+        if written:
+            year, month, day, hour, minute, second = map(int, re.findall(r"\d+", written)[:6])
+            taken = datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
+            camera = ascii([tags.get(tag) for tag in (Tag.Make, Tag.Model, Tag.BodySerialNumber)])
+            return replace(picture, taken=taken, camera=camera)
+    return picture

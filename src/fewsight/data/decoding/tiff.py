@@ -3,6 +3,7 @@
 import logging
 import math
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import tifffile
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
+from fewsight.data.band_names import are_colours
 from fewsight.data.decoding.gdal_metadata import (
     NO_DATA_TAG,
     BandMetadata,
@@ -25,6 +27,7 @@ from fewsight.data.decoding.gdal_metadata import (
 )
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, check_size, flattened, full_scale
 from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.decoding.projection import Projection, projected, projection_note
 
 _SILENCE = logging.NullHandler()
 _ORIENTATION = 274
@@ -38,17 +41,23 @@ def _silence_tifffile() -> None:
     logging.getLogger("tifffile").addHandler(_SILENCE)
 
 
-def read_tiff(file: BinaryIO, path: str | None) -> Picture:
+def read_tiff(file: BinaryIO, path: str | None, z: Projection | None = None) -> Picture:
     """Decode an open TIFF, with its metadata and mask. Any sidecars lie beside ``path``."""
     _silence_tifffile()
     with tifffile.TiffFile(file) as tiff:
-        series, notes = checked_series(tiff)
+        # Pages that the tags do not explain may as well be channels or times, so only --z makes them depths.
+        series, notes = checked_series(tiff, depth_axes="Z" if z is None else "ZQI")
         page = series.keyframe
         height, width = page.imagelength, page.imagewidth
-        bands = math.prod(series.shape) // max(1, height * width)
-        check_size(height, width, bands)
+        check_size(height, width, math.prod(series.shape) // max(1, height * width))
         if is_plain(page):
-            values = _bands_last(series).reshape(height, width, bands)
+            values = _bands_last(series)
+            others = [axis for axis in series.axes if axis not in "YX"]
+            for place, axis in enumerate(others, values.ndim - len(others)):
+                if axis not in "SC" and values.shape[place] > 1:
+                    values = np.expand_dims(projected(values, place, z), place)
+                    notes += (projection_note(z),)
+            values = values.reshape(height, width, -1)
             picture = _interpret(values, page, notes).upright(page.tags.valueof(_ORIENTATION))
         elif page.bitspersample > 8:
             raise Unreadable(f"{page.bitspersample}-bit {page.photometric.name} TIFF is not supported")
@@ -56,7 +65,30 @@ def read_tiff(file: BinaryIO, path: str | None) -> Picture:
             file.seek(0)
             with Image.open(file, formats=["TIFF"]) as image:
                 picture = from_pillow(image)
-        return _with_metadata(picture, tiff, page, path)
+        picture = _with_metadata(picture, tiff, page, path)
+        return replace(
+            picture, are_channels=holds_channels(page, picture.pixels.shape[2], picture.band_names)
+        )
+
+
+def tiff_header(file: BinaryIO) -> tuple[int, bool]:
+    """Return the bands of an open TIFF's first page, and whether it is deep or georeferenced."""
+    _silence_tifffile()
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        return page.samplesperpixel, bool(np.max(page.bitspersample) > 8 or page.is_geotiff)
+
+
+def holds_channels(page: Any, bands: int, names: Sequence[str]) -> bool:
+    """Tell whether the tags show that an image's bands are not red, green and blue."""
+    if bands == 1 or are_colours(names):
+        return False
+    if bands != 3 or page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE):
+        return True
+    if page.photometric != PHOTOMETRIC.RGB or _ICC_PROFILE in page.tags:
+        return False
+    # tifffile calls any array of three planes RGB. A camera or scanner interleaves its colours.
+    return page.planarconfig == PLANARCONFIG.SEPARATE and page.dtype.itemsize > 1
 
 
 def tiff_metadata(tiff: Any, page: Any, bands: int, path: str | Path | None) -> BandMetadata:
@@ -109,22 +141,29 @@ def _bands_last(series: Any) -> np.ndarray:
     return np.moveaxis(values, sides, range(len(sides)))
 
 
-def checked_series(tiff: Any) -> tuple[Any, tuple[str, ...]]:
-    """Return the file's one image and notes on it. Refuse one that is cut off or is a stack."""
+def checked_series(tiff: Any, depth_axes: str = "") -> tuple[Any, tuple[str, ...]]:
+    """Return the file's one image and notes on it. Refuse one that is cut off, or is a stack.
+
+    It may be a stack along one of ``depth_axes``, which are in tifffile's letters.
+    """
     _silence_tifffile()
     series, notes = _main_series(tiff)
     if not _is_complete(tiff, series):
         raise Unreadable("damaged or cut off (part of its pixel data is missing)")
-    for axis, size in zip(series.axes, series.shape, strict=True):
-        if size > 1 and axis not in "YXSC":
-            raise _stack(size, _STACK_AXES.get(axis, "pages"))
+    sizes = zip(series.axes, series.shape, strict=True)
+    stacked = [(axis, size) for axis, size in sizes if size > 1 and axis not in "YXSC"]
+    for axis, size in sorted(stacked, key=lambda pair: pair[0] == "Z"):
+        if len(stacked) > 1 or axis not in depth_axes or not is_plain(series.keyframe):
+            may_be_depths = depth_axes == "Z" and axis in "QI" and len(stacked) == 1
+            raise _stack(size, _STACK_AXES.get(axis, "pages"), may_be_depths)
     return series, notes
 
 
-def _stack(count: int, what: str) -> Unreadable:
+def _stack(count: int, what: str, may_be_depths: bool = False) -> Unreadable:
+    as_depths = "if they are depths, give --z max; or " if may_be_depths else ""
     return Unreadable(
-        f"a stack of {count} {what}, which its tags do not call channels; save each as its own file, "
-        "or save them as the bands of one image (with tifffile, set planarconfig)"
+        f"a stack of {count} {what}, which its tags do not call channels; {as_depths}save each as its own "
+        "file, or save them as the bands of one image (with tifffile, set planarconfig)"
     )
 
 

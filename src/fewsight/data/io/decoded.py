@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,6 @@ from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
     REDUCED_SIDE,
     as_unreadable,
-    is_reducible,
     quiet_decoders,
     read_reduced,
     readable_formats,
@@ -33,10 +32,10 @@ from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
 from fewsight.data.decoding.rendering import content_hash, rendered, rendering_hash
 from fewsight.data.io.cache import cache_is_off, taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
-from fewsight.data.io.listing import CacheableSource, Files, ImageSource, ReducedFiles
+from fewsight.data.io.listing import CacheableSource, Files, ImageSource
 from fewsight.data.io.parallel import map_rows
 
-DECODER_VERSION = 7
+DECODER_VERSION = 8
 """Raise it when the same file would give other pixels, facts or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
@@ -157,7 +156,7 @@ def decode_source(source: ImageSource) -> DecodedImages:
     """Decode those images of ``source`` that the cache does not know yet."""
     stamp_store_name = "keys by stamp"
     if _only_reduced.get() and isinstance(source, Files):
-        source = ReducedFiles(source.root, source.names, source.location)
+        source = replace(source, is_reduced=True)
         stamp_store_name += ", reduced"
     if cache_is_off():
         return _decode_without_disk(source)
@@ -235,9 +234,9 @@ def _records_of(source: ImageSource, row: int, keeps_any_size: bool = False) -> 
     facts = facts_of(picture, result)
     pixels = result.pixels
     is_kept = keeps_any_size or pixels.nbytes <= _LARGEST_KEPT_IMAGE
-    if isinstance(source, Files) and min(pixels.shape[:2]) >= REDUCED_SIDE and is_reducible(source.path(row)):
+    if isinstance(source, Files) and min(pixels.shape[:2]) >= REDUCED_SIDE and source.is_reducible(row):
         is_kept = True
-        if not isinstance(source, ReducedFiles):
+        if not source.is_reduced:
             facts["traits"] |= int(Trait.REDUCIBLE)
             pixels = _decode_reduced(source, row)
     record = facts.tobytes()

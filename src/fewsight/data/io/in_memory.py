@@ -23,6 +23,7 @@ from fewsight.data.decoding.files import (
 )
 from fewsight.data.decoding.picture import Layers, Picture, Unreadable, flattened
 from fewsight.data.decoding.pillow_images import from_pillow
+from fewsight.data.decoding.projection import Projection
 from fewsight.data.io.containers import (
     FILE_CONTENT,
     Unpacked,
@@ -82,7 +83,7 @@ def annotations_of(unpacked: Unpacked, count: int) -> Annotations:
     return Annotations(cells, target_values)
 
 
-def list_images(unpacked: Unpacked) -> tuple[Listing, Cells]:
+def list_images(unpacked: Unpacked, z: Projection | None) -> tuple[Listing, Cells]:
     """List the images of a container. The cells of a data set's items are filled as they are decoded."""
     has_labels = unpacked.labels is not None
     counts = [len(each) for each in (unpacked.labels, *unpacked.columns.values()) if each is not None]
@@ -91,7 +92,7 @@ def list_images(unpacked: Unpacked) -> tuple[Listing, Cells]:
         files = [_file(item) for item in items]
         names = unique_names([as_unicode(Path(item).as_posix()) for item in items])
         return Listing(Files(Path(), files), names), {}
-    source = _Items(items, len(items), with_labels=not has_labels)
+    source = _Items(items, len(items), with_labels=not has_labels, z=z)
     return Listing(source, unpacked.names or [str(row) for row in range(len(items))]), source.cells
 
 
@@ -221,6 +222,7 @@ class _Items:
     count: int
     with_labels: bool
     """If not, the labels were given apart, and those of the items do not count."""
+    z: Projection | None = None
     cells: Cells = field(default_factory=dict)
     """Filled while decoding: a data set gives image and label together, and should be asked only once."""
     _class_names: dict[int, dict[int, str]] = field(default_factory=dict)
@@ -252,7 +254,7 @@ class _Items:
             file = _file(image) if isinstance(image, str | os.PathLike) else _content_of(image)
             if self._reduces_jpegs and is_reducible(file):
                 return read_reduced(file)
-            return read_file(file) if isinstance(file, str) else read_bytes(file)
+            return read_file(file, self.z) if isinstance(file, str) else read_bytes(file, self.z)
         with as_unreadable():
             return from_pillow(image) if isinstance(image, Image.Image) else _from_array(image)
 

@@ -1,9 +1,9 @@
 """What a layout, a table or a Python object says is there, before anything is decoded."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,6 +13,9 @@ from fewsight.core.results import Skipped
 from fewsight.data.decoding.files import as_unreadable, hash_file, is_reducible, read_file, read_reduced
 from fewsight.data.decoding.gdal_metadata import MASK_SUFFIX, METADATA_SUFFIX
 from fewsight.data.decoding.picture import Picture, to_picture
+from fewsight.data.decoding.projection import Projection
+from fewsight.data.decoding.stacks import Channel, read_stack
+from fewsight.data.decoding.video import file_of, read_frame
 from fewsight.data.io.cache import Lease
 from fewsight.data.io.keyed_store import key_of
 
@@ -44,54 +47,94 @@ class CacheableSource(ImageSource, Protocol):
 
 @dataclass(frozen=True)
 class Files:
-    """Files that each hold one image."""
+    """Images in files. As a rule each is a whole file, but it may be a video's frame, or several files."""
 
     root: Path
     names: Sequence[str]
-    """Paths that are relative to ``root``, or absolute."""
-    location: str = ""
+    """Paths that are relative to ``root``, or absolute. An image of several files has its first here."""
+    channels: Mapping[int, Sequence[Channel]] = field(default_factory=dict)
+    """The files of each row that has several."""
+    z: Projection | None = None
+    is_reduced: bool = False
+    """Whether each large JPEG is taken to be its reduced decoding, and is never decoded whole."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def path(self, row: int) -> str:
-        """Return the whole path of a file."""
-        return os.path.join(self.root, self.names[row])  # noqa: PTH118  # Much quicker than a Path.
+        """Return the whole path of an image's file, or of its first."""
+        return self._whole(file_of(self.names[row]))
+
+    def anchored(self, row: int) -> tuple[str, tuple[Channel, ...]]:
+        """Return an image's name, and its channels if it has several files, all with whole paths."""
+
+        def whole(name: str) -> str:
+            return str(Path(self._whole(name)).absolute())
+
+        channels = self.channels.get(row, ())
+        return whole(self.names[row]), tuple(
+            Channel(name, tuple(map(whole, files))) for name, files in channels
+        )
+
+    def is_one_file(self, row: int) -> bool:
+        """Tell whether an image is all of one file."""
+        return row not in self.channels and file_of(self.names[row]) == self.names[row]
+
+    def is_reducible(self, row: int) -> bool:
+        """Tell whether an image is one large JPEG."""
+        return self.is_one_file(row) and is_reducible(self.path(row))
 
     def decode(self, row: int) -> Picture:
-        return read_file(self.path(row))
+        if row in self.channels:
+            return read_stack(str(self.root), self.channels[row], self.z)
+        if not self.is_one_file(row):
+            return read_frame(self._whole(self.names[row]))
+        if self.is_reduced and self.is_reducible(row):
+            return read_reduced(self.path(row))
+        return read_file(self.path(row), self.z)
 
     def key(self, row: int) -> int:
-        return hash_file(self.path(row))
+        return self._combined(row, hash_file)
 
     def stamp(self, row: int) -> int:
-        return _stamp_of(self.path(row), _SIDECARS)
+        return self._combined(row, partial(_stamp_of, sidecar_suffixes=_SIDECARS), is_stamp=True)
 
     def stamps(self) -> np.ndarray:
         @cache
         def look_at(folder: str) -> tuple[str, tuple[str, ...]]:
-            whole = os.path.join(self.root, folder)  # noqa: PTH118
+            whole = self._whole(folder)
             return whole, _possible_sidecars(whole)
 
         # A warm start is mostly this loop, so whatever can be is done once for each folder.
         stamps = []
-        for name in self.names:
-            cut = max(name.rfind("/"), name.rfind(os.sep)) + 1
-            folder, sidecars = look_at(name[:cut])
-            stamps.append(_stamp_of(folder + name[cut:], sidecars))
+        for row, name in enumerate(self.names):
+            if self.z is None and self.is_one_file(row):
+                cut = max(name.rfind("/"), name.rfind(os.sep)) + 1
+                folder, sidecars = look_at(name[:cut])
+                stamps.append(_stamp_of(folder + name[cut:], sidecars))
+            else:
+                stamps.append(self.stamp(row))
         return np.array(stamps, np.uint64)
 
+    def _whole(self, name: str) -> str:
+        return os.path.join(self.root, name)  # noqa: PTH118  # Much quicker than a Path.
 
-class ReducedFiles(Files):
-    """Files of which each large JPEG is taken to be its reduced decoding, and is never decoded whole."""
-
-    def decode(self, row: int) -> Picture:
-        path = self.path(row)
-        return read_reduced(path) if is_reducible(path) else read_file(path)
-
-    def key(self, row: int) -> int:
-        key = super().key(row)
-        return key_of(b"reduced %d" % key) if is_reducible(self.path(row)) else key
+    def _combined(self, row: int, of_file: Callable[[str], int], is_stamp: bool = False) -> int:
+        """Join a hash of each of an image's files with all else that decides its pixels."""
+        parts: list[object]
+        if row in self.channels:
+            parts = [
+                (name, [of_file(self._whole(file)) for file in files]) for name, files in self.channels[row]
+            ]
+        elif not self.is_one_file(row):
+            parts = ["frame", self.names[row][-1], of_file(self.path(row))]
+        elif self.is_reduced and not is_stamp and self.is_reducible(row):
+            parts = ["reduced", of_file(self.path(row))]
+        elif self.z is None:
+            return of_file(self.path(row))
+        else:
+            parts = [of_file(self.path(row))]
+        return key_of(ascii((parts, self.z)).encode())
 
 
 def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import Notice, counted, notify, repeat_notice
 from fewsight.core.results import Skipped
+from fewsight.data import splits_0_1
 from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
     looks_like_image,
@@ -18,6 +20,7 @@ from fewsight.data.decoding.files import (
     read_file,
 )
 from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.decoding.video import frames_of, is_video, why_videos_are_unread
 from fewsight.data.findings import Findings, with_groups
 from fewsight.data.io.file_names import as_unicode, on_disk, with_retries
 from fewsight.data.io.listing import Files, Listing
@@ -28,7 +31,11 @@ from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.walk import walk
 from fewsight.data.names import is_serial
+from fewsight.data.samples.gathering import planes_in
+from fewsight.data.samples.wells import without_planes_folders
 from fewsight.data.subjects import SubjectColumn
+from fewsight.data.tables.columns import FOLDER
+from fewsight.data.tables.meaning import Column
 
 _MASK = "a mask, not an image"
 _SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
@@ -45,11 +52,30 @@ def read_folder(root: Path, findings: Findings) -> Listing:
     return list_benchmark(root) or _plain_folder(root, findings)
 
 
-def _plain_folder(root: Path, findings: Findings) -> Listing:
+def images_in(root: Path) -> Listing:
+    """List a folder's image files and frames, without its masks, and with nothing known of them."""
+    return _sorted_files(root)[0]
+
+
+def _sorted_files(root: Path) -> tuple[Listing, set[str], list[str]]:
+    """Return a folder's images, its masks and its other files."""
     files, skipped = walk(root)
     images, others = _images_and_others(root, files)
     masks = masks_among(images, partial(_values, root))
     images = [name for name in images if name not in masks]
+    if not splits_0_1.in_force() and (videos := set(filter(is_video, others))):
+        others = [name for name in others if name not in videos]
+        if reason := why_videos_are_unread():
+            skipped += [Skipped(path=name, reason=reason) for name in sorted(videos)]
+        else:
+            images = sorted([*images, *(frame for video in videos for frame in frames_of(video))])
+    return Listing(Files(root, [on_disk(name) for name in images]), images, skipped=skipped), masks, others
+
+
+def _plain_folder(root: Path, findings: Findings) -> Listing:
+    listing, masks, others = _sorted_files(root)
+    images = listing.paths
+    skipped = list(listing.skipped)
     annotations = annotation_files(root, others, images)
     formats = dict(annotations)
     skipped += [Skipped(path=name, reason=_MASK) for name in sorted(masks)]
@@ -57,20 +83,35 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
         reason = f"annotations ({formats[name]}), which are not read" if name in formats else NOT_AN_IMAGE
         skipped.append(Skipped(path=name, reason=reason))
 
-    named = read_folder_names(images, as_unicode(root.name))
+    named = read_folder_names(places_of_samples(listing, findings), as_unicode(root.name))
     if masks or annotations:
         named = _account_for_annotations(root, named, sorted(masks), annotations, findings)
-    source = Files(root, [on_disk(name) for name in images])
-    listing = Listing(source, images, labels=named.labels, splits=named.splits, skipped=skipped)
+    listing = replace(listing, labels=named.labels, splits=named.splits, skipped=skipped)
     listing = _with_tables(root, listing, findings)
     subfolders = [(path, group) for path, group in zip(images, named.groups, strict=True) if group]
     if subfolders:
         findings.subjects[_SUBFOLDERS] += subfolders
+    if any(named.batches):
+        findings.add_columns([Column(FOLDER, named.batches)], list(enumerate(images)))
     if listing.labels == named.labels:
         findings.unread_labels += named.unread_labels
         for notice in named.label_notices:
             repeat_notice(notice)
     return listing
+
+
+def places_of_samples(listing: Listing, findings: Findings) -> Sequence[str]:
+    """Return each file's path without the folders that only hold its sample, or part its planes."""
+    planes = planes_in(listing, findings)
+    if not planes.of:
+        return listing.paths
+    places = {path: without_planes_folders(plane.sample) for path, plane in planes.of.items()}
+    samples = set(places.values())
+    if len({place.rpartition("/")[0] for place in samples}) == len(samples) > 1:
+        places = {path: place.rpartition("/")[0] or place for path, place in places.items()}
+    # A thumbnail or a quality layer says nothing of the folders.
+    any_place = next(iter(places.values()))
+    return [places.get(path, any_place if path in planes.left_out else path) for path in listing.paths]
 
 
 def _images_and_others(root: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:

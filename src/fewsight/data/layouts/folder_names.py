@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from fewsight.core.messages import Notice, counted, examples, notify
-from fewsight.data.names import is_serial, split_in
+from fewsight.data import splits_0_1
+from fewsight.data.names import is_serial, split_in, words_of
+from fewsight.data.tables.columns import VIEW_WORDS
 
 Folder: TypeAlias = tuple[str, ...]
 
@@ -20,6 +22,11 @@ _BATCH_NAME = re.compile(
 _STORAGE_NAME = re.compile(
     r"(part|batch|shard|chunk|folder|images|fold|disk|vol|set)[-_ ]?\d+", re.IGNORECASE
 )
+_SUBJECT_NAME = re.compile(
+    r"(patient|subject|participant|donor|specimen|case|p|pt|sub)[-_ ]?\w?\d*", re.IGNORECASE
+)
+_MOST_BATCH_FOLDERS = 30
+"""With more folders above the classes, each is a subject, and no split parts it."""
 _MOST_CODED_CLASSES = 4
 _FEWEST_SUBFOLDERS = 2
 _FEWEST_STORAGE_FOLDERS = 5
@@ -33,6 +40,7 @@ class FolderNames(NamedTuple):
     labels: list[str | None]
     splits: list[str | None]
     groups: list[str | None]
+    batches: list[str | None]
     label_notices: list[Notice]
     """To be given unless the labels come from elsewhere."""
     unread_labels: list[str]
@@ -47,6 +55,8 @@ class _FolderLabels(NamedTuple):
     notices: list[Notice]
     is_ambiguous: bool = False
     """Whether some level is likely to be the class, though it cannot be told which."""
+    batches: Mapping[str, str] = {}
+    """For each folder whose class lies beneath others: those."""
 
 
 def read_folder_names(paths: Sequence[str], root_name: str = "") -> FolderNames:
@@ -70,12 +80,14 @@ def read_folder_names(paths: Sequence[str], root_name: str = "") -> FolderNames:
             readings[split] = _by_known_classes(inside, known) or readings[split]
 
     classed = {name: parts for each in readings.values() for name, parts in each.paths.items()}
+    batches = {name: batch for each in readings.values() for name, batch in each.batches.items()}
     notices = [notice for each in readings.values() for notice in each.notices]
     groups = _subfolder_groups(classed, splits, root_name, notices)
     return FolderNames(
         [classed[parent][0] if parent in classed else None for parent in parents],
         [splits[parent] for parent in parents],
         [groups.get(parent) for parent in parents],
+        [batches.get(parent) for parent in parents],
         notices,
         [notice for each in readings.values() if each.is_ambiguous for notice in each.notices],
     )
@@ -163,6 +175,8 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
     recurring = _recurring_names(named.values()) if is_nested else []
     is_numbered = is_serial(classes) or all(_BATCH_NAME.fullmatch(name) for name in classes)
 
+    if recurring and (in_batches := _classes_in_batches(named, recurring)):
+        return in_batches
     doubt = None
     if recurring:
         doubt = f"images lie several folders deep, and the class may as well be {examples(recurring)}"
@@ -192,6 +206,34 @@ def _classes(folders: Mapping[str, Folder], counts: Mapping[str, int], split: st
         text = f"{subject} {counted(deeper, 'image')} in subfolders of a class folder got that class"
         notices.append(Notice.of(text, "images labelled by an outer folder", deeper, classes))
     return _FolderLabels(named, notices)
+
+
+def _classes_in_batches(paths: Mapping[str, Folder], recurring: Sequence[str]) -> _FolderLabels | None:
+    """Take the level whose names recur as the class, and the folders above it as the batch."""
+    levels = Counter(
+        at for parts in paths.values() for at, part in enumerate(parts) if part.casefold() in recurring
+    )
+    level, count = levels.most_common(1)[0]
+    are_views = any(word in VIEW_WORDS for name in recurring for word in words_of(name))
+    is_even = level > 0 and 2 * count > len(paths) and all(len(parts) > level for parts in paths.values())
+    if are_views or not is_even or splits_0_1.in_force():
+        return None
+    classed = {
+        name: parts[level:] for name, parts in paths.items() if parts[level].lower() not in _UNLABELLED
+    }
+    batches = {name: "/".join(parts[:level]) for name, parts in paths.items()}
+    parents = set(batches.values())
+    are_subjects = len(parents) > _MOST_BATCH_FOLDERS or all(map(_SUBJECT_NAME.fullmatch, parents))
+    notice = Notice.of(
+        f"The names {examples(recurring)} recur under several folders, so they are the classes, and those "
+        f"folders ({examples(sorted(parents))}) are {'groups' if are_subjects else 'batches'}. If it is the "
+        "other way round, give the labels in a table.",
+        "inner folders taken as classes",
+        len(recurring),
+    )
+    if are_subjects:
+        return _FolderLabels({name: (parts[0], batches[name]) for name, parts in classed.items()}, [notice])
+    return _FolderLabels(classed, [notice], batches=batches)
 
 
 def _recurring_names(paths: Collection[Folder]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from fewsight.core.errors import FewsightError
 from fewsight.core.run_folder import MANIFEST, RunFolder
 from fewsight.data.decoding.files import looks_like_image
+from fewsight.data.decoding.video import is_video
 from fewsight.data.findings import Findings
 from fewsight.data.io.archives import is_archive, unpack
 from fewsight.data.io.file_names import as_unicode, with_retries
@@ -15,6 +16,7 @@ from fewsight.data.layouts.own_tables import apply_rounds, rounds_beside
 from fewsight.data.layouts.table import read_table
 from fewsight.data.layouts.walk import children
 from fewsight.data.rasters.scenes import TABLE
+from fewsight.data.samples.gathering import gather_samples
 from fewsight.data.tables.sheets import is_table_name
 
 
@@ -25,7 +27,7 @@ def list_path(path: Path, findings: Findings) -> Listing:
         return _list_folder(path, findings) if path.is_dir() else _list_file(path, findings)
 
     try:
-        return with_retries(read, path, must_exist=True)
+        return gather_samples(with_retries(read, path, must_exist=True), findings).listing
     except OSError as error:
         raise FewsightError(
             f"Cannot open {error.filename or path}: {error.strerror}. Check its permissions."
@@ -52,7 +54,7 @@ def _list_file(path: Path, findings: Findings) -> Listing:
     if path.is_file():
         if is_table_name(path) or path.suffix.lower() in (".txt", ".tab"):
             return read_table(path, findings)
-        if looks_like_image(str(path)):
+        if is_video(path.name) or looks_like_image(str(path)):
             return Listing(Files(path.parent, [path.name]), [as_unicode(path.name)])
         if is_archive(path):
             root, skipped, lease = unpack(path, findings.encoding)

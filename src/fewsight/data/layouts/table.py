@@ -1,19 +1,25 @@
 """A label table as DATA: the images are the files that it names."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.decoding.video import file_of
 from fewsight.data.findings import Findings, with_groups
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.io.listing import Files, Listing
+from fewsight.data.layouts.folder import images_in
 from fewsight.data.layouts.walk import children, walk
+from fewsight.data.samples.gathering import files_by_sample
+from fewsight.data.samples.naming import WILDCARD
 from fewsight.data.tables.file_index import FileIndex, is_absolute, with_slashes
-from fewsight.data.tables.label_table import LabelTable, read_tables
+from fewsight.data.tables.label_table import LabelTable
 from fewsight.data.tables.matching import TableEntry, match_entries, merge_tables
+from fewsight.data.tables.reading import read_tables_of_files
 
 _ROWS_SAMPLED = 200
 
@@ -26,18 +32,21 @@ def list_table(path: Path, encoding: str | None = None) -> Listing:
 
 def read_table(path: Path, findings: Findings) -> Listing:
     """List the files that a table names, with its labels and splits. Its subjects go to ``findings``."""
-    sheets = read_tables(path, findings.encoding)
+    sheets = _sheets_of(path, findings)
     # A sheet of notes may have a column called name. The longest sheet of file names is surely about images.
     main = max(sheets, key=lambda sheet: (any(map(has_image_suffix, _sample(sheet))), len(sheet.rows)))
-    root, search = _root(path, _sample(main))
+    root, search = (path.parent, False) if main.is_keyed else _root(path, _sample(main))
     index = cache(lambda: FileIndex(map(as_unicode, walk(root)[0])))
     prefix = f"{as_unicode(root.as_posix())}/"
     moved: list[str] = []
+    indexes: dict[str, FileIndex] = {}
 
     def files_named(written: str, hints: Sequence[str | None] = ()) -> list[str]:
         file = _file(root, written)
         if file:
             return [file.removeprefix(prefix)]
+        if WILDCARD in written and (files := _files_of_sample(root, written, indexes)):
+            return [file.removeprefix(prefix) for file in files]
         files = index().find(with_slashes(written), hints, search)
         return [file for file in files if has_image_suffix(file)] or files
 
@@ -84,6 +93,20 @@ def read_table(path: Path, findings: Findings) -> Listing:
     )
 
 
+def _sheets_of(path: Path, findings: Findings) -> list[LabelTable]:
+    """Read a table, and look at the images beside it only if its columns need that."""
+    images = cache(lambda: images_in(path.parent))
+    index = cache(lambda: FileIndex(images().paths))
+
+    def is_found(written: str) -> bool:
+        is_there = any(_file(root, written) for root in (path.parent, path.parent.parent))
+        return is_there or bool(index().find(with_slashes(written), (), True))
+
+    # The table may list only some files of the folder, whose planes are then looked for again.
+    samples = cache(lambda: files_by_sample(images(), replace(findings)))
+    return read_tables_of_files(path, findings, samples, is_found, as_unicode(path.parent.name))
+
+
 def _sample(table: LabelTable) -> list[str]:
     paths = table.paths()
     return paths[:: len(paths) // _ROWS_SAMPLED + 1]
@@ -91,8 +114,21 @@ def _sample(table: LabelTable) -> list[str]:
 
 def _file(root: Path, written: str) -> str | None:
     """Find a written path. A backslash parts folders on Windows, and elsewhere can be part of a name."""
+    if (video := file_of(written)) != written:
+        found = _file(root, video)
+        return found and found + written.removeprefix(video)
     file = existing_file(root, with_slashes(written))
     return file or (existing_file(root, written) if "\\" in written else None)
+
+
+def _files_of_sample(root: Path, written: str, indexes: dict[str, FileIndex]) -> list[str]:
+    """Return the files that a sample's name stands for. ``indexes`` keeps the folders that were listed."""
+    path = with_slashes(written)
+    folder = path[: path.rfind("/", 0, path.index(WILDCARD)) + 1]
+    if folder not in indexes:
+        whole = root / on_disk(folder)
+        indexes[folder] = FileIndex(map(as_unicode, walk(whole)[0] if whole.is_dir() else []))
+    return [folder + file for file in indexes[folder].find(path.removeprefix(folder), (), False)]
 
 
 def _root(table: Path, sample: list[str]) -> tuple[Path, bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from fewsight.core.errors import FewsightError, MachineFault
@@ -11,16 +11,19 @@ from fewsight.core.outputs import written_by
 from fewsight.core.results import Skipped
 from fewsight.data import limits
 from fewsight.data.findings import Findings
-from fewsight.data.io.file_names import on_disk
+from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.listing import Listing
 from fewsight.data.layouts import own_tables, unmatched_tables
-from fewsight.data.names import is_serial, split_in, unify_labels
+from fewsight.data.names import group_key, is_serial, split_in, unify_labels
+from fewsight.data.samples.gathering import files_by_sample, planes_in
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
+from fewsight.data.tables.columns import batch_word, column_key, columns_by_role, subject_titled
 from fewsight.data.tables.file_index import FileIndex, with_slashes
-from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn, read_tables
+from fewsight.data.tables.keys import AmbiguousKey, Samples
+from fewsight.data.tables.label_table import LabelTable, NoHeader, NoPathColumn
 from fewsight.data.tables.matching import MatchedTable, match_entries, merge_tables
 from fewsight.data.tables.meaning import are_zero_one
+from fewsight.data.tables.reading import read_tables_of_files
 from fewsight.data.tables.sheets import is_table_name
 
 _TABLES_NAMED = 3
@@ -46,6 +49,8 @@ class _FolderTable:
 
     @cached_property
     def files(self) -> set[str]:
+        if self.table.is_keyed:
+            return set(self.table.paths())
         return {file for path in self.table.paths() if path for file in self.find(path)}
 
 
@@ -113,11 +118,20 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
             tables.predictions.append(str(name))
             continue
         try:
-            sheets = read_tables(path, findings.encoding)
+            sheets = read_tables_of_files(
+                path,
+                findings,
+                partial(_samples_beside, name, listing, findings),
+                lambda written: len(index.find(with_slashes(written), (), True)) > 0,
+                as_unicode(root.name),
+            )
         except (NoHeader, NoPathColumn) as error:
+            if written_by(path) == "predict":
+                tables.predictions.append(str(name))
+                continue
             tables.unmatched[str(name)] = str(error) if isinstance(error, NoPathColumn) else ""
             continue
-        except MachineFault:
+        except (MachineFault, AmbiguousKey):
             raise
         except FewsightError as error:
             is_text = name.suffix.lower() in (".csv", ".tsv")
@@ -149,6 +163,13 @@ def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
                     tables.users.append(folder_table)
     _move_unmarked_subsets(tables)
     return tables
+
+
+def _samples_beside(table: PurePosixPath, listing: Listing, findings: Findings) -> Samples:
+    """Return the samples that a table's keys may mean: those under its own folder, if there are any."""
+    samples = files_by_sample(listing, findings)
+    own = {name: files for name, files in samples.items() if files[0].startswith(f"{table.parent}/")}
+    return own or samples
 
 
 def _move_unmarked_subsets(tables: _Tables) -> None:
@@ -239,18 +260,24 @@ def _apply_users_tables(
     merged = merge_tables(matched)
     for each in matched:
         has_zero_one_labels = are_zero_one(each.roles.possible_labels)
-        if has_zero_one_labels and is_serial({label for label in listing.labels or [] if label}):
+        folders = {label for label in listing.labels or [] if label}
+        keys = each.table.column(each.table.path_column) if each.table.is_keyed else []
+        are_specimens = not {*map(group_key, filter(None, keys))}.isdisjoint(map(group_key, folders))
+        if are_specimens or (has_zero_one_labels and is_serial(folders)):
             listing = _without_folder_labels(listing, each.table.name)
     roles = dict.fromkeys(role for each in matched for role in each.roles.given)
     if merged.splits:
         roles["split"] = None
+    if any(map(batch_word, findings.columns)) or findings.asked.batch in findings.columns:
+        roles["batch"] = None
     if not roles:
         return listing
 
     names = list(dict.fromkeys(str(folder_table.name) for folder_table in folder_tables))
     notify(f"The {' and '.join(roles)} of each image comes from", kind="tables used", examples=names)
     listed = {file for each in matched for file in each.entries}
-    unlisted = [path for path in listing.paths if path not in listed]
+    left_out = planes_in(listing, findings).left_out
+    unlisted = [path for path in listing.paths if path not in listed and path not in left_out]
     if unlisted:
         notify(
             f"{counted(len(unlisted), 'image')} not in {examples(names)}",
@@ -273,7 +300,12 @@ def _apply_users_tables(
 def _has_roles(table: LabelTable, findings: Findings) -> bool:
     """Tell whether a title promises labels, groups or splits, so that ignoring the table would mislead."""
     is_named = {*map(column_key, findings.group_columns)} & {*map(column_key, table.titles)}
-    return len(columns_by_role(table.titles)) > 1 or any(map(split_in, table.titles)) or bool(is_named)
+    return (
+        table.is_keyed
+        or len(columns_by_role(table.titles)) > 1
+        or any(map(split_in, table.titles))
+        or bool(is_named)
+    )
 
 
 def _labels(listing: Listing, labels: dict[str, str], with_label_cell: set[str]) -> Sequence[str | None]:

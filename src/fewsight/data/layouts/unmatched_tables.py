@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fewsight.core.errors import FewsightError
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.names import group_key, is_serial
-from fewsight.data.tables.columns import LABEL_TITLES, Row, columns_by_role, find_header, subject_titled
+from fewsight.data.tables.columns import LABEL_TITLES, Row, columns_by_role, find_header, is_well_title, subject_titled
 from fewsight.data.tables.sheets import read_sheets
 
 _ROWS_SAMPLED = 500
@@ -116,4 +116,6 @@ def mentions_images(path: Path, images: Sequence[str]) -> bool:
         return True
     cells = [cell.strip() for cell in re.split(r'[,;\t|"/\\\r\n]', start)]
     files = {image.rpartition("/")[2] for image in images}
-    return bool(files & {*cells}) or {"path"} < columns_by_role(cells[:200]).keys()
+    roles = columns_by_role(cells[:200]).keys()
+    has_keys = "group" in roles or any(map(is_well_title, cells[:200]))
+    return bool(files & {*cells}) or {"path"} < roles or ("label" in roles and has_keys)

@@ -36,6 +36,7 @@ from fewsight.data.decoding.rendering import UnusableProfile, to_srgb
 from fewsight.data.decoding.tiff import (
     checked_series,
     declared_no_data,
+    holds_channels,
     is_plain,
     looks_like_mask,
     plain_values,
@@ -149,7 +150,8 @@ def _tiff(path: Path, tiff: Any, series: Any, cleanup: ExitStack) -> Raster:
         metadata = band_metadata(window(0, 0, 1, 1).shape[2])
     profile = key.tags.valueof(_PROFILE_TAG)
     profile = profile if isinstance(profile, bytes) else None
-    raster = Raster(height, width, window, metadata, mask=mask, profile=profile)
+    are_channels = len(metadata.names) == 3 and holds_channels(key, 3, metadata.names)
+    raster = Raster(height, width, window, metadata, mask=mask, profile=profile, are_channels=are_channels)
     last = key.extrasamples[-1] if key.extrasamples else EXTRASAMPLE.UNSPECIFIED
     if last == EXTRASAMPLE.ASSOCALPHA:
         return replace(raster, alpha="premultiplied")

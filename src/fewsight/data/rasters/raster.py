@@ -18,6 +18,11 @@ Alpha = Literal["straight", "premultiplied"]
 
 _PROBES_A_SIDE = 5
 _PROBE_SIDE = 16
+_GLASS_SMOOTHING = 8
+"""In pixels. The next three are in levels of 255, after that smoothing."""
+_DARKEST_GLASS = 195
+_TINT_OF_GLASS = 20
+_UNEVENNESS_OF_GLASS = 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Raster:
     """The ICC colour profile."""
     files: tuple[Path, ...] = ()
     """All that it is read from: its own file, and any sidecars or sources."""
+    are_channels: bool = False
+    """Whether its bands are known not to be red, green and blue."""
 
     def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
         """Return a window as [height, width, bands], or raise ``Unreadable``."""
@@ -120,3 +127,14 @@ def is_flat(values: np.ndarray, absent: np.ndarray) -> bool:
     """Tell whether all pixels that have data are of one colour."""
     known = values[~absent][None] if absent.any() else values
     return all((line == known[0, 0]).all() for line in known)
+
+
+def is_glass(values: np.ndarray) -> bool:
+    """Tell whether 8-bit colours are an empty slide's: bright, nearly grey, and flat but for noise."""
+    side = min(_GLASS_SMOOTHING, *values.shape[:2])
+    rows, columns = (length // side for length in values.shape[:2])
+    blocks = (
+        values[: rows * side, : columns * side, :3].reshape(rows, side, columns, side, 3).mean(axis=(1, 3))
+    )
+    is_bright_and_grey = blocks.min() >= _DARKEST_GLASS and np.ptp(blocks, axis=2).max() <= _TINT_OF_GLASS
+    return bool(is_bright_and_grey and np.ptp(blocks, axis=(0, 1)).max() <= _UNEVENNESS_OF_GLASS)

@@ -22,6 +22,8 @@ class Scene(Record):
     place: Georeference | None
     digest: str = ""
     """A hash of the bytes of the scene's files. Release 0.1.0 kept none."""
+    bands: tuple[tuple[str, str], ...] = ()
+    """The name and the file of each band, if it has several files. ``source`` is then the first."""
 
     def tile_path(self, top: int, left: int, suffix: str) -> str:
         """Return the path of the tile at this pixel, relative to the folder of tiles."""

@@ -29,6 +29,7 @@ def write_image(
     mask: np.ndarray | None = None,
     alpha: str | None = None,
     profile: bytes | None = None,
+    are_channels: bool = False,
     **tiff: Any,
 ) -> None:
     """Write ``values`` [H, W, bands] as a PNG or a TIFF, as the name says. A PNG keeps only ``profile``.
@@ -36,6 +37,7 @@ def write_image(
     Args:
         mask: [H, W], false where there is no data.
         alpha: ``straight`` or ``premultiplied``, if the last band is opacity.
+        are_channels: Whether three bands are other than red, green and blue.
         tiff: Further arguments of ``TiffWriter.write``.
     """
     flat = values[..., 0] if values.shape[2] == 1 else values
@@ -49,7 +51,7 @@ def write_image(
         if metadata is not None:
             tags += gdal_tags(metadata)
         # As grey with further samples, a fourth band cannot be mistaken for transparency.
-        is_colour = values.shape[2] == (4 if alpha else 3)
+        is_colour = values.shape[2] == (4 if alpha else 3) and not are_channels
         extra_samples = ["unspecified"] * (values.shape[2] - (3 if is_colour else 1))
         if alpha:
             extra_samples[-1] = "assocalpha" if alpha == "premultiplied" else "unassalpha"

@@ -56,6 +56,31 @@ _ROLES = {
     for spelling in (name, f"{name}s", f"{name}es")
 }
 """For each known title, its role and its rank among that role's titles."""
+VIEW_WORDS = (
+    *("top", "bottom", "side", "left", "right", "front", "back", "rear", "dorsal", "ventral", "lateral"),
+    *("frontal", "closeup", "detail", "crown", "pavilion"),
+)
+_PICTURE = "photo|photograph|picture|pic|image|img|view|file|path"
+_VIEW_TITLE = re.compile(
+    rf"(?:{_PICTURE})(?:\d\d?|{'|'.join(VIEW_WORDS)})|(?:{'|'.join(VIEW_WORDS)})(?:{_PICTURE})"
+)
+_CHANNEL_TITLE = re.compile(r"(?:(?:image_)?file_?name_|(?=(?:channel|band)[ _]?\w))(.+)", re.IGNORECASE)
+_NO_CHANNEL = re.compile(
+    r"mask|illum|outline|object|label|overlay|thumb|^(channel|band)[ _]?(name)?s?$", re.IGNORECASE
+)
+KEY_TITLES = LABEL_TITLES | {
+    *(noun + end for noun in (*_NOUNS, "well") for end in ("", "id", "no", "number", "name")),
+    *(f"metadata{title}" for title in (*LABEL_TITLES, "well")),
+}
+"""One of these shows the header of a table of specimens."""
+FOLDER = "folder"
+"""The title under which a level of folders stands among the columns."""
+BATCH_WORDS = (
+    *("batch", "plate", "site", "centre", "center", "hospital", "lab", "station", "location", "deployment"),
+    *("farm", "experiment", "scanner", "camera", "lot", "session", FOLDER, "day", "date"),
+)
+"""Best first."""
+_FILLERS = {"id", "no", "nr", "number", "name", "code", "barcode", "metadata", "image", "acquisition", "of"}
 
 
 class Row(NamedTuple):
@@ -71,9 +96,40 @@ def column_key(title: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", title).casefold()))
 
 
+def _role_of(title: str) -> tuple[str, int] | None:
+    key = column_key(title).removeprefix("metadata")
+    if key in _ROLES:
+        return _ROLES[key]
+    return ("path", len(_ROLES)) if channel_titled(title) or is_view_title(title) else None
+
+
+def channel_titled(title: str) -> str | None:
+    """Return the channel whose files a column holds, as ``DAPI`` for CellProfiler's ``FileName_DAPI``."""
+    found = _CHANNEL_TITLE.fullmatch(title)
+    return None if found is None or _NO_CHANNEL.search(found[1]) else found[1]
+
+
+def is_view_title(title: str) -> bool:
+    """Tell whether a column, such as ``Photo 2`` or ``side_image``, holds one view of each specimen."""
+    return bool(_VIEW_TITLE.fullmatch(column_key(title)))
+
+
+def is_well_title(title: str) -> bool:
+    """Tell whether a column names the wells of a plate."""
+    return bool(re.fullmatch(r"(image)?(metadata)?well(id|name|position|pos|no)?", column_key(title)))
+
+
+def batch_word(title: str) -> str | None:
+    """Return the kind of batch that a title names: ``plate`` for ``Metadata_Plate``."""
+    words = [word for word in words_of(title) if word not in _FILLERS]
+    is_date = words in (["date", "time"], ["datetime"], ["timestamp"]) or words[1:] == ["date"]
+    word = "date" if is_date else " ".join(words)
+    return word if word in BATCH_WORDS else None
+
+
 def columns_by_role(titles: Sequence[str]) -> dict[str, list[int]]:
     """Find the columns that could be ``path``, ``label``, ``group`` and ``split``, best first for each."""
-    known = [(_ROLES[key], column) for column, key in enumerate(map(column_key, titles)) if key in _ROLES]
+    known = [(ranked, column) for column, title in enumerate(titles) if (ranked := _role_of(title))]
     roles: dict[str, list[int]] = {}
     for (role, _), column in sorted(known):
         roles.setdefault(role, []).append(column)
@@ -118,7 +174,7 @@ class SubjectTitle(NamedTuple):
 
 def subject_titled(title: str) -> SubjectTitle | None:
     """Recognise a title such as ``Patient ID``. Return ``None`` if it does not name a subject."""
-    key = "".join(words_of(title))
+    key = "".join(words_of(title)).removeprefix("metadata")
     found = _TITLE.fullmatch(_ABBREVIATIONS.get(key, key))
     if not found:
         return None

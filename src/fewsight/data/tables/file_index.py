@@ -2,10 +2,17 @@
 
 import posixpath
 import re
+import sys
 import unicodedata
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.decoding.video import file_of
+from fewsight.data.samples.naming import WILDCARD
+
+_MOST_WILDCARDS = 6
 
 
 def with_slashes(written: str) -> str:
@@ -32,7 +39,7 @@ def _spellings(path: str) -> list[str]:
     """Spell a path with its extension, without it, and without the zeros that a spreadsheet drops."""
     folded = _folded(path.replace("\\", "/"))  # As in a table's cell, so that both are parted alike.
     stem = folded.rpartition(".")[0] if has_image_suffix(folded) else folded
-    return list(dict.fromkeys([folded, stem, re.sub(r"(^|/)0+(?=\d+$)", r"\1", stem)]))
+    return list(dict.fromkeys([folded, file_of(folded), stem, re.sub(r"(^|/)0+(?=\d+$)", r"\1", stem)]))
 
 
 class FileIndex:
@@ -55,13 +62,41 @@ class FileIndex:
         if not search and not is_absolute(written):
             tails = tails[:1]
         for tail in tails:
-            ending = self._by_tail.get(tail, [])
+            ending = self._by_tail.get(tail) or self._files_of_sample(tail)
             found = [file for file in ending if file.count("/") + file.count("\\") == tail.count("/")]
             if not found and search and (tail == tails[0] or is_absolute(written)):
                 found = ending
             if found:
                 return _narrowed(found, written, hints)
         return []
+
+    @cached_property
+    def _sorted_tails(self) -> list[str]:
+        return sorted(self._by_tail)
+
+    def _files_of_sample(self, tail: str) -> list[str]:
+        """Return the files that a sample's name, such as ``A01_w*.tif``, stands for."""
+        start, *others = tail.split(WILDCARD)
+        if not 0 < len(others) <= _MOST_WILDCARDS:
+            return []
+        tails = self._sorted_tails
+        candidates = tails[bisect_left(tails, start) : bisect_left(tails, start + chr(sys.maxunicode))]
+        # A wildcard stands for one word if it can, so that 1_*.tif does not take in 1_b_DAPI.tif.
+        for anything in ("[^/_]*", "[^/]*"):
+            pattern = re.compile(anything.join(map(re.escape, (start, *others))))
+            if found := [
+                file for each in candidates if pattern.fullmatch(each) for file in self._by_tail[each]
+            ]:
+                return list(dict.fromkeys(found))
+        return []
+
+
+def are_one_thing(written: str, files: Sequence[str]) -> bool:
+    """Tell whether what a cell could mean is one file, one video's frames or one sample's planes."""
+    if len(files) > 1 and WILDCARD in written:
+        depth = with_slashes(written).count("/") + 1
+        return len({tuple(file.split("/")[:-depth]) for file in files}) == 1
+    return len(files) < 2 or len(set(map(file_of, files))) == 1
 
 
 def _narrowed(files: list[str], written: str, hints: Iterable[str | None]) -> list[str]:

@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import notify
+from fewsight.core.messages import examples, notify
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import KNOWN_ARRAYS
 from fewsight.data.findings import Findings
 from fewsight.data.names import as_text, unify_labels
-from fewsight.data.tables.columns import columns_by_role
-from fewsight.data.tables.meaning import Column, read_columns
+from fewsight.data.tables.columns import channel_titled, columns_by_role, is_view_title
+from fewsight.data.tables.meaning import Column, holds_images, read_columns
 
 SetT = TypeVar("SetT", bound=Dataset)
 
@@ -25,13 +25,23 @@ def with_columns(
     """Give the items the labels, splits and subjects that these columns hold, as a table's would."""
     if not columns:
         return items
-    roles = read_columns(name, columns, numbers, findings.group_columns)
+    roles = read_columns(name, columns, numbers, findings.structure)
     findings.titles += [column.title for column in columns]
     findings.add_possible_labels(name, roles.possible_labels)
     for column, cells in roles.subjects.items():
         findings.subjects[column] += [
             (path, cell) for path, cell in zip(items.paths, cells, strict=True) if cell
         ]
+    further = [each.title for each in roles.unused if holds_images(each)]
+    if roles.labels and (
+        further := [title for title in further if is_view_title(title) or channel_titled(title)]
+    ):
+        findings.is_read_in_part = True
+        findings.add_unread_labels(
+            f"In {name}, the images under {examples(further)} are not read. Save the table as CSV beside the "
+            "images, and name that file."
+        )
+    findings.add_columns(roles.unused, list(enumerate(items.paths)))
     label_type = next((each.value_type for each in columns if each.cells is roles.labels), items.label_type)
     return replace(
         items,

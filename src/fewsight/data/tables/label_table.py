@@ -1,16 +1,30 @@
 """Reading a table of images: its header, its rows and its column of paths."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import notify
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.io.file_names import as_unicode
-from fewsight.data.tables.columns import TO_LABEL, Row, columns_by_role, find_header
+from fewsight.data.samples.wells import WELLS
+from fewsight.data.structure import Structure
+from fewsight.data.subjects import SubjectColumn
+from fewsight.data.tables.columns import (
+    KEY_TITLES,
+    TO_LABEL,
+    Row,
+    column_key,
+    columns_by_role,
+    find_header,
+    is_well_title,
+    subject_titled,
+)
 from fewsight.data.tables.meaning import Column, ColumnRoles, choose_column, read_columns
 from fewsight.data.tables.sheets import UNCOMPUTED, read_sheets
 
@@ -23,6 +37,13 @@ class NoHeader(FewsightError):
 
 class NoPathColumn(FewsightError):
     """The table names images, but under a title that is not known."""
+
+
+class RowNames(NamedTuple):
+    """The specimen that each row is about, whose images are a group."""
+
+    title: str
+    names: Sequence[str | None]
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,15 @@ class LabelTable:
     path_column: int
     encoding_notices: list[str]
     """How its text was read. They are given only if the table is used."""
+    files: Sequence[Sequence[str]] | None = None
+    """The paths of each row, where they are not simply its cell in ``path_column``."""
+    file_columns: tuple[int, ...] = ()
+    """The columns that those come from."""
+    is_keyed: bool = False
+    """Whether ``path_column`` holds a specimen's key, and not a path."""
+    row_names: RowNames | None = None
+    channels: Sequence[tuple[str, Sequence[str]]] | None = None
+    """For each row, a key of its sample and the channel of each of its files, if the table lists channels."""
 
     @property
     def is_to_label(self) -> bool:
@@ -55,11 +85,15 @@ class LabelTable:
         """Return the cells of one column, with ``None`` for an empty one."""
         return [unguard(row.cells[number]) or None if number < len(row.cells) else None for row in self.rows]
 
-    def paths(self) -> list[str]:
-        """Return the path in each row, as it is written."""
-        return [cell or "" for cell in self.column(self.path_column)]
+    def files_of_rows(self) -> Sequence[Sequence[str]]:
+        """Return the paths in each row, as they are written. An empty cell gives an empty path."""
+        return self.files or [[cell or ""] for cell in self.column(self.path_column)]
 
-    def column_roles(self, group_columns: Sequence[str]) -> ColumnRoles:
+    def paths(self) -> list[str]:
+        """Return the paths of all the rows."""
+        return [path for paths in self.files_of_rows() for path in paths]
+
+    def column_roles(self, structure: Structure) -> ColumnRoles:
         """Read the labels, splits and subjects, and say what is assumed."""
         for notice in self.encoding_notices:
             notify(notice, kind="a table's encoding guessed")
@@ -70,16 +104,30 @@ class LabelTable:
                     "around any cell that holds the separator."
                 )
         titles = self.header.cells
-        path_columns = columns_by_role(titles)["path"]
-        chosen = choose_column(self.name, "path", [titles[number] for number in path_columns])
+        if not self.file_columns:
+            choose_column(self.name, "path", [titles[number] for number in columns_by_role(titles)["path"]])
         columns = [
             Column(title, self.column(number))
             for number, title in enumerate(titles)
-            if title and title != chosen
+            if title and number not in (self.path_column, *self.file_columns)
         ]
         numbers = [row.number for row in self.rows]
         # Our own tables are in no order, so an empty cell there never continues the row above.
-        roles = read_columns(self.name, columns, numbers, group_columns, is_typed=not self.is_to_label)
+        roles = read_columns(
+            self.name,
+            columns,
+            numbers,
+            structure,
+            not self.is_to_label,
+            is_grouped=self.row_names is not None,
+        )
+        if self.row_names and self.row_names.title not in roles.used:
+            title = self.row_names.title
+            subject = subject_titled(title)
+            kind = subject.kind if subject else WELLS.kind if is_well_title(title) else f"{self.name} {title}"
+            is_named = bool(roles.labels) or column_key(title) in map(column_key, structure.group)
+            column = SubjectColumn(self.name, title, kind, is_sure=is_named, is_named=is_named)
+            roles = replace(roles, subjects={column: self.row_names.names} | roles.subjects)
         used = [column.cells for column in columns if column.title in roles.used]
         for cells in (self.paths(), *used):
             if UNCOMPUTED in cells:
@@ -92,9 +140,20 @@ class LabelTable:
 
 def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
     """Read a text table, or each sheet of a workbook that has a column of images."""
+    return _tables(path, encoding, ())
+
+
+def read_keyed_tables(path: Path, encoding: str | None) -> list[LabelTable]:
+    """Read each sheet that has labels or subjects. Which of its columns is the key is not known yet."""
+    with suppress(NoHeader, NoPathColumn):
+        return _tables(path, encoding, KEY_TITLES)
+    return []
+
+
+def _tables(path: Path, encoding: str | None, titles: Collection[str]) -> list[LabelTable]:
     notices: list[str] = []
-    sheets = read_sheets(path, encoding, notices)
-    headers = {title: header for title, rows in sheets.items() if (header := find_header(rows))}
+    sheets = read_sheets(path, encoding, notices, titles)
+    headers = {title: header for title, rows in sheets.items() if (header := find_header(rows, titles))}
     if not headers:
         raise _no_header(path.name, list(sheets.values()))
     tables = []
@@ -103,7 +162,7 @@ def read_tables(path: Path, encoding: str | None) -> list[LabelTable]:
         sheet = title if len(headers) > 1 else ""
         name = f"{as_unicode(path.name)}, sheet '{sheet}'" if sheet else as_unicode(path.name)
         if rows:
-            path_column = columns_by_role(header.cells)["path"][0]
+            path_column = columns_by_role(header.cells).get("path", [0])[0]
             tables.append(LabelTable(name, path.stem, sheet, header, rows, path_column, notices))
     if not tables:
         raise NoHeader(f"{path.name} has a header but no rows. Add a row for each image.")

@@ -12,7 +12,9 @@ from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
 from fewsight.data.findings import Findings
 from fewsight.data.names import group_key, is_missing_id, split_in, unify_labels
+from fewsight.data.samples.naming import Plane
 from fewsight.data.tables.columns import column_key
+from fewsight.data.tables.file_index import are_one_thing
 from fewsight.data.tables.label_table import LabelTable
 from fewsight.data.tables.meaning import ColumnRoles
 
@@ -50,37 +52,52 @@ def match_entries(
     table: LabelTable, find: Callable[[TableEntry], Sequence[str]], findings: Findings
 ) -> MatchedTable:
     """Match each row to the file that ``find`` gives, and add the table's subjects to ``findings``."""
-    roles = table.column_roles(findings.group_columns)
+    roles = table.column_roles(findings.structure)
     blank = [None] * len(table.rows)
     labels = unify_labels(roles.labels or blank)
     splits = roles.splits or blank
     matched: dict[str, TableEntry] = {}
     skipped: list[Skipped] = []
     conflicts: list[str] = []
-    for index, (row, path) in enumerate(zip(table.rows, table.paths(), strict=True)):
+    rows_and_files: list[tuple[int, str]] = []
+    keys = table.column(table.path_column)
+    for index, (row, paths) in enumerate(zip(table.rows, table.files_of_rows(), strict=True)):
         subjects = tuple(cells[index] for cells in roles.subjects.values())
-        entry = TableEntry(row.number, path, labels[index], splits[index], subjects)
-        where = f"row {entry.row} of {table.name}"
-        files = find(entry) if path else []
-        if not path:
+        where = f"row {row.number} of {table.name}"
+        if table.is_keyed and keys[index] and not paths:
+            reason = f"no folder or file has this in its name ({where}); correct the row or the name"
+            skipped.append(Skipped(path=str(keys[index]), reason=reason))
+        elif not any(paths):
             skipped.append(Skipped(path=where, reason="it names no file"))
-        elif not files:
-            skipped.append(Skipped(path=path, reason=f"no such file ({where})"))
-        elif len(files) > 1:
-            raise FewsightError(
-                f"'{path}' in {where} could be any of {examples(files)}. Write its whole path."
-            )
-        else:
-            file = files[0]
-            matched[file] = _merged_rows(file, matched[file], entry, conflicts) if file in matched else entry
-            for column, name in zip(roles.subjects, subjects, strict=True):
-                if name:
-                    findings.subjects[column].append((file, name))
+        for place, path in enumerate(paths):
+            entry = TableEntry(row.number, path, labels[index], splits[index], subjects)
+            files = [path] if table.is_keyed else find(entry) if path else []
+            if path and not files:
+                skipped.append(Skipped(path=path, reason=f"no such file ({where})"))
+            elif not are_one_thing(path, files):
+                raise FewsightError(
+                    f"'{path}' in {where} could be any of {examples(files)}. Write its whole path."
+                )
+            for file in files:
+                matched[file] = (
+                    _merged_rows(file, matched[file], entry, conflicts) if file in matched else entry
+                )
+                rows_and_files.append((index, file))
+                if table.channels is not None:
+                    sample, channels = table.channels[index]
+                    findings.listed_planes.of[file] = Plane(f"{table.name} {sample}", channels[place])
+    for column, cells in roles.subjects.items():
+        if mentions := [(file, name) for index, file in rows_and_files if (name := cells[index])]:
+            findings.subjects[column] += mentions
+    findings.add_columns(roles.unused, rows_and_files)
+    findings.has_table_labels |= any(labels)
+    if table.channels is not None:
+        findings.listed_planes.name_samples(table.name, [name for _, own in table.channels for name in own])
     if conflicts:
         raise FewsightError(
             f"Rows of {table.name} disagree: {examples(conflicts, 10, '; ')}. Keep one row for each image."
         )
-    repeats = len(table.rows) - len(skipped) - len(matched)
+    repeats = len(rows_and_files) - len(matched)
     if repeats:
         notify(
             f"{table.name} repeats a file in {counted(repeats, 'row')}; each file is used once.",
@@ -89,11 +106,13 @@ def match_entries(
         )
     findings.titles += table.titles
     findings.add_possible_labels(table.name, roles.possible_labels)
-    if roles.further_images:
-        findings.is_read_in_part = True
-        findings.add_unread_labels(
-            f"In {table.name}, the images under {examples(roles.further_images)} get no label or group, as "
-            "only one column of images is read. Give each image a row of its own."
+    if table.is_keyed:
+        notify(
+            f"Each row of {table.name} applies to all the images that have its "
+            f"'{table.header.cells[table.path_column]}' in their folder or name",
+            kind="rows matched by a key",
+            count=len(matched),
+            examples=[f"{keys[index]}: {file}" for index, file in rows_and_files[:2]],
         )
     _notify_of_gaps(table, roles, list(matched.values()))
     _notify_of_misspellings(table, list(matched.values()))

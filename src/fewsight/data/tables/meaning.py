@@ -10,8 +10,16 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.names import group_key, is_missing_id, split_in, split_named, words_of
+from fewsight.data.samples.wells import WELLS
+from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.tables.columns import column_key, columns_by_role, subject_titled
+from fewsight.data.tables.columns import (
+    batch_word,
+    column_key,
+    columns_by_role,
+    is_well_title,
+    subject_titled,
+)
 from fewsight.targets.base import LabelType
 
 SEVERAL_VALUES = "\ufffb"
@@ -51,8 +59,7 @@ class ColumnRoles:
     """The titles of the columns that gave all these."""
     possible_labels: list[Column]
     """Where no title says "label": the columns that may hold the labels all the same."""
-    further_images: list[str]
-    """The titles, such as ``Photo 2``, of columns with more images that a row's label applies to."""
+    unused: list[Column]
 
     @property
     def given(self) -> list[str]:
@@ -65,8 +72,9 @@ def read_columns(
     name: str,
     columns: Sequence[Column],
     numbers: Sequence[int],
-    group_columns: Sequence[str],
+    structure: Structure,
     is_typed: bool = False,
+    is_grouped: bool = False,
 ) -> ColumnRoles:
     """Give each column its role, and say what is assumed.
 
@@ -74,11 +82,13 @@ def read_columns(
         name: What to call the table in messages.
         columns: All but the column of images.
         numbers: What to call each row in messages.
-        group_columns: The titles that the user gave as ``--group``.
+        structure: Has the titles that the user gave as ``--group`` and ``--batch``.
         is_typed: Whether a person may have typed a subject once for a block of rows.
+        is_grouped: Whether each row is a group already.
     """
-    named_keys = {column_key(title) for title in group_columns}
-    free = [column for column in columns if column_key(column.title) not in named_keys]
+    named_keys = {column_key(title) for title in structure.group}
+    batch_key = column_key(structure.batch or "")
+    free = [column for column in columns if column_key(column.title) not in {*named_keys, batch_key}]
     label = _column_for("label", name, free) or _column_y(name, free)
     splits, split_titles = _splits(name, [column for column in free if column is not label], numbers, label)
     subjects = _subjects(name, columns, named_keys)
@@ -97,12 +107,10 @@ def read_columns(
     doubtful = {column.title for column in subjects if not column.is_sure}
     candidates = [] if label else [each for each in columns if each in unused or each.title in doubtful]
     possible_labels = list(filter(_may_be_label, candidates))
-    if unused and not (label and subjects) and not _are_other_targets(possible_labels):
-        _notify_of_unused(name, [column.title for column in unused], has_label=bool(label))
-    further_images = [column.title for column in unused if label and _holds_further_images(column)]
-    return ColumnRoles(
-        label.cells if label else None, splits, subjects, used, possible_labels, further_images
-    )
+    idle = [title for title, *_ in unused if column_key(title) != batch_key and not batch_word(title)]
+    if idle and not (label and (subjects or is_grouped)) and not _are_other_targets(possible_labels):
+        _notify_of_unused(name, idle, has_label=bool(label))
+    return ColumnRoles(label.cells if label else None, splits, subjects, used, possible_labels, unused)
 
 
 def choose_column(name: str, role: str, titles: Sequence[str]) -> str:
@@ -247,6 +255,9 @@ def _subjects(
         key = column_key(column.title)
         title = subject_titled(column.title)
         is_named = key in named_keys
+        if is_well_title(column.title) and not is_named:
+            subjects[WELLS._replace(table=name, title=column.title)] = _wells(column, columns)
+            continue
         if not is_named and not (title and (title.is_sure or _holds_ids(column))):
             continue
         kind = title.kind if title else key
@@ -256,6 +267,14 @@ def _subjects(
         is_sure = is_named or bool(title and title.is_sure)
         subjects[SubjectColumn(name, column.title, kind, rank, is_sure, is_named)] = column.cells
     return subjects
+
+
+def _wells(wells: Column, columns: Sequence[Column]) -> Sequence[str | None]:
+    """Name each well with its plate, as every plate has an A01."""
+    plates = next((column.cells for column in columns if batch_word(column.title) == "plate"), None)
+    if plates is None:
+        return wells.cells
+    return [well and f"{plate}/{well}" for plate, well in zip(plates, wells.cells, strict=True)]
 
 
 def _holds_ids(column: Column) -> bool:
@@ -290,12 +309,6 @@ def _filled_down(
             count=count,
         )
     return filled
-
-
-def _holds_further_images(column: Column) -> bool:
-    """Tell whether a column, such as ``Photo 2``, names more images for each row."""
-    bare_title = re.sub(r"\d+$", "", column.title)
-    return bare_title != column.title and "path" in columns_by_role([bare_title]) and holds_images(column)
 
 
 def _may_be_label(column: Column) -> bool:

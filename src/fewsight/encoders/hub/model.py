@@ -24,7 +24,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
-from fewsight.encoders.base import Pooling, absolute_spec, split_pooling
+from fewsight.encoders.base import EACH_CHANNEL, Pooling, absolute_spec, split_pooling
 from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.hub.source import ModelSource, NotTrainableError, explained, find_source
 from fewsight.encoders.network import NetworkEncoder, Published
@@ -193,8 +193,9 @@ class HubModel:
 
     def _notify_of_averaging(self, count: int) -> None:
         notify(
-            f"{self.spec} knows three bands, so its first layer is spread evenly over all {count}. It does "
-            "better if --bands names red, green and blue.",
+            f"{self.spec} knows three bands, so its first layer is spread evenly over all {count}. If three "
+            f"of them are red, green and blue, name those with --bands. With {EACH_CHANNEL} after its name, "
+            "it sees each band by itself.",
             kind="a three-band encoder was spread over more bands",
         )
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,14 @@ class RuntimeNetwork:
         task_size = min(_IMAGES_IN_A_TASK, len(images) // lanes)
         tasks = preprocessing.pixels(preprocessing.adapt(images), task_size)
         return map(embed, tasks) if lanes == 1 else map_in_threads(embed, tasks, lanes, ahead=4 * lanes)
+
+    def of_pixels(self, pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+        """Return [B, D] for pixels that have the input's size already, with a share of them on each core."""
+        lanes = min(worker_count(), len(pixels))
+        shares = np.array_split(preprocessing.input_array(pixels), lanes)
+        return np.concatenate(
+            list(map_in_threads(partial(self.features, threads=1), shares, lanes, ahead=lanes))
+        )
 
     def features(self, inputs: np.ndarray, threads: int) -> np.ndarray:
         """Return [B, D] for standardised images [B, C, S, S]. Several threads may call it at once."""

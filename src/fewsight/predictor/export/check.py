@@ -22,7 +22,9 @@ from fewsight.encoders.base import Encoder
 from fewsight.encoders.precision import Closeness, agreement_of
 from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.encoders.training_files import RawForm, TrainingFiles
+from fewsight.predictor.model import usual_structure
 from fewsight.predictor.predictor import Predictor
+from fewsight.predictor.storage import stored_structure
 
 _FEATURE_TOLERANCE = 1e-4
 # Relative, so that the small probabilities of the other classes show a fault where the largest is near 1.
@@ -65,7 +67,9 @@ class ExportCheck:
     def of(cls, folder: Path, preprocessing: Preprocessing, data: Data | None) -> Self:
         """Take a few of ``data``, or else of the files that the model in ``folder`` learned from."""
         if data is not None:
-            images = load_data(data, ignore_labels=True)
+            images = load_data(
+                data, ignore_labels=True, usual=usual_structure(stored_structure(folder), [preprocessing])
+            )
             if not isinstance(images, ImageDataset):
                 raise FewsightError(f"{images.name} holds features, and an export is checked on images.")
             preprocessing.adapt(images)  # It refuses images that the model cannot take.
@@ -82,9 +86,8 @@ class ExportCheck:
             )
             return cls(preprocessing, form)
         _notify_of_others(stored)
-        present = [file for file in stored.examples if Path(file).is_file()]
-        if present:
-            return cls(preprocessing, stored.form, load_images(present))
+        if present := stored.present_examples():
+            return cls(preprocessing, stored.form, present)
         if stored.examples:
             _notify_of_no_images(f"The training images, such as {stored.examples[0]}, are no longer there")
         else:
@@ -206,10 +209,19 @@ def _compare_answers(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.nda
 def _outcomes(compare: _Compare, images: ImageDataset) -> Iterator[tuple[str, _ImageCheck]]:
     for row, path in enumerate(images.paths):
         try:
-            yield path, compare(images.file(row) or _raw_pixels(images, row), images.subset([row]))
+            yield path, compare(_as_load_takes_it(images, row), images.subset([row]))
         except (OSError, ValueError):
             # The exported code cannot read the file, or finds other bands in it.
             yield path, _ImageCheck(np.inf, agrees=False)
+
+
+def _as_load_takes_it(images: ImageDataset, row: int) -> Any:
+    """Return an image's file, a tuple of its channels' files, or else its raw pixels."""
+    if files := images.files(row):
+        _, channels = files[0].anchored(files[1])
+        if channels and all(len(own) == 1 for _, own in channels):
+            return tuple(own[0] for _, own in channels)
+    return images.file(row) or _raw_pixels(images, row)
 
 
 def _raw_pixels(images: ImageDataset, row: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from fewsight.core.errors import FewsightError
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.channels import EachChannel
 from fewsight.encoders.fusion import FusedEncoder, layer_to_fuse
 from fewsight.encoders.network import NetworkEncoder
 from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
@@ -17,6 +19,9 @@ from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.decision import OutOfDistribution
 from fewsight.predictor.export.snippet import Loading
 from fewsight.predictor.predictor import Predictor
+
+if TYPE_CHECKING:
+    from fewsight.encoders.runtime.symbols import Symbol
 
 _FILE = "model.onnx"
 _IMPORTS = "import onnxruntime"
@@ -113,7 +118,7 @@ def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> 
     # These need the extra, which the other formats do without.
     from onnx import helper
 
-    from fewsight.encoders.runtime.graphs import RUNTIME_OPSET, int8_features
+    from fewsight.encoders.runtime.graphs import RUNTIME_OPSET
     from fewsight.encoders.runtime.symbols import Recording, Symbol
     from fewsight.predictor.export.preprocessing_graph import preprocessed
 
@@ -128,10 +133,8 @@ def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> 
         given = preprocessed(image, form, preprocessing)
         shapes[name] = (len(preprocessing.mean), *preprocessing.size)
         if part.precision == "int8":
-            assert isinstance(part, NetworkEncoder)
-            with_inner = layer == "multilayer"
-            given = int8_features(given, part.backbone, with_inner)
-            shapes[name] = (part.width + with_inner * sum(part.inner_widths),)
+            given = _in_int8(given, part, layer)
+            shapes[name] = (part.width + (layer == "multilayer") * sum(part.inner_widths),)
         links.append(helper.make_node("Identity", [given.name], [name]))
 
     model = traced_graph(network, shapes, network.output_names)
@@ -149,3 +152,17 @@ def export_predictor(network: PredictorNetwork, form: RawForm, folder: Path) -> 
     helper.set_model_props(model, metadata)
     save_graph(model, folder / _FILE)
     return Loading("onnxruntime", _IMPORTS, _SESSION)
+
+
+def _in_int8(images: "Symbol", part: Encoder, layer: str) -> "Symbol":
+    """Return a layer of a network that is left to ONNX Runtime's own operators."""
+    from fewsight.encoders.runtime.graphs import int8_features
+
+    if isinstance(part, NetworkEncoder):
+        return int8_features(images, part.backbone, layer == "multilayer")
+    assert isinstance(part, EachChannel)
+    size = part.preprocessing.size
+    factors, offsets = (each[..., None, None] for each in part.plane_statistics())
+    pictures = (images.reshaped(-1, part.channels, 1, *size) * factors + offsets).reshaped(-1, 3, *size)
+    order = part.column_order(layer)
+    return _in_int8(pictures, part.network, layer).reshaped(-1, len(order)).indexed("Gather", order, axis=1)

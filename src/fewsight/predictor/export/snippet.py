@@ -49,11 +49,20 @@ def listed(images):
     """Return a list or a stack of images as it is, and a single image in a list."""
     shape = getattr(images, "shape", ())
     is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4, files["bands"]))
-    return [images] if is_one_array or isinstance(images, (str, Path, bytes, Image.Image)) else images
+    is_one = is_one_array or are_channel_files(images) or isinstance(images, (str, Path, bytes, Image.Image))
+    return [images] if is_one else images
+
+
+def are_channel_files(image):
+    """Tell whether this is a tuple with a file for each channel, in the order of the training images."""
+    is_tuple_of_paths = isinstance(image, tuple) and all(isinstance(each, (str, Path)) for each in image)
+    return settings["stacks_files"] and is_tuple_of_paths
 
 
 def read(image):
     """Return the raw pixels [height, width, bands] of a path, a PIL picture or its bytes, or an array."""
+    if are_channel_files(image):
+        return stacked([read(file) for file in image])
     if isinstance(image, bytes):
         return decoded(io.BytesIO(image))
     if isinstance(image, Image.Image):
@@ -62,18 +71,48 @@ def read(image):
         return np.atleast_3d(image)
     # Pillow holds neither deep colour nor further bands.
     is_picture = files["type"] == "uint8" and files["bands"] in (1, 3)
-    if not is_picture and Path(image).suffix.lower() in (".tif", ".tiff"):
+    if Path(image).suffix.lower() in (".tif", ".tiff") and (not is_picture or has_pages(image)):
         import tifffile
 
         with tifffile.TiffFile(image) as tiff:
-            series = tiff.series[0]
-            values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], [0, 1])
+            axes = tiff.series[0].axes
+            values = tiff.series[0].asarray()
+        for place in (place for place, axis in enumerate(axes) if axis in "ZQI" and values.shape[place] > 1):
+            values = projected(values, place)
+        values = np.moveaxis(values, [axes.index(axis) for axis in "YX"], [0, 1])
         return values.reshape(*values.shape[:2], -1)[..., : files["bands"]]
     if not is_picture and files["bands"] > 1:
         import imagecodecs
 
         return np.atleast_3d(imagecodecs.imread(image))[..., : files["bands"]]
     return decoded(image)
+
+
+def has_pages(file):
+    """Tell whether a TIFF has channels or depths as pages, of which Pillow reads only the first."""
+    with Image.open(file) as picture:
+        return picture.mode == "L" and getattr(picture, "n_frames", 1) > 1
+
+
+def projected(values, axis):
+    """Reduce a z-stack to one plane, as in training."""
+    if files["z"] == "middle":
+        return values.take([values.shape[axis] // 2], axis)
+    if files["z"] == "mean":
+        mean = values.mean(axis, float, keepdims=True)
+        return (mean if values.dtype.kind == "f" else mean.round()).astype(values.dtype)
+    return np.fmax.reduce(values, axis, keepdims=True)
+
+
+def stacked(channels):
+    """Join channels at the size of the largest, by repeating the pixels of the others."""
+    size = max((channel.shape[:2] for channel in channels), key=np.prod)
+
+    def enlarged(channel):
+        lines = [(2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(size, channel.shape)]
+        return channel[np.ix_(*lines)]
+
+    return np.dstack([enlarged(channel) for channel in channels])
 
 
 def decoded(file):
@@ -284,6 +323,7 @@ def write_settings(folder: Path, preprocessing: Preprocessing, form: RawForm) ->
         "reduces_jpegs_to": REDUCED_SIDE if preprocessing.reduces_jpegs else None,
         "background": WHITE if reading.background is None else reading.background,
         "band_names": list(reading.band_names),
+        "stacks_files": reading.is_stacked,
         "files": form.model_dump(),
     }
     write_json(folder / "preprocessing.json", settings)

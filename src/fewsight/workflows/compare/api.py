@@ -17,15 +17,17 @@ from fewsight.core.results import LEVEL, ResultRow
 from fewsight.core.run_folder import check_claimable, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
+from fewsight.data.batches import batch_fingerprint
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
-from fewsight.data.loading import Data, GroupColumns, group_titles, load_data
-from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS
+from fewsight.data.loading import Data, load_data
+from fewsight.data.structure import GroupColumns, Structure
+from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_CHANNEL_FORMS, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
-from fewsight.encoders.loading import check_apart
+from fewsight.encoders.loading import check_apart, with_channel_forms
 from fewsight.encoders.precision import checked_precision
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
@@ -37,6 +39,7 @@ from fewsight.workflows.compare.result import Choice, CompareResult, EncoderFact
 from fewsight.workflows.compare.settings import CompareSettings, chosen_probes, parse_grades
 
 _NOISE = GaussianEncoder.name
+_NOT_SHOWN = "`compare` did not show that this classifier beats luck."
 
 
 def compare(
@@ -48,6 +51,10 @@ def compare(
     order: str | Sequence[str] | None = None,
     out: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
@@ -71,6 +78,7 @@ def compare(
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(CompareSettings, settings)
+    structure = Structure.of(group, group_pattern, batch, channel_pattern, z)
     probes = chosen_probes(probe)
     specs = encoder_specs(encoder)
     checked_precision(precision)
@@ -78,7 +86,8 @@ def compare(
     if out is not None:
         check_claimable(out, "compare")
     with collect_notices() as notices, ExitStack() as stack:
-        loaded = load_data(data, group=group, encoding=encoding)
+        with splits_0_1.applied(out is not None and format_of(out) == 1):
+            loaded = load_data(data, structure, encoding=encoding)
         given = labelled_training_part(loaded)
         labelled = fairly_scorable(given, loaded, specs)
         keeps_old_folds = False
@@ -103,6 +112,7 @@ def compare(
                 "seed": seed,
                 "settings": identity(config),
                 **loader.in_request(),
+                **batch_fingerprint([given]),
             }
             folder = stack.enter_context(claim_for_data(out, "compare", request, {"data": given})).path
 
@@ -136,7 +146,7 @@ def compare(
         # The report needs Matplotlib, which is slow to import.
         from fewsight.workflows.compare.output import write_output
 
-        report = write_output(folder, result, ranking, embedded, loader, group_titles(group))
+        report = write_output(folder, result, ranking, embedded, loader, structure)
         return result.model_copy(update={"out": folder, "report": report})
 
 
@@ -157,6 +167,9 @@ def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded]
         embedded = {data.name: Embedded.of(data.name, GivenFeatures.of(data), loader)}
         embedded |= {spec: embed(spec) for spec in specs if spec != _NOISE}
     else:
+        if loader.out is None or format_of(loader.out) > 1:
+            most = None if specs else DEFAULT_CHANNEL_FORMS
+            specs = with_channel_forms(specs or [*DEFAULT_MODELS, *DEFAULT_BASELINES], loader.scaling, most)
         specs = specs or loader.defaults([*DEFAULT_MODELS, *DEFAULT_BASELINES])
         embedded = loader.each([spec for spec in specs if spec != _NOISE], embed)
     for name, each in embedded.items():
@@ -234,11 +247,21 @@ def _findings(ranking: Ranking | None, baselines: Baselines | None, labelled: Da
         behind=behind,
     )
     verdict, p = ranking.verdict()
-    warning = baselines.confound() if verdict == "signal" else ""
-    if warning:
+    confound = baselines.confound(is_signal=verdict == "signal")
+    if confound.warning:
         verdict = "confounded"
-    was_picked = len(ranking.results) > 1
-    summary = summarise(verdict, chosen, p, len(labelled), was_picked, baselines.strongest(), warning)
+    on_groups = baselines.on_groups(labelled)
+    on_batches = baselines.on_new_batches(labelled)
+    summary = summarise(
+        verdict,
+        chosen,
+        p,
+        labelled,
+        len(ranking.results) > 1,
+        baselines.strongest(),
+        confound.warning,
+        [on_groups.sentence, on_batches.sentence],
+    )
     if verdict == "signal":
         # A class that lies in one group is missed whenever it is held out, and has a notice of its own.
         names = np.array(labelled.classes)[ranking.comparison.scorable]
@@ -250,4 +273,7 @@ def _findings(ranking: Ranking | None, baselines: Baselines | None, labelled: Da
         "summary": summary,
         "differences": ranking.differences,
         "baselines": baselines.rows(),
+        "group_scores": on_groups.rows,
+        "batch_scores": on_batches.rows,
+        "caution": None if verdict == "signal" else confound.caution or _NOT_SHOWN,
     }

@@ -7,10 +7,16 @@ from typing import Self
 from fewsight.core.results import ResultRow
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.evaluation.file_baseline import FileEncoder, warn_of_confound
+from fewsight.evaluation.column_baseline import ColumnEncoder
+from fewsight.evaluation.confounds import Confound, warn_of_confound
+from fewsight.evaluation.file_baseline import FileEncoder
+from fewsight.evaluation.group_scores import LevelScores, group_scores
+from fewsight.evaluation.new_batches import already_on_new_batches, new_batch_scores
 from fewsight.evaluation.ranking import Compared, Entrant, Ranking
 from fewsight.evaluation.rows import paired_differences, result_rows
+from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.transforms import head_for
+from fewsight.stats.classification import CHANCE_AUC
 from fewsight.workflows.compare.encoders import Embedded, EncoderLoader
 from fewsight.workflows.compare.result import StrongestBaseline
 from fewsight.workflows.compare.settings import CompareSettings
@@ -27,6 +33,8 @@ class Baselines:
     """Raw pixels, and the untrained forms of trained encoders."""
     files: Ranking | None
     """The files' properties, with a permutation test of their own."""
+    columns: list[Ranking]
+    """The batch and any other column, if they go with the labels."""
 
     @classmethod
     def of(
@@ -41,6 +49,15 @@ class Baselines:
         unnamed = list(untrained)
         if isinstance(loader.data, ImageDataset) and "pixels" not in embedded:
             unnamed.append(Embedded.of("pixels", loader.load("pixels"), loader))
+        columns = [
+            ranking.comparison.rank(
+                [
+                    Entrant(column.name, config.head(probe), column.features(loader.data))
+                    for probe in _shuffles(ranking)
+                ]
+            )
+            for column in ColumnEncoder.suspects(loader.data)
+        ]
         entrants = [
             Entrant(each.facts.name, head_for(each.stand_in, config.head(probe)), each.features)
             for each in unnamed
@@ -48,34 +65,69 @@ class Baselines:
         ]
         files = _files(ranking, loader.data, config)
         named = [result for result in ranking.results if embedded[result.encoder].stand_in.is_baseline]
-        return cls(ranking, named, ranking.comparison.rank(entrants) if entrants else None, files)
+        return cls(ranking, named, ranking.comparison.rank(entrants) if entrants else None, files, columns)
 
     def rows(self) -> list[ResultRow]:
         """Return the scores of those that are not among the encoders."""
         metrics = list(self.ranking.comparison.metrics)
-        return [row for each in (self.unnamed, self.files) if each for row in each.rows(metrics)]
+        return [
+            row for each in (self.unnamed, self.files, *self.columns) if each for row in each.rows(metrics)
+        ]
+
+    @property
+    def rivals(self) -> list[Compared]:
+        """Those that the winner is set against."""
+        rivals = [result for result in self.named if result.encoder != self.ranking.winner.encoder]
+        return rivals + [each.winner for each in (self.unnamed, self.files, *self.columns) if each]
 
     def strongest(self) -> StrongestBaseline | None:
         """Return the one with the highest AUC under any probe, unless the winner is the only one."""
         winner = self.ranking.winner
-        rivals = [result for result in self.named if result.encoder != winner.encoder]
-        rivals += [each.winner for each in (self.unnamed, self.files) if each]
+        rivals = self.rivals
         if not rivals:
             return None
         best = max(rivals, key=lambda result: self.ranking.estimate(result).value)
         auc = [self.ranking.comparison.auc]
         return StrongestBaseline(result_rows(best, auc)[0], paired_differences(winner, best, auc)[0])
 
-    def confound(self) -> str:
-        """Return a warning if the files' properties predict the labels, and the winner does no better."""
-        if self.files is None or self.files.verdict()[0] != "signal":
-            return ""
-        # The pooled AUC runs lowest for features with few distinct values, which would favour the winner.
+    def confound(self, is_signal: bool) -> Confound:
+        """Say whether a column or the files' properties predict the labels, and the winner does no better."""
+        # Shuffles within pure batches change nothing, so there even a perfect score is no signal.
+        is_above_chance = is_signal or self.ranking.corrected().interval().low > CHANCE_AUC
+        suspects = list(self.columns) if is_above_chance else []
+        if is_signal and self.files is not None and self.files.verdict()[0] == "signal":
+            suspects.append(self.files)
         comparison = self.ranking.comparison
-        by_files = comparison.auc_within_folds(self.files.winner)
-        if comparison.auc_within_folds(self.ranking.winner).exceeds(by_files):
-            return ""
-        return warn_of_confound([self.ranking.winner.encoder], f"AUC within folds {by_files.value:.2f}")
+        winner = self.ranking.winner
+        for suspect in suspects:
+            # The pooled AUC runs lowest for features with few distinct values, which would favour the winner.
+            auc = comparison.auc_within_folds(suspect.winner)
+            if auc.value > CHANCE_AUC and not comparison.auc_within_folds(winner).exceeds(auc):
+                return warn_of_confound(
+                    suspect.winner.encoder, [winner.encoder], f"AUC within folds {auc.value:.2f}"
+                )
+        return Confound()
+
+    def on_groups(self, labelled: Dataset) -> LevelScores:
+        """Return the winner's score with one answer for each group."""
+        row = self.ranking.corrected_for_groups(labelled)
+        return group_scores(self.ranking.winner, self.rivals, labelled, row)
+
+    def on_new_batches(self, labelled: Dataset) -> LevelScores:
+        """Return the winner's score on batches that are held out whole."""
+        if labelled.batch_title is None:
+            return LevelScores()
+        if labelled.splits_by_batch:
+            return already_on_new_batches(labelled)
+        comparison = self.ranking.comparison
+        entrants = {
+            each.encoder: (
+                each.entrant.head,
+                LabelledFeatures(each.entrant.features, comparison.y, comparison.groups),
+            )
+            for each in (self.ranking.winner, *self.rivals)
+        }
+        return new_batch_scores(labelled, entrants, comparison.seed)
 
 
 def _shuffles(ranking: Ranking) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """The folder that ``compare`` writes: results, held-out predictions, the predictor and the report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.folds import Fold, Scheme, folds_of, unit_strata
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.name_groups import naming_rule
 from fewsight.data.splits import seeded_order
+from fewsight.data.structure import Structure
 from fewsight.encoders.base import Encoder
-from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking
 from fewsight.heads.base import LabelledFeatures
@@ -41,8 +42,6 @@ _CURVE_SHARES = (0.125, 0.25, 0.5, 0.75, 1.0)
 _CURVE_FOLDS = 5
 _LABEL_ERRORS_SHOWN = 7
 
-_CAUTIONS = {"signal": None, "confounded": CONFOUNDED}
-
 
 def write_output(
     folder: Path,
@@ -50,7 +49,7 @@ def write_output(
     ranking: Ranking | None,
     embedded: Mapping[str, Embedded],
     loader: EncoderLoader,
-    group_columns: Sequence[str],
+    structure: Structure,
 ) -> Path:
     """Write every file of a ``compare`` folder, and return the report."""
     labelled = loader.data
@@ -63,8 +62,8 @@ def write_output(
     detail = CompareDetail(nulls=[], roc=[], learning=[], doubts=[])
     if ranking is not None:
         chosen = embedded[ranking.winner.encoder]
-        predictor = _fit_predictor(ranking, chosen.stand_in, result.verdict, labelled)
-        predictor = replace(predictor, group_columns=group_columns)
+        predictor = _fit_predictor(ranking, chosen.stand_in, result.caution, labelled)
+        predictor = replace(predictor, structure=structure, naming_rule=naming_rule(labelled))
         predictor.save_by_reference(folder, chosen.reference, labelled)
         seen_by_head = ImageTable.of({"labelled": labelled}, origin="head")
         ImageTable.joined(predictor.encoder.image_table.of_encoder(), seen_by_head).save(folder)
@@ -90,7 +89,7 @@ def _predictions(ranking: Ranking, labelled: Dataset) -> Iterator[list[object]]:
                 yield [result.encoder, result.protocol, repeat, path, label, predicted[row], *stated[row]]
 
 
-def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str, labelled: Dataset) -> Predictor:
+def _fit_predictor(ranking: Ranking, encoder: Encoder, caution: str | None, labelled: Dataset) -> Predictor:
     """Return the winning probe, refitted on every image and calibrated on its held-out scores."""
     comparison = ranking.comparison
     target = comparison.target
@@ -103,7 +102,6 @@ def _fit_predictor(ranking: Ranking, encoder: Encoder, verdict: str, labelled: D
         winner.held_out.scores[is_scorable], train.y[is_scorable], train.groups[is_scorable], target
     )
     rule = DecisionRule.fit(held_out, train.features, train.groups, comparison.seed)
-    caution = _CAUTIONS.get(verdict, "`compare` did not show that this classifier beats luck.")
     scorable = labelled.subset(np.flatnonzero(is_scorable))
     checked = ReferenceImages(
         scorable, train.features[is_scorable], held_out.groups, held_out.scores, held_out.y

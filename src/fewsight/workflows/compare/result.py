@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from pydantic import Field
 
 from fewsight.core.results import Difference, Record, ResultRow, RowRecord, ScoredResult, Skipped
+from fewsight.data.batches import more_of_what
+from fewsight.data.dataset import Dataset
 from fewsight.encoders.preprocessing import describe_view
 from fewsight.evaluation.ranking import Verdict
 from fewsight.reporting.tables import TextTable, metric_name, p_value, percent
@@ -68,6 +71,8 @@ class CompareResult(ScoredResult):
     chosen: Choice | None
     baselines: list[ResultRow] = Field(default_factory=list)
     """The scores of the baselines that were not among the encoders, and so could not be chosen."""
+    caution: str | None = None
+    """What ``predict`` repeats, unless the verdict is ``signal``."""
     encoders: list[EncoderFacts]
     unavailable: list[Skipped]
     """Encoders that could not be used."""
@@ -134,10 +139,11 @@ def summarise(
     verdict: Verdict,
     chosen: Choice,
     p: float | None,
-    images: int,
+    labelled: Dataset,
     was_picked: bool,
     baseline: StrongestBaseline | None,
     warning: str,
+    of_levels: Sequence[str],
 ) -> str:
     """Put the verdict into a few sentences.
 
@@ -145,6 +151,7 @@ def summarise(
         p: The chosen encoder's smallest adjusted p.
         was_picked: Whether it was chosen among several encoders or probes.
         warning: Why it is confounded, if it is.
+        of_levels: What there is to say of its groups and batches.
     """
     rows = {row.metric: row for row in chosen.results}
     accuracy = rows["accuracy"]
@@ -160,14 +167,13 @@ def summarise(
             f" The strongest baseline, {baseline.auc.encoder}, scores AUC {_with_interval(baseline.auc)}: "
             f"{standing[baseline.lead.direction]}."
         )
+    scores = " ".join(filter(None, [scores, *of_levels]))
     if verdict == "confounded":
         return f"{warning} The top score is that of {best}. {scores}"
     like_luck = f"the top score, that of {best}, cannot be told from luck (adjusted p = {p_value(p)})."
     if verdict == "too few":
-        return (
-            f"The data are too few to say: on these {images:,} images {like_luck} {scores} "
-            "Label more images, above all of the smallest class."
-        )
+        opening = f"The data are too few to say: on these {len(labelled):,} images {like_luck}"
+        return f"{opening} {scores} {_what_to_add(labelled)}"
     if verdict == "no signal":
         return f"No encoder sees these labels: {like_luck} {scores} Check the labels, or try other encoders."
     if verdict == "untested":
@@ -186,6 +192,14 @@ def summarise(
     if chosen.behind:
         sentences.append(f"{chosen.encoder} is clearly ahead of {_listed(chosen.behind, 'and')}.")
     return " ".join(sentences)
+
+
+def _what_to_add(labelled: Dataset) -> str:
+    if more := more_of_what(labelled):
+        count = len(np.unique(labelled.group_ids()))
+        return f"Add more {more}: there are {count:,}, and further images of the same ones add little."
+    sizes = np.bincount(labelled.y())
+    return "Label more images" + ("." if sizes.min() == sizes.max() else ", above all of the smallest class.")
 
 
 def probe_table(result: CompareResult, probe: str, metrics: Sequence[str] = _MAIN_METRICS) -> TextTable:

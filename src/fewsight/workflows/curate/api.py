@@ -23,7 +23,8 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.data.loading import Data, load_data
+from fewsight.data.structure import OFF, GroupColumns, Structure
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.stats.intervals import prediction_interval
 from fewsight.workflows.curate.curator import Curator
@@ -45,6 +46,9 @@ def curate(
     to_label: bool = False,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
@@ -75,10 +79,11 @@ def curate(
     )
     outs = _outputs(out, sizes, data)
     chosen_bands = parse_bands(bands)
+    structure = Structure.of(group, group_pattern, OFF, channel_pattern, z)
     checked_fit(fit)
     report = None if out is None else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
-        pool = _training_pool(load_data(data, group=group, encoding=encoding), sizes[-1])
+        pool = _training_pool(load_data(data, structure, encoding=encoding), sizes[-1])
         if method == "stratified" and not pool.classes:
             raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
         wants_features = isinstance(pool, FeatureDataset) or (

@@ -1,6 +1,7 @@
 """Writes a subset so that it can be read again as DATA."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,16 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
 from fewsight.curation.features import PoolFeatures
+from fewsight.data.decoding.gdal_metadata import band_metadata
+from fewsight.data.decoding.headers import read_header
 from fewsight.data.decoding.picture import Depth, saved_values
 from fewsight.data.feature_dataset import FeatureDataset, write_features
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.file_names import as_unicode
+from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.rasters.writing import image_suffix, write_image
+from fewsight.data.reading import reading_of
+from fewsight.data.samples.naming import find_planes
+from fewsight.data.structure import Structure
 
 
 def check_subset_path(path: Path, source: str | Path | None) -> None:
@@ -39,7 +45,7 @@ def write_subset(
         assert features is not None
         write_features(path, pool.subset(rows), features.matrix[rows], features.stamp, features.image_table)
         return
-    columns = {"path": _places(path, pool, rows)}
+    columns = {"path": _places(path, pool, rows, is_round=with_empty_labels)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):
         cells = ["" if column[row] is None else str(column[row]) for row in rows]
         if any(cells) or with_empty_labels:
@@ -49,7 +55,7 @@ def write_subset(
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
-def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) -> list[str]:
+def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray, is_round: bool) -> list[str]:
     """Return the images' paths. Those that have no lasting file of their own are saved beside the table."""
     if isinstance(pool, FeatureDataset):
         if pool.root is None:
@@ -58,7 +64,7 @@ def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) 
                 kind="features without the place of their images",
             )
         return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
-    files = [pool.file(row) for row in rows]
+    files = [_written_name(pool, row, is_round) for row in rows]
     cache = str(cache_root() / "archives")
     if all(file and not file.startswith(cache) for file in files):
         return [as_unicode(file) for file in files if file]
@@ -66,11 +72,31 @@ def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray) 
     names = []
     for row in rows:
         values = saved_values(pool.read(row), Depth(pool.depths[row]))
-        names.append(f"{folder.name}/{row}-{pool.content_hashes[row]:016x}{image_suffix(values)}")
-        write_image(table.parent / names[-1], values)
+        names.append(
+            f"{folder.name}/{row}-{pool.content_hashes[row]:016x}{image_suffix(values, pool.are_channels)}"
+        )
+        metadata = band_metadata(pool.bands)
+        metadata = replace(metadata, names=reading_of(pool).band_names or metadata.names)
+        write_image(table.parent / names[-1], values, metadata=metadata, are_channels=pool.are_channels)
     notify(
         f"The images of {pool.name} are not files of their own, so the subset's are saved in {folder}.",
         kind="images saved beside the subset",
         count=len(rows),
     )
     return names
+
+
+def _written_name(pool: ImageDataset, row: int, is_round: bool) -> str | None:
+    """Return a path that gives the same image again when a table has it, if there is one."""
+    files = pool.files(row)
+    if files is None:
+        return None
+    source, place = files
+    name, channels = source.anchored(place)
+    # A round lies in DATA, which is read with its own options. Any one file then stands for its sample.
+    if is_round or not (channels or source.z):
+        return name
+    paths = [as_unicode(Path(file).as_posix()) for _, own in channels for file in own]
+    planes = find_planes(paths, Structure(), lambda path: read_header(on_disk(path)))
+    samples = {plane.sample for plane in planes.of.values()}
+    return samples.pop() if len(samples) == 1 and len(planes.of) == len(paths) and not source.z else None

@@ -14,15 +14,18 @@ from fewsight.core.results import ScoredResult, Skipped
 from fewsight.data.bands import parse_bands
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_together
+from fewsight.data.loading import Data, load_together
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
-from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_MODELS, Encoder
+from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_CHANNEL_FORMS, DEFAULT_MODELS, Encoder
 from fewsight.encoders.given import GivenFeatures
-from fewsight.encoders.loading import load_each, load_encoder
+from fewsight.encoders.loading import load_each, load_encoder, with_channel_forms
 from fewsight.encoders.precision import at_precision, checked_precision
-from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.confounds import check_confounds
+from fewsight.evaluation.group_scores import group_scores
+from fewsight.evaluation.new_batches import of_test_batches
 from fewsight.evaluation.recall import class_recalls, weak_classes
 from fewsight.evaluation.rows import Scored, like_for_like_differences, strongest
 from fewsight.evaluation.scorer import Scorer, checked_fractions, checked_protocols, obstacle
@@ -48,6 +51,10 @@ def evaluate(
     label_fraction: float | Sequence[float] | None = None,
     recipe: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
@@ -74,6 +81,7 @@ def evaluate(
         precision: The arithmetic, as in :func:`embed`. By default an encoder runs in fp32, and a model in
             that which it was fitted in.
     """
+    structure = Structure.of(group, group_pattern, batch, channel_pattern, z)
     if model:
         for_encoders = {
             "--encoder": encoder,
@@ -88,7 +96,7 @@ def evaluate(
         }
         refuse_options(for_encoders)
         return score_stored(
-            data, model, group, encoding, Opening(device, checked_precision(precision or "auto"))
+            data, model, structure, encoding, Opening(device, checked_precision(precision or "auto"))
         )
     specs = [encoder] if isinstance(encoder, str | Path) else encoder or []
     root = Path(data).expanduser() if isinstance(data, str | Path) else None
@@ -99,8 +107,11 @@ def evaluate(
                 "A suite takes a folder of data sets as DATA, and has its own test splits. --download "
                 "needs --suite."
             )
-        if found and group:
-            raise FewsightError("A suite has its own splits, which --group cannot change. Leave it out.")
+        if found and structure.given():
+            option = next(iter(structure.given())).replace("_", "-")
+            raise FewsightError(
+                f"A suite has its own images and splits, which --{option} cannot change. Leave it out."
+            )
         user_settings = UserSettings.read(recipe=recipe, overrides=settings)
         if found:
             user_settings = user_settings.with_defaults(found.settings)
@@ -119,7 +130,7 @@ def evaluate(
         if found and root:
             result = job.on_suite(found, root, download)
         else:
-            result = job.on_data(data, test, group, encoding)
+            result = job.on_data(data, test, structure, encoding)
     return result.model_copy(update={"notices": notices})
 
 
@@ -136,12 +147,12 @@ class _EvaluateJob:
     device: str
 
     def on_data(
-        self, data: Data, test: Data | None, group: GroupColumns, encoding: str | None
+        self, data: Data, test: Data | None, structure: Structure, encoding: str | None
     ) -> ScoredResult:
         test_fraction = probe_settings(self.user_settings).test_fraction
         # A wrong device is named before the images are read.
         resolve_device(self.device)
-        loaded, loaded_test = load_together(data, test, group=group, encoding=encoding)
+        loaded, loaded_test = load_together(data, test, structure=structure, encoding=encoding)
         checked_protocols(self.protocol, loaded.target)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
@@ -239,8 +250,8 @@ class _EvaluateJob:
             others += references
             differences += like_for_like_differences(own, references)
         headlines = [headline_of(results) for results in by_encoder]
-        files = check_files(scorer, *headlines)
-        others += files.scored
+        checked = check_confounds(scorer, *headlines)
+        others += checked.scored
         named_baselines = [
             scored
             for encoder, results in zip(encoders, by_encoder, strict=True)
@@ -248,16 +259,25 @@ class _EvaluateJob:
             if encoder.is_baseline
         ]
         sentences = [
-            files.warning,
+            checked.confound.warning,
             f"Scored on the {len(split.test)} images of {split.test.name}.",
             *verdict(headlines, named_baselines + others),
         ]
         best = strongest(headlines)
+        on_groups = [group_scores(headline, named_baselines + others, split.test) for headline in headlines]
+        sentences += [
+            f"{headline.encoder}: {own.sentence}"
+            for headline, own in zip(headlines, on_groups, strict=True)
+            if own.rows
+        ]
+        if split.test.batch_title is not None:
+            sentences.append(of_test_batches(split.test, split.train))
         sentences += weak_classes(class_recalls(best.held_out, split.test.labels), best.encoder)
         return ScoredResult(
             summary=" ".join(filter(None, sentences)),
             results=scorer.rows(own + others),
-            differences=differences + files.differences,
+            differences=differences + checked.differences,
+            group_scores=[row for own in on_groups for row in own.rows[:1]],
             skipped=split.skipped,
         )
 
@@ -289,7 +309,9 @@ class _EvaluateJob:
             fit=self.fit,
             images=pool,
         )
-        loaded, _ = load_each(self.specs or DEFAULT_MODELS, load)
+        loaded, _ = load_each(
+            self.specs or with_channel_forms(DEFAULT_MODELS, scaling, DEFAULT_CHANNEL_FORMS), load
+        )
         stretched = [encoder.name for encoder in loaded.values() if _is_stretched(encoder)]
         if stretched and self.fit is None:
             notify(

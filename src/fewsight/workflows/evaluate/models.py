@@ -1,18 +1,19 @@
 """``evaluate --model``: stored predictors, scored as they are."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
-from fewsight.core.run_folder import RunFolder
 from fewsight.data.feature_dataset import FeatureDataset
-from fewsight.data.loading import Data, GroupColumns, load_data
+from fewsight.data.loading import Data, load_data
+from fewsight.data.structure import Structure
 from fewsight.evaluation.stored_models import ModelScores
 from fewsight.predictor.checking import check_models
 from fewsight.predictor.predictor import Predictor
-from fewsight.predictor.storage import Opening, stored_group_columns
+from fewsight.predictor.storage import Opening
 
 
 def refuse_options(options: Mapping[str, Any]) -> None:
@@ -28,17 +29,23 @@ def refuse_options(options: Mapping[str, Any]) -> None:
 def score_stored(
     data: Data,
     model: str | Path | Sequence[str | Path],
-    group: GroupColumns,
+    structure: Structure,
     encoding: str | None,
     opening: Opening,
 ) -> ModelScores:
     """Return the scores of the predictors in these folders, and their paired differences."""
     names = list(dict.fromkeys(map(str, [model] if isinstance(model, str | Path) else model)))
-    usual_groups = [title for name in names for title in stored_group_columns(RunFolder.open(name).path)]
+    is_features = isinstance(data, FeatureDataset) or (
+        isinstance(data, str | Path) and Path(data).suffix.lower() == ".npz"
+    )
     with collect_notices() as notices:
-        images = load_data(data, group=group, encoding=encoding, usual_groups=usual_groups)
-        opening = opening._replace(for_features=isinstance(images, FeatureDataset))
-        predictors = [Predictor.open(name, opening) for name in names]
+        predictors = [Predictor.open(name, opening._replace(for_features=is_features)) for name in names]
+        usual = reduce(Structure.over, [predictor.usual_structure for predictor in predictors])
+        if len({predictor.usual_structure.z or "max" for predictor in predictors}) > 1:
+            raise FewsightError("These models were made with different --z. Evaluate each by itself.")
+        images = load_data(data, structure, encoding=encoding, usual=usual)
+        if isinstance(images, FeatureDataset) and not is_features:
+            predictors = [Predictor.open(name, opening._replace(for_features=True)) for name in names]
         for predictor in predictors:
             predictor.check_use(images)
         scores = check_models(predictors, images)

@@ -8,15 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, counted, examples
+from fewsight.core.messages import collect_notices, counted, examples, notify
 from fewsight.core.results import Record, Result, Skipped
 from fewsight.core.run_folder import check_available, claim, claim_files
 from fewsight.data.bands import parse_bands
+from fewsight.data.batches import source_of_batches
 from fewsight.data.checks import DataChecks, DataFaults, NearDuplicates, check, check_near_duplicates
+from fewsight.data.dataset import Dataset
 from fewsight.data.decoding.picture import Depth
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_data, load_images
+from fewsight.data.loading import Data, load_data, load_images
+from fewsight.data.name_groups import suggested_pattern
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.reporting.tables import TextTable
 
 _PAGE_SUFFIXES = (".html", ".htm")
@@ -43,6 +47,10 @@ class InspectResult(NearDuplicates, DataFaults, Result):
     splits: dict[str, int]
     classes_by_split: dict[str, dict[str, int]]
     groups: int
+    batches: dict[str, int]
+    """How many images each has."""
+    levels: dict[str, str]
+    """How samples, groups and batches were found, for each that there is."""
     sizes: Sizes | None
     """``None`` for features, as ``bands`` is."""
     bands: int | None
@@ -51,7 +59,7 @@ class InspectResult(NearDuplicates, DataFaults, Result):
     contact_sheets: list[Path]
 
     def tables(self) -> list[TextTable]:
-        """Tabulate the classes, the files left out and the duplicates, where there are any."""
+        """Tabulate the levels, the classes, the files left out and the duplicates, where there are any."""
         by_split = self.classes_by_split
         classes = [
             [
@@ -63,6 +71,7 @@ class InspectResult(NearDuplicates, DataFaults, Result):
             for name, count in self.classes.items()
         ]
         tables = [
+            TextTable(["level", "what was found"], [[level, how] for level, how in self.levels.items()]),
             TextTable(["class", "images", "share", *by_split], classes),
             TextTable(["left out", "reason"], [[skip.path, skip.reason] for skip in self.skipped]),
             _table_of_sets("identical images", self.duplicates, self.conflicting_duplicates, self.leaks),
@@ -96,6 +105,10 @@ def inspect(
     *,
     out: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     seed: int = 0,
@@ -112,9 +125,12 @@ def inspect(
     shown_bands = parse_bands(bands)
     destination = None if out is None else _checked_destination(Path(out).expanduser(), data)
     with collect_notices() as notices:
-        loaded = load_data(data, group=group, encoding=encoding)
+        loaded = load_data(
+            data, Structure.of(group, group_pattern, batch, channel_pattern, z), encoding=encoding
+        )
         checks = check(loaded)
         checks.notify()
+        _suggest_groups(loaded)
         near_duplicates = check_near_duplicates(loaded)
     result = _describe(loaded, checks, near_duplicates, notices)
     if destination is None:
@@ -167,6 +183,8 @@ def _describe(
             for split in splits
         },
         groups=len(set(data.groups) - {None}),
+        batches=_tally(data.batches),
+        levels=_levels(data),
         sizes=_sizes(images.sizes) if images else None,
         bands=images.bands if images else None,
         depths={str(Depth(depth)): count for depth, count in depths.items()},
@@ -174,6 +192,32 @@ def _describe(
         contact_sheets=[],
     )
     return result.model_copy(update={"summary": _summary(result, data)})
+
+
+def _levels(data: Dataset) -> dict[str, str]:
+    levels = {"sample": data.levels.sample}
+    if any(data.groups):
+        levels["group"] = _in_words(data.groups, "group", "groups", data.levels.group or "the data's own")
+    if any(data.batches):
+        levels["batch"] = _in_words(data.batches, "batch", "batches", source_of_batches(data))
+    return {level: how for level, how in levels.items() if how}
+
+
+def _in_words(names: Sequence[str | None], noun: str, plural: str, source: str) -> str:
+    sizes = sorted(_tally(names).values())
+    size = counted(sizes[0], "image") if sizes[0] == sizes[-1] else f"{sizes[0]:,} to {sizes[-1]:,} images"
+    return f"{counted(len(sizes), noun, plural)} of {size}, by {source}"
+
+
+def _suggest_groups(data: Dataset) -> None:
+    if not any(data.groups) and (suggested := suggested_pattern(data)):
+        pattern, count = suggested
+        notify(
+            f"The names seem to begin with the ids of {count:,} specimens. If so, a score that parts them is "
+            f"too high: give --group-pattern '{pattern}'.",
+            kind="names that seem to hold a specimen's id",
+            count=count,
+        )
 
 
 def _sizes(sizes: np.ndarray) -> Sizes:
@@ -203,6 +247,8 @@ def _summary(result: InspectResult, data: ImageDataset | FeatureDataset) -> str:
         sentences.append("Splits: " + ", ".join(f"{name} {count:,}" for name, count in result.splits.items()))
     if result.groups:
         sentences.append(counted(result.groups, "group"))
+    if result.batches:
+        sentences.append(counted(len(result.batches), "batch", "batches"))
     sentences.append(f"{counted(len(result.duplicates), 'set')} of duplicates")
     if isinstance(data, FeatureDataset) and data.stored_copy_keys is None:
         sentences.append("Near-duplicates are not recorded in this file")

@@ -12,8 +12,10 @@ from fewsight.core.run_folder import claim_files
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.runtime.stored import GraphEncoder
+from fewsight.predictor.per_group import with_groups_to_answer
 from fewsight.predictor.predictor import Predictor
 from fewsight.predictor.result import PredictResult
 from fewsight.predictor.storage import Opening
@@ -32,6 +34,10 @@ def predict(
     out: str | Path | None = None,
     map: str | Path | None = None,
     probabilities: bool = False,
+    per_group: bool = False,
+    group: GroupColumns = None,
+    group_pattern: str | None = None,
+    channel_pattern: str | None = None,
     encoding: str | None = None,
     precision: str = "auto",
     device: str = "auto",
@@ -46,9 +52,12 @@ def predict(
         out: A ``.csv`` or ``.xlsx`` file to write.
         map: For the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
         probabilities: Whether to add a column ``p_NAME`` for each class.
+        per_group: Whether to give a row for each group, from the mean of its images' scores.
+        group: With the next two, as in :func:`run`. By default the images are read as in training.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         precision: The arithmetic of the encoder. ``auto`` is the one that the head was fitted on.
     """
+    structure = Structure.of(group, group_pattern, channel_pattern=channel_pattern)
     is_features = _is_features_file(data)
     opening = Opening(device, checked_precision(precision), is_features, for_few_images=not is_features)
     table = None if out is None else _table_path(out)
@@ -56,7 +65,7 @@ def predict(
     map_files = [] if map_writer is None else map_writer.files
     with collect_notices() as notices, claim_files("predict", table, *map_files):
         predictor = Predictor.open(folder, opening)
-        dataset = predictor.read(data, encoding)
+        dataset = predictor.read(data, encoding, structure)
         if isinstance(dataset, FeatureDataset) and not is_features:
             opening = opening._replace(for_features=True, for_few_images=False)
             predictor = Predictor.open(folder, opening)
@@ -65,13 +74,15 @@ def predict(
             predictor = Predictor.open(folder, opening._replace(for_few_images=False))
         if map_writer is not None:
             dataset = map_writer.with_border_tiles(dataset)
+        if per_group:
+            dataset = with_groups_to_answer(dataset, predictor.naming_rule)
         answers = predictor.answer(dataset, probabilities)
 
-        columns = answers.columns
         maps = [] if map_writer is None else map_writer.write(dataset.paths, answers, predictor)
         if table is not None:
-            write_csv(table, ["path", *columns], zip(dataset.paths, *columns.values(), strict=True))
-        result = predictor.result(dataset, answers)
+            columns = predictor.rows(dataset, answers, per_group)
+            write_csv(table, list(columns), zip(*columns.values(), strict=True))
+        result = predictor.result(dataset, answers, per_group)
     return result.model_copy(update={"out": table, "maps": maps, "notices": notices})
 
 
@@ -81,10 +92,11 @@ def prediction_table(result: PredictResult) -> TextTable:
     if result.out is None and not result.maps:
         header = ["flag" if column == "unfamiliar" else column for column in rows[0]]
         return TextTable(header, [[_cell(column, value) for column, value in row.items()] for row in rows])
+    unit = "groups" if "group" in rows[0] else "images"
     if "label" not in rows[0]:
-        return TextTable(["images"], [[f"{len(rows):,}"]])
+        return TextTable([unit], [[f"{len(rows):,}"]])
     counts = Counter(str(row["label"]) for row in rows)
-    return TextTable(["label", "images"], [[label, f"{count:,}"] for label, count in counts.most_common()])
+    return TextTable(["label", unit], [[label, f"{count:,}"] for label, count in counts.most_common()])
 
 
 def _cell(column: str, value: Any) -> str:

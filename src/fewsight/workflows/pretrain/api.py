@@ -21,12 +21,13 @@ from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.inventory import claim_for_data
-from fewsight.data.loading import Data, GroupColumns, load_images_together
+from fewsight.data.loading import Data, load_images_together
 from fewsight.data.splits import label_subset
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.encoders.baselines import PixelEncoder
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.encoders.training_files import record_training_files
-from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.confounds import check_confounds
 from fewsight.evaluation.rows import Scored, like_for_like_differences
 from fewsight.evaluation.scorer import Scorer, checked_protocols, obstacle
 from fewsight.evaluation.seen_images import seen_not_to_score
@@ -62,6 +63,10 @@ def pretrain(
     protocol: str | Sequence[str] | None = None,
     branch: str | Sequence[str] | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     encoding: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
@@ -85,7 +90,7 @@ def pretrain(
         init=init,
         teacher=teacher,
         protocol=protocol,
-        group=group,
+        structure=Structure.of(group, group_pattern, batch, channel_pattern, z),
         encoding=encoding,
         bands=parse_bands(bands),
         fit=fit,
@@ -139,7 +144,7 @@ class _Command:
     init: str | Path | None
     teacher: str | Path | None
     protocol: str | Sequence[str] | None
-    group: GroupColumns
+    structure: Structure
     encoding: str | None
     bands: tuple[int, ...] | None
     fit: str | None
@@ -178,7 +183,7 @@ class _Command:
         user_settings = self.user_settings()
         test_fraction = probe_settings(user_settings).test_fraction
         loaded = load_images_together(
-            self.data, self.labelled, self.test, group=self.group, encoding=self.encoding
+            self.data, self.labelled, self.test, structure=self.structure, encoding=self.encoding
         )
         roles = ("data", "labelled", "test")
         sets = {role: images for role, images in zip(roles, loaded, strict=True) if images is not None}
@@ -298,10 +303,10 @@ class _Command:
         record_training_files(folder, kept, training.images)
 
         if is_scored:
-            files = check_files(scorer, scored[0])
-            baselines += files.scored
-            differences += files.differences
-            verdict = f"{files.warning} {training_verdict(scored[0], baselines)}".lstrip()
+            checked = check_confounds(scorer, scored[0])
+            baselines += checked.scored
+            differences += checked.differences
+            verdict = f"{checked.confound.warning} {training_verdict(scored[0], baselines)}".lstrip()
             head = training.trained_head(trainer, trained)
             if head is not None:
                 scored.insert(
@@ -352,7 +357,7 @@ class _Command:
         shared: dict[str, Any] = {
             "labelled": self.labelled,
             "test": self.test,
-            "group": self.group if isinstance(self.group, str | None) else list(self.group),
+            **self.structure.given(),
             "encoding": self.encoding,
             "init": self.init,
             "teacher": self.teacher,

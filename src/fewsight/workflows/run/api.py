@@ -11,9 +11,11 @@ from fewsight.core.messages import collect_notices, say
 from fewsight.core.run_folder import check_available
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
+from fewsight.data.batches import batch_fingerprint
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
-from fewsight.data.loading import Data, GroupColumns, group_titles
+from fewsight.data.loading import Data
+from fewsight.data.structure import GroupColumns
 from fewsight.encoders.loading import check_apart
 from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.splitting import Split
@@ -51,6 +53,10 @@ def run(
     recipe: str | Path | None = None,
     replay: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
@@ -77,6 +83,10 @@ def run(
         recipe: Train by this recipe, from scratch.
         replay: An earlier output folder, whose speeds, times and step counts are used in place of new ones.
         group: Columns that identify a subject, besides those whose titles say so.
+        group_pattern: A regular expression for the part of a file's name that identifies its subject.
+        batch: The column that names the plate, day or site, where its title does not show it; or ``none``.
+        channel_pattern: A regular expression for the part of a file's name that is its channel; or ``none``.
+        z: How a z-stack becomes an image: ``max``, the default, ``mean`` or ``middle``.
         bands: Which bands are red, green and blue.
         fit: How an image meets the network: ``stretch``, the default, or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
@@ -91,6 +101,10 @@ def run(
         encoder=encoder,
         recipe=recipe,
         group=group,
+        group_pattern=group_pattern,
+        batch=batch,
+        channel_pattern=channel_pattern,
+        z=z,
         bands=bands,
         fit=fit,
         encoding=encoding,
@@ -117,6 +131,7 @@ def run(
         identity = asked.identity() | ({} if parent is None else {"update": parent.fingerprint})
         replayed = None if replay is None else StoredPlan.to_replay(replay, identity)
         identity |= {role: images.fingerprint() for role, images in sets.items()}
+        identity |= batch_fingerprint(list(sets.values()))
         identity["replay"] = replayed and replayed.digest
 
         training = [split.pool, split.train, split.validation]
@@ -185,7 +200,7 @@ def _commands(
         "encoder": encoder_specs(options.encoder),
         "bands": bands and ",".join(map(str, bands)),
         "fit": options.fit,
-        "group": group_titles(options.group),
+        **options.structure.given(),
         "encoding": options.encoding,
         "precision": None if options.precision == "auto" else options.precision,
         "device": None if options.device == "auto" else options.device,

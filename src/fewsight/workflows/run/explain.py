@@ -5,7 +5,6 @@ from typing import Any
 from fewsight.core.messages import notify
 from fewsight.core.results import Skipped
 from fewsight.curation.features import diversity_of
-from fewsight.evaluation.file_baseline import CONFOUNDED
 from fewsight.evaluation.held_out import HeldOut, weigh
 from fewsight.evaluation.recall import are_uneven, has_learned, weak_classes
 from fewsight.evaluation.rows import Scored
@@ -92,7 +91,11 @@ def explained_result(
         cross_validation_summary=cross_validation_summary,
         **scores.findings.result_fields(),
         more_labels=more_labels.answer,
-        caution=CONFOUNDED if scores.warning else None,
+        caution=scores.confound.caution,
+        group_scores=list(scores.on_groups.rows),
+        group_summary=scores.on_groups.sentence,
+        batch_scores=list(scores.on_batches.rows),
+        batch_summary=scores.on_batches.sentence,
         unscored=scores.unscored,
         near_duplicates=data.near_duplicates,
         thinned=data.thinned,
@@ -152,7 +155,11 @@ def _verdict(
         score = f"Its {metric_name(own.metric)}{direction} is {shown(own, own.value)}"
     guess = target.metrics[0].baseline_is
     context = f"95% interval {interval(own)}; {guess} scores {shown(own, own.baseline)}"
-    sentences = [scores.warning, opening, f"{score} on {own.n} {scores.findings.scored_on} ({context})."]
+    sentences = [
+        scores.confound.warning,
+        opening,
+        f"{score} on {own.n} {scores.findings.scored_on} ({context}).",
+    ]
     standing = scores.over_baselines
     if standing is not None:
         head = _HEADS.get(standing.rival.protocol, f"a {standing.rival.protocol} probe")
@@ -162,6 +169,7 @@ def _verdict(
             f"which scores {score_of(standing.rival)}: {standing.margin}."
         )
         sentences += _effect_of_training(winner, standing, scores.over_frozen)
+    sentences += [scores.on_groups.sentence, scores.on_batches.sentence]
     sentences += [scores.unscored, _balanced(scores.findings), *weak_classes(scores.findings.recalls)]
     sentences += price_sentences(
         scores.findings.min_recall, scores.findings.recalls, scores.findings.precisions
@@ -190,7 +198,7 @@ def _opening(
     if winner.candidate.stage == "baselines":
         model = f"a baseline, {winner.name}: nothing else that was tried did as well"
     of_update = "" if update is None else f"{update.summary}\n"
-    if scores.warning:
+    if scores.confound.warning:
         return f"{of_update}The best found is {model}."
     findings = scores.findings
     if scores.rows and not has_learned(scores.rows[0], findings.balanced_accuracy, findings.recalls):

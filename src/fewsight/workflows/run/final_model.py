@@ -15,6 +15,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import concatenate
+from fewsight.data.name_groups import naming_rule
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.network import IMAGES_TO_WHITEN_ON
@@ -248,7 +249,8 @@ def _predictor(classifier: _Classifier, validator: Validator) -> tuple[Predictor
         rule,
         data.target,
         reference=_reference(classifier, data),
-        group_columns=data.group_columns,
+        structure=data.structure,
+        naming_rule=naming_rule(data.labelled),
     )
     return predictor, given_up
 

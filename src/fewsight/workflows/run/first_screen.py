@@ -8,6 +8,7 @@ import numpy as np
 from fewsight.core.command_line import command_line, next_folder
 from fewsight.core.messages import counted, examples
 from fewsight.core.results import ResultRow
+from fewsight.evaluation.confounds import BY_FILES
 from fewsight.evaluation.recall import ClassRecall, are_uneven, has_learned, weak_recalls
 from fewsight.reporting.tables import interval, percent
 from fewsight.workflows.run.recall_price import price_sentences
@@ -60,7 +61,8 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
     if result.recalls and result.strongest_baseline is not None:
         headline = _headline(result.results[0], result.scored_on)
         sentences = [_beside_baselines(result), _with_classes_alike(result), result.unscored]
-        answers.append(PlainAnswer("Is that good?", sentences))
+        answers.append(PlainAnswer("Is that good?", [*sentences, result.group_summary]))
+        answers.append(PlainAnswer("And on a new batch?", [result.batch_summary]))
     if result.update is not None and headline != result.summary:
         answers.insert(0, PlainAnswer("Better than the last one?", [result.update.summary]))
     prices = price_sentences(result.min_recall, result.recalls, result.precisions)
@@ -76,7 +78,9 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
 def _warnings(result: RunResult) -> list[str]:
     """Return each reason not to trust the score."""
     warnings = []
-    if result.caution:
+    if result.caution and result.caution != BY_FILES:
+        warnings.append(f"The score may be misleading. {result.caution}")
+    elif result.caution:
         warnings.append(
             "The score may be misleading: the files' sizes, formats or camera tags alone predict the labels, "
             "and the model does not clearly do better. Take and save all images in the same way."

@@ -17,7 +17,8 @@ from fewsight.core.numbers import parse_count
 from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, group_titles, load_images_together
+from fewsight.data.loading import Data, load_images_together
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
@@ -49,6 +50,10 @@ class RunOptions:
     encoder: str | Path | Sequence[str | Path] | None = None
     recipe: str | Path | None = None
     group: GroupColumns = None
+    group_pattern: str | None = None
+    batch: str | None = None
+    channel_pattern: str | None = None
+    z: str | None = None
     bands: str | Sequence[int] | None = None
     fit: str | None = None
     encoding: str | None = None
@@ -56,6 +61,11 @@ class RunOptions:
     seed: int = 0
     device: str = "auto"
     settings: Overrides = None
+
+    @property
+    def structure(self) -> Structure:
+        """Those that say how the data are read."""
+        return Structure.of(self.group, self.group_pattern, self.batch, self.channel_pattern, self.z)
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class RunSettings:
     seed: int
     device: torch.device
     min_recall: dict[str, float]
-    group_columns: list[str]
+    structure: Structure
     encoding: str | None
     start: str | None = None
     """In an update: the folder whose trained encoder takes the place of all other models."""
@@ -110,7 +120,7 @@ class RunSettings:
             seed=options.seed,
             device=resolve_device(options.device),
             min_recall=parse_min_recall(options.min_recall),
-            group_columns=group_titles(options.group),
+            structure=options.structure,
             encoding=options.encoding,
         )
 
@@ -201,7 +211,7 @@ def read_split(
     # That release also ran where labels could not be used, and its folders resume as they began.
     loaded = load_images_together(
         *given.values(),
-        group=settings.group_columns,
+        structure=settings.structure,
         encoding=settings.encoding,
         must_use_labels=folder_0_1 is None,
     )

@@ -42,6 +42,8 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         is_scored_by_folds=data.is_scored_by_folds,
         has_named_models=bool(settings.named_models),
         has_min_recall=bool(data.min_recall),
+        are_channels=data.scaling.are_channels,
+        has_named_bands=settings.bands is not None,
         may_fuse=not splits_0_1.in_force(),
         may_train=context.may_train,
         most_labels=context.most_labels,

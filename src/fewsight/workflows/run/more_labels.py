@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fewsight.data.batches import more_of_what
 from fewsight.evaluation.held_out import Evidence, weigh
 from fewsight.reporting.tables import difference_unit, metric_name, shown_difference
 from fewsight.stats.metric import Metric
@@ -10,6 +11,7 @@ from fewsight.workflows.run.tried import SearchResult
 _SMALL_GAIN = 0.02
 """Of a metric that is shown as a percentage."""
 _MOST_OF_THE_LABELS = 0.6
+_FEW_GROUPS = 20
 
 
 class MoreLabels(NamedTuple):
@@ -22,6 +24,17 @@ class MoreLabels(NamedTuple):
 
 
 def with_more_labels(search: SearchResult) -> MoreLabels:
+    """Say what more labels would bring, and where to take them if the groups are few."""
+    answer, outlook = _measured(search)
+    labelled = search.context.data.labelled
+    more = more_of_what(labelled) if len(labelled) else None
+    if more and (count := len(set(labelled.group_ids().tolist()))) < _FEW_GROUPS:
+        advice = f"Above all, add more {more}: it learned from only {count}."
+        return MoreLabels(f"{answer} {advice}", f"{outlook} {advice}".strip())
+    return MoreLabels(answer, outlook)
+
+
+def _measured(search: SearchResult) -> MoreLabels:
     """Score a head on half of the labels, where that is possible, and say what the other half brought."""
     resources = search.resources
     if not resources.labelled:

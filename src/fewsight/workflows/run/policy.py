@@ -106,6 +106,9 @@ class Resources:
     is_scored_by_folds: bool = False
     has_named_models: bool = False
     has_min_recall: bool = False
+    are_channels: bool = False
+    """Whether the bands are not red, green and blue."""
+    has_named_bands: bool = False
     may_fuse: bool = True
     """False for a run of release 0.1.0."""
     may_train: bool = True

@@ -144,6 +144,9 @@ class RunResult(TrainingResult):
     """What the test showed that ``predict`` repeats. The model's own files never depend on the test set."""
     unscored: str = ""
     """Names any part of the stored predictor that cross-validation could not score."""
+    group_summary: str = ""
+    batch_summary: str = ""
+    """``group_scores`` and ``batch_scores`` in words."""
     near_duplicates: int = 0
     """How many training images look like resized or re-saved copies of others."""
     thinned: int = 0

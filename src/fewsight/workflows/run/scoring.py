@@ -10,8 +10,9 @@ from fewsight.core.messages import counted, notify
 from fewsight.core.results import Difference, ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.confounds import Confound, check_confounds
 from fewsight.evaluation.fold_scorer import FoldScorer, ScoringFolds
+from fewsight.evaluation.group_scores import LevelScores, group_scores
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.rows import Scored, like_for_like_differences, paired_differences
 from fewsight.evaluation.scorer import Scorer
@@ -19,6 +20,7 @@ from fewsight.evaluation.splitting import Split
 from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.verdict import Standing
 from fewsight.workflows.run import policy
+from fewsight.workflows.run.batch_scores import batch_scores
 from fewsight.workflows.run.final_model import FinalModel
 from fewsight.workflows.run.findings import RunFindings, ScoredImages, collect_findings
 from fewsight.workflows.run.fitting import FittedEncoder
@@ -40,8 +42,10 @@ class FinalScores(NamedTuple):
     """Of the stored predictor."""
     over_frozen: Standing | None = None
     """Of a probe on a winner that was trained, beside the same on the frozen encoder that it beat."""
-    warning: str = ""
-    """Set where the files' properties alone may explain the score."""
+    confound: Confound = Confound()
+    """Set where the files' properties, the batch or another column may explain the score."""
+    on_groups: LevelScores = LevelScores()
+    on_batches: LevelScores = LevelScores()
     unscored: str = ""
     """Set where the score leaves a part of the stored predictor out."""
     scored: ScoredImages | None = None
@@ -84,18 +88,18 @@ def score_winner(
         beaten += scorer.score(model.single.encoder)
     twin = _untrained_classifier(model, search, scorer)
     baselines = [scored for each in search.baselines for scored in probes_on(each.fitted)]
-    files = check_files(scorer, stored)
+    confounds = check_confounds(scorer, stored)
 
     head = split.target.head
     rivals = beaten + [each for each in baselines if each.encoder != winner.fitted.encoder.name]
     # Of each rival, the head that is most like the stored one.
     nearest = {each.encoder: each for each in [*rivals, *twin] if each.protocol in (head, stored.protocol)}
     differences = [row for rival in nearest.values() for row in paired_differences(stored, rival)]
-    differences += like_for_like_differences(probes, rivals) + files.differences
-    everything = [stored, *probes, *beaten, *twin, *baselines, *files.scored]
+    differences += like_for_like_differences(probes, rivals) + confounds.differences
+    everything = [stored, *probes, *beaten, *twin, *baselines, *confounds.scored]
     scorer.write_predictions(folder / "predictions.csv", everything)
 
-    to_beat = [*twin, *rivals[len(beaten) :], *files.scored]
+    to_beat = [*twin, *rivals[len(beaten) :], *confounds.scored]
     to_beat.sort(key=lambda each: each.protocol not in (head, stored.protocol))
     over_frozen = None
     if winner.fitted.training is not None and search.incumbent is not None:
@@ -117,7 +121,9 @@ def score_winner(
         findings=findings,
         over_baselines=over_baselines,
         over_frozen=over_frozen,
-        warning=files.warning,
+        confound=confounds.confound,
+        on_groups=group_scores(stored, to_beat, images),
+        on_batches=batch_scores(model, search, images),
         unscored=_unscored(model) if isinstance(scorer, FoldScorer) else "",
         scored=scored_images,
     )

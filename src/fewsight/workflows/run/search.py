@@ -15,6 +15,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
 from fewsight.data import splits_0_1
+from fewsight.encoders.base import EACH_CHANNEL
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
@@ -183,10 +184,12 @@ class _Search:
             candidates = candidates_to_screen(Situation(self.resources, self.models, seconds))
             if not candidates or not candidates[0].is_default:
                 return candidates
-            broken = [source.model for source in candidates[0].sources if not self._can_load(source)]
+            broken = [source.model.name for source in candidates[0].sources if not self._can_load(source)]
             if not broken:
                 return candidates
-            self.models = [model for model in self.models if model not in broken]
+            self.models = [
+                model for model in self.models if {model.name, model.name + EACH_CHANNEL}.isdisjoint(broken)
+            ]
 
     def _can_load(self, source: SizedModel) -> bool:
         key = f"failure/{candidate_key('model', [(source.model.name, source.size)])}"

@@ -16,6 +16,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.splits import group_keys, groups_across
+from fewsight.data.structure import Structure
 from fewsight.evaluation import leaks
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen, seen_not_to_score
 from fewsight.evaluation.splitting import Split
@@ -55,7 +56,7 @@ class TrainingData:
     """Whether there is no test set, and nested cross-validation takes its place."""
     min_recall: Mapping[int, float] = field(default_factory=dict)
     """By the classes' places in the target."""
-    group_columns: Sequence[str] = ()
+    structure: Structure = field(default_factory=Structure)
 
     def group_keys(self, images: ImageDataset) -> np.ndarray:
         """Return [n] names for the groups of labelled or ``unlabelled`` images, which hold across the two."""
@@ -119,7 +120,7 @@ def training_data(split: Split[ImageDataset], settings: RunSettings) -> Training
         linked_groups=_linked_groups([split.train, split.validation], split.pool),
         is_scored_by_folds=is_scored_by_folds,
         min_recall=_checked_min_recall(settings.min_recall, split.train),
-        group_columns=settings.group_columns,
+        structure=settings.structure,
     )
     _notify_of_lone_labels(split.train)
     _notify_of_copied_labels(split.pool, split.train)

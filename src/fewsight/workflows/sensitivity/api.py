@@ -22,7 +22,8 @@ from fewsight.core.run_folder import check_claimable, claim, format_of
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands, preview
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.loading import Data, GroupColumns, load_images
+from fewsight.data.loading import Data, load_images
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.precision import checked_precision
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
@@ -76,6 +77,10 @@ def sensitivity(
     label: str | Sequence[str] | None = None,
     out: str | Path | None = None,
     group: GroupColumns = None,
+    group_pattern: str | None = None,
+    batch: str | None = None,
+    channel_pattern: str | None = None,
+    z: str | None = None,
     bands: str | Sequence[int] | None = None,
     fit: str | None = None,
     encoding: str | None = None,
@@ -99,6 +104,7 @@ def sensitivity(
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(SensitivitySettings, settings)
+    structure = Structure.of(group, group_pattern, batch, channel_pattern, z)
     specs = encoder_specs(encoder)
     checked_precision(precision)
     built_in = _checked_names("edit", edit, BUILT_IN)
@@ -107,10 +113,13 @@ def sensitivity(
     if out is not None:
         check_claimable(out, "sensitivity")
     with collect_notices() as notices:
-        loaded = load_images(data, group=group, encoding=encoding)
+        with splits_0_1.applied(out is not None and format_of(out) == 1):
+            loaded = load_images(data, structure, encoding=encoding)
+            # The copies have the originals' names, so only the options for files apply to them.
+            as_originals = Structure(channel_pattern=structure.channel_pattern, z=structure.z)
+            supplied = None if edited is None else load_images(edited, as_originals, encoding=encoding)
         given = labelled_training_part(loaded)
         originals = fairly_scorable(given, loaded, specs)
-        supplied = None if edited is None else load_images(edited, encoding=encoding)
         labels = _checked_names("class", label, originals.classes)
         comparison = Comparison.of(originals, seed)
         loader = EncoderLoader(originals, seed, device, parse_bands(bands), fit, out, precision)

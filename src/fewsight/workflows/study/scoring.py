@@ -20,7 +20,7 @@ from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder, load_stored
-from fewsight.evaluation.file_baseline import check_files
+from fewsight.evaluation.confounds import check_confounds
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.rows import Scored
 from fewsight.evaluation.scorer import Scorer
@@ -73,10 +73,10 @@ def score_point(
         is_scored = split.is_unseen(seen)
         targets[split.test.name] = scorer.target.to_json()
         predictions = list(_predictions(scorer, encoder, scoring, folder, job))
-        files = check_files(
+        checked = check_confounds(
             scorer, max((each.test for each in predictions), key=attrgetter("label_fraction"))
         )
-        warnings += [files.warning] if files.warning else []
+        warnings += [checked.confound.warning] if checked.confound.warning else []
         for test, validation, k in predictions:
             validation_score = None if validation is None else validation.value()
             for row, metric in zip(scorer.rows([test]), scorer.target.metrics, strict=True):

@@ -14,13 +14,17 @@ from fewsight.core.outputs import Ledger
 from fewsight.core.records import read_record, write_record
 from fewsight.core.results import Result, Skipped
 from fewsight.core.run_folder import RunFolder, check_available, claim, format_of
+from fewsight.data import splits_0_1
 from fewsight.data.decoding.picture import Unreadable
+from fewsight.data.findings import Findings, check_named_columns
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.layouts.own_tables import tables_beside
 from fewsight.data.layouts.table import list_table
-from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling
+from fewsight.data.rasters.stacking import open_scene
+from fewsight.data.structure import GroupColumns, Structure
 from fewsight.workflows.tile.cutting import Cut, Cutter, is_as_written, remove_tiles, shows_the_same
+from fewsight.workflows.tile.inheritance import SUBJECT, Inherited, is_one_group, notify_of_inheritance
 from fewsight.workflows.tile.scenes import find_scenes
 from fewsight.workflows.tile.sites import SITES_ENOUGH, Site, divide_sites, find_sites
 
@@ -57,40 +61,54 @@ def tile(
     max_no_data: float = 0.5,
     keep_blank: bool = False,
     block: int | None = None,
+    group: GroupColumns = None,
+    channel_pattern: str | None = None,
     encoding: str | None = None,
 ) -> TileResult:
     """Cut ``rasters`` (files or folders) into tiles of ``size`` pixels. ``out`` can then be used as DATA.
 
+    Tiles inherit the label and the subject that class folders or a table give their scene.
     Calling again resumes. A scene that has changed is cut again, unless its tiles may have labels.
 
     Args:
         overlap: The pixels that neighbouring tiles share.
         edges: ``cover`` moves a last tile inwards to reach the edge; ``drop`` leaves the rest uncovered.
         max_no_data: A tile with a larger share of no-data pixels is dropped.
-        keep_blank: Keep tiles of one flat colour.
+        keep_blank: Keep tiles of one flat colour, and those of empty glass.
         block: A group is a square of this many tiles a side; 0 is a whole scene. Unset, it follows the data.
-        encoding: The text encoding of the table in ``out``, if it was saved again and the guess is wrong.
+        group: With ``channel_pattern``, as in :func:`run`, for the scenes.
+        encoding: The text encoding of the tables, where the guess is wrong.
     """
     _check_options(size, overlap, edges, max_no_data, block)
     check_available(out, "tile")
     with collect_notices() as notices:
-        scenes, skipped = find_scenes(rasters, size)
+        is_old = format_of(out) == 1
+        findings = Findings(Structure.of(group, channel_pattern=channel_pattern), encoding=encoding)
+        with splits_0_1.applied(is_old):
+            scenes, inherited, skipped = find_scenes(rasters, size, findings)
+        check_named_columns(findings.group_columns, [findings])
         if not scenes:
             raise _no_tiles(skipped, 0, 0)
         sites = find_sites(scenes, size)
         usable = _usable_shares(scenes) if block is None and len(sites) < SITES_ENOUGH else {}
-        sites = divide_sites(sites, size - overlap, block, usable)
+        sites = divide_sites(
+            sites,
+            size - overlap,
+            block,
+            usable,
+            {name for name in inherited if is_one_group(inherited[name])},
+        )
+        notify_of_inheritance(inherited)
         # Release 0.1.0 knew a scene by its size and time, where its tiles are now compared with it.
-        stamps = RunFolder.open(out).request.get("rasters", {}) if format_of(out) == 1 else {}
+        stamps = RunFolder.open(out).request.get("rasters", {}) if is_old else {}
         request = {
             "rasters": {scene.name: stamps.get(scene.name, Path(scene.source).name) for scene in scenes},
             "options": {"size": size, "overlap": overlap, "edges": edges, "block": block},
             "drops": {"max_no_data": max_no_data, "keep_blank": keep_blank},
         }
         with claim(out, "tile", request) as folder:
-            job = _TilingRun(
-                Cutter(folder.path, size, max_no_data, keep_blank), size - overlap, edges == "cover", encoding
-            )
+            cutter = Cutter(folder.path, size, max_no_data, keep_blank, drops_glass=not is_old)
+            job = _TilingRun(cutter, size - overlap, edges == "cover", encoding, inherited)
             result = job.run(scenes, sites, skipped)
     return result.model_copy(update={"notices": notices})
 
@@ -113,7 +131,7 @@ def _usable_shares(scenes: Sequence[Scene]) -> dict[str, float]:
     shares = {}
     for scene in scenes:
         # A damaged scene is reported when it is cut.
-        with suppress(Unreadable), open_raster(Path(scene.source)) as raster:
+        with suppress(Unreadable), open_scene(scene.source, scene.bands) as raster:
             shares[scene.name] = raster.usable_share()
     return shares
 
@@ -126,6 +144,7 @@ class _TilingRun:
     stride: int
     covers_edges: bool
     encoding: str | None
+    inherited: Mapping[str, Inherited]
 
     @property
     def folder(self) -> Path:
@@ -154,16 +173,20 @@ class _TilingRun:
         }
         cuts = self._cut(scenes, starts, skipped)
         scenes = [scene for scene in scenes if scene.name in cuts]
-        groups = {path: group for site in sites for path, group in _groups_by_path(site, cuts).items()}
+        groups = {
+            path: group
+            for site in sites
+            for path, group in _groups_by_path(site, cuts, self.inherited).items()
+        }
         border_tiles = tuple(path for path, group in groups.items() if group is None)
         tiling = Tiling(size=self.cutter.size, stride=self.stride, scenes=scenes, border_tiles=border_tiles)
         write_record(self.folder / SCENES, tiling)
         # Once the user has saved the table it is theirs, and so are the tiles that it names.
         if not is_users:
             remove_tiles(self.folder, groups)
-            write_csv(self.table, _COLUMNS, _table_rows(tiling, cuts, groups))
+            write_csv(self.table, *_table(tiling, cuts, groups, self.inherited))
         group_count = len(set(groups.values()) - {None})
-        _notify_of_groups(sites, group_count, border_tiles)
+        _notify_of_groups(sites, group_count, border_tiles, any(map(is_one_group, self.inherited.values())))
         return self._result(scenes, starts, cuts, len(groups) - len(border_tiles), group_count, skipped)
 
     def _check_for_replaced_scenes(
@@ -210,7 +233,7 @@ class _TilingRun:
         cuts = {}
         for scene in scenes:
             try:
-                with open_raster(Path(scene.source)) as raster:
+                with open_scene(scene.source, scene.bands) as raster:
                     cuts[scene.name] = self.cutter.cut(raster, scene, *starts[scene.name])
             except Unreadable as reason:
                 skipped.append(Skipped(path=scene.source, reason=str(reason)))
@@ -246,6 +269,8 @@ class _TilingRun:
                 kind="pixels in no tile",
                 count=uncovered,
             )
+        is_labelled = any("label" in cells for cells in self.inherited.values())
+        to_label = "" if is_labelled else f", and write any labels in its {TABLE}"
         return TileResult(
             out=self.folder,
             table=self.table,
@@ -257,7 +282,7 @@ class _TilingRun:
             skipped=skipped,
             summary=f"Cut {counted(len(scenes), 'raster')} into {counted(tiles, 'tile')} of {size} px, in "
             f"{counted(groups, 'group')}. Dropped: {outcomes['blank']:,} blank and {outcomes['no data']:,} "
-            f"with too little data. Use {self.folder} as DATA, and write any labels in its {TABLE}.",
+            f"with too little data. Use {self.folder} as DATA{to_label}.",
         )
 
 
@@ -284,27 +309,41 @@ def _no_tiles(skipped: Sequence[Skipped], blank: int, no_data: int) -> FewsightE
     return FewsightError(f"No tile was made. {' '.join(causes) or 'Name raster files, or a folder of them.'}")
 
 
-def _groups_by_path(site: Site, cuts: Mapping[str, list[Cut]]) -> dict[str, str | None]:
+def _groups_by_path(
+    site: Site, cuts: Mapping[str, list[Cut]], inherited: Mapping[str, Inherited]
+) -> dict[str, str | None]:
     kept = {scene.name: [cut for cut in cuts.get(scene.name, ()) if cut.path] for scene in site.scenes}
     groups = site.groups({name: [(cut.top, cut.left) for cut in own] for name, own in kept.items()})
+    if subjects := [inherited[name][SUBJECT] for name in kept if SUBJECT in inherited[name]]:
+        groups = [subjects[0]] * len(groups)
     return dict(zip((cut.path for own in kept.values() for cut in own), groups, strict=True))
 
 
-def _table_rows(
-    tiling: Tiling, cuts: Mapping[str, list[Cut]], groups: Mapping[str, str | None]
-) -> list[tuple[object, ...]]:
+def _table(
+    tiling: Tiling,
+    cuts: Mapping[str, list[Cut]],
+    groups: Mapping[str, str | None],
+    inherited: Mapping[str, Inherited],
+) -> tuple[list[str], list[tuple[object, ...]]]:
+    """Return the header and the rows of the table of tiles."""
+    further = list(
+        dict.fromkeys(title for cells in inherited.values() for title in cells if title != "label")
+    )
     rows: list[tuple[object, ...]] = []
     for scene in tiling.scenes:
-        source = as_unicode(Path(scene.source).name)
+        source = scene.name if scene.bands else as_unicode(Path(scene.source).name)
+        label, *cells = (inherited[scene.name].get(title, "") for title in ("label", *further))
         for cut in cuts[scene.name]:
             if group := groups.get(cut.path):
                 middle = cut.top + tiling.size / 2, cut.left + tiling.size / 2
                 centre = scene.place.position(*middle) if scene.place and scene.place.transform else ("", "")
-                rows.append((cut.path, "", group, source, cut.top, cut.left, *centre))
-    return rows
+                rows.append((cut.path, label, group, source, cut.top, cut.left, *centre, *cells))
+    return [*_COLUMNS, *further], rows
 
 
-def _notify_of_groups(sites: Sequence[Site], groups: int, border_tiles: Sequence[str]) -> None:
+def _notify_of_groups(
+    sites: Sequence[Site], groups: int, border_tiles: Sequence[str], are_whole: bool
+) -> None:
     if shared := [site for site in sites if len(site.scenes) > 1]:
         notify(
             "Scenes that overlap on the ground share their groups, so that no place is in two",
@@ -320,9 +359,14 @@ def _notify_of_groups(sites: Sequence[Site], groups: int, border_tiles: Sequence
             count=len(border_tiles),
         )
     if groups < _FEW_GROUPS:
+        fix = (
+            "More slides or scenes give more"
+            if are_whole
+            else "More scenes, or a smaller --size or --block, give more"
+        )
         notify(
             f"The tiles are in only {counted(groups, 'group')}, which is enough to predict on, but too few "
-            "for a precise score. More scenes, or a smaller --size or --block, give more.",
+            f"for a precise score. {fix}.",
             kind="few groups",
             count=groups,
         )

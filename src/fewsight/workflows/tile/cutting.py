@@ -23,8 +23,9 @@ from fewsight.data.decoding.picture import Unreadable, full_scale
 from fewsight.data.decoding.tiff import looks_like_mask
 from fewsight.data.io.parallel import map_rows
 from fewsight.data.rasters.opening import open_raster
-from fewsight.data.rasters.raster import Raster, is_flat
+from fewsight.data.rasters.raster import Raster, is_flat, is_glass
 from fewsight.data.rasters.scenes import Scene, tile_at
+from fewsight.data.rasters.stacking import open_scene
 from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_image
 
 _BYTES_IN_A_WINDOW = 2**27
@@ -76,6 +77,8 @@ class Cutter:
     size: int
     most_no_data: float
     keeps_blank: bool
+    drops_glass: bool = True
+    """Release 0.1.0 kept it, and its folders go on as they began."""
 
     def cut(self, raster: Raster, scene: Scene, tops: Sequence[int], lefts: Sequence[int]) -> list[Cut]:
         """Cut at each of ``tops`` and ``lefts``, except where the journal has a tile of this very scene."""
@@ -131,7 +134,12 @@ class Cutter:
         absent = raster.absent(values, mask)
         if absent.all() or absent.mean() > self.most_no_data:
             return "no data"
-        return "blank" if not self.keeps_blank and is_flat(values, absent) else "kept"
+        if self.keeps_blank:
+            return "kept"
+        is_colour = values.dtype == np.uint8 and values.shape[2] == 3 + bool(raster.alpha)
+        # Snow, salt and cloud are bright and flat too, but they are ground.
+        may_be_a_slide = self.drops_glass and is_colour and raster.place is None and not raster.are_channels
+        return "blank" if is_flat(values, absent) or (may_be_a_slide and is_glass(values)) else "kept"
 
     def _cut_strip(self, raster: Raster, scene: Scene, strip: Strip) -> list[Cut]:
         suffix = tile_suffix(raster)
@@ -154,6 +162,7 @@ class Cutter:
                 mask=None if raster.mask is None else mask,
                 alpha=alpha,
                 profile=raster.profile,
+                are_channels=raster.are_channels,
             )
             return Cut(strip.top, left, "kept", path, (self.folder / path).stat().st_size)
 
@@ -162,7 +171,9 @@ class Cutter:
 
 def tile_suffix(raster: Raster) -> str:
     """Return the suffix of a file format that can hold this raster's tiles."""
-    needs_tags = bool(raster.place or raster.mask or raster.alpha or gdal_tags(raster.metadata))
+    needs_tags = bool(
+        raster.place or raster.mask or raster.alpha or raster.are_channels or gdal_tags(raster.metadata)
+    )
     return image_suffix(raster.window(0, 0, 1, 1), needs_tags)
 
 
@@ -208,7 +219,7 @@ def shows_the_same(cutter: Cutter, before: Scene, now: Scene) -> bool:
     rows = defaultdict(set)
     for top, left in (*files, *((cut.top, cut.left) for cut in recorded if not cut.path)):
         rows[top].add(left)
-    with suppress(Unreadable), open_raster(Path(now.source)) as raster:
+    with suppress(Unreadable), open_scene(now.source, now.bands) as raster:
         suffix = tile_suffix(raster)
         for strip in (each for top in rows for each in strips(raster, cutter.size, top, sorted(rows[top]))):
             for left in strip.lefts:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -214,14 +214,22 @@ def _boxes_meet(box: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 
 
 def divide_sites(
-    sites: Sequence[Site], stride: int, block: int | None, usable: Mapping[str, float]
+    sites: Sequence[Site],
+    stride: int,
+    block: int | None,
+    usable: Mapping[str, float],
+    whole: Collection[str] = (),
 ) -> list[Site]:
-    """Divide sites into blocks of ``block`` tiles a side. By default, many small sites stay whole."""
+    """Divide sites into blocks of ``block`` tiles a side. By default, many small sites stay whole.
+
+    So does any site with a scene whose name is in ``whole``.
+    """
     counts = [site.tile_count(usable) for site in sites]
     side = default_side(sum(counts))
     return [
         site
-        if block is None and len(sites) >= SITES_ENOUGH and count <= LARGEST_SIDE**2
+        if (block is None and len(sites) >= SITES_ENOUGH and count <= LARGEST_SIDE**2)
+        or any(scene.name in whole for scene in site.scenes)
         else site.divided(stride, block, side)
         for site, count in zip(sites, counts, strict=True)
     ]

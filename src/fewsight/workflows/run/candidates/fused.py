@@ -29,6 +29,8 @@ class Fused(Candidate):
 
     within: tuple[int, ...] = ()
     """For a quicker form of the default: which of its parts are kept."""
+    is_second: bool = False
+    """Whether another fusion is the default."""
 
     kind = "fused"
 
@@ -42,17 +44,24 @@ class Fused(Candidate):
         sources = affordable_fusion(resources, situation.models) or next(
             (each.sources for each in Frozen.propose(situation)), ()
         )
+        # Channels have no one picture that a model was trained on, unless the user has named its colours.
+        other = affordable_channels(resources, situation.models)
+        if other and not (resources.has_named_bands and sources):
+            sources, other = other, sources
         if not sources or (len(sources) == 1 and not sources[0].model.is_resizable):
             return []
         subsets: list[tuple[int, ...]] = (
             [(index,) for index in range(len(sources))] if len(sources) > 1 else []
         )
         subsets += [(0, 1)] if len(sources) > 2 else []
-        return [cls(sources), *(cls(tuple(sources[index] for index in kept), kept) for kept in subsets)]
+        derived = [cls(tuple(sources[index] for index in kept), kept) for kept in subsets]
+        fusions = [cls(sources), *derived]
+        is_new = bool(other) and all(other != each.sources for each in fusions)
+        return [*fusions, cls(other, is_second=True)] if is_new else fusions
 
     @property
     def is_default(self) -> bool:
-        return not self.within
+        return not self.within and not self.is_second
 
     @property
     def is_derived(self) -> bool:
@@ -96,19 +105,6 @@ def affordable_fusion(resources: Resources, models: Sequence[ModelFacts]) -> tup
         return ()
     lead, *others = models
 
-    def fits(sources: Sequence[SizedModel], labels: int, unlabelled: int) -> bool:
-        if sum(source.model.parameter_count for source in sources) > resources.max_parameters:
-            return False
-        flops = sum(resources.frozen_flops(*source) for source in sources)
-        seconds = sum(resources.loading_seconds(source.model) for source in sources)
-        seconds += resources.scoring_seconds(flops, labels)
-        if resources.validation:
-            return seconds <= resources.frozen_seconds
-        seconds += resources.throughput.embedding_seconds(
-            flops, min(unlabelled, policy.wanted_unlabelled(resources))
-        )
-        return seconds <= _SHARE_OF_TIME_WITH_FEW_LABELS * resources.working_seconds
-
     companions = [model for model in others if is_for_texture(model, lead)][:1]
     # Without its companion, the first model is the last resort.
     pairs = [
@@ -117,16 +113,58 @@ def affordable_fusion(resources: Resources, models: Sequence[ModelFacts]) -> tup
         for size in lead.flops
     ]
     # Where most of the time would go to scoring, more labels gain more than larger inputs do.
-    ample = min(resources.labelled, max(resources.fewest_labels, resources.validation + resources.test))
-    options = [(pair, labels) for labels in (ample, resources.fewest_labels) for pair in pairs]
-    chosen = next((pair for pair, labels in options if fits(pair, labels, _UNLABELLED_BEFORE_SIZE)), ())
+    options = [
+        (pair, labels) for labels in (_ample_labels(resources), resources.fewest_labels) for pair in pairs
+    ]
+    chosen = next(
+        (pair for pair, labels in options if _fits(resources, pair, labels, _UNLABELLED_BEFORE_SIZE)), ()
+    )
     if not chosen or chosen[0].size < max(lead.flops):
         return chosen
     for model in [model for model in others if model not in companions][: _MOST_PARTS - len(chosen)]:
         larger = (*chosen, SizedModel(model, max(model.flops)))
-        if fits(larger, resources.labelled, _UNLABELLED_BEFORE_MODELS):
+        if _fits(resources, larger, resources.labelled, _UNLABELLED_BEFORE_MODELS):
             chosen = larger
     return chosen
+
+
+def affordable_channels(resources: Resources, models: Sequence[ModelFacts]) -> tuple[SizedModel, ...]:
+    """Return the best fusion in time of the first model on the whole image, and models on each channel."""
+    models = [model for model in models if model.is_resizable and model.is_trainable]
+    if not resources.are_channels or not models:
+        return ()
+    lead = models[0]
+    textures = [model.on_each_of(resources.bands) for model in models if is_for_texture(model, lead)][:1]
+    on_each = lead.on_each_of(resources.bands)
+    fusions = [
+        (
+            SizedModel(lead, size),
+            SizedModel(on_each, size),
+            *(sized_for_texture(model, size) for model in beside),
+        )
+        for beside in (textures, [])
+        for size in lead.flops
+    ]
+    labels = _ample_labels(resources)
+    return next((each for each in fusions if _fits(resources, each, labels, _UNLABELLED_BEFORE_SIZE)), ())
+
+
+def _ample_labels(resources: Resources) -> int:
+    return min(resources.labelled, max(resources.fewest_labels, resources.validation + resources.test))
+
+
+def _fits(resources: Resources, sources: Sequence[SizedModel], labels: int, unlabelled: int) -> bool:
+    if sum(source.model.parameter_count for source in sources) > resources.max_parameters:
+        return False
+    flops = sum(resources.frozen_flops(*source) for source in sources)
+    seconds = sum(resources.loading_seconds(source.model) for source in sources)
+    seconds += resources.scoring_seconds(flops, labels)
+    if resources.validation:
+        return seconds <= resources.frozen_seconds
+    seconds += resources.throughput.embedding_seconds(
+        flops, min(unlabelled, policy.wanted_unlabelled(resources))
+    )
+    return seconds <= _SHARE_OF_TIME_WITH_FEW_LABELS * resources.working_seconds
 
 
 def sized_for_texture(model: ModelFacts, lead_size: int) -> SizedModel:

@@ -10,7 +10,7 @@ from fewsight.core.config import parse_overrides
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import RunFolder
 from fewsight.encoders.base import DEFAULT_MODELS
-from fewsight.predictor.storage import stored_group_columns
+from fewsight.predictor.storage import stored_structure
 from fewsight.training.recipe import DEFAULT_BUDGET
 from fewsight.workflows.run.inputs import LABEL_FREE_METHOD, RunOptions, RunSettings
 
@@ -75,7 +75,7 @@ def _options_of(parent: RunFolder) -> RunOptions:
         max_params=None if math.isinf(max_params) else max_params,
         min_recall=request.get("min_recall"),
         encoder=None if models == list(DEFAULT_MODELS) else models,
-        group=stored_group_columns(parent.path),
+        **stored_structure(parent.path).given(),
         bands=request["bands"],
         fit=request.get("fit"),
         precision=request.get("precision", "auto"),

@@ -101,7 +101,7 @@ def _judged(
     metric = compared.differences[0].metric
     by_classes = {row.note: row for row in compared.differences if row.metric == metric}
     findings = scores.findings
-    is_sound = not scores.warning and has_learned(
+    is_sound = not scores.confound.warning and has_learned(
         scores.rows[0], findings.balanced_accuracy, findings.recalls
     )
     verdict = verdict_of({note: row.direction for note, row in by_classes.items()})

@@ -1,0 +1,1 @@
+"""Finding the files that together are one image, and the frames of videos."""

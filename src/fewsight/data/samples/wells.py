@@ -1,0 +1,32 @@
+"""The well of a plate that an instrument's file name gives."""
+
+import re
+from string import ascii_uppercase
+
+from fewsight.data.subjects import SubjectColumn
+
+WELLS = SubjectColumn(table="", title="The well", kind="well", is_sure=False)
+
+_BY_ROW_AND_COLUMN = re.compile(r"(?<![^/_ -])r(0[1-9]|1\d|2[0-6])c(\d\d)(?=f\d|$)")
+_BEFORE_A_FIELD = re.compile(r"(?<![^/_ -])[A-P](?: - )?\d\d(?=_s\d+[_.]|_T\d{4}F\d{3}|_?f\d\d|\(fld )")
+_FOLDER_WITHIN_A_PLATE = re.compile(r"(?<![^/])(?:TimePoint_\d+|[^/]*\*[^/]*)/")
+
+
+def with_lettered_wells(text: str) -> str:
+    """Write Opera's ``r02c03`` as everyone else does: ``B03``."""
+    return _BY_ROW_AND_COLUMN.sub(lambda found: f"{ascii_uppercase[int(found[1]) - 1]}{found[2]}_", text)
+
+
+def without_planes_folders(path: str) -> str:
+    """Drop the folders that only part the times, depths or channels of the same fields."""
+    return _FOLDER_WITHIN_A_PLATE.sub("", path) if "*" in path or "TimePoint_" in path else path
+
+
+def well_of(path: str) -> str | None:
+    """Return a sample's path up to its well, if its name has one that is followed by a field."""
+    if not path.lower().endswith((".tif", ".tiff", ".png")):
+        return None
+    folder, slash, name = without_planes_folders(path).rpartition("/")
+    name = with_lettered_wells(name)
+    found = _BEFORE_A_FIELD.search(name)
+    return found and folder + slash + name[: found.end()]
