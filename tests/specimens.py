@@ -9,6 +9,15 @@ from PIL import ExifTags, Image
 from tests.pictures import photograph, striped
 
 CLASSES = ("ko", "wt")
+DESIGNS = {
+    "partly confounded": [0.25, 0.75] * 3,
+    "balanced": [0.5] * 6,
+    "one class on each plate": [0, 1] * 5,
+    "one plate for each class": [0, 1],
+    "three plates": [0, 1, 1],
+    "nearly confounded": [1 / 12, 11 / 12] * 2,
+}
+"""Each plate's share of the first class."""
 
 
 def save(path, pixels, **options):

@@ -75,6 +75,7 @@ def test_any_unused_column_can_be_the_confound_unless_it_restates_the_label():
         ("stain", cells, "confounded"),
         ("age", ages, "confounded"),
         ("class_id", cells, "signal"),
+        ("is_ko", cells, "signal"),
     ):
         result = fewsight.compare((features, columns | {title: column}), permutations=99)
         assert result.verdict == verdict and (f"'{title}'" in result.summary) == (verdict == "confounded")

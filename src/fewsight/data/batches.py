@@ -163,7 +163,9 @@ def _as_days(cells: Cells) -> Cells:
 def _as_kinds(title: str, cells: Cells, labels: Cells) -> Cells | None:
     """Return a column as a few kinds, with numbers by quartile; or ``None`` if it can be no confound."""
     words = set(words_of(title))
-    if not batch_word(title) and (words & _RESTATING or words <= _OF_THE_ROW | {"0"}):
+    classes = {column_key(label) for label in set(labels) if label and not label.isdecimal()}
+    restates = words & _RESTATING or classes & {column_key(title), *words}
+    if not batch_word(title) and (restates or words <= _OF_THE_ROW | {"0"}):
         return None
     cells = _as_days(cells)
     distinct = {cell for cell in cells if cell}

@@ -32,7 +32,7 @@ from fewsight.predictor.drift import FEWEST_IMAGES, AnsweredBatch, Drift, DriftT
 from fewsight.predictor.ground_size import GroundSize
 from fewsight.predictor.model import Model, usual_structure
 from fewsight.predictor.per_group import group_names, with_groups_to_answer
-from fewsight.predictor.result import PredictResult
+from fewsight.predictor.result import PerGroupResult, PredictResult
 
 _NOTICES_REMEMBERED = 32
 
@@ -160,7 +160,8 @@ class Predictor(Model):
             except FewsightError as error:
                 notify(f"No score is given. {error}", kind="the predictions were not scored")
         drift = self._drift(dataset, answers) if len(dataset) >= FEWEST_IMAGES else None
-        return PredictResult.of(self.rows(dataset, answers, per_group), self.target, scores, drift)
+        kind = PerGroupResult if per_group else PredictResult
+        return kind.of(self.rows(dataset, answers, per_group), self.target, scores, drift)
 
     def _drift(self, dataset: Dataset, answers: Answers) -> Drift | None:
         if self.reference is None or answers.distances is None:

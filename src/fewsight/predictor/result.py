@@ -12,19 +12,28 @@ from fewsight.predictor.drift import Drift
 from fewsight.targets.base import Target
 
 
-class Prediction(RowRecord):
-    """One image's row: ``path``, the target's own columns, and ``unfamiliar``.
-
-    A group's row has ``group`` in place of ``path``.
-    For classes, the target's columns are ``label`` and its calibrated ``probability``. An ``unfamiliar``
-    image is unlike anything seen in training, so the other columns cannot be trusted.
-    """
-
+class _Answer(RowRecord):
     model_config = ConfigDict(extra="allow")
 
     if TYPE_CHECKING:
 
         def __getattr__(self, column: str) -> Any: ...
+
+
+class Prediction(_Answer):
+    """One image's row: ``path``, the target's own columns, and ``unfamiliar``.
+
+    For classes, the target's columns are ``label`` and its calibrated ``probability``. An ``unfamiliar``
+    image is unlike anything seen in training, so the other columns cannot be trusted.
+    """
+
+    path: str
+
+
+class GroupPrediction(_Answer):
+    """One group's row, from the mean of its images' scores. It is ``unfamiliar`` if half of them are."""
+
+    group: str
 
 
 class PredictResult(ModelScores):
@@ -53,11 +62,18 @@ class PredictResult(ModelScores):
         if "label" in columns:
             columns = {**columns, "label": target.as_given(columns["label"])}
         rows = zip(*columns.values(), strict=True)
-        predictions = [Prediction(**dict(zip(columns, row, strict=True))) for row in rows]
+        predictions = [dict(zip(columns, row, strict=True)) for row in rows]
         summary = scores.summary if drift is None else f"{scores.summary}\n{drift.summary}".strip()
-        return cls(
-            **dict(scores) | {"summary": summary},
-            predictions=predictions,
-            classes=target.as_given(target.names),
-            drift=drift,
-        )
+        own = {
+            "summary": summary,
+            "predictions": predictions,
+            "classes": target.as_given(target.names),
+            "drift": drift,
+        }
+        return cls.model_validate(dict(scores) | own)
+
+
+class PerGroupResult(PredictResult):
+    """A prediction for each group."""
+
+    predictions: list[GroupPrediction]  # type: ignore[assignment]

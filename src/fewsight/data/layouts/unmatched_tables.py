@@ -8,7 +8,14 @@ from typing import NamedTuple
 from fewsight.core.errors import FewsightError
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.names import group_key, is_serial
-from fewsight.data.tables.columns import LABEL_TITLES, Row, columns_by_role, find_header, is_well_title, subject_titled
+from fewsight.data.tables.columns import (
+    LABEL_TITLES,
+    Row,
+    columns_by_role,
+    find_header,
+    is_well_title,
+    subject_titled,
+)
 from fewsight.data.tables.sheets import read_sheets
 
 _ROWS_SAMPLED = 500

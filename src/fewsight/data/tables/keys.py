@@ -132,8 +132,9 @@ def _best_place(keys: Sequence[str | None], paths: Sequence[str]) -> tuple[_Plac
         return None
     place = max(by_place, key=merit)
     hits = list(by_place[place].values())
-    is_of_enough = len(hits) >= _LEAST_SHARE_OF_SAMPLES * len(paths) or 2 * merit(place)[0] > len(known) > 2
-    return (place, hits) if is_of_enough else None
+    is_by_chance = len(known) < 3 and all(hit.written.isdecimal() for hit in hits)
+    has_most_keys = 2 * merit(place)[0] > len(known) and not is_by_chance
+    return (place, hits) if has_most_keys or len(hits) >= _LEAST_SHARE_OF_SAMPLES * len(paths) else None
 
 
 def _is_about_specimens(table: LabelTable, column: int, hits: Sequence[_Hit], is_subject: bool) -> bool:
