@@ -1,5 +1,7 @@
 """Several files, or part of one, as one sample: channels, bands, z-stacks and videos."""
 
+import shutil
+
 import numpy as np
 import pytest
 import tifffile
@@ -254,3 +256,15 @@ def test_a_model_reads_new_files_as_it_read_its_own(tmp_path):
         predictor.predict(tmp_path / "new/wt/A04_s1_w1.tif")
     with pytest.raises(FewsightError, match="fitted on 3 channels"):
         predictor.predict(Image.new("L", (24, 24)))
+
+
+def test_thumbnails_do_not_hide_a_sample_that_lacks_a_channel(tmp_path, cli):
+    write_fields(tmp_path)
+    for file in list(tmp_path.glob("*/*.tif")):
+        shutil.copy(file, file.with_stem(f"{file.stem}_Thumb"))
+    (tmp_path / "wt/A06_s2_w3.tif").unlink()
+
+    outcome = cli("inspect", tmp_path)
+
+    assert "lacks the channel w3" in " ".join(outcome.err.split())
+    assert outcome.out.count("a thumbnail") == 11

@@ -1,5 +1,6 @@
 """Making a data set of a listing, and saying what is left out or assumed on the way."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -17,6 +18,8 @@ from fewsight.data.decoding.picture import BACKGROUNDS
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.names import unify_labels
+
+_FEW_FILES = 10
 
 
 def assemble(name: str, listing: Listing) -> ImageDataset:
@@ -46,7 +49,7 @@ def usable_images(listed: ImageDataset) -> ImageDataset:
     """Decode the result of :func:`listed_images`, and leave out and name the images that cannot be used."""
     (part,) = listed.parts
     skipped = _without_sidecars([*listed.skipped, *part.listed.skipped()], listed.paths)
-    skipped.sort(key=lambda skip: (skip.reason == NOT_AN_IMAGE, skip.path))
+    skipped = rarest_first(skipped)
     rows = np.flatnonzero(part.is_usable[listed.places[:, 1]])
     if not len(rows):
         raise _no_images(listed.name, skipped)
@@ -61,6 +64,15 @@ def usable_images(listed: ImageDataset) -> ImageDataset:
     _notify_of_assumptions(images, part)
     _notify_of_background(images, part)
     return images
+
+
+def rarest_first(skipped: Sequence[Skipped]) -> list[Skipped]:
+    """Order files so that a thousand thumbnails do not hide the one sample that lacks a channel."""
+    counts = Counter(skip.reason for skip in skipped)
+    return sorted(
+        skipped,
+        key=lambda skip: (skip.reason == NOT_AN_IMAGE, max(counts[skip.reason], _FEW_FILES), skip.path),
+    )
 
 
 def _without_sidecars(skipped: list[Skipped], paths: Sequence[str]) -> list[Skipped]:

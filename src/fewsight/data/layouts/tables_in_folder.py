@@ -1,6 +1,6 @@
 """Label tables that lie among a folder's images, and add to what the folder names say."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -233,6 +233,14 @@ def _why_unmatched(sheet: unmatched_tables.UnmatchedSheet) -> str:
     return f"{cause} Give it a row for each image, with the columns path, label and group."
 
 
+def _are_batches(listing: Listing, labels: Iterable[str], findings: Findings) -> bool:
+    """Tell whether a table calls the folders that pass for classes its plates or sites."""
+    folders = {group_key(label) for label in set(listing.labels or []) if label}
+    batches = (cells for title, cells in findings.columns.items() if batch_word(title))
+    are_listed = any(folders <= set(map(group_key, set(cells.values()))) for cells in batches)
+    return are_listed and folders.isdisjoint(map(group_key, set(labels)))
+
+
 def _without_folder_labels(listing: Listing, table: str) -> Listing:
     folders = sorted({label for label in listing.labels or [] if label})
     if folders:
@@ -265,6 +273,8 @@ def _apply_users_tables(
         are_specimens = not {*map(group_key, filter(None, keys))}.isdisjoint(map(group_key, folders))
         if are_specimens or (has_zero_one_labels and is_serial(folders)):
             listing = _without_folder_labels(listing, each.table.name)
+    if merged.labels and _are_batches(listing, merged.labels.values(), findings):
+        listing = replace(listing, labels=[None] * len(listing.paths))
     roles = dict.fromkeys(role for each in matched for role in each.roles.given)
     if merged.splits:
         roles["split"] = None
@@ -274,7 +284,9 @@ def _apply_users_tables(
         return listing
 
     names = list(dict.fromkeys(str(folder_table.name) for folder_table in folder_tables))
-    notify(f"The {' and '.join(roles)} of each image comes from", kind="tables used", examples=names)
+    *others, last = roles
+    given = f"{', '.join(others)} and {last}" if others else last
+    notify(f"The {given} of each image comes from", kind="tables used", examples=names)
     listed = {file for each in matched for file in each.entries}
     left_out = planes_in(listing, findings).left_out
     unlisted = [path for path in listing.paths if path not in listed and path not in left_out]

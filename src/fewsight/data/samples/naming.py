@@ -1,4 +1,4 @@
-"""How microscopes and satellites name the files of one sample. ``docs/inputs.md`` lists the patterns."""
+"""How microscopes and satellites name the files of one sample. ``docs/specimens.md`` lists the patterns."""
 
 import re
 from collections import Counter, defaultdict

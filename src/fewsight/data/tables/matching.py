@@ -109,10 +109,10 @@ def match_entries(
     if table.is_keyed:
         notify(
             f"Each row of {table.name} applies to all the images that have its "
-            f"'{table.header.cells[table.path_column]}' in their folder or name",
+            f"'{table.header.cells[table.path_column]}' in their folder or name. For example",
             kind="rows matched by a key",
             count=len(matched),
-            examples=[f"{keys[index]}: {file}" for index, file in rows_and_files[:2]],
+            examples=[f"{keys[index]} in {file}" for index, file in rows_and_files[:1]],
         )
     _notify_of_gaps(table, roles, list(matched.values()))
     _notify_of_misspellings(table, list(matched.values()))

@@ -1,7 +1,7 @@
 """Counts and checks a data set, as every other command would read it."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from fewsight.data.name_groups import suggested_pattern
 from fewsight.data.structure import GroupColumns, Structure
 from fewsight.reporting.tables import TextTable
 
+_FILES_FOR_A_REASON = 10
 _PAGE_SUFFIXES = (".html", ".htm")
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
@@ -73,7 +74,7 @@ class InspectResult(NearDuplicates, DataFaults, Result):
         tables = [
             TextTable(["level", "what was found"], [[level, how] for level, how in self.levels.items()]),
             TextTable(["class", "images", "share", *by_split], classes),
-            TextTable(["left out", "reason"], [[skip.path, skip.reason] for skip in self.skipped]),
+            _table_of_skipped(self.skipped),
             _table_of_sets("identical images", self.duplicates, self.conflicting_duplicates, self.leaks),
             _table_of_sets(
                 "near-duplicates",
@@ -83,6 +84,18 @@ class InspectResult(NearDuplicates, DataFaults, Result):
             ),
         ]
         return [table for table in tables if table.rows]
+
+
+def _table_of_skipped(skipped: Sequence[Skipped]) -> TextTable:
+    paths = defaultdict(list)
+    for skip in skipped:
+        paths[skip.reason].append(skip.path)
+    rows = []
+    for reason, own in paths.items():
+        rows += [[path, reason] for path in own[:_FILES_FOR_A_REASON]]
+        if len(own) > _FILES_FOR_A_REASON:
+            rows.append([f"and {len(own) - _FILES_FOR_A_REASON:,} more, which --json lists", reason])
+    return TextTable(["left out", "reason"], rows)
 
 
 def _table_of_sets(

@@ -17,6 +17,7 @@ from fewsight.core.run_folder import RunFolder, check_available, claim, format_o
 from fewsight.data import splits_0_1
 from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.findings import Findings, check_named_columns
+from fewsight.data.io.assembly import rarest_first
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.layouts.own_tables import tables_beside
 from fewsight.data.layouts.table import list_table
@@ -296,7 +297,7 @@ def _covered(starts: Sequence[int], size: int) -> int:
 
 
 def _reasons(skipped: Sequence[Skipped]) -> list[str]:
-    return [f"{Path(skip.path).name} ({skip.reason})" for skip in skipped]
+    return [f"{Path(skip.path).name} ({skip.reason})" for skip in rarest_first(skipped)]
 
 
 def _no_tiles(skipped: Sequence[Skipped], blank: int, no_data: int) -> FewsightError:
