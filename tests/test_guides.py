@@ -15,6 +15,7 @@ from PIL import Image
 
 from tests.pictures import striped, write_class_folders, write_leaves
 from tests.released_models import save_released
+from tests.specimens import save, write_fields, write_shot, write_table
 
 GUIDES = Path(__file__).parent.parent / "docs" / "guides"
 CLASSES = ("Emerald", "Tsavorite", "Diopside")
@@ -141,6 +142,36 @@ def test_the_guide_to_the_next_model(follow):
     assert "The batch has changed" in unlabelled and "similar.html" in similar
     assert "does not know “blight”" in labelled and "Replace the earlier model" in updated
     assert "new beats old" in compared
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("blank_figures")
+def test_the_guide_to_specimens(follow):
+    rng = np.random.default_rng(0)
+    for plate in range(3):
+        write_fields(Path(f"screen/plate{plate}"), "A{well:02}_s{site}_w{channel}.tif", seed=plate)
+    wells = [(f"plate{plate}", f"A0{well + 1}", "ab"[well // 3]) for plate, well in np.ndindex(3, 6)]
+    write_table(Path("screen/plate map.csv"), "plate,well,label", wells)
+    for number, view in np.ndindex(16, 3):
+        folder = Path("leaves" if number < 14 else "new-leaves")
+        save(folder / f"L-{number:04}_{'abc'[view]}.jpg", striped(rng, number % 2))
+    write_table(
+        Path("leaves/grades.csv"), "Specimen,label", [(f"L-{at:04}", "ab"[at % 2]) for at in range(14)]
+    )
+    for site, burst, frame in np.ndindex(3, 6, 3):
+        path = Path("traps", ("oak", "gate", "brook")[site], ("elk", "fox")[burst % 2], f"{burst}{frame}.JPG")
+        write_shot(path, striped(rng, burst % 2), 90_000 * site + 900 * burst + frame)
+
+    said = [" ".join(follow(words).out.split()) for words in commands_of("specimens.md")]
+
+    screen, phenotype, grader, _, traps, spotter = said
+    assert (
+        "3 channels (w1, w2, w3)" in screen and "of 18 wells" in phenotype and "On a new plate" in phenotype
+    )
+    assert "of 14 specimens" in grader
+    rows = csv.reader(Path("grades.csv").read_text("utf-8-sig").splitlines())
+    assert [row[:2] for row in rows] == [["group", "label"], ["L-0014", "a"], ["L-0015", "b"]]
+    assert "18 groups of 3 images, by the burst" in traps and "On a new batch" in spotter
 
 
 def kind_at(top, left):

@@ -21,7 +21,7 @@ def test_the_level_that_recurs_is_the_class_and_its_parent_the_batch(tmp_path):
     )
     found = fewsight.inspect(tmp_path)
     assert (found.classes, found.batches) == ({"elk": 9, "fox": 9}, dict.fromkeys(sites, 6))
-    assert found.levels == {"batch": "3 batches of 6 images, by the folders"}
+    assert found.levels == {"batch": "3 batches of 6 images, by the folder"}
 
 
 def test_the_batch_is_found_by_its_title_or_named():
@@ -123,3 +123,19 @@ def test_the_association_of_a_column_is_pearsons_test_on_groups():
     assert association_p(*(each.repeat(5) for each in (cells, labels, np.arange(60)))) == pytest.approx(
         expected
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "batches"),
+    [
+        ("{kind}/Plate{plate}_A0{number}_s1_w1.tif", {"Plate0": 4, "Plate1": 4}),
+        ("{kind}/BR007{plate}_A0{number}_s1_w1.tif", {"BR0070": 4, "BR0071": 4}),
+        ("{kind}/part{number}_lot-{plate}.png", {"lot-0": 4, "lot-1": 4}),
+        ("{kind}/{kind}_A0{number}_s1_w1.tif", {}),
+        ("{kind}/pilot{plate}_{number}.png", {}),
+    ],
+)
+def test_a_batch_is_found_in_the_names_unless_they_spell_the_label(tmp_path, name, batches):
+    names = [name.format(kind=("ko", "wt")[plate], plate=plate, number=at) for plate, at in np.ndindex(2, 4)]
+
+    assert fewsight.inspect(write_photos(tmp_path, names)).batches == batches

@@ -268,3 +268,36 @@ def test_thumbnails_do_not_hide_a_sample_that_lacks_a_channel(tmp_path, cli):
 
     assert "lacks the channel w3" in " ".join(outcome.err.split())
     assert outcome.out.count("a thumbnail") == 11
+
+
+def test_channels_are_known_by_their_dyes_and_not_by_their_numbers(tmp_path):
+    planes = field(np.random.default_rng(0), 0, channels=2)
+    for folder, dyes in (("monday", ("w1DAPI", "w2FITC")), ("tuesday", ("w2DAPI", "w1FITC"))):
+        for dye, plane in zip(dyes, planes, strict=True):
+            save(tmp_path / folder / f"A01_s1_{dye}.tif", plane)
+
+    monday, tuesday = (load_images(tmp_path / folder) for folder in ("monday", "tuesday"))
+
+    assert monday.bands == 2 and (monday.content_hashes == tuesday.content_hashes).all()
+
+
+def test_cytations_names_give_channels_and_wells_and_an_overlay_is_left_out(tmp_path):
+    write_fields(tmp_path / "cytation", "{kind}/B{well}_02_{channel}_{site}_Dye {channel}_001.tif")
+    write_fields(tmp_path / "keyence", "{kind}/Image_XY{well}{site}_CH{channel}.tif")
+    write_photos(tmp_path / "keyence", [f"ko/Image_XY{number}_Overlay.png" for number in range(12)])
+
+    cytation, keyence = (fewsight.inspect(tmp_path / name) for name in ("cytation", "keyence"))
+
+    assert (cytation.images, cytation.bands, cytation.groups) == (12, 3, 6)
+    assert (keyence.images, keyence.bands, len(keyence.skipped)) == (12, 3, 12)
+
+
+def test_the_wells_of_row_b_are_not_a_satellites_bands(tmp_path):
+    wells = [f"B{number:02}" for number in range(2, 10)]
+    for well, plane in zip(wells, field(np.random.default_rng(0), 0, channels=8), strict=True):
+        save(tmp_path / f"scan_{well}.tif", plane)
+    write_table(tmp_path / "map.csv", "Well,Label", zip(wells, "abababab", strict=True))
+
+    result = fewsight.inspect(tmp_path)
+
+    assert (result.bands, result.classes) == (1, {"a": 4, "b": 4})

@@ -173,3 +173,55 @@ def test_the_frames_of_a_burst_are_a_group_and_a_line_is_not_one_burst(tmp_path)
     assert len(set(zip(trap.groups, bursts, strict=True))) == len(set(trap.groups)) == 12
     line = fewsight.inspect(tmp_path / "line")
     assert not line.groups and any("not taken as bursts" in notice for notice in line.notices)
+
+
+def test_the_frames_of_a_visit_are_a_group_though_the_camera_waits_between_them(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        name = f"{('elk', 'fox')[number // 4 % 2]}/IMG_{number:04}.JPG"
+        write_shot(tmp_path / "trap" / name, striped(rng, 0), 9000 * (number // 4) + 6 * (number % 4))
+        write_shot(tmp_path / "bench" / name, striped(rng, 0), 6 * number)
+
+    assert [fewsight.inspect(tmp_path / name).groups for name in ("trap", "bench")] == [10, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("S24-{slide}_{x}_1024.png", 6),
+        ("S24-{slide}_x{x}_y7.png", 6),
+        ("S24-{slide} [x={x},y=1024,w=512,h=512].png", 6),
+        ("S24-{slide}_{x}_7.png", 0),
+    ],
+)
+def test_tiles_that_another_tool_cut_are_grouped_by_their_slide(tmp_path, name, groups):
+    names = [f"{'ab'[slide % 2]}/{name}".format(slide=slide, x=512 * x) for slide, x in np.ndindex(6, 3)]
+
+    images = load_images(write_photos(tmp_path, names))
+
+    assert len(set(images.groups) - {None}) == groups
+
+
+def test_a_command_that_scores_says_that_names_seem_to_hold_specimens(tmp_path):
+    write_photos(tmp_path, [f"{GRADES[stone]}/{stone}_{view}.jpg" for stone in STONES for view in "abc"])
+
+    result = fewsight.compare(tmp_path, encoder="pixels", probe="logistic", permutations=0)
+
+    assert any("--group-pattern" in notice for notice in result.notices)
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_the_rule_of_the_training_names_merges_no_new_specimens(tmp_path):
+    def named(folder, stones):
+        return write_photos(tmp_path / folder, [f"{stone}_{view}.jpg" for stone in stones for view in "ab"])
+
+    write_table(named("stones", STONES) / "grades.csv", "Specimen,label", GRADES.items())
+    model = tmp_path / "model"
+    fewsight.compare(tmp_path / "stones", encoder="pixels", probe="logistic", permutations=0, out=model)
+
+    rows = fewsight.predict(model, named("alike", ["H-7", "H-8"]), per_group=True).predictions
+    assert [row.group for row in rows] == ["H-7", "H-8"]
+    with pytest.raises(FewsightError, match="needs groups"):
+        fewsight.predict(model, named("dated", ["2025_G-1", "2025_G-2"]), per_group=True)
+    with pytest.raises(FewsightError, match="may be two specimens"):
+        fewsight.predict(model, named("trays", ["mon/G-1", "tue/G-1"]), per_group=True)

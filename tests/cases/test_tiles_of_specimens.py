@@ -79,6 +79,7 @@ def test_tiles_inherit_the_class_folder_and_glass_is_dropped(tmp_path):
         ("benign", "tumour")[int(group[1]) % 2] == label
         for group, label in zip(tiles.groups, tiles.labels, strict=True)
     )
+    assert not fewsight.inspect(tmp_path / "tiles").batches
     assert fewsight.tile(tmp_path / "slides", 32, tmp_path / "all", keep_blank=True).tiles == 24
 
 

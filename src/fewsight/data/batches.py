@@ -16,8 +16,16 @@ from fewsight.data.dataset import Dataset, SetT
 from fewsight.data.findings import Findings
 from fewsight.data.io.keyed_store import key_of
 from fewsight.data.names import is_missing_id, is_serial, unify_groups, words_of
+from fewsight.data.samples.wells import plate_of
 from fewsight.data.structure import OFF
-from fewsight.data.tables.columns import BATCH_WORDS, FOLDER, batch_word, column_key
+from fewsight.data.tables.columns import (
+    BATCH_WORDS,
+    FOLDER,
+    IN_NAMES,
+    batch_word,
+    column_in_words,
+    column_key,
+)
 
 _RESTATING = {
     *("label", "labels", "class", "category", "target", "species", "diagnosis", "dx", "grade", "score"),
@@ -28,6 +36,7 @@ _RESTATING = {
 _OF_THE_ROW = {"id", "index", "idx", "unnamed", "x", "y", "top", "left", "row", "col", "column", "fold"}
 _DAY = re.compile(r"\d{4}[-/:.]\d\d?[-/:.]\d\d?(?=[ T]\d)|\d\d?[-/.]\w{1,3}[-/.]\d{2,4}(?= \d)")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?")
+_NAMED_BATCH = re.compile(r"(?<![a-z])(?P<word>batch|plate|lot|experiment|session)[-_ ]?\d+", re.IGNORECASE)
 _MOST_COLUMNS = 32
 _MOST_NUMBERS_AS_KINDS = 12
 _QUARTILES = (0.25, 0.5, 0.75)
@@ -81,13 +90,15 @@ def batch_fingerprint(sets: Sequence[Dataset]) -> dict[str, str]:
 
 def batch_noun(items: Dataset) -> str:
     """Return what one batch is, such as a plate."""
-    return batch_word(items.batch_title or "") or "batch"
+    word = batch_word(items.batch_title or "")
+    return "batch" if word in (None, FOLDER) else str(word)
 
 
 def more_of_what(items: Dataset) -> str | None:
     """Name what there should be more of, where the images are many and their groups or batches few."""
     if items.splits_by_batch:
-        return "batches" if batch_noun(items) == "batch" else f"{batch_noun(items)}s"
+        noun = batch_noun(items)
+        return "batches, such as sites, plates or days" if noun == "batch" else f"{noun}s"
     if not any(items.groups) or 2 * len(np.unique(items.group_ids())) > len(items):
         return None
     noun = items.levels.group_noun
@@ -96,7 +107,7 @@ def more_of_what(items: Dataset) -> str | None:
 
 def source_of_batches(items: Dataset) -> str:
     """Say in words how the batches were found."""
-    return "the folders" if items.batch_title == FOLDER else f"the column '{items.batch_title}'"
+    return column_in_words(items.batch_title or "")
 
 
 def _written_columns(
@@ -109,8 +120,9 @@ def _written_columns(
     for items, found in zip(sets, findings, strict=True):
         own: dict[str, Cells] = {title: cells.tolist() for title, cells in items.columns.items()}
         own |= {title: [cells.get(path) for path in items.paths] for title, cells in found.columns.items()}
+        own |= _named_batches(items, own)
         if found.has_table_labels and FOLDER not in map(column_key, own):
-            own |= _folders(items)
+            own |= _folders(items, found)
         for title, cells in own.items():
             column = columns.setdefault(spellings.setdefault(column_key(title), title), [None] * len(labels))
             for row, cell in enumerate(cells, start):
@@ -119,13 +131,33 @@ def _written_columns(
     return columns
 
 
-def _folders(items: Dataset) -> Mapping[str, Cells]:
+def _named_batches(items: Dataset, columns: Mapping[str, Cells]) -> Mapping[str, Cells]:
+    """Return the plate or the like that every path names, unless a column gives it or it is the class."""
+    if any(map(batch_word, columns)) or not len(items):
+        return {}
+    first = _NAMED_BATCH.search(items.paths[0])
+    word = first["word"].lower() if first else "plate"
+    cells: Cells = [
+        (found := _NAMED_BATCH.search(path)) and found[0] if first else plate_of(path) for path in items.paths
+    ]
+    labels = {column_key(label) for label in set(items.label_keys()) if label}
+    # A name that spells the label, as day3 or KO_A01 may, says nothing of how the images were taken.
+    spells_a_label = any(
+        not labels.isdisjoint([column_key(cell), *filter(str.isalpha, words_of(cell))])
+        for cell in set(cells)
+        if cell
+    )
+    return {word + IN_NAMES: cells} if all(cells) and _are_large(cells) and not spells_a_label else {}
+
+
+def _folders(items: Dataset, findings: Findings) -> Mapping[str, Cells]:
     """Return the folders of images that a table labels, unless they are specimens, splits or classes."""
     folders: Cells = [path.rpartition("/")[0] or None for path in items.paths]
     distinct = set(folders)
     if len(distinct) < 2 or not _are_large(folders):
         return {}
-    for column in (items.groups, items.splits):
+    subjects = ([*map(dict(mentions).get, items.paths)] for mentions in findings.subjects.values())
+    for column in (items.groups, items.splits, *subjects):
         if any(column) and len(set(zip(folders, column, strict=True))) == len(distinct):
             return {}
     names = {str(folder).rpartition("/")[2] for folder in distinct}

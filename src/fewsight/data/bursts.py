@@ -16,7 +16,10 @@ BURSTS = SubjectColumn(table="", title="The burst", kind="burst by time", is_sur
 
 _LONGEST_GAP = 3
 _LONGEST_BURST = 20
-"""Both in seconds."""
+_LONGEST_GAP_OF_A_VISIT = 10
+_LONGEST_VISIT = 120
+"""All in seconds. A camera trap may wait between the frames of one visit, but then hours between visits."""
+_FEWEST_VISITS = 8
 _MOST_FRAMES = 100
 """More in so short a time come from a clock that stands still."""
 _SHARE_THAT_SHOWS_SEVERAL_CAMERAS = 0.2
@@ -34,10 +37,11 @@ def add_bursts(images: ImageDataset, findings: Findings) -> None:
         if images.paths[row] not in grouped and not images.groups[row]
     ]
     times = facts["taken"].tolist()
-    runs = [run for own in _by_camera(images, rows, facts) for run in _runs(own, times)]
+    cameras = _by_camera(images, rows, facts)
+    runs = [run for own in cameras for run in _runs(own, times, _LONGEST_GAP)]
 
-    def is_long(run: Sequence[int]) -> bool:
-        return times[run[-1]] - times[run[0]] > _LONGEST_BURST or len(run) > _MOST_FRAMES
+    def is_long(run: Sequence[int], seconds: float = _LONGEST_BURST) -> bool:
+        return times[run[-1]] - times[run[0]] > seconds or len(run) > _MOST_FRAMES
 
     # A camera that mostly fires without a pause watches a line. One that seldom does had an animal linger.
     in_long_runs = sum(len(run) for run in runs if is_long(run))
@@ -50,6 +54,10 @@ def add_bursts(images: ImageDataset, findings: Findings) -> None:
             count=in_long_runs,
         )
         return
+    visits = [run for own in cameras for run in _runs(own, times, _LONGEST_GAP_OF_A_VISIT)]
+    in_long_visits = sum(len(run) for run in visits if is_long(run, _LONGEST_VISIT))
+    if len(visits) >= _FEWEST_VISITS and 2 * in_long_visits < len(rows):
+        runs = visits
     bursts = [run for run in runs if len(run) > 1]
     mentions = []
     for run in bursts:
@@ -83,10 +91,10 @@ def _by_camera(images: ImageDataset, rows: Sequence[int], facts: np.ndarray) -> 
     return list(parts.values())
 
 
-def _runs(rows: Sequence[int], times: Sequence[float]) -> Iterator[list[int]]:
+def _runs(rows: Sequence[int], times: Sequence[float], longest_gap: float) -> Iterator[list[int]]:
     run: list[int] = []
     for row in sorted(rows, key=times.__getitem__):
-        if run and times[row] - times[run[-1]] > _LONGEST_GAP:
+        if run and times[row] - times[run[-1]] > longest_gap:
             yield run
             run = []
         run.append(row)

@@ -1,7 +1,7 @@
 """What the readers of one data set share: the user's options, and what they find beside the images."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -44,6 +44,8 @@ class Findings:
     columns: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
     """For each column that has no role, the cell of each image by its path."""
     has_table_labels: bool = False
+    has_wells: Callable[[], bool] = bool
+    """Tells whether a table beside the images has a column of wells."""
     planes: Planes | None = None
     """Which files are named as the channels of one sample, once that has been looked at."""
     listed_planes: Planes = field(default_factory=Planes)

@@ -23,7 +23,12 @@ from fewsight.data.io.containers import unpack
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import Cells, annotations_of, columns_of, list_images
 from fewsight.data.layouts.path import list_path
-from fewsight.data.name_groups import add_pattern_groups, check_pattern_matched
+from fewsight.data.name_groups import (
+    add_pattern_groups,
+    add_slide_groups,
+    check_pattern_matched,
+    suggest_groups,
+)
 from fewsight.data.names import as_text, split_in, unique_names
 from fewsight.data.reading import on_one_scale
 from fewsight.data.samples.gathering import gather_samples, merged
@@ -141,11 +146,14 @@ def _load(
     sets = with_batches(sets, findings)
     for data, dataset, found in zip(given, sets, findings, strict=True):
         if isinstance(dataset, ImageDataset) and not isinstance(data, ImageDataset):
+            add_slide_groups(dataset, found)
             add_bursts(dataset, found)
     sets = _with_groups(sets, findings)
     if not ignore_labels:
         for dataset in sets:
             notify_of_mixed_groups(dataset)
+            if any(dataset.label_keys()):
+                suggest_groups(dataset)
     return list(zip(sets, findings, strict=True))
 
 

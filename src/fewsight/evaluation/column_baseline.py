@@ -12,7 +12,7 @@ from scipy import special
 
 from fewsight.core.results import LEVEL
 from fewsight.data.dataset import Dataset, joined_by
-from fewsight.data.tables.columns import FOLDER
+from fewsight.data.tables.columns import column_in_words
 from fewsight.encoders.base import Encoder
 
 _MOST_KINDS = 256
@@ -25,7 +25,7 @@ class ColumnEncoder(Encoder):
     is_baseline = True
 
     def __init__(self, title: str, cells: np.ndarray) -> None:
-        self.name = "the folder" if title == FOLDER else f"the column '{title}'"
+        self.name = column_in_words(title)
         self._title = title
         counts = Counter(cells.tolist())
         self._kinds = np.array(

@@ -11,7 +11,8 @@ from fewsight.core.messages import counted, notify
 from fewsight.data.bursts import BURSTS
 from fewsight.data.dataset import Dataset, SetT
 from fewsight.data.name_groups import groups_by_pattern
-from fewsight.data.names import unique_names
+from fewsight.data.names import unique_names, words_of
+from fewsight.data.tables.columns import VIEW_WORDS
 
 
 def with_groups_to_answer(images: SetT, naming_rule: str | None) -> SetT:
@@ -19,6 +20,7 @@ def with_groups_to_answer(images: SetT, naming_rule: str | None) -> SetT:
     if naming_rule is not None and (not any(images.groups) or images.levels.group == BURSTS.in_words):
         found = groups_by_pattern(images.paths, naming_rule)
         if any(found):
+            _refuse_keys_of_two_folders(images.paths, found)
             # The folders of specimens pass for classes where nothing else is known.
             labels = [None] * len(images) if list(images.labels) == found else images.labels
             images = replace(images, groups=found, labels=labels)
@@ -43,6 +45,19 @@ def with_groups_to_answer(images: SetT, naming_rule: str | None) -> SetT:
             examples=alone,
         )
     return images
+
+
+def _refuse_keys_of_two_folders(paths: Sequence[str], keys: Sequence[str | None]) -> None:
+    """Stop where a key recurs in folders that are no views, as when each tray is numbered from 1."""
+    firsts: dict[str, str] = {}
+    for path, key in zip(paths, keys, strict=True):
+        folders = {each.rpartition("/")[0] for each in (path, firsts.setdefault(key, path))} if key else ()
+        if len(folders) > 1 and not all(set(words_of(folder)) & set(VIEW_WORDS) for folder in folders):
+            raise FewsightError(
+                f"{firsts[str(key)]} and {path} are both named after {key}, and may be two specimens. If "
+                "they are, predict each folder by itself. If they are one, give --group-pattern with the "
+                "part of a name that is the specimen, as in '^([^_]+)_'."
+            )
 
 
 def group_names(images: Dataset, firsts: np.ndarray) -> Sequence[str]:

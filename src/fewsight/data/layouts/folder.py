@@ -29,6 +29,7 @@ from fewsight.data.layouts.benchmarks import list_benchmark
 from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.tables_in_folder import apply_tables
+from fewsight.data.layouts.unmatched_tables import lists_wells
 from fewsight.data.layouts.walk import walk
 from fewsight.data.names import is_serial
 from fewsight.data.samples.gathering import planes_in
@@ -83,6 +84,7 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
         reason = f"annotations ({formats[name]}), which are not read" if name in formats else NOT_AN_IMAGE
         skipped.append(Skipped(path=name, reason=reason))
 
+    findings.has_wells = lambda: any(lists_wells(root / on_disk(name), findings.encoding) for name in others)
     named = read_folder_names(places_of_samples(listing, findings), as_unicode(root.name))
     if masks or annotations:
         named = _account_for_annotations(root, named, sorted(masks), annotations, findings)

@@ -9,6 +9,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.names import group_key, is_serial
 from fewsight.data.tables.columns import (
+    KEY_TITLES,
     LABEL_TITLES,
     Row,
     columns_by_role,
@@ -16,7 +17,7 @@ from fewsight.data.tables.columns import (
     is_well_title,
     subject_titled,
 )
-from fewsight.data.tables.sheets import read_sheets
+from fewsight.data.tables.sheets import is_table_name, read_sheets
 
 _ROWS_SAMPLED = 500
 
@@ -112,6 +113,18 @@ def _examine_sheet(rows: Sequence[Row], names: set[str]) -> UnmatchedSheet:
         names_files=names_files,
         has_subjects="group" in roles,
     )
+
+
+def lists_wells(path: Path, encoding: str | None) -> bool:
+    """Tell whether a file is a table with a column of wells. Its faults are left to whatever reads it."""
+    if not is_table_name(path):
+        return False
+    try:
+        sheets = read_sheets(path, encoding, [], KEY_TITLES)
+    except FewsightError:
+        return False
+    headers = (find_header(rows, KEY_TITLES) for rows in sheets.values())
+    return any(is_well_title(title) for header in headers if header for title in header.cells)
 
 
 def mentions_images(path: Path, images: Sequence[str]) -> bool:

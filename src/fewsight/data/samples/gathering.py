@@ -42,6 +42,7 @@ def planes_in(listing: Listing, findings: Findings) -> Planes:
             findings.structure,
             lambda path: read_header(source.path(listing.paths.index(path))),
             is_asked=findings.asked.channel_pattern is not None,
+            has_wells=findings.has_wells,
         )
     return findings.planes or Planes()
 

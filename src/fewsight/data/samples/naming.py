@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import notify
 from fewsight.data import splits_0_1
 from fewsight.data.decoding.headers import Header
 from fewsight.data.structure import OFF, Structure, search_path
@@ -14,6 +15,7 @@ from fewsight.data.structure import OFF, Structure, search_path
 WILDCARD = "*"
 """Stands, in a sample's name, for whatever differs between its files."""
 
+_BANDS = "the names of a satellite's bands"
 _LOSSLESS = (".tif", ".tiff", ".png", ".jp2")
 _NAMES_SAMPLED = 300
 _LEAST_SHARE_OF_FILES = 0.8
@@ -40,6 +42,8 @@ _DYES = (
 )
 """In the order in which they are stacked: dyes by wavelength, and colours as RGB."""
 _THUMBNAIL = re.compile(rf"_thumb(?:nail)?(?:{_GUID})?(?=\.tiff?$)", re.IGNORECASE)
+_OVERLAY = re.compile(r"[_ -](?:overlay|merged?|composite)\.\w+$", re.IGNORECASE)
+_DYE_AFTER_A_NUMBER = re.compile(rf"_w\d(?!{_GUID})([a-z][^_.]*)[_.]", re.IGNORECASE)
 _DEPTH = re.compile(r"(?:(?:^|/)ZStep_|[_-]z_?)(?P<z>\d{1,4})(?=[/_.-])", re.IGNORECASE)
 _FOLDER_OF_A_RESOLUTION = re.compile(r"(?<![^/])R\d0m(?=/)")
 _QUALITY = re.compile(
@@ -113,6 +117,7 @@ _NAMINGS = (
         r"fld \d+ wv (?P<channel>[^)]+?)(?P<index> wix \d+)?(?: z (?P<z>\d+))?(?: time [^)]*)?\)",
         sure="",
     ),
+    _Naming("Cytation's names", r"^[A-P]\d\d?_-?\d+_(?P<index>\d)_\d+_(?P<channel>[^_]+)_\d{3}\.", sure=""),
     _Naming("Cellomics' names", r"(?<![a-z])[A-P]\d\df\d\d+d(?P<channel>\d)(?=\.)", "d", sure=""),
     _Naming(
         "ImageXpress's names",
@@ -121,7 +126,7 @@ _NAMINGS = (
         sure=r"[A-P]\d\d(_s\d+)?_w\d",
     ),
     _Naming(
-        "the names of a satellite's bands",
+        _BANDS,
         r"(?:^|[_.-])(?:S(?P<product>[RT])_)?B(?:and)?(?P<channel>\d\d?A?(?:_VCID_\d)?)(?:_(?P<metres>\d+)m)?\.\w+$",
         "B",
         sure=r"^L[CETOM]0?\d|^S2[A-D]_|^T\d\d[A-Z]{3}_|_S[RT]_B|_\d0m\.",
@@ -139,12 +144,14 @@ def find_planes(
     structure: Structure,
     header_of: Callable[[str], Header | None],
     is_asked: bool = True,
+    has_wells: Callable[[], bool] = lambda: False,
 ) -> Planes:
     """Tell from their names which of these image files are the channels and depths of one sample.
 
     Args:
         header_of: Gives what a file holds, or ``None`` if it cannot be read.
         is_asked: Whether the user gave the options for these very files, so that a pattern must match.
+        has_wells: Tells whether a table beside them lists wells, so that ``B02`` is no satellite's band.
     """
     if structure.channel_pattern == OFF or splits_0_1.in_force():
         return Planes()
@@ -154,6 +161,8 @@ def find_planes(
         planes = _by_users_pattern(sorted({*paths} - {*thumbnails}), structure.channel_pattern, is_asked)
     else:
         planes = _by_known_names(sorted({*lossless} - {*thumbnails}), len(paths) - len(thumbnails), header_of)
+        if planes.found_by == _BANDS and has_wells():
+            planes = Planes()
     if not planes.of and structure.z is not None:
         depths = {path: plane for path in paths if (plane := _plane(path, None, 0, "")).sample != path}
         planes = Planes(depths, found_by="the depth in their names") if _has_stacks(depths) else planes
@@ -193,17 +202,34 @@ def _by_known_names(paths: Sequence[str], images: int, header_of: Callable[[str]
         if not any(map(pattern.search, some_names)):
             continue
         is_of_a_satellite = naming.prefix == "B"
-        quality = {path for path in paths if is_of_a_satellite and _QUALITY.search(path)}
+        quality = set(filter((_QUALITY if is_of_a_satellite else _OVERLAY).search, paths))
         planes = {
             path: _plane(path, found, path.rfind("/") + 1, naming.prefix)
             for path in paths
             if path not in quality and (found := pattern.search(_name(path)))
         }
         if _has_stacks(planes) and _is_borne_out(naming, planes, images - len(quality), header_of):
-            return Planes(
-                planes, dict.fromkeys(sorted(quality), "a quality layer or a preview"), naming.maker
+            left_out = dict.fromkeys(sorted(quality), "a quality layer or a preview")
+            return Planes(_named_by_dye(planes) if naming.prefix == "w" else planes, left_out, naming.maker)
+        if naming.prefix == "ch" and _has_stacks(planes):
+            notify(
+                "Some files are named as channels, but they are in colour or too few are, so each is taken "
+                "as "
+                r"an image. To stack them, give --channel-pattern '(?i)_(ch\d+)'. For example",
+                kind="files named as channels not stacked",
+                examples=list(planes)[:2],
             )
     return Planes()
+
+
+def _named_by_dye(planes: dict[str, Plane]) -> dict[str, Plane]:
+    """Call ``_w1DAPI`` by its dye, as another day's protocol may take the dyes in another order."""
+    named = {
+        path: plane._replace(channel=found[1])
+        for path, plane in planes.items()
+        if (found := _DYE_AFTER_A_NUMBER.search(_name(path)))
+    }
+    return named if len(set(named.values())) == len(set(planes.values())) else planes
 
 
 def _name(path: str) -> str:

@@ -75,6 +75,8 @@ KEY_TITLES = LABEL_TITLES | {
 """One of these shows the header of a table of specimens."""
 FOLDER = "folder"
 """The title under which a level of folders stands among the columns."""
+IN_NAMES = " in the names"
+"""Ends the title of a column that was read from the files' names, as in "plate in the names"."""
 BATCH_WORDS = (
     *("batch", "plate", "site", "centre", "center", "hospital", "lab", "station", "location", "deployment"),
     *("farm", "experiment", "scanner", "camera", "lot", "session", FOLDER, "day", "date"),
@@ -119,9 +121,14 @@ def is_well_title(title: str) -> bool:
     return bool(re.fullmatch(r"(image)?(metadata)?well(id|name|position|pos|no)?", column_key(title)))
 
 
+def column_in_words(title: str) -> str:
+    """Return what a sentence calls a further column."""
+    return f"the {title}" if title == FOLDER or title.endswith(IN_NAMES) else f"the column '{title}'"
+
+
 def batch_word(title: str) -> str | None:
     """Return the kind of batch that a title names: ``plate`` for ``Metadata_Plate``."""
-    words = [word for word in words_of(title) if word not in _FILLERS]
+    words = [word for word in words_of(title.removesuffix(IN_NAMES)) if word not in _FILLERS]
     is_date = words in (["date", "time"], ["datetime"], ["timestamp"]) or words[1:] == ["date"]
     word = "date" if is_date else " ".join(words)
     return word if word in BATCH_WORDS else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices, counted, examples, notify
+from fewsight.core.messages import collect_notices, counted, examples
 from fewsight.core.results import Record, Result, Skipped
 from fewsight.core.run_folder import check_available, claim, claim_files
 from fewsight.data.bands import parse_bands
@@ -19,7 +19,7 @@ from fewsight.data.decoding.picture import Depth
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_data, load_images
-from fewsight.data.name_groups import suggested_pattern
+from fewsight.data.name_groups import suggest_groups
 from fewsight.data.structure import GroupColumns, Structure
 from fewsight.reporting.tables import TextTable
 
@@ -143,7 +143,9 @@ def inspect(
         )
         checks = check(loaded)
         checks.notify()
-        _suggest_groups(loaded)
+        if not any(loaded.label_keys()):
+            # Loading has done so for labelled images.
+            suggest_groups(loaded)
         near_duplicates = check_near_duplicates(loaded)
     result = _describe(loaded, checks, near_duplicates, notices)
     if destination is None:
@@ -220,17 +222,6 @@ def _in_words(names: Sequence[str | None], noun: str, plural: str, source: str) 
     sizes = sorted(_tally(names).values())
     size = counted(sizes[0], "image") if sizes[0] == sizes[-1] else f"{sizes[0]:,} to {sizes[-1]:,} images"
     return f"{counted(len(sizes), noun, plural)} of {size}, by {source}"
-
-
-def _suggest_groups(data: Dataset) -> None:
-    if not any(data.groups) and (suggested := suggested_pattern(data)):
-        pattern, count = suggested
-        notify(
-            f"The names seem to begin with the ids of {count:,} specimens. If so, a score that parts them is "
-            f"too high: give --group-pattern '{pattern}'.",
-            kind="names that seem to hold a specimen's id",
-            count=count,
-        )
 
 
 def _sizes(sizes: np.ndarray) -> Sizes:
