@@ -80,7 +80,7 @@ def test_plates_go_from_run_to_update_export_and_predictor(tmp_path, model, prec
         tmp_path / "data", tmp_path / "first", encoder=model, budget="2steps", precision=precision
     )
     assert "@channels" in first.candidates[0].name and first.group_scores[0].n == 20
-    assert "On a new batch" in first.summary and first.batch_scores[0].n == 40
+    assert "On a new plate" in first.summary and first.batch_scores[0].n == 40
 
     write_plate(tmp_path / "data/plate 3", 3)
     second = fewsight.run(tmp_path / "data", tmp_path / "second", update=first.out)

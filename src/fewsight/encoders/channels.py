@@ -14,7 +14,7 @@ from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
-from fewsight.encoders.base import ENCODERS, Encoder, Precision
+from fewsight.encoders.base import Encoder, Precision
 from fewsight.encoders.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from fewsight.encoders.network import NetworkEncoder
 
-_NETWORK_FOLDER = "network"
+NETWORK_FOLDER = "network"
 _PLANES_AT_ONCE = 64
 
 
@@ -108,20 +108,16 @@ class EachChannel(Encoder):
         return {"scaling": self.preprocessing.scaling.model_dump(mode="json"), "fit": self.preprocessing.fit}
 
     def save(self, folder: Path) -> None:
-        self.network.save(folder / _NETWORK_FOLDER)
+        self.network.save(folder / NETWORK_FOLDER)
         self.image_table.save(folder)
         super().save(folder)
 
     @classmethod
-    def load(cls, folder: Path, device: "str | torch.device") -> Self:
-        from fewsight.encoders.loading import load_stored
+    def around(cls, network: Encoder, folder: Path) -> Self:
+        """Return what :meth:`save` wrote to ``folder``, given the encoder in its ``NETWORK_FOLDER``."""
         from fewsight.encoders.network import NetworkEncoder
 
         stored = read_record(folder / ENCODER_FILE, _Stored)
-        network = load_stored(folder / _NETWORK_FOLDER, device)
         if not isinstance(network, NetworkEncoder):
-            raise FewsightError(f"{folder / _NETWORK_FOLDER} holds no network. Restore it or run again.")
+            raise FewsightError(f"{folder / NETWORK_FOLDER} holds no network. Restore it or run again.")
         return cls(str(folder), network, stored.scaling, stored.fit)
-
-
-ENCODERS[EachChannel.kind] = EachChannel

@@ -38,7 +38,7 @@ from fewsight.encoders.base import (
     split_pooling,
 )
 from fewsight.encoders.baselines import ClassicalEncoder, GaussianEncoder, PixelEncoder
-from fewsight.encoders.channels import EachChannel
+from fewsight.encoders.channels import NETWORK_FOLDER, EachChannel
 from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, checked_fit
 
 if TYPE_CHECKING:
@@ -317,6 +317,8 @@ def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
         from fewsight.encoders.network import NetworkEncoder
 
         return NetworkEncoder.load(folder, device)
+    if kind == EachChannel.kind:
+        return EachChannel.around(load_stored(folder / NETWORK_FOLDER, device), folder)
     if kind not in ENCODERS:
         raise FewsightError(
             f"The encoder in {folder} is of the kind '{kind}', which this fewsight does not know. Upgrade it."
