@@ -301,3 +301,24 @@ def test_the_wells_of_row_b_are_not_a_satellites_bands(tmp_path):
     result = fewsight.inspect(tmp_path)
 
     assert (result.bands, result.classes) == (1, {"a": 4, "b": 4})
+
+
+def test_channels_that_a_table_does_not_list_do_not_outnumber_its_samples(tmp_path):
+    write_fields(tmp_path, "f{well}{site}-{channel}x.tif", channels=4)
+    rows = [(f"f{well}1-1x.tif", f"f{well}1-2x.tif", "ab"[well % 2]) for well in range(1, 7)]
+    write_table(tmp_path / "fields.csv", "FileName_DNA,FileName_GFP,label", rows)
+
+    result = fewsight.inspect(tmp_path)
+
+    assert (result.images, result.bands, len(result.skipped)) == (6, 2, 36)
+
+
+def test_plates_are_no_classes_when_their_map_has_no_labels_yet(tmp_path):
+    for plate in (1, 2):
+        write_fields(tmp_path / f"P{plate}", "A{well:02}_s{site}_w{channel}.tif", seed=plate)
+    rows = [(f"P{plate + 1}", f"A0{well + 1}", "") for plate, well in np.ndindex(2, 6)]
+    write_table(tmp_path / "map.csv", "Plate,Well,Label", rows)
+
+    result = fewsight.inspect(tmp_path)
+
+    assert not result.classes and len(result.batches) == 2

@@ -238,7 +238,7 @@ def _are_batches(listing: Listing, labels: Iterable[str], findings: Findings) ->
     folders = {group_key(label) for label in set(listing.labels or []) if label}
     batches = (cells for title, cells in findings.columns.items() if batch_word(title))
     are_listed = any(folders <= set(map(group_key, set(cells.values()))) for cells in batches)
-    return are_listed and folders.isdisjoint(map(group_key, set(labels)))
+    return bool(folders) and are_listed and folders.isdisjoint(map(group_key, set(labels)))
 
 
 def _without_folder_labels(listing: Listing, table: str) -> Listing:
@@ -273,7 +273,12 @@ def _apply_users_tables(
         are_specimens = not {*map(group_key, filter(None, keys))}.isdisjoint(map(group_key, folders))
         if are_specimens or (has_zero_one_labels and is_serial(folders)):
             listing = _without_folder_labels(listing, each.table.name)
-    if merged.labels and _are_batches(listing, merged.labels.values(), findings):
+    if _are_batches(listing, merged.labels.values(), findings):
+        if not merged.labels:
+            findings.add_unread_labels(
+                "The folders are not taken as classes, as a table names them as its batches, and it has no "
+                "labels. Fill in a column 'label'."
+            )
         listing = replace(listing, labels=[None] * len(listing.paths))
     roles = dict.fromkeys(role for each in matched for role in each.roles.given)
     if merged.splits:

@@ -65,6 +65,9 @@ def gather_samples(listing: Listing, findings: Findings) -> Gathered:
     is_listed = findings.listed_planes.of and findings.structure.channel_pattern != OFF
     planes = findings.listed_planes if is_listed else planes_in(listing, findings)
     stacks, left_out = whole_stacks(planes, listing.paths)
+    if is_listed:
+        unlisted = (path for path in listing.paths if path not in planes.of)
+        left_out = dict.fromkeys(unlisted, f"not among the channels in {planes.found_by}") | left_out
     rows = {path: row for row, path in enumerate(listing.paths)}
 
     paths: list[str] = []
