@@ -40,9 +40,12 @@ class Ledger:
     def measure(self, key: str, work: Callable[[], Any]) -> Any:
         if key not in self.results:
             self.results[key] = work()
-            with atomic_path(self.path) as scratch:
-                scratch.write_text(json.dumps(self.results, indent=2), "utf-8")
+            self.save()
         return self.results[key]
+
+    def save(self) -> None:
+        with atomic_path(self.path) as scratch:
+            scratch.write_text(json.dumps(self.results, indent=2), "utf-8")
 
 
 def timed_command(*arguments: object) -> tuple[dict[str, Any], float]:

@@ -195,6 +195,7 @@ def _stand_ins(kind):
         "torch.cuda.get_device_capability": lambda *_: (9, 0),
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.is_current_stream_capturing": lambda: False,
+        "torch.cuda.get_device_name": lambda *_: "a pretend GPU",
         "torch.cuda.max_memory_allocated": lambda *_: 2**20,
         "torch.cuda.mem_get_info": lambda *_: (2**34, 2**34),
         "torch.cuda.reset_peak_memory_stats": lambda *_: None,

@@ -66,6 +66,7 @@ def test_under_torchrun_a_run_carries_on_after_one_process_is_killed(class_folde
             "--set",
             "speed.checkpoint_seconds=0.1",
             "--json",
+            "--device=cpu",
         )
         return [
             "-m",
@@ -137,7 +138,7 @@ if os.environ["RANK"] == "0":
     Trainer.backward = without_memory
 main(sys.argv[1:])
 """
-    command = ("pretrain", class_folders, "--out", tmp_path / "a", "--budget", "4steps")
+    command = ("pretrain", class_folders, "--out", tmp_path / "a", "--budget", "4steps", "--device=cpu")
     leader, follower = start_two("-c", script, *command, *flags(settings_for("dino")))
     assert "ran out of memory" in leader.communicate(timeout=200)[1] and leader.returncode == 2
     follower.communicate(timeout=200)

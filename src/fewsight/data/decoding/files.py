@@ -16,7 +16,6 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import BinaryIO
 
-import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
@@ -289,6 +288,8 @@ def _why_unidentified(head: bytes) -> str:
 
 def _deep_values(image: ImageFile, head: bytes, file: BinaryIO) -> np.ndarray | None:
     """Return the 16-bit values of a file that Pillow would cut to 8 bits, or else ``None``."""
+    import imagecodecs
+
     if image.format == "PNG" and head[24] == 16:
         file.seek(0)
         return imagecodecs.png_decode(file.read())
@@ -317,6 +318,8 @@ def plain_jpeg_values(content: bytes) -> np.ndarray | None:
     Sets of many small images mostly have this form. Pillow spends two thirds of its time on such a file in
     Python, holding the GIL, so this hands it straight to the same library, libjpeg-turbo.
     """
+    import imagecodecs
+
     if not content.endswith(b"\xff\xd9"):
         return None
     position = 2

@@ -8,7 +8,6 @@ import io
 from dataclasses import replace
 from functools import lru_cache
 
-import imagecodecs
 import numpy as np
 from PIL import Image, ImageCms
 
@@ -163,6 +162,8 @@ def _changes_nothing(profile: bytes, bands: int) -> bool:
 
 def _converted_deep(colour: np.ndarray, profile: bytes) -> np.ndarray:
     """Convert 16-bit colours by Little CMS, as ImageCms does those of 8 bits."""
+    import imagecodecs
+
     is_grey = colour.shape[2] == 1
     values = np.ascontiguousarray(colour[..., 0] if is_grey else colour, np.uint16)
     return imagecodecs.cms_transform(
