@@ -33,6 +33,7 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.data.transforms.tensors import unit_images
 from fewsight.encoders.base import ENCODERS, Encoder, Pooling, Precision
 from fewsight.encoders.batching import ShrinkingBatches, batch_size_for
+from fewsight.encoders.fitted_layers import fit_input, fit_projection
 from fewsight.encoders.hub.frozen import FrozenNet
 from fewsight.encoders.network_file import StoredNetwork, read_network, write_network
 from fewsight.encoders.onnx import INPUT, save_graph, traced_graph
@@ -209,7 +210,8 @@ class NetworkEncoder(Encoder):
     def with_fitted_statistics(self, images: ImageDataset, blocks: int = 0) -> Self:
         """Return it unwhitened, with the batch-norm statistics of a sample of whole ``images``.
 
-        With ``blocks``, only those of so many last blocks are fitted.
+        With ``blocks``, only those of so many last blocks are fitted. Any layers that are fitted and
+        not trained are fitted too.
         """
         if len(images) < 2 or not norms_of(self.backbone, blocks):
             return self.unwhitened()
@@ -218,7 +220,9 @@ class NetworkEncoder(Encoder):
         batches = np.array_split(pixels, math.ceil(len(pixels) / _BATCH_FOR_BATCH_NORM))
         inputs = (self.preprocessing.inputs(batch, self.device, self._dtype) for batch in batches)
         backbone = copy.deepcopy(self.backbone)
+        fit_input(backbone, self.preprocessing, images)
         fit_statistics(backbone, norms_of(backbone, blocks), inputs)
+        fit_projection(backbone, self.preprocessing, images, self.device)
         return self.with_backbone(backbone)
 
     def fitted_statistics(self) -> list[float]:

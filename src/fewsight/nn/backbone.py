@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 
 from fewsight.core.config import ADDED_LATER, Config, ExtensibleConfig
 from fewsight.core.plugins import Registry
 from fewsight.nn.ops.memory_format import lay_out_filters
 
-BUILT_IN_KINDS = ("vit", "conv", "timm")
+BUILT_IN_KINDS = ("vit", "conv", "patchnet", "timm")
+STAGED_KINDS = ("conv", "patchnet")
+"""The kinds that ``stages`` shapes."""
 
 
 class Network(nn.Module):
@@ -34,18 +36,31 @@ class Network(nn.Module):
 NETWORKS: Registry[type[Network]] = Registry("backbone")
 
 
+def map_sides(size: int, stride: int, stages: int) -> list[int]:
+    """Return the side of each stage's map in a ``patchnet``."""
+    return [math.ceil(size // stride / 2**stage) for stage in range(stages)]
+
+
 class BackboneConfig(ExtensibleConfig):
     """The table ``backbone`` of a recipe. From ``patch`` on, the keys are those of the ViT."""
 
     kind: str = "vit"
-    """``vit``, ``conv``, ``timm`` or a plugin's name."""
+    """``vit``, ``conv``, ``patchnet``, ``timm`` or a plugin's name."""
     size: int = Field(64, ge=8)
     """The side of the input, in pixels."""
     normalise: Literal["data", "imagenet"] = "data"
     """Whose per-band mean and deviation the input is standardised with."""
 
     stages: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(((32, 1), (64, 1), (128, 2)), min_length=2)
-    """``conv``: the width and number of 3×3 layers of each stage. A stage halves the resolution."""
+    """``conv``, ``patchnet``: the width and number of layers of each stage, which halves the resolution."""
+    stride: Annotated[Literal[1, 2], ADDED_LATER] = 2
+    """``patchnet``: of its first layer. 1 keeps fine texture, at four times the cost."""
+    readout: Annotated[tuple[NonNegativeInt, ...], ADDED_LATER] = ()
+    """``patchnet``: for each stage, the cells a side that it is averaged over to give features; 0 is none."""
+    features: Annotated[PositiveInt, ADDED_LATER] = 512
+    """``patchnet``: a readout with more is projected to so many."""
+    ignores: Annotated[tuple[Literal["flip", "quarter_turns"], ...], ADDED_LATER] = ()
+    """``patchnet``: which of these views that projection learns to ignore. It follows the recipe's."""
 
     name: str = ""
     """``timm``: the architecture, such as ``resnet18``."""
@@ -94,6 +109,17 @@ class BackboneConfig(ExtensibleConfig):
             given = {kind: {}, **given}
         checked = cls.with_checked_tables(given)
         return {key: value for key, value in checked.items() if key in cls.model_fields or key == kind}
+
+    @model_validator(mode="after")
+    def _check_readout(self) -> Self:
+        if self.kind != "patchnet" or not self.readout:
+            return self
+        if len(self.readout) != len(self.stages) or not any(self.readout):
+            raise ValueError(f"readout needs a number for each of the {len(self.stages)} stages, not all 0")
+        sides = map_sides(self.size, self.stride, len(self.stages))
+        if any(cells > side for cells, side in zip(self.readout, sides, strict=True)):
+            raise ValueError(f"readout has more cells than a stage has places at size {self.size}")
+        return self
 
     @model_validator(mode="after")
     def _check_vit_sizes(self) -> Self:
@@ -165,6 +191,10 @@ class Backbone(nn.Module):
     def forward(self, images: torch.Tensor) -> Encoded:
         """Encode standardised images [B, C, H, W]."""
         raise NotImplementedError
+
+    def trunk(self) -> Self:
+        """Return the part that is trained, with the same parameters. Mostly that is all of it."""
+        return self
 
     def pooled(self, images: torch.Tensor) -> torch.Tensor:
         """Return the pooled feature [B, D] alone, which may cost less."""

@@ -5,6 +5,7 @@ import torch
 from fewsight.core.generators import private_initialisation, seeded
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.conv import ConvNet
+from fewsight.nn.patch_net import PatchNet
 from fewsight.nn.plugin_net import PluginNet
 from fewsight.nn.vit import VisionTransformer
 
@@ -15,6 +16,8 @@ def backbone_type(kind: str) -> type[Backbone]:
         return VisionTransformer
     if kind == "conv":
         return ConvNet
+    if kind == "patchnet":
+        return PatchNet
     if kind == "timm":
         # Importing timm takes seconds, which our own networks need not pay.
         from fewsight.nn.timm_net import TimmNet

@@ -11,6 +11,7 @@ from fewsight.data.io.store import ImageStore
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.geometry import to_device
 from fewsight.data.transforms.tensors import as_unit, sendable, standardise
+from fewsight.data.transforms.views import make_views
 from fewsight.methods.base import Batch, Method
 
 _IMAGES_SENT_AT_ONCE = 1024
@@ -52,10 +53,9 @@ class BatchFeed:
         """Return the batch of a step, or a ``part`` of it, which is exactly what it is within the whole."""
         rows = method.batch_rows(self.rows(step), numpy_generator(self.seed, "rows", step))[part]
         images = self._images(rows)
-        views = []
-        for index, view in enumerate(method.views):
-            rng = numpy_generator(self.seed, "view", step, index)
-            views.append(standardise(view(images, rng, self.batch_size, part), self.scaling))
+        rngs = [numpy_generator(self.seed, "view", step, index) for index in range(len(method.views))]
+        made = make_views(method.views, images, rngs, self.batch_size, part)
+        views = [standardise(view, self.scaling) for view in made]
         drawn = method.draw(self.batch_size, numpy_generator(self.seed, "draw", step))
         moved = {name: to_device(values[part], self.device) for name, values in drawn.items()}
         masks = {name: values[part] for name, values in drawn.items() if values.dtype == bool}

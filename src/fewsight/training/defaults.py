@@ -9,6 +9,7 @@ import torch
 from fewsight.core.budget import Budget
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.nn.backbone import map_sides
 from fewsight.training.cost_model import nominal_flops, probe_label_limit
 
 _IMAGES_TO_INSPECT = 512
@@ -64,6 +65,32 @@ _TIERS = (
 )
 _WIDE_STAGES = ((32, 1), (96, 1), (384, 1))
 
+
+class Shape(NamedTuple):
+    """One size of ``patchnet``, with the least compute and data that it is chosen for."""
+
+    teraflops: float
+    images: int
+    stages: tuple[tuple[int, int], ...]
+    size: int
+    view_size: int
+    batch_size: int
+    stride: int = 2
+
+
+_LARGEST_SHAPE = Shape(2000, 8000, ((96, 1), (192, 2), (384, 2), (512, 2)), 96, 64, 256)
+_FRAMED_SHAPES = (
+    Shape(0, 0, ((64, 1), (128, 1), (256, 1)), 48, 32, 64),
+    Shape(80, 4000, ((64, 1), (128, 2), (256, 2)), 48, 32, 64),
+    _LARGEST_SHAPE,
+)
+_TILE_SHAPES = (
+    Shape(0, 0, ((32, 1), (96, 1), (384, 1)), 64, 16, 128),
+    Shape(40, 0, ((32, 1), (96, 1), (384, 1)), 64, 16, 128, stride=1),
+    _LARGEST_SHAPE._replace(view_size=40),
+)
+FEWEST_IMAGES_TO_PROJECT = 500
+
 _FEWEST_EXPOSURES = 500_000
 _EPOCHS_WANTED = 100
 
@@ -107,6 +134,8 @@ def sized_settings(
         value = given.get(key)
         return value if isinstance(value, int) and value > 0 else default
 
+    if given["backbone.kind"] == "patchnet":
+        return _patch_net_settings(facts, device, budget, given, has_fixed_targets)
     tier = choose_tier(facts.images, device, budget, has_fixed_targets)
     views: dict[str, Any] = dict(_FRAMED_VIEWS if facts.is_framed else _TILE_VIEWS)
     # A convolutional net embeds whole images at the magnification of its crops, so it trains on smaller
@@ -161,6 +190,41 @@ def sized_settings(
         },
         "probe.bank_limit": probe_label_limit(budget),
     }
+
+
+def _patch_net_settings(
+    facts: DataFacts, device: torch.device, budget: Budget, given: dict[str, Any], has_fixed_targets: bool
+) -> dict[str, Any]:
+    """Return the defaults of ``conv`` for views and rates, with a ``patchnet``'s own sizes and readout."""
+    settings = sized_settings(facts, device, budget, given | {"backbone.kind": "conv"}, has_fixed_targets)
+    shapes = _FRAMED_SHAPES if facts.is_framed else _TILE_SHAPES
+    teraflops = nominal_flops(device, budget) / 1e12
+    shape = [each for each in shapes if each.teraflops <= teraflops and each.images <= facts.images][-1]
+    asked_size = given.get("backbone.size")
+    size = asked_size if isinstance(asked_size, int) else min(shape.size, max(32, 3 * facts.side // 16 * 8))
+    settings["backbone"] |= {"size": size, "stages": shape.stages, "stride": shape.stride}
+    if has_fixed_targets:
+        # Its own last layer is then the classifier, and reads the last stage.
+        settings["views"]["global_size"] = min(size, settings["views"]["global_size"])
+        return settings
+
+    stages = given.get("backbone.stages", shape.stages)
+    readout = [1] * len(stages) if isinstance(stages, list | tuple) else []
+    can_project = facts.images >= FEWEST_IMAGES_TO_PROJECT
+    is_projected = can_project and (facts.is_framed or "backbone.features" in given)
+    if can_project and facts.is_framed and readout:
+        # Where things are matters in a photograph. Of four stages, the first is too fine to be worth it.
+        grids = (*[0] * len(readout), 3, 3, 2)[-len(readout) :]
+        readout = list(map(min, grids, map_sides(size, 2, len(grids))))
+    view_size = min(size, max(16, 8 * round(size * shape.view_size / shape.size / 8)))
+    settings["backbone"]["readout"] = readout
+    settings["views"] |= {"global_size": view_size, "local_size": max(8, view_size // 2)}
+    if not facts.is_framed:
+        areas = (min(1.0, share * (view_size / size) ** 2) for share in (0.64, 2.4))
+        settings["views"] |= {"global_area": tuple(areas), "quarter_turns": True}
+    settings["optim"] |= {"batch_size": min(shape.batch_size, max(2, facts.images)), "lr": 6e-3}
+    # A projection has weighted its directions already.
+    return settings | {"whiten": 0.0 if is_projected else 1.0}
 
 
 def _nearest_divisor(number: int, target: float) -> int:

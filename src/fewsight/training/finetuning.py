@@ -18,7 +18,7 @@ from fewsight.training.cost_model import affordable_flops_to_fine_tune, probe_la
 from fewsight.training.recipe import UserSettings
 
 # These change how a ViT is trained or read out, but not its weights.
-_FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool"}
+_FREE_WITH_INIT = {"backbone.drop_path", "backbone.pool", "backbone.ignores"}
 
 
 def load_init(
@@ -71,6 +71,7 @@ def with_backbone_of(user_settings: UserSettings, init: NetworkEncoder) -> UserS
     fixed = flatten({"backbone": config.model_dump()})
     for key, value in user_settings.settings.items():
         asked = tuple(map(tuple, value)) if key == "backbone.stages" and isinstance(value, list) else value
+        asked = tuple(asked) if isinstance(asked, list) else asked
         if key in fixed and key not in _FREE_WITH_INIT and asked != fixed[key]:
             raise FewsightError(
                 f"The backbone of --init has {key} = {fixed[key]}, not {value}. Leave it unset."

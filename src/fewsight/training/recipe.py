@@ -85,7 +85,7 @@ class Recipe(Config):
         self, backbone: Backbone, classes: int, seed: int, teacher: Teacher | None = None
     ) -> Method[Any]:
         """Build the method around ``backbone``, with heads whose first weights ``seed`` decides."""
-        setup = Setup(backbone, self.views, classes, self.optim.batch_size, teacher or Teacher())
+        setup = Setup(backbone.trunk(), self.views, classes, self.optim.batch_size, teacher or Teacher())
         seeding = seeded if self.method_type.is_plugin() else private_initialisation
         with seeding(seed, "method"):
             method = self.method_type(self.method_config, setup)

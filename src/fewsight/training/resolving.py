@@ -14,11 +14,12 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.methods.base import Method
-from fewsight.nn.backbone import NETWORKS, BackboneConfig
+from fewsight.nn.backbone import NETWORKS, STAGED_KINDS, BackboneConfig
 from fewsight.training.defaults import DataFacts, sized_settings
 from fewsight.training.recipe import Recipe, UserSettings, recipe_type
 
-_NOT_OF_THE_VIT = {"kind", "size", "normalise", "stages", "name", "last_stage"}
+_OF_THE_PATCHNET = ("stride", "readout", "features")
+_NOT_OF_THE_VIT = {"kind", "size", "normalise", "stages", "name", "last_stage", "ignores", *_OF_THE_PATCHNET}
 _VIT_KEYS = {f"backbone.{name}" for name in BackboneConfig.model_fields.keys() - _NOT_OF_THE_VIT}
 _STEPS_UNTIL_TIMED = 1000
 # The size of the tokens that a micro-batch may hold: in a CPU's cache, or in an accelerator's memory.
@@ -50,8 +51,10 @@ def resolve(
             "smaller backbone.patch or fewer backbone.stages."
         )
     source_size = recipe.views.source_size or max(recipe.backbone.size, min(facts.side, 2 * view_size))
+    symmetries = [key for key in ("flip", "quarter_turns") if getattr(recipe.views, key)]
     return recipe.changed(
         {
+            "backbone.ignores": symmetries if recipe.backbone.kind == "patchnet" else (),
             "views.source_size": source_size,
             "optim.precision": _precision(recipe, device),
             "optim.accumulate": _micro_batches(recipe, method, device),
@@ -97,8 +100,9 @@ def _backbone_kind(user_settings: UserSettings) -> Any:
     vit_keys = sorted(_VIT_KEYS & given.keys())
     prefers_vit = method.needs_vit or vit_keys or not user_settings.auto
     kind = given.get("backbone.kind", "vit" if prefers_vit and "backbone.stages" not in given else "conv")
-    if method.needs_vit and kind in ("conv", "timm", *NETWORKS):
-        built_in = {"conv": "a convolutional backbone", "timm": f"timm's {given.get('backbone.name')}"}
+    if method.needs_vit and kind in (*STAGED_KINDS, "timm", *NETWORKS):
+        built_in = dict.fromkeys(STAGED_KINDS, "a convolutional backbone")
+        built_in["timm"] = f"timm's {given.get('backbone.name')}"
         what = built_in.get(kind, f"the backbone {kind}")
         raise FewsightError(f"{method.name} cannot train {what}: {method.needs_vit}. Choose a plain ViT.")
     # A stored recipe spells out every key, of all kinds.
@@ -108,7 +112,9 @@ def _backbone_kind(user_settings: UserSettings) -> Any:
 
 
 def _notify_of_unused_keys(kind: Any, given: dict[str, Any]) -> None:
-    keys_by_kind = {"vit": sorted(_VIT_KEYS & given.keys()), "conv": list({"backbone.stages"} & given.keys())}
+    keys_by_kind = {"vit": sorted(_VIT_KEYS & given.keys())}
+    keys_by_kind["patchnet"] = sorted({f"backbone.{key}" for key in _OF_THE_PATCHNET} & given.keys())
+    keys_by_kind["conv"] = [] if kind in STAGED_KINDS else list({"backbone.stages"} & given.keys())
     keys_by_kind["timm"] = [] if given.get("backbone.last_stage", True) else ["backbone.last_stage"]
     for name in NETWORKS:
         keys_by_kind[name] = [key for key in given if key.startswith(f"backbone.{name}.")]

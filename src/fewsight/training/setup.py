@@ -24,6 +24,7 @@ from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.fitted_layers import fit_input
 from fewsight.encoders.network import NetworkEncoder, input_scaling
 from fewsight.encoders.preprocessing import Preprocessing, checked_fit
 from fewsight.heads.base import Head
@@ -212,6 +213,10 @@ class Training:
 
     def trained_encoder(self, backbone: Backbone, name: str = "trained") -> NetworkEncoder:
         """Return the encoder of a trained backbone. What its start or teacher had seen counts for it too."""
+        if backbone.config.readout != self.recipe.backbone.readout:
+            whole = self.starting_backbone(self.recipe)
+            whole.trunk().load_state_dict(backbone.state_dict())
+            backbone = whole
         tables = [self._own_image_table]
         pretrained_sources: list[str] = []
         if self.init is not None:
@@ -238,7 +243,8 @@ class Training:
     def trained_head(self, trainer: Trainer, encoder: Encoder) -> Head | None:
         """Return the layer that the method trained on the labels, if any, as a head of ``encoder``."""
         layer = trainer.method.classifier()
-        if layer is None:
+        # A layer on the trunk cannot read the features of a readout.
+        if layer is None or self.recipe.backbone.readout:
             return None
         head = LinearHead.of_layer(layer)
         # The layer was trained on the features as they were before any whitening.
@@ -268,6 +274,7 @@ class Training:
         backbone = build_backbone(recipe.backbone, self.images.bands, self.seed)
         if self.init is not None:
             backbone.load_state_dict(self.init.backbone.state_dict())
+        fit_input(backbone, self._preprocessing(backbone), self.images)
         return backbone
 
     def _plan(self, folder: Path, seconds_left: Callable[[], float] | None) -> tuple[Recipe, float | None]:

@@ -310,7 +310,10 @@ def export(
         bool, typer.Option("--with-head", help="The whole predictor as ONNX, from raw pixels to labels.")
     ] = False,
     format: Annotated[
-        str | None, typer.Option(help="For the encoder alone: timm (the default), transformers or onnx.")
+        str | None,
+        typer.Option(
+            help="For the encoder alone: timm, transformers, torch or onnx. By default, timm if it can."
+        ),
     ] = None,
     data: Annotated[
         Path | None,

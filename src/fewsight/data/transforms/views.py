@@ -1,9 +1,10 @@
 """Random views of a batch, made on its device with separate draws for every image, and users' own changes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fewsight.data.transforms.geometry import on_some, to_device
 Probability = Annotated[float, Field(ge=0, le=1)]
 _Share = Annotated[float, Field(gt=0, le=1)]
 _CROP_ATTEMPTS = 10
+_MOST_VALUES_AT_ONCE = 2**19
 _UNCHANGED = [[1.0], [0.0], [0.0]]
 
 
@@ -106,33 +108,84 @@ class View:
 
         If they are ``rows`` of a batch of ``count``, they get the draws that they would get within it.
         """
+        return make_views([self], images, [rng], count, rows)[0]
+
+    def draw(self, rng: np.random.Generator, count: int, side: int, is_colour: bool) -> "Draws":
+        """Draw every built-in choice for ``count`` images of this ``side``, which includes any border."""
         config = self.config
-        count = count or len(images)
-        is_colour = images.shape[1] == 3
 
         def chosen(probability: float) -> np.ndarray:
             return rng.random(count) < probability
 
-        border = round(config.pad * images.shape[-1])
-        if border:
-            images = functional.pad(images, (border,) * 4)
-        boxes = draw_boxes(rng, count, images.shape[-1], self.area, config.aspect)
-        views = geometry.resized_crop(images, boxes[rows], self.crop_size, chosen(config.flip)[rows])
-        if config.quarter_turns:
-            views = geometry.quarter_turn(views, rng.integers(4, size=count)[rows])
+        boxes = draw_boxes(rng, count, side, self.area, config.aspect)
+        flips = chosen(config.flip)
+        turns = rng.integers(4, size=count) if config.quarter_turns else np.zeros(count, int)
         blends, hues, hue_turns = draw_jitter(rng, chosen(config.jitter), config, is_colour)
         if config.grey and is_colour:
             greyscale = np.where(chosen(config.grey), [[0.0], [1.0], [0.0]], _UNCHANGED)
             blends = np.concatenate([blends, greyscale[None]])
-        views = _recoloured(views, blends[..., rows], hues[rows], hue_turns[rows])
-        sigmas = (rng.uniform(*config.blur_sigma, count) * chosen(self.blur))[rows]
-        radius = math.ceil(3 * config.blur_sigma[1])
-        views = geometry.on_some(views, sigmas > 0, lambda some, at: geometry.blur(some, sigmas[at], radius))
-        views = geometry.on_some(views, chosen(self.solarise)[rows], lambda some, _: colour.solarise(some))
+        sigmas = rng.uniform(*config.blur_sigma, count) * chosen(self.blur)
+        return Draws(
+            boxes, flips, turns, np.moveaxis(blends, 2, 0), hues, hue_turns, sigmas, chosen(self.solarise)
+        )
+
+
+class Draws(NamedTuple):
+    """The random choices of a view. The first axis of each is the image."""
+
+    boxes: np.ndarray
+    flips: np.ndarray
+    turns: np.ndarray
+    blends: np.ndarray
+    hues: np.ndarray
+    hue_turns: np.ndarray
+    sigmas: np.ndarray
+    solarised: np.ndarray
+
+
+def make_views(
+    views: Sequence[View],
+    images: torch.Tensor,
+    rngs: Sequence[np.random.Generator],
+    count: int = 0,
+    rows: slice = slice(None),
+) -> list[torch.Tensor]:
+    """Return what each view gives with its own generator.
+
+    Small views of one size are changed in one pass, as starting an operation then takes longer than doing it.
+    """
+    made: list[torch.Tensor] = []
+    for (_, size), run in groupby(
+        zip(views, rngs, strict=True), lambda pair: (pair[0].config, pair[0].crop_size)
+    ):
+        pairs = list(run)
+        at_once = max(1, _MOST_VALUES_AT_ONCE // (len(images) * images.shape[1] * size**2))
+        for start in range(0, len(pairs), at_once):
+            made += _in_one_pass(pairs[start : start + at_once], images, count or len(images), rows)
+    return made
+
+
+def _in_one_pass(
+    pairs: Sequence[tuple[View, np.random.Generator]], images: torch.Tensor, count: int, rows: slice
+) -> Iterator[torch.Tensor]:
+    config, size = pairs[0][0].config, pairs[0][0].crop_size
+    border = round(config.pad * images.shape[-1])
+    if border:
+        images = functional.pad(images, (border,) * 4)
+    each = [view.draw(rng, count, images.shape[-1], images.shape[1] == 3) for view, rng in pairs]
+    crops = [geometry.resized_crop(images, own.boxes[rows], size, own.flips[rows]) for own in each]
+    drawn = Draws(*(np.concatenate([part[rows] for part in parts]) for parts in zip(*each, strict=True)))
+
+    views = geometry.quarter_turn(torch.cat(crops) if len(crops) > 1 else crops[0], drawn.turns)
+    views = _recoloured(views, np.moveaxis(drawn.blends, 0, 2), drawn.hues, drawn.hue_turns)
+    radius = math.ceil(3 * config.blur_sigma[1])
+    views = on_some(views, drawn.sigmas > 0, lambda some, at: geometry.blur(some, drawn.sigmas[at], radius))
+    views = on_some(views, drawn.solarised, lambda some, _: colour.solarise(some))
+    for (view, rng), own in zip(pairs, views.split(len(images)), strict=True):
         # Last, so that switching a plugin on leaves every other draw as it was.
         for change in config.tables.values():
-            views = changed(change, views, rng, count, rows)
-        return geometry.resize(views, self.output_size)
+            own = changed(change, own, rng, count, rows)
+        yield geometry.resize(own, view.output_size)
 
 
 def draw_jitter(

@@ -25,6 +25,7 @@ from fewsight.encoders.runtime.quantisation import (
 from fewsight.encoders.runtime.symbols import Recording, Symbol
 from fewsight.nn.backbone import Backbone
 from fewsight.nn.conv import ConvNet
+from fewsight.nn.patch_net import PatchNet, WhitenedConv, cell_window
 from fewsight.nn.vit import VisionTransformer
 
 RUNTIME_OPSET = helper.make_opsetid(RUNTIME_DOMAIN, 1)
@@ -87,10 +88,25 @@ def features_of(image: Symbol, backbone: Backbone, in_int8: bool, with_inner: bo
     """
     if isinstance(backbone, VisionTransformer) and not backbone.config.causal_block:
         pooled, *inner = _vit(image, backbone, in_int8, backbone.inner_depths if with_inner else [])
+    elif isinstance(backbone, PatchNet):
+        return _patch_net(image, backbone)
     else:
         maps = _stages(image, backbone)[::-1][: 1 + with_inner * len(backbone.inner_widths)]
         pooled, *inner = (stage.apply("GlobalAveragePool").apply("Flatten") for stage in maps)
     return pooled.apply("Concat", *inner, axis=1) if inner else pooled
+
+
+def _patch_net(image: Symbol, backbone: PatchNet) -> Symbol:
+    _, *maps = accumulate(backbone.net, _layer, initial=image)
+    means = []
+    for stage, cells, side in zip(maps, backbone.grids, backbone.sides(backbone.config.size), strict=True):
+        if cells:
+            size, stride = cell_window(side, cells)
+            means.append(
+                stage.apply("AveragePool", kernel_shape=[size] * 2, strides=[stride] * 2).apply("Flatten")
+            )
+    read = means[0].apply("Concat", *means[1:], axis=1)
+    return read if backbone.projection is None else exact_linear(read, *_weight_and_bias(backbone.projection))
 
 
 def _stages(image: Symbol, backbone: Backbone) -> list[Symbol]:
@@ -263,8 +279,9 @@ def _layer(x: Symbol, layer: Any) -> Symbol:
         return x.apply("BatchNormalization", *_weight_and_bias(layer), *statistics, epsilon=layer.eps)
     if kind is nn.MaxPool2d:
         window = {"kernel_shape": [layer.kernel_size] * 2, "strides": [layer.stride] * 2}
-        return x.apply("MaxPool", pads=[layer.padding] * 4, **window)
-    if kind is nn.Conv2d and layer.bias is None:
+        return x.apply("MaxPool", pads=[layer.padding] * 4, ceil_mode=int(layer.ceil_mode), **window)
+    if kind in (nn.Conv2d, WhitenedConv) and layer.bias is None:
+        filters = layer.filters() if kind is WhitenedConv else layer.weight
         window = {"strides": layer.stride, "dilations": layer.dilation, "pads": layer.padding * 2}
-        return x.apply("Conv", _array(layer.weight), group=layer.groups, **window)
+        return x.apply("Conv", _array(filters), group=layer.groups, **window)
     raise NoGraphError

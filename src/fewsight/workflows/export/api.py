@@ -15,13 +15,19 @@ from fewsight.encoders.network import NetworkEncoder
 from fewsight.predictor.export import transformers
 from fewsight.predictor.export.check import CheckResult, ExportCheck
 from fewsight.predictor.export.onnx import PredictorNetwork, export_onnx, export_predictor
+from fewsight.predictor.export.plain_torch import export_torch
 from fewsight.predictor.export.snippet import Loading, snippet_for, write_settings
 from fewsight.predictor.export.timm import export_timm
 from fewsight.predictor.predictor import Predictor
 from fewsight.predictor.storage import stored_precision
 from fewsight.workflows.export.card import ModelCard
 
-_FORMATS = {"timm": export_timm, "transformers": transformers.export_transformers, "onnx": export_onnx}
+_FORMATS = {
+    "timm": export_timm,
+    "transformers": transformers.export_transformers,
+    "torch": export_torch,
+    "onnx": export_onnx,
+}
 _PRECISIONS = ("auto", "fp32", "int8")
 _KINDS_WITH_A_MODEL = ("run", "pretrain", "compare", "encoder")
 
@@ -54,13 +60,14 @@ def export(
 
     Args:
         folder: An output of ``run``, ``pretrain`` or ``compare``, or one of a study's encoders.
-        format: ``timm`` (the default for an encoder), ``transformers`` or ``onnx``.
+        format: ``timm``, ``transformers``, ``torch`` or ``onnx``. For an encoder, the default is ``timm`` or,
+            for a ``patchnet``, ``torch``.
         with_head: Write the whole predictor as ONNX, from raw pixels to answers, and not the encoder alone.
         data: Images like those that it will be given, to check it on in place of the training images.
         precision: ``fp32`` or ``int8``. ``auto`` is int8 for a whole predictor that was fitted on it.
     """
-    format = format or ("onnx" if with_head else "timm")
-    if format not in _FORMATS:
+    format = format or ("onnx" if with_head else None)
+    if format is not None and format not in _FORMATS:
         raise unknown_name("format", format, _FORMATS)
     if with_head and format != "onnx":
         raise FewsightError(
@@ -118,14 +125,19 @@ def _export_predictor(
 
 
 def _export_encoder(
-    source: RunFolder, out: str | Path, format: str, data: Data | None, precision: str, notices: list[str]
+    source: RunFolder,
+    out: str | Path,
+    format: str | None,
+    data: Data | None,
+    precision: str,
+    notices: list[str],
 ) -> Exported:
     encoder = load_encoder(source.path.absolute(), device="cpu")
     if not isinstance(encoder, NetworkEncoder) or not encoder.is_trainable:
         names = ", ".join(encoder.pretrained_sources)
         fix = f"Load {names} with its own library." if names else "Use fewsight embed for its features."
         raise FewsightError(f"The encoder of {source.path} is not one network that fewsight holds. {fix}")
-    _check_format(encoder, format)
+    format = _checked_format(encoder, format)
     check = ExportCheck.of(source.path, encoder.preprocessing, data)
     if precision == "int8":
         encoder = check.in_int8(encoder)
@@ -138,12 +150,22 @@ def _export_encoder(
         return _finish(target.path, format, check, loading, agreement, text)
 
 
-def _check_format(encoder: NetworkEncoder, format: str) -> None:
+def _checked_format(encoder: NetworkEncoder, format: str | None) -> str:
     config = encoder.backbone.config
+    is_patch_net = config.kind == "patchnet"
+    format = format or ("torch" if is_patch_net else "timm")
+    if is_patch_net and format in ("timm", "transformers"):
+        raise FewsightError(
+            f"{format} does not have this network. Leave out --format, or use onnx. For a network that timm "
+            "has, train with --set backbone.kind=conv."
+        )
+    if format == "torch" and not is_patch_net:
+        raise FewsightError("The format torch is only for a patchnet. Leave out --format.")
     if config.is_plugin and format != "onnx":
         raise FewsightError(f"{format} does not know the backbone {config.kind}. Use --format onnx.")
     if format == "transformers" and (reason := transformers.refusal(config)):
         raise FewsightError(f"This encoder has no form in transformers: {reason}. Use --format timm or onnx.")
+    return format
 
 
 def _prepare_snippet(folder: Path, check: ExportCheck, loading: Loading) -> str:

@@ -16,6 +16,7 @@ from fewsight.core.memory import keep_freed_memory
 from fewsight.core.messages import notify, say
 from fewsight.data import splits_0_1
 from fewsight.encoders.base import EACH_CHANNEL
+from fewsight.encoders.fitted_layers import projection_flops
 from fewsight.encoders.fusion import FusedEncoder
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.encoders.network import IMAGES_FOR_BATCH_NORM, IMAGES_TO_WHITEN_ON
@@ -412,6 +413,8 @@ class _Search:
             whitened = 3 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
             needed += scoring + resources.throughput.embedding_seconds(flops, whitened)
             needed += policy.pool_seconds(resources, flops)
+            projecting = projection_flops(training.recipe.backbone, training.images.bands, resources.pool)
+            needed += 2 * projecting / resources.throughput.fp32
         return needed
 
     def _labels_to_validate_with(self, flops: float, seconds: float) -> int:

@@ -28,7 +28,11 @@ NOMINAL_BUDGET = "1000steps"
 """Stands in where a recipe has to be resolved and the budget is not yet a count."""
 _NOMINAL_IMAGES = 100_000
 _NOMINAL_CLASSES = 10
-_SHAPE_KEYS = {"vit": ("patch", "width", "depth", "heads"), "conv": ("stages",)}
+_SHAPE_KEYS = {
+    "vit": ("patch", "width", "depth", "heads"),
+    "conv": ("stages",),
+    "patchnet": ("stages", "stride", "readout"),
+}
 """The keys that give each kind of backbone its shape, beside ``kind`` and ``size``."""
 
 

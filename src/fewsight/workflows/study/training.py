@@ -280,7 +280,7 @@ def _store_encoder(
     with claim(folder, "encoder", {}):
         encoder.save(folder)
         record_training_files(folder, encoder, training.images)
-        if (head := method.classifier()) is not None:
+        if (head := method.classifier()) is not None and not training.recipe.backbone.readout:
             classes = list(prepared.split.target.names)
             write_tensors(folder / TRAINED_LAYER_FILE, head.state_dict(), {"classes": classes})
         write_json(folder / FACTS, facts)

@@ -3,7 +3,9 @@
 from typing import Self
 
 from fewsight.core.budget import Budget
+from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.training.defaults import FEWEST_IMAGES_TO_PROJECT
 from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training, set_up_training
 from fewsight.workflows.run.candidates.base import FitContext, Situation
@@ -12,6 +14,10 @@ from fewsight.workflows.run.candidates.trained import (
     settings_for,
     within_size_limit,
 )
+from fewsight.workflows.run.policy import FEW_LABELS
+
+_FEATURES_FOR_FEW_LABELS = 256
+_KEYS_OF_A_PATCHNET = {f"backbone.{key}" for key in ("size", "normalise", "stride", "readout", "features")}
 
 
 class SupervisedFromScratch(TrainedCandidate):
@@ -55,14 +61,34 @@ class SelfSupervised(TrainedCandidate):
         cls().training(context, context.settings.budget)
 
     def training(self, context: FitContext, budget: Budget) -> Training:
-        settings = settings_for(context, context.settings.label_free_method, budget, whiten=1.0)
-        return _training(settings, context.data.pool, context)
+        settings = settings_for(context, context.settings.label_free_method, budget)
+        if _may_choose_backbone(settings):
+            settings = settings.with_defaults({"backbone.kind": "patchnet"})
+        elif settings.settings.get("backbone.kind") != "patchnet":
+            settings = settings_for(context, settings.method, budget, whiten=1.0)
+        training = _training(settings, context.data.pool, context)
+        config = training.recipe.backbone
+        is_plain = (
+            config.readout and training.recipe.whiten and len(training.images) >= FEWEST_IMAGES_TO_PROJECT
+        )
+        if is_plain and settings.auto and 0 < len(context.data.labelled) <= FEW_LABELS:
+            # A few labels gain from features that views do not move. With many, kNN loses by them.
+            settings = settings.with_defaults({"backbone.features": _FEATURES_FOR_FEW_LABELS})
+            return _training(settings, context.data.pool, context)
+        return training
 
 
 def _is_worth_trying(situation: Situation) -> bool:
     """Return whether no pretrained model competes, or the images have more than the three bands it knows."""
     has_pretrained_rival = situation.incumbent is not None or any(each.sources for each in situation.proposed)
     return not has_pretrained_rival or situation.resources.bands > 3
+
+
+def _may_choose_backbone(settings: UserSettings) -> bool:
+    """Return whether nothing that the user set, and nothing that the method needs, implies another kind."""
+    keys = {key for key in settings.settings if key.startswith("backbone.")} - _KEYS_OF_A_PATCHNET
+    # A folder of release 0.1.0 must come to the model that it would have come to then.
+    return settings.auto and not keys and not settings.method_type.needs_vit and not splits_0_1.in_force()
 
 
 def _training(settings: UserSettings, images: ImageDataset, context: FitContext) -> Training:

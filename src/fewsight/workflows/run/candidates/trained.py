@@ -6,7 +6,7 @@ from dataclasses import replace
 from fewsight.core.budget import Budget
 from fewsight.core.errors import FewsightError
 from fewsight.encoders.model_facts import ModelFacts
-from fewsight.nn.backbone import BackboneConfig
+from fewsight.nn.backbone import STAGED_KINDS, BackboneConfig
 from fewsight.nn.build import parameter_count
 from fewsight.training.recipe import UserSettings
 from fewsight.training.setup import Training
@@ -82,8 +82,9 @@ def within_size_limit(training: Training, context: FitContext) -> Training:
         config = narrower
     if config == recipe.backbone:
         return training
-    if config.kind == "conv":
-        return training.with_settings({"backbone.stages": config.stages})
+    if config.kind in STAGED_KINDS:
+        readout = {"backbone.readout": config.readout} if config.readout != recipe.backbone.readout else {}
+        return training.with_settings({"backbone.stages": config.stages} | readout)
     return training.with_settings({"backbone.width": config.width})
 
 
@@ -96,8 +97,11 @@ def _narrower(config: BackboneConfig) -> BackboneConfig:
 
     if config.kind == "vit":
         return config.model_copy(update={"width": reduced(config.width), "heads": 1})
-    if config.kind != "conv":
+    if config.kind not in STAGED_KINDS:
         return config
+    if max(config.readout, default=0) > 1:
+        # The projection of a grid has most of the weights.
+        return config.model_copy(update={"readout": (1,) * len(config.stages)})
     widest = max(width for width, _ in config.stages)
     stages = tuple((reduced(width) if width == widest else width, layers) for width, layers in config.stages)
     return config.model_copy(update={"stages": stages})
