@@ -1,13 +1,17 @@
-"""From scratch on EuroSAT: lightly's kNN after ten minutes, and ours after three.
+"""From scratch: lightly's kNN after ten minutes, and how soon ``run --from-scratch`` reaches it.
 
-The peer trains our backbone by its SimCLR recipe for small images (32-pixel views, half-strength jitter, no
-blur, temperature 0.5, SGD with a cosine schedule), in mixed precision where that is faster. Its rate and
-the size that it embeds at are chosen on a validation split. Its ten minutes are all training; our time is
-the whole command.
+``python -m benchmarks.against_lightly [eurosat] [flowers]``
+
+The peer trains our ``conv`` backbone by its SimCLR recipe for small images (32-pixel views, half-strength
+jitter, no blur, temperature 0.5, SGD with a cosine schedule), in mixed precision where that is faster. Its
+rate and the size that it embeds at are chosen on a validation split. Its ten minutes are all training; our
+time is the whole command, with an empty cache. Neither side trains on the test images: for flowers, a fifth.
 """
 
 import math
 import os
+import shutil
+import sys
 import tempfile
 import time
 from functools import partial
@@ -23,8 +27,7 @@ from lightly.loss import NTXentLoss
 from lightly.models.modules import SimCLRProjectionHead
 from lightly.transforms import SimCLRTransform
 
-from benchmarks.autopilot import knn_with_every_label, write_pool
-from benchmarks.harness import Ledger, data_root, timed_command, verdict, with_interval
+from benchmarks.harness import Ledger, data_root, measured_command, verdict, with_interval
 from fewsight.core.devices import has_fast_bf16
 from fewsight.core.memory import keep_freed_memory
 from fewsight.data.image_dataset import ImageDataset
@@ -37,27 +40,41 @@ from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.stats.intervals import accuracy_interval
 
-RATES, SEARCH_SECONDS, PEER_SECONDS, OUR_SECONDS = (0.06, 0.3, 1.0), 25, 600, 180
+RATES, SEARCH_SECONDS, PEER_SECONDS = (0.06, 0.3, 1.0), 25, 600
+OUR_SECONDS, TIMES_SOONER = (60, 120, 240), 10
 CPU, BATCH = torch.device("cpu"), 128
 
 
-def ours() -> dict[str, Any]:
+def sides(name: str) -> tuple[ImageDataset, ImageDataset]:
+    if name == "eurosat":
+        return load_images(data_root() / "eurosat/train"), load_images(data_root() / "eurosat/test")
+    return parted(load_images(data_root() / name))
+
+
+def parted(images: ImageDataset) -> tuple[ImageDataset, ImageDataset]:
+    """Four fifths and a fifth."""
+    most, rest = np.split(np.random.default_rng(0).permutation(len(images)), [4 * len(images) // 5])
+    return images.subset(most), images.subset(rest)
+
+
+def ours(pool: Path, seconds: int, train: ImageDataset, test: ImageDataset) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        out, pool = Path(scratch, "out"), write_pool(Path(scratch, "pool.csv"), 0, labels_a_class=0)
-        _, seconds = timed_command("run", pool, "--out", out, "--from-scratch", "--budget", f"{OUR_SECONDS}s")
-        config = NetworkEncoder.load(out, CPU).backbone.config
-        return knn_with_every_label(out) | {"wall_seconds": seconds, "backbone": config.model_dump()}
+        out = Path(scratch, "out")
+        _, took, peak = measured_command(
+            "run", pool, "--out", out, "--from-scratch", "--budget", f"{seconds}s"
+        )
+        return {"knn": accuracy(NetworkEncoder.load(out, CPU), train, test), "seconds": took, "peak": peak}
 
 
-def train_peer(config: BackboneConfig, rate: float, seconds: float) -> Backbone:
+def train_peer(pool: Path, rate: float, seconds: float) -> Backbone:
     keep_freed_memory()
-    backbone = build_backbone(config, 3, seed=0)
+    backbone = build_backbone(BackboneConfig(kind="conv"), 3, seed=0)
     head, criterion = SimCLRProjectionHead(backbone.width, 512, 128), NTXentLoss(temperature=0.5)
     optimiser = torch.optim.SGD(
         [*backbone.parameters(), *head.parameters()], rate, momentum=0.9, weight_decay=5e-4
     )
     views = SimCLRTransform(input_size=32, cj_strength=0.5, gaussian_blur=0.0)
-    images = LightlyDataset(str(data_root() / "eurosat" / "train"), transform=views)
+    images = LightlyDataset(str(pool), transform=views)
     loader = torch.utils.data.DataLoader(
         images, BATCH, shuffle=True, drop_last=True, num_workers=2, persistent_workers=True
     )
@@ -85,41 +102,49 @@ def knn(
     encoder = NetworkEncoder("lightly", backbone, Preprocessing((size, size), scaling), CPU).whitened(
         bank, whiten
     )
+    return accuracy(encoder, bank, queries)
+
+
+def accuracy(encoder: NetworkEncoder, bank: ImageDataset, queries: ImageDataset) -> dict[str, float]:
     votes = knn_scores(encoder.embed(bank), bank.y(), encoder.embed(queries), len(bank.classes))
     return accuracy_interval(votes.argmax(axis=1) == queries.y(bank.target))._asdict()
 
 
-def main() -> None:
-    ledger = Ledger("against_lightly")
-    own = ledger.measure("ours", ours)
-    config = BackboneConfig(**own["backbone"])
-    train, test = (load_images(data_root() / "eurosat" / part) for part in ("train", "test"))
-    halves = [
-        train.subset(rows) for rows in np.split(np.random.default_rng(0).permutation(len(train)), [8000])
-    ]
+def race(name: str, pool: Path) -> None:
+    ledger, (train, test) = Ledger(f"against_lightly/{name}"), sides(name)
+    root = data_root() / ("eurosat/train" if name == "eurosat" else name)
+    for row, path in enumerate(train.paths):
+        shutil.copy(root / path, pool / f"{row}.jpg")
+    halves = parted(train)
 
     def search(rate: float) -> float:
-        return knn(train_peer(config, rate, SEARCH_SECONDS), 32, *halves)["value"]
+        return knn(train_peer(pool, rate, SEARCH_SECONDS), 32, *halves)["value"]
 
     def final(rate: float) -> dict[str, Any]:
-        backbone = train_peer(config, rate, PEER_SECONDS)
+        backbone = train_peer(pool, rate, PEER_SECONDS)
         size = max((32, 48, 64), key=lambda side: knn(backbone, side, *halves)["value"])
-        return {
-            "size": size,
-            "knn": knn(backbone, size, train, test),
-            "whitened": knn(backbone, size, train, test, 1),
-        }
+        scores = {"knn": knn(backbone, size, train, test), "whitened": knn(backbone, size, train, test, 1)}
+        return {"size": size, **scores}
 
     rate = max(RATES, key=lambda rate: ledger.measure(f"rate {rate}", partial(search, rate)))
     peer = ledger.measure("peer", partial(final, rate))
-    is_met = own["knn"]["value"] >= peer["knn"]["value"] and own["wall_seconds"] <= PEER_SECONDS / 3
     print(
-        f"lightly, {PEER_SECONDS} s at rate {rate}, embedding at {peer['size']} px: "
-        f"{with_interval(peer['knn'])}"
+        f"{name}: lightly, {PEER_SECONDS} s at rate {rate}, embedding at {peer['size']} px: "
+        f"{with_interval(peer['knn'])}; with our whitening added {with_interval(peer['whitened'])}"
     )
-    print(f"  with our whitening added: {with_interval(peer['whitened'])}")
-    print(f"fewsight, {own['wall_seconds']:.0f} s: {with_interval(own['knn'])}: {verdict(is_met)}")
+    for seconds in OUR_SECONDS:
+        own = ledger.measure(f"ours {seconds}", partial(ours, pool, seconds, train, test))
+        print(
+            f"  fewsight, {own['seconds']:.0f} s, {own['peak'] / 2**30:.1f} GiB: {with_interval(own['knn'])}"
+        )
+        if own["knn"]["value"] >= peer["knn"]["value"]:
+            ratio = PEER_SECONDS / own["seconds"]
+            print(f"  {ratio:.1f} times sooner: {verdict(ratio >= TIMES_SOONER)}", flush=True)
+            return
+    print(f"  never reached: {verdict(False)}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    for each in sys.argv[1:] or ("eurosat", "flowers"):
+        with tempfile.TemporaryDirectory() as folder:
+            race(each, Path(folder))

@@ -1,7 +1,8 @@
 """What ``run`` reaches on EuroSAT: whole commands with an empty cache, scored on the test split last.
 
 ``python -m benchmarks.autopilot [JOB:SEED ...]``. The pool is ``eurosat/train`` with ten labels a class,
-drawn by the seed. Results are kept apart by the number of threads, which ``OMP_NUM_THREADS`` can lower.
+drawn by the seed, or with none for ``scratch``. Results are kept apart by the number of threads,
+which ``OMP_NUM_THREADS`` can lower.
 """
 
 import shutil
@@ -20,7 +21,8 @@ from benchmarks.harness import RESULTS, Ledger, data_root, timed_command, verdic
 from fewsight.core.csv_text import write_csv
 
 JOBS = {
-    "scratch": (("--from-scratch", "--budget", "5m"), {"knn": 0.85}, (0, 1, 2)),
+    "scratch": (("--from-scratch", "--budget", "5m"), {"knn": 0.92}, (0, 1, 2)),
+    "scratch-few-labels": (("--from-scratch", "--budget", "10m"), {"classifier": 0.86}, (0, 1, 2)),
     "small": (("--max-params", "1M", "--budget", "10m"), {"knn": 0.93, "classifier": 0.82}, (0, 1, 2)),
     "all-labels": (("--budget", "10m"), {"classifier": 0.985}, (0,)),
 }
@@ -46,16 +48,15 @@ def knn_with_every_label(folder: Path) -> dict[str, Any]:
 def measure(job: str, seed: int) -> dict[str, Any]:
     eurosat, (options, targets, _) = data_root() / "eurosat", JOBS[job]
     with tempfile.TemporaryDirectory() as scratch:
-        data = eurosat / "train" if job == "all-labels" else write_pool(Path(scratch, "pool.csv"), seed)
+        pool = write_pool(Path(scratch, "pool.csv"), seed, 0 if job == "scratch" else 10)
+        data = eurosat / "train" if job == "all-labels" else pool
+        test = () if job == "scratch" else ("--test", eurosat / "test")
         out = Path(scratch, "out")
-        result, seconds = timed_command(
-            "run", data, "--test", eurosat / "test", "--out", out, "--seed", seed, *options
-        )
+        result, seconds = timed_command("run", data, *test, "--out", out, "--seed", seed, *options)
         (RESULTS / "autopilot").mkdir(parents=True, exist_ok=True)
         shutil.copy(out / "report.html", RESULTS / "autopilot" / f"{job}-{seed}.html")
-        scores = {"classifier": result["results"][0]} | (
-            knn_with_every_label(out) if "knn" in targets else {}
-        )
+        scores = {"classifier": result["results"][0]} if "classifier" in targets else {}
+        scores |= knn_with_every_label(out) if "knn" in targets else {}
     return {"scores": scores, "wall_seconds": seconds, "result": result}
 
 

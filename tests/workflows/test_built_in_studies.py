@@ -31,7 +31,7 @@ def grid(cells, experiment, *axes):
 
 
 def test_every_study_has_a_small_twin_with_its_published_figures():
-    assert built_in_recipes("studies") == sorted([*FULL, *(f"{name}-small" for name in FULL)])
+    assert built_in_recipes("studies") == sorted(["from-scratch", *FULL, *(f"{name}-small" for name in FULL)])
     for name in FULL:
         full, small = (
             {figure.name: figure.published for figure in read_study(each).figures}
@@ -105,3 +105,13 @@ def test_the_small_twins_find_their_data(name, real_data, monkeypatch):
     for module in ("splits", "image_dataset"):
         monkeypatch.setattr(f"fewsight.data.{module}.copy_keys", lambda parts, hashes: hashes)
     assert {cell.status for cell in fewsight.study(f"{name}-small", dry_run=True).cells} <= {"new", "waiting"}
+
+
+def test_the_study_from_scratch_has_an_untrained_twin_for_each_network(cells_of):
+    cells = cells_of("from-scratch", ["tiny-imagenet-200", "cifar10"])
+
+    assert {cell["experiment"] for cell in cells if "untrained" in cell["name"]} == {
+        "curve",
+        "last-stage",
+        "plain",
+    }

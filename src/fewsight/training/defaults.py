@@ -80,8 +80,8 @@ class Shape(NamedTuple):
 
 _LARGEST_SHAPE = Shape(2000, 8000, ((96, 1), (192, 2), (384, 2), (512, 2)), 96, 64, 256)
 _FRAMED_SHAPES = (
-    Shape(0, 0, ((64, 1), (128, 1), (256, 1)), 48, 32, 64),
-    Shape(80, 4000, ((64, 1), (128, 2), (256, 2)), 48, 32, 64),
+    Shape(0, 0, ((64, 1), (128, 1), (256, 1)), 64, 32, 64),
+    Shape(80, 4000, ((64, 1), (128, 2), (256, 2)), 64, 32, 64),
     _LARGEST_SHAPE,
 )
 _TILE_SHAPES = (
@@ -197,16 +197,17 @@ def _patch_net_settings(
 ) -> dict[str, Any]:
     """Return the defaults of ``conv`` for views and rates, with a ``patchnet``'s own sizes and readout."""
     settings = sized_settings(facts, device, budget, given | {"backbone.kind": "conv"}, has_fixed_targets)
-    shapes = _FRAMED_SHAPES if facts.is_framed else _TILE_SHAPES
+    shapes = _FRAMED_SHAPES if facts.is_framed or has_fixed_targets else _TILE_SHAPES
     teraflops = nominal_flops(device, budget) / 1e12
     shape = [each for each in shapes if each.teraflops <= teraflops and each.images <= facts.images][-1]
+    if has_fixed_targets:
+        # Its own last layer is then the classifier, and reads the last stage.
+        settings["backbone"]["stages"] = shape.stages
+        return settings
+
     asked_size = given.get("backbone.size")
     size = asked_size if isinstance(asked_size, int) else min(shape.size, max(32, 3 * facts.side // 16 * 8))
     settings["backbone"] |= {"size": size, "stages": shape.stages, "stride": shape.stride}
-    if has_fixed_targets:
-        # Its own last layer is then the classifier, and reads the last stage.
-        settings["views"]["global_size"] = min(size, settings["views"]["global_size"])
-        return settings
 
     stages = given.get("backbone.stages", shape.stages)
     readout = [1] * len(stages) if isinstance(stages, list | tuple) else []
@@ -216,7 +217,7 @@ def _patch_net_settings(
         # Where things are matters in a photograph. Of four stages, the first is too fine to be worth it.
         grids = (*[0] * len(readout), 3, 3, 2)[-len(readout) :]
         readout = list(map(min, grids, map_sides(size, 2, len(grids))))
-    view_size = min(size, max(16, 8 * round(size * shape.view_size / shape.size / 8)))
+    view_size = min(size, shape.view_size, max(16, 8 * round(size / 12)))
     settings["backbone"]["readout"] = readout
     settings["views"] |= {"global_size": view_size, "local_size": max(8, view_size // 2)}
     if not facts.is_framed:

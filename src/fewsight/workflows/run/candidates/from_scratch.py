@@ -38,11 +38,11 @@ class SupervisedFromScratch(TrainedCandidate):
         method = context.data.target.supervised_method
         assert method is not None
         labelled = context.data.labelled.with_bands(context.data.pool.bands)
-        return _training(settings_for(context, method, budget), labelled, context)
+        return _training(_with_patch_net(settings_for(context, method, budget)), labelled, context)
 
 
 class SelfSupervised(TrainedCandidate):
-    """A network that is trained on the whole pool without labels, and then whitened."""
+    """A network that is trained on the whole pool without labels."""
 
     kind = "self-supervised"
     starts_untrained = True
@@ -61,10 +61,8 @@ class SelfSupervised(TrainedCandidate):
         cls().training(context, context.settings.budget)
 
     def training(self, context: FitContext, budget: Budget) -> Training:
-        settings = settings_for(context, context.settings.label_free_method, budget)
-        if _may_choose_backbone(settings):
-            settings = settings.with_defaults({"backbone.kind": "patchnet"})
-        elif settings.settings.get("backbone.kind") != "patchnet":
+        settings = _with_patch_net(settings_for(context, context.settings.label_free_method, budget))
+        if settings.settings.get("backbone.kind") != "patchnet":
             settings = settings_for(context, settings.method, budget, whiten=1.0)
         training = _training(settings, context.data.pool, context)
         config = training.recipe.backbone
@@ -84,11 +82,15 @@ def _is_worth_trying(situation: Situation) -> bool:
     return not has_pretrained_rival or situation.resources.bands > 3
 
 
-def _may_choose_backbone(settings: UserSettings) -> bool:
-    """Return whether nothing that the user set, and nothing that the method needs, implies another kind."""
-    keys = {key for key in settings.settings if key.startswith("backbone.")} - _KEYS_OF_A_PATCHNET
+def _with_patch_net(settings: UserSettings) -> UserSettings:
+    """Choose that backbone, unless the user's settings or the method imply another."""
+    implies_another = settings.method_type.needs_vit or any(
+        key.startswith("backbone.") and key not in _KEYS_OF_A_PATCHNET for key in settings.settings
+    )
     # A folder of release 0.1.0 must come to the model that it would have come to then.
-    return settings.auto and not keys and not settings.method_type.needs_vit and not splits_0_1.in_force()
+    if implies_another or not settings.auto or splits_0_1.in_force():
+        return settings
+    return settings.with_defaults({"backbone.kind": "patchnet"})
 
 
 def _training(settings: UserSettings, images: ImageDataset, context: FitContext) -> Training:
