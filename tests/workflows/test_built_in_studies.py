@@ -111,7 +111,7 @@ def test_the_study_from_scratch_has_an_untrained_twin_for_each_network(cells_of)
     cells = cells_of("from-scratch", ["tiny-imagenet-200", "cifar10"])
 
     assert {cell["experiment"] for cell in cells if "untrained" in cell["name"]} == {
-        "curve",
+        "patchnet",
         "last-stage",
         "plain",
     }

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fewsight.workflows.study.aggregation import published_rows
 from fewsight.workflows.study.report.figures import study_figure
 from fewsight.workflows.study.report.means import as_result_rows, summarise
 from fewsight.workflows.study.report.page import findings
@@ -54,6 +55,16 @@ def test_a_figure_names_its_axes_in_words_and_shows_its_baselines():
     ]
     low, high = axes.get_ylim()
     assert 50 < low < 53 and 72 < high < 75
+
+
+def test_published_points_can_be_laid_over_ours_and_are_named_as_published():
+    published = {"x": [1000, 32000], "ViT": [41.0, 80.0]}
+    summary = summarise(AXES, GRID)
+    spec = FigureSpec(name="figure", x="subset", published=published, overlay=True)
+    (axes,) = drawn(FigureData.of(spec, AXES, summary, list(published_rows(spec, summary))))
+    assert "published: ViT" in [text.get_text() for text in axes.get_legend().get_texts()]
+    low, high = axes.get_ylim()
+    assert low < 41 and high > 80
 
 
 def test_a_blind_guess_near_or_above_the_scores_is_within_the_axis():

@@ -79,6 +79,8 @@ class FigureSpec(Config):
     log_x: bool = False
     published: dict[str, list[Any]] = Field(default_factory=dict)
     """``x``, and for each published series its figures there, in percent; ``nan`` for none."""
+    overlay: bool = False
+    """Whether the published series are drawn on our own axes, where the two are scored alike."""
 
 
 class StudyLayout(WithNotices):

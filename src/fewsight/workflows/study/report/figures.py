@@ -49,7 +49,7 @@ def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
             axes.set(xlim=_limits(view, panel), xlabel=unit)
         _baselines(axes, view, panel, styles, is_line)
         axes.grid(axis="y" if is_line else "x", alpha=0.2)
-        title = panel.title or ("This study" if view.published else "")
+        title = panel.title or ("This study" if view.published and not view.spec.overlay else "")
         axes.set_title(plain(title, 44), fontsize=10)
         if panel.is_published:
             axes.set_facecolor("#f4f6f8")
@@ -94,7 +94,8 @@ def _height(view: FigureData, panel: Panel) -> float:
 
 def _sharing(view: FigureData, panel: Panel) -> list[Panel]:
     """Return the panels whose axis of scores has the same range as this one's."""
-    return view.panels if view.is_one_scale and not panel.is_published else [panel]
+    ours = [each for each in view.every_panel if not each.is_published]
+    return ours if view.is_one_scale and not panel.is_published else [panel]
 
 
 def _extent(view: FigureData, panel: Panel) -> list[float]:

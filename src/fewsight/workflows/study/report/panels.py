@@ -1,7 +1,7 @@
 """The numbers of one figure, arranged in panels and series."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fewsight.reporting.tables import metric_name, p_value
@@ -98,7 +98,10 @@ class FigureData:
 
     @property
     def every_panel(self) -> list[Panel]:
-        """Our panels, and then that of the published numbers."""
+        """Our panels, and then that of the published numbers, unless those are laid over ours."""
+        if self.spec.overlay and self.published is not None and self.panels:
+            theirs = {f"published: {name}": points for name, points in self.published.series.items()}
+            return [replace(panel, series=panel.series | theirs) for panel in self.panels]
         return [*self.panels, *filter(None, [self.published])]
 
     @classmethod
