@@ -31,6 +31,7 @@ HEADS = {
     "supervised": {},
     "distil": {"teacher_width": [24, 24]},
     "semi-supervised": {"teacher_width": [24, 24]},
+    "self-training": {"teacher_width": [24, 24], "hidden": [32], "outputs": 16},
 }
 TEACHER = BackboneConfig(size=24, patch=8, width=24, depth=1)
 CLASSES = ["a", "b", "c"]

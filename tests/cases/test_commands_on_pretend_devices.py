@@ -13,7 +13,7 @@ from tests.tiny import HEADS, flags, settings_for
 
 pytestmark = pytest.mark.usefixtures("network_wins", "blank_figures")
 
-TAUGHT = ("distil", "semi-supervised")
+TAUGHT = ("distil", "semi-supervised", "self-training")
 
 
 def training(method):

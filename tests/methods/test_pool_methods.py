@@ -42,3 +42,27 @@ def test_without_the_teachers_features_every_image_of_a_batch_has_a_label_or_a_p
     for step in range(8):
         batch = trainer.feed.batch(trainer.method, step)
         assert ((batch.labels >= 0) ^ (trainer.method._pseudo_labels[batch.rows] >= 0)).all()
+
+
+def test_self_training_gives_both_views_the_label_or_else_the_soft_pseudo_label():
+    images = make_images(90)
+    images = replace(images, labels=[label if row < 6 else None for row, label in enumerate(images.labels)])
+    trainer, timeline = make_trainer("self-training", {"optim.batch_size": 16}, images=images)
+    method = trainer.method
+    batch = trainer.feed.batch(method, 0)
+    log_p = method.head(method.student.pooled(torch.cat(batch.views))).log_softmax(1).unflatten(0, (2, -1))
+    scores = method.teacher.scores
+    spread = np.nanmean(scores.std(axis=1))
+    of_labels = of_pseudo_labels = 0
+    for view in log_p:
+        for row, label, image in zip(view, batch.labels, batch.rows, strict=True):
+            if label >= 0:
+                of_labels -= 0.9 * row[label] + 0.1 * row.mean()
+            elif not np.isnan(scores[image]).any():
+                of_pseudo_labels -= row @ torch.tensor(3 * scores[image] / spread).softmax(0).float()
+
+    losses = method(batch, timeline.at(0))
+
+    assert (batch.labels[:2] >= 0).all()
+    torch.testing.assert_close(losses["labels"], 0.5 * of_labels / 4)
+    torch.testing.assert_close(losses["pseudo_labels"], of_pseudo_labels / 32)

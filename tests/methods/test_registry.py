@@ -135,7 +135,7 @@ def test_accumulation_is_exact_or_refused(name):
     uncoupled = (
         {f"{base}.balance": "centring", f"{base}.head_batch_norm": False} if base in ("dino", "ibot") else {}
     )
-    if base in ("simclr", "byol", "barlow"):
+    if base in ("simclr", "byol", "barlow", "self-training"):
         with pytest.raises(FewsightError, match="ties the images of a batch together"):
             make_trainer(name, {"optim.accumulate": 4}, backbone=VIT)
         return
@@ -185,7 +185,7 @@ def test_published_recipes_resolve_to_what_they_say(recipe):
 
 
 def test_every_published_method_has_its_recipe():
-    published = {*METHODS, "dino+sgc"} - {"semi-supervised"}
+    published = {*METHODS, "dino+sgc"} - {"semi-supervised", "self-training"}
     assert {read_recipe(recipe)["method"] for recipe in built_in_recipes()} >= published
 
 

@@ -32,7 +32,7 @@ def training_of(case):
     # The rate is next to nothing, so that the second step's gradient is compared at the same weights.
     settings = settings | {"optim.batch_size": 8, "optim.precision": "fp32", "optim.clip": 0}
     settings |= {"optim.name": "sgd", "optim.lr": 1e-12}
-    if method in ("distil", "semi-supervised"):
+    if method in ("distil", "semi-supervised", "self-training"):
         teacher = untrained_encoder("teacher", tiny.TEACHER, PixelScaling.fit(images), 7, CPU)
         settings |= {f"{method}.teacher_width": [24, 24]}
     request = UserSettings.read(method, budget="4steps", overrides=settings)

@@ -17,6 +17,7 @@ from fewsight.nn.patch_net import PatchNet
 
 _MOST_PAIRS = 8000
 _MOST_PAIRS_OF_AN_IMAGE = 8
+_MOST_PAIRS_FOR_A_FEATURE = 5
 _IMAGES_FOR_PATCHES = 512
 _BATCH = 128
 _FLOPS_TO_SOLVE = 20
@@ -42,9 +43,9 @@ def fit_input(backbone: Backbone, preprocessing: Preprocessing, images: ImageDat
         backbone.fit_input(preprocessing.inputs(pixels, torch.device("cpu"), torch.float32))
 
 
-def _pairs_to_fit_on(images: int) -> int:
-    """Return how many pairs of views a projection is fitted on."""
-    return min(_MOST_PAIRS, _MOST_PAIRS_OF_AN_IMAGE * images)
+def _pairs_to_fit_on(images: int, features: int) -> int:
+    """Return on how many pairs of views a projection of so many features is fitted."""
+    return min(_MOST_PAIRS, _MOST_PAIRS_OF_AN_IMAGE * images, _MOST_PAIRS_FOR_A_FEATURE * features)
 
 
 def projection_flops(config: BackboneConfig, bands: int, images: int) -> float:
@@ -54,7 +55,8 @@ def projection_flops(config: BackboneConfig, bands: int, images: int) -> float:
     if not isinstance(backbone, PatchNet) or backbone.projection is None:
         return 0.0
     read = backbone.projection.in_features
-    return _pairs_to_fit_on(images) * 4 * (backbone.macs(config.size) + read**2) + _FLOPS_TO_SOLVE * read**3
+    pairs = _pairs_to_fit_on(images, read)
+    return pairs * 4 * (backbone.macs(config.size) + read**2) + _FLOPS_TO_SOLVE * read**3
 
 
 @torch.no_grad()
@@ -65,8 +67,9 @@ def fit_projection(
     if not isinstance(backbone, PatchNet) or backbone.projection is None:
         return
     size = backbone.config.size
-    store = preprocessing.adapt(images.sample(_MOST_PAIRS)).store(size, preprocessing.fit)
-    rows = np.arange(_pairs_to_fit_on(len(store))) % len(store)
+    count = _pairs_to_fit_on(len(images), backbone.projection.in_features)
+    store = preprocessing.adapt(images.sample(count)).store(size, preprocessing.fit)
+    rows = np.arange(count) % len(store)
     ignores = backbone.config.ignores
     symmetries = {"flip": 0.5 * ("flip" in ignores), "quarter_turns": "quarter_turns" in ignores}
     (view,) = _VIEWS.model_copy(update=symmetries).global_views(size, 1)

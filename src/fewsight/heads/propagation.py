@@ -147,9 +147,9 @@ def _self_trained(labelled: np.ndarray, targets: np.ndarray, pool: np.ndarray, s
     weighted = centred.T * weights
     inverse = np.linalg.inv(weighted @ centred + _POOL_PENALTY * np.eye(len(mean)))
     # Left to itself, self-training lets a class swallow its neighbour. So the shares stay as first found.
-    shares = _soft_labels(scores).mean(axis=0)
+    shares = soft_labels(scores).mean(axis=0)
     for _ in range(_ROUNDS):
-        soft = _soft_labels(scores)
+        soft = soft_labels(scores)
         for _ in range(_SINKHORN_STEPS):
             soft *= shares / np.maximum(soft.mean(axis=0), 1e-30)
             soft /= soft.sum(axis=1, keepdims=True)
@@ -160,5 +160,6 @@ def _self_trained(labelled: np.ndarray, targets: np.ndarray, pool: np.ndarray, s
     return fitted
 
 
-def _soft_labels(scores: np.ndarray) -> np.ndarray:
+def soft_labels(scores: np.ndarray) -> np.ndarray:
+    """Return [n, C] shares of each class, which are equally sharp whatever the scale of ``scores``."""
     return special.softmax(_SHARPNESS * scores / max(scores.std(axis=1).mean(), 1e-30), axis=1)

@@ -14,6 +14,7 @@ from fewsight.methods.distil import Distil
 from fewsight.methods.ibot import Ibot
 from fewsight.methods.joint import JointEmbedding
 from fewsight.methods.mae import Mae
+from fewsight.methods.self_training import SelfTraining
 from fewsight.methods.semi_supervised import SemiSupervised
 from fewsight.methods.sgc import Sgc
 from fewsight.methods.simclr import Simclr
@@ -33,6 +34,7 @@ _ALL: list[type[Method[Any]]] = [
     Supervised,
     Distil,
     SemiSupervised,
+    SelfTraining,
 ]
 METHODS = Registry("method", {method.name: method for method in _ALL})
 

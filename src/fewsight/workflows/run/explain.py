@@ -54,12 +54,14 @@ def explained_result(
     data = search.context.data
     cross_validation, cross_validation_summary = permutation_tests(search)
     more_labels = with_more_labels(search)
-    training = _training_fields(companion or winner, search.context.settings)
+    training = _training_fields(winner, search.context.settings)
     if companion is not None:
-        chosen = (
-            f"{winner.name}, frozen. A companion votes beside it, which was trained as {training['chosen']}"
-        )
-        training |= {"method": winner.candidate.kind, "chosen": chosen}
+        of_companion = _training_fields(companion, search.context.settings)
+        rounds = f"in {companion.candidate.rounds} rounds, the last " * (companion.candidate.rounds > 1)
+        chosen = f"{training['chosen']} A companion votes beside it, which was trained {rounds}as "
+        if winner.fitted.training is None:
+            training = of_companion | {"method": winner.candidate.kind}
+        training["chosen"] = chosen + of_companion["chosen"]
     if winner.candidate.kind == "pixels":
         notify(
             "A model on raw pixels serves predict and fewsight.Predictor, but cannot be exported.",
@@ -271,7 +273,7 @@ def _reason_to_lead(search: SearchResult) -> str:
             f"{metric_name(winner.held_out.metric.name)}, with p = {p_value(evidence.p)} for the difference "
             f"in their losses. {conclusion}"
         )
-    if search.companion is not None:
+    if search.companion is not None and winner is incumbent:
         return _among_the_frozen(search)
     if winner is incumbent:
         why = (
@@ -279,7 +281,9 @@ def _reason_to_lead(search: SearchResult) -> str:
         )
         return f"{_among_the_frozen(search)} No trained candidate competed: {why}."
     standing = (
-        "It did best in the trials" if winner.trial else "It was the one candidate that suited the data"
+        "It did best in the trials"
+        if winner.trial and winner.trial.name != winner.name
+        else "It was the one candidate that suited the data"
     )
     why = "none fits --max-params and the budget"
     if search.failures or not search.models:
@@ -293,7 +297,7 @@ def _of_companion(search: SearchResult, vote: Vote | None) -> str:
         return ""
     name = search.companion.name
     if vote is None:
-        return f"A {name} is left out, together with the fusion that it was trained for."
+        return f"A {name} is left out, together with the model that it was trained for."
     if vote.is_joined:
         return f"A {name} votes beside it. {vote.reason}"
     return f"A {name} was trained to vote beside it. {vote.reason} That is too little, so it is left out."
@@ -340,7 +344,7 @@ def _with_more_training(challenger: TriedCandidate | None) -> str:
         return f"More time: {challenger.name} was scored only at its end, so the trend is not known."
     return (
         f"More time: the {metric_name(trial.held_out.metric.name)} of {challenger.name} changed by "
-        f"{_change(challenger.held_out, trial.held_out)} between its trial and its end, after "
+        f"{_change(challenger.held_out, trial.held_out)} between its first score and its end, after "
         f"{1 + challenger.seconds / trial.seconds:.0f} times as long. Expect less from doubling it again."
     )
 

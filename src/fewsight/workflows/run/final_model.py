@@ -141,7 +141,7 @@ def fit_final_model(
         uses_pool=uses_pool,
         strays=classifier.strays,
         given_up=given_up,
-        single=_single(fitted.encoder, validator, labelled),
+        single=_single(classifier.fitted.encoder, validator, labelled),
         vote=vote,
         frozen_head=None if classifier is alone else alone.head,
     )
@@ -212,6 +212,7 @@ def _vote(fusion: _Classifier, validation: Validation | None, companion: TriedCa
         fusion.head.scores(fusion.fitted.encoder.features(images)),
         network.head.scores(network.encoder.features(images)),
         images.group_ids(),
+        companion.candidate.may_outvote,
     )
 
 
@@ -220,7 +221,8 @@ def _joined(
 ) -> _Classifier:
     network = companion.fitted
     encoder = fusion.fitted.encoder
-    assert isinstance(encoder, FusedEncoder)
+    if not isinstance(encoder, FusedEncoder):
+        encoder = FusedEncoder([encoder])
     assert isinstance(fusion.head, AffineHead) and isinstance(network.head, AffineHead)
     encoder = encoder.with_part(network.encoder)
     # A ResNet without its last stage has no earlier layer to show, but any other network may.
@@ -228,7 +230,7 @@ def _joined(
     own_head = replace(network.head, weight=np.pad(network.head.weight, ((0, 0), (0, unread))))
     return replace(
         fusion,
-        fitted=replace(fusion.fitted, encoder=encoder, training=network.training),
+        fitted=replace(fusion.fitted, encoder=encoder, training=fusion.fitted.training or network.training),
         head=vote.head(fusion.head, own_head),
         checked=fusion.checked if vote.held_out is None else CheckedLabels(validation, vote.held_out),
     )

@@ -30,7 +30,7 @@ def fit_winner(search: SearchResult) -> FinalModel:
         winner = replace(
             winner, fitted=fitted, validation=search.validator.validate(fitted, winner.validation.labels)
         )
-    companion = search.companion if search.winner is search.incumbent else None
+    companion = search.companion if search.winner is search.leader else None
     labelled = _final_labels(search)
     model = fit_final_model(winner.fitted, winner.validation, search.validator, labelled, companion)
     if companion is not None and model.frozen_head is not None:

@@ -1,7 +1,7 @@
 """The stored plan: everything that a run took from the clock, the machine or the network.
 
 All else follows from the data and the seed. So a stopped run resumes as it began, and another run can
-replay it. These are its keys, where ATTEMPT is a candidate's key, followed by ``/trial`` for a trial:
+replay it. These are its keys, where ATTEMPT is a candidate's key, with any ``/round-N`` or ``/trial``:
 
 =============================  ===========================================================
 ``speed``                      The measured FLOPs a second

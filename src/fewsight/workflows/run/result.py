@@ -22,7 +22,7 @@ class CandidateRow(RowRecord):
     name: str
     kind: str
     """``fused``, ``frozen``, ``companion``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
-    ``self-supervised``, ``inherited``, or one of the baselines ``untrained`` and ``pixels``."""
+    ``self-supervised``, ``self-trained``, ``inherited``, or the baselines ``untrained`` and ``pixels``."""
     outcome: str
     scored_on: str = ""
     """Which held-out labels ``value`` comes from. They are never the test set."""

@@ -84,7 +84,7 @@ def score_winner(
     ]
     beaten = [scored for each in losers for scored in probes_on(each.fitted, each.name)]
     beaten += _without_companion(model, search, scorer)
-    if model.single is not None:
+    if model.single is not None and model.single.encoder.name != winner.fitted.encoder.name:
         beaten += scorer.score(model.single.encoder)
     twin = _untrained_classifier(model, search, scorer)
     baselines = [scored for each in search.baselines for scored in probes_on(each.fitted)]
@@ -192,7 +192,7 @@ def _unscored(model: FinalModel) -> str:
         return ""
     value, low, high = model.vote.changed
     return (
-        "These scores leave out the network that votes with the frozen model, as it learned from every "
+        "These scores leave out the network that votes beside it, as that learned from every "
         f"label. It changes {value:.1%} of the answers (95% interval {low:.1%} to {high:.1%}), and cannot "
         "move the accuracy by more than that. Only a test split can score both together."
     )

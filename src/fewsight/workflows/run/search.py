@@ -4,6 +4,7 @@ It names no kind of candidate, and it is never given the test set.
 """
 
 import json
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from fewsight.workflows.run.arithmetic import in_chosen_precision
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.candidates.registry import (
     baseline_candidates,
+    candidate_to_continue_with,
     candidates_to_screen,
     candidates_to_train,
     seconds_to_keep,
@@ -227,11 +229,17 @@ class _Search:
             situation = Situation(self.resources, self.models, seconds, self.incumbent.candidate, embedded)
             challengers = candidates_to_train(situation)
             if challengers and challengers[0].joins_incumbent:
-                self.companion = self._train_companion(Attempt(challengers[0]), seconds, self.incumbent)
+                self.companion = self._train_companion(challengers[0], seconds, self.incumbent)
                 return None
             return self._race(challengers, seconds)
         seconds = max(seconds, _LEAST_SHARE_TO_TRAIN * self.resources.seconds)
         challengers = candidates_to_train(Situation(self.resources, self.models, seconds))
+        if len(challengers) == 1:
+            sequel = candidate_to_continue_with(
+                Situation(self.resources, self.models, seconds, challengers[0])
+            )
+            if sequel is not None:
+                return self._train_and_continue(challengers[0], sequel, seconds)
         best = self._race(challengers, seconds)
         if best is None and any(challenger.sources for challenger in challengers):
             notify(
@@ -241,15 +249,34 @@ class _Search:
             return self._race(candidates_to_train(Situation(self.resources, [], seconds))[:1], seconds)
         return best
 
-    def _train_companion(
-        self, attempt: Attempt, seconds: float, incumbent: TriedCandidate
+    def _train_and_continue(
+        self, candidate: Candidate, sequel: Candidate, seconds: float
     ) -> TriedCandidate | None:
-        """Train a network that is to vote beside the incumbent, and validate its own layer if possible."""
-        started = self.plan.spent()
-        fitted = self._fit(attempt, seconds, leader=incumbent.fitted)
-        if fitted is None:
+        """Train a candidate, and then its sequel as a companion, or itself if the pool is of no use."""
+        first = self._challenge(Attempt(candidate, rounds_after=sequel.rounds), seconds)
+        if first is None:
             return None
-        fitted = replace(fitted, encoder=fitted.encoder.with_precision(incumbent.fitted.encoder.precision))
+        if first.validation is not None and first.validation.uses_pool:
+            self.companion = self._train_companion(sequel, seconds, first)
+            return first
+        if not self.resources.is_timed:
+            return first
+        first.outcome = "went on"
+        return self._challenge(Attempt(candidate, round=2), seconds, trial=first) or first
+
+    def _train_companion(
+        self, candidate: Candidate, seconds: float, leader: TriedCandidate
+    ) -> TriedCandidate | None:
+        """Train a network that is to vote beside the leader, and validate its own layer if possible."""
+        started = self.plan.spent()
+        fitted = leader.fitted
+        for number in range(1, candidate.rounds + 1):
+            attempt = Attempt(candidate, round=number, rounds_after=candidate.rounds - number)
+            trained = self._fit(attempt, seconds, leader=fitted)
+            if trained is None:
+                return None
+            fitted = trained
+        fitted = replace(fitted, encoder=fitted.encoder.with_precision(leader.fitted.encoder.precision))
         validation = self.validator.validate_own_head(fitted) if self.resources.validation else None
         companion = TriedCandidate(
             attempt.name, attempt.candidate, fitted, validation, "left out of the vote"
@@ -330,9 +357,13 @@ class _Search:
             budget = self.context.settings.budget
             if budget.is_time:
                 budget = Budget(max(1, round(seconds)), "seconds")
+            elif attempt.candidate.rounds > 1:
+                budget = Budget(math.ceil(budget.amount / attempt.candidate.rounds), budget.unit)
             turn = Turn(budget, partial(self._train, attempt, seconds, trial), leader)
             if attempt.candidate.stage == "training":
                 say(f"Next: {attempt.name}.")
+            elif attempt.candidate.stage == "continuing":
+                say(f"Next: {attempt.name}, round {attempt.round} of {attempt.candidate.rounds}.")
             try:
                 fitted = attempt.candidate.fit(self.context, turn)
             except DivergedError as error:
@@ -371,11 +402,12 @@ class _Search:
         if trial is not None and trial.fitted.training is not None:
             training = training.continued_from(trial.fitted.training.encoder)
         kept_back = self._seconds_after(training, attempt.candidate, seconds)
+        kept_back += attempt.rounds_after * self._seconds_between_rounds(training)
 
         def seconds_to_train() -> float:
             if attempt.is_trial:
                 return policy.TRIAL_SHARE * seconds
-            return self.resources.seconds - plan.spent() - kept_back
+            return (self.resources.seconds - plan.spent() - kept_back) / (1 + attempt.rounds_after)
 
         folder = plan.training_folder(attempt.key)
         recipe_key = f"recipe/{attempt.key}"
@@ -407,7 +439,7 @@ class _Search:
             scoring += resources.throughput.embedding_seconds(flops, IMAGES_FOR_BATCH_NORM, in_fp32=True)
         needed = self._closing_seconds() + scoring + policy.pool_seconds(resources, flops)
         needed += policy.baseline_seconds(resources, labels)
-        if candidate.starts_untrained:
+        if candidate.starts_untrained or candidate.stage == "continuing":
             # The same network untrained is scored too, and both may be whitened. The winner's sample is
             # embedded once more for its decision rule.
             whitened = 3 * min(resources.pool, IMAGES_TO_WHITEN_ON) if training.recipe.whiten else 0
@@ -416,6 +448,14 @@ class _Search:
             projecting = projection_flops(training.recipe.backbone, training.images.bands, resources.pool)
             needed += 2 * projecting / resources.throughput.fp32
         return needed
+
+    def _seconds_between_rounds(self, training: Training) -> float:
+        """Return the time to make an encoder of what this training gives, and pseudo-labels with it."""
+        resources = self.resources
+        backbone = training.recipe.backbone
+        projecting = projection_flops(backbone, training.images.bands, resources.pool)
+        labelling = policy.pool_seconds(resources, inference_flops(backbone, training.images.bands))
+        return projecting / resources.throughput.fp32 + labelling
 
     def _labels_to_validate_with(self, flops: float, seconds: float) -> int:
         """Return how many labels a challenger's head gets: as many as the incumbent's, to compare alike."""

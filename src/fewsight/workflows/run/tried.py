@@ -18,11 +18,15 @@ class Attempt:
     candidate: Candidate
     is_trial: bool = False
     """Whether it is a short training, which only ranks the challengers."""
+    round: int = 1
+    rounds_after: int = 0
+    """How many further trainings share the time that is left equally with it."""
 
     @property
     def key(self) -> str:
         """What the stored plan knows it by."""
-        return f"{self.candidate.key}/trial" if self.is_trial else self.candidate.key
+        key = self.candidate.key if self.round == 1 else f"{self.candidate.key}/round-{self.round}"
+        return f"{key}/trial" if self.is_trial else key
 
     @property
     def name(self) -> str:
@@ -74,7 +78,7 @@ class SearchResult:
     leader: TriedCandidate
     """The one of those two that the baselines were set beside."""
     companion: TriedCandidate | None
-    """A network that was trained to vote beside the incumbent. It is not among ``tried``."""
+    """A network that was trained to vote beside the leader. It is not among ``tried``."""
     baselines: list[TriedCandidate]
     """The untrained network comes first. They are among ``tried`` only where they could win."""
     tried: list[TriedCandidate]

@@ -1,4 +1,4 @@
-"""How much say a companion network gets beside the fusion, and the one linear layer that holds both."""
+"""How much say a companion network gets beside the model that it joins, and the layer that holds both."""
 
 from dataclasses import dataclass, replace
 
@@ -16,8 +16,11 @@ _SHARES = np.linspace(0, 1, 21)
 _LEAST_SHARE = 0.2
 """With less, the companion would only make the model slower."""
 _SURE_SHARE = 0.65
-# Of the fusion's surest answers, the share that a companion may contradict: with an equal say, and with none.
+# Of the fusion's surest answers, the share that a companion may contradict: with its full say, and with none.
 _DISSENT = (0.01, 0.06)
+# A network from scratch is often wrong even where it is sure, and self-training is there to correct it.
+_DISSENT_TO_OUTVOTE = (0.15, 0.3)
+_SHARE_TO_OUTVOTE = 0.8
 
 
 @dataclass(frozen=True)
@@ -64,21 +67,24 @@ def vote_by_labels(fusion: HeldOut, companion: HeldOut, final: HeldOut) -> Vote:
     return Vote(share, ((1 - share) * refitted, share * second), reason, mixtures[best])
 
 
-def vote_by_agreement(fusion: np.ndarray, companion: np.ndarray, groups: np.ndarray | None = None) -> Vote:
+def vote_by_agreement(
+    fusion: np.ndarray, companion: np.ndarray, groups: np.ndarray | None = None, may_outvote: bool = False
+) -> Vote:
     """Return a vote from the scores [n, C] of unlabelled images that the companion was not trained on.
 
     The fusion's surest answers are nearly all right, so a network that contradicts them has learned little.
     """
     sure = confident_labels(fusion, _SURE_SHARE)
     dissent = float((companion.argmax(axis=1) != sure)[sure >= 0].mean())
-    share = float(np.interp(dissent, _DISSENT, (0.5, 0.0)))
+    limits, most = (_DISSENT_TO_OUTVOTE, _SHARE_TO_OUTVOTE) if may_outvote else (_DISSENT, 0.5)
+    share = float(np.interp(dissent, limits, (most, 0.0)))
     # The scores keep the scale of the fusion's, whose calibration they take over.
     scale = float(fusion.std(axis=1).mean() / max(companion.std(axis=1).mean(), 1e-30))
     factors = (1 - share, share * scale)
     together = factors[0] * fusion + factors[1] * companion
     reason = (
         f"On {len(fusion)} unlabelled images that it was not trained on, it repeats {1 - dissent:.1%} of the "
-        f"fusion's surest answers, which gives it {share:.0%} of the vote."
+        f"other's surest answers, which gives it {share:.0%} of the vote."
     )
     changed = accuracy_interval(together.argmax(axis=1) != fusion.argmax(axis=1), groups)
     return Vote(share, factors, reason, changed=changed)

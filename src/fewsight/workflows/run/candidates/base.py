@@ -16,7 +16,7 @@ from fewsight.workflows.run.plan import candidate_key
 from fewsight.workflows.run.policy import Resources
 from fewsight.workflows.run.training_data import TrainingData
 
-Stage: TypeAlias = Literal["screening", "training", "baselines"]
+Stage: TypeAlias = Literal["screening", "training", "continuing", "baselines"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Situation:
     seconds: float
     """The time that the candidates of this stage share."""
     incumbent: "Candidate | None" = None
-    """The candidate that won the screening."""
+    """The candidate that won the screening or, in the stage ``continuing``, the one to go on from."""
     embedded: int = 0
     """How many unlabelled images its head learns from."""
     proposed: Sequence["Candidate"] = ()
@@ -72,9 +72,9 @@ class Turn:
 class Candidate(ABC):
     """One way to get a predictor.
 
-    The search has three stages. Candidates that need no training are screened on a sample of the labels, and
-    the best becomes the incumbent. Those that train then share the time that is left, and the best of them
-    has to beat the incumbent. Last, whichever leads is set beside the baselines.
+    The search has stages. Candidates that need no training are screened on a sample of the labels, and the
+    best becomes the incumbent. Those that train then share the time that is left, and the best of them has to
+    beat the incumbent. One that had no rival may be continued. Last, the leader is set beside the baselines.
     """
 
     sources: tuple[SizedModel, ...] = ()
@@ -91,6 +91,10 @@ class Candidate(ABC):
     """Whether it is that baseline."""
     joins_incumbent: ClassVar[bool] = False
     """Whether it is trained to vote beside the incumbent, and not to replace it."""
+    may_outvote: ClassVar[bool] = False
+    """Whether, as a companion, it is expected to correct many answers of the model that it joins."""
+    rounds: ClassVar[int] = 1
+    """How often a companion is fitted, each time with the last result as the leader."""
     has_precision: ClassVar[bool] = False
     """Whether its encoder comes in the precision that it is to keep."""
 

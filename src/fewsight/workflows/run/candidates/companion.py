@@ -95,7 +95,7 @@ class Companion(Candidate):
         defaults: dict[str, Any] = dict(_SETTINGS)
         if self.uses_pseudo_labels:
             assert turn.leader.unlabelled is not None
-            images = concatenate([images, _without_a_sample(turn.leader.unlabelled)])
+            images = concatenate([images, without_a_sample(turn.leader.unlabelled)])
             method = SemiSupervised.name
             defaults |= _SETTINGS_FOR_PSEUDO_LABELS
         defaults["views.global_size"] = 8 * max(1, round(_CROP_SHARE_OF_SIZE * start.size / 8))
@@ -113,7 +113,7 @@ class Companion(Candidate):
         return turn.train(training)
 
 
-def _without_a_sample(unlabelled: ImageDataset) -> ImageDataset:
+def without_a_sample(unlabelled: ImageDataset) -> ImageDataset:
     """Return the pool without the images on which the trained network will be checked."""
     sample = unlabelled.sample(round(_SHARE_KEPT_FOR_CHECKING * len(unlabelled)))
     return unlabelled.subset(np.flatnonzero(~np.isin(unlabelled.content_hashes, sample.content_hashes)))

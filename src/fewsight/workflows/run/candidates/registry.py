@@ -11,6 +11,7 @@ from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
 from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
 from fewsight.workflows.run.candidates.frozen import Frozen
 from fewsight.workflows.run.candidates.fused import Fused
+from fewsight.workflows.run.candidates.self_trained import SelfTrained
 
 _ALL = (
     Fused,
@@ -21,6 +22,7 @@ _ALL = (
     Adapted,
     SupervisedFromScratch,
     SelfSupervised,
+    SelfTrained,
     Untrained,
     Pixels,
 )
@@ -61,6 +63,11 @@ def candidates_to_train(situation: Situation) -> list[Candidate]:
     proposed = _proposals(situation, "training")[:most]
     # A companion is proposed only where there is too little time for the others to get far.
     return proposed[:1] if proposed and proposed[0].joins_incumbent else proposed
+
+
+def candidate_to_continue_with(situation: Situation) -> Candidate | None:
+    """Return the candidate that is to go on from the situation's incumbent, if there is one."""
+    return next(iter(_proposals(situation, "continuing")), None)
 
 
 def seconds_to_keep(situation: Situation) -> float:
