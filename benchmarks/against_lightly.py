@@ -41,7 +41,7 @@ from fewsight.nn.build import build_backbone
 from fewsight.stats.intervals import accuracy_interval
 
 RATES, SEARCH_SECONDS, PEER_SECONDS = (0.06, 0.3, 1.0), 25, 600
-OUR_SECONDS, TIMES_SOONER = (60, 120, 240), 10
+OUR_SECONDS, TIMES_SOONER = (30, 60, 120, 240), 10
 CPU, BATCH = torch.device("cpu"), 128
 
 

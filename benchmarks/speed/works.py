@@ -240,12 +240,19 @@ def _vit_tiny(target: float, method: str, recipe: str, batches: int, settings: d
     return Train(target, method, "tiny-imagenet-200/val/images", stages, 1, recipe, settings, options)
 
 
-def _small(method: str, settings: dict[str, Any]) -> Train:
+def _small(target: float, method: str, settings: dict[str, Any]) -> Train:
     """The default backbone, views and batch; and AdamW, which the peer has too."""
     settings = {"optim.name": "adamw", "optim.lr": 2e-3, "optim.batch_size": 64} | settings
     stages = {"warm-up": 4, "trial": 40, "turn": 40}
     return Train(
-        3, method, "eurosat/train", stages, 8, None, settings, {"precision": _PRECISIONS, "loader": _LOADERS}
+        target,
+        method,
+        "eurosat/train",
+        stages,
+        8,
+        None,
+        settings,
+        {"precision": _PRECISIONS, "loader": _LOADERS},
     )
 
 
@@ -265,8 +272,8 @@ _AUTO_TARGET = (4 if has_fast_bf16(CPU) else 2) if _HAS_INT8 else 1.6
 WORKS: dict[str, Any] = {
     "dino-upsampled": _vit_tiny(1.4, "dino", "dino-tiny-imagenet", 8, _DINO),
     "dino-native": _vit_tiny(1.4, "dino", "dino-tiny-imagenet", 12, _DINO | {"views.upsample_local": False}),
-    "simclr-small": _small("simclr", {}),
-    "dino-small": _small("dino", _LIGHTLYS_HEAD),
+    "simclr-small": _small(3, "simclr", {}),
+    "dino-small": _small(2.5, "dino", _LIGHTLYS_HEAD),
     "mae": _vit_tiny(1.3, "mae", "mae-imagenet", 15, _MAE),
     "ibot": _vit_tiny(1.3, "ibot", "ibot-imagenet", 8, _IBOT),
     "embed": Embed(_AUTO_TARGET, "auto", 400, _EMBED),

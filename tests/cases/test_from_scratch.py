@@ -57,7 +57,9 @@ def test_flat_images_give_a_finite_projection():
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_patches_are_whitened_once_and_the_cost_is_that_counted(stride):
-    network = build_backbone(BackboneConfig(**SMALL, stride=stride), 3, 0).eval()
+    network = build_backbone(
+        BackboneConfig(**SMALL, stride=stride, ignores=["flip"] * (stride - 1)), 3, 0
+    ).eval()
     noise = torch.randn(200, 3, 20, 20, generator=torch.Generator().manual_seed(0))
     images = 3 * (noise + noise.roll(1, 3) / 2 + noise[:, :1])
 
@@ -70,6 +72,7 @@ def test_patches_are_whitened_once_and_the_cost_is_that_counted(stride):
         pooled, tokens = network(images)
     assert counter.get_total_flops() / 2 / len(images) == pytest.approx(network.macs(20), rel=0.01)
     assert pooled.shape == (200, 24) and tokens.shape[1] == network.token_count(20)
+    assert torch.allclose(network.pooled(images.flip(3)), pooled, atol=1e-4) == (stride == 2)
 
 
 def test_views_in_one_pass_are_those_made_one_by_one():

@@ -56,7 +56,7 @@ def projection_flops(config: BackboneConfig, bands: int, images: int) -> float:
         return 0.0
     read = backbone.projection.in_features
     pairs = _pairs_to_fit_on(images, read)
-    return pairs * 4 * (backbone.macs(config.size) + read**2) + _FLOPS_TO_SOLVE * read**3
+    return pairs * 4 * (backbone.stage_macs(config.size) + read**2) + _FLOPS_TO_SOLVE * read**3
 
 
 @torch.no_grad()

@@ -60,7 +60,7 @@ class BackboneConfig(ExtensibleConfig):
     features: Annotated[PositiveInt, ADDED_LATER] = 512
     """``patchnet``: a readout with more is projected to so many."""
     ignores: Annotated[tuple[Literal["flip", "quarter_turns"], ...], ADDED_LATER] = ()
-    """``patchnet``: which of these views that projection learns to ignore. It follows the recipe's."""
+    """``patchnet``: which of these views the features are to ignore. It follows the recipe's."""
 
     name: str = ""
     """``timm``: the architecture, such as ``resnet18``."""

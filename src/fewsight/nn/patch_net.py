@@ -72,7 +72,8 @@ class PatchNet(Backbone):
     """Convolutions on whitened patches, with max pooling between the stages.
 
     Training reads the mean of the last stage, through :meth:`trunk`. With ``readout``, the features are the
-    means of every stage over a grid. If those are too many, a fitted ``projection`` reduces them.
+    means of every stage over a grid. If those are too many, a fitted ``projection`` reduces them. Where
+    flips are to be ignored, those of an image and of its mirror image are averaged.
     """
 
     version = 1
@@ -93,6 +94,7 @@ class PatchNet(Backbone):
         self.net.to(memory_format=torch.channels_last)
 
         self.grids = config.readout or (*[0] * (len(widths) - 1), 1)
+        self.is_mirrored = "flip" in config.ignores and max(self.grids) > 1
         read = sum(width * cells**2 for width, cells in zip(widths, self.grids, strict=True))
         self.width = min(read, config.features) if config.readout else read
         self.projection = nn.Linear(read, self.width).requires_grad_(False) if self.width < read else None
@@ -126,7 +128,7 @@ class PatchNet(Backbone):
         next(layer for layer in self.modules() if isinstance(layer, WhitenedConv)).fit(images)
 
     def unprojected(self, images: torch.Tensor) -> torch.Tensor:
-        """Return [B, R]: the means over each stage's grid, side by side."""
+        """Return [B, R]: the means over each stage's grid, side by side, of the images as they are."""
         return self._read(self.net(images))
 
     def _read(self, maps: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -145,6 +147,8 @@ class PatchNet(Backbone):
     def forward(self, images: torch.Tensor) -> Encoded:
         maps = self.net(images)
         read = self._read(maps)
+        if self.is_mirrored:
+            read = (read + self.unprojected(images.flip(3))) / 2
         return Encoded(read if self.projection is None else self.projection(read), maps[-1].flatten(2).mT)
 
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
@@ -166,7 +170,12 @@ class PatchNet(Backbone):
         return layers
 
     def macs(self, size: int, *, pooled_only: bool = False, kept: int | None = None) -> float:
-        macs = 0.0 if self.projection is None else self.projection.weight.numel()
+        projecting = 0 if self.projection is None else self.projection.weight.numel()
+        return (1 + self.is_mirrored) * self.stage_macs(size) + projecting
+
+    def stage_macs(self, size: int) -> float:
+        """Return the multiply-adds of one pass through the stages."""
+        macs = 0.0
         inputs = (self.config.stride + 2) ** 2 * self.bands
         for (width, layers), side in zip(self.config.stages, self.sides(size), strict=True):
             macs += side**2 * width * (inputs + 9 * (layers - 1) * width)

@@ -97,6 +97,14 @@ def features_of(image: Symbol, backbone: Backbone, in_int8: bool, with_inner: bo
 
 
 def _patch_net(image: Symbol, backbone: PatchNet) -> Symbol:
+    read = _readout(image, backbone)
+    if backbone.is_mirrored:
+        mirrored = image.indexed("Gather", np.arange(backbone.config.size)[::-1], axis=3)
+        read = read.apply("Mean", _readout(mirrored, backbone))
+    return read if backbone.projection is None else exact_linear(read, *_weight_and_bias(backbone.projection))
+
+
+def _readout(image: Symbol, backbone: PatchNet) -> Symbol:
     _, *maps = accumulate(backbone.net, _layer, initial=image)
     means = []
     for stage, cells, side in zip(maps, backbone.grids, backbone.sides(backbone.config.size), strict=True):
@@ -105,8 +113,7 @@ def _patch_net(image: Symbol, backbone: PatchNet) -> Symbol:
             means.append(
                 stage.apply("AveragePool", kernel_shape=[size] * 2, strides=[stride] * 2).apply("Flatten")
             )
-    read = means[0].apply("Concat", *means[1:], axis=1)
-    return read if backbone.projection is None else exact_linear(read, *_weight_and_bias(backbone.projection))
+    return means[0].apply("Concat", *means[1:], axis=1)
 
 
 def _stages(image: Symbol, backbone: Backbone) -> list[Symbol]:

@@ -19,8 +19,8 @@ config = json.loads((folder / "config.json").read_text("utf-8"))
 weights = load_file(folder / "model.safetensors")
 
 
-def model(x):
-    """Turn standardised images [B, C, S, S] into features. Batch norm is folded into the filters."""
+def readout(x):
+    """Return each stage's means over a grid. Batch norm is folded into the filters."""
     means = []
     for stage, (layers, cells) in enumerate(zip(config["layers"], config["grids"])):
         x = functional.max_pool2d(x, 2, ceil_mode=True) if stage else x
@@ -30,7 +30,12 @@ def model(x):
         if cells:
             stride = x.shape[-1] // cells
             means.append(functional.avg_pool2d(x, x.shape[-1] - (cells - 1) * stride, stride).flatten(1))
-    x = torch.cat(means, dim=1)
+    return torch.cat(means, dim=1)
+
+
+def model(x):
+    """Turn standardised images [B, C, S, S] into features."""
+    x = (readout(x) + readout(x.flip(3))) / 2 if config["mirrored"] else readout(x)
     if "projection.weight" in weights:
         return functional.linear(x, weights["projection.weight"], weights["projection.bias"])
     return x
@@ -55,8 +60,7 @@ def export_torch(encoder: NetworkEncoder, folder: Path) -> Loading:
     tensors = {key: value.detach().contiguous() for key, value in weights.items()}
     write_bytes(folder / "model.safetensors", save(tensors))
     layers = [count for _, count in backbone.config.stages]
-    write_json(
-        folder / "config.json", {"stride": backbone.config.stride, "layers": layers, "grids": backbone.grids}
-    )
+    config = {"stride": backbone.config.stride, "layers": layers, "grids": backbone.grids}
+    write_json(folder / "config.json", config | {"mirrored": backbone.is_mirrored})
     whitening, running = torch_ending(encoder, folder, "model(torch.from_numpy(batch))")
     return Loading("torch", _IMPORTS, _LOADING + whitening, running)
