@@ -56,7 +56,8 @@ def test_it_is_tested_exported_and_updated_whole(run, tmp_path):
     assert len(set(rows)) == len(rows) and ("self-supervised network", "classifier") in rows
     assert fewsight.export(result.out, tmp_path / "onnx", with_head=True).largest_difference < 1e-3
     fewsight.export(result.out, tmp_path / "torch")
-    assert run("next", test=(pixels, names), update=result.out).update is not None
+    updated = run("next", test=(pixels, names), update=result.out)
+    assert updated.update is not None and updated.candidates[-1].kind == "self-trained"
 
 
 @pytest.mark.sweep

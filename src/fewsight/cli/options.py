@@ -124,7 +124,7 @@ Method = Annotated[
     typer.Option(
         "--method",
         help="dino, ibot, simclr, byol or barlow, each also with +sgc; mae, beit, aim, xtra, "
-        "supervised or distil.",
+        "supervised, distil, semi-supervised or self-training.",
         show_default="the recipe's, or dino",
     ),
 ]

@@ -131,7 +131,7 @@ def pretrain(
         str | None,
         typer.Option(metavar="E", help="Weights to start from: an output folder or a pretrained model."),
     ] = None,
-    teacher: Annotated[str | None, typer.Option(metavar="E", help="The frozen encoder to distil.")] = None,
+    teacher: Annotated[str | None, typer.Option(metavar="E", help="The frozen encoder that teaches.")] = None,
     labelled: options.Labelled = None,
     test: options.Test = None,
     protocol: options.Protocols = None,

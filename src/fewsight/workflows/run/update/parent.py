@@ -13,7 +13,7 @@ from fewsight.core.csv_text import unguard
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import counted, notify
 from fewsight.core.outputs import check_stays_inside, file_hash
-from fewsight.core.run_folder import CLASSIFIER_FILE, RESULT, RunFolder
+from fewsight.core.run_folder import CLASSIFIER_FILE, FUSION_FILE, RESULT, RunFolder
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable, Seen
 from fewsight.data.inventory import INVENTORY_FILE, Inventory
@@ -83,6 +83,8 @@ class Parent:
     def with_its_encoder(self, settings: RunSettings) -> RunSettings:
         """Return the settings, under which an encoder that it trained is the one to go on from."""
         is_trained = len(self.table.of_encoder().learned_from) > 0
+        # Its companion would be lost, and with it what the labels had taught.
+        is_trained &= not (self.folder.path / FUSION_FILE).exists()
         if not is_trained or self._is_baseline or asks_for_another_encoder(settings, self.folder.request):
             return settings
         return replace(settings, start=str(self.folder.path))
