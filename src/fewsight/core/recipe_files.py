@@ -20,6 +20,11 @@ def built_in_recipes(folder: str = "") -> list[str]:
     return sorted(name.removesuffix(".toml") for name in names if name.endswith(".toml"))
 
 
+def built_in_file(name: str, folder: str = "") -> bytes:
+    """Return the file of a built-in recipe, with its comments."""
+    return (resources.files("fewsight.recipes") / folder / f"{name}.toml").read_bytes()
+
+
 def read_recipe(recipe: str | Path, folder: str = "") -> dict[str, Any]:
     """Read a built-in recipe or a TOML file, as dotted keys."""
     return flatten(read_toml(recipe, folder))
@@ -30,7 +35,7 @@ def read_toml(recipe: str | Path, folder: str = "", kind: str = "recipe") -> dic
     path = Path(recipe).expanduser()
     try:
         if str(recipe) in built_in_recipes(folder):
-            content = (resources.files("fewsight.recipes") / folder / f"{recipe}.toml").read_bytes()
+            content = built_in_file(str(recipe), folder)
         elif path.is_file() or path.suffix or len(path.parts) > 1:
             content = path.read_bytes()
         else:

@@ -18,6 +18,19 @@ _ProxyInput = Annotated[
 def study(
     study: Annotated[str, typer.Argument(metavar="STUDY", help="A TOML file, or a built-in study's name.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write.")] = None,
+    data: Annotated[
+        str | None, typer.Option("--data", metavar="DATA", help="Your images, in place of the study's.")
+    ] = None,
+    test: options.Test = None,
+    experiment: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this experiment; can be repeated.")
+    ] = None,
+    copy_to: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Only write a built-in study's file, to edit.")
+    ] = None,
+    download: Annotated[
+        bool, typer.Option("--download", help="Fetch the missing data that torchvision can.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the data, and list the cells with their cost.")
     ] = False,
@@ -42,6 +55,11 @@ def study(
     result = fewsight.study(
         study,
         out=out,
+        data=data,
+        test=test,
+        experiments=experiment or (),
+        copy_to=copy_to,
+        download=download,
         dry_run=dry_run,
         executor=executor,
         workers=workers,
@@ -58,7 +76,8 @@ def _show_study(result: "fewsight.StudyResult") -> None:
     from fewsight.workflows.study.report.page import cell_table, figure_tables
 
     if result.out is None:
-        show_table(*cell_table(result.cells))
+        if result.cells:
+            show_table(*cell_table(result.cells))
         show_text("\n".join([*(f"Missing: {line}" for line in result.missing), result.summary]))
         return
     for heading, tables in figure_tables(result.out):

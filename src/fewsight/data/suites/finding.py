@@ -73,7 +73,7 @@ def task_folder(task: SuiteTask, root: Path) -> Path | None:
 
 def how_to_get(task: SuiteTask, root: Path) -> str:
     """Say where a missing task is expected, and where it can be had."""
-    fetched = "; evaluate --download fetches it" if task.downloads else ""
+    fetched = "; --download fetches it" if task.downloads else ""
     return f"{task.name} is not at {root / task.folders[0]}. It is to be had from {task.source}{fetched}."
 
 

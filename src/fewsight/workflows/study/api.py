@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
 from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.core.messages import collect_notices, counted, notify
+from fewsight.core.outputs import write_bytes
+from fewsight.core.recipe_files import built_in_file, built_in_recipes
 from fewsight.core.records import write_record
 from fewsight.core.run_folder import check_available, claim
 from fewsight.data.transforms.resizing import Fit
@@ -23,6 +25,7 @@ from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
 from fewsight.workflows.study.grid import Arm, arms_of
 from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary, earlier_jobs
+from fewsight.workflows.study.own_data import on_own_data
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows
@@ -45,6 +48,11 @@ def study(
     study: str | Path,
     out: str | Path | None = None,
     *,
+    data: str | Path | None = None,
+    test: str | Path | None = None,
+    experiments: str | Sequence[str] = (),
+    copy_to: str | Path | None = None,
+    download: bool = False,
     dry_run: bool = False,
     executor: str = "local",
     workers: int | None = None,
@@ -57,6 +65,10 @@ def study(
     """Run the cells of ``study``, a TOML file or a built-in name, that ``out`` does not hold yet.
 
     Args:
+        data: Images to train and score on, in place of all that the study names. ``test`` goes with them.
+        experiments: The names of those to run; by default all.
+        copy_to: Only write the file of a built-in study there, to edit.
+        download: Fetch the missing data that torchvision can.
         dry_run: Only check the data, and list the cells with their estimated cost.
         executor: ``local`` or ``slurm``.
         workers: Local processes. By default one for each core or GPU; several can share a GPU.
@@ -64,12 +76,18 @@ def study(
         fit: With ``encoding``, replaces the study's key of that name.
         settings: Keys of the study to change, such as ``seeds``, ``budget`` or ``slurm.partition``.
     """
+    if copy_to is not None:
+        return _copy(str(study), Path(copy_to).expanduser())
+    if test is not None and data is None:
+        raise FewsightError("--test goes with --data. Give both, or neither.")
     if executor not in _EXECUTORS:
         raise unknown_name("executor", executor, _EXECUTORS)
     if (out is None and not dry_run) or (workers is not None and workers < 1):
         raise FewsightError("Give --out a folder for the study, and --workers 1 or more.")
     keys = {"fit": fit, "encoding": encoding}
-    spec = read_study(study, parse_overrides(settings) | {key: value for key, value in keys.items() if value})
+    overrides = parse_overrides(settings)
+    chosen = [experiments] if isinstance(experiments, str) else list(experiments)
+    as_written = read_study(study, overrides | {key: value for key, value in keys.items() if value}, chosen)
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder is not None:
         check_available(folder, "study")
@@ -77,17 +95,28 @@ def study(
         if not dry_run:
             check_slurm()
         # A login node may lack the GPU that the jobs will have.
-        where = torch.device("cuda" if spec.slurm.asks_for_gpus else "cpu")
+        where = torch.device("cuda" if as_written.slurm.asks_for_gpus else "cpu")
     else:
         where = resolve_device(device)
     root = os.environ.get("FEWSIGHT_DATA")
-    sources = StudyData(spec.home, Path(root).expanduser().absolute() if root else None, spec.encoding)
+    sources = StudyData(
+        as_written.home, Path(root).expanduser().absolute() if root else None, as_written.encoding, download
+    )
 
     def lead() -> StudyResult:
         with collect_notices() as notices:
-            arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
+            spec = as_written
             _check_figures(spec)
-            index = CellIndex.of(Planner(sources, where, arms, earlier_jobs(folder)), folder, keep_stale)
+            if data is not None:
+                spec = on_own_data(spec, str(data), str(test or ""), overrides, sources)
+            arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
+            # The planner knows every arm, so that a cell is the same whichever others are run with it.
+            planner = Planner(sources, where, arms, earlier_jobs(folder))
+            if chosen:
+                arms = [arm for arm in arms if arm.experiment.name in chosen]
+                spec = _with_figures_of(spec, chosen)
+                _notify_of_unshown(planner.earlier, spec, chosen)
+            index = CellIndex.of(planner, arms, folder, keep_stale)
             if dry_run:
                 cells = cell_reports(index, where if executor == "local" else None)
                 summary = dry_summary(cells, index)
@@ -101,6 +130,31 @@ def study(
                 return _collect(spec, folder, index, sources, ran, notices)
 
     return run_distributed(where, lead, partial(followed_training, where))
+
+
+def _copy(name: str, path: Path) -> StudyResult:
+    check_known("built-in study", [name], built_in_recipes("studies"))
+    write_bytes(path, built_in_file(name, "studies"))
+    return StudyResult(
+        summary=f"Wrote {path}. Edit it, and give it in place of {name}.", cells=[], missing=[]
+    )
+
+
+def _with_figures_of(spec: Study, chosen: Sequence[str]) -> Study:
+    """Return the study with the figures whose first experiment is chosen. Later ones only add to them."""
+    figures = [each for each in spec.figures if not each.experiments or each.experiments[0] in chosen]
+    return spec.model_copy(update={"figures": tuple(figures)})
+
+
+def _notify_of_unshown(earlier: Iterable[str], spec: Study, chosen: Sequence[str]) -> None:
+    others = [each.name for each in spec.experiments if each.name not in chosen]
+    if stored := [name for name in others if any(cell.startswith(f"{name}: ") for cell in earlier)]:
+        notify(
+            "The folder keeps the cells of other experiments, but the report shows them only if they are "
+            "named too",
+            kind="stored experiments are not in the report",
+            examples=stored,
+        )
 
 
 def _collect(

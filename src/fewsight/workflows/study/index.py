@@ -78,13 +78,13 @@ class CellIndex:
     """The job that each cell's name last finished as."""
 
     @classmethod
-    def of(cls, planner: Planner, folder: Path | None, keeps_stale: bool) -> "CellIndex":
-        """Plan every arm, and raise one error for all those that cannot be run."""
+    def of(cls, planner: Planner, arms: Sequence[Arm], folder: Path | None, keeps_stale: bool) -> "CellIndex":
+        """Plan these arms, and raise one error for all those that cannot be run."""
         plans = []
         problems: dict[str, list[str]] = {}
         # New cells of an old study take its split too, or they could not be paired with its cells.
         is_old = folder is not None and format_of(folder) == 1
-        for arm in planner.arms:
+        for arm in arms:
             try:
                 with splits_0_1.applied(is_old):
                     plans.append((arm, [(tuned, planner.plan(arm, tuned)) for tuned in arm.candidates()]))

@@ -11,7 +11,7 @@ from fewsight.core.errors import FewsightError, check_known, unknown_name
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_images_together
-from fewsight.data.suites.finding import how_to_get, task_folder
+from fewsight.data.suites.finding import download, how_to_get, task_folder
 from fewsight.data.suites.published import SUITES, Suite, SuiteTask
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import BASELINES
@@ -20,6 +20,7 @@ from fewsight.evaluation.leaks import apart_from, is_too_little, nothing_to_trai
 from fewsight.evaluation.seen_images import seen_by
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.evaluation.suites import suite_at, task_split
+from fewsight.workflows.study.fetching import advice, fetch
 from fewsight.workflows.study.spec import CellOptions, Evaluation
 from fewsight.workflows.study.stand_ins import MADE, made_folder
 
@@ -52,6 +53,8 @@ class StudyData:
     home: Path | None
     data_root: Path | None
     encoding: str | None = None
+    downloads: bool = False
+    """Whether to fetch what is missing, where that can be done."""
     _splits: dict[tuple[object, ...], Split[ImageDataset]] = field(default_factory=dict)
     _made: dict[str, Path] = field(default_factory=dict)
 
@@ -59,12 +62,15 @@ class StudyData:
         """Find a path beside the study file, or else under FEWSIGHT_DATA, or else in the working folder."""
         if name.startswith("made:"):
             return self._made_folder(name.removeprefix("made:"))
-        bases = filter(None, (self.home, self.data_root, Path.cwd()))
-        found = next(filter(Path.exists, (base / Path(name).expanduser() for base in bases)), None)
+        bases = [base for base in (self.home, self.data_root, Path.cwd()) if base]
+        places = [base / Path(name).expanduser() for base in bases]
+        if self.downloads and not any(map(Path.exists, places)):
+            fetch(name, self._root())
+        found = next(filter(Path.exists, places), None)
         if found is None:
             root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
             beside = "beside the study or " if self.home else ""
-            raise MissingData(f"{name} is not {beside}under {root}.")
+            raise MissingData(f"{name} is not {beside}under {root}.{advice(name)}")
         return found
 
     def file_or_name(self, name: str) -> str:
@@ -91,8 +97,11 @@ class StudyData:
             raise unknown_name("made data set", name, MADE)
         if name not in self._made:
             for source in MADE[name][1]:
+                if self.downloads and not (self._root() / source).is_dir():
+                    fetch(source, self._root())
                 if not (self._root() / source).is_dir():
-                    raise MissingData(f"{source} is not under FEWSIGHT_DATA ({self.data_root or 'not set'}).")
+                    root = f"FEWSIGHT_DATA ({self.data_root or 'not set'})"
+                    raise MissingData(f"{source} is not under {root}.{advice(source)}")
             self._made[name] = made_folder(name, self._root())
         return self._made[name]
 
@@ -152,8 +161,13 @@ class StudyData:
             self._splits[key] = replace(split, pool=pool, train=train)
         return self._splits[key]
 
+    def _is_absent(self, task: SuiteTask, root: Path) -> bool:
+        if self.downloads and task_folder(task, root) is None:
+            download(task, root)
+        return task_folder(task, root) is None
+
     def _task_split(self, task: SuiteTask, root: Path) -> Split[ImageDataset]:
-        if task_folder(task, root) is None:
+        if self._is_absent(task, root):
             raise MissingData(how_to_get(task, root))
         key: tuple[object, ...] = (task.name, task.folders, root, splits_0_1.in_force())
         if key not in self._splits:
@@ -186,7 +200,7 @@ class StudyData:
         suite, root = found
         check_known(f"task of {suite.name}", evaluation.tasks, [task.name for task in suite.tasks])
         tasks = [task for task in suite.tasks if task.name in evaluation.tasks or not evaluation.tasks]
-        if absent := [how_to_get(task, root) for task in tasks if task_folder(task, root) is None]:
+        if absent := [how_to_get(task, root) for task in tasks if self._is_absent(task, root)]:
             raise MissingData(*absent)
         return [self._task_split(task, root) for task in tasks]
 

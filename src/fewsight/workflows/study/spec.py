@@ -1,7 +1,7 @@
 """Reads a study file. Any key that it does not reserve is a setting for every cell."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -15,6 +15,7 @@ from fewsight.data.transforms.resizing import Fit
 from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
 
 SpecT = TypeVar("SpecT", bound=Config)
+_WHAT_IS_TRAINED = {"task", "method", "recipe", "backbone", "init", "teacher", "encoder"}
 
 
 def _listed(value: Any) -> Any:
@@ -151,8 +152,11 @@ class Study(Config):
     """The text encoding of its tables, where the guess is wrong."""
 
 
-def read_study(study: str | Path, overrides: Overrides = None) -> Study:
-    """Read a study, and load its plugins. ``overrides`` win over the file, but not over an axis."""
+def read_study(study: str | Path, overrides: Overrides = None, chosen: Sequence[str] = ()) -> Study:
+    """Read a study, and load its plugins.
+
+    ``overrides`` win over the file. They must not blur the arms of the ``chosen`` experiments, or of any.
+    """
     content = read_toml(study, "studies", "study")
     given = parse_overrides(overrides)
     is_built_in = str(study) in built_in_recipes("studies")
@@ -177,10 +181,41 @@ def read_study(study: str | Path, overrides: Overrides = None) -> Study:
     experiments = [_experiment(content, _table(part, "experiment"), given) for part in parts]
     if len({each.name for each in experiments}) < len(experiments):
         raise FewsightError("Two experiments have the same name. Give each [[experiment]] its own.")
+    check_known("experiment", chosen, [each.name for each in experiments])
+    for part, experiment in zip(parts, experiments, strict=True):
+        if experiment.name in chosen or not chosen:
+            _check_names_stay_true(experiment, flatten(part) if len(parts) > 1 else {}, given)
+    if changes := [_as_shown(*item) for item in given.items() if item[0] not in Experiment.model_fields]:
+        changed = f"Changed from the study's file: {'; '.join(changes)}."
+        fields["about"] = f"{fields.get('about', '')} {changed}".strip()
     fields["experiments"] = experiments
     fields["figures"] = [checked(FigureSpec, each, "A figure") for each in figures]
     fields["slurm"] = checked(SlurmConfig, slurm, "[slurm]")
     return checked(Study, fields, "The study")
+
+
+def _as_shown(key: str, value: Any) -> str:
+    """Return an override for a report that may be shared, and so is not to show this machine's folders."""
+    path = Path(str(value)).expanduser()
+    return f"{key} = {path.name if path.is_absolute() else value}"
+
+
+def _check_names_stay_true(experiment: Experiment, own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Refuse an override of what sets an arm apart from the others, or the experiment from the others."""
+    for key, value in given.items():
+        owners = [
+            f"the axis '{axis}' of {experiment.name}"
+            for axis, values in (experiment.axes | experiment.tune).items()
+            if key == axis or any(isinstance(each, Mapping) and key in flatten(each) for each in values)
+        ]
+        if key.partition(".")[0] in _WHAT_IS_TRAINED and own.get(key, value) != value:
+            owners.append(f"the experiment {experiment.name}")
+        if owners:
+            raise FewsightError(
+                f"{key} cannot be set for every cell: it is what {owners[0]} stands for, so a name would no "
+                "longer be true. Choose other experiments with --experiment, or edit the study's file. "
+                "--copy-to writes that of a built-in study."
+            )
 
 
 def _table(value: Any, name: str) -> dict[str, Any]:
