@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from fewsight.core.errors import FewsightError
-from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded
+from fewsight.nn.backbone import BackboneConfig, Encoded
 from fewsight.nn.ops.compiling import compilable
 from fewsight.nn.ops.memory_format import for_convolution
+from fewsight.nn.staged import StagedNet
 
-_COARSEST_SHOWN = 6
 _MOST_STAGES_IN_TIMM = 5
 # A stored folder names the baseline ``random`` by its seed, and a study compares cells by theirs. So a seed
 # must keep giving the weights of timm's builder, which spends this many draws on a layer that it discards.
@@ -63,7 +63,7 @@ class _Stack(nn.Module):
         return maps
 
 
-class ConvNet(Backbone):
+class ConvNet(StagedNet):
     """A stack of 3×3 convolutions with batch norm and ReLU.
 
     It is exported as timm's MobileNetV5, whose entry in ``create_model`` takes a plain stack of layers as
@@ -100,15 +100,6 @@ class ConvNet(Backbone):
     def multilayer(self, images: torch.Tensor) -> torch.Tensor:
         *_, before_last, last = self.net(images)
         return torch.cat([last.mean(dim=(2, 3)), before_last.mean(dim=(2, 3))], dim=1)
-
-    def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
-        return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
-
-    def saliency(self, images: torch.Tensor) -> torch.Tensor:
-        """Return the response of the last stage that is still fine enough to look at."""
-        maps = self.net(images)
-        fine = [stage for stage in maps if stage.shape[-1] >= _COARSEST_SHOWN] or maps[:1]
-        return fine[-1].norm(dim=1).flatten(1)
 
     def layers(self) -> list[list[nn.Parameter]]:
         stem = [*self.net.conv_stem.parameters(), *self.net.bn1.parameters()]

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded, map_sides
+from fewsight.nn.backbone import BackboneConfig, Encoded, map_sides
 from fewsight.nn.ops.compiling import compilable
 from fewsight.nn.ops.memory_format import for_convolution
+from fewsight.nn.staged import StagedNet
 
 # In standardised pixels. Weaker directions of a patch hold mostly noise, and are not stretched further.
 _PATCH_FLOOR = 0.03
 # Odd, so that the patches sampled do not line up with the blocks of a JPEG.
 _PATCH_SPACING = 5
-_COARSEST_SHOWN = 6
 
 
 class WhitenedConv(nn.Conv2d):
@@ -68,7 +68,7 @@ def cell_window(side: int, cells: int) -> tuple[int, int]:
     return side - (cells - 1) * stride, stride
 
 
-class PatchNet(Backbone):
+class PatchNet(StagedNet):
     """Convolutions on whitened patches, with max pooling between the stages.
 
     Training reads the mean of the last stage, through :meth:`trunk`. With ``readout``, the features are the
@@ -150,15 +150,6 @@ class PatchNet(Backbone):
         if self.is_mirrored:
             read = (read + self.unprojected(images.flip(3))) / 2
         return Encoded(read if self.projection is None else self.projection(read), maps[-1].flatten(2).mT)
-
-    def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
-        return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
-
-    def saliency(self, images: torch.Tensor) -> torch.Tensor:
-        """Return the response of the last stage that is still fine enough to look at."""
-        maps = self.net(images)
-        fine = [stage for stage in maps if stage.shape[-1] >= _COARSEST_SHOWN] or maps[:1]
-        return fine[-1].norm(dim=1).flatten(1)
 
     def layers(self) -> list[list[nn.Parameter]]:
         layers: list[list[nn.Parameter]] = []
