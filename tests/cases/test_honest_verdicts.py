@@ -298,6 +298,13 @@ def test_a_kind_of_view_that_destroys_the_label_is_dropped(kind, without, tmp_pa
 
 
 @sweep
+def test_flips_are_dropped_where_the_labels_are_too_few_for_a_significant_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr("fewsight.training.view_checks._LEVEL", 0)
+    run(drawn("flip", 24, 0), tmp_path, test=drawn("flip", 20, 1))
+    assert views_in(tmp_path)["flip"] == 0
+
+
+@sweep
 def test_harmless_views_stay_and_so_do_those_that_were_asked_for(tmp_path):
     result = run(drawn("nothing", 80, 0), tmp_path / "harmless", test=drawn("nothing", 20, 1))
     assert not any("views" in notice for notice in result.notices)

@@ -3,6 +3,9 @@
 Probes on an untrained network and on raw pixels are cross-validated on the training labels: first on the
 images as they are, and then with one kind of change. They learn from changed images too, so they lose only
 where a changed image no longer shows its label, and not because it looks new.
+
+With a few labels that loss is seldom significant. Going without flips costs little, and keeping them can
+cost everything. So flips are also dropped if probes that never saw a mirror image get those wrong.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,13 +21,14 @@ from fewsight.core.messages import notify
 from fewsight.core.results import LEVEL
 from fewsight.core.seeds import numpy_generator
 from fewsight.data import splits_0_1
+from fewsight.data.folds import Fold, folds_of, stratified_assignment
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.splits import group_keys, label_subset
 from fewsight.data.transforms.tensors import unit_images
 from fewsight.data.transforms.views import View, ViewsConfig
 from fewsight.encoders.network import NetworkEncoder, untrained_encoder
 from fewsight.encoders.preprocessing import batch_rows
-from fewsight.evaluation.held_out import HeldOut, cross_validate, weigh
+from fewsight.evaluation.held_out import FOLDS, HeldOut, cross_validate, weigh
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.registry import make_head
 from fewsight.nn.backbone import BackboneConfig
@@ -37,6 +41,7 @@ _SIDE_OF_PIXELS = 16
 _IMAGES_AT_ONCE = 100
 # Six kinds are tried, each against the luckier of two probes.
 _LEVEL = LEVEL / 12
+_TOLERATED_LOSS_ON_MIRROR_IMAGES = 0.75
 _NETWORK = 0
 """The place of its probe, before that on pixels."""
 
@@ -85,7 +90,7 @@ def destructive_views(training: Training, labelled: ImageDataset) -> list[str]:
         is_set = any(f"views.{key}" in user_settings.settings for key in own)
         if own != change.without and not is_set:
             settings = {**own, **change.tried_with, "jitter": views["jitter"]}
-            if probes.all_fail_on(settings, change):
+            if probes.all_fail_on(settings, change) or ("flip" in own and probes.all_fail_on_mirror_images()):
                 found.append(name)
     return found
 
@@ -131,8 +136,7 @@ class _Probes:
 
     def all_fail_on(self, settings: Mapping[str, Any], change: _Change) -> bool:
         """Return whether no probe comes near the best score on unchanged images, under these views."""
-        # Only a probe that can tell the labels can tell what destroys them.
-        able = {place: clean for place, clean in enumerate(self._clean) if _beats_baseline(clean)}
+        able = self._able
         if not able:
             return False
         if change.shifts and _NETWORK in able:
@@ -150,9 +154,37 @@ class _Probes:
                 return False
         return True
 
+    def all_fail_on_mirror_images(self) -> bool:
+        """Return whether probes that learn from unchanged images fall near to guessing on mirrored ones."""
+        if not self._able:
+            return False
+        target = self.training.target
+        y = self.images.y(target)
+        groups = group_keys(self.images)
+        assignment = stratified_assignment(target.strata(y), groups, FOLDS, self.training.seed)
+        # The mirror images follow the others, and are only ever held out.
+        folds = [Fold(train, test + len(y)) for train, test in folds_of(assignment)]
+        mirrored = self._features({"flip": 1.0})
+        for place, clean in self._able.items():
+            features = np.concatenate([self._unchanged[place], mirrored[place]])
+            both = LabelledFeatures(features, np.concatenate([y, y]), np.tile(groups, 2))
+            scores = cross_validate(make_head(target.head), both, target, self.training.seed, repeats=[folds])
+            loss = clean.value() - scores.subset(np.arange(len(y), len(both))).value()
+            metric = clean.metric
+            lead = clean.value() - metric.baseline(y)
+            if metric.gain(loss) <= _TOLERATED_LOSS_ON_MIRROR_IMAGES * metric.gain(lead):
+                return False
+        return True
+
     @cached_property
-    def _clean(self) -> list[HeldOut]:
-        return [self._held_out(features) for features in self._features({})]
+    def _unchanged(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._features({})
+
+    @cached_property
+    def _able(self) -> dict[int, HeldOut]:
+        """The probes that can tell the labels, by their places. Only they can tell what destroys them."""
+        clean = map(self._held_out, self._unchanged)
+        return {place: each for place, each in enumerate(clean) if _beats_baseline(each)}
 
     @cached_property
     def _network(self) -> NetworkEncoder:
