@@ -2,6 +2,9 @@
 
 Each patch predicts the next in raster order. A random prefix attends both ways and is not a target,
 so the trained encoder also works without a mask.
+
+Departures: the trunk is the plain ViT of every method here. The released one has no biases, and has a
+LayerNorm and Xavier weights in its patch embedding.
 """
 
 from typing import Any

@@ -3,7 +3,8 @@
 DINO, plus the same loss on patches that are hidden from the student and shown to the teacher. With
 Sinkhorn and KoLeo it is the loss of "DINOv2: Learning Robust Visual Features without Supervision".
 
-Departure: CLS and patches always share the whole head.
+Departures: CLS and patches always share the whole head. KoLeo is taken over the whole batch, and not within
+each GPU's part of it, so that the number of processes does not change the loss. Neighbours are thus nearer.
 """
 
 from functools import partial
