@@ -10,6 +10,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.recipe_files import built_in_recipes
 from fewsight.workflows.study import fetching
 from fewsight.workflows.study.result import read_study_rows
+from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import read_study
 from tests.pictures import write_class_folders
 from tests.studies import write_study
@@ -75,13 +76,25 @@ def test_one_experiment_runs_on_other_data_under_true_names(study, tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "named"),
-    [("subset=10", "axis 'pool'"), ("data=mine", "axis 'set'"), ("method=byol", "experiment dino")],
+    [
+        ("subset=10", "axis 'pool'"),
+        ("data=mine", "axis 'set'"),
+        ("method=dino", "experiment dino"),
+        ("budget=1epochs", "experiment dino"),
+    ],
 )
 def test_an_override_that_would_make_a_name_untrue_is_refused(study, setting, named):
     with pytest.raises(FewsightError, match=named):
         read_study(study, [setting])
     others = ["sizes" if "dino" in named else "dino"]
     assert setting.partition("=")[0] in read_study(study, [setting], others).about
+
+
+def test_a_test_folder_that_only_lies_beside_the_data_goes_by_its_own_name(tmp_path):
+    for seed, name in enumerate(("mine", "train", "test")):
+        write_class_folders(tmp_path / name, seed=seed)
+    sources = StudyData(tmp_path, None)
+    assert sources.split("mine", "test").test.name == "test" != sources.split("train", "test").test.name
 
 
 def test_an_unknown_experiment_is_named(study):
@@ -95,6 +108,8 @@ def test_a_copy_is_the_same_study_and_replaces_no_file(cli, tmp_path):
     copy, built_in = (read_study(each).model_dump(exclude={"home"}) for each in (path, name))
     assert json.dumps(copy) == json.dumps(built_in)
 
+    with pytest.raises(FewsightError, match="alone"):
+        fewsight.study(name, copy_to=path, settings=["budget=5steps"])
     path.write_text("# mine")
     with pytest.raises(FewsightError):
         fewsight.study(name, copy_to=path)

@@ -377,7 +377,8 @@ def _notify_of_hold_out(test: Dataset, train: Dataset, seen: int) -> None:
     if not len(test):
         return
     notify(
-        f"There is no test split, so {len(test)} labelled images were held out and kept from all training.",
+        f"There is no test split, so {len(test)} labelled images were held out, and this command learns "
+        "nothing from them.",
         kind="labelled images held out to score on",
         count=len(test),
     )

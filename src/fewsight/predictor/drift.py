@@ -189,8 +189,8 @@ class DriftTest:
         if min(len(rows), len(self.reference.features)) < _FEWEST_GROUPS:
             notify(
                 f"The batch is not tested for drift, which takes {_FEWEST_GROUPS} separate images or groups "
-                f"on each side. It has {len(rows):,} that are new to the model, which learned from "
-                f"{len(self.reference.features):,}.",
+                f"on each side. It has {len(rows):,} that are new to the model, which keeps "
+                f"{len(self.reference.features):,} to compare with.",
                 kind="too few separate images to test for drift",
             )
             return None

@@ -77,6 +77,8 @@ def study(
         settings: Keys of the study to change, such as ``seeds``, ``budget`` or ``slurm.partition``.
     """
     if copy_to is not None:
+        if any([out, data, test, experiments, download, dry_run, fit, encoding, settings]):
+            raise FewsightError("--copy-to writes the file as it is. Give it alone, and then edit the copy.")
         return _copy(str(study), Path(copy_to).expanduser())
     if test is not None and data is None:
         raise FewsightError("--test goes with --data. Give both, or neither.")

@@ -26,7 +26,7 @@ def on_own_data(study: Study, data: str, test: str, given: Mapping[str, Any], so
     sizes = {}
     if trains:
         split = sources.split(data, test)
-        name = split.test.name
+        name = split.pool.name.removesuffix("/train")
         sizes = _smaller_subsets(study, len(split.pool), given.get("subset"))
     changes = [f"Every cell uses {name}, in place of the data that the study names."]
     if sizes:

@@ -121,8 +121,14 @@ class StudyData:
                 self.path(data), self.path(test) if test else None, encoding=self.encoding
             )
             assert images is not None
+            if held is not None and not images.is_labelled.any():
+                raise FewsightError(
+                    f"{data} has no labels for a probe to learn from. Give images of which some have labels, "
+                    "or leave the test set out and name labelled data in [[evaluate]]."
+                )
             split = split_data(images, None, held, _TEST_SHARE, seed=SPLIT_SEED)
-            is_own = held is None or Path(test) in (Path(data).with_name("test"), Path(data, "test"))
+            whole = Path(data).parent if Path(data).name == "train" else Path(data)
+            is_own = held is None or Path(test) == whole / "test"
             name = images.name.removesuffix("/train") if is_own else Path(test).as_posix()
             self._splits[key] = replace(split, test=replace(split.test, name=name))
         return self._splits[key]

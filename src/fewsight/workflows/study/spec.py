@@ -200,6 +200,11 @@ def _as_shown(key: str, value: Any) -> str:
     return f"{key} = {path.name if path.is_absolute() else value}"
 
 
+def _unit(budget: object) -> str:
+    """Return what a budget counts. Arms that are equal in one unit are not equal in another."""
+    return next((unit for unit in ("flop", "epoch", "step", "image") if unit in str(budget).lower()), "")
+
+
 def _check_names_stay_true(experiment: Experiment, own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Refuse an override of what sets an arm apart from the others, or the experiment from the others."""
     for key, value in given.items():
@@ -208,7 +213,8 @@ def _check_names_stay_true(experiment: Experiment, own: Mapping[str, Any], given
             for axis, values in (experiment.axes | experiment.tune).items()
             if key == axis or any(isinstance(each, Mapping) and key in flatten(each) for each in values)
         ]
-        if key.partition(".")[0] in _WHAT_IS_TRAINED and own.get(key, value) != value:
+        changes_unit = key == "budget" and _unit(own.get(key, value)) != _unit(value)
+        if changes_unit or (key in own and key.partition(".")[0] in _WHAT_IS_TRAINED):
             owners.append(f"the experiment {experiment.name}")
         if owners:
             raise FewsightError(
