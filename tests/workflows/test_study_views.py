@@ -59,10 +59,10 @@ def test_a_figure_names_its_axes_in_words_and_shows_its_baselines():
 
 def test_published_points_can_be_laid_over_ours_and_are_named_as_published():
     published = {"x": [1000, 32000], "ViT": [41.0, 80.0]}
-    summary = summarise(AXES, GRID)
+    summary = summarise(AXES, [row for row in GRID if row["views.local_crops"] != "6"])
     spec = FigureSpec(name="figure", x="subset", published=published, overlay=True)
     (axes,) = drawn(FigureData.of(spec, AXES, summary, list(published_rows(spec, summary))))
-    assert "published: ViT" in [text.get_text() for text in axes.get_legend().get_texts()]
+    assert [text.get_text() for text in axes.get_legend().get_texts()][:2] == ["this study", "published: ViT"]
     low, high = axes.get_ylim()
     assert low < 41 and high > 80
 

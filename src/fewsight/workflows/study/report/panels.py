@@ -101,7 +101,12 @@ class FigureData:
         """Our panels, and then that of the published numbers, unless those are laid over ours."""
         if self.spec.overlay and self.published is not None and self.panels:
             theirs = {f"published: {name}": points for name, points in self.published.series.items()}
-            return [replace(panel, series=panel.series | theirs) for panel in self.panels]
+            return [
+                replace(
+                    panel, series={name or "this study": own for name, own in panel.series.items()} | theirs
+                )
+                for panel in self.panels
+            ]
         return [*self.panels, *filter(None, [self.published])]
 
     @classmethod
