@@ -56,7 +56,7 @@ def study(tmp_path, monkeypatch):
 
 def test_one_experiment_runs_on_other_data_under_true_names(study, tmp_path):
     options = {"data": tmp_path / "mine", "settings": {"optim.lr": 0.001}}
-    result = fewsight.study(study, tmp_path / "out", experiments="sizes", **options)
+    result = fewsight.study(study, tmp_path / "out", experiment="sizes", **options)
 
     assert [(cell.axes, cell.images) for cell in result.cells] == [
         ({"pool": "all"}, 36),
@@ -70,7 +70,7 @@ def test_one_experiment_runs_on_other_data_under_true_names(study, tmp_path):
 
     whole = fewsight.study(study, tmp_path / "out", dry_run=True, **options)
     assert [cell.status for cell in whole.cells] == ["done", "done", "new"]
-    other = fewsight.study(study, tmp_path / "out", dry_run=True, experiments=["dino"], **options)
+    other = fewsight.study(study, tmp_path / "out", dry_run=True, experiment=["dino"], **options)
     assert len(other.cells) == 1 and any("sizes" in notice for notice in other.notices)
 
 
@@ -99,7 +99,7 @@ def test_a_test_folder_that_only_lies_beside_the_data_goes_by_its_own_name(tmp_p
 
 def test_an_unknown_experiment_is_named(study):
     with pytest.raises(FewsightError, match="sizes"):
-        fewsight.study(study, dry_run=True, experiments="size")
+        fewsight.study(study, dry_run=True, experiment="size")
 
 
 def test_a_copy_is_the_same_study_and_replaces_no_file(cli, tmp_path):

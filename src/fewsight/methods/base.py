@@ -48,6 +48,8 @@ class Teacher(NamedTuple):
     """If the method ``needs_pseudo_labels``: [images, C], with NaN where an image is to get none."""
     labelled_rows: np.ndarray | None = None
     """With ``scores``: the images whose labels they come from."""
+    soft_labels: np.ndarray | None = None
+    """The ``scores`` as shares of each class. A row of zeros, in place of NaN, adds nothing to a loss."""
 
 
 class Setup(NamedTuple):

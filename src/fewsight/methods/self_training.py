@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn import functional
 
 from fewsight.core.timeline import Clock
-from fewsight.heads.propagation import soft_labels
 from fewsight.methods.base import Batch, Losses, Method, Setup, TeacherConfig
 from fewsight.methods.simclr import Contrast, SimclrConfig
 from fewsight.nn.flops import head_macs
@@ -53,13 +52,8 @@ class SelfTraining(Method[SelfTrainingConfig]):
         self.criterion = Contrast(contrast, self.student.width, config.outputs, self.batch_size)
         self.head = nn.Linear(self.student.width, setup.classes)
         initialise_linears(self.head)
-        if setup.teacher.scores is not None:
-            has_score = ~np.isnan(setup.teacher.scores).any(axis=1)
-            # A row of zeros adds nothing to the loss.
-            targets = np.zeros(setup.teacher.scores.shape, np.float32)
-            if has_score.any():
-                targets[has_score] = soft_labels(setup.teacher.scores[has_score])
-            self._pseudo_labels = torch.from_numpy(targets)
+        if setup.teacher.soft_labels is not None:
+            self._pseudo_labels = torch.from_numpy(setup.teacher.soft_labels)
 
     @classmethod
     def uses_labels(cls, config: SelfTrainingConfig) -> bool:

@@ -19,7 +19,7 @@ from fewsight.encoders.loading import is_pretrained_model, load_encoder
 from fewsight.encoders.model_facts import describe_if_resizable
 from fewsight.heads.base import LabelledFeatures, UnlabelledFeatures
 from fewsight.heads.blocks import column_factors, mean_and_spread, principal_axes
-from fewsight.heads.propagation import FEWEST_UNLABELLED, PropagationHead, strays
+from fewsight.heads.propagation import FEWEST_UNLABELLED, PropagationHead, soft_labels, strays
 from fewsight.methods.base import Teacher, TeacherConfig
 from fewsight.nn.whitening import fit_whitening
 from fewsight.targets.base import Target
@@ -134,7 +134,10 @@ def with_pseudo_labels(
         others = others[~strays(train, pool, teacher.blocks, len(target.names))]
     scores = np.full((len(images), len(target.names)), np.nan)
     scores[others] = head.scores(features[others])
-    return targets._replace(scores=scores, labelled_rows=labelled)
+    shares = np.zeros(scores.shape, np.float32)
+    if len(others):
+        shares[others] = soft_labels(scores[others])
+    return targets._replace(scores=scores, labelled_rows=labelled, soft_labels=shares)
 
 
 def _features(teacher: Encoder, images: ImageDataset, is_bf16: bool) -> np.ndarray:

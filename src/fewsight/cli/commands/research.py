@@ -57,7 +57,7 @@ def study(
         out=out,
         data=data,
         test=test,
-        experiments=experiment or (),
+        experiment=experiment or (),
         copy_to=copy_to,
         download=download,
         dry_run=dry_run,

@@ -50,7 +50,7 @@ def study(
     *,
     data: str | Path | None = None,
     test: str | Path | None = None,
-    experiments: str | Sequence[str] = (),
+    experiment: str | Sequence[str] = (),
     copy_to: str | Path | None = None,
     download: bool = False,
     dry_run: bool = False,
@@ -66,7 +66,7 @@ def study(
 
     Args:
         data: Images to train and score on, in place of all that the study names. ``test`` goes with them.
-        experiments: The names of those to run; by default all.
+        experiment: The name or names of those to run; by default all.
         copy_to: Only write the file of a built-in study there, to edit.
         download: Fetch the missing data that torchvision can.
         dry_run: Only check the data, and list the cells with their estimated cost.
@@ -77,7 +77,7 @@ def study(
         settings: Keys of the study to change, such as ``seeds``, ``budget`` or ``slurm.partition``.
     """
     if copy_to is not None:
-        if any([out, data, test, experiments, download, dry_run, fit, encoding, settings]):
+        if any([out, data, test, experiment, download, dry_run, fit, encoding, settings]):
             raise FewsightError("--copy-to writes the file as it is. Give it alone, and then edit the copy.")
         return _copy(str(study), Path(copy_to).expanduser())
     if test is not None and data is None:
@@ -88,7 +88,7 @@ def study(
         raise FewsightError("Give --out a folder for the study, and --workers 1 or more.")
     keys = {"fit": fit, "encoding": encoding}
     overrides = parse_overrides(settings)
-    chosen = [experiments] if isinstance(experiments, str) else list(experiments)
+    chosen = [experiment] if isinstance(experiment, str) else list(experiment)
     as_written = read_study(study, overrides | {key: value for key, value in keys.items() if value}, chosen)
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder is not None:
