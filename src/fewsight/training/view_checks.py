@@ -41,7 +41,8 @@ _SIDE_OF_PIXELS = 16
 _IMAGES_AT_ONCE = 100
 # Six kinds are tried, each against the luckier of two probes.
 _LEVEL = LEVEL / 12
-_TOLERATED_LOSS_ON_MIRROR_IMAGES = 0.75
+# Times the lead. A probe that was only lucky loses about all of it, and one that is misled about twice that.
+_TOLERATED_LOSS_ON_MIRROR_IMAGES = 1.25
 _NETWORK = 0
 """The place of its probe, before that on pixels."""
 
@@ -155,7 +156,7 @@ class _Probes:
         return True
 
     def all_fail_on_mirror_images(self) -> bool:
-        """Return whether probes that learn from unchanged images fall near to guessing on mirrored ones."""
+        """Return whether probes that learn from unchanged images do worse than guessing on mirrored ones."""
         if not self._able:
             return False
         target = self.training.target
