@@ -9,7 +9,7 @@ from fewsight.core.seeds import numpy_generator
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.transforms.tensors import unit_images
 from fewsight.data.transforms.views import ViewsConfig
-from fewsight.encoders.preprocessing import Preprocessing
+from fewsight.encoders.preprocessing import Preprocessing, batch_rows
 from fewsight.nn.backbone import Backbone, BackboneConfig
 from fewsight.nn.build import build_backbone
 from fewsight.nn.invariance import invariant_projection
@@ -69,15 +69,14 @@ def fit_projection(
     size = backbone.config.size
     count = _pairs_to_fit_on(len(images), backbone.projection.in_features)
     store = preprocessing.adapt(images.sample(count)).store(size, preprocessing.fit)
-    rows = np.arange(count) % len(store)
     ignores = backbone.config.ignores
     symmetries = {"flip": 0.5 * ("flip" in ignores), "quarter_turns": "quarter_turns" in ignores}
     (view,) = _VIEWS.model_copy(update=symmetries).global_views(size, 1)
     rng = numpy_generator(0, "projection")
 
     def pairs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for start in range(0, len(rows), _BATCH):
-            whole = unit_images(store.take(rows[start : start + _BATCH]), preprocessing.scaling, device)
+        for rows in batch_rows(count, _BATCH):
+            whole = unit_images(store.take(rows % len(store)), preprocessing.scaling, device)
             first, second = (
                 backbone.unprojected(preprocessing.standardise(view(whole, rng))) for _ in range(2)
             )

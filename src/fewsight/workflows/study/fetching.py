@@ -12,6 +12,7 @@ from fewsight.core.messages import say
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.suites.finding import download, load_task, task_folder
 from fewsight.data.suites.published import SUITES
+from fewsight.encoders.preprocessing import batch_rows
 
 _IMAGES = {"eurosat/train": 10_000, "eurosat/test": 3000, "cifar10/train": 50_000, "cifar10/test": 10_000}
 """How many images each folder takes from that split of the published set."""
@@ -61,8 +62,7 @@ def _write_class_folders(images: ImageDataset, folder: Path) -> None:
     store = images.store(int(images.sizes.max()))
     for name in images.classes:
         (folder / name).mkdir(parents=True)
-    for start in range(0, len(images), _ROWS_AT_ONCE):
-        rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(images)))
+    for rows in batch_rows(len(images), _ROWS_AT_ONCE):
         for row, pixels in zip(rows.tolist(), store.take(rows), strict=True):
             Image.fromarray(pixels).save(
                 folder / str(images.labels[row]) / f"{images.content_hashes[row]:016x}.png"

@@ -66,7 +66,7 @@ def axis_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _settings_of(axis: str, value: Any) -> dict[str, Any]:
+def settings_of(axis: str, value: Any) -> dict[str, Any]:
     """Return the settings that one value of an axis stands for."""
     if isinstance(value, Mapping):
         return flatten({key: each for key, each in value.items() if key != "name"})
@@ -92,11 +92,11 @@ def arms_of(experiment: Experiment) -> list[Arm]:
         point = dict(zip(experiment.axes, values, strict=True))
         own: dict[str, Any] = {}
         for axis, value in point.items():
-            if twice := sorted(_settings_of(axis, value).keys() & {*own, *experiment.tune}):
+            if twice := sorted(settings_of(axis, value).keys() & {*own, *experiment.tune}):
                 raise FewsightError(
                     f"In {experiment.name}, {twice[0]} is set by two axes, or is also tuned. Keep one."
                 )
-            own |= _settings_of(axis, value)
+            own |= settings_of(axis, value)
         axes = {axis: axis_value(value) for axis, value in point.items()}
         seeds = [
             pair
@@ -152,7 +152,7 @@ def _baselines(arm: Arm) -> Iterator[Arm]:
         axes = {
             axis: label
             for axis, label in arm.axes.items()
-            if any(_settings_of(axis, value).keys() & own.keys() for value in experiment.axes[axis])
+            if any(settings_of(axis, value).keys() & own.keys() for value in experiment.axes[axis])
         }
         base = replace(arm, axes=axes, seeds=experiment.seed_pairs, baseline=name)
         if name == "untrained":

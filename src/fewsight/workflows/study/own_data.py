@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fewsight.core.config import flatten
 from fewsight.core.messages import notify
 from fewsight.data.suites.published import SUITES
-from fewsight.workflows.study.grid import axis_value
+from fewsight.workflows.study.grid import axis_value, settings_of
 from fewsight.workflows.study.sources import StudyData
 from fewsight.workflows.study.spec import Evaluation, Experiment, Study
 
@@ -61,18 +60,16 @@ def _smaller_subsets(study: Study, images: int, asked: int | None) -> dict[int, 
 
 def _tables(experiment: Experiment) -> list[Mapping[str, Any]]:
     """Return the shared settings, and those that each value of an axis gives."""
-    tables: list[Mapping[str, Any]] = [experiment.settings]
-    for axis, values in experiment.axes.items():
-        tables += [value if isinstance(value, Mapping) else {axis: value} for value in values]
-    return tables
+    of_axes = (settings_of(axis, value) for axis, values in experiment.axes.items() for value in values)
+    return [experiment.settings, *of_axes]
 
 
 def _adapted(experiment: Experiment, own: Mapping[str, Any], sizes: Mapping[int, int]) -> Experiment:
     axes: dict[str, list[Any]] = {}
     renamed: dict[str, dict[str, str]] = {}
     for axis, values in experiment.axes.items():
-        keys = {key for value in values for key in (flatten(value) if isinstance(value, Mapping) else [axis])}
-        is_of_data_sets = keys & {"data", "test"} and keys <= {*_OF_THE_DATA, "name", "budget"}
+        keys = {key for value in values for key in settings_of(axis, value)}
+        is_of_data_sets = keys & {"data", "test"} and keys <= {*_OF_THE_DATA, "budget"}
         if not is_of_data_sets:
             adapted = [_resized(axis, _without_data(value), sizes) for value in values]
             renamed[axis] = dict(zip(map(axis_value, values), map(axis_value, adapted), strict=True))
