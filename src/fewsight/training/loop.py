@@ -48,6 +48,12 @@ class Milestone(NamedTuple):
 
     step: int
     act: Callable[[Trainer, TrainingState], None]
+    repeats: bool = False
+    """Whether it is also done at every multiple of ``step``."""
+
+    def is_due(self, done: int) -> bool:
+        """Return whether it is to be done after so many steps."""
+        return done % self.step == 0 if self.repeats else done == self.step
 
 
 def train(
@@ -92,7 +98,7 @@ def train(
                 write_line(line)
                 write_events(line)
             for milestone in milestones:
-                if milestone.step == state.done:
+                if milestone.is_due(state.done):
                     milestone.act(trainer, state)
             if pacer is not None:
                 timeline = pacer.review(timeline, state.done, state.seconds)

@@ -141,6 +141,9 @@ def pretrain(
             metavar="B", help="With optim.schedule=wsd: also decay to an end at this shorter budget."
         ),
     ] = None,
+    knn_every: Annotated[
+        str | None, typer.Option(metavar="B", help="Score kNN on validation images so often, like 20epochs.")
+    ] = None,
     group: options.Group = None,
     group_pattern: options.GroupPattern = None,
     batch: options.Batch = None,
@@ -169,6 +172,7 @@ def pretrain(
         test=test,
         protocol=protocol,
         branch=branch,
+        knn_every=knn_every,
         group=group,
         group_pattern=group_pattern,
         batch=batch,

@@ -43,6 +43,7 @@ from fewsight.training.view_checks import destructive_views, without_views
 from fewsight.workflows.pretrain import report
 from fewsight.workflows.pretrain.collecting import AssetCollector
 from fewsight.workflows.pretrain.keeping import better_of
+from fewsight.workflows.pretrain.knn_curve import CurveWriter, steps_between
 from fewsight.workflows.pretrain.result import BranchResult, Exposure, TrainingResult
 from fewsight.workflows.pretrain.verdict import label_free_verdict, training_verdict
 
@@ -62,6 +63,7 @@ def pretrain(
     test: Data | None = None,
     protocol: str | Sequence[str] | None = None,
     branch: str | Sequence[str] | None = None,
+    knn_every: str | None = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     batch: str | None = None,
@@ -79,8 +81,8 @@ def pretrain(
     ``method`` defaults to the recipe's, or ``dino``; ``budget`` to the recipe's, or ten minutes.
     ``backbone`` is a timm architecture. ``init`` is an output folder or a pretrained model to start from, and
     ``teacher`` any encoder to distil. ``branch`` names shorter budgets that share this run's stable phase and
-    then decay by themselves. Calling again with the same arguments resumes from the last checkpoint in
-    ``out``.
+    then decay by themselves. ``knn_every``, such as ``20epochs``, adds a curve of kNN on validation images.
+    Calling again with the same arguments resumes from the last checkpoint in ``out``.
     """
     command = _Command(
         data=data,
@@ -90,6 +92,7 @@ def pretrain(
         init=init,
         teacher=teacher,
         protocol=protocol,
+        knn_every=knn_every,
         structure=Structure.of(group, group_pattern, batch, channel_pattern, z),
         encoding=encoding,
         bands=parse_bands(bands),
@@ -144,6 +147,7 @@ class _Command:
     init: str | Path | None
     teacher: str | Path | None
     protocol: str | Sequence[str] | None
+    knn_every: str | None
     structure: Structure
     encoding: str | None
     bands: tuple[int, ...] | None
@@ -174,6 +178,8 @@ class _Command:
             training = prepared.training
             # Resolving the recipe refuses what cannot work, before the folder is made.
             branches = branches_of(training.recipe, len(training.images), self.how.branch)
+            if self.knn_every:
+                steps_between(self.knn_every, training, prepared.split)
             if training.user_settings.plugins() and not (Path(self.out).expanduser() / MANIFEST).exists():
                 training.rehearse()
             return self._complete(prepared, branches, list(notices))
@@ -256,7 +262,9 @@ class _Command:
     ) -> BranchResult:
         say(f"Next: the branch at {branch.budget}.")
         settings = branch.recipe.model_dump(exclude_none=True)
-        command = replace(self, out=branch.folder(trunk), how=_HowToTrain(), settings=settings)
+        command = replace(
+            self, out=branch.folder(trunk), how=_HowToTrain(), knn_every=None, settings=settings
+        )
         training = prepared.training.branch(branch, trunk)
         result = command._complete(prepared._replace(training=training), [], earlier_notices)
         shutil.rmtree(branch.fork_folder(trunk), ignore_errors=True)
@@ -290,10 +298,18 @@ class _Command:
                 baselines += scorer.score(given, protocols)
         baselines += _score_pixels(PixelEncoder(training.scaling), protocols, scorer)
 
-        finished = training.run(folder, lambda: budget.amount - elapsed() - kept_back, branches=branches)
+        curve = CurveWriter(training, scorer, folder)
+        milestones = []
+        if self.knn_every:
+            curve.add(start, 0)
+            milestones.append(curve.milestone(steps_between(self.knn_every, training, prepared.split)))
+
+        finished = training.run(folder, lambda: budget.amount - elapsed() - kept_back, milestones, branches)
         trainer, recipe, state = finished
         trained = training.trained_encoder(trainer.method.encoder())
         scored = scorer.score(trained, protocols)
+        if self.knn_every:
+            curve.add(trained, state.steps)
         differences = like_for_like_differences(scored, baselines)
         kept, why_not_trained = trained, ""
         if training.init is not None:
@@ -368,7 +384,7 @@ class _Command:
             "device": None if self.device == "auto" else self.device,
         }
         again = {"out": another_folder(folder)}
-        asked = self.how._asdict() | {"branch": list(self.how.branch)}
+        asked = self.how._asdict() | {"branch": list(self.how.branch), "knn_every": self.knn_every}
         # A stored recipe names no code, so that nothing in a folder can make it run.
         files = [plugin_files()[plugin] for plugin in self.user_settings().plugins()]
         plugins = {KEY: [*dict.fromkeys(str(file) for file in files if file)] or None}

@@ -32,6 +32,7 @@ from fewsight.reporting.page import (
 )
 from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.tables import metric_name
+from fewsight.workflows.pretrain.knn_curve import CurvePoint, KnnCurve
 from fewsight.workflows.pretrain.result import TrainingResult
 
 ResultT = TypeVar("ResultT", bound=TrainingResult)
@@ -95,6 +96,18 @@ def curve_figures(metrics: Sequence[Mapping[str, float]]) -> list[Figure]:
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
         figures.append(figure)
     return figures
+
+
+def knn_figure(points: Sequence[CurvePoint]) -> Figure:
+    """Plot the accuracy of kNN over the epochs, with its intervals and the level of the first point."""
+    epochs, values, lows, highs = np.array([[p.epoch, p.value, p.low, p.high] for p in points]).T
+    figure, axes = new_figure()
+    axes.fill_between(epochs, lows, highs, color=ACCENT, alpha=0.15, linewidth=0)
+    axes.plot(epochs, values, color=ACCENT, marker=".")
+    axes.axhline(values[0], color=MUTED, linestyle="--", linewidth=1)
+    axes.set(xlabel="epoch", ylabel="kNN accuracy on validation images")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
 
 
 def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
@@ -173,7 +186,9 @@ def draw_training(
             f"A file of the run in {folder} is missing or damaged ({error}). Restore it."
         ) from error
     arrays = assets.arrays
+    knn = KnnCurve.read(folder).points
     drawn = {
+        "knn": [knn_figure(knn)] if knn else [],
         "scores": [scores_figure(result.results)] if result.results else [],
         "curves": curve_figures(metrics) if metrics else [],
         "confusion": [confusion_figure(arrays["confusion"], result.classes)] if "confusion" in arrays else [],
