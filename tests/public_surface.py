@@ -21,7 +21,7 @@ from fewsight.targets.classes import Classes
 from fewsight.training.recipe import recipe_type
 from fewsight.workflows.compare.settings import CompareSettings
 from fewsight.workflows.sensitivity.api import SensitivitySettings
-from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
+from fewsight.workflows.study.result import LEADING, TRAILING, ClaimSpec, FigureSpec
 from fewsight.workflows.study.spec import CellOptions, Evaluation, Experiment, SlurmConfig
 
 PINNED = Path(__file__).with_suffix(".txt")
@@ -143,6 +143,7 @@ def _settings():
         "study evaluate.": Evaluation,
         "study slurm.": SlurmConfig,
         "study figure.": FigureSpec,
+        "study claim.": ClaimSpec,
     }
     yield from (f"{prefix}{key}" for prefix, kind in tables.items() for key in setting_names(kind))
     yield from (f"study column {column}" for column in (*LEADING, *TRAILING))

@@ -30,14 +30,22 @@ def grid(cells, experiment, *axes):
     )
 
 
-def test_every_study_has_a_small_twin_with_its_published_figures():
-    assert built_in_recipes("studies") == sorted(["from-scratch", *FULL, *(f"{name}-small" for name in FULL)])
+def test_every_paper_has_a_claim_study_with_a_published_effect():
+    assert built_in_recipes("studies") == sorted(["from-scratch", *FULL, *(f"{name}-claim" for name in FULL)])
     for name in FULL:
-        full, small = (
-            {figure.name: figure.published for figure in read_study(each).figures}
-            for each in (name, f"{name}-small")
-        )
-        assert {key: str(small.get(key)) for key in full} == {key: str(value) for key, value in full.items()}
+        study = read_study(f"{name}-claim")
+        assert study.claims[0].published > 0
+        assert len(study.experiments[0].seeds) >= 5
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", FULL)
+def test_a_claim_study_says_how_to_get_its_data(name, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWSIGHT_DATA", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    missing = cli("study", f"{name}-claim", "--dry-run", "--json").json["missing"]
+
+    assert missing and all("--download" in line or "to be had from" in line for line in missing)
 
 
 @pytest.mark.sweep
@@ -100,11 +108,11 @@ def test_method_cost(cells_of):
 
 @pytest.mark.real_data
 @pytest.mark.parametrize("name", FULL)
-def test_the_small_twins_find_their_data(name, real_data, monkeypatch):
+def test_the_claim_studies_find_their_data(name, real_data, monkeypatch):
     # The search for near-duplicates takes minutes on these sets, and has tests of its own.
     for module in ("splits", "image_dataset"):
         monkeypatch.setattr(f"fewsight.data.{module}.copy_keys", lambda parts, hashes: hashes)
-    assert {cell.status for cell in fewsight.study(f"{name}-small", dry_run=True).cells} <= {"new", "waiting"}
+    assert {cell.status for cell in fewsight.study(f"{name}-claim", dry_run=True).cells} <= {"new", "waiting"}
 
 
 def test_the_study_from_scratch_has_an_untrained_twin_for_each_network(cells_of):

@@ -103,7 +103,7 @@ def test_an_unknown_experiment_is_named(study):
 
 
 def test_a_copy_is_the_same_study_and_replaces_no_file(cli, tmp_path):
-    name, path = "graph-consistency-small", tmp_path / "own.toml"
+    name, path = "graph-consistency-claim", tmp_path / "own.toml"
     cli("study", name, "--copy-to", path)
     copy, built_in = (read_study(each).model_dump(exclude={"home"}) for each in (path, name))
     assert json.dumps(copy) == json.dumps(built_in)

@@ -184,6 +184,14 @@ def mean_over_sets(intervals: Sequence[Interval]) -> Interval:
     return Interval(mean, mean - below, mean + above)
 
 
+def independent_difference(first: Interval, second: Interval) -> Interval:
+    """Return ``first`` minus ``second``. It is too wide, not too narrow, if their errors go together."""
+    value = first.value - second.value
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    above = np.hypot(first.high - first.value, second.value - second.low)
+    return Interval(value, float(value - below), float(value + above))
+
+
 def deviation_of_mean(deviations: Sequence[float]) -> float:
     """Return the standard deviation of a mean of independent scores: √Σσ² / n, as in "Beyond Data Size"."""
     return float(np.linalg.norm(deviations)) / len(deviations)

@@ -89,7 +89,7 @@ class Aggregator:
         is_pretraining = job.options.task == "pretrain"
         for warning in stored.facts.get("warnings", ()):
             notify(f"{cell.name}: {warning}" if is_pretraining else warning, kind="notes from a cell")
-        facts = {name: stored.facts.get(name) for name in COSTS} | {"point": point}
+        facts = {name: stored.facts.get(name) for name in (*COSTS, "drawn_share")} | {"point": point}
         evaluation = job.scorings[place].evaluation
         is_finished = point == END or point.startswith("branch-")
         is_own_run = facts["exposures"] and not job.options.baseline and job.key not in self._headlined

@@ -23,13 +23,14 @@ from fewsight.workflows.study.aggregation import Aggregator, published_rows
 from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
-from fewsight.workflows.study.grid import Arm, arms_of
+from fewsight.workflows.study.grid import Arm, arms_of, axis_value
 from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary, earlier_jobs
 from fewsight.workflows.study.own_data import on_own_data
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows
 from fewsight.workflows.study.result import (
+    CLAIMS,
     COSTS,
     LAYOUT,
     RESULTS,
@@ -108,7 +109,7 @@ def study(
     def lead() -> StudyResult:
         with collect_notices() as notices:
             spec = as_written
-            _check_figures(spec)
+            _check_figures_and_claims(spec)
             if data is not None:
                 spec = on_own_data(spec, str(data), str(test or ""), overrides, sources)
             arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
@@ -116,7 +117,7 @@ def study(
             planner = Planner(sources, where, arms, earlier_jobs(folder))
             if chosen:
                 arms = [arm for arm in arms if arm.experiment.name in chosen]
-                spec = _with_figures_of(spec, chosen)
+                spec = _with_report_of(spec, chosen)
                 _notify_of_unshown(planner.earlier, spec, chosen)
             index = CellIndex.of(planner, arms, folder, keep_stale)
             if dry_run:
@@ -142,10 +143,11 @@ def _copy(name: str, path: Path) -> StudyResult:
     )
 
 
-def _with_figures_of(spec: Study, chosen: Sequence[str]) -> Study:
-    """Return the study with the figures whose first experiment is chosen. Later ones only add to them."""
+def _with_report_of(spec: Study, chosen: Sequence[str]) -> Study:
+    """Return the study with the chosen experiments' claims and figures. A figure goes by its first."""
     figures = [each for each in spec.figures if not each.experiments or each.experiments[0] in chosen]
-    return spec.model_copy(update={"figures": tuple(figures)})
+    claims = [each for each in spec.claims if each.experiment in chosen]
+    return spec.model_copy(update={"figures": tuple(figures), "claims": tuple(claims)})
 
 
 def _notify_of_unshown(earlier: Iterable[str], spec: Study, chosen: Sequence[str]) -> None:
@@ -177,6 +179,7 @@ def _collect(
         title=spec.title,
         about=spec.about,
         figures=[figure.model_copy(update={"published": {}}) for figure in spec.figures],
+        claims=spec.claims,
         scaling=_fit_scaling_laws(folder) if spec.scaling else "",
         fits=sorted(arms_by_fit),
         notices=notices,
@@ -196,6 +199,7 @@ def _collect(
         differences=differences,
         cells=cells,
         missing=[],
+        claims=stored.claims,
         ran=ran,
         out=folder,
         report=report,
@@ -234,10 +238,25 @@ def _axes(spec: Study) -> list[str]:
     return list(dict.fromkeys(axis for experiment in spec.experiments for axis in experiment.axes))
 
 
-def _check_figures(spec: Study) -> None:
+def _check_figures_and_claims(spec: Study) -> None:
     names = [experiment.name for experiment in spec.experiments]
     columns = [*_axes(spec), "experiment", *SCORED, *COSTS]
     for figure in spec.figures:
         named_columns = (figure.x, *figure.series, *figure.panels, *figure.where)
         check_known(f"experiment in the figure {figure.name}:", figure.experiments, names)
         check_known(f"column in the figure {figure.name}:", named_columns, columns)
+        if spec.claims and figure.name == CLAIMS:
+            raise FewsightError(
+                f"The name {CLAIMS} is that of the claims' own figure. Give the figure another."
+            )
+    for claimed in spec.claims:
+        check_known("experiment of a claim", [claimed.experiment], names)
+        axes = spec.experiments[names.index(claimed.experiment)].axes
+        for column, value in (pair for rule in claimed.rules for pair in rule.items()):
+            check_known("column of a claim", [column], [*axes, *SCORED])
+            if column in axes:
+                check_known(
+                    f"value of {column} in a claim",
+                    [axis_value(value)],
+                    [axis_value(each) for each in axes[column]],
+                )

@@ -19,6 +19,10 @@ _IMAGES = {"eurosat/train": 10_000, "eurosat/test": 3000, "cifar10/train": 50_00
 _SOURCES = {
     "tiny-imagenet-200": "cs231n.stanford.edu/tiny-imagenet-200.zip",
     "imagenet-21k": "image-net.org",
+    "gems300": "Kaggle's Gemstones Images; any class folders do with --data",
+    "busi": 'the authors of "Dataset of breast ultrasound images"',
+    "coffee-symptom": "github.com/esgario/lara2018",
+    "magnetic-tile": 'the authors of "Surface defect saliency of magnetic tile"',
     "maxar-tiles": "Maxar's Open Data Program, cut by fewsight tile",
 }
 _ROWS_AT_ONCE = 1000

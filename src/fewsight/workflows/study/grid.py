@@ -188,6 +188,8 @@ def options_and_settings(
         _check_names(settings)
     if not options.data:
         raise FewsightError('It has no data. Name some, like data = "images".')
+    if options.class_sizes and (options.task != "compare" or len(options.class_sizes) < 2):
+        raise FewsightError('class_sizes needs task = "compare", and two sizes or more.')
     if options.task != "pretrain":
         return options, settings
     if "budget" in settings:

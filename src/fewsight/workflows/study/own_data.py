@@ -105,7 +105,7 @@ def _resized(axis: str, value: Any, sizes: Mapping[int, int]) -> Any:
     if value.get("subset") not in sizes:
         return value
     changed = {"subset": sizes[value["subset"]]}
-    if "name" in value:
+    if re.search(r"\d", str(value.get("name", ""))):
         words = [word for word in str(value["name"]).split() if not re.search(r"\d", word)]
         return {**value, **changed, "name": " ".join([*words, str(changed["subset"])])}
     return {**value, **changed}

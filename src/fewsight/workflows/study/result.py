@@ -3,17 +3,19 @@
 import csv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from fewsight.core.config import Config
+from fewsight.core.config import Config, flatten
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.core.results import RowRecord, ScoredResult, ShownAs, WithNotices
 
 RESULTS = "results.csv"
 LAYOUT = "study.json"
+CLAIMS = "claims"
+"""The name of the figure and the tables of a study's claims."""
 
 Row: TypeAlias = dict[str, Any]
 """One score of one cell, by column. A study's axes stand between ``cell`` and ``data_seed``."""
@@ -44,7 +46,7 @@ _NUMBERS = (
     "gain_low",
     "gain_high",
 )
-_ADDED_AFTER_0_1 = ("higher_is_better", "shown_as")
+_ADDED_AFTER_0_1 = ("higher_is_better", "shown_as", "drawn_share")
 TRAILING = (
     "data_seed",
     "model_seed",
@@ -83,12 +85,51 @@ class FigureSpec(Config):
     """Whether the published series are drawn on our own axes, where the two are scored alike."""
 
 
+Rule = Annotated[dict[str, Any], AfterValidator(flatten)]
+"""Columns of the table, each with the one value to keep."""
+
+
+class ClaimSpec(Config):
+    """A ``[[claim]]`` table: the scores ``of`` one arm less those of the arm that it is to be ``over``."""
+
+    text: str
+    experiment: str = ""
+    """By default the first."""
+    of: Rule = Field(min_length=1)
+    over: Rule = Field(min_length=1)
+    where: Rule = Field(default_factory=dict)
+    minus: Rule = Field(default_factory=dict)
+    """If given, the same difference under these changes to ``where`` is subtracted."""
+    published: float | None = Field(None, allow_inf_nan=False)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """Every table of columns and values in it."""
+        return self.of, self.over, self.where, self.minus
+
+
+class Claim(RowRecord):
+    """A claimed effect as it was measured. Where scores are percentages, its numbers are in points."""
+
+    text: str
+    published: float | None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    unit: str = ""
+    dataset: str = ""
+    seeds: int = 0
+    reading: str
+    """Where the interval lies, in words; or why there is none."""
+
+
 class StudyLayout(WithNotices):
     """What a study's page needs beside its table."""
 
     title: str
     about: str
     figures: list[FigureSpec]
+    claims: Sequence[ClaimSpec] = ()
     scaling: str = ""
     """What the scaling laws found, if they were fitted."""
     fits: Sequence[str] = ()
@@ -123,6 +164,7 @@ class StudyResult(ScoredResult):
 
     cells: list[CellReport]
     missing: list[str]
+    claims: list[Claim] = Field(default_factory=list)
     ran: int = 0
     """The cells that this call worked on."""
     out: Path | None = None
@@ -153,8 +195,8 @@ def read_study_rows(path: Path) -> tuple[list[str], list[Row]]:
 
 
 def _parsed(row: Row) -> Row:
-    for name in (*_NUMBERS, *COSTS, "label_fraction"):
-        row[name] = float(row[name]) if row[name] else None
+    for name in (*_NUMBERS, *COSTS, "label_fraction", "drawn_share"):
+        row[name] = float(row[name]) if row.get(name) else None
     row["higher_is_better"] = row.get("higher_is_better", "").lower() != "false"
     # A published row names no metric.
     row.setdefault("shown_as", shown_as_by_name(row["metric"]) if row["metric"] else "")

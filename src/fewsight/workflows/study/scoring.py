@@ -16,6 +16,7 @@ from fewsight.core.results import ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
@@ -38,6 +39,7 @@ from fewsight.workflows.study.cells import (
     Scoring,
     write_score_records,
 )
+from fewsight.workflows.study.draws import draw_classes
 from fewsight.workflows.study.sources import SPLIT_SEED, StudyData
 from fewsight.workflows.study.training import FACTS, training_for, user_settings_of
 
@@ -172,8 +174,15 @@ def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch
         "device": str(device),
         "settings": job.settings,
     }
+    facts: dict[str, Any] = {}
     if options.task == "compare":
-        compared = compare(data, encoders, probe=options.probes, permutations=options.permutations, **shared)
+        images: Path | ImageDataset = data
+        if options.class_sizes:
+            whole = load_images(data, encoding=sources.encoding)
+            images, facts["drawn_share"] = draw_classes(whole, options.class_sizes, job.data_seed)
+        compared = compare(
+            images, encoders, probe=options.probes, permutations=options.permutations, **shared
+        )
         rows = compared.results
         notices = compared.notices
     else:
@@ -187,6 +196,6 @@ def run_comparison(cell: CellFolder, job: Job, sources: StudyData, device: torch
         rows = [*probed.results, *beyond_sham]
         notices = probed.notices
     scores = Scores(
-        scores=[Score(row=row) for row in rows], facts={"warnings": notices}, fit=fit or "stretch"
+        scores=[Score(row=row) for row in rows], facts=facts | {"warnings": notices}, fit=fit or "stretch"
     )
     write_record(cell.scores(job.points[0], job.scorings[0]), scores)

@@ -12,7 +12,7 @@ from fewsight.core.errors import FewsightError, check_known
 from fewsight.core.plugins import KEY, load_plugins
 from fewsight.core.recipe_files import built_in_recipes, read_toml
 from fewsight.data.transforms.resizing import Fit
-from fewsight.workflows.study.result import LEADING, TRAILING, FigureSpec
+from fewsight.workflows.study.result import LEADING, TRAILING, ClaimSpec, FigureSpec
 
 SpecT = TypeVar("SpecT", bound=Config)
 _WHAT_IS_TRAINED = {"task", "method", "recipe", "backbone", "init", "teacher", "encoder"}
@@ -72,6 +72,8 @@ class CellOptions(Config):
     edits: Names = ()
     labels: Names = ()
     """These six are options of ``compare`` and ``sensitivity``."""
+    class_sizes: Annotated[tuple[Annotated[int, Field(ge=2)], ...], ADDED_LATER] = ()
+    """For ``compare``: each seed draws so many images of as many random classes."""
 
     @property
     def frozen_encoders(self) -> tuple[str, ...]:
@@ -146,6 +148,7 @@ class Study(Config):
     """The folder of the file, where relative paths start."""
     experiments: tuple[Experiment, ...]
     figures: tuple[FigureSpec, ...] = ()
+    claims: tuple[ClaimSpec, ...] = ()
     slurm: SlurmConfig = SlurmConfig()
     scaling: bool = False
     encoding: str | None = None
@@ -175,6 +178,7 @@ def read_study(study: str | Path, overrides: Overrides = None, chosen: Sequence[
         settings = slurm.setdefault(table, {}) if table else slurm
         settings[name] = given.pop(key)
     figures = _with_published(_listed(content.pop("figure", [])), content.pop("published_from", None))
+    claims = [checked(ClaimSpec, each, "A claim") for each in _listed(content.pop("claim", []))]
 
     # What is left of the file is shared by all experiments.
     parts = _listed(content.pop("experiment", [{}]))
@@ -190,6 +194,9 @@ def read_study(study: str | Path, overrides: Overrides = None, chosen: Sequence[
         fields["about"] = f"{fields.get('about', '')} {changed}".strip()
     fields["experiments"] = experiments
     fields["figures"] = [checked(FigureSpec, each, "A figure") for each in figures]
+    fields["claims"] = [
+        each.model_copy(update={"experiment": each.experiment or experiments[0].name}) for each in claims
+    ]
     fields["slurm"] = checked(SlurmConfig, slurm, "[slurm]")
     return checked(Study, fields, "The study")
 

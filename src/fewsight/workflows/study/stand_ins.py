@@ -1,4 +1,4 @@
-"""Stand-ins for the papers' data, made from EuroSAT and CIFAR-10 for the small studies, in the cache."""
+"""Stand-ins for the papers' data, made in the cache from EuroSAT and CIFAR-10."""
 
 import hashlib
 import shutil
@@ -62,7 +62,7 @@ _SMALL_TASKS: dict[str, tuple[str, str, _Make]] = {
 
 
 def _small_vtab(root: Path, out: Path) -> None:
-    """Write six tasks in VTAB's layout. No image is in two, or in a small study's pretraining data."""
+    """Write six tasks in VTAB's layout. No image is in two, or in the training split of its source."""
     rng = np.random.default_rng(0)
     stock = {}
     for name, (category, source, make) in _SMALL_TASKS.items():

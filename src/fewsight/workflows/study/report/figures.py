@@ -13,9 +13,19 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation, offset_copy
 
-from fewsight.reporting.page import ACCENT, MUTED, PANEL_WIDTH, log_ticks, new_panels, plain
+from fewsight.reporting.page import (
+    ACCENT,
+    MUTED,
+    PANEL_WIDTH,
+    WIDEST,
+    log_ticks,
+    new_figure,
+    new_panels,
+    plain,
+)
 from fewsight.workflows.study.report.panels import SHAM, FigureData, Panel, Point
 from fewsight.workflows.study.report.wording import as_number, column_name, value_name
+from fewsight.workflows.study.result import Claim
 
 # Grey is kept for baselines.
 _COLOURS = [ACCENT, *(f"C{place}" for place in (1, 2, 3, 4, 5, 6, 8, 9)), "#393b79", "#637939", "#843c39"]
@@ -66,6 +76,39 @@ def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
                 fontsize=8,
                 columnspacing=1.2,
             )
+    return figure
+
+
+def claims_figure(claims: Sequence[Claim]) -> Figure:
+    """Draw each claimed effect with its interval, and the published one beneath it."""
+    figure, axes = new_figure(WIDEST, 1.0 + 0.55 * len(claims))
+    for place, claim in enumerate(claims):
+        if claim.value is not None:
+            axes.plot(np.array([claim.low, claim.high], float), [place - 0.1] * 2, color=ACCENT, linewidth=2)
+            axes.plot(
+                claim.value, place - 0.1, "o", color=ACCENT, markersize=5, label="here, with its 95% interval"
+            )
+        if claim.published is not None:
+            axes.plot(
+                claim.published,
+                place + 0.15,
+                "D",
+                color=_INK,
+                markersize=5,
+                fillstyle="none",
+                label="published",
+            )
+    axes.axvline(0, color=_INK, linewidth=0.8)
+    axes.grid(axis="x", alpha=0.2)
+    axes.set_yticks(range(len(claims)), [textwrap.fill(plain(claim.text, 90), 32) for claim in claims])
+    axes.tick_params(axis="y", length=0)
+    units = " or ".join(dict.fromkeys(claim.unit for claim in claims if claim.unit))
+    axes.set(ylim=(len(claims) - 0.5, -0.5), xlabel=plain(units, 44))
+    handles, labels = axes.get_legend_handles_labels()
+    if entries := dict(zip(labels, handles, strict=True)):
+        figure.legend(
+            entries.values(), entries, loc="outside lower right", ncols=2, frameon=False, fontsize=8
+        )
     return figure
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fewsight.core.messages import counted
 from fewsight.core.results import Difference, ResultRow
-from fewsight.stats.intervals import mean_interval
+from fewsight.stats.intervals import Interval, mean_interval
 from fewsight.workflows.study.result import COSTS, SCORED, Row
 
 _VALUE = ("value", "sd", "low", "high")
@@ -54,28 +54,40 @@ def _known(rows: list[Row], column: str) -> list[float]:
 
 
 def _mean_with_interval(rows: list[Row], columns: Sequence[str], bounds: tuple[float, float]) -> Row:
-    """Return the four ``columns``: a mean over seeds, its standard deviation, and the ends of its interval.
-
-    Student's interval over the seeds adds in quadrature to that of the test set.
-    """
+    """Return the four ``columns``: a mean over seeds, its standard deviation and its interval."""
     value, deviation, low, high = columns
     found: Row = dict.fromkeys(columns)
-    values = np.array(_known(rows, value))
-    if not len(values):
+    scored = [row for row in rows if row[value] is not None]
+    if not scored:
         return found
-    mean = values.mean()
-    found[value] = float(mean)
-    by_seeds = 0.0
-    if len(values) > 1:
-        found[deviation] = float(values.std(ddof=1))
-        by_seeds = mean_interval(values).high - mean
-    elif not _known(rows, low):
-        return found
-    for end, sign in ((low, -1), (high, 1)):
-        ends = _known(rows, end)
-        by_test_set = np.mean(ends) - mean if ends else 0
-        found[end] = float(np.clip(mean + sign * np.hypot(by_test_set, by_seeds), *bounds))
+    mean = over_seeds([shared_interval(row, len(scored), (value, low, high)) for row in scored])
+    found[value] = mean.value
+    if len(scored) > 1:
+        found[deviation] = float(np.std(_known(scored, value), ddof=1))
+    if len(scored) > 1 or scored[0][low] is not None:
+        found[low], found[high] = np.clip([mean.low, mean.high], *bounds).tolist()
     return found
+
+
+def shared_interval(row: Row, seeds: int, columns: Sequence[str] = ("value", "low", "high")) -> Interval:
+    """Return one seed's score with as much of its test interval as does not average out over ``seeds``.
+
+    That is all of it where every seed has the same test images. Where each draws its own, only the luck of
+    the pool is left, whose variance is that of a draw times the share of the pool in it.
+    """
+    value, *ends = (row[name] for name in columns)
+    kept = np.sqrt(row["drawn_share"]) if row["drawn_share"] and seeds > 1 else 1
+    low, high = (value if end is None else value + kept * (end - value) for end in ends)
+    return Interval(value, float(low), float(high))
+
+
+def over_seeds(intervals: Sequence[Interval]) -> Interval:
+    """Return the mean of each seed's score. Student's interval adds in quadrature to that of the test set."""
+    values, lows, highs = np.array(intervals).T
+    mean = float(values.mean())
+    by_seeds = mean_interval(values).high - mean if len(values) > 1 else 0
+    below, above = np.hypot([mean - lows.mean(), highs.mean() - mean], by_seeds).tolist()
+    return Interval(mean, mean - below, mean + above)
 
 
 def arm_name(axes: Sequence[str], row: Row) -> str:

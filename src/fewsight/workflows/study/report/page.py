@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from fewsight.core.csv_text import write_csv
 from fewsight.core.messages import counted, examples
 from fewsight.core.outputs import write_text
@@ -14,7 +16,8 @@ from fewsight.reporting.page import figure_uri, save_figure, write_report
 from fewsight.reporting.privacy import for_sharing, rows_for_sharing
 from fewsight.reporting.table_files import latex_table, markdown_table, markdown_text
 from fewsight.reporting.tables import TextTable, metric_name, p_value
-from fewsight.workflows.study.report.figures import study_figure
+from fewsight.workflows.study.report.claims import CAPTION, claims_table, measured
+from fewsight.workflows.study.report.figures import claims_figure, study_figure
 from fewsight.workflows.study.report.means import summarise, summary_columns
 from fewsight.workflows.study.report.panels import (
     GUESS,
@@ -40,7 +43,16 @@ from fewsight.workflows.study.report.wording import (
     label,
     scoring,
 )
-from fewsight.workflows.study.result import LAYOUT, RESULTS, CellReport, Row, StudyLayout, read_study_rows
+from fewsight.workflows.study.result import (
+    CLAIMS,
+    LAYOUT,
+    RESULTS,
+    CellReport,
+    Claim,
+    Row,
+    StudyLayout,
+    read_study_rows,
+)
 
 _MOST_NAMED = 3
 
@@ -52,6 +64,7 @@ class StoredStudy:
     layout: StudyLayout
     axes: list[str]
     rows: list[Row]
+    claims: list[Claim]
 
     @classmethod
     def read(cls, folder: Path, shareable: bool = False) -> "StoredStudy":
@@ -63,13 +76,15 @@ class StoredStudy:
             layout = StudyLayout(
                 title="results" if shareable else folder.resolve().name, about="", figures=[]
             )
+        claims = [measured(spec, axes, rows) for spec in layout.claims]
         if not shareable:
-            return cls(layout, axes, rows)
+            return cls(layout, axes, rows, claims)
         # A figure picks its rows by their values, so its filter is renamed with them.
         renamed = rows_for_sharing([*rows, *(figure.where for figure in layout.figures)], ["encoder", *axes])
         filters = zip(layout.figures, renamed[len(rows) :], strict=True)
         figures = [figure.model_copy(update={"where": where}) for figure, where in filters]
-        return cls(for_sharing(layout).model_copy(update={"figures": figures}), axes, renamed[: len(rows)])
+        layout = for_sharing(layout).model_copy(update={"figures": figures, "claims": ()})
+        return cls(layout, axes, renamed[: len(rows)], [for_sharing(claim) for claim in claims])
 
     @cached_property
     def summary(self) -> list[Row]:
@@ -84,16 +99,28 @@ class StoredStudy:
 
 
 def figure_tables(folder: Path) -> list[tuple[str, list[TextTable]]]:
-    """Return the heading and the tables of each figure of a stored study, for the terminal."""
-    return [(view.heading, score_tables(view)) for view in StoredStudy.read(folder).figures()]
+    """Return the heading and the tables of each figure of a stored study, and last of its claims."""
+    study = StoredStudy.read(folder)
+    tables = [(view.heading, score_tables(view)) for view in study.figures()]
+    return [*tables, (CAPTION, [claims_table(study.claims)])] if study.claims else tables
 
 
-def _write_files(folder: Path, view: FigureData, tables: Sequence[TextTable]) -> None:
-    name = view.spec.name
-    heading = markdown_text(view.heading)
-    write_text(folder / "tables" / f"{name}.md", "\n".join([f"{heading}\n", *map(markdown_table, tables)]))
+def _write_files(folder: Path, name: str, heading: str, tables: Sequence[TextTable], figure: Figure) -> None:
+    lines = [f"{markdown_text(heading)}\n", *map(markdown_table, tables)]
+    write_text(folder / "tables" / f"{name}.md", "\n".join(lines))
     write_text(folder / "tables" / f"{name}.tex", "\n".join(map(latex_table, tables)))
-    save_figure(study_figure(view, view.every_panel), folder / "figures" / name)
+    save_figure(figure, folder / "figures" / name)
+
+
+def _claims_section(folder: Path, claims: Sequence[Claim], shareable: bool) -> dict[str, object] | None:
+    """Write the files of the claims, and return what the page shows of them."""
+    if not claims:
+        return None
+    table = claims_table(claims)
+    figure = claims_figure(claims)
+    if not shareable:
+        _write_files(folder, CLAIMS, CAPTION, [table], figure)
+    return {"table": table, "figure": figure_uri(figure), "caption": CAPTION}
 
 
 def draw(folder: Path, shareable: bool = False) -> Path:
@@ -115,7 +142,7 @@ def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> 
         if view.published:
             tables.append(published_table(view.published, view.spec.x))
         if not shareable:
-            _write_files(folder, view, tables)
+            _write_files(folder, view.spec.name, view.heading, tables, study_figure(view, view.every_panel))
         # The page takes each panel alone, so that on a phone they stack and stay legible.
         sections.append((view, [figure_uri(study_figure(view, [each])) for each in view.every_panel], tables))
     cells = {
@@ -129,6 +156,7 @@ def write_outputs(folder: Path, study: StoredStudy, shareable: bool = False) -> 
         shareable,
         is_scored_again=_has_present_baselines(study),
         layout=study.layout,
+        claims=_claims_section(folder, study.claims, shareable),
         findings=findings(axes, summary),
         sections=sections,
         counts=Counter(row["status"] for row in cells.values()),

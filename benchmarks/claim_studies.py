@@ -1,6 +1,6 @@
-"""The small twin of each built-in study, as a whole command. Its folder stays under ``results/studies``.
+"""The claim study of each paper, as a whole command. Its folder stays under ``results/studies``.
 
-``python -m benchmarks.small_studies [NAME ...]``
+``python -m benchmarks.claim_studies [NAME ...]``
 """
 
 import sys
@@ -26,7 +26,7 @@ def measure(name: str) -> dict[str, float]:
 
 def main() -> None:
     data_root()
-    for name in sys.argv[1:] or [name for name in built_in_recipes("studies") if name.endswith("-small")]:
+    for name in sys.argv[1:] or [name for name in built_in_recipes("studies") if name.endswith("-claim")]:
         found = Ledger(f"studies/{name}").measure("run", partial(measure, name))
         is_met = found["seconds"] <= 3600 and not found["failed"]
         print(
