@@ -21,6 +21,7 @@ def row(arm, seed, value, reach=0.03, **more):
     blank = dict.fromkeys([*LEADING, *AXES, *TRAILING], "") | {"gain": None, "drawn_share": None}
     usual = {"experiment": "main", "source": "ours", "encoder": "trained", "point": "end", "part": "task"}
     usual |= {"dataset": "set", "metric": "accuracy", "shown_as": "percent", "length": "short"}
+    usual["higher_is_better"] = True
     own = {"arm": arm, "data_seed": str(seed), "model_seed": str(seed)}
     return blank | usual | own | {"value": value, "low": value - reach, "high": value + reach} | more
 
@@ -47,9 +48,16 @@ def test_a_paired_effect_joins_the_seeds_and_the_test_images():
 
     mean, reach = 100 * np.mean(gains), 100 * np.hypot(0.01, student(gains))
     assert (claim.low, claim.value, claim.high) == pytest.approx((mean - reach, mean, mean + reach))
-    assert claim.reading == "Above zero; below the published effect."
+    assert claim.reading == "Shown. The published effect is over the interval."
     assert (reversed_claim.low, reversed_claim.high) == pytest.approx((-claim.high, -claim.low))
-    assert reversed_claim.reading == "Below zero."
+    assert reversed_claim.reading == "The reverse is shown."
+
+
+def test_a_lower_error_is_a_lead():
+    rows = [each | {"higher_is_better": False, "shown_as": "number"} for each in paired([-0.2, -0.2])]
+    claim = measured(ClaimSpec(**A_OVER_B), AXES, rows)
+
+    assert (claim.low, claim.value, claim.high) == pytest.approx((0.19, 0.2, 0.21))
 
 
 def test_a_difference_of_effects_is_taken_within_each_seed():

@@ -47,8 +47,8 @@ def test_a_figure_names_its_axes_in_words_and_shows_its_baselines():
     (axes,) = drawn(view_of(GRID, x="subset", log_x=True))
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("pretraining images (log scale)", "accuracy, %")
     assert [text.get_text() for text in axes.get_legend().get_texts()] == [
-        "local crops 0",
-        "local crops 6",
+        "0 local crops",
+        "6 local crops",
         "untrained: 55.0",
         "one seed only",
         "blind guess: 10.0, not drawn",
@@ -81,7 +81,7 @@ def test_panels_of_one_test_set_share_their_scale():
 def test_a_baseline_is_under_no_value_of_x_and_a_lone_seed_is_marked():
     view = view_of(GRID, x="subset")
     scores, baselines = score_tables(view)
-    assert scores.header == ["pretraining images", "local crops 0", "local crops 6"]
+    assert scores.header == ["pretraining images", "0 local crops", "6 local crops"]
     assert scores.rows[1] == ["4k", "65.0 (63.0 to 67.0)", "70.0 (68.0 to 72.0), 1 seed"]
     assert baselines.rows == [["untrained", "55.0 (53.0 to 57.0)"], ["blind guess", "10.0"]]
     assert "cover the test images only" in view.caption
@@ -100,7 +100,7 @@ def test_an_arm_without_the_axis_is_a_level_and_a_baseline_of_another_protocol_i
 def test_a_baseline_that_varies_along_x_is_a_series_with_its_name():
     table = [*GRID, *rows(0.5, "", "250", encoder="untrained")]
     (panel,) = view_of(table, x="subset", series=["views.local_crops"]).panels
-    assert list(panel.series) == ["local crops 0", "local crops 6", "untrained"]
+    assert list(panel.series) == ["0 local crops", "6 local crops", "untrained"]
 
 
 def test_a_figure_without_finished_cells_says_so():
@@ -130,9 +130,9 @@ def test_close_values_of_an_axis_stay_apart():
 
 def test_a_finding_claims_only_the_differences_whose_intervals_leave_out_zero():
     assert findings(AXES, summarise(AXES, GRID)) == {
-        "main": "The highest accuracy on tiles by kNN is 70.0% (68.0 to 72.0), for “local crops 6, "
+        "main": "The highest accuracy on tiles by kNN is 70.0% (68.0 to 72.0), for “6 local crops, "
         "4k pretraining images”. Baselines: untrained 55.0% (53.0 to 57.0), blind guess 10.0%. "
-        "Against “local crops 0”, all else equal, 1 of 2 arms differs. Ahead: “local crops 6, "
+        "Against “0 local crops”, all else equal, 1 of 2 arms differs. Ahead: “6 local crops, "
         "4k pretraining images” by +5.0 points (+4.0 to +6.0). "
         "Some arms have only one seed, whose luck the intervals leave out."
     }
@@ -150,8 +150,8 @@ def test_an_error_is_shown_as_a_number_of_which_less_is_better():
         *rows(3.5, "6", gain=0.3, **error),
     ]
     said = findings(AXES, summarise(AXES, table))["main"]
-    assert "The lowest mean error on tiles by kNN is 2.50 (2.48 to 2.52), for “local crops 4”." in said
-    assert "Ahead: “local crops 4” by -0.70 (-0.71 to -0.69). Behind: “local crops 6” by +0.30" in said
+    assert "The lowest mean error on tiles by kNN is 2.50 (2.48 to 2.52), for “4 local crops”." in said
+    assert "Ahead: “4 local crops” by -0.70 (-0.71 to -0.69). Behind: “6 local crops” by +0.30" in said
     assert "blind guess 9.00." in said and "%" not in said and "points" not in said
     (axes,) = drawn(view_of(table, x="views.local_crops"))
     assert axes.get_ylabel() == "mean error (lower is better)" and 3.5 < axes.get_ylim()[1] < 4

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import Locator, LogLocator, MaxNLocator
@@ -31,6 +32,8 @@ WIDEST = 5.2
 SMALL_PANEL = 2.4
 # All threads share the parser that Matplotlib labels a log axis with.
 _DRAWING = threading.Lock()
+# Journals refuse the Type 3 fonts that Matplotlib embeds by default.
+_FOR_PUBLISHERS: dict[Any, Any] = {"pdf.fonttype": 42}
 
 
 def write_report(
@@ -133,7 +136,7 @@ def _uri(kind: str, content: bytes) -> str:
 def _rendered(figure: Figure, kind: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
     # A label in a script that the bundled font lacks is still right in the page's text.
-    with _DRAWING, ignoring_warnings(message="Glyph .* missing"):
+    with _DRAWING, ignoring_warnings(message="Glyph .* missing"), rc_context(_FOR_PUBLISHERS):
         figure.savefig(buffer, format=kind, **options)
     return buffer.getvalue()
 

@@ -90,7 +90,7 @@ Rule = Annotated[dict[str, Any], AfterValidator(flatten)]
 
 
 class ClaimSpec(Config):
-    """A ``[[claim]]`` table: the scores ``of`` one arm less those of the arm that it is to be ``over``."""
+    """A ``[[claim]]`` table: the lead ``of`` one arm ``over`` another."""
 
     text: str
     experiment: str = ""

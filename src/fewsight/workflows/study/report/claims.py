@@ -8,7 +8,7 @@ from fewsight.reporting.tables import TextTable, metric_name
 from fewsight.stats.intervals import Interval, independent_difference, mean_over_sets
 from fewsight.workflows.study.grid import axis_value
 from fewsight.workflows.study.report.means import over_seeds, remarks, shared_interval
-from fewsight.workflows.study.report.wording import as_text, column_name, is_percent
+from fewsight.workflows.study.report.wording import as_text, column_name, improvement, is_percent
 from fewsight.workflows.study.result import SCORED, Claim, ClaimSpec, Row
 
 CAPTION = (
@@ -49,7 +49,8 @@ def measured(spec: ClaimSpec, axes: Sequence[str], rows: Sequence[Row]) -> Claim
     used = [side[run] for side in sides for run in runs]
     first = used[0]
     scale = 100 if is_percent(first) else 1
-    effect = Interval(*(scale * number for number in over_seeds(by_seed)))
+    value, *ends = (scale * improvement(first, number) for number in over_seeds(by_seed))
+    effect = Interval(value, min(ends), max(ends))
     cautions = dict.fromkeys(remark for row in used for remark in remarks(row) if remark in ("leak", "stale"))
     return Claim(
         text=spec.text,
@@ -111,13 +112,13 @@ def _is_reference(reference: Row, row: Row, axes: Sequence[str]) -> bool:
 
 
 def _reading(effect: Interval, published: float | None, seeds: int, cautions: Sequence[str]) -> str:
-    sides = ["above zero" if effect.low > 0 else "below zero" if effect.high < 0 else "not told from zero"]
+    if effect.low > 0:
+        sentences = ["Shown."]
+    else:
+        sentences = ["The reverse is shown." if effect.high < 0 else "Not shown."]
     if published is not None:
-        if effect.low <= published <= effect.high:
-            sides.append("not told from the published effect")
-        else:
-            sides.append(f"{'above' if effect.low > published else 'below'} the published effect")
-    sentences = [f"{'; '.join(sides).capitalize()}."]
+        side = "under" if published < effect.low else "over" if published > effect.high else "within"
+        sentences.append(f"The published effect is {side} the interval.")
     if seeds == 1:
         sentences.append("The interval leaves out the luck of the one seed.")
     if cautions:

@@ -50,7 +50,7 @@ def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
     figure, grid = new_panels(len(panels), PANEL_WIDTH, max(heights, default=1))
     for axes, panel, legend in zip(grid, panels, legends, strict=True):
         is_line = _is_line(view, panel)
-        unit = textwrap.fill(plain(panel.unit, 72), 38)
+        unit = textwrap.fill(plain(", ".join(filter(None, [panel.unit, panel.manner])), 76), 40)
         if is_line:
             _lines(axes, view, panel, styles)
             axes.set(ylim=_limits(view, panel), ylabel=unit)

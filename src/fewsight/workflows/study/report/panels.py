@@ -14,6 +14,7 @@ from fewsight.workflows.study.report.wording import (
     decimals,
     is_percent,
     label,
+    manner,
     scoring,
 )
 from fewsight.workflows.study.result import COSTS, SCORED, FigureSpec, Row, shown_as_by_name
@@ -56,6 +57,8 @@ class Panel:
     chance_name: str = GUESS
     higher_is_better: bool = True
     is_published: bool = False
+    manner: str = ""
+    """How its scores were taken, if all were taken alike."""
     series: dict[str, list[Point]] = field(default_factory=dict)
     levels: list[Level] = field(default_factory=list)
 
@@ -139,12 +142,14 @@ def _panel(
     spec: FigureSpec, title: str, rows: list[Row], levels: list[Row], series: list[str], has_seeds: bool
 ) -> Panel:
     sets = {row["dataset"] for row in rows}
+    manners = set(map(manner, rows))
     panel = Panel(
         title or (min(sets) if len(sets) == 1 else ""),
         _unit(spec, rows),
         digits=decimals(rows),
         chance_name=SHAM if rows[0]["metric"] in EDIT_METRICS else GUESS,
         higher_is_better=rows[0]["higher_is_better"],
+        manner=min(manners) if len(manners) == 1 else "",
     )
     for row in rows:
         point = score_point(row, spec.y, as_text(row[spec.x]))

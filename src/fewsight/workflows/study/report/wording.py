@@ -23,6 +23,7 @@ _COLUMNS = {
     "dataset": "data",
     "optim.lr": "learning rate",
 }
+_COUNTS = ("subset", "views.local_crops")
 _PROTOCOLS = {"knn": "kNN", "head": "own head", "linear-sgd": "SGD linear", "svm": "SVM"}
 _MANNERS = {"knn": "by kNN", "head": "by the network's own head"}
 EDIT_METRICS = (*MARGIN_METRICS, "reclassification_rate")
@@ -78,17 +79,20 @@ def protocol_name(protocol: str) -> str:
     return _PROTOCOLS.get(protocol, protocol)
 
 
+def manner(row: Row) -> str:
+    """Say how a row was scored. For an edit, the ``protocol`` is the edit."""
+    name = protocol_name(row["protocol"])
+    if row["metric"] in EDIT_METRICS:
+        return f"with the edit “{name}”"
+    return _MANNERS.get(row["protocol"], f"by the {name} probe")
+
+
 def scoring(*rows: Row) -> str:
-    """Say on what and how the rows were scored. For an edit, the ``protocol`` is the edit."""
+    """Say on what and how the rows were scored."""
     datasets: dict[str, dict[str, None]] = {}
     for row in rows:
-        name = protocol_name(row["protocol"])
-        if row["metric"] in EDIT_METRICS:
-            manner = f"with the edit “{name}”"
-        else:
-            manner = _MANNERS.get(row["protocol"], f"by the {name} probe")
-        datasets.setdefault(manner, {})[row["dataset"]] = None
-    return "; ".join(f"on {examples(list(names), 4)} {manner}" for manner, names in datasets.items())
+        datasets.setdefault(manner(row), {})[row["dataset"]] = None
+    return "; ".join(f"on {examples(list(names), 4)} {how}" for how, names in datasets.items())
 
 
 def value_name(column: str, text: str) -> str:
@@ -113,7 +117,7 @@ def label(row: Row, columns: Sequence[str]) -> str:
     parts = []
     for column in columns:
         text = as_text(row[column])
-        if column == "subset" and text:
+        if column in _COUNTS and text:
             parts.append(f"{value_name(column, text)} {column_name(column)}")
         elif as_number(text) is not None or text.lower() in ("true", "false"):
             parts.append(f"{column_name(column)} {value_name(column, text)}")
