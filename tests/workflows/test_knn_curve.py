@@ -25,6 +25,9 @@ def test_the_curve_has_the_start_each_span_and_the_end_and_changes_no_weight(tmp
     ).read_bytes()
     assert "kNN as training went" in watched.report.read_text("utf-8")
     assert "kNN as training went" not in plain.report.read_text("utf-8")
+    for folder, every in (("plain", "2epochs"), ("watched", None)):
+        with pytest.raises(FewsightError, match=r"knn.every"):
+            fewsight.pretrain(images, tmp_path / folder, knn_every=every, **TINY)
 
 
 @pytest.mark.sweep
@@ -41,7 +44,7 @@ def test_the_curve_is_the_same_whatever_the_test_images(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"knn_every": "20s"}, "cannot be a time"), ({"method": "supervised"}, "labels that it trains on")],
+    [({"knn_every": "20s"}, "like 20epochs"), ({"method": "supervised"}, "labels that it trains on")],
 )
 def test_a_curve_that_cannot_be_fair_is_refused_before_the_folder_is_made(
     class_folders, tmp_path, change, message

@@ -10,6 +10,7 @@ from fewsight.data.loading import load_images
 from fewsight.workflows.study.draws import draw_classes
 from fewsight.workflows.study.report.claims import measured
 from fewsight.workflows.study.result import LEADING, TRAILING, ClaimSpec, read_study_rows
+from fewsight.workflows.study.spec import checked
 from tests.pictures import write_class_folders
 from tests.studies import write_study
 
@@ -48,7 +49,7 @@ def test_a_paired_effect_joins_the_seeds_and_the_test_images():
 
     mean, reach = 100 * np.mean(gains), 100 * np.hypot(0.01, student(gains))
     assert (claim.low, claim.value, claim.high) == pytest.approx((mean - reach, mean, mean + reach))
-    assert claim.reading == "Shown. The published effect is over the interval."
+    assert claim.reading == "Shown. The published effect is larger."
     assert (reversed_claim.low, reversed_claim.high) == pytest.approx((-claim.high, -claim.low))
     assert reversed_claim.reading == "The reverse is shown."
 
@@ -75,7 +76,7 @@ def test_a_claim_that_fits_several_scores_or_none_gets_no_number():
     absent = measured(ClaimSpec(**A_OVER_B, where={"length": "endless"}), AXES, rows)
 
     assert vague.value is None and "Name the length" in vague.reading
-    assert absent.value is None and "length = endless" in absent.reading
+    assert absent.value is None and "length = endless, only long, short" in absent.reading
 
 
 def test_a_seed_that_lacks_a_data_set_is_left_out_whole():
@@ -145,6 +146,20 @@ def test_a_mistyped_claim_stops_the_study_before_any_training(tmp_path, right, w
         fewsight.study(write_study(tmp_path, CLAIM.replace(right, wrong)), tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"over": {"arm": "a"}}, "are the same"),
+        ({"where": {"arm": "b"}}, "named by arm"),
+        ({"minus": {"arm": "b"}}, "named by arm"),
+        ({"where": {"length": "long"}, "minus": {"length": "long"}}, "changes nothing"),
+    ],
+)
+def test_a_claim_that_is_no_difference_is_refused(change, message):
+    with pytest.raises(FewsightError, match=message):
+        checked(ClaimSpec, A_OVER_B | change, "A claim")
+
+
 def test_each_seed_draws_its_own_classes_and_images(tmp_path):
     images = load_images(write_class_folders(tmp_path / "images", per_class=12))
     draws = [draw_classes(images, [3, 9], seed) for seed in range(8)]
@@ -185,3 +200,6 @@ def test_a_study_compares_encoders_on_draws(tmp_path):
         np.mean([row["value"] for row in rows if row["encoder"] == name]) for name in ("pixels", "classical")
     ]
     assert result.claims[0].value == pytest.approx(100 * (means[0] - means[1]))
+    assert "draws 2 of its 3 classes, and 6 + 4 of their images" in result.report.read_text("utf-8")
+    fewer = fewsight.study(tmp_path / "study.toml", dry_run=True, settings={"encoders": ["pixels"]})
+    assert any("cannot be measured: it names classical" in notice for notice in fewer.notices)

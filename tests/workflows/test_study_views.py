@@ -45,7 +45,7 @@ def drawn(view):
 
 def test_a_figure_names_its_axes_in_words_and_shows_its_baselines():
     (axes,) = drawn(view_of(GRID, x="subset", log_x=True))
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("pretraining images (log scale)", "accuracy, %")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("pretraining images (log scale)", "accuracy, %\nby kNN")
     assert [text.get_text() for text in axes.get_legend().get_texts()] == [
         "0 local crops",
         "6 local crops",
@@ -154,5 +154,5 @@ def test_an_error_is_shown_as_a_number_of_which_less_is_better():
     assert "Ahead: “4 local crops” by -0.70 (-0.71 to -0.69). Behind: “6 local crops” by +0.30" in said
     assert "blind guess 9.00." in said and "%" not in said and "points" not in said
     (axes,) = drawn(view_of(table, x="views.local_crops"))
-    assert axes.get_ylabel() == "mean error (lower is better)" and 3.5 < axes.get_ylim()[1] < 4
+    assert axes.get_ylabel() == "mean error (lower is better)\nby kNN" and 3.5 < axes.get_ylim()[1] < 4
     assert as_result_rows(AXES, summarise(AXES, table))[1][0].direction == "better"

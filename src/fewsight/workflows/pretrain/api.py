@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewsight.core.budget import SECONDS_TO_DRAW, command_clock, notify_of_overrun
+from fewsight.core.budget import SECONDS_TO_DRAW, Budget, command_clock, notify_of_overrun
 from fewsight.core.command_line import another_folder, command_line
 from fewsight.core.config import Overrides, parse_overrides
 from fewsight.core.devices import resolve_device
@@ -238,6 +238,8 @@ class _Command:
         identity |= {"seed": self.seed, "protocols": prepared.protocols}
         if branches:
             identity["branches"] = [branch.budget for branch in branches]
+        if self.knn_every:
+            identity["knn_every"] = str(Budget.parse(self.knn_every))
         if prepared.training.fit != "stretch":
             identity["fit"] = prepared.training.fit
         with (

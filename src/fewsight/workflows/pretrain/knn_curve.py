@@ -44,11 +44,12 @@ class KnnCurve(Record):
 
 def steps_between(every: str, training: Training, split: Split[ImageDataset]) -> int:
     """Return the steps from one point to the next, and refuse a curve that could not be scored fairly."""
-    span = Budget.parse(every)
-    if span.is_time:
-        raise FewsightError(
-            f"--knn-every cannot be a time, as {every} is. Write it like 20epochs or 500steps."
-        )
+    try:
+        span = Budget.parse(every)
+    except FewsightError:
+        span = None
+    if span is None or span.is_time:
+        raise FewsightError(f"--knn-every cannot be '{every}'. Write it like 20epochs or 500steps.")
     if training.user_settings.uses_labels:
         raise FewsightError(
             f"--knn-every would score {training.recipe.method} on labels that it trains on. Leave it out."

@@ -23,18 +23,16 @@ from fewsight.workflows.study.aggregation import Aggregator, published_rows
 from fewsight.workflows.study.execute.dispatching import Dispatcher
 from fewsight.workflows.study.execute.slurm import check_slurm
 from fewsight.workflows.study.execute.worker import followed_training
-from fewsight.workflows.study.grid import Arm, arms_of, axis_value
+from fewsight.workflows.study.grid import Arm, arms_of
 from fewsight.workflows.study.index import CellIndex, cell_reports, dry_summary, earlier_jobs
 from fewsight.workflows.study.own_data import on_own_data
 from fewsight.workflows.study.planning import Planner
 from fewsight.workflows.study.report import page
 from fewsight.workflows.study.report.means import as_result_rows
+from fewsight.workflows.study.report_checks import check_claims, check_figures
 from fewsight.workflows.study.result import (
-    CLAIMS,
-    COSTS,
     LAYOUT,
     RESULTS,
-    SCORED,
     StudyLayout,
     StudyResult,
     write_study_rows,
@@ -109,7 +107,8 @@ def study(
     def lead() -> StudyResult:
         with collect_notices() as notices:
             spec = as_written
-            _check_figures_and_claims(spec)
+            check_figures(spec)
+            check_claims(spec)
             if data is not None:
                 spec = on_own_data(spec, str(data), str(test or ""), overrides, sources)
             arms = [arm for experiment in spec.experiments for arm in arms_of(experiment)]
@@ -174,7 +173,7 @@ def _collect(
     _notify_of_fits(arms_by_fit)
     rows = Aggregator(index, index.cells()).rows()
     rows += [row for figure in spec.figures for row in published_rows(figure, rows)]
-    write_study_rows(folder / RESULTS, _axes(spec), rows)
+    write_study_rows(folder / RESULTS, spec.axes, rows)
     layout = StudyLayout(
         title=spec.title,
         about=spec.about,
@@ -232,31 +231,3 @@ def _fit_scaling_laws(folder: Path) -> str:
     except FewsightError as error:
         notify(f"No scaling law was fitted. {error}", kind="no scaling law fitted")
         return ""
-
-
-def _axes(spec: Study) -> list[str]:
-    return list(dict.fromkeys(axis for experiment in spec.experiments for axis in experiment.axes))
-
-
-def _check_figures_and_claims(spec: Study) -> None:
-    names = [experiment.name for experiment in spec.experiments]
-    columns = [*_axes(spec), "experiment", *SCORED, *COSTS]
-    for figure in spec.figures:
-        named_columns = (figure.x, *figure.series, *figure.panels, *figure.where)
-        check_known(f"experiment in the figure {figure.name}:", figure.experiments, names)
-        check_known(f"column in the figure {figure.name}:", named_columns, columns)
-        if spec.claims and figure.name == CLAIMS:
-            raise FewsightError(
-                f"The name {CLAIMS} is that of the claims' own figure. Give the figure another."
-            )
-    for claimed in spec.claims:
-        check_known("experiment of a claim", [claimed.experiment], names)
-        axes = spec.experiments[names.index(claimed.experiment)].axes
-        for column, value in (pair for rule in claimed.rules for pair in rule.items()):
-            check_known("column of a claim", [column], [*axes, *SCORED])
-            if column in axes:
-                check_known(
-                    f"value of {column} in a claim",
-                    [axis_value(value)],
-                    [axis_value(each) for each in axes[column]],
-                )

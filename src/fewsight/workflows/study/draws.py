@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import examples
+from fewsight.core.messages import examples, notify
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.splits import seeded_order
 from fewsight.evaluation.labelled_set import labelled_training_part
@@ -18,6 +18,20 @@ class Draw(NamedTuple):
     images: ImageDataset
     share: float
     """The largest share of one class that it takes. Draws overlap more as this grows."""
+
+
+def notify_of_draws(data: ImageDataset, sizes: Sequence[int]) -> None:
+    """Say what a score on draws is of. What one seed can draw any can, so this also refuses what none can."""
+    draw_classes(data, sizes, seed=0)
+    pool = labelled_training_part(data)
+    counts = np.bincount(pool.y(), minlength=len(pool.classes))
+    too_small = [name for name, count in zip(pool.classes, counts, strict=True) if count < min(sizes)]
+    notify(
+        f"The scores on {pool.name} are not of the whole set. Each seed draws {len(sizes)} of its "
+        f"{len(counts)} classes, and {' + '.join(map(str, sizes))} of their images."
+        + (f" Too small to be drawn: {examples(too_small)}." if too_small else ""),
+        kind="scores are on draws of a few classes",
+    )
 
 
 def draw_classes(data: ImageDataset, sizes: Sequence[int], seed: int) -> Draw:

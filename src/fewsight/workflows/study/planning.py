@@ -28,7 +28,7 @@ from fewsight.workflows.compare.settings import CompareSettings, chosen_probes
 from fewsight.workflows.sensitivity.api import SensitivitySettings
 from fewsight.workflows.study import training
 from fewsight.workflows.study.cells import END, Job, Scoring, digest
-from fewsight.workflows.study.draws import draw_classes
+from fewsight.workflows.study.draws import notify_of_draws
 from fewsight.workflows.study.grid import Arm, options_and_settings
 from fewsight.workflows.study.identity import comparison_identity, training_identity
 from fewsight.workflows.study.sizing import FLOPS_BUDGET, NOMINAL_BUDGET, Sizer
@@ -139,8 +139,7 @@ class Planner:
         versions = {}
         if not missing:
             if options.class_sizes:
-                # What one seed can draw, any can.
-                draw_classes(datasets[0], options.class_sizes, seed=0)
+                notify_of_draws(datasets[0], options.class_sizes)
             for name in options.encoders:
                 try:
                     versions[name] = encoder_version(self.sources.file_or_name(name))

@@ -3,9 +3,9 @@
 import csv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from fewsight.core.config import Config, flatten
 from fewsight.core.csv_text import unguard, write_csv
@@ -101,6 +101,16 @@ class ClaimSpec(Config):
     minus: Rule = Field(default_factory=dict)
     """If given, the same difference under these changes to ``where`` is subtracted."""
     published: float | None = Field(None, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _is_a_difference(self) -> Self:
+        if self.of == self.over:
+            raise ValueError("Its of and over are the same. Name two sides")
+        if twice := sorted({*self.of, *self.over} & {*self.where, *self.minus}):
+            raise ValueError(f"Its sides are named by {twice[0]}. Take that out of where and minus")
+        if self.minus and self.where | self.minus == self.where:
+            raise ValueError("Its minus changes nothing in where. Name another value")
+        return self
 
     @property
     def rules(self) -> tuple[Rule, ...]:

@@ -154,6 +154,11 @@ class Study(Config):
     encoding: str | None = None
     """The text encoding of its tables, where the guess is wrong."""
 
+    @property
+    def axes(self) -> list[str]:
+        """The axes of all its experiments."""
+        return list(dict.fromkeys(axis for experiment in self.experiments for axis in experiment.axes))
+
 
 def read_study(study: str | Path, overrides: Overrides = None, chosen: Sequence[str] = ()) -> Study:
     """Read a study, and load its plugins.
@@ -189,7 +194,7 @@ def read_study(study: str | Path, overrides: Overrides = None, chosen: Sequence[
     for part, experiment in zip(parts, experiments, strict=True):
         if experiment.name in chosen or not chosen:
             _check_names_stay_true(experiment, flatten(part) if len(parts) > 1 else {}, given)
-    if changes := [_as_shown(*item) for item in given.items() if item[0] not in Experiment.model_fields]:
+    if changes := [_as_shown(*item) for item in given.items()]:
         changed = f"Changed from the study's file: {'; '.join(changes)}."
         fields["about"] = f"{fields.get('about', '')} {changed}".strip()
     fields["experiments"] = experiments

@@ -12,8 +12,9 @@ from fewsight.workflows.study.report.wording import as_text, column_name, improv
 from fewsight.workflows.study.result import SCORED, Claim, ClaimSpec, Row
 
 CAPTION = (
-    "The effects were named in the study's file. Their 95% intervals cover seeds and test images, and are "
-    "not corrected for their number. A published effect is for the paper's own data and sizes."
+    "The effects were named in the study's file. Their 95% intervals cover the test images and, where there "
+    "are several, the seeds. They are not corrected for their number. A published effect is for the paper's "
+    "own data and sizes."
 )
 
 _ByRun = dict[tuple[str, str, str], Row]
@@ -75,6 +76,10 @@ def _scores(rows: Sequence[Row], axes: Sequence[str], rule: Mapping[str, Any]) -
     ]
     found = [row for row in found if row["encoder"] == "trained"] or found
     if not found:
+        for name, text in wanted.items():
+            present = sorted({as_text(row[name]) for row in rows if row["value"] is not None} - {""})
+            if present and text not in present:
+                raise _Unmeasured(f"no score has {name} = {text}, only {examples(present, 6)}")
         raise _Unmeasured(f"no score has {', '.join(f'{name} = {wanted[name]}' for name in rule)}")
     by_run: _ByRun = {}
     for row in found:
@@ -112,15 +117,17 @@ def _is_reference(reference: Row, row: Row, axes: Sequence[str]) -> bool:
 
 
 def _reading(effect: Interval, published: float | None, seeds: int, cautions: Sequence[str]) -> str:
-    if effect.low > 0:
-        sentences = ["Shown."]
-    else:
-        sentences = ["The reverse is shown." if effect.high < 0 else "Not shown."]
+    verdict = "Shown" if effect.low > 0 else "The reverse is shown" if effect.high < 0 else "Not shown"
+    sentences = [f"{verdict}." if seeds > 1 else f"{verdict} for this one seed, whose luck is not covered."]
     if published is not None:
-        side = "under" if published < effect.low else "over" if published > effect.high else "within"
-        sentences.append(f"The published effect is {side} the interval.")
-    if seeds == 1:
-        sentences.append("The interval leaves out the luck of the one seed.")
+        side = (
+            "smaller"
+            if published < effect.low
+            else "larger"
+            if published > effect.high
+            else "in the interval"
+        )
+        sentences.append(f"The published effect is {side}.")
     if cautions:
         sentences.append(f"Some of its scores are marked: {', '.join(cautions)}.")
     return " ".join(sentences)

@@ -50,7 +50,9 @@ def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
     figure, grid = new_panels(len(panels), PANEL_WIDTH, max(heights, default=1))
     for axes, panel, legend in zip(grid, panels, legends, strict=True):
         is_line = _is_line(view, panel)
-        unit = textwrap.fill(plain(", ".join(filter(None, [panel.unit, panel.manner])), 76), 40)
+        unit = "\n".join(
+            [*textwrap.wrap(plain(panel.unit, 72), 38), *filter(None, [plain(panel.manner, 38)])]
+        )
         if is_line:
             _lines(axes, view, panel, styles)
             axes.set(ylim=_limits(view, panel), ylabel=unit)
@@ -83,10 +85,24 @@ def claims_figure(claims: Sequence[Claim]) -> Figure:
     """Draw each claimed effect with its interval, and the published one beneath it."""
     figure, axes = new_figure(WIDEST, 1.0 + 0.55 * len(claims))
     for place, claim in enumerate(claims):
-        if claim.value is not None:
+        if claim.value is None:
+            axes.text(
+                0.02,
+                place - 0.1,
+                "not measured",
+                transform=axes.get_yaxis_transform(),
+                va="center",
+                fontsize=8,
+            )
+        else:
             axes.plot(np.array([claim.low, claim.high], float), [place - 0.1] * 2, color=ACCENT, linewidth=2)
+            face, name = (
+                (ACCENT, "here, with its 95% interval")
+                if claim.seeds > 1
+                else ("white", "here, one seed only")
+            )
             axes.plot(
-                claim.value, place - 0.1, "o", color=ACCENT, markersize=5, label="here, with its 95% interval"
+                claim.value, place - 0.1, "o", color=ACCENT, markerfacecolor=face, markersize=5, label=name
             )
         if claim.published is not None:
             axes.plot(

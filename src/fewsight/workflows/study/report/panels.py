@@ -222,6 +222,8 @@ def _caption(rows: Sequence[Row]) -> str:
     if seeds[0] == 1:
         subject = "Hollow points have one seed, so their" if several else "There is one seed, so the 95%"
         sentences.append(f"{subject} intervals cover the test images only, not the luck of the seed.")
+    if any(row["metric"] == "auc" and row["protocol"] in _COMPARE_PROBES for row in rows):
+        sentences.append("An AUC that is pooled over folds runs low, so under 50 is no worse than a guess.")
     if any(row["encoder"] == "gaussian" and row["protocol"] in _COMPARE_PROBES for row in rows):
         sentences.append("gaussian is pure noise, and its range is where 95% of draws fall.")
     return " ".join(sentences)

@@ -38,7 +38,7 @@ def score_tables(view: FigureData) -> list[TextTable]:
 
     lines = {}
     baselines = []
-    guesses: dict[str, set[str]] = {}
+    guesses: dict[tuple[str, str], set[str]] = {}
     for panel in view.panels:
         title = panel.title if len(view.panels) > 1 else ""
         for name, points in panel.series.items():
@@ -49,10 +49,11 @@ def score_tables(view: FigureData) -> list[TextTable]:
         ]
         for point in panel.points:
             if panel.chance_name != SHAM and point.chance is not None:
-                guesses.setdefault(point.dataset, set()).add(f"{point.chance:.{panel.digits}f}")
+                guesses.setdefault((point.dataset, panel.unit), set()).add(f"{point.chance:.{panel.digits}f}")
+    has_sets, has_units = (len({key[place] for key in guesses}) > 1 for place in (0, 1))
     baselines += [
-        [_joined(name if len(guesses) > 1 else "", GUESS), " or ".join(sorted(chances))]
-        for name, chances in guesses.items()
+        [_joined(name if has_sets else "", unit if has_units else "", GUESS), " or ".join(sorted(chances))]
+        for (name, unit), chances in guesses.items()
     ]
     tables = [_grid(lines, view.spec.x, view.unit), TextTable(["baseline", view.unit], baselines)]
     return [table for table in tables if table.rows]
@@ -107,6 +108,9 @@ def sets_table(summary: Sequence[Row]) -> TextTable:
         if is_wanted and row["part"] != "leave-one-out" and row["metric"] not in EDIT_METRICS:
             by_dataset[row["dataset"]] = row
     return TextTable(
-        ["data", "test images", "blind guess"],
-        [[name, f"{row['n'] or 0:,.0f}", shown_value(row, "baseline")] for name, row in by_dataset.items()],
+        ["data", "test images", "blind guess", "by"],
+        [
+            [name, f"{row['n'] or 0:,.0f}", shown_value(row, "baseline"), metric_name(row["metric"])]
+            for name, row in by_dataset.items()
+        ],
     )
