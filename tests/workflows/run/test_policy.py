@@ -54,6 +54,13 @@ def test_a_tiny_set_compares_frozen_encoders_at_full_size_and_trains_nothing():
     assert frozen[:3] == [("small", 224), ("conv", 112), ("base", 224)] and trained == []
 
 
+def test_a_fourth_model_joins_the_fusion_only_if_it_was_named():
+    def parts(resources):
+        return len(candidates(resources, [*MODELS, model("fourth", 93e6, 35)], 0)[0][0].sources)
+
+    assert (parts(TINY), parts(replace(TINY, has_named_models=True))) == (3, 4)
+
+
 def test_a_fusion_keeps_within_the_size_limit_and_puts_resolution_before_the_pool():
     assert plan(replace(TINY, max_parameters=40e6))[0][:3] == [("small", 224), ("conv", 112), ("small", 224)]
     assert plan(replace(TINY, max_parameters=30e6))[0] == [("small", 224), ("conv", 224)]

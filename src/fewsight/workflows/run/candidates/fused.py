@@ -14,6 +14,7 @@ from fewsight.workflows.run.models import SizedModel
 from fewsight.workflows.run.policy import Resources
 
 _MOST_PARTS = 3
+_MOST_NAMED_PARTS = 4
 # A convolutional net beside a ViT adds colour and texture, for which a small input is enough.
 _TEXTURE_SHARE_OF_SIZE = 0.6
 _SMALLEST_FOR_TEXTURE = 96
@@ -121,7 +122,8 @@ def affordable_fusion(resources: Resources, models: Sequence[ModelFacts]) -> tup
     )
     if not chosen or chosen[0].size < max(lead.flops):
         return chosen
-    for model in [model for model in others if model not in companions][: _MOST_PARTS - len(chosen)]:
+    most_parts = _MOST_NAMED_PARTS if resources.has_named_models else _MOST_PARTS
+    for model in [model for model in others if model not in companions][: most_parts - len(chosen)]:
         larger = (*chosen, SizedModel(model, max(model.flops)))
         if _fits(resources, larger, resources.labelled, _UNLABELLED_BEFORE_MODELS):
             chosen = larger
