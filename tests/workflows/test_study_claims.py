@@ -88,13 +88,14 @@ def test_a_seed_that_lacks_a_data_set_is_left_out_whole():
     assert "one seed" in claim.reading and "leak" in claim.reading
 
 
-@pytest.mark.parametrize("pool", [40, 100, 2000])
-def test_the_interval_over_draws_covers_the_population_however_small_the_pool(pool):
+@pytest.mark.parametrize("correlation", [0, 0.9])
+@pytest.mark.parametrize("pool", [37, 40, 100, 2000])
+def test_the_interval_over_draws_covers_the_population_however_small_the_pool(pool, correlation):
     rng = np.random.default_rng(0)
     reach = 1.96 / 37**0.5
     claims = []
-    for _ in range(200):
-        scores = rng.normal(size=(2, pool))
+    for _ in range(300):
+        scores = rng.multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], pool).T
         rows = [
             row(arm, seed, scores[place, drawn].mean(), reach, drawn_share=37 / pool)
             for seed, drawn in enumerate(rng.permutation(pool)[:37] for _ in range(10))
@@ -103,8 +104,9 @@ def test_the_interval_over_draws_covers_the_population_however_small_the_pool(po
         claims.append(measured(ClaimSpec(**A_OVER_B), AXES, rows))
 
     assert np.mean([claim.low < 0 < claim.high for claim in claims]) > 0.91
-    if pool == 2000:
-        assert np.mean([claim.high - claim.value for claim in claims]) < 100 * reach * 2**0.5 / 2
+    if pool > 37:
+        ideal = 1.96 * np.sqrt(2 * (1 - correlation) * (1 / pool + (1 - 37 / pool) / 370))
+        assert np.mean([claim.high - claim.value for claim in claims]) < 100 * 1.25 * ideal
 
 
 CLAIM = """

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fewsight.core.messages import counted, examples
 from fewsight.reporting.tables import TextTable, metric_name
-from fewsight.stats.intervals import Interval, independent_difference, mean_over_sets
+from fewsight.stats.intervals import Interval, independent_difference, mean_over_sets, t_quantile
 from fewsight.workflows.study.grid import axis_value
 from fewsight.workflows.study.report.means import over_seeds, remarks, shared_interval
 from fewsight.workflows.study.report.wording import as_text, column_name, improvement, is_percent
@@ -36,16 +38,13 @@ def measured(spec: ClaimSpec, axes: Sequence[str], rows: Sequence[Row]) -> Claim
         return Claim(text=spec.text, published=spec.published, reading=f"Not measured: {error}.")
 
     seeds = list(dict.fromkeys(run[:2] for run in runs))
-    by_seed = []
-    for seed in seeds:
-        effects = []
-        for run in (run for run in runs if run[:2] == seed):
-            scores = [side[run] for side in sides]
-            effect = _difference(scores[0], scores[1], axes, len(seeds))
-            if spec.minus:
-                effect = independent_difference(effect, _difference(scores[2], scores[3], axes, len(seeds)))
-            effects.append(effect)
-        by_seed.append(mean_over_sets(effects))
+    by_dataset = []
+    for dataset in dict.fromkeys(run[2] for run in runs):
+        scores = [[side[*seed, dataset] for side in sides] for seed in seeds]
+        effects = [_effect(each, axes, len(seeds)) for each in scores]
+        share = np.mean([row["drawn_share"] or 1 for each in scores for row in each])
+        by_dataset.append(_narrowed_by_draws(effects, float(share)))
+    by_seed = [mean_over_sets(effects) for effects in zip(*by_dataset, strict=True)]
 
     used = [side[run] for side in sides for run in runs]
     first = used[0]
@@ -99,6 +98,27 @@ def _complete_runs(sides: Sequence[_ByRun]) -> list[tuple[str, str, str]]:
     if len({side[run]["metric"] for side in sides for run in runs}) > 1:
         raise _Unmeasured("its scores are in different metrics")
     return runs
+
+
+def _effect(scores: Sequence[Row], axes: Sequence[str], seeds: int) -> Interval:
+    """Return the difference of two scores, less that of the next two if there are four."""
+    first = _difference(scores[0], scores[1], axes, seeds)
+    return (
+        independent_difference(first, _difference(scores[2], scores[3], axes, seeds)) if scores[2:] else first
+    )
+
+
+def _narrowed_by_draws(effects: list[Interval], share: float) -> list[Interval]:
+    """Bound the luck of a pool by how the effect varies over draws, which each take ``share`` of it.
+
+    That is paired, as all sides of an effect have the same draw. By the finite population correction, the
+    pool's variance is the draws' times share / (1 - share).
+    """
+    values = [effect.value for effect in effects]
+    if share >= 1 or not np.ptp(values):
+        return effects
+    reach = t_quantile(len(values) - 1) * np.std(values, ddof=1) * np.sqrt(share / (1 - share))
+    return [effect.within((effect.value - reach, effect.value + reach)) for effect in effects]
 
 
 def _difference(ours: Row, theirs: Row, axes: Sequence[str], seeds: int) -> Interval:

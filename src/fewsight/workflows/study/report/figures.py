@@ -40,9 +40,11 @@ Style = dict[str, Any]
 
 
 def study_figure(view: FigureData, panels: Sequence[Panel]) -> Figure:
-    """Draw these ``panels`` of a figure. Each looks the same alone as beside the others."""
+    """Draw these ``panels`` of a figure. A legend that all would have stands only under the last."""
     styles = _styles(view)
     legends = [_legend_entries(view, panel, styles) for panel in panels]
+    if len({tuple(entry.get_label() for entry in legend) for legend in legends}) == 1:
+        legends[:-1] = [[] for _ in legends[:-1]]
     heights = [
         _height(view, panel) + 0.18 * math.ceil(len(legend) / _legend_columns(legend))
         for panel, legend in zip(panels, legends, strict=True)

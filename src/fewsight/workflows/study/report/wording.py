@@ -24,7 +24,13 @@ _COLUMNS = {
     "optim.lr": "learning rate",
 }
 _COUNTS = ("subset", "views.local_crops")
-_PROTOCOLS = {"knn": "kNN", "head": "own head", "linear-sgd": "SGD linear", "svm": "SVM"}
+_PROTOCOLS = {
+    "knn": "kNN",
+    "head": "own head",
+    "linear-sgd": "SGD linear",
+    "svm": "SVM",
+    "xgboost": "XGBoost",
+}
 _MANNERS = {"knn": "by kNN", "head": "by the network's own head"}
 EDIT_METRICS = (*MARGIN_METRICS, "reclassification_rate")
 
