@@ -5,6 +5,7 @@ import pytest
 
 import fewsight
 from fewsight.core.recipe_files import built_in_recipes
+from fewsight.workflows.study.grid import arms_of
 from fewsight.workflows.study.spec import read_study
 
 FULL = ["beyond-data-size", "dino-multi-crop", "graph-consistency", "method-cost", "objective-matters"]
@@ -123,3 +124,9 @@ def test_the_study_from_scratch_has_an_untrained_twin_for_each_network(cells_of)
         "last-stage",
         "plain",
     }
+
+
+def test_each_generative_method_has_the_untrained_form_of_its_own_network():
+    arms = arms_of(read_study("method-cost-claim").experiments[0])
+
+    assert {arm.own.get("method") for arm in arms if arm.baseline} == {"xtra", "mae", "aim"}

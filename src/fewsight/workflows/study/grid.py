@@ -140,7 +140,9 @@ def _needs_own_baseline(arm: Arm) -> bool:
         return False
     kind, _ = parse_method(method)
     is_settled = "backbone.kind" in arm.settings and all(each.protocol for each in arm.evaluations)
-    return not is_settled or bool(kind.backbone_settings(kind.config_type()))
+    # MAE's default of fixed positions alone moves an untrained network's score by several points.
+    has_own_defaults = any(key.startswith("backbone") for key in kind.small_data_settings(images=1, steps=1))
+    return not is_settled or has_own_defaults or bool(kind.backbone_settings(kind.config_type()))
 
 
 def _baselines(arm: Arm) -> Iterator[Arm]:
