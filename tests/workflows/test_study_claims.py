@@ -203,5 +203,6 @@ def test_a_study_compares_encoders_on_draws(tmp_path):
     ]
     assert result.claims[0].value == pytest.approx(100 * (means[0] - means[1]))
     assert "draws 2 of its 3 classes, and 6 + 4 of their images" in result.report.read_text("utf-8")
+    assert "AUC on draws from images by" in result.report.read_text("utf-8")
     fewer = fewsight.study(tmp_path / "study.toml", dry_run=True, settings={"encoders": ["pixels"]})
     assert any("cannot be measured: it names classical" in notice for notice in fewer.notices)

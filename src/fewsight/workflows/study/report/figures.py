@@ -284,9 +284,10 @@ def _legend_entries(view: FigureData, panel: Panel, styles: dict[str, Style]) ->
 
     entries = [entry(**styles[name]) for name in panel.series if name and name != panel.title]
     levels: dict[str, Style] = {}
-    for encoder, series, point in panel.levels:
-        style = _level_style(encoder, series, panel, styles)
-        if style["color"] == _INK:
+    looks = [_level_style(encoder, series, panel, styles) for encoder, series, _ in panel.levels]
+    has_several_colours = sum(style["color"] != _INK for style in looks) > 1
+    for (encoder, series, point), style in zip(panel.levels, looks, strict=True):
+        if style["color"] == _INK or not has_several_colours:
             name = f"{encoder}, {series}" if series not in ("", panel.title) else encoder
             levels[f"{name}: {point.value:.{panel.digits}f}"] = style
         else:

@@ -98,7 +98,11 @@ def scoring(*rows: Row) -> str:
     datasets: dict[str, dict[str, None]] = {}
     for row in rows:
         datasets.setdefault(manner(row), {})[row["dataset"]] = None
-    return "; ".join(f"on {examples(list(names), 4)} {how}" for how, names in datasets.items())
+    manners: dict[str, list[str]] = {}
+    for how, names in datasets.items():
+        manners.setdefault(examples(list(names), 4), []).append(how)
+    on = "on draws from" if all(row.get("drawn_share") for row in rows) else "on"
+    return "; ".join(f"{on} {names} {', '.join(hows)}" for names, hows in manners.items())
 
 
 def value_name(column: str, text: str) -> str:
