@@ -8,7 +8,7 @@ import fewsight
 from fewsight.core.errors import FewsightError
 from fewsight.data.loading import load_images
 from fewsight.workflows.study.draws import draw_classes
-from fewsight.workflows.study.report.claims import measured
+from fewsight.workflows.study.report.claims import claims_table, measured
 from fewsight.workflows.study.result import LEADING, TRAILING, ClaimSpec, read_study_rows
 from fewsight.workflows.study.spec import checked
 from tests.pictures import write_class_folders
@@ -59,6 +59,7 @@ def test_a_lower_error_is_a_lead():
     claim = measured(ClaimSpec(**A_OVER_B), AXES, rows)
 
     assert (claim.low, claim.value, claim.high) == pytest.approx((0.19, 0.2, 0.21))
+    assert claims_table([claim.model_copy(update={"published": 0.03})]).rows[0][1] == "+0.03"
 
 
 def test_a_difference_of_effects_is_taken_within_each_seed():

@@ -158,11 +158,11 @@ def claims_table(claims: Sequence[Claim]) -> TextTable:
     header = ["claim", "published", "here", "what that shows", "measured"]
     rows = []
     for claim in claims:
-        published = "" if claim.published is None else f"{claim.published:+.1f}"
+        form = "+.1f" if claim.unit.startswith("points") else "+.3g"
+        published = "" if claim.published is None else f"{claim.published:{form}}"
         if claim.value is None:
             rows.append([claim.text, published, "", claim.reading, ""])
             continue
-        form = "+.1f" if claim.unit.startswith("points") else "+.3g"
         here = f"{claim.value:{form}} ({claim.low:{form}} to {claim.high:{form}})"
         how = f"in {claim.unit} on {claim.dataset}, {counted(claim.seeds, 'seed')}"
         rows.append([claim.text, published, here, claim.reading, how])
