@@ -80,6 +80,13 @@ def test_a_claim_that_fits_several_scores_or_none_gets_no_number():
     assert absent.value is None and "length = endless, only long, short" in absent.reading
 
 
+@pytest.mark.parametrize(("note", "is_marked"), [("leak in a task", True), ("penalty 0.01", False)])
+def test_a_claim_is_marked_by_any_note_of_a_leak_and_by_no_other(note, is_marked):
+    claim = measured(ClaimSpec(**A_OVER_B), AXES, [row("a", 0, 0.7, note=note), row("b", 0, 0.5)])
+
+    assert ("marked: leak" in claim.reading) == ("marked" in claim.reading) == is_marked
+
+
 def test_a_seed_that_lacks_a_data_set_is_left_out_whole():
     rows = [row(arm, seed, 0.5) for arm in "ab" for seed in (0, 1)]
     rows += [row("a", 0, 0.7, dataset="other"), row("b", 0, 0.5, dataset="other", note="leak")]

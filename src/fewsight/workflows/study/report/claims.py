@@ -51,7 +51,7 @@ def measured(spec: ClaimSpec, axes: Sequence[str], rows: Sequence[Row]) -> Claim
     scale = 100 if is_percent(first) else 1
     value, *ends = (scale * improvement(first, number) for number in over_seeds(by_seed))
     effect = Interval(value, min(ends), max(ends))
-    cautions = dict.fromkeys(remark for row in used for remark in remarks(row) if remark in ("leak", "stale"))
+    cautions = dict.fromkeys(remark for row in used for remark in remarks(row))
     return Claim(
         text=spec.text,
         published=spec.published,

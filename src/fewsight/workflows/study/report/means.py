@@ -100,8 +100,8 @@ def arm_name(axes: Sequence[str], row: Row) -> str:
 
 
 def remarks(row: Row) -> list[str]:
-    """Return what a reader must know beside a mean: that it rests on a leak, or is stale."""
-    found = [row["note"]] if row["note"] else []
+    """Return what a reader must know beside a score: that it rests on a leak, or is stale."""
+    found = ["leak"] if "leak" in row["note"] else []
     if row["status"] == "stale":
         found.append("stale")
     return found
