@@ -58,3 +58,12 @@ def test_a_curve_needs_labels(tmp_path):
     images = write_class_folders(tmp_path / "images", per_class=20)
     with pytest.raises(FewsightError, match="--labelled"):
         fewsight.pretrain(next(images.iterdir()), tmp_path / "out", knn_every="1epochs", **TINY)
+
+
+@pytest.mark.sweep
+def test_a_time_budget_has_a_curve_too(tmp_path):
+    images = write_class_folders(tmp_path / "images", per_class=20)
+    result = fewsight.pretrain(images, tmp_path / "out", knn_every="500steps", **TINY | {"budget": "5s"})
+
+    steps = [point.step for point in KnnCurve.read(tmp_path / "out").points]
+    assert steps == [*range(0, result.steps, 500), result.steps]

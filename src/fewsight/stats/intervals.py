@@ -128,7 +128,7 @@ def sign_flip_p(gains: np.ndarray, groups: np.ndarray | None = None) -> float:
 
 
 def widen_for_draws(interval: Interval, draws: np.ndarray, bounds: Bounds) -> Interval:
-    """Add, in quadrature, the uncertainty of the mean of ``draws``: one value for each label subset."""
+    """Add, in quadrature, the uncertainty of the mean of ``draws``: one for each label subset or seed."""
     if len(draws) < 2:
         return interval
     extra = t_quantile(len(draws) - 1) * draws.std(ddof=1) / np.sqrt(len(draws))

@@ -292,6 +292,12 @@ class _Command:
         baselines = scorer.score(start, protocols)
         collector.add_encoder(start)
         kept_back = time.monotonic() - began + SECONDS_TO_DRAW
+        # The scorer still holds the start's features.
+        curve = CurveWriter(training, scorer, folder)
+        milestones = []
+        if self.knn_every:
+            curve.add(start, 0)
+            milestones.append(curve.milestone(steps_between(self.knn_every, training, prepared.split)))
         starts = [start]
         if training.init is not None:
             given = training.given_encoder()
@@ -299,12 +305,6 @@ class _Command:
                 starts.insert(0, given)
                 baselines += scorer.score(given, protocols)
         baselines += _score_pixels(PixelEncoder(training.scaling), protocols, scorer)
-
-        curve = CurveWriter(training, scorer, folder)
-        milestones = []
-        if self.knn_every:
-            curve.add(start, 0)
-            milestones.append(curve.milestone(steps_between(self.knn_every, training, prepared.split)))
 
         finished = training.run(folder, lambda: budget.amount - elapsed() - kept_back, milestones, branches)
         trainer, recipe, state = finished

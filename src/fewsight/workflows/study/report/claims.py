@@ -38,8 +38,9 @@ def measured(spec: ClaimSpec, axes: Sequence[str], rows: Sequence[Row]) -> Claim
         return Claim(text=spec.text, published=spec.published, reading=f"Not measured: {error}.")
 
     seeds = list(dict.fromkeys(run[:2] for run in runs))
+    datasets = list(dict.fromkeys(run[2] for run in runs))
     by_dataset = []
-    for dataset in dict.fromkeys(run[2] for run in runs):
+    for dataset in datasets:
         scores = [[side[*seed, dataset] for side in sides] for seed in seeds]
         effects = [_effect(each, axes, len(seeds)) for each in scores]
         share = np.mean([row["drawn_share"] or 1 for each in scores for row in each])
@@ -59,7 +60,7 @@ def measured(spec: ClaimSpec, axes: Sequence[str], rows: Sequence[Row]) -> Claim
         unit=f"points of {metric_name(first['metric'])}"
         if is_percent(first)
         else metric_name(first["metric"]),
-        dataset=examples(list(dict.fromkeys(run[2] for run in runs)), 6),
+        dataset=examples(datasets, 6),
         seeds=len(seeds),
         reading=_reading(effect, spec.published, len(seeds), list(cautions)),
     )
@@ -139,15 +140,10 @@ def _is_reference(reference: Row, row: Row, axes: Sequence[str]) -> bool:
 def _reading(effect: Interval, published: float | None, seeds: int, cautions: Sequence[str]) -> str:
     verdict = "Shown" if effect.low > 0 else "The reverse is shown" if effect.high < 0 else "Not shown"
     sentences = [f"{verdict}." if seeds > 1 else f"{verdict} for this one seed, whose luck is not covered."]
-    if published is not None:
-        side = (
-            "smaller"
-            if published < effect.low
-            else "larger"
-            if published > effect.high
-            else "in the interval"
-        )
-        sentences.append(f"The published effect is {side}.")
+    if published is not None and effect.low <= published <= effect.high:
+        sentences.append("The published effect is in the interval.")
+    elif published is not None:
+        sentences.append(f"The published effect is {'smaller' if published < effect.low else 'larger'}.")
     if cautions:
         sentences.append(f"Some of its scores are marked: {', '.join(cautions)}.")
     return " ".join(sentences)

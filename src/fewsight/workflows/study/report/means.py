@@ -6,7 +6,7 @@ import numpy as np
 
 from fewsight.core.messages import counted
 from fewsight.core.results import Difference, ResultRow
-from fewsight.stats.intervals import Interval, mean_interval
+from fewsight.stats.intervals import Interval, widen_for_draws
 from fewsight.workflows.study.result import COSTS, SCORED, Row
 
 _VALUE = ("value", "sd", "low", "high")
@@ -83,11 +83,8 @@ def shared_interval(row: Row, seeds: int, columns: Sequence[str] = ("value", "lo
 
 def over_seeds(intervals: Sequence[Interval]) -> Interval:
     """Return the mean of each seed's score. Student's interval adds in quadrature to that of the test set."""
-    values, lows, highs = np.array(intervals).T
-    mean = float(values.mean())
-    by_seeds = mean_interval(values).high - mean if len(values) > 1 else 0
-    below, above = np.hypot([mean - lows.mean(), highs.mean() - mean], by_seeds).tolist()
-    return Interval(mean, mean - below, mean + above)
+    by_seed = np.array(intervals)
+    return widen_for_draws(Interval(*by_seed.mean(axis=0).tolist()), by_seed[:, 0], (-np.inf, np.inf))
 
 
 def arm_name(axes: Sequence[str], row: Row) -> str:
