@@ -381,7 +381,7 @@ def test_a_tile_that_the_user_edited_is_not_replaced(tmp_path, cli):
 
 @pytest.mark.parametrize("is_named_one_by_one", [False, True])
 @pytest.mark.parametrize("mask_name", ["town_mask.tif", "masks/town.tif", "footprint_mask.tif"])
-def test_a_mask_is_not_imagery_and_polygons_are_said_to_be_unread(tmp_path, mask_name, is_named_one_by_one):
+def test_a_mask_is_not_imagery_and_gives_the_labels(tmp_path, mask_name, is_named_one_by_one):
     home, mask = tmp_path / "in", np.zeros((64, 64, 1), np.uint8)
     (home / "masks").mkdir(parents=True)
     mask[10:40, 10:40] = 255
@@ -390,12 +390,12 @@ def test_a_mask_is_not_imagery_and_polygons_are_said_to_be_unread(tmp_path, mask
     result = fewsight.tile(
         [*files, home / "roofs.geojson"] if is_named_one_by_one else home, 16, tmp_path / "out"
     )
-    assert result.tiles == 16 and "a mask" in result.skipped[0].reason
-    assert any("Polygons are not read" in notice and "roofs.geojson" in notice for notice in result.notices)
+    assert (result.tiles, result.masks, result.skipped) == (16, 16, [])
+    assert any("hold no polygons" in notice and "roofs.geojson" in notice for notice in result.notices)
 
 
 @pytest.mark.real_data
 def test_the_published_mask_beside_a_geotiff_is_not_cut(real_data, tmp_path):
     result = fewsight.tile(real_data / "exports/geojson", 300, tmp_path / "out")
     assert {row["source"] for row in rows_of(result.out)} == {"sample_geotiff.tif"}
-    assert any("Polygons are not read" in notice for notice in result.notices)
+    assert "a mask" in result.skipped[0].reason

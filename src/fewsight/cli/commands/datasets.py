@@ -89,6 +89,28 @@ def tile(
             show_default="about 50 squares; from ten places, whole scenes",
         ),
     ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Labels: a file of polygons or points, a mask raster, a folder of them, or none.",
+            show_default="those beside the scenes",
+        ),
+    ] = None,
+    column: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The attribute that holds the class; none for one class, or file for one in each file.",
+        ),
+    ] = None,
+    outside: Annotated[
+        str | None,
+        typer.Option(
+            help="What no label covers: background or unlabelled.",
+            show_default="background among polygons of one class",
+        ),
+    ] = None,
     group: options.Group = None,
     channel_pattern: options.ChannelPattern = None,
     encoding: options.Encoding = None,
@@ -104,6 +126,9 @@ def tile(
         max_no_data=max_no_data,
         keep_blank=keep_blank,
         block=block,
+        masks=masks,
+        column=column,
+        outside=outside,
         group=group,
         channel_pattern=channel_pattern,
         encoding=encoding,

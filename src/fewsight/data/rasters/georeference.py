@@ -5,6 +5,7 @@ Tiles carry the raster's coordinate system along unchanged.
 
 import io
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ _METRES_IN_UNIT = {9002: 0.3048, 9003: 1200 / 3937, 9036: 1000.0}
 """By EPSG code: the foot, the US survey foot and the kilometre."""
 _MERCATORS = (3857, 3395, 3785)
 _EARTH_RADIUS = 6_378_137.0
-_LONGITUDE_AND_LATITUDE = "EPSG:4326"
+LONGITUDE_AND_LATITUDE = "EPSG:4326"
 
 
 class Georeference(Record):
@@ -188,13 +189,28 @@ def in_pixels_of(target: Georeference, place: Georeference, points: np.ndarray) 
     return _applied(np.linalg.inv(target.matrix()), positions)
 
 
+def to_pixels(place: Georeference, positions: np.ndarray, crs: Any = None) -> np.ndarray:
+    """Convert [..., 2] x and y in ``crs``, or else in the raster's own system, to its columns and rows."""
+    if crs is not None:
+        positions = _reprojected(positions, crs, _crs_of(place))
+        if place.is_geographic:
+            positions[..., 0] = _nearest_turn(positions[..., 0], place.position(0, 0)[0])
+    return _applied(np.linalg.inv(place.matrix()), positions)
+
+
+def to_positions(place: Georeference, points: np.ndarray, crs: Any = None) -> np.ndarray:
+    """Convert [..., 2] columns and rows of a raster to x and y in ``crs``, or else in its own system."""
+    positions = _applied(place.matrix(), points)
+    return positions if crs is None else _reprojected(positions, _crs_of(place), crs)
+
+
 def bounds(place: Georeference, height: int, width: int, in_degrees: bool = False) -> np.ndarray:
     """Return the least x and y of a raster, then the greatest, in its own system or in degrees."""
     # A straight edge is curved in another system, so the corners alone would not do.
     grid = np.meshgrid(np.linspace(0, width, 9), np.linspace(0, height, 9))
     positions = _applied(place.matrix(), np.stack(grid, axis=-1).reshape(-1, 2))
     if in_degrees:
-        positions = _reprojected(positions, _crs_of(place), _LONGITUDE_AND_LATITUDE)
+        positions = _reprojected(positions, _crs_of(place), LONGITUDE_AND_LATITUDE)
         positions[:, 0] = _nearest_turn(positions[:, 0], positions[len(positions) // 2, 0])
     return np.concatenate([positions.min(axis=0), positions.max(axis=0)])
 
@@ -209,15 +225,29 @@ def _applied(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _reprojected(positions: np.ndarray, source: Any, target: Any) -> np.ndarray:
+    """Convert [..., 2] x and y. A position that the other system does not reach becomes NaN."""
+    from rasterio._err import CPLE_BaseError
     from rasterio.warp import transform
 
     flat = positions.reshape(-1, 2)
-    return np.column_stack(transform(source, target, flat[:, 0], flat[:, 1])).reshape(positions.shape)
+    try:
+        moved = np.column_stack(transform(source, target, flat[:, 0], flat[:, 1]))
+    except CPLE_BaseError:
+        # GDAL refuses all for the sake of one.
+        halves = np.array_split(flat, 2) if len(flat) > 1 else []
+        moved = np.concatenate([_reprojected(half, source, target) for half in halves] or [flat * np.nan])
+    return np.where(np.isfinite(moved), moved, np.nan).reshape(positions.shape)
 
 
 def _crs_of(place: Georeference) -> Any:
-    """Return the coordinate system as GDAL's, by letting it read the keys from a TIFF of one pixel."""
+    """Return the coordinate system as GDAL's."""
     require_extra("geo", "Telling whether scenes in different coordinate systems show the same ground")
+    return _read_crs(place)
+
+
+@lru_cache(maxsize=64)
+def _read_crs(place: Georeference) -> Any:
+    """Let GDAL read the keys from a TIFF of one pixel."""
     import rasterio
     import tifffile
 

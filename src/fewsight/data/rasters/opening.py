@@ -84,7 +84,7 @@ def _opened(path: Path, cleanup: ExitStack) -> Raster:
         with as_unreadable():
             if series is None:
                 return _through_gdal(path, cleanup)
-            place = _place_by_gdal(_gdal_source(path, cleanup))
+            place = place_by_gdal(gdal_source(path, cleanup))
     if series is None:
         return _whole(path, cleanup)
     if not is_plain(series.keyframe):
@@ -194,7 +194,8 @@ def _with_alpha_if_it_is(raster: Raster, path: Path) -> Raster:
     return raster
 
 
-def _gdal_source(path: Path, cleanup: ExitStack) -> Any:
+def gdal_source(path: Path, cleanup: ExitStack) -> Any:
+    """Open a raster with rasterio, until ``cleanup`` ends."""
     import rasterio
 
     cleanup.enter_context(rasterio.Env(GDAL_CACHEMAX=128))
@@ -202,7 +203,8 @@ def _gdal_source(path: Path, cleanup: ExitStack) -> Any:
         return cleanup.enter_context(rasterio.open(path.resolve()))
 
 
-def _place_by_gdal(source: Any) -> Georeference | None:
+def place_by_gdal(source: Any) -> Georeference | None:
+    """Return the place of a raster that rasterio has opened."""
     import rasterio
 
     points, system_of_points = source.gcps
@@ -223,7 +225,7 @@ def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
     from rasterio.enums import ColorInterp, MaskFlags
     from rasterio.windows import Window
 
-    source = _gdal_source(path, cleanup)
+    source = gdal_source(path, cleanup)
     palette = None
     names = tuple(name or "" for name in source.descriptions)
     metadata = BandMetadata(source.scales, source.offsets, names, source.nodatavals)
@@ -246,7 +248,7 @@ def _through_gdal(path: Path, cleanup: ExitStack) -> Raster:
         source.width,
         window,
         metadata,
-        _place_by_gdal(source),
+        place_by_gdal(source),
         mask=mask if has_mask else None,
         profile=base64.b64decode(profile) if profile else None,
         files=tuple(filter(Path.is_file, map(Path, source.files))),

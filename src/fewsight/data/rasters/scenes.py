@@ -8,6 +8,7 @@ from fewsight.data.rasters.georeference import Georeference
 
 TABLE = "tiles.csv"
 SCENES = "scenes.json"
+CLASSES = "classes.txt"
 _TILE = re.compile(r"tiles/(?P<scene>[^/]+)/(?P=scene)_(?P<top>\d+)_(?P<left>\d+)\.\w+")
 
 

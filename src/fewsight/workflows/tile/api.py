@@ -1,7 +1,7 @@
 """``tile`` cuts large rasters into tiles, with a table whose groups keep neighbours together."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,6 +26,9 @@ from fewsight.data.rasters.stacking import open_scene
 from fewsight.data.structure import GroupColumns, Structure
 from fewsight.workflows.tile.cutting import Cut, Cutter, is_as_written, remove_tiles, shows_the_same
 from fewsight.workflows.tile.inheritance import SUBJECT, Inherited, is_one_group, notify_of_inheritance
+from fewsight.workflows.tile.label_files import LabelOptions, read_labels
+from fewsight.workflows.tile.labels import SceneLabels
+from fewsight.workflows.tile.painting import MASKS, TileLabels, TilePainter, notify_of_tile_classes
 from fewsight.workflows.tile.scenes import find_scenes
 from fewsight.workflows.tile.sites import SITES_ENOUGH, Site, divide_sites, find_sites
 
@@ -44,6 +47,8 @@ class TileResult(Result):
     table: Path
     tiles: int
     groups: int
+    masks: int = 0
+    """How many tiles have a mask."""
     blank: int
     no_data: int
     """Tiles that were dropped for each reason."""
@@ -62,13 +67,17 @@ def tile(
     max_no_data: float = 0.5,
     keep_blank: bool = False,
     block: int | None = None,
+    masks: str | Path | None = None,
+    column: str | None = None,
+    outside: str | None = None,
     group: GroupColumns = None,
     channel_pattern: str | None = None,
     encoding: str | None = None,
 ) -> TileResult:
     """Cut ``rasters`` (files or folders) into tiles of ``size`` pixels. ``out`` can then be used as DATA.
 
-    Tiles inherit the label and the subject that class folders or a table give their scene.
+    Tiles inherit the label and the subject that class folders or a table give their scene. Polygons, points
+    and mask rasters give each tile a mask, or a label of its own.
     Calling again resumes. A scene that has changed is cut again, unless its tiles may have labels.
 
     Args:
@@ -77,6 +86,9 @@ def tile(
         max_no_data: A tile with a larger share of no-data pixels is dropped.
         keep_blank: Keep tiles of one flat colour, and those of empty glass.
         block: A group is a square of this many tiles a side; 0 is a whole scene. Unset, it follows the data.
+        masks: A vector file, a mask raster, a folder of them, or ``none``. Unset, those beside the scenes.
+        column: The attribute that holds the class; ``none`` for one class, or ``file`` for one in each file.
+        outside: ``background`` or ``unlabelled``, for what no label covers. Unset, it follows the labels.
         group: With ``channel_pattern``, as in :func:`run`, for the scenes.
         encoding: The text encoding of the tables, where the guess is wrong.
     """
@@ -85,11 +97,15 @@ def tile(
     with collect_notices() as notices:
         is_old = format_of(out) == 1
         findings = Findings(Structure.of(group, channel_pattern=channel_pattern), encoding=encoding)
+        options = LabelOptions.of(masks, column, outside, out)
         with splits_0_1.applied(is_old):
-            scenes, inherited, skipped = find_scenes(rasters, size, findings)
+            found = find_scenes(rasters, size, findings, options.given or (), options.earlier_scenes)
+        scenes, inherited = found.scenes, found.inherited
         check_named_columns("--group", findings.group_columns, [findings])
         if not scenes:
-            raise _no_tiles(skipped, 0, 0)
+            raise _no_tiles(found.skipped, 0, 0)
+        labels = read_labels(found, options)
+        skipped = found.without_masks({name for name, _ in labels.digests} if labels else ())
         sites = find_sites(scenes, size)
         usable = _usable_shares(scenes) if block is None and len(sites) < SITES_ENOUGH else {}
         sites = divide_sites(
@@ -106,10 +122,11 @@ def tile(
             "rasters": {scene.name: stamps.get(scene.name, Path(scene.source).name) for scene in scenes},
             "options": {"size": size, "overlap": overlap, "edges": edges, "block": block},
             "drops": {"max_no_data": max_no_data, "keep_blank": keep_blank},
+            **options.request(labels),
         }
         with claim(out, "tile", request) as folder:
             cutter = Cutter(folder.path, size, max_no_data, keep_blank, drops_glass=not is_old)
-            job = _TilingRun(cutter, size - overlap, edges == "cover", encoding, inherited)
+            job = _TilingRun(cutter, size - overlap, edges == "cover", encoding, inherited, labels)
             result = job.run(scenes, sites, skipped)
     return result.model_copy(update={"notices": notices})
 
@@ -146,6 +163,7 @@ class _TilingRun:
     covers_edges: bool
     encoding: str | None
     inherited: Mapping[str, Inherited]
+    labels: SceneLabels | None
 
     @property
     def folder(self) -> Path:
@@ -181,14 +199,34 @@ class _TilingRun:
         }
         border_tiles = tuple(path for path, group in groups.items() if group is None)
         tiling = Tiling(size=self.cutter.size, stride=self.stride, scenes=scenes, border_tiles=border_tiles)
+        painted = self._paint(scenes, cuts, {path for path, group in groups.items() if group})
         write_record(self.folder / SCENES, tiling)
         # Once the user has saved the table it is theirs, and so are the tiles that it names.
         if not is_users:
             remove_tiles(self.folder, groups)
-            write_csv(self.table, *_table(tiling, cuts, groups, self.inherited))
+            remove_tiles(self.folder, {each.mask for each in painted.values()}, MASKS)
+            write_csv(self.table, *_table(tiling, cuts, groups, self.inherited, painted))
         group_count = len(set(groups.values()) - {None})
         _notify_of_groups(sites, group_count, border_tiles, any(map(is_one_group, self.inherited.values())))
-        return self._result(scenes, starts, cuts, len(groups) - len(border_tiles), group_count, skipped)
+        tiles = len(groups) - len(border_tiles)
+        return self._result(scenes, starts, cuts, tiles, group_count, skipped, painted.values())
+
+    @property
+    def _inherits_labels(self) -> bool:
+        return any("label" in cells for cells in self.inherited.values())
+
+    def _paint(
+        self, scenes: Sequence[Scene], cuts: Mapping[str, list[Cut]], listed: Collection[str]
+    ) -> dict[str, TileLabels]:
+        """Return the labels of the ``listed`` tiles, by their paths."""
+        if self.labels is None:
+            return {}
+        painted = TilePainter(self.folder, self.cutter.size, self.labels).paint(scenes, cuts, listed)
+        if self._inherits_labels:
+            # The scenes' classes are not the masks', and one column cannot hold both.
+            return {path: each._replace(label="") for path, each in painted.items()}
+        notify_of_tile_classes(painted.values())
+        return painted
 
     def _check_for_replaced_scenes(
         self, earlier: Sequence[Scene], scenes: Sequence[Scene], is_users: bool
@@ -257,6 +295,7 @@ class _TilingRun:
         tiles: int,
         groups: int,
         skipped: list[Skipped],
+        painted: Collection[TileLabels] = (),
     ) -> TileResult:
         size = self.cutter.size
         outcomes = _outcomes(cuts)
@@ -270,20 +309,23 @@ class _TilingRun:
                 kind="pixels in no tile",
                 count=uncovered,
             )
-        is_labelled = any("label" in cells for cells in self.inherited.values())
+        masks = sum(bool(each.mask) for each in painted)
+        with_masks = f" {masks:,} of the tiles {'has' if masks == 1 else 'have'} a mask." if masks else ""
+        is_labelled = self._inherits_labels or any(each.mask or each.label for each in painted)
         to_label = "" if is_labelled else f", and write any labels in its {TABLE}"
         return TileResult(
             out=self.folder,
             table=self.table,
             tiles=tiles,
             groups=groups,
+            masks=masks,
             blank=outcomes["blank"],
             no_data=outcomes["no data"],
             uncovered_pixels=uncovered,
             skipped=skipped,
             summary=f"Cut {counted(len(scenes), 'raster')} into {counted(tiles, 'tile')} of {size} px, in "
             f"{counted(groups, 'group')}. Dropped: {outcomes['blank']:,} blank and {outcomes['no data']:,} "
-            f"with too little data. Use {self.folder} as DATA{to_label}.",
+            f"with too little data.{with_masks} Use {self.folder} as DATA{to_label}.",
         )
 
 
@@ -325,11 +367,13 @@ def _table(
     cuts: Mapping[str, list[Cut]],
     groups: Mapping[str, str | None],
     inherited: Mapping[str, Inherited],
+    painted: Mapping[str, TileLabels],
 ) -> tuple[list[str], list[tuple[object, ...]]]:
     """Return the header and the rows of the table of tiles."""
     further = list(
         dict.fromkeys(title for cells in inherited.values() for title in cells if title != "label")
     )
+    has_masks = any(each.mask for each in painted.values())
     rows: list[tuple[object, ...]] = []
     for scene in tiling.scenes:
         source = scene.name if scene.bands else as_unicode(Path(scene.source).name)
@@ -338,8 +382,10 @@ def _table(
             if group := groups.get(cut.path):
                 middle = cut.top + tiling.size / 2, cut.left + tiling.size / 2
                 centre = scene.place.position(*middle) if scene.place and scene.place.transform else ("", "")
-                rows.append((cut.path, label, group, source, cut.top, cut.left, *centre, *cells))
-    return [*_COLUMNS, *further], rows
+                own = painted.get(cut.path, TileLabels(cut.path))
+                row = (cut.path, label or own.label, group, source, cut.top, cut.left, *centre, *cells)
+                rows.append((*row, own.mask) if has_masks else row)
+    return [*_COLUMNS, *further, *["mask"] * has_masks], rows
 
 
 def _notify_of_groups(

@@ -30,7 +30,7 @@ from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_image
 
 _BYTES_IN_A_WINDOW = 2**27
 
-_JOURNAL = re.compile(rb"[0-9a-f]*(?:\s*+\[.*+)*+[\s\0]*")
+JOURNAL = re.compile(rb"[0-9a-f]*(?:\s*+\[.*+)*+[\s\0]*")
 """A digest, and then a list for each row of tiles. A kill may have cut the last one off."""
 
 
@@ -84,7 +84,7 @@ class Cutter:
         """Cut at each of ``tops`` and ``lefts``, except where the journal has a tile of this very scene."""
         journal = self._journal(scene)
         done = {(cut.top, cut.left): cut for cut in self.recorded(scene) if self._is_whole(cut)}
-        if not done and journal.exists() and not _JOURNAL.fullmatch(journal.read_bytes()):
+        if not done and journal.exists() and not JOURNAL.fullmatch(journal.read_bytes()):
             raise FewsightError(f"{journal} has changed since fewsight wrote it. Move or delete it.")
         try:
             journal.parent.mkdir(exist_ok=True)
@@ -194,10 +194,10 @@ def is_as_written(path: Path, ledger: Ledger) -> bool:
     return bool(versions) and path.is_file() and file_hash(path) in versions
 
 
-def remove_tiles(folder: Path, wanted: Collection[str]) -> None:
-    """Remove the tiles that are not ``wanted``, if we wrote them and nobody has changed them."""
+def remove_tiles(folder: Path, wanted: Collection[str], kind: str = "tiles") -> None:
+    """Remove the tiles or masks that are not ``wanted``, if we wrote them and nobody has changed them."""
     ledger = Ledger.inside(folder)
-    for file in folder.glob("tiles/*/*"):
+    for file in folder.glob(f"{kind}/*/*"):
         if file.relative_to(folder).as_posix() not in wanted and is_as_written(file, ledger):
             file.unlink()
 

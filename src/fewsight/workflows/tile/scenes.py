@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import sqlite3
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,18 +19,24 @@ from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.findings import Findings
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.io.listing import Files, Listing
-from fewsight.data.layouts.masks import masks_among
+from fewsight.data.layouts.masks import looks_like_mask, masks_among
 from fewsight.data.layouts.table import list_table
-from fewsight.data.layouts.walk import walk
+from fewsight.data.layouts.walk import children, walk
+from fewsight.data.names import words_of
+from fewsight.data.rasters.legends import legend_files
 from fewsight.data.rasters.opening import GDAL_SUFFIXES, open_raster, sidecars_of
 from fewsight.data.rasters.scenes import Scene
 from fewsight.data.rasters.stacking import open_scene
+from fewsight.data.rasters.vectors import SHAPEFILE_PARTS, is_vector_file
 from fewsight.data.tables.sheets import is_table_name
 from fewsight.workflows.tile.cutting import content_digest
 from fewsight.workflows.tile.inheritance import Inherited, described_scenes
+from fewsight.workflows.tile.pairing import name_without_role
 
-_POLYGON_SUFFIXES = (".geojson", ".geojsonl", ".shp", ".gpkg", ".kml", ".kmz", ".gml", ".fgb")
-_MASK = "a mask, not imagery; masks are not read as labels"
+_MASK = "a mask, not imagery"
+_CLASS_MAP_WORD = re.compile(
+    r"landcover|landuse|cover|lulc|lc|classes|classification|worldcover|nlcd|cdl|clc"
+)
 _WILDCARDS = re.compile(r"[_. -]?[A-Za-z]{0,4}\*m?")
 _SAMPLES_A_SIDE = 3
 _SAMPLED_SIDE = 256
@@ -42,15 +49,49 @@ class FoundScenes(NamedTuple):
     inherited: dict[str, Inherited]
     """By the scenes' names."""
     skipped: list[Skipped]
+    imagery: set[Path]
+    """The resolved paths of the rasters that are no masks."""
+    vectors: list[Path]
+    masks: list[Path]
+    neighbours: set[Path]
+    """Those of the vector files and masks that were not given, and only lie beside a scene that was."""
+
+    def without_masks(self, used: Collection[str]) -> list[Skipped]:
+        """Return what is skipped, but for the masks of these names, which were put to use."""
+        return [each for each in self.skipped if each.reason != _MASK or Path(each.path).name not in used]
 
 
-def find_scenes(rasters: str | Path | Sequence[str | Path], size: int, findings: Findings) -> FoundScenes:
-    """Find the scenes that can be cut into tiles of ``size``, with what folders and tables say of them."""
-    files, tables, skipped = _files(rasters, findings.encoding)
-    masks = _masks(files)
+def find_scenes(
+    rasters: str | Path | Sequence[str | Path],
+    size: int,
+    findings: Findings,
+    label_files: Sequence[Path] = (),
+    earlier: Collection[str] = (),
+) -> FoundScenes:
+    """Find the scenes that can be cut into tiles of ``size``, with what folders and tables say of them.
+
+    Args:
+        label_files: Those of ``--masks``, which are no scenes unless that would leave none.
+        earlier: The names of the scenes in the output folder. Once, ``landcover`` suggested no mask.
+    """
+    rasters = [rasters] if isinstance(rasters, str | Path) else rasters
+    files, tables, vectors, skipped = _files(rasters, findings.encoding)
+    labels = {file.resolve() for file in label_files}
+    masks = {file for file in files if file.resolve() in labels}
+    masks = set() if len(masks) == len(files) else masks
+    masks |= _masks([file for file in files if file not in masks], earlier)
     skipped += [Skipped(path=str(file), reason=_MASK) for file in files if file in masks]
     files = [file for file in files if file not in masks]
-    found = FoundScenes([], {}, skipped)
+    near_vectors, near_masks = _neighbours(files, {*vectors, *masks}, rasters)
+    found = FoundScenes(
+        [],
+        {},
+        skipped,
+        {file.resolve() for file in files},
+        [*vectors, *near_vectors],
+        [*sorted(masks), *near_masks],
+        {*near_vectors, *near_masks},
+    )
     if not files:
         return found
     root, listing = _listed(files, tables)
@@ -87,14 +128,12 @@ def _listed(files: Sequence[Path], tables: Sequence[Path]) -> tuple[Path | None,
 
 
 def _files(
-    rasters: str | Path | Sequence[str | Path], encoding: str | None
-) -> tuple[list[Path], list[Path], list[Skipped]]:
-    """Return the files that may be rasters, the tables, and what cannot be opened."""
+    rasters: Sequence[str | Path], encoding: str | None
+) -> tuple[list[Path], list[Path], list[Path], list[Skipped]]:
+    """Return the files that may be rasters, the tables, the vector files, and what cannot be opened."""
     files: list[Path] = []
     others: list[Path] = []
     skipped: list[Skipped] = []
-    if isinstance(rasters, str | Path):
-        rasters = [rasters]
     for given in rasters:
         path = Path(given).expanduser().absolute()
         if not path.exists():
@@ -103,14 +142,11 @@ def _files(
             names, unopened = walk(path)
             skipped += unopened
             for name in names:
-                is_raster = has_image_suffix(name) or name.lower().endswith((*GDAL_SUFFIXES, ".btf"))
-                (files if is_raster else others).append(path / name)
+                (files if is_raster_name(name) else others).append(path / name)
         elif is_table_name(path):
             others.append(path)
         else:
-            # A GeoPackage may hold a raster.
-            is_polygons = path.suffix.lower() in _POLYGON_SUFFIXES and path.suffix.lower() != ".gpkg"
-            (others if is_polygons else files).append(path)
+            (others if is_vector_file(path) and holds_features(path) else files).append(path)
     tables = list(dict.fromkeys(filter(is_table_name, others)))
     if not files and not any(Path(given).expanduser().is_dir() for given in rasters):
         for listing in (list_table(table, encoding) for table in tables):
@@ -118,30 +154,63 @@ def _files(
             files += [Path(listing.source.path(row)) for row in range(len(listing.paths))]
     sidecars = {sidecar for file in files for sidecar in sidecars_of(file)}
     known = {*sidecars, *tables, *files}
-    others = [file for file in others if file not in known]
-    if polygons := [file.name for file in others if file.suffix.lower() in _POLYGON_SUFFIXES]:
-        notify(
-            "Polygons are not read, so they give the tiles no labels. Write labels in tiles.csv, whose x "
-            "and y are each tile's centre. Not read",
-            kind="polygons not read",
-            examples=polygons,
-        )
-    if unknown := [file.name for file in others if file.suffix.lower() not in _POLYGON_SUFFIXES]:
+    others = [file for file in dict.fromkeys(others) if file not in known]
+    vectors = [file for file in others if is_vector_file(file) and holds_features(file)]
+    known = {*vectors, *(file.with_suffix(suffix) for file in vectors for suffix in SHAPEFILE_PARTS)}
+    known |= {legend for file in files for legend in legend_files(file)} if others else set()
+    if unknown := [file.name for file in others if file not in known]:
         notify(
             "Some files are not taken as rasters. To cut one, name it by itself",
             kind="files not taken as rasters",
             examples=unknown,
         )
-    return [file for file in dict.fromkeys(files) if file not in sidecars], tables, skipped
+    return [file for file in dict.fromkeys(files) if file not in sidecars], tables, vectors, skipped
 
 
-def _masks(files: Sequence[Path]) -> set[Path]:
+def is_raster_name(name: str) -> bool:
+    """Tell whether a file in a folder is taken as a raster."""
+    return has_image_suffix(name) or name.lower().endswith((*GDAL_SUFFIXES, ".btf"))
+
+
+def holds_features(path: Path) -> bool:
+    """Tell whether a file that may be a vector file is one. A GeoPackage may hold a raster instead."""
+    if path.suffix.lower() == ".gpkg":
+        address = f"{path.absolute().as_uri()}?immutable=1"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as package:
+            return ("features",) in package.execute("SELECT data_type FROM gpkg_contents").fetchall()
+    return True
+
+
+def _neighbours(
+    files: Sequence[Path], known: Collection[Path], given: Sequence[str | Path]
+) -> tuple[list[Path], list[Path]]:
+    """Return the vector files beside the scenes that were given one by one, and masks named after them."""
+    named = {Path(each).expanduser().absolute() for each in given}
+    scenes = [file for file in files if file in named]
+    folders = sorted({file.parent for file in scenes})
+    beside = [folder / name for folder in folders for name in children(folder)[1]]
+    taken = {*known, *files}
+    beside = [file for file in beside if file not in taken]
+    names = {name_without_role(file.stem) for file in scenes}
+    namesakes = [
+        file for file in beside if is_raster_name(file.name) and name_without_role(file.stem) in names
+    ]
+    masks = _masks([*scenes, *namesakes]) if namesakes else set()
+    vectors = [file for file in beside if is_vector_file(file) and holds_features(file)]
+    return vectors, [file for file in namesakes if file in masks]
+
+
+def _masks(files: Sequence[Path], earlier: Collection[str] = ()) -> set[Path]:
     """Return the files that are masks. Those named one by one are judged as if their folder had been."""
     names = {file.as_posix(): file for file in files}
     parts = [name.split("/")[:-1] for name in names]
     depth = len(os.path.commonprefix(parts))  # noqa: RUF071  # Of lists, so it compares whole names.
     relative = {"/".join(name.split("/")[depth:]): file for name, file in names.items()}
-    return {relative[name] for name in masks_among(list(relative), lambda name: _sample(relative[name]))}
+    masks = {relative[name] for name in masks_among(list(relative), lambda name: _sample(relative[name]))}
+    suspects = [file for file in files if any(map(_CLASS_MAP_WORD.fullmatch, words_of(file.stem)))]
+    suspects = [file for file in suspects if _unique_name(file, set()) not in earlier]
+    class_maps = {file for file in suspects if (own := _sample(file)) is not None and looks_like_mask(own)}
+    return masks | class_maps if len(masks | class_maps) < len(files) else masks
 
 
 def _sample(file: Path) -> np.ndarray | None:
