@@ -76,12 +76,12 @@ def test_feet_are_not_metres_and_a_map_without_a_place_is_in_pixels(tmp_path):
     assert "bias" in notices[0]
 
 
-def test_points_correct_the_areas_but_for_those_off_the_map_on_no_data_or_learned(lake, tmp_path):
+def test_points_correct_the_areas_but_for_those_off_the_map_or_on_no_data(lake, tmp_path):
     points = [(row, 20, "Water" if row < 2 else "forest") for row in range(10)]
     points += [(row, 90, "other" if row == 50 else "water") for row in range(50, 54)]
-    points += [(5, 5, "water"), (5, 200, "water"), (-1, 20, "water"), (99, 20, "water")]
+    points += [(5, 5, "water"), (5, 200, "water"), (-1, 20, "water")]
     with collect_notices() as notices:
-        areas = class_areas(lake, LEGEND, write_points(tmp_path / "p.csv", points), lambda rows, _: rows > 90)
+        areas = class_areas(lake, LEGEND, write_points(tmp_path / "p.csv", points))
     # On its central meridian, UTM shrinks lengths by 0.9996.
     assert [each.area * 0.9996**2 for each in areas] == pytest.approx([56, 14 + 15, 5], rel=1e-5)
     assert [(each.label, each.pixels, each.n) for each in areas] == [
@@ -91,7 +91,6 @@ def test_points_correct_the_areas_but_for_those_off_the_map_on_no_data_or_learne
     ]
     counts = {notice.kind: notice.count_of_cases for notice in notices}
     assert counts["reference points off the map"] == 2 and counts["reference points on no data"] == 1
-    assert counts["reference points that the model learned from"] == 1
     assert "reference points taken as a random sample" in counts
     assert area_table(areas).rows[0][:3] == ["forest", "70.1 ha", "56.0 ha"]
 

@@ -40,7 +40,7 @@ Task = Annotated[
     typer.Option(
         "--task",
         metavar="T",
-        help="classification, ordinal, regression or multilabel.",
+        help="classification, ordinal, regression, multilabel, segmentation or anomaly.",
         show_default="inferred",
     ),
 ]
@@ -53,6 +53,22 @@ Column = Annotated[
 Order = Annotated[
     list[str] | None,
     typer.Option("--order", metavar="A,B,C", help="The grades from the lowest to the highest."),
+]
+Masks = Annotated[
+    Path | None,
+    typer.Option("--masks", metavar="FOLDER", help="The masks to read, where the layout does not show them."),
+]
+Void = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--void", metavar="VALUE", help="A value or colour of the masks that marks unpainted pixels."
+    ),
+]
+Normal = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--normal", metavar="CLASS", help="For anomalies: the good class.", show_default="good, normal or ok"
+    ),
 ]
 GroupPattern = Annotated[
     str | None,
@@ -98,7 +114,7 @@ Fit = Annotated[
     typer.Option(
         "--fit",
         metavar="F",
-        help="How an image meets the network: stretch shows all of it, and crop its centre.",
+        help="How an image meets the network: stretch, pad, windows at its own scale, or crop.",
         show_default="stretch; a stored folder keeps its own",
     ),
 ]

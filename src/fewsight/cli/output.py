@@ -37,8 +37,11 @@ def show_report_or_hint(report: Path | None, hint: str) -> None:
 
 def show_model_scores(result: "ModelScores") -> None:
     """Print the stored models' recall of each class, their scores and the summary."""
+    from fewsight.evaluation.patch_scores import overlap_table
     from fewsight.evaluation.stored_models import recall_table
 
     if result.recalls:
         show_table(*recall_table(result))
+    if result.class_ious:
+        show_table(*overlap_table(result.class_ious))
     show_scores(result)

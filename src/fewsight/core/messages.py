@@ -18,6 +18,7 @@ _UNKNOWN_KIND = "other notes"
 _SECONDS_TO_THE_FIRST_LINE = 2.0
 _SECONDS_BETWEEN_LINES = 10.0
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("notice_collectors", default=())
+_hides_notices: ContextVar[bool] = ContextVar("hides_notices", default=False)
 _hides_progress: ContextVar[bool] = ContextVar("hides_progress", default=False)
 
 
@@ -161,7 +162,7 @@ def notify(text: str, *, kind: str, count: int | None = None, examples: Iterable
 def repeat_notice(notice: str) -> None:
     """Give a notice that was collected earlier, with its kind and count."""
     collectors = _collectors.get()
-    if not any(notice in notices for notices in collectors):
+    if not _hides_notices.get() and not any(notice in notices for notices in collectors):
         say(f"Note: {notice}")
     for notices in collectors:
         if notice not in notices:
@@ -177,6 +178,21 @@ def collect_notices(is_apart: bool = False) -> Iterator[list[str]]:
         yield notices
     finally:
         _collectors.reset(token)
+
+
+@contextmanager
+def once_of_each_kind(said: set[str]) -> Iterator[None]:
+    """Give only the notices whose kind is not yet among those ``said``, for work that is done in parts."""
+    token = _hides_notices.set(True)
+    try:
+        with collect_notices(is_apart=True) as notices:
+            yield
+    finally:
+        _hides_notices.reset(token)
+    for notice in map(as_notice, notices):
+        if notice.kind not in said:
+            said.add(notice.kind)
+            repeat_notice(notice)
 
 
 @contextmanager

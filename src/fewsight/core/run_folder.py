@@ -52,6 +52,7 @@ GROUND_FILE = "ground.json"
 GRAPH_FILE = "graph.onnx"
 GRAPH_DESCRIPTION_FILE = "graph.json"
 FUSION_FILE = "fusion.json"
+PATCHES_FILE = "patches.json"
 FUSION_FOLDER = "fused"
 """It holds the further parts of a fused model, each as in a folder of its own."""
 SINGLE_FOLDER = f"{FUSION_FOLDER}/single"
@@ -68,6 +69,7 @@ _MODEL_FILES = (
     CHOSEN_ENCODER_FILE,
     GROUND_FILE,
     FUSION_FILE,
+    PATCHES_FILE,
 )
 
 RESULT = "result.json"

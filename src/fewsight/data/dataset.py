@@ -20,6 +20,7 @@ from fewsight.data.names import unify_labels
 from fewsight.data.tables.columns import Column
 from fewsight.targets.base import LabelType, Target
 from fewsight.targets.classes import Classes
+from fewsight.targets.masks import Mask
 from fewsight.targets.registry import TARGETS
 
 
@@ -57,7 +58,7 @@ class Dataset(ABC):
     paths: Sequence[str]
     """The rows' unique ids, as shown to the user: relative to DATA, with forward slashes."""
     labels: Sequence[Any]
-    """Each row's raw value of the target, a ``str`` for every built-in task, or ``None`` if it has none."""
+    """Each row's raw value of the target, a ``str`` or a ``Mask``, or ``None`` if it has none."""
     groups: Sequence[str | None]
     """The subject that the user named for each row. Splits go by :meth:`group_ids`, which adds copies."""
     splits: Sequence[str | None]
@@ -198,6 +199,8 @@ SetT = TypeVar("SetT", bound=Dataset)
 
 
 def _hashed(label: Any) -> str:
+    if isinstance(label, Mask):
+        return label.key
     values = np.asarray(label)
     if values.dtype.kind not in "buif":
         return ascii(values.tolist())

@@ -10,6 +10,7 @@ from fewsight.core.messages import examples, notify
 from fewsight.core.text import check_encoding
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.listing import Listing
+from fewsight.data.masks.found import FoundMasks
 from fewsight.data.samples.naming import Planes
 from fewsight.data.structure import Structure
 from fewsight.data.subjects import Mention, SubjectColumn, join_subjects
@@ -76,6 +77,9 @@ class Findings:
     possible_labels: list[Column] = field(default_factory=list)
     sample_level: str = ""
     """What a sample of several files is made of."""
+    takes_patch_tasks: bool = False
+    """Whether the command can do segmentation and anomaly detection. No other infers them."""
+    masks: FoundMasks = field(default_factory=FoundMasks)
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -105,6 +109,11 @@ class Findings:
         for title, cells, _ in columns:
             if not holds_images(Column(title, cells)):
                 self.columns[title] |= {path: cell for row, path in images if (cell := cells[row])}
+
+    def add_masks(self, roles: ColumnRoles, images: Sequence[tuple[int, str]]) -> None:
+        """Record the masks that a table names, for these pairs of a row and an image's path."""
+        if roles.masks is not None:
+            self.masks.cells |= {path: cell for row, path in images if (cell := roles.masks.cells[row])}
 
     def add_labels(
         self, table: str, roles: ColumnRoles, labels: Sequence[str | None], rows: Sequence[int]
@@ -145,6 +154,9 @@ class Findings:
             moved = ((sample, name) for file, name in mentions for sample in samples[file])
             self.subjects[column] = list(dict.fromkeys(moved))
         self.ticked = {sample: titles for file, titles in self.ticked.items() for sample in samples[file]}
+        self.masks.cells = {
+            sample: cell for file, cell in self.masks.cells.items() for sample in samples[file]
+        }
         for title, cells in self.columns.items():
             self.columns[title] = {sample: cell for file, cell in cells.items() for sample in samples[file]}
 
@@ -163,8 +175,8 @@ class Findings:
             )
         elif columns and all(map(holds_images, columns)):
             self.add_unread_labels(
-                f"{table} has masks or other arrays ({titles}), which fewsight does not learn from. Add a "
-                "column 'label' that names one class for each image."
+                f"{table} has further images or arrays ({titles}), which are not read. If they are masks, "
+                "call the column 'mask', or in Python give (images, masks)."
             )
         elif columns:
             self.possible_labels += columns

@@ -22,3 +22,4 @@ TABLES_IN_A_FOLDER = 1000
 MOST_GRADES = 50
 MOST_LABELS = 1000
 """Of a model that gives an image several."""
+MOST_MASK_CLASSES = 255

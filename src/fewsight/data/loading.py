@@ -10,6 +10,7 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples
+from fewsight.data import splits_0_1
 from fewsight.data.batches import with_batches
 from fewsight.data.bursts import add_bursts
 from fewsight.data.checks import notify_of_mixed_groups
@@ -17,6 +18,7 @@ from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset, Origin, SetT, with_shared_labels
 from fewsight.data.feature_dataset import FeatureDataset, features_in_memory, read_features
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
+from fewsight.data.good_images import are_anomalies_sought, with_good_images
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.assembly import assemble, listed_images, usable_images
 from fewsight.data.io.containers import unpack
@@ -24,6 +26,8 @@ from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import list_images
 from fewsight.data.io.item_labels import Cells, annotations_of, columns_of
 from fewsight.data.layouts.path import list_path
+from fewsight.data.masks.found import FoundMasks
+from fewsight.data.masks.labelling import are_masks_the_labels, with_masks
 from fewsight.data.name_groups import (
     add_pattern_groups,
     add_slide_groups,
@@ -37,9 +41,13 @@ from fewsight.data.samples.gathering import gather_samples, merged
 from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import are_of_predictions
+from fewsight.data.tables.file_index import with_slashes
 from fewsight.data.tables.keyed_columns import further_arrays, with_columns
 from fewsight.data.tasks import with_task
+from fewsight.targets.classes import Classes
+from fewsight.targets.masks import Legend, Masks
 from fewsight.targets.numbers import Numbers
+from fewsight.targets.registry import TARGETS
 
 
 class Indexed(Protocol):
@@ -63,6 +71,8 @@ def load_data(
     encoding: str | None = None,
     usual: Structure = _NO_OPTIONS,
     only_passes_labels_on: bool = False,
+    takes_patch_tasks: bool = False,
+    legend: Legend | None = None,
 ) -> ImageDataset | FeatureDataset:
     """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
 
@@ -73,8 +83,12 @@ def load_data(
         encoding: The text encoding of tables and of an archive's names, if it is not to be guessed.
         usual: As ``structure``, but it need not apply: what a stored model was made with.
         only_passes_labels_on: Take labels whose task is unclear as names, for a command that learns nothing.
+        takes_patch_tasks: Whether the command can do segmentation and anomaly detection.
+        legend: That of a stored model, by which masks are read that have no list of classes.
     """
-    ((dataset, _),) = _load([data], structure, encoding, ignore_labels, usual, only_passes_labels_on)
+    ((dataset, _),) = _load(
+        [data], structure, encoding, ignore_labels, usual, only_passes_labels_on, takes_patch_tasks, legend
+    )
     return dataset
 
 
@@ -90,13 +104,18 @@ def load_images(
 
 
 def load_together(
-    *data: Data | None, structure: Structure = _NO_OPTIONS, encoding: str | None = None
+    *data: Data | None,
+    structure: Structure = _NO_OPTIONS,
+    encoding: str | None = None,
+    takes_patch_tasks: bool = False,
 ) -> list[Any]:
     """Read all the sets of one command, and give ``None`` for each that is ``None``.
 
     A subject has one group in them all, and a column that ``structure`` names need be in only one of them.
     """
-    loaded = _load([each for each in data if each is not None], structure, encoding)
+    loaded = _load(
+        [each for each in data if each is not None], structure, encoding, takes_patch_tasks=takes_patch_tasks
+    )
     sets = iter([dataset for dataset, _ in loaded])
     return [None if each is None else next(sets) for each in data]
 
@@ -106,12 +125,15 @@ def load_images_together(
     structure: Structure = _NO_OPTIONS,
     must_use_labels: bool = False,
     encoding: str | None = None,
+    takes_patch_tasks: bool = False,
 ) -> list[Any]:
     """Do as :func:`load_together`, for a command that needs images.
 
     With ``must_use_labels``, stop where the only labels to learn from are of a kind that is not read.
     """
-    loaded = _load([each for each in data if each is not None], structure, encoding)
+    loaded = _load(
+        [each for each in data if each is not None], structure, encoding, takes_patch_tasks=takes_patch_tasks
+    )
     sets = iter([_images(dataset) for dataset, _ in loaded])
     if must_use_labels:
         refuse_unread_labels([(_with_label_keys(dataset), findings) for dataset, findings in loaded])
@@ -134,9 +156,24 @@ def _load(
     ignore_labels: bool = False,
     usual: Structure = _NO_OPTIONS,
     only_passes_labels_on: bool = False,
+    takes_patch_tasks: bool = False,
+    legend: Legend | None = None,
 ) -> list[tuple[ImageDataset | FeatureDataset, Findings]]:
+    if structure.task and TARGETS[structure.task].reads_patches and not takes_patch_tasks:
+        raise FewsightError(
+            f"This command works on whole images, and has no --task {structure.task}. Leave that out, or use "
+            "fewsight run."
+        )
     findings = [
-        Findings(structure, usual, ignore_labels, encoding, only_passes_labels_on=only_passes_labels_on)
+        Findings(
+            structure,
+            usual,
+            ignore_labels,
+            encoding,
+            only_passes_labels_on=only_passes_labels_on,
+            takes_patch_tasks=takes_patch_tasks,
+            masks=FoundMasks(legend=legend),
+        )
         for _ in given
     ]
     if all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
@@ -144,6 +181,7 @@ def _load(
 
     # Every set is listed before any file is decoded, so that a fault in a path or a table shows at once.
     listed = [_list(data, found) for data, found in zip(given, findings, strict=True)]
+    listed = [_without_listed_masks(dataset, found) for dataset, found in zip(listed, findings, strict=True)]
     check_named_columns("--group", structure.group, findings)
     check_named_columns("--column", structure.column, findings)
     for dataset, found in zip(listed, findings, strict=True):
@@ -159,7 +197,7 @@ def _load(
     ]
     sets = [
         replace(dataset, origin=_origin(data, dataset, found))
-        for data, dataset, found in zip(given, with_task(sets, findings), findings, strict=True)
+        for data, dataset, found in zip(given, _with_labels_settled(sets, findings), findings, strict=True)
     ]
 
     add_patients(sets, findings)
@@ -177,6 +215,36 @@ def _load(
     return list(zip(sets, findings, strict=True))
 
 
+def _without_listed_masks(dataset: SetT, findings: Findings) -> SetT:
+    """Take out the files that a table names as masks, where nothing else had told them from images."""
+    masks = set(map(with_slashes, findings.masks.cells.values())) - findings.masks.cells.keys()
+    if masks.isdisjoint(dataset.paths):
+        return dataset
+    return dataset.subset([row for row, path in enumerate(dataset.paths) if path not in masks])
+
+
+def _with_labels_settled(sets: Sequence[Any], findings: Sequence[Findings]) -> list[Any]:
+    """Settle the task, and give the labels its form."""
+    if not findings[0].takes_patch_tasks or splits_0_1.in_force():
+        for each in sets:
+            if each.target_kind == Masks.kind and findings[0].needs_labels:
+                raise FewsightError(
+                    "This command takes no masks. Give the images alone, or use fewsight.run."
+                )
+        return with_task([_without_masks(each) for each in sets], findings)
+    if are_anomalies_sought(sets, findings):
+        return with_good_images(sets, findings)
+    if are_masks_the_labels(sets, findings):
+        return with_masks(sets, findings)
+    return with_task([_without_masks(each) for each in sets], findings)
+
+
+def _without_masks(dataset: SetT) -> SetT:
+    if dataset.target_kind != Masks.kind:
+        return dataset
+    return replace(dataset, labels=[None] * len(dataset), target_kind=Classes.kind)
+
+
 def _with_groups(sets: Sequence[SetT], findings: Sequence[Findings]) -> list[SetT]:
     """Settle the groups of a command's sets, and record how each level was found."""
     groups: Sequence[Sequence[str | None]] = [dataset.groups for dataset in sets]
@@ -185,7 +253,7 @@ def _with_groups(sets: Sequence[SetT], findings: Sequence[Findings]) -> list[Set
         # Every specimen may have a number of its own, which must not make its column pass for the classes.
         stand_ins = [
             replace(each, labels=[None] * len(each))
-            if each.target_kind == Numbers.kind
+            if each.target_kind in (Numbers.kind, Masks.kind)
             else _with_label_keys(each)
             for each in sets
         ]

@@ -1,7 +1,8 @@
 """What the user says of how files make samples, samples make groups and batches, and what is predicted."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeAlias, get_args
 
 from fewsight.core.errors import FewsightError, unknown_name
@@ -9,17 +10,26 @@ from fewsight.core.results import Record
 from fewsight.data.decoding.projection import Projection
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.names import as_text
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.classes import Classes
 from fewsight.targets.grades import Grades
+from fewsight.targets.masks import Masks
 from fewsight.targets.registry import TARGETS
 
 Titles: TypeAlias = str | Sequence[str] | None
 GroupColumns: TypeAlias = Titles
 Order: TypeAlias = str | Sequence[str | float] | None
+Values: TypeAlias = str | int | Sequence[str | int] | None
 
 OFF = "none"
 """As ``--channel-pattern`` or ``--batch``, it says that there is no such thing to look for."""
 _LONGEST_PATTERN = 500
+_IMPLIED_TASKS = {
+    "--order": (Grades.kind, "grades"),
+    "--masks": (Masks.kind, "masks"),
+    "--void": (Masks.kind, "a value of masks"),
+    "--normal": (Anomalies.kind, "the good class"),
+}
 
 
 class Structure(Record):
@@ -33,6 +43,9 @@ class Structure(Record):
     task: str | None = None
     column: tuple[str, ...] = ()
     order: tuple[str, ...] = ()
+    masks: str | None = None
+    void: tuple[str, ...] = ()
+    normal: tuple[str, ...] = ()
     unit: str = ""
     """No option: what a model's numbers were written with."""
 
@@ -47,6 +60,9 @@ class Structure(Record):
         task: str | None = None,
         column: Titles = None,
         order: Order = None,
+        masks: str | Path | None = None,
+        void: Values = None,
+        normal: Values = None,
     ) -> Self:
         """Check the options as a user gave them."""
         if z is not None and z not in get_args(Projection):
@@ -55,7 +71,13 @@ class Structure(Record):
             raise FewsightError("batch= names one column. Give each image's own batch in that column.")
         grades = _grades(order)
         return cls(
-            task=_checked_task(task, has_order=bool(grades)),
+            task=_checked_task(
+                task,
+                {"--order": grades, "--normal": _values(normal), "--void": _values(void), "--masks": masks},
+            ),
+            masks=None if masks is None else as_unicode(str(masks)),
+            void=_values(void),
+            normal=_values(normal),
             column=_column_titles(column),
             order=grades,
             group=_group_titles(group),
@@ -77,6 +99,8 @@ class Structure(Record):
     def as_settled(self, task: str, column: str | None, unit: str) -> Self:
         """Return these options with what was found of the labels, to infer it only once."""
         found: dict[str, Any] = {} if task == Classes.kind else {"task": task, "unit": unit}
+        # New images have masks of their own.
+        found["masks"] = None
         return self.model_copy(update=found | ({"column": (column,)} if column and not self.column else {}))
 
     def over(self, usual: "Structure") -> Self:
@@ -88,15 +112,26 @@ class Structure(Record):
         return self.model_validate(joined)
 
 
-def _checked_task(task: str | None, has_order: bool) -> str | None:
-    if task is None:
-        return Grades.kind if has_order else None
-    kind = str(task).strip().casefold().replace("-", "").replace("_", "")
-    if kind not in TARGETS:
+def _checked_task(task: str | None, options: Mapping[str, object]) -> str | None:
+    """Return the task that was named, or that one of the ``options`` implies."""
+    implying = [option for option, value in options.items() if value]
+    kind = None if task is None else str(task).strip().casefold().replace("-", "").replace("_", "")
+    if kind is not None and kind not in TARGETS:
         raise unknown_name("task", str(task), TARGETS)
-    if has_order and kind != Grades.kind:
-        raise FewsightError(f"--order names grades, and --task {kind} has none. Leave one of the two out.")
+    for option in implying:
+        implied, what = _IMPLIED_TASKS[option]
+        kind = kind or implied
+        # Under any task, --masks keeps the masks from being counted as images.
+        if kind != implied and option != "--masks":
+            raise FewsightError(
+                f"{option} names {what}, and --task {kind} has none. Leave one of the two out."
+            )
     return kind
+
+
+def _values(given: Values) -> tuple[str, ...]:
+    values = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    return tuple(as_unicode(str(each)) for each in values)
 
 
 def _column_titles(column: Titles) -> tuple[str, ...]:

@@ -45,7 +45,8 @@ _LARGEST_NUMBER = 1e30
 def with_task(sets: Sequence[SetT], findings: Sequence[Findings]) -> list[SetT]:
     """Settle the task of a command's sets, say what was inferred, and put their labels into its form."""
     has_own_target = any(not isinstance(label, str | None) for each in sets for label in each.labels)
-    if has_own_target or splits_0_1.in_force():
+    task = findings[0].structure.task
+    if has_own_target or splits_0_1.in_force() or (task and TARGETS[task].reads_patches):
         return list(sets)
     labels = _Labels.of(sets, findings)
     if not labels.counts:

@@ -19,6 +19,7 @@ from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import cache_is_off
 from fewsight.data.io.large_arrays import stacked
 from fewsight.data.reading import reading_of
+from fewsight.data.transforms.windows import window_counts
 from fewsight.encoders.feature_cache import cached_features
 from fewsight.encoders.preprocessing import Preprocessing, describe_view
 
@@ -38,6 +39,7 @@ DEFAULT_MODELS = (
 DEFAULT_BASELINES = ("random", "classical", "pixels")
 """Those that are scored beside the default models."""
 EACH_CHANNEL = "@channels"
+POOLED_PATCHES = "@patches"
 DEFAULT_CHANNEL_FORMS = 2
 """How many of the default models are also tried on each channel. The others would take too long."""
 
@@ -58,9 +60,15 @@ def sees_each_channel(spec: str) -> bool:
     return spec.endswith(EACH_CHANNEL) and not Path(spec).expanduser().exists()
 
 
+def pools_patches(spec: str) -> bool:
+    """Tell whether a spec such as ``facebook/dinov2-small@patches`` asks for statistics of the patches."""
+    return spec.endswith(POOLED_PATCHES) and not Path(spec).expanduser().exists()
+
+
 def split_pooling(spec: str) -> tuple[str, Pooling | None]:
     """Split a spec such as ``facebook/vit-mae-base@mean`` into the model's name and the pooling, if any."""
     spec = spec.removesuffix(EACH_CHANNEL) if sees_each_channel(spec) else spec
+    spec = spec.removesuffix(POOLED_PATCHES) if pools_patches(spec) else spec
     for pooling in POOLINGS:
         if spec.endswith(f"@{pooling}") and not Path(spec).expanduser().exists():
             return spec.removesuffix(f"@{pooling}"), pooling
@@ -101,6 +109,8 @@ class Encoder:
     """Of the earlier layers in ``multilayer``."""
     channels: int = 1
     """How many channels it sees one by one, each with an equal share of every layer."""
+    peak_columns: int = 0
+    """How many of its last features are maxima. Over windows, these take the highest and others the mean."""
     blocks: tuple[FeatureBlock, ...] = ()
     """Where its pooled features are joined from several layers: what each contributes."""
     preprocessing: Preprocessing | None = None
@@ -201,8 +211,8 @@ class Encoder:
             )
         done = 0
         with progress(f"Embedding with {self.name}", len(images)) as advance:
-            for layers in self.batches(images, (layer,)):
-                batch = np.asarray(layers[layer], dtype=np.float32)
+            batches = (np.asarray(each[layer], dtype=np.float32) for each in self.batches(images, (layer,)))
+            for batch in self._by_image(batches, images):
                 is_finite = np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
                 if not is_finite.all():
                     fix = "Its weights have diverged: train again with a lower optim.lr."
@@ -215,6 +225,18 @@ class Encoder:
                 yield batch
                 done += len(batch)
                 advance(len(batch))
+
+    def _by_image(self, batches: Iterator[np.ndarray], images: ImageDataset) -> Iterator[np.ndarray]:
+        """Join the rows of each image's windows, which no batch shares with another image."""
+        if self.preprocessing is None or self.preprocessing.fit != "windows":
+            yield from batches
+            return
+        for count in window_counts(images.sizes, self.preprocessing.size).tolist():
+            parts = [next(batches)]
+            while sum(map(len, parts)) < count:
+                parts.append(next(batches))
+            usual, peaks = np.split(np.concatenate(parts), [parts[0].shape[1] - self.peak_columns], axis=1)
+            yield np.concatenate([usual.mean(axis=0), peaks.max(axis=0)])[None]
 
     def _given_features(self, dataset: FeatureDataset, layer: str) -> np.ndarray:
         """Refuse features that another encoder made. On those a head is confident and wrong."""
@@ -310,6 +332,13 @@ class Encoder:
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
         """Return [n, N]: how much each patch, in raster order, adds to the pooled features, if known."""
         return None
+
+    def evidence(self, pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return [n, h, w]: what each place of these windows adds to their features times ``weights``.
+
+        The weights are those of ``multilayer`` if there are enough of them, and else of ``pooled``.
+        """
+        raise NotImplementedError
 
     def encode_views(self, views: "torch.Tensor") -> "Encoded":
         """Return the pooled features and patch tokens of ``views`` [B, bands, H, W] in 0..1, of any size."""

@@ -94,6 +94,13 @@ class EachChannel(Encoder):
                 layer: found[layer].reshape(len(pixels), -1)[:, self.column_order(layer)] for layer in layers
             }
 
+    def evidence(self, pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        layer = "multilayer" if len(weights) > self.width else "pooled"
+        by_channel = np.empty_like(weights)
+        by_channel[self.column_order(layer)] = weights
+        planes = np.moveaxis(self.preprocessing.scaling.to_unit(pixels), 3, 0)[..., None].repeat(3, axis=4)
+        return np.sum(list(map(self.network.evidence, planes, by_channel.reshape(self.channels, -1))), axis=0)
+
     def module(self, layer: str = "pooled") -> "torch.nn.Module":
         from fewsight.nn.each_channel import OnEachChannel
 

@@ -32,8 +32,10 @@ from fewsight.encoders.base import (
     BASELINES,
     EACH_CHANNEL,
     ENCODERS,
+    POOLED_PATCHES,
     Encoder,
     absolute_spec,
+    pools_patches,
     sees_each_channel,
     split_pooling,
 )
@@ -105,6 +107,11 @@ def load_encoder(
     from fewsight.encoders.hub.model import HubModel
 
     chosen_device = resolve_device(str(device))
+    if pools_patches(spec):
+        from fewsight.encoders.pooled_patches import PooledPatches
+
+        model = HubModel.open(spec.removesuffix(POOLED_PATCHES))
+        return PooledPatches(spec, model.encoder(scaling, bands, chosen_device, chosen_fit, size))
     if sees_each_channel(spec):
         model = HubModel.open(spec.removesuffix(EACH_CHANNEL))
         network = model.encoder(EIGHT_BIT_COLOUR, None, chosen_device, "stretch", size)
@@ -128,8 +135,10 @@ def load_trainable(
     spec = str(spec)
     if spec in BASELINES:
         raise FewsightError(f"'{spec}' has no weights to start from. Leave out --init to train from scratch.")
-    if sees_each_channel(spec):
-        raise FewsightError(f"{spec} can only be used frozen. To train it, leave out {EACH_CHANNEL}.")
+    if sees_each_channel(spec) or pools_patches(spec):
+        raise FewsightError(
+            f"{spec} can only be used frozen. To train it, leave out @{spec.rpartition('@')[2]}."
+        )
     # Refused before any weights are fetched.
     refusal = "" if is_output_folder(spec) else HubModel.open(spec).refusal
     if refusal:
@@ -160,7 +169,9 @@ def is_pretrained_model(spec: str | Path) -> bool:
 def with_channel_forms(specs: Sequence[str], scaling: PixelScaling, most: int | None = None) -> list[str]:
     """Add, for images of channels, the forms in which the first pretrained models see each by itself."""
     models = [
-        spec for spec in specs if is_pretrained_model(spec) and not spec.endswith((EACH_CHANNEL, ".npz"))
+        spec
+        for spec in specs
+        if is_pretrained_model(spec) and not spec.endswith((EACH_CHANNEL, POOLED_PATCHES, ".npz"))
     ]
     forms = [spec + EACH_CHANNEL for spec in models[:most]] if scaling.are_channels else []
     return list(dict.fromkeys([*specs, *forms]))
@@ -319,6 +330,10 @@ def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
         return NetworkEncoder.load(folder, device)
     if kind == EachChannel.kind:
         return EachChannel.around(load_stored(folder / NETWORK_FOLDER, device), folder)
+    if kind == "pooled patches":
+        from fewsight.encoders.pooled_patches import PooledPatches
+
+        return PooledPatches(str(folder), load_stored(folder / NETWORK_FOLDER, device))
     if kind not in ENCODERS:
         raise FewsightError(
             f"The encoder in {folder} is of the kind '{kind}', which this fewsight does not know. Upgrade it."

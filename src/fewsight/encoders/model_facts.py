@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewsight.core.errors import FewsightError
-from fewsight.encoders.base import BASELINES, EACH_CHANNEL, sees_each_channel
+from fewsight.encoders.base import BASELINES, EACH_CHANNEL, POOLED_PATCHES, pools_patches, sees_each_channel
 from fewsight.encoders.loading import is_output_folder, is_pretrained_model, load_encoder
 from fewsight.encoders.preprocessing import EIGHT_BIT_COLOUR, checked_fit
 
@@ -31,6 +31,12 @@ class ModelFacts:
         flops = {size: channels * needed for size, needed in self.flops.items()}
         return replace(self, name=self.name + EACH_CHANNEL, flops=flops, is_trainable=False)
 
+    def with_pooled_patches(self, flops: dict[int, float]) -> "ModelFacts":
+        """Return the facts of this model under ``@patches``, at sizes that cost these ``flops``."""
+        return replace(
+            self, name=self.name + POOLED_PATCHES, flops=flops, is_trainable=False, can_be_quantised=False
+        )
+
     def largest_size_within(self, flops: float) -> int:
         """Return the largest size at which an image takes no more than ``flops``, or else the smallest."""
         return next((size for size, needed in self.flops.items() if needed <= flops), min(self.flops))
@@ -43,6 +49,9 @@ def describe_if_resizable(spec: str | Path, fit: str | None = None, bands: int =
     if sees_each_channel(str(spec)):
         facts = describe_if_resizable(str(spec).removesuffix(EACH_CHANNEL))
         return facts and facts.on_each_of(bands)
+    if pools_patches(str(spec)):
+        facts = describe_if_resizable(str(spec).removesuffix(POOLED_PATCHES), fit, bands)
+        return facts and facts.with_pooled_patches(facts.flops)
 
     from fewsight.encoders.hub.model import HubModel
     from fewsight.nn.build import parameter_count

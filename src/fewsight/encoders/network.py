@@ -54,6 +54,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FULL_SIZE_PIXELS_AT_ONCE = 50_000_000
 # A library's model is not measured, but taken for a ViT with this many tokens.
 _USUAL_TOKENS = 200
+_CELLS_OF_SENSITIVITY = 16
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,9 @@ class NetworkEncoder(Encoder):
         self.width = self.backbone.width
         self.parameter_count = sum(parameter.numel() for parameter in self._network.parameters())
         self.is_trainable = not isinstance(self.backbone, FrozenNet) and self.preprocessing.processor is None
-        self.takes_views = self.preprocessing.gives_images
-        self.layers = ("pooled", "patches", "tokens") if self.takes_views else ("pooled", "tokens")
+        self.takes_views = self.preprocessing.gives_images and self.preprocessing.fit != "windows"
+        self.layers = ("pooled", "patches") if self.takes_views else ("pooled",)
+        self.layers += ("tokens",) * (self.preprocessing.fit != "windows")
         if not isinstance(self.backbone, FrozenNet):
             config = self.backbone.config
             self.layers += ("last4",)
@@ -269,7 +271,7 @@ class NetworkEncoder(Encoder):
         # The int8 graph gives no map of tokens. Those come from the float32 weights.
         if self._quantised is not None and set(layers) <= {"pooled", "multilayer"}:
             return self._quantised.batches(images, self.preprocessing, self.width)
-        return self._run(images, partial(self._read_layers, layers))
+        return self.run(images, partial(self._read_layers, layers))
 
     def of_pixels(self, pixels: np.ndarray, layers: Sequence[str]) -> dict[str, np.ndarray]:
         """Return these layers for pixels [B, H, W, bands] that have the input's size already."""
@@ -282,10 +284,51 @@ class NetworkEncoder(Encoder):
         return encode(pixels)
 
     def saliency(self, images: ImageDataset) -> np.ndarray | None:
-        if not self.saliency_kind:
+        if not self.saliency_kind or self.preprocessing.fit == "windows":
             return None
-        batches = self._run(images, lambda inputs: {"saliency": self.backbone.saliency(inputs)})
+        batches = self.run(images, lambda inputs: {"saliency": self.backbone.saliency(inputs)})
         return np.concatenate([batch["saliency"] for batch in batches])
+
+    def inputs_of(self, pixels: np.ndarray) -> torch.Tensor:
+        """Return the network's input for pixels [B, H, W, bands] that have its size already."""
+        return self.preprocessing.inputs(pixels, self.device, self._dtype)
+
+    def evidence(self, pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return a class activation map, in which the last patches stand in for a class token."""
+        if self.whitening is not None:
+            weights = weights @ self.whitening.weight.detach().cpu().numpy()
+        if (
+            isinstance(self.backbone, FrozenNet)
+            or self.backbone.config.readout
+            or self.backbone.token_width != self.width
+        ):
+            return self._sensitivity(pixels, weights[: self.width])
+        with torch.no_grad():
+            maps = self.backbone.multilayer_maps(self.inputs_of(pixels))
+        parts = np.split(weights, np.cumsum([each.shape[1] for each in maps])[:-1])
+        shares = [
+            torch.einsum(
+                "ndhw,d->nhw", each.float(), torch.tensor(own, dtype=torch.float32, device=self.device)
+            )
+            for each, own in zip(maps, parts, strict=True)
+            if len(own)
+        ]
+        return on_one_grid(
+            [(each - each.mean(dim=(1, 2), keepdim=True)) / each[0].numel() for each in shares]
+        )
+
+    @torch.enable_grad()
+    def _sensitivity(self, pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the size of gradient times input, where the features are no mean of the patches."""
+        inputs = self.inputs_of(pixels).requires_grad_()
+        total = self.backbone.pooled(inputs).float() @ torch.tensor(
+            weights, dtype=torch.float32, device=self.device
+        )
+        (slopes,) = torch.autograd.grad(total.sum(), inputs)
+        contrast = (inputs - inputs.mean(dim=(2, 3), keepdim=True)).detach()
+        shares = (slopes * contrast).float().sum(dim=1, keepdim=True).abs()
+        cells = functional.adaptive_avg_pool2d(shares, _CELLS_OF_SENSITIVITY)[:, 0]
+        return (shares[0].numel() * (cells - cells.mean(dim=(1, 2), keepdim=True))).cpu().numpy()
 
     @torch.no_grad()
     def encode_views(self, views: torch.Tensor) -> Encoded:
@@ -332,7 +375,7 @@ class NetworkEncoder(Encoder):
             values = config.grid**2 * config.width if config.kind == "vit" else config.size**2 * 8
         return batch_size_for(values, self.device)
 
-    def _run(
+    def run(
         self, images: ImageDataset, read: Callable[[Any], dict[str, torch.Tensor]]
     ) -> Iterator[dict[str, np.ndarray]]:
         """Yield ``read`` of the network's input, for each batch of ``images``."""
@@ -465,6 +508,15 @@ def untrained_encoder(
     preprocessing = Preprocessing((config.size, config.size), input_scaling(scaling, config), fit)
     backbone = build_backbone(config, scaling.bands, seed)
     return NetworkEncoder(name, backbone, preprocessing, device, is_baseline=True)
+
+
+def on_one_grid(shares: Sequence[torch.Tensor]) -> np.ndarray:
+    """Return the sum of maps [n, h, w] on the finest of their grids, with each scaled to the whole image."""
+    finest = max(each.shape[1:] for each in shares)
+    enlarged = [
+        functional.interpolate(each[:, None] * each[0].numel(), finest, mode="bilinear") for each in shares
+    ]
+    return torch.cat(enlarged, dim=1).sum(dim=1).cpu().numpy()
 
 
 def _as_grid(tokens: torch.Tensor, height: int, width: int) -> torch.Tensor:

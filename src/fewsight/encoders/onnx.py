@@ -20,13 +20,19 @@ _MOST_BYTES = 2**31 - 2**26
 _EXPORTING = threading.Lock()
 
 
-def traced_graph(network: nn.Module, inputs: Mapping[str, tuple[int, ...]], outputs: Sequence[str]) -> Any:
-    """Return ``network`` as an ONNX model from named ``inputs``, each [images, *shape], to ``outputs``."""
+def traced_graph(
+    network: nn.Module, inputs: Mapping[str, tuple[int | None, ...]], outputs: Sequence[str]
+) -> Any:
+    """Return ``network`` as an ONNX model from named ``inputs``, each [images, *shape], to ``outputs``.
+
+    A shape may start with ``None``, for any number of windows.
+    """
     if sum(tensor.nbytes for tensor in network.state_dict().values()) > _MOST_BYTES:
         raise FewsightError(
             "This network is too large for one ONNX file, which holds 2 GB. Use a smaller one."
         )
-    examples = [torch.zeros(2, *shape) for shape in inputs.values()]
+    examples = [torch.zeros(2, *(side or 3 for side in shape)) for shape in inputs.values()]
+    windows = [{} if shape[0] else {1: f"windows_{place}"} for place, shape in enumerate(inputs.values())]
     # Masks and position tables are cached when first used. Made during the trace, they would hold no values.
     with torch.no_grad():
         network.eval()(*examples)
@@ -41,7 +47,7 @@ def traced_graph(network: nn.Module, inputs: Mapping[str, tuple[int, ...]], outp
                 (examples,),
                 input_names=list(inputs),
                 output_names=list(outputs),
-                dynamic_shapes=([{0: "images"} for _ in examples],),
+                dynamic_shapes=([{0: "images"} | own for own in windows],),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

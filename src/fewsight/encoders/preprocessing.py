@@ -16,7 +16,8 @@ from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import cache_is_off
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.transforms.resizing import Fit, resize
+from fewsight.data.transforms.resizing import Fit, resize, scaled_size
+from fewsight.data.transforms.windows import way_back, windows_of
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,12 @@ _MOST_BYTES_STORED = 2**30
 # A network for larger inputs takes far longer than resizing does, unless files have to be decoded again.
 _LARGEST_AREA_ALWAYS_STORED = 128 * 128
 _BATCHES_RESIZED_AT_ONCE = 16
+_VIEWS = {
+    "stretch": "each image whole, stretched to {}",
+    "crop": "the centre of each image, cropped to {}",
+    "pad": "each image whole and in proportion, padded to {}",
+    "windows": "each image at its own scale, cut to windows of {}",
+}
 
 
 def checked_fit(fit: str | None) -> Fit:
@@ -46,8 +53,7 @@ def checked_fit(fit: str | None) -> Fit:
 
 def describe_view(fit: str, size: tuple[int, int]) -> str:
     """Say in words what an encoder sees of an image."""
-    part = "the centre of each image, cropped" if fit == "crop" else "each image whole, stretched"
-    return f"{part} to {size[0]}×{size[1]} px"
+    return _VIEWS[fit].format(f"{size[0]}×{size[1]} px")
 
 
 class Crop(Config):
@@ -67,13 +73,14 @@ class Crop(Config):
 
     def apply(self, pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """Return the centre of uint8 ``pixels`` [H, W, bands] at ``size``."""
-        resized = self._resize(pixels, self._resized_shape(*pixels.shape[:2]))
+        resized = self._resize(pixels, self.resized_shape(*pixels.shape[:2]))
         whole_number = round if self.library == "timm" else int
         top = whole_number((resized.shape[0] - size[0]) / 2)
         left = whole_number((resized.shape[1] - size[1]) / 2)
         return resized[top : top + size[0], left : left + size[1]]
 
-    def _resized_shape(self, height: int, width: int) -> tuple[int, int]:
+    def resized_shape(self, height: int, width: int) -> tuple[int, int]:
+        """Return what an image is resized to, before the crop."""
         if not isinstance(self.resized, int):
             return self.resized
         shorter = min(height, width)
@@ -129,6 +136,8 @@ class Preprocessing:
     """With ``fit="crop"``, that of a pretrained model. Without one, the largest central part is taken."""
     processor: LibraryProcessor | None = None
     """With ``fit="crop"``, takes the place of ``crop`` and of the mean and deviation of ``scaling``."""
+    needs_full_size: bool = False
+    """Whether answers are given for each pixel."""
 
     @property
     def mean(self) -> tuple[float, ...]:
@@ -150,17 +159,25 @@ class Preprocessing:
         """Tell whether large JPEGs are decoded at a reduced size. Models of release 0.1.0 get them whole."""
         resizes_itself = self.crop is None and self.processor is None
         is_small = max(self.size) <= LARGEST_SIZE_FROM_REDUCED
-        return resizes_itself and is_small and self.scaling.reading is not None
+        needs_full_size = self.needs_full_size or self.fit == "windows"
+        return resizes_itself and is_small and not needs_full_size and self.scaling.reading is not None
 
     def adapt(self, images: ImageDataset) -> ImageDataset:
         """Return ``images`` read as the training images were, and with as many bands."""
         return self.scaling.adapt(images).with_bands(self.scaling.bands)
 
     def pixels(self, images: ImageDataset, batch_size: int) -> Iterator[Any]:
-        """Yield batches of adapted ``images`` for :meth:`inputs`. A batch can be sliced into smaller ones."""
+        """Yield batches of adapted ``images`` for :meth:`inputs`. A batch can be sliced into smaller ones.
+
+        With ``windows`` it holds those, of one image after another.
+        """
         if self.processor is not None:
             for rows in batch_rows(len(images), batch_size):
                 yield [Image.fromarray(self._picture(images.read(row))) for row in rows]
+        elif self.fit == "windows":
+            for row in range(len(images)):
+                windows = self.windows(images.read(row))
+                yield from (windows[rows] for rows in batch_rows(len(windows), batch_size))
         elif self.crop is not None:
             for rows in batch_rows(len(images), batch_size):
                 yield np.stack([self.fitted(images.read(row)) for row in rows])
@@ -177,6 +194,27 @@ class Preprocessing:
         if self.crop is None:
             return resize(image, self.size, self.fit)
         return self.crop.apply(self._bytes(image), self.size)
+
+    def windows(self, image: np.ndarray) -> np.ndarray:
+        """Return all that the network sees of one image, as [n, height, width, bands]."""
+        return windows_of(image, self.size) if self.fit == "windows" else self.fitted(image)[None]
+
+    def ways_back(self, shape: tuple[int, int], cells: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matrices with which ``rows @ mosaic @ columns.T`` has an image's own ``shape``.
+
+        A pixel that a crop left out gets zero.
+
+        Args:
+            cells: The rows and columns of one window's map.
+        """
+        if self.crop is not None:
+            scaled = self.crop.resized_shape(*shape)
+        else:
+            scaled = shape if self.fit == "windows" else scaled_size(shape, self.size, self.fit)
+        rows, columns = (
+            way_back(*each, self.fit) for each in zip(shape, scaled, self.size, cells, strict=True)
+        )
+        return rows, columns
 
     def inputs(self, pixels: Any, device: "torch.device", dtype: "torch.dtype") -> Any:
         """Return the network's input for a batch from :meth:`pixels`: as a rule, one tensor [B, C, H, W]."""

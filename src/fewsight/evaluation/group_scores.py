@@ -33,7 +33,7 @@ def mean_by_group(values: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 def by_group(scored: Scored, images: Dataset) -> Scored | None:
     """Return a prediction for each group, provided that each has one label and some have several images."""
-    if not any(images.groups) or images.target.layer != "pooled":
+    if not any(images.groups) or images.target.layer != "pooled" or images.target.reads_patches:
         return None
     ids = joined_by(images.groups)
     firsts = np.unique(ids, return_index=True)[1]

@@ -15,6 +15,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.core.results import Skipped
 from fewsight.data.dataset import Dataset, SetT
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.classes import Classes
 
 _SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d_])")
@@ -88,6 +89,8 @@ def has_placeholder_labels(held: Dataset, training_classes: Sequence[str]) -> bo
 
     Images in a folder that is named after a training class were sorted there, so their label is real.
     """
+    if held.target_kind == Anomalies.kind:
+        return False
     if not held.target.labels_are_names:
         return len(held) >= _FEWEST_ALIKE and len(set(held.label_keys())) == 1
     if len(held.classes) != 1 or len(training_classes) < 2:

@@ -35,7 +35,7 @@ class Scored:
             "protocol": self.protocol,
             "metric": metric.name,
             "baseline": _defined(metric.baseline(y)),
-            "n": len(y),
+            "n": metric.images_in(y),
             "label_fraction": self.label_fraction,
             "note": self.note,
             "higher_is_better": metric.higher_is_better,
@@ -54,6 +54,8 @@ def result_rows(
     held_out = scored.held_out
     rows = []
     for metric in metrics or held_out.target.metrics_for(held_out.scores):
+        if not metric.images_in(held_out.y):
+            continue
         interval = held_out.own_interval(metric)
         deviation = None
         if resamplings:
@@ -68,6 +70,8 @@ def paired_differences(
     """Return ``scored`` minus ``reference`` on the same images, for each metric: by default the target's."""
     differences = []
     for metric in metrics or scored.held_out.target.metrics:
+        if not metric.images_in(scored.held_out.y):
+            continue
         p: float | None
         baseline = None
         if scored.held_out.is_cross_validated:

@@ -21,10 +21,12 @@ from fewsight.data.names import unify_groups
 from fewsight.data.reading import read_like_the_first
 from fewsight.data.splits import group_keys, groups_across, hold_out, label_subset
 from fewsight.evaluation import label_faults, leaks
+from fewsight.evaluation.anomaly_split import good_and_scored
 from fewsight.evaluation.earlier_sides import EarlierSides, notify_of_kept_sides
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
 from fewsight.evaluation.seen_images import NOTHING_SEEN, is_unseen
 from fewsight.heads.base import validation_rows
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.base import Target
 
 _FEWEST_TO_VALIDATE_ON = 100
@@ -155,6 +157,8 @@ def split_data(
     For a folder of release 0.1.0, ``as_read_today`` holds the same sets with any groups that it missed.
     """
     parts = _as_given(data, labelled, test)
+    if parts.train.target_kind == Anomalies.kind:
+        return good_and_scored(parts).without_seen(seen)
     if splits_0_1.in_force():
         split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts, as_read_today)
     else:
@@ -186,7 +190,7 @@ def _as_given(data: SetT, labelled: SetT | None, test: SetT | None) -> Split[Set
         )
     with_labels = data if labelled is None else given[1]
     train = _part(with_labels, "train")
-    if labelled is not None and not train.is_labelled.any():
+    if labelled is not None and not train.is_labelled.any() and data.target_kind != Anomalies.kind:
         raise FewsightError(
             f"{with_labels.name} has no labelled training images. Give --labelled class folders or a table."
         )

@@ -18,6 +18,13 @@ from fewsight.evaluation.group_scores import group_scores
 from fewsight.evaluation.held_out import HeldOut
 from fewsight.evaluation.label_faults import refuse_misspelt_classes
 from fewsight.evaluation.label_scores import label_scores, label_sentences
+from fewsight.evaluation.patch_scores import (
+    ClassOverlap,
+    alarms_in_words,
+    class_overlaps,
+    defects_found,
+    weak_overlaps,
+)
 from fewsight.evaluation.recall import ClassRecall, are_uneven, balanced_accuracy, class_recalls, weak_classes
 from fewsight.evaluation.rows import Scored, paired_differences, result_rows
 from fewsight.reporting.tables import (
@@ -68,6 +75,8 @@ class ModelScores(ScoredResult):
     stored: list[ResultRow] = Field(default_factory=list)
     """Each model's score when it was made."""
     recalls: list[ModelRecall] = Field(default_factory=list)
+    class_ious: list[ClassOverlap] = Field(default_factory=list)
+    """For masks."""
     unknown_classes: dict[str, list[str]] = Field(default_factory=dict)
     """For each model, the classes of the images that it does not have."""
 
@@ -107,7 +116,9 @@ def score_models(models: Sequence[ModelAnswers], images: Dataset) -> ModelScores
             ModelRecall(encoder=scored.encoder, **row)
             for scored in whole
             for row in class_recalls(scored.held_out, images.labels, allow_for_folds=True)
+            or defects_found(scored.held_out, images.labels)
         ],
+        class_ious=[row for scored in whole for row in class_overlaps(scored.held_out, scored.encoder)],
         unknown_classes={each.name: sorted({*images.classes} - {*each.target.names}) for each in models},
         skipped=list(images.skipped),
         group_scores=[row for scored in whole for row in group_scores(scored, [], images).rows],
@@ -128,6 +139,8 @@ def _spelt_alike(models: Sequence[ModelAnswers], images: Dataset) -> tuple[Seque
                 f"{model.name} is a model for {model.target.kind}, and {images.name} has labels for "
                 f"{images.target_kind}."
             )
+    if images.target.reads_patches:
+        return models, images
     if images.target_kind != Classes.kind:
         return [_restated(model, images) for model in models], images
     known = [name for model in models for name in model.target.names]
@@ -215,6 +228,9 @@ def _adjusted(differences: Sequence[Difference]) -> list[Difference]:
 def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelScores) -> list[str]:
     """Say how one model does, beside a guess and beside its stored score."""
     own = [row for row in scores.results if row.encoder == model.name]
+    alarms = alarms_in_words(own)
+    if alarms and own[0].metric != model.target.metrics[0].name:
+        return [f"{model.name}:", *alarms]
     # A kappa is undefined where all the images have one grade.
     row = next((row for row in own if row.value is not None), own[0])
     metric = next(each for each in model.target.metrics_for(model.scores) if each.name == row.metric)
@@ -245,6 +261,7 @@ def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelS
     balanced = balanced_accuracy(scored, images.labels)
     if balanced is not None and are_uneven(recalls):
         sentences.append(f"Its balanced accuracy is {percent(balanced.value)} ({interval(balanced)}).")
+    sentences += [*alarms, *weak_overlaps([each for each in scores.class_ious if each.encoder == model.name])]
     sentences += label_sentences(label_scores(scored.held_out))
     return [*sentences, *weak_classes([each for each in recalls if each.label not in unknown])]
 

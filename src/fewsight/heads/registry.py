@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,11 @@ HEADS: dict[str, type[Head]] = {
         MultilabelHead,
     )
 }
+_MAP_HEADS = {
+    "nearest patches": ("fewsight.heads.nearest_patches", "NearestPatches"),
+    "pixel classifier": ("fewsight.heads.pixel_classifier", "PixelClassifier"),
+}
+"""They import PyTorch, which a predictor with any other head can do without."""
 
 
 def make_head(kind: str, settings: Mapping[str, Any] | None = None) -> Head:
@@ -51,6 +57,9 @@ def make_head(kind: str, settings: Mapping[str, Any] | None = None) -> Head:
 
 def head_from_arrays(kind: str, arrays: Arrays) -> Head:
     """Return the fitted head that had this ``kind`` and gave these arrays, with any transform before it."""
+    if kind in _MAP_HEADS:
+        module, name = _MAP_HEADS[kind]
+        return getattr(import_module(module), name).from_arrays(arrays)
     if kind not in HEADS:
         raise FewsightError(
             f"This model has a head of the kind '{kind}', which is not known here. Use the release of "

@@ -212,6 +212,17 @@ class Backbone(nn.Module):
         """
         return self.pooled(images)
 
+    def multilayer_maps(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """Return the last map [B, D, h, w], and then each whose mean :meth:`multilayer` shows."""
+        maps = self.feature_maps(images)
+        return maps[::-1][: 1 + len(self.inner_widths)]
+
+    def feature_maps(self, images: torch.Tensor, first: int | None = None) -> list[torch.Tensor]:
+        """Return maps [B, D, h, w] from shallow to deep, or only the ``first`` so many."""
+        tokens = self(images).tokens
+        rows = round(math.sqrt(tokens.shape[1] * images.shape[2] / images.shape[3]))
+        return [tokens.mT.unflatten(2, (rows, -1))]
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         """Return the pooled features of the last ``blocks`` blocks or stages, side by side."""
         raise NotImplementedError

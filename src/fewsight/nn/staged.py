@@ -14,6 +14,9 @@ class StagedNet(Backbone):
 
     net: Any
 
+    def feature_maps(self, images: torch.Tensor, first: int | None = None) -> list[torch.Tensor]:
+        return self.net(images)[:first]
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         return torch.cat([stage.mean(dim=(2, 3)) for stage in self.net(images)[-blocks:]], dim=1)
 

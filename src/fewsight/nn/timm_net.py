@@ -15,6 +15,9 @@ from fewsight.core.errors import FewsightError
 from fewsight.nn.backbone import Backbone, BackboneConfig, Encoded, Footprint
 from fewsight.nn.ops.memory_format import for_convolution
 
+_MOST_MAPS = 5
+"""A ResNet has so many stages. A transformer shows every block."""
+
 
 def timm_arguments(name: str, size: int, bands: int) -> dict[str, Any]:
     """Return the arguments of ``timm.create_model`` for this input, or refuse an unknown name."""
@@ -61,6 +64,15 @@ class TimmNet(Backbone):
         if not self.inner_widths:
             return self.pooled(images)
         return torch.cat(_pooled_and_inner(self.net, images), dim=1)
+
+    def feature_maps(self, images: torch.Tensor, first: int | None = None) -> list[torch.Tensor]:
+        if not self.inner_widths:
+            return super().feature_maps(images)
+        stages = len(self.net.feature_info)
+        indices = list(range(stages))[:first][-_MOST_MAPS:]
+        return self.net.forward_intermediates(
+            for_convolution(images), indices=indices, stop_early=True, intermediates_only=True
+        )
 
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         if not hasattr(self.net, "forward_intermediates"):

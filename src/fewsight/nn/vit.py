@@ -1,6 +1,8 @@
 """Defines the vision transformer that every method trains, and that pretrained ViTs are loaded into."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fewsight.nn.transformer import Block, block_macs, initialise_linears
 
 _ATTENTIVE_BLOCKS = 6
 _INNER_SHARES_OF_DEPTH = (1 / 3, 2 / 3, 11 / 12)
+_MAPPED_SHARES_OF_DEPTH = (1 / 2, 3 / 4, 1)
 
 
 def _small_random(*shape: int) -> nn.Parameter:
@@ -117,6 +120,21 @@ class VisionTransformer(Backbone):
         x = self.blocks[-1](x, attention, first_only=self.config.pool == "cls")
         return torch.cat([self._pool(self.norm(x)), *inner], dim=1)
 
+    def multilayer_maps(self, images: torch.Tensor) -> list[torch.Tensor]:
+        *inner, last = self._maps_at(images, [*self.inner_depths, self.config.depth])
+        return [last, *inner]
+
+    def feature_maps(self, images: torch.Tensor, first: int | None = None) -> list[torch.Tensor]:
+        depths = sorted({math.ceil(share * self.config.depth) for share in _MAPPED_SHARES_OF_DEPTH})
+        return self._maps_at(images, depths[:first])
+
+    def _maps_at(self, images: torch.Tensor, depths: Sequence[int]) -> list[torch.Tensor]:
+        outputs = islice(self._last_outputs(images, self.config.depth), depths[-1])
+        patches = [
+            self.norm(x[:, self.prefix_length :]) for depth, x in enumerate(outputs, 1) if depth in depths
+        ]
+        return [each.unflatten(1, self._grid(images)).permute(0, 3, 1, 2) for each in patches]
+
     def last_pooled(self, images: torch.Tensor, blocks: int) -> torch.Tensor:
         return torch.cat([self._pool(self.norm(x)) for x in self._last_outputs(images, blocks)], dim=1)
 
@@ -186,7 +204,7 @@ class VisionTransformer(Backbone):
         positions = self.pos_embed[:, self.prefix_length :]
         grid = self._grid(images)
         if grid != (self.config.grid, self.config.grid):
-            positions = position_resampler(self.config.grid, *grid, x.device) @ positions
+            positions = position_resampler(self.config.grid, *grid, x.device).to(positions.dtype) @ positions
         x = x + positions
         if keep is not None:
             x = x.take_along_dim(keep[..., None], dim=1)

@@ -12,9 +12,11 @@ from fewsight.data.dataset import Dataset, SetT
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_table import Seen
 from fewsight.evaluation import label_faults
+from fewsight.evaluation.outputs import Outputs
 from fewsight.evaluation.seen_images import SHARED_NAMES
 from fewsight.evaluation.stored_models import ModelAnswers, ModelScores, score_models
 from fewsight.predictor.model import Model
+from fewsight.targets.anomalies import Anomalies
 
 _FROM_PREDICTIONS = (
     "These labels began as predictions, so the scores are too high unless every one was checked."
@@ -34,6 +36,10 @@ def how_learned(predictor: Model, images: Dataset, features: np.ndarray | None =
             "from cannot be left out. Give the images, or an .npz that embed writes today."
         )
     levels = predictor.image_table.how_seen(images)
+    if predictor.target.kind == Anomalies.kind:
+        # A defect beside a good picture of the same part is harder to find, and no leak.
+        levels[images.y(predictor.target) == 1] = Seen.NOT
+        features = None
     is_hashed_alike = predictor.lists_its_images and not isinstance(images, FeatureDataset)
     # predict decodes a large JPEG only at a reduced size, which has another hash.
     if features is not None or not is_hashed_alike:
@@ -45,6 +51,8 @@ def how_learned(predictor: Model, images: Dataset, features: np.ndarray | None =
             "none. Any that show the same subjects make its score too high: name them in a table.",
             kind="the new images have no groups",
         )
+    if predictor.target.kind == Anomalies.kind:
+        return levels
     groups = images.group_ids()
     highest = np.zeros(len(images), np.uint8)
     np.maximum.at(highest, groups, levels)
@@ -71,12 +79,12 @@ def _known_only_by_features(predictor: Model, features: np.ndarray, levels: np.n
 
 
 def check_models(
-    predictors: Sequence[Model], images: Dataset, features: Sequence[np.ndarray] = ()
+    predictors: Sequence[Model], images: Dataset, outputs: Sequence[Outputs] = ()
 ) -> ModelScores:
     """Return the predictors' scores, or refuse data that can give none.
 
     Args:
-        features: Each predictor's own of all the ``images``, if they are at hand.
+        outputs: Each predictor's own of all the ``images``, if they are at hand.
     """
     images = _with_sound_labels(images, predictors[0])
     if not images.is_labelled.any():
@@ -84,9 +92,10 @@ def check_models(
             f"{images.name} has no labels to score against. Give class folders, or a table with a label "
             "column."
         )
-    at_hand: list[np.ndarray | None] = [*features] or [None for _ in predictors]
+    at_hand: list[Outputs | None] = [*outputs] or [None for _ in predictors]
     levels = {
-        each.name: how_learned(each, images, own) for each, own in zip(predictors, at_hand, strict=True)
+        each.name: how_learned(each, images, own and own.features)
+        for each, own in zip(predictors, at_hand, strict=True)
     }
     is_new = np.max(list(levels.values()), axis=0) == Seen.NOT
     rows = np.flatnonzero(is_new & images.is_labelled)
@@ -94,7 +103,7 @@ def check_models(
 
     scored = images.subset(rows)
     models = [
-        answers_of(each, each.features(scored) if own is None else own[rows])
+        answers_of(each, each.scores(scored) if own is None else own.scores[rows])
         for each, own in zip(predictors, at_hand, strict=True)
     ]
     scores = score_models(models, scored)
@@ -107,12 +116,16 @@ def check_models(
 
 def _is_perfect(row: ResultRow) -> bool:
     # The intervals of any model may hold every label, and a table rounds the numbers in it.
-    return row.metric in ("accuracy", "kappa", "f1", "r2") and row.value is not None and row.value > 1 - 1e-6
+    return (
+        row.metric in ("accuracy", "kappa", "f1", "r2", "mean_iou")
+        and row.value is not None
+        and row.value > 1 - 1e-6
+    )
 
 
-def answers_of(predictor: Model, features: np.ndarray) -> ModelAnswers:
-    """Return what a predictor decides for images that have these features."""
-    scores = predictor.target.decision_scores(predictor.head.scores(features), predictor.rule.calibration)
+def answers_of(predictor: Model, scores: np.ndarray) -> ModelAnswers:
+    """Return what a predictor decides for images to which its head gave these scores."""
+    scores = predictor.target.decision_scores(scores, predictor.rule.calibration)
     return ModelAnswers(predictor.name, predictor.target, scores, predictor.stored_score)
 
 

@@ -17,7 +17,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.rasters.georeference import Georeference, pixel_side
 
-_TOLERANCE = 1.25
+TOLERANCE = 1.25
 """Scales within this factor count as one. Cutting at a whole number of pixels can miss by as much."""
 _FILES_MEASURED = 400
 _FEWEST_IN_A_FOLDER = 2
@@ -77,7 +77,7 @@ class GroundSize(Record):
         faults = [
             self._describe_fault(scene, measure)
             for scene, measure in medians.items()
-            if not self.least / _TOLERANCE <= measure.side <= self.most * _TOLERANCE
+            if not self.least / TOLERANCE <= measure.side <= self.most * TOLERANCE
         ]
         if faults:
             raise FewsightError(

@@ -6,6 +6,7 @@ into answers, such as a label and its probability, with what the decision rule f
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +17,16 @@ from fewsight.data.image_table import ImageTable
 from fewsight.data.structure import OFF, Structure
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.preprocessing import Preprocessing
+from fewsight.evaluation.outputs import MapTaker, Outputs
 from fewsight.heads.base import Head
+from fewsight.heads.map_head import MapHead
 from fewsight.predictor.decision import DecisionRule
 from fewsight.predictor.drift import Reference
 from fewsight.predictor.ground_size import GroundSize
 from fewsight.targets.base import Target
+
+if TYPE_CHECKING:
+    from fewsight.evaluation.patches.mapping import Mapper
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +65,25 @@ class Model:
             )
         return features
 
+    def outputs(self, dataset: Dataset, take_map: MapTaker | None = None) -> Outputs:
+        """Return the features and the scores. A model of masks or anomalies also hands over its maps."""
+        if self.target.reads_patches:
+            return self.mapper().outputs(dataset, take_map)
+        features = self.features(dataset)
+        return Outputs(features, self.head.scores(features))
+
     def scores(self, dataset: Dataset) -> np.ndarray:
         """Return the head's scores [n, ...], which the target's metrics read."""
-        return self.head.scores(self.features(dataset))
+        return self.outputs(dataset).scores
+
+    def mapper(self) -> "Mapper":
+        """Return a model of masks or anomalies as what gives its maps."""
+        # These import PyTorch, which other models can do without.
+        from fewsight.encoders.patches import PatchEncoder
+        from fewsight.evaluation.patches.mapping import Mapper
+
+        assert isinstance(self.encoder, PatchEncoder) and isinstance(self.head, MapHead)
+        return Mapper(self.encoder, self.head, self.target)
 
 
 def usual_structure(structure: Structure, ways: Sequence[Preprocessing | None]) -> Structure:

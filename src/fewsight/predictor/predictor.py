@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.memory import memory_faults_explained
-from fewsight.core.messages import collect_notices, counted, examples, notify, without_progress
+from fewsight.core.messages import collect_notices, counted, examples, notify, progress, without_progress
 from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
 from fewsight.data.dataset import Dataset, joined_by
 from fewsight.data.feature_dataset import FeatureDataset
@@ -20,11 +20,13 @@ from fewsight.data.io.cache import without_cache
 from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.io.in_memory import are_features, is_one_image, with_alpha_understood
 from fewsight.data.loading import Data, load_data
+from fewsight.data.masks.writing import in_own_values
 from fewsight.data.structure import Structure
 from fewsight.encoders.loading import EncoderReference
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.group_scores import mean_by_group
+from fewsight.evaluation.outputs import MapTaker, Outputs
 from fewsight.evaluation.stored_models import ModelScores
 from fewsight.predictor import storage
 from fewsight.predictor.checking import check_models
@@ -33,8 +35,10 @@ from fewsight.predictor.ground_size import GroundSize
 from fewsight.predictor.model import Model, usual_structure
 from fewsight.predictor.per_group import group_names, with_groups_to_answer
 from fewsight.predictor.result import PerGroupResult, PredictResult
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.classes import Classes
 from fewsight.targets.grades import Grades
+from fewsight.targets.masks import Legend, Masks
 
 _NOTICES_REMEMBERED = 32
 
@@ -79,23 +83,64 @@ class Predictor(Model):
         return result.model_copy(update={"notices": notices})
 
     def read(
-        self, images: Any, encoding: str | None = None, asked: Structure | None = None
+        self, images: Any, encoding: str | None = None, asked: Structure | None = None, whole: bool = False
     ) -> ImageDataset | FeatureDataset:
-        """Return one image or many as a data set. A fault in the tables beside them stops nothing."""
+        """Return one image or many as a data set. A fault in the tables beside them stops nothing.
+
+        Args:
+            whole: Whether large JPEGs are wanted at their full size, although the encoder needs less.
+        """
         ways = [part.preprocessing for part in self.encoder.parts]
         bands = max(3 if way is None else way.scaling.bands for way in ways)
         if is_one_image(images, bands) and not self._takes_as_features(images):
             images = [images]
         if bands in (1, 3):
             images = with_alpha_understood(images)
-        with only_reduced_jpegs(all(way is not None and way.reduces_jpegs for way in ways)):
+        with only_reduced_jpegs(not whole and all(way is not None and way.reduces_jpegs for way in ways)):
             return load_data(
                 images,
                 asked or Structure(),
                 ignore_labels=True,
                 encoding=encoding,
                 usual=self.usual_structure,
+                takes_patch_tasks=self.target.reads_patches,
+                legend=self.legend,
             )
+
+    def masks(self, images: Data | bytes | Image) -> list[np.ndarray]:
+        """Return each image's mask at its own size, in the values [H, W] or colours [H, W, 3] of training."""
+        legend = self.legend
+        if legend is None:
+            raise FewsightError(f"{self.name} is a model for {self.target.kind}, and paints no masks.")
+        return [in_own_values(indices, legend) for indices in self._maps(images)]
+
+    def heatmaps(self, images: Data | bytes | Image) -> list[np.ndarray]:
+        """Return for each image [H, W] uint8, which is highest where the evidence for its answer lies."""
+        self.check_heat_maps()
+        return self._maps(images)
+
+    def _maps(self, images: Data | bytes | Image) -> list[np.ndarray]:
+        maps: list[np.ndarray] = []
+        with memory_faults_explained(), without_cache(), without_progress():
+            self.answer(self.read(images, whole=True), take_map=lambda _, found: maps.append(found))
+        return maps
+
+    def check_heat_maps(self) -> None:
+        """Refuse a model that cannot show where its evidence lies."""
+        from fewsight.predictor.heat_maps import has_heat_maps
+
+        if self.legend is not None:
+            raise FewsightError("A model of masks shows what it sees in its masks. Use --write-masks.")
+        if not self.target.reads_patches and not has_heat_maps(self):
+            raise FewsightError(
+                f"{self.name} cannot show where its evidence lies, which takes a network under a linear "
+                "head. Leave --heatmaps out, or make a model with fewsight run."
+            )
+
+    @property
+    def legend(self) -> Legend | None:
+        """The classes of its masks, if it paints any."""
+        return self.target.legend if isinstance(self.target, Masks) else None
 
     @property
     def usual_structure(self) -> Structure:
@@ -110,7 +155,8 @@ class Predictor(Model):
 
     def check_calibrated(self) -> None:
         """Refuse a study's trained layer, unless its answers need no interval and no threshold."""
-        if self.rule.out_of_distribution is None and self.target.kind != Classes.kind:
+        needs_none = self.target.kind == Classes.kind or self.target.reads_patches
+        if self.rule.out_of_distribution is None and not needs_none:
             raise FewsightError(
                 f"{self.name} holds the layer that a study trained, which is not calibrated. To get a model, "
                 f"use fewsight run DATA --encoder {self.name}."
@@ -131,11 +177,20 @@ class Predictor(Model):
                 examples=favoured,
             )
 
-    def answer(self, dataset: Dataset, probabilities: bool = False) -> Answers:
-        """Return the answers for a data set, and give notice of any reason not to trust them."""
+    def answer(
+        self, dataset: Dataset, probabilities: bool = False, take_map: MapTaker | None = None
+    ) -> Answers:
+        """Return the answers for a data set, and give notice of any reason not to trust them.
+
+        Args:
+            take_map: Is given each image's class indices or, by a model of no masks, its heat map.
+        """
         self.check_use(dataset)
-        features = self.features(dataset)
-        scores = self.head.scores(features)
+        if probabilities and self.target.reads_patches:
+            self._probability_columns(np.empty(0))
+        if self.legend is not None:
+            dataset.y(self.target)  # It refuses a mask with a class that the model does not have.
+        features, scores = self._outputs_and_maps(dataset, take_map)
         familiar = self.rule.out_of_distribution
         distances = None if familiar is None else familiar.relative_distances(features)
         is_unfamiliar = [None] * len(features) if distances is None else (distances > 1).tolist()
@@ -143,6 +198,23 @@ class Predictor(Model):
         return Answers(
             scores, self._columns(scores, is_unfamiliar, probabilities), features, distances, probabilities
         )
+
+    def _outputs_and_maps(self, dataset: Dataset, take_map: MapTaker | None) -> Outputs:
+        if take_map is None or self.legend is not None:
+            return self.outputs(dataset, take_map)
+        from fewsight.predictor.heat_maps import anomaly_levels, heat_maps
+
+        if self.target.reads_patches:
+            threshold = self.rule.calibration["threshold"]
+            return self.outputs(dataset, lambda row, found: take_map(row, anomaly_levels(found, threshold)))
+        if not isinstance(dataset, ImageDataset):
+            raise FewsightError(f"{dataset.name} holds features, and heat maps need the images.")
+        outputs = self.outputs(dataset)
+        with progress("Drawing heat maps", len(dataset)) as advance:
+            for row, levels in enumerate(heat_maps(self, dataset, outputs.features)):
+                take_map(row, levels)
+                advance(1)
+        return outputs
 
     def rows(self, dataset: Dataset, answers: Answers, per_group: bool) -> dict[str, Sequence[Any]]:
         """Return the table's columns: ``path`` and each image's answers, or ``group`` and each group's."""
@@ -154,6 +226,14 @@ class Predictor(Model):
         if answers.distances is not None:
             is_unfamiliar = (mean_by_group(answers.distances > 1, ids) >= 0.5).tolist()
         scores = mean_by_group(answers.scores, ids)
+        if isinstance(self.target, Anomalies):
+            # A defect may show in one view alone.
+            np.maximum.at(scores, ids, answers.scores)
+            notify(
+                "A group is flagged if any of its images is, so good groups are flagged more often than good "
+                "images.",
+                kind="groups flagged by their worst image",
+            )
         return {"group": names, **self._columns(scores, is_unfamiliar, answers.has_probabilities)}
 
     def _columns(
@@ -167,7 +247,7 @@ class Predictor(Model):
         scores = ModelScores(skipped=list(dataset.skipped))
         if dataset.is_labelled.any():
             try:
-                scores = check_models([self], dataset, [answers.features])
+                scores = check_models([self], dataset, [Outputs(answers.features, answers.scores)])
             except MachineFault:
                 raise
             except FewsightError as error:
@@ -177,6 +257,8 @@ class Predictor(Model):
         return kind.of(self.rows(dataset, answers, per_group), self.target, scores, drift)
 
     def _drift(self, dataset: Dataset, answers: Answers) -> Drift | None:
+        if self.reference is None and self.target.reads_patches:
+            return None  # It learned from a single picture.
         if self.reference is None or answers.distances is None:
             notify(
                 "The batch is not tested for drift, as this model keeps nothing to compare it with. One that "

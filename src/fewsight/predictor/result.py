@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
@@ -36,6 +36,23 @@ class GroupPrediction(_Answer):
     group: str
 
 
+class ClassArea(RowRecord):
+    """The area of one class on one map."""
+
+    map: str
+    label: str
+    pixels: int
+    mapped: float
+    """The area of those pixels."""
+    area: float | None = None
+    low: float | None = None
+    high: float | None = None
+    """The area corrected for the map's errors, and its 95% interval. They need reference points."""
+    unit: Literal["ha", "pixels"]
+    n: int = 0
+    """How many reference points were used, of all classes."""
+
+
 class PredictResult(ModelScores):
     """A prediction for each image that could be read. There are scores only where there were labels."""
 
@@ -48,7 +65,13 @@ class PredictResult(ModelScores):
     """``None`` for a batch that is too small to tell."""
     out: Path | None = None
     maps: list[Path] = Field(default_factory=list)
-    """In a map, 0 is no tile, 1 is the first of ``classes``, and the code after the last is unfamiliar."""
+    """In a map of tiles, 0 is no tile, 1 is the first of ``classes``, and the last code is unfamiliar."""
+    legend: dict[int, str] = Field(default_factory=dict)
+    """What each value of the ``maps`` stands for."""
+    areas: list[ClassArea] = Field(default_factory=list)
+    masks: list[Path] = Field(default_factory=list)
+    heatmaps: list[Path] = Field(default_factory=list)
+    """As ``masks``, a file for each image, in their order."""
 
     @classmethod
     def of(

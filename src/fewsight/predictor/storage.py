@@ -181,6 +181,8 @@ def _read_classifier(folder: Path, opening: Opening) -> PredictorParts:
     else:
         if is_fused:
             encoder = _load_fused(folder, precision, opening)
+        elif target.reads_patches:
+            encoder = _load_patches(folder, opening.device)
         else:
             graph = _quick_graph(folder, precision, opening) if target.layer == "pooled" else None
             encoder = graph or _load_own(folder, opening.device)
@@ -215,6 +217,14 @@ def _load_fused(folder: Path, precision: Precision, opening: Opening) -> FusedEn
         return graph or _load_own(place, opening.device)
 
     return FusedEncoder.stored_in(folder, load_part)
+
+
+def _load_patches(folder: Path, device: str) -> Encoder:
+    # These import PyTorch, which other predictors can do without.
+    from fewsight.core.devices import resolve_device
+    from fewsight.encoders.patches import PatchEncoder
+
+    return PatchEncoder.stored_in(folder, lambda place: _load_own(place, device), resolve_device(device))
 
 
 def stored_precision(folder: Path) -> Precision:

@@ -9,6 +9,9 @@ from fewsight.core.results import Difference, ResultRow, ShownAs
 
 _METRIC_NAMES = {
     "auc": "AUC",
+    "auroc": "AUROC",
+    "mean_iou": "mean IoU",
+    "false_alarm_rate": "false-alarm rate",
     "auc_within_folds": "AUC within folds",
     "f1": "macro F1",
     "r2": "R²",

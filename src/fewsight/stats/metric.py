@@ -55,6 +55,10 @@ class Metric(ABC):
     def baseline(self, y: np.ndarray) -> float:
         """Return what the best guess that ignores the images scores on ``y``."""
 
+    def images_in(self, y: np.ndarray) -> int:
+        """Return how many of these images it is about. With none, it gives no score."""
+        return len(y)
+
     @property
     def difference_bounds(self) -> Bounds:
         """The range of one value of this metric minus another."""

@@ -40,6 +40,8 @@ class Target(ABC):
     """The name of its default head."""
     layer: ClassVar[str] = "pooled"
     """What that head reads of an encoder: ``pooled`` [n, D] or ``patches`` [n, h, w, D]."""
+    reads_patches: ClassVar[bool] = False
+    """Whether its head gives a map of each image, from the layers of a ``PatchEncoder``."""
     supervised_method: ClassVar[str | None] = None
     """The training method that can learn from these labels."""
     training_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -116,6 +118,10 @@ class Target(ABC):
         raise FewsightError(
             f"A model whose target is '{self.kind}' cannot be exported. Leave --with-head out."
         )
+
+    def to_explain(self, scores: "Tensor") -> "Tensor":
+        """Return the one number, of an image's scores, for which a heat map shows the evidence."""
+        return scores.sum()
 
     def strata(self, y: np.ndarray) -> np.ndarray:
         """Return [n] integers from 0. Every split takes a like share of each stratum."""

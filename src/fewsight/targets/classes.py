@@ -95,6 +95,10 @@ class Classes(Target):
             "label": decided.argmax(dim=1),
         }
 
+    def to_explain(self, scores: "Tensor") -> "Tensor":
+        """Return the lead of the likeliest class over all the others alike."""
+        return scores.max() - scores.mean()
+
     def strata(self, y: np.ndarray) -> np.ndarray:
         return y
 

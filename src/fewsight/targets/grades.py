@@ -62,6 +62,10 @@ class Grades(Classes):
         slopes = calibration["slope"] * np.arange(len(self.names))
         return special.softmax(_levels(scores)[..., None] * slopes + calibration["biases"], axis=-1)
 
+    def to_explain(self, scores: "Tensor") -> "Tensor":
+        """Return what rises with the grade."""
+        return scores[-1] - scores[0]
+
     def graph_outputs(self, scores: "Tensor", calibration: Calibration) -> dict[str, "Tensor"]:
         slopes = scores.new_tensor(calibration["slope"] * np.arange(len(self.names)))
         levels = (scores[:, -1:] - scores[:, :1]) / (len(self.names) - 1)

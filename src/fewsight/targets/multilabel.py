@@ -115,6 +115,10 @@ class Multilabel(Target):
     def predicted_labels(self, scores: np.ndarray) -> list[Any]:
         return [SEPARATOR.join(compress(self.names, row > 0)) for row in scores]
 
+    def to_explain(self, scores: "Tensor") -> "Tensor":
+        """Return the sum over the labels that are likelier than not, or else the likeliest."""
+        return scores[scores >= scores.max().clamp(max=0)].sum()
+
     def graph_outputs(self, scores: "Tensor", calibration: Calibration) -> dict[str, "Tensor"]:
         slopes, intercepts, thresholds = (
             scores.new_tensor(calibration[key]) for key in ("slopes", "intercepts", "thresholds")

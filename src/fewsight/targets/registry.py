@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from fewsight.core.errors import FewsightError
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
 from fewsight.targets.grades import Grades
+from fewsight.targets.masks import Masks
 from fewsight.targets.multilabel import Multilabel
 from fewsight.targets.numbers import Numbers
 
-TARGETS: dict[str, type[Target]] = {target.kind: target for target in (Classes, Grades, Numbers, Multilabel)}
+TARGETS: dict[str, type[Target]] = {
+    target.kind: target for target in (Classes, Grades, Numbers, Multilabel, Masks, Anomalies)
+}
 
 
 def target_from_json(stored: Mapping[str, Any]) -> Target:

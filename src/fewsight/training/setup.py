@@ -96,6 +96,13 @@ class Training:
     fork: Path | None = None
     """For a branch: where its trunk left the checkpoint to start from."""
 
+    def __post_init__(self) -> None:
+        if self.fit == "windows":
+            raise FewsightError(
+                "No network is trained with --fit windows. Cut large images with fewsight tile, or use --fit "
+                "pad."
+            )
+
     @cached_property
     def facts(self) -> DataFacts:
         """What the defaults need to know of the images."""

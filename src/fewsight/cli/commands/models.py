@@ -1,5 +1,6 @@
 """The commands that make a model, and those that use one."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +46,15 @@ def run(
     task: options.Task = None,
     column: options.Column = None,
     order: options.Order = None,
+    masks: options.Masks = None,
+    void: options.Void = None,
+    normal: options.Normal = None,
+    false_alarms: Annotated[
+        str | None,
+        typer.Option(
+            metavar="R", help="For anomalies: the share of good images to flag at most.", show_default="0.05"
+        ),
+    ] = None,
     group: options.Group = None,
     group_pattern: options.GroupPattern = None,
     batch: options.Batch = None,
@@ -76,6 +86,10 @@ def run(
         task=task,
         column=column,
         order=order,
+        masks=masks,
+        void=void,
+        normal=normal,
+        false_alarms=false_alarms,
         group=group,
         group_pattern=group_pattern,
         batch=batch,
@@ -109,10 +123,15 @@ def demo(
 
 def _show_run(result: "fewsight.RunResult") -> None:
     from fewsight.evaluation.label_scores import label_table
+    from fewsight.evaluation.patch_scores import overlap_table
     from fewsight.evaluation.recall import class_table
+    from fewsight.targets.registry import TARGETS
     from fewsight.workflows.run.result import candidate_table
 
-    show_table(*candidate_table(result.candidates))
+    if not TARGETS[result.task].reads_patches:
+        show_table(*candidate_table(result.candidates))
+    if result.class_ious:
+        show_table(*overlap_table(result.class_ious))
     lines = [result.reason, result.cross_validation_summary, *result.outlook]
     show_text("\n".join(line for line in lines if line))
     if result.recalls:
@@ -220,12 +239,26 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here, as CSV or .xlsx.")
     ] = None,
+    write_masks: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write each image's mask here.")
+    ] = None,
+    heatmaps: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write here where the evidence lies in each image.")
+    ] = None,
     map: Annotated[
         Path | None,
+        typer.Option(metavar="FILE.tif", help="For scenes, or their tiles: a GeoTIFF of classes for each."),
+    ] = None,
+    reference: Annotated[
+        Path | None,
         typer.Option(
-            metavar="FILE.tif", help="For the output of `tile`: a GeoTIFF of classes for each scene."
+            metavar="POINTS", help="Random points with their true classes, to correct the map's areas."
         ),
     ] = None,
+    points_to_label: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Draw such points from the map, to fill in.")
+    ] = None,
+    masks: options.Masks = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column p_NAME for each class.")
     ] = False,
@@ -245,7 +278,12 @@ def predict(
         folder,
         data,
         out=out,
+        write_masks=write_masks,
+        heatmaps=heatmaps,
         map=map,
+        reference=reference,
+        points_to_label=points_to_label,
+        masks=masks,
         probabilities=probabilities,
         per_group=per_group,
         group=group,
@@ -260,15 +298,21 @@ def predict(
 
 def _show_predictions(result: "fewsight.PredictResult") -> None:
     from fewsight.workflows.predict.api import prediction_table
-    from fewsight.workflows.predict.maps import legend_of
 
     show_table(*prediction_table(result))
     show_model_scores(result)
     if result.out is not None:
         show_text(f"Labels: {result.out}")
+    for title, files in {"Masks": result.masks, "Heat maps": result.heatmaps}.items():
+        if files and not result.maps:
+            show_text(f"{title}: {os.path.commonpath([file.parent for file in files])}")
     if result.maps:
-        legend = ", ".join(f"{code} {name}" for code, name in legend_of(result.classes).items())
-        show_text(f"Map: {', '.join(str(path) for path in result.maps)} (0 no tile, {legend})")
+        from fewsight.workflows.predict.areas import area_table
+
+        show_table(*area_table(result.areas))
+        legend = ", ".join(f"{code} {name}" for code, name in result.legend.items())
+        no_tile = "0 no tile, " * ("(unfamiliar)" in result.legend.values())
+        show_text(f"Map: {', '.join(str(path) for path in result.maps)} ({no_tile}{legend})")
 
 
 def embed(

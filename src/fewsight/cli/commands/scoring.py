@@ -41,6 +41,9 @@ def compare(
     ] = None,
     task: options.Task = None,
     column: options.Column = None,
+    masks: options.Masks = None,
+    void: options.Void = None,
+    normal: options.Normal = None,
     group: options.Group = None,
     group_pattern: options.GroupPattern = None,
     batch: options.Batch = None,
@@ -68,6 +71,9 @@ def compare(
         out=out,
         task=task,
         column=column,
+        masks=masks,
+        void=void,
+        normal=normal,
         group=group,
         group_pattern=group_pattern,
         batch=batch,
@@ -88,6 +94,10 @@ def _show_comparison(result: "fewsight.CompareResult") -> None:
     from fewsight.workflows.compare.result import gaps_table, probe_caption, probe_table
 
     _show_fits(result)
+    if not result.permutations:
+        # Masks and anomalies have one head, and no report.
+        show_scores(result)
+        return
     for probe in result.permutations:
         show_text(f"{probe_caption(result, probe)}; 95% intervals in brackets")
         show_table(*probe_table(result, probe))
@@ -131,6 +141,9 @@ def evaluate(
     task: options.Task = None,
     column: options.Column = None,
     order: options.Order = None,
+    masks: options.Masks = None,
+    void: options.Void = None,
+    normal: options.Normal = None,
     group: options.Group = None,
     group_pattern: options.GroupPattern = None,
     batch: options.Batch = None,
@@ -162,6 +175,9 @@ def evaluate(
         task=task,
         column=column,
         order=order,
+        masks=masks,
+        void=void,
+        normal=normal,
         group=group,
         group_pattern=group_pattern,
         batch=batch,

@@ -10,9 +10,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.annotations.shapes import BACKGROUND, FRACTIONS, Drawing, DrawnShape
 from fewsight.data.decoding.picture import Depth, Picture
 from fewsight.data.image_dataset import ImageDataset
-
-VOID = -1
-"""In a mask, a pixel that is not to be learned from."""
+from fewsight.targets.masks import VOID
 
 _STROKE = 10
 """The width of lines and points, in the image's pixels, as LabelMe paints them."""

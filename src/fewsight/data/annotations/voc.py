@@ -45,6 +45,11 @@ def masks_and_previews(images: Sequence[str], others: Sequence[str]) -> set[str]
     return {found[0] for found in made if found[1] in homes}
 
 
+def class_masks_among(masks: Iterable[str]) -> list[str]:
+    """Return an export's masks of classes, without those of objects and the previews."""
+    return [file for file in masks if _CLASS_MASK.fullmatch(file)]
+
+
 def class_masks(others: Sequence[str]) -> list[str]:
     """Find the class masks whose classes are named."""
     lists = class_lists(others)

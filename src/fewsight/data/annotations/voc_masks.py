@@ -45,13 +45,13 @@ def read_legend(folder: ExportFolder, file: str) -> MaskLegend:
             classes.append((label, tuple(map(int, coloured.groups()[1:])) if coloured else None))
     if posixpath.basename(file) == LABEL_MAP and all(label != BACKGROUND for label, _ in classes):
         classes.insert(0, (BACKGROUND, None))
-    labels: dict[PixelValue, str] = {_VOID: IGNORED, _usual_colour(_VOID): IGNORED}
+    labels: dict[PixelValue, str] = {_VOID: IGNORED, usual_colour(_VOID): IGNORED}
     for index, (label, colour) in enumerate(classes):
-        labels |= {index: label, colour or _usual_colour(index): label}
+        labels |= {index: label, colour or usual_colour(index): label}
     return MaskLegend(file, labels)
 
 
-def _usual_colour(index: int) -> tuple[int, ...]:
+def usual_colour(index: int) -> tuple[int, ...]:
     """Return VOC's colour for an index, whose bits go to red, green and blue in turn, from the top down."""
     return tuple(sum((index >> (3 * bit + band) & 1) << (7 - bit) for bit in range(8)) for band in range(3))
 

@@ -62,9 +62,8 @@ def annotations_of(unpacked: Unpacked, count: int, structure: Structure) -> Anno
 
 def _recognised(labels: Any) -> TargetValues | None:
     """Ask each registered target whether it takes these labels as they are."""
-    kinds = [kind for kind, target in TARGETS.items() if target.takes_arrays]
-    if not kinds:
-        return None
+    # A target that was added later knows its own arrays better.
+    kinds = [kind for kind, target in reversed(TARGETS.items()) if target.takes_arrays]
     values = as_array(labels) if hasattr(labels, "shape") else [*map(_from_tensor, labels)]
     for kind in kinds:
         if TARGETS[kind].recognises(cast(Sequence[Any], values)):

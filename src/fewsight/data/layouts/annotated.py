@@ -13,8 +13,10 @@ from fewsight.data.io.listing import Files, Listing
 from fewsight.data.names import is_serial
 from fewsight.data.tables.columns import column_key
 from fewsight.targets.label_sets import EMPTY, SEPARATOR, label_set_text, parse_label_set
+from fewsight.targets.masks import Masks
+from fewsight.targets.multilabel import Multilabel
 
-_TASKS_THAT_FOLDERS_CANNOT_GIVE = ("multilabel", "segmentation")
+_TASKS_THAT_FOLDERS_CANNOT_GIVE = (Multilabel.kind, Masks.kind)
 
 
 def read_annotations(folder: ExportFolder, formats: Mapping[str, str]) -> AnnotatedImages | None:

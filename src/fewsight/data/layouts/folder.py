@@ -16,7 +16,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.annotations.export_folder import ExportFolder
 from fewsight.data.annotations.joining import AnnotatedImages
 from fewsight.data.annotations.reading import STUDIO_TABLE, VOC_MASK
-from fewsight.data.annotations.voc import class_masks, masks_and_previews
+from fewsight.data.annotations.voc import class_masks, class_masks_among, masks_and_previews
 from fewsight.data.decoding.files import (
     NOT_AN_IMAGE,
     looks_like_image,
@@ -45,11 +45,14 @@ from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.unmatched_tables import lists_wells
 from fewsight.data.layouts.walk import walk
+from fewsight.data.masks.found import masks_folder
 from fewsight.data.names import is_serial
 from fewsight.data.samples.gathering import planes_in
 from fewsight.data.samples.wells import without_planes_folders
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import FOLDER, Column
+from fewsight.targets.anomalies import Anomalies
+from fewsight.targets.masks import Masks
 
 _MASK = "a mask, not an image"
 _SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
@@ -71,11 +74,14 @@ def images_in(root: Path) -> Listing:
     return sorted_files(root)[0]
 
 
-def sorted_files(root: Path) -> tuple[Listing, set[str], list[str]]:
-    """Return a folder's images, its masks and its other files."""
+def sorted_files(root: Path, named_masks: str | None = None) -> tuple[Listing, set[str], list[str]]:
+    """Return a folder's images, its masks and its other files. All in ``named_masks`` are masks."""
     files, skipped = walk(root)
     images, others = _images_and_others(root, files)
     masks = masks_among(images, partial(_values, root)) | masks_and_previews(images, others)
+    if named_masks and (folder := masks_folder(named_masks).resolve()).parent.is_relative_to(root.resolve()):
+        start = f"{as_unicode(folder.relative_to(root.resolve()).as_posix())}/"
+        masks |= {name for name in images if name.startswith(start)}
     images = [name for name in images if name not in masks]
     if not splits_0_1.in_force() and (videos := set(filter(is_video, others))):
         others = [name for name in others if name not in videos]
@@ -87,8 +93,15 @@ def sorted_files(root: Path) -> tuple[Listing, set[str], list[str]]:
 
 
 def _plain_folder(root: Path, findings: Findings) -> Listing:
-    listing, masks, others = sorted_files(root)
+    listing, masks, others = sorted_files(root, findings.asked.masks)
     images = listing.paths
+    exported = class_masks_among(sorted(masks))
+    findings.masks = replace(
+        findings.masks,
+        root=root,
+        files=exported or sorted(masks - masks_and_previews([*images, *masks], others)),
+        are_exported=bool(exported),
+    )
     annotations = annotation_files(root, others, images)
     folder = ExportFolder(root, images, [*others, *sorted(masks)], findings)
     annotated, fault = _read_annotations(folder, annotations)
@@ -104,7 +117,7 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
     named = read_folder_names(places_of_samples(listing, findings), as_unicode(root.name))
     folders = sorted({label for label in named.labels if label})
     uses_annotations = annotated is not None and not folders_go_first(annotated, folders, findings)
-    if uses_annotations:
+    if uses_annotations or findings.structure.task == Masks.kind:
         named = named._replace(labels=[None] * len(images), label_notices=[], unread_labels=[])
     elif not annotated and (masks or annotations):
         named = _without_doubtful_classes(root, named, annotations)
@@ -209,7 +222,12 @@ def _record_unread(
 ) -> None:
     """Record the masks and annotations that lie unread, if there are any."""
     accounted_for = files_accounted_for(annotated) if annotated else set()
-    masks = [mask for mask in masks if mask not in accounted_for]
+    are_masks_read = findings.takes_patch_tasks and findings.structure.task in (
+        None,
+        Masks.kind,
+        Anomalies.kind,
+    )
+    masks = [] if are_masks_read else [mask for mask in masks if mask not in accounted_for]
     annotations = [each for each in annotations if each.path not in accounted_for]
     if not masks and not annotations:
         return
@@ -220,6 +238,8 @@ def _record_unread(
     findings.add_unread_labels(
         f"Beside the images, fewsight found {' and '.join(kinds)}, from which it reads no labels. To "
         "classify whole images, put them in class folders, or add a table with the columns path and label."
+        + " To learn the masks, use fewsight run with --task segmentation."
+        * bool(masks)
     )
 
 

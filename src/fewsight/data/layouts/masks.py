@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from fewsight.data.decoding.files import has_image_suffix
 from fewsight.data.layouts.folder_names import CONTAINERS
 from fewsight.data.names import split_in, words_of
 
@@ -49,7 +50,7 @@ def masks_among(files: Sequence[str], read: Read) -> set[str]:
     others = [file for file in files if file not in suspects]
     if not families or not others:
         return set()
-    by_key = {_key(words_of(_stem(file))): file for file in others}
+    by_key = {key: file for file in others for key in image_keys(file)}
     by_place = {file.rpartition(".")[0]: file for file in others}
     masks: set[str] = set()
     for family, members in families.items():
@@ -93,7 +94,7 @@ def _suspects(files: Sequence[str]) -> dict[_Suspects, list[str]]:
         place, _, suffix = file.rpartition(".")
         suffix = suffix.lower()
         folder = file.rpartition("/")[0]
-        word = _mask_word(_stem(file))
+        word = _mask_word(stem_of(file))
         # In the class folder mask/, mask_1.jpg only repeats its class.
         if word and not (word in words_of(folder) and folder not in folder_signs):
             families[_Suspects("name", word, suffix)].append(file)
@@ -151,7 +152,8 @@ def _mask_word(name: str) -> str | None:
     return next(filter(_MASK_WORD.fullmatch, words_of(name)), None)
 
 
-def _stem(file: str) -> str:
+def stem_of(file: str) -> str:
+    """Return a file's name without its folders and its extension."""
     name = file.rpartition("/")[2]
     return name.rpartition(".")[0] or name
 
@@ -160,15 +162,39 @@ def _key(words: Sequence[str]) -> str:
     return " ".join(word for word in words if word not in _IMAGE_WORDS)
 
 
-def _partner(file: str, by_key: dict[str, str]) -> str | None:
-    """Find the image that a file would be the mask of: ``a`` for ``a``, ``mask_a`` and ``a_mask_2``."""
-    words = words_of(_stem(file))
-    word = _mask_word(_stem(file))
-    keys = [_key(words)]
+def image_keys(file: str) -> list[str]:
+    """Return the keys under which a mask may look for an image."""
+    stem = stem_of(file)
+    words = words_of(stem)
+    # DRIVE pairs 21_training with 21_manual1.
+    unsplit = [word for word in words if not split_in(word)]
+    return list(dict.fromkeys([f"={stem}", _key(words), _key(unsplit)]))
+
+
+def mask_keys(file: str) -> list[str]:
+    """Return the keys of a mask's image, the best first: ``a`` for ``a``, ``mask_a`` and ``a_mask_2``."""
+    stem = stem_of(file)
+    words = words_of(stem)
+    word = _mask_word(stem)
+    keys = [f"={stem}", _key(words)]
+    if has_image_suffix(stem):
+        keys.append(f"={stem_of(stem)}")
     if word in words:
         at = words.index(word)
         keys += [_key(words[:at] + words[at + 1 :]), _key(words[:at])]
-    return next((by_key[key] for key in keys if key in by_key), None)
+    return keys
+
+
+def words_of_folders(file: str) -> frozenset[str]:
+    """Return the names of a file's folders and the words in them, of which ``trainannot`` has ``train``."""
+    folders = file.split("/")[:-1]
+    words = {word for folder in folders for word in words_of(folder)}
+    splits = {found[1] for word in words if (found := _MASK_WORD.fullmatch(word)) and found[1]}
+    return frozenset({*(f"{folder.casefold()}/" for folder in folders), *words, *splits})
+
+
+def _partner(file: str, by_key: dict[str, str]) -> str | None:
+    return next((by_key[key] for key in mask_keys(file) if key in by_key), None)
 
 
 def _are_masks(family: _Suspects, partners: dict[str, str | None], others: Sequence[str], read: Read) -> bool:

@@ -30,7 +30,7 @@ _PAGE_TITLE_END = "· fewsight</title>".encode()
 
 Round: TypeAlias = tuple[str, LabelTable]
 """A file's name, and its table."""
-_FOLDERS_OF_TILE = {"tiles", "journal", "replaced"}
+_FOLDERS_OF_TILE = {"tiles", "masks", "journal", "replaced"}
 
 
 def holds_predictions(path: Path, table: LabelTable) -> bool:

@@ -9,7 +9,10 @@ from PIL import Image
 
 from fewsight.core.outputs import output_path
 from fewsight.data.decoding.gdal_metadata import METADATA_TAG, NO_DATA_TAG, BandMetadata
+from fewsight.data.decoding.picture import full_scale
+from fewsight.data.decoding.tiff import looks_like_mask
 from fewsight.data.rasters.georeference import Georeference
+from fewsight.data.rasters.raster import Raster
 
 _MASK_SUBFILE = 4
 
@@ -67,6 +70,32 @@ def write_image(
             writer.write(flat, extratags=tags, **packing | options | tiff)
             if mask is not None:
                 writer.write(mask, photometric="mask", subfiletype=_MASK_SUBFILE, **packing)
+
+
+def write_window(
+    path: Path, raster: Raster, values: np.ndarray, mask: np.ndarray, place: Georeference | None
+) -> None:
+    """Write a window of a raster, with all that gives its values their meaning."""
+    alpha = raster.alpha
+    if alpha == "straight" and not looks_like_mask(values[..., -1]):
+        # Judged by this window alone, the band would pass for a measurement. Premultiplied, it cannot.
+        values, alpha = _premultiplied(values), "premultiplied"
+    write_image(
+        path,
+        values,
+        place,
+        raster.metadata,
+        mask=None if raster.mask is None else mask,
+        alpha=alpha,
+        profile=raster.profile,
+        are_channels=raster.are_channels,
+    )
+
+
+def _premultiplied(values: np.ndarray) -> np.ndarray:
+    colour = values[..., :-1] * (values[..., -1:] / full_scale(values.dtype))
+    colour = colour if values.dtype.kind == "f" else colour.round()
+    return np.concatenate([colour.astype(values.dtype), values[..., -1:]], axis=2)
 
 
 def gdal_tags(metadata: BandMetadata) -> list[tuple[int, str, int, Any, bool]]:

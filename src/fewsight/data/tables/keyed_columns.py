@@ -39,6 +39,7 @@ def with_columns(
             "images, and name that file."
         )
     findings.add_columns(roles.unused, list(enumerate(items.paths)))
+    findings.add_masks(roles, list(enumerate(items.paths)))
     labels = unify_labels(roles.labels) if roles.labels else items.labels
     findings.add_labels(name, roles, labels, numbers)
     findings.add_ticked(roles, items.paths)

@@ -107,6 +107,7 @@ def match_entries(
         if mentions := [(file, name) for index, file in rows_and_files if (name := cells[index])]:
             findings.subjects[column] += mentions
     findings.add_columns(roles.unused, rows_and_files)
+    findings.add_masks(roles, rows_and_files)
     findings.add_ticked(roles, matched)
     findings.has_table_labels |= any(labels)
     if table.channels is not None:
@@ -182,7 +183,8 @@ def _notify_of_gaps(table: LabelTable, roles: ColumnRoles, entries: Sequence[Tab
     }
     if roles.target is not None and roles.target.are_sets and not roles.target.are_named:
         gaps["label"] = (gaps["label"][0], "is unlabelled. For one that has none of the labels, write none")
-    for role in roles.given:
+    # Images without a mask are named once the masks are read, and a table of masks need have no labels.
+    for role in [each for each in roles.given if each in gaps and not (each == "label" and roles.masks)]:
         empty, consequence = gaps[role]
         # The tables that we write for labelling start with empty columns.
         if 0 < empty < len(entries):

@@ -9,6 +9,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.data import splits_0_1
 from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.masks.found import is_mask_title
 from fewsight.data.names import group_key, is_missing_id, split_in, split_named, words_of
 from fewsight.data.samples.wells import WELLS
 from fewsight.data.structure import Structure
@@ -25,6 +26,7 @@ from fewsight.data.tables.columns import (
 from fewsight.data.tables.listed_labels import NO, YES, is_binary
 from fewsight.data.tables.target_columns import TableLabels, inferred_columns, labels_of, named_columns
 from fewsight.targets.base import LabelType
+from fewsight.targets.masks import Masks
 
 SEVERAL_VALUES = "\ufffb"
 """Stands for a cell that holds an array or a list, as an item in Python may."""
@@ -54,6 +56,8 @@ class ColumnRoles:
     possible_labels: list[Column]
     """Where no title says "label": the columns that may hold the labels all the same."""
     unused: list[Column]
+    masks: Column | None = None
+    """The column that names each image's mask."""
 
     @property
     def labels(self) -> Sequence[str | None] | None:
@@ -67,8 +71,8 @@ class ColumnRoles:
 
     @property
     def given(self) -> list[str]:
-        """Which of ``label``, ``group`` and ``split`` the columns give."""
-        given = {"label": self.labels, "group": self.subjects, "split": self.splits}
+        """Which of ``label``, ``group``, ``split`` and ``mask`` the columns give."""
+        given = {"label": self.labels, "group": self.subjects, "split": self.splits, "mask": self.masks}
         return [role for role, values in given.items() if values]
 
 
@@ -94,6 +98,9 @@ def read_columns(
         may_infer: Whether to look for the target where no title names it.
         has_semicolons: Tells whether semicolons part the table's cells.
     """
+    masks = _mask_column(name, columns, structure)
+    columns = [column for column in columns if column is not masks]
+    are_masks_learned = structure.task == Masks.kind or (masks is not None and structure.task is None)
     named_keys = {column_key(title) for title in structure.group}
     batch_key = column_key(structure.batch or "")
     free = [column for column in columns if column_key(column.title) not in {*named_keys, batch_key}]
@@ -112,7 +119,13 @@ def read_columns(
         subjects = {column: _filled_down(column, cells, splits) for column, cells in subjects.items()}
 
     used = [*split_titles, *(column.title for column in subjects)]
-    if not target and may_infer and not structure.column and not splits_0_1.in_force():
+    if (
+        not target
+        and may_infer
+        and not are_masks_learned
+        and not structure.column
+        and not splits_0_1.in_force()
+    ):
         spare = [each for each in others if each.title not in used and not holds_images(each)]
         candidates = [each for each in spare if _may_be_label(each) and not batch_word(each.title)]
         target = inferred_columns(name, spare, candidates, structure)
@@ -130,11 +143,16 @@ def read_columns(
             )
     unused = [column for column in columns if column.title not in used]
     doubtful = {column.title for column in subjects if not column.is_sure}
-    candidates = [] if target else [each for each in columns if each in unused or each.title in doubtful]
+    candidates = (
+        []
+        if target or are_masks_learned
+        else [each for each in columns if each in unused or each.title in doubtful]
+    )
     possible_labels = list(filter(_may_be_label, candidates))
     idle = [title for title, *_ in unused if column_key(title) != batch_key and not batch_word(title)]
-    if idle and not (target and (subjects or is_grouped)) and not _are_other_targets(possible_labels):
-        _notify_of_unused(name, idle, has_label=bool(target))
+    has_label = bool(target) or are_masks_learned
+    if idle and not (has_label and (subjects or is_grouped)) and not _are_other_targets(possible_labels):
+        _notify_of_unused(name, idle, has_label)
     labels = None
     if target and splits_0_1.in_force():
         labels = TableLabels(target[0].cells)
@@ -143,7 +161,19 @@ def read_columns(
         labels = labels_of(
             target, structure, lambda place: f"row {numbers[place]} of {name}", has_semicolons, are_listed
         )
-    return ColumnRoles(labels, target, splits, subjects, used, possible_labels, unused)
+    return ColumnRoles(labels, target, splits, subjects, used, possible_labels, unused, masks)
+
+
+def _mask_column(name: str, columns: Sequence[Column], structure: Structure) -> Column | None:
+    """Return the column of mask files: the one that ``--column`` names, or whose title says so."""
+    of_files = [each for each in columns if has_image_suffix(next(filter(None, each.cells), ""))]
+    named = [each for each in of_files if column_key(each.title) in map(column_key, structure.column)]
+    found = named or [each for each in of_files if is_mask_title(each.title)]
+    if len(found) > 1 and structure.task in (None, Masks.kind):
+        raise FewsightError(
+            f"{name} has masks under {examples([each.title for each in found])}. Name one with --column."
+        )
+    return None if splits_0_1.in_force() else next(iter(found), None)
 
 
 def _titled_target(name: str, columns: Sequence[Column], are_predictions: bool) -> list[Column]:

@@ -7,8 +7,9 @@ from PIL import Image
 
 from fewsight.core.errors import FewsightError, unknown_name
 
-Fit: TypeAlias = Literal["stretch", "crop"]
-"""How an image is brought to a size: stretched whole, or scaled to cover it and cut to its centre."""
+Fit: TypeAlias = Literal["stretch", "crop", "pad", "windows"]
+"""How an image is brought to a size: stretched whole, scaled to cover it and cut to its centre, scaled to
+lie within it with its edges repeated, or cut into windows at its own scale."""
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -23,16 +24,28 @@ def check_fit(size: tuple[int, int], fit: str) -> None:
         )
 
 
+def scaled_size(shape: tuple[int, int], size: tuple[int, int], fit: Fit) -> tuple[int, int]:
+    """Return what an image of this ``shape`` is resized to, before it is cut or padded to ``size``."""
+    if fit == "windows":
+        raise FewsightError(
+            "With --fit windows an image has no single view, which this needs. Use --fit pad."
+        )
+    if fit == "stretch":
+        return size
+    scale = (max if fit == "crop" else min)(size[0] / shape[0], size[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
+
 def resize(pixels: np.ndarray, size: tuple[int, int], fit: Fit = "stretch") -> np.ndarray:
     """Bring [H, W, bands] to [height, width, bands] by Pillow's antialiased bicubic."""
+    scaled = _stretched(pixels, scaled_size(pixels.shape[:2], size, fit))
     if fit == "stretch":
-        return _stretched(pixels, size)
-    height, width = size
-    scale = max(height / pixels.shape[0], width / pixels.shape[1])
-    scaled = _stretched(pixels, (round(pixels.shape[0] * scale), round(pixels.shape[1] * scale)))
-    top = (scaled.shape[0] - height) // 2
-    left = (scaled.shape[1] - width) // 2
-    return scaled[top : top + height, left : left + width]
+        return scaled
+    rows, columns = (
+        (np.arange(side) + (length - side) // 2).clip(0, length - 1)
+        for length, side in zip(scaled.shape, size, strict=False)
+    )
+    return scaled[rows][:, columns]
 
 
 def _stretched(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -7,7 +7,7 @@ exported. Any other model runs in its library's code, as a ``FrozenNet``.
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -88,7 +88,7 @@ class HubModel:
         """Tell whether a backbone of ours holds it, and its preprocessing can be stored."""
         if self.config is None:
             return False
-        return fit == "stretch" or (self._processor.crop is not None and self._takes_its_processors_size)
+        return fit != "crop" or (self._processor.crop is not None and self._takes_its_processors_size)
 
     def encoder(
         self,
@@ -102,8 +102,9 @@ class HubModel:
         check_bands(bands, scaling.bands)
         self.source.fetch_weights()
         chosen = None if bands is None else tuple(bands)
-        if fit == "stretch":
+        if fit != "crop":
             backbone, preprocessing = self._stretching(scaling, chosen, size)
+            preprocessing = replace(preprocessing, fit=fit)
         else:
             backbone, preprocessing = self._cropping(scaling, chosen, size)
         if size is not None and preprocessing.size[0] != size:
@@ -120,7 +121,7 @@ class HubModel:
             "fit": fit,
         }
         sees_colours = chosen is not None or scaling.bands in (1, 3)
-        if fit == "stretch" or not sees_colours or preprocessing.size != self._processor.size:
+        if fit != "crop" or not sees_colours or preprocessing.size != self._processor.size:
             return encoder.as_published(Published(pooling, arguments))
         fingerprints = self._published_fingerprints(backbone, pooling, scaling, chosen)
         return encoder.as_published(Published(pooling, arguments, *fingerprints))

@@ -31,6 +31,8 @@ _FEATURE_TOLERANCE = 1e-4
 _ANSWER_TOLERANCE = 0.05
 _NEGLIGIBLE_ANSWER = 1e-5
 _NUMBER_TOLERANCE = 0.01
+_MASK_TOLERANCE = 0.005
+"""The share of the pixels that may differ, as two classes all but tie along every edge."""
 _VALUES_IN_A_LARGE_IMAGE = 2**20
 # Where resizing differs in the last digit, int8 rounds otherwise, and errs as far as it does from float32.
 _INT8_PROBABILITY_TOLERANCE = 0.25
@@ -129,9 +131,19 @@ class ExportCheck:
         """Check the ``outputs`` that ``snippet`` defines."""
         outputs = _defined_by(snippet)["outputs"]
 
+        def compare_masks(raw: Any, image: ImageDataset) -> _ImageCheck:
+            (ours,) = predictor.mapper().each_map(image, lambda _, maps: maps.classes())
+            theirs = outputs(raw)["mask"]
+            differing = float((ours != theirs).mean()) if ours.shape == theirs.shape else 1.0
+            return _ImageCheck(differing, differing <= _MASK_TOLERANCE)
+
         def compare(raw: Any, image: ImageDataset) -> _ImageCheck:
-            features = predictor.encoder.embed(image)
-            scores = torch.tensor(predictor.head.scores(features))
+            if predictor.target.reads_patches:
+                features, found_scores = predictor.outputs(image)
+            else:
+                features = predictor.encoder.embed(image)
+                found_scores = predictor.head.scores(features)
+            scores = torch.tensor(found_scores)
             ours = predictor.target.graph_outputs(scores, predictor.rule.calibration)
             ours["unfamiliar"] = torch.tensor(predictor.rule.flags(features))
             found = _compare_answers({name: value[0].numpy() for name, value in ours.items()}, outputs(raw))
@@ -143,7 +155,7 @@ class ExportCheck:
                 agrees=found.agrees or ("high" in ours and found.difference <= _NUMBER_TOLERANCE * unit)
             )
 
-        return self._run(compare, "answers", library)
+        return self._run(compare if predictor.legend is None else compare_masks, "answers", library)
 
     @without_progress()
     def _run(self, compare: _Compare, what: str, library: str) -> CheckResult:

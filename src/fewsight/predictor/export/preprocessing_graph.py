@@ -13,12 +13,20 @@ from fewsight.encoders.preprocessing import Preprocessing
 from fewsight.encoders.runtime.symbols import Symbol
 from fewsight.encoders.training_files import RawForm
 from fewsight.predictor.export.resizing_graph import resamplings, resized_bytes, resized_floats
+from fewsight.predictor.export.window_graph import cut_into_windows
 
 
 def preprocessed(image: Symbol, form: RawForm, preprocessing: Preprocessing) -> Symbol:
-    """Return the network's input [B, channels, h, w] for raw pixels [B, H, W, bands]."""
+    """Return the network's input [B, channels, h, w] for raw pixels [B, H, W, bands].
+
+    With windows it is [B, windows, channels, h, w].
+    """
     levels, missing = _levels(image.apply("Transpose", perm=[0, 3, 1, 2]).cast(np.float32), form)
     scaling = preprocessing.scaling
+    if preprocessing.fit == "windows":
+        unit = _to_unit(levels if missing is None else levels.replaced(missing, np.nan), form, scaling)
+        standardised = (unit - _by_band(preprocessing.mean)) / _by_band(preprocessing.std)
+        return cut_into_windows(standardised, preprocessing.size, len(preprocessing.mean))
     crop = preprocessing.crop if preprocessing.processor is None else preprocessing.processor.crop
     rows, columns = resamplings(levels, preprocessing.size, preprocessing.fit, crop)
     if crop is not None:

@@ -56,6 +56,7 @@ class Resampling:
     def _offsets(self) -> Symbol:
         """Return a matrix of the steps from each new pixel's centre to each old one's, in old pixels."""
         new = self.start + np.expand_dims(np.arange(self.count) + 0.5, self.old_axis)
+        new = new.apply("Max", 0.5).apply("Min", self.scaled - 0.5)  # Padding repeats the edge.
         old = self.length.like(0).apply("Range", self.length, 1).indexed("Unsqueeze", [1 - self.old_axis])
         return old + 0.5 - new * (self.length / self.scaled)
 
@@ -66,8 +67,10 @@ def resamplings(images: Symbol, size: tuple[int, int], fit: str, crop: Crop | No
     if fit == "stretch":
         scaled = [height.like(side) for side in size]
     elif crop is None:
-        factor = (height.like(size[0]) / height).apply("Max", width.like(size[1]) / width)
-        scaled = [(length * factor).apply("Round") for length in lengths]
+        factor = (height.like(size[0]) / height).apply(
+            "Min" if fit == "pad" else "Max", width.like(size[1]) / width
+        )
+        scaled = [(length * factor).apply("Round").apply("Max", 1) for length in lengths]
     elif isinstance(crop.resized, int):
         scaled = [(length * crop.resized / height.apply("Min", width)).apply("Floor") for length in lengths]
     else:

@@ -184,7 +184,10 @@ def outputs(image):
 
 def predict(images):
     """Return a dict of the outputs for each path, PIL picture or array, with the label as its name."""
-    rows = [{{name: value.tolist() for name, value in outputs(each).items()}} for each in listed(images)]
+    rows = [
+        {{name: value if name == "mask" else value.tolist() for name, value in outputs(each).items()}}
+        for each in listed(images)
+    ]
     return [row | {{"label": named(row["label"])}} if "label" in row else row for row in rows]
 
 
@@ -265,6 +268,13 @@ def fitted(pixels, size, low, high):
     centre = resized(pixels, height, width)[top : top + size, left : left + size]
     return ((centre - low) / np.subtract(high, low)).clip(0, 1)'''
 
+_PADDING = '''\
+def fitted(pixels, size, low, high):
+    """Scale the image to lie within the model's size, repeat its edges, and bring its values into 0..1."""
+    sides = [max(1, round(side * (size / max(pixels.shape[:2])))) for side in pixels.shape[:2]]
+    rows, columns = ((np.arange(size) + (side - size) // 2).clip(0, side - 1) for side in sides)
+    return ((resized(pixels, *sides)[rows][:, columns] - low) / np.subtract(high, low)).clip(0, 1)'''
+
 _CROPPING_AS_PRETRAINED = '''\
 def fitted(pixels, size, low, high):
     """Bring the values into 0..1, and resize and crop them in eight bits, as the pretrained model did."""
@@ -313,7 +323,7 @@ def snippet_for(preprocessing: Preprocessing, loading: Loading, folder: Path | N
 def _fitting_code(preprocessing: Preprocessing) -> str:
     if preprocessing.crop is not None:
         return _CROPPING_AS_PRETRAINED.format(resizing=_RESIZING_BY_LIBRARY[preprocessing.crop.library])
-    return _RESIZING + (_STRETCHING if preprocessing.fit == "stretch" else _CROPPING)
+    return _RESIZING + {"crop": _CROPPING, "pad": _PADDING}.get(preprocessing.fit, _STRETCHING)
 
 
 def write_settings(folder: Path, preprocessing: Preprocessing, form: RawForm) -> None:

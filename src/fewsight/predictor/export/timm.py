@@ -79,5 +79,5 @@ def pretrained_cfg(encoder: NetworkEncoder) -> dict[str, Any]:
         "std": std,
         "interpolation": "bicubic" if crop is None else crop.interpolation,
         "crop_pct": size / (resized if isinstance(resized, int) else resized[0]),
-        "crop_mode": "center" if keeps_shape else "squash",
+        "crop_mode": "center" if keeps_shape else "border" if preprocessing.fit == "pad" else "squash",
     }

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fewsight.core.config import Overrides, build_config, identity
+from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, notify, say, without_progress
 from fewsight.core.results import LEVEL, ResultRow
 from fewsight.core.run_folder import check_claimable, format_of
@@ -24,7 +25,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
 from fewsight.data.loading import Data, load_data
-from fewsight.data.structure import GroupColumns, Order, Structure, Titles
+from fewsight.data.structure import GroupColumns, Order, Structure, Titles, Values
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_CHANNEL_FORMS, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder
 from fewsight.encoders.given import GivenFeatures
@@ -56,6 +57,9 @@ def compare(
     out: str | Path | None = None,
     task: str | None = None,
     column: Titles = None,
+    masks: str | Path | None = None,
+    void: Values = None,
+    normal: Values = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     batch: str | None = None,
@@ -79,13 +83,15 @@ def compare(
         order: The classes from the lowest grade to the highest, which adds a weighted kappa.
         task: With ``column``, says what the labels are, as in :func:`run`. ``ordinal`` ranks by that kappa.
         out: A folder for the report, and for the classifier that :func:`predict` uses.
-        fit: How a pretrained model sees an image: ``stretch`` (whole, the default) or ``crop``.
+        fit: How a model sees an image: ``stretch`` (the default), ``pad``, ``windows`` or ``crop``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         precision: The arithmetic of the encoders, as in :func:`embed`.
         settings: The keys listed in ``docs/compare.md``.
     """
     config = build_config(CompareSettings, settings)
-    structure = Structure.of(group, group_pattern, batch, channel_pattern, z, task, column)
+    structure = Structure.of(
+        group, group_pattern, batch, channel_pattern, z, task, column, None, masks, void, normal
+    )
     if structure.task == Grades.kind or (order and structure.task not in (None, Classes.kind)):
         structure = structure.over(Structure.of(task=task, order=order))
     elif order:
@@ -97,7 +103,19 @@ def compare(
         check_claimable(out, "compare")
     with collect_notices() as notices, ExitStack() as stack:
         with splits_0_1.applied(out is not None and format_of(out) == 1):
-            loaded = load_data(data, structure, encoding=encoding)
+            loaded = load_data(data, structure, encoding=encoding, takes_patch_tasks=True)
+        if loaded.target.reads_patches:
+            # It imports PyTorch, which a comparison of features does without.
+            from fewsight.workflows.compare.patches import compare_patch_models
+
+            if out is not None or probe or permutations:
+                raise FewsightError(
+                    f"For {loaded.target_kind}, compare has one head, shuffles no labels and stores no "
+                    "model. Leave out --probe, --permutations and --out, and give the best encoder to "
+                    "fewsight run."
+                )
+            ranked = compare_patch_models(loaded, specs, fit, parse_bands(bands), precision, seed, device)
+            return ranked.model_copy(update={"notices": notices})
         given = labelled_training_part(loaded)
         labelled = fairly_scorable(given, loaded, specs)
         keeps_old_folds = False

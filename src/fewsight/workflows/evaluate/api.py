@@ -16,7 +16,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_together
 from fewsight.data.pixel_scaling import PixelScaling
-from fewsight.data.structure import GroupColumns, Order, Structure, Titles
+from fewsight.data.structure import GroupColumns, Order, Structure, Titles, Values
 from fewsight.data.suites import finding
 from fewsight.data.suites.published import Suite
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_CHANNEL_FORMS, DEFAULT_MODELS, Encoder
@@ -37,6 +37,7 @@ from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings, untrained_backbone
 from fewsight.workflows.evaluate.models import refuse_options, score_stored
 from fewsight.workflows.evaluate.verdict import headline_of, suite_verdict, verdict
+from fewsight.workflows.patch_models.ranking import rank_encoders, task_of
 
 
 def evaluate(
@@ -53,6 +54,9 @@ def evaluate(
     task: str | None = None,
     column: Titles = None,
     order: Order = None,
+    masks: str | Path | None = None,
+    void: Values = None,
+    normal: Values = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     batch: str | None = None,
@@ -79,12 +83,14 @@ def evaluate(
         protocol: Any of ``knn``, ``linear``, ``linear-sgd``, ``linear-last4`` and ``attentive``.
         recipe: With ``settings``, gives the probes' settings and the backbone of ``random``.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
-        fit: How an image meets a pretrained model: ``stretch`` (the default) or ``crop``. An output folder
-            keeps its own.
+        fit: How an image meets a pretrained model: ``stretch`` (the default), ``pad``, ``windows`` or
+            ``crop``. An output folder keeps its own.
         precision: The arithmetic, as in :func:`embed`. By default an encoder runs in fp32, and a model in
             that which it was fitted in.
     """
-    structure = Structure.of(group, group_pattern, batch, channel_pattern, z, task, column, order)
+    structure = Structure.of(
+        group, group_pattern, batch, channel_pattern, z, task, column, order, masks, void, normal
+    )
     if model:
         for_encoders = {
             "--encoder": encoder,
@@ -155,12 +161,16 @@ class _EvaluateJob:
         test_fraction = probe_settings(self.user_settings).test_fraction
         # A wrong device is named before the images are read.
         resolve_device(self.device)
-        loaded, loaded_test = load_together(data, test, structure=structure, encoding=encoding)
+        loaded, loaded_test = load_together(
+            data, test, structure=structure, encoding=encoding, takes_patch_tasks=True
+        )
         checked_protocols(self.protocol, loaded.target)
         if loaded_test is not None and type(loaded_test) is not type(loaded):
             raise FewsightError("DATA and --test must both be images, or both be features.")
         seen = seen_not_to_score(self.specs, loaded, loaded_test)
         split = split_data(loaded, None, loaded_test, test_fraction, self.seed, seen)
+        if loaded.target.reads_patches:
+            return self._on_patches(split)
         if len(split.test):
             return self._on_split(split)
         if split.withdrawn or was_seen(loaded, seen).any():
@@ -170,6 +180,25 @@ class _EvaluateJob:
         raise FewsightError(
             f"{loaded.name} has too few labels to score: that takes two classes, one of them with two "
             "images or groups. Put images in a folder per class, or give a table with a label column."
+        )
+
+    def _on_patches(self, split: Split[Any]) -> ScoredResult:
+        if self.fractions != [1.0]:
+            raise FewsightError(f"--label-fraction does not apply to {split.target.kind}. Leave it out.")
+        if not len(split.train):
+            raise FewsightError(
+                f"The training masks of {split.pool.name} show fewer than two classes. Paint more."
+            )
+        task = task_of(split, self.seed)
+        ranking = rank_encoders(
+            task, self.specs, self.fit, self.bands, self.precision, resolve_device(self.device)
+        )
+        sentences = [ranking.sentence(each) for each in ranking.scored[: len(ranking.encoders)]]
+        return ScoredResult(
+            summary=" ".join(sentences),
+            results=ranking.rows,
+            differences=ranking.differences,
+            skipped=split.skipped,
         )
 
     def on_suite(self, suite: Suite, root: Path, may_download: bool) -> ScoredResult:

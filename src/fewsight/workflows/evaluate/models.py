@@ -43,7 +43,14 @@ def score_stored(
         usual = reduce(Structure.over, [predictor.usual_structure for predictor in predictors])
         if len({predictor.usual_structure.z or "max" for predictor in predictors}) > 1:
             raise FewsightError("These models were made with different --z. Evaluate each by itself.")
-        images = load_data(data, structure, encoding=encoding, usual=usual)
+        images = load_data(
+            data,
+            structure,
+            encoding=encoding,
+            usual=usual,
+            takes_patch_tasks=predictors[0].target.reads_patches,
+            legend=predictors[0].legend,
+        )
         if isinstance(images, FeatureDataset) and not is_features:
             predictors = [Predictor.open(name, opening._replace(for_features=True)) for name in names]
         for predictor in predictors:

@@ -152,6 +152,14 @@ def _export_encoder(
 
 def _checked_format(encoder: NetworkEncoder, format: str | None) -> str:
     config = encoder.backbone.config
+    fit = encoder.preprocessing.fit
+    if fit == "windows" or (fit == "pad" and format == "transformers"):
+        fix = (
+            "Add --with-head, which exports the whole model"
+            if fit == "windows"
+            else "Use --format timm or onnx"
+        )
+        raise FewsightError(f"This export cannot prepare images by --fit {fit}. {fix}.")
     is_patch_net = config.kind == "patchnet"
     format = format or ("torch" if is_patch_net else "timm")
     if is_patch_net and format in ("timm", "transformers"):

@@ -17,9 +17,12 @@ from fewsight.reporting.old_verdicts import old_verdict_notices
 from fewsight.reporting.privacy import for_sharing
 from fewsight.reporting.table_files import markdown_table, markdown_text
 from fewsight.reporting.tables import score_table
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.base import Target
+from fewsight.targets.masks import Masks
 from fewsight.targets.multilabel import Multilabel
 from fewsight.targets.numbers import Numbers
+from fewsight.targets.registry import TARGETS
 from fewsight.workflows.compare.result import CompareResult
 from fewsight.workflows.pretrain.result import TrainingResult
 from fewsight.workflows.run.result import RunResult
@@ -56,6 +59,10 @@ class ModelCard:
     def of(cls, source: RunFolder, encoder: Encoder) -> Self:
         """Read the scores of the model in ``source``, which has to be finished."""
         result = _result_of(source)
+        if isinstance(result, RunResult) and TARGETS[result.task].reads_patches and encoder.single is encoder:
+            result = ScoredResult(
+                summary="It is the network under a head on patches, whose score does not hold for it."
+            )
         if isinstance(result, RunResult) and result.single_encoder and encoder.single is encoder:
             result = _of_single_encoder(result)
         facts = _CardFacts(result=result, outside_weights=list(encoder.pretrained_sources))
@@ -114,7 +121,8 @@ class ModelCard:
                 f"The training images were {size.usual:,.4g} {size.unit} across. The graph cannot check that "
                 "yours are, and at another ground size its answers are wrong."
             )
-        return self._text("onnx", "image-classification", "Image model", use, limits, notices)
+        task = "image-classification" if predictor.legend is None else "image-segmentation"
+        return self._text("onnx", task, "Image model", use, limits, notices)
 
     def _text(
         self, library: str, task: str, title: str, use: list[str], limits: list[str], notices: Sequence[str]
@@ -176,6 +184,17 @@ def _of_single_encoder(result: RunResult) -> ScoredResult:
 def _of_outputs(target: Target) -> str:
     if isinstance(target, Numbers):
         return "`low` and `high` are the limits of a 95% prediction interval around `value`."
+    if isinstance(target, Masks):
+        return (
+            "`mask` [images, height, width] holds each pixel's place in the `classes` of its metadata: "
+            f"{markdown_text(', '.join(target.names))}. `values` there lists what each is in the training "
+            "masks."
+        )
+    if isinstance(target, Anomalies):
+        return (
+            "`label` is 1, for an anomaly, where `score` is above 1. The graph holds features of thousands "
+            "of patches of the good images, which may reveal something of them."
+        )
     several = " `label` is true for each of them that passes its threshold." * isinstance(target, Multilabel)
     return f"Its metadata list the `classes`: {markdown_text(', '.join(target.names))}.{several}"
 

@@ -21,16 +21,22 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_data, load_images
 from fewsight.data.name_groups import suggest_groups
-from fewsight.data.structure import GroupColumns, Order, Structure, Titles
+from fewsight.data.structure import GroupColumns, Order, Structure, Titles, Values
 from fewsight.data.tables.numeric_cells import as_number
 from fewsight.reporting.tables import TextTable
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.grades import Grades
 from fewsight.targets.numbers import Numbers
 from fewsight.workflows.inspect.distribution import Bar, distribution, drawn, in_words
 
 _FILES_FOR_A_REASON = 10
 _FEW_GRADES = 10
-_BAR_TITLES: dict[str | None, str] = {"classification": "class", "ordinal": "grade", "regression": "value"}
+_BAR_TITLES: dict[str | None, str] = {
+    "classification": "class",
+    "ordinal": "grade",
+    "regression": "value",
+    "segmentation": "class",
+}
 _PAGE_SUFFIXES = (".html", ".htm")
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
@@ -146,6 +152,9 @@ def inspect(
     task: str | None = None,
     column: Titles = None,
     order: Order = None,
+    masks: str | Path | None = None,
+    void: Values = None,
+    normal: Values = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     batch: str | None = None,
@@ -160,7 +169,7 @@ def inspect(
     Args:
         data: A folder, archive, label table or ``.npz``; or arrays, lists or a torch data set.
         out: Where to write a contact sheet: a ``.html`` or ``.png`` file, or a folder for both.
-        task: With ``column`` and ``order``, says what the labels are, as in :func:`run`.
+        task: With the next five, says what the labels are, as in :func:`run`.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         bands: The bands that the sheet shows as red, green and blue.
         seed: Decides which images the sheet shows.
@@ -168,8 +177,10 @@ def inspect(
     shown_bands = parse_bands(bands)
     destination = None if out is None else _checked_destination(Path(out).expanduser(), data)
     with collect_notices() as notices:
-        structure = Structure.of(group, group_pattern, batch, channel_pattern, z, task, column, order)
-        loaded = load_data(data, structure, encoding=encoding)
+        structure = Structure.of(
+            group, group_pattern, batch, channel_pattern, z, task, column, order, masks, void, normal
+        )
+        loaded = load_data(data, structure, encoding=encoding, takes_patch_tasks=True)
         checks = check(loaded)
         checks.notify()
         if not any(loaded.label_keys()):
@@ -225,7 +236,7 @@ def _describe(
     command: str,
 ) -> InspectResult:
     images = data if isinstance(data, ImageDataset) else None
-    class_names = data.labels if data.classes else [None] * len(data)
+    class_names = data.labels if data.classes or data.target_kind == Anomalies.kind else [None] * len(data)
     counts = _tally(data.splits)
     splits = {
         name: counts[name] for name in sorted(counts, key=lambda name: (name != "train", name != "val"))
@@ -239,7 +250,7 @@ def _describe(
         summary="",
         images=len(data),
         layout=data.origin.layout,
-        task=data.target_kind if data.is_labelled.any() else None,
+        task=data.target_kind if data.is_labelled.any() or data.target.reads_patches else None,
         label_source=data.origin.labels,
         possible_columns=list(dict.fromkeys(column.title for column in data.origin.unread)),
         distribution=distribution(data),
@@ -295,7 +306,7 @@ def _summary(result: InspectResult, data: ImageDataset | FeatureDataset) -> str:
         least, median, most = (f"{h} x {w}" for h, w in (sizes.smallest, sizes.median, sizes.largest))
         spread = f"from {least} to {most}, median {median}" if sizes.distinct > 1 else median
         sentences.append(f"Height x width {spread}")
-    if result.task:
+    if data.is_labelled.any():
         sentences.append(
             in_words(data) + (f"; {result.unlabelled:,} unlabelled" if result.unlabelled else "")
         )

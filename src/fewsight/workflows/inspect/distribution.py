@@ -4,12 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from fewsight.core.messages import counted
+from fewsight.core.messages import counted, examples
 from fewsight.core.results import RowRecord
 from fewsight.data.dataset import Dataset
 from fewsight.reporting.tables import number
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.grades import Grades
 from fewsight.targets.label_sets import EMPTY, parse_label_set
+from fewsight.targets.masks import Masks
 from fewsight.targets.multilabel import Multilabel
 from fewsight.targets.numbers import Numbers
 
@@ -26,13 +28,16 @@ class Bar(RowRecord):
 
 def distribution(data: Dataset) -> list[Bar]:
     """Return the bars, in the order in which they are drawn."""
+    if isinstance(data.target, Masks):
+        images = np.count_nonzero(data.y(), axis=0).tolist()
+        return [Bar(label=name, images=count) for name, count in zip(data.target.names, images, strict=True)]
     labels = [label for label in data.labels if isinstance(label, str)]
     if not labels:
         return []
     if data.target_kind == Numbers.kind:
         return _histogram(data.target.encode(labels))
     counts = Counter(labels)
-    names = list(data.target.names)
+    names = sorted(counts) if data.target_kind == Anomalies.kind else list(data.target.names)
     if data.target_kind == Multilabel.kind:
         counts = Counter(name for label in labels for name in parse_label_set(label).present)
         counts[EMPTY] = labels.count(EMPTY)
@@ -73,6 +78,16 @@ def in_words(data: Dataset) -> str:
         y = labelled.y()
         unknown = f", and {np.isnan(y).mean():.1%} of them unknown" if np.isnan(y).any() else ""
         return f"{counted(y.shape[1], 'label')}, {(y == 1).sum() / len(y):.1f} an image{unknown}"
+    if isinstance(target, Masks):
+        pixels = labelled.y().sum(axis=0)
+        shares = [
+            f"{name} {100 * count / pixels.sum():.3g}%"
+            for name, count in zip(target.names, pixels, strict=True)
+        ]
+        return f"{counted(len(labelled), 'mask')}, whose painted pixels are {examples(shares, 12)}"
+    if isinstance(target, Anomalies):
+        defects = int(labelled.y().sum())
+        return f"{len(labelled) - defects:,} good and {defects:,} defective"
     if not target.labels_are_names:
         return f"{len(labelled):,} labelled for {target.kind}"
     counts = sorted(Counter(labelled.labels).values())

@@ -1,8 +1,7 @@
 """The area of each class on a map, corrected by reference points, and the points to label for that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -10,19 +9,16 @@ from fewsight.core.csv_text import write_csv
 from fewsight.core.errors import FewsightError
 from fewsight.core.extras import has_extra, require_extra
 from fewsight.core.messages import counted, notify
-from fewsight.core.results import RowRecord
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.rasters.class_map import ClassMap, open_class_map
 from fewsight.data.rasters.georeference import LONGITUDE_AND_LATITUDE, to_positions
 from fewsight.data.rasters.placing import extent_in_words, placements, raster_in_words
 from fewsight.data.rasters.reference_points import OTHER, ReferencePoints
+from fewsight.predictor.result import ClassArea
 from fewsight.reporting.tables import TextTable, number, percent
 from fewsight.stats.areas import FEWEST_POINTS, AreaEstimates, estimate_areas, undersampled_strata
 
 __all__ = ["ClassArea", "ReferencePoints", "area_table", "class_areas", "write_points_to_label"]
-
-IsLearned = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Tells which of some rows and columns of a map the model learned from."""
 
 _SQUARE_METRES_IN_A_HECTARE = 10_000
 _POINTS_FOR_EACH_CLASS = 50
@@ -32,28 +28,10 @@ _INSET = 0.02
 """A point keeps this much of a pixel from its edges, so that rounding leaves it in its stratum."""
 
 
-class ClassArea(RowRecord):
-    """The area of one class on one map."""
-
-    map: str
-    label: str
-    pixels: int
-    mapped: float
-    """The area of those pixels."""
-    area: float | None = None
-    low: float | None = None
-    high: float | None = None
-    """The area corrected for the map's errors, and its 95% interval. They need reference points."""
-    unit: Literal["ha", "pixels"]
-    n: int = 0
-    """How many reference points were used, of all classes."""
-
-
 def class_areas(
     map_file: Path,
     legend: Mapping[int, str],
     reference: ReferencePoints | None,
-    is_learned: IsLearned | None = None,
 ) -> list[ClassArea]:
     """Measure each class of a map. Pixels whose value is not in the ``legend`` are no area.
 
@@ -62,7 +40,7 @@ def class_areas(
     """
     names = list(legend.values())
     with open_class_map(map_file, list(legend)) as class_map:
-        truth, rows, columns = _usable_points(class_map, map_file.name, names, reference, is_learned)
+        truth, rows, columns = _usable_points(class_map, map_file.name, names, reference)
         pixels, mapped, strata = np.zeros(len(names), int), np.zeros(len(names)), np.zeros_like(truth)
         for top in class_map.tops:
             classes = class_map.classes(top)
@@ -107,23 +85,12 @@ def _usable_points(
     name: str,
     classes: Sequence[str],
     reference: ReferencePoints | None,
-    is_learned: IsLearned | None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the true class, the row and the column of each point that can judge the map."""
     if reference is None:
         return np.empty(0, int), np.empty(0, int), np.empty(0, int)
     kept, rows, columns = _points_on(class_map, name, reference)
-    truth = reference.classes_among(classes)[kept]
-    is_new = np.ones(len(kept), bool)
-    if is_learned is not None and len(kept):
-        is_new = ~np.asarray(is_learned(rows, columns), bool)
-    if not is_new.all():
-        _notify_of_left_out(
-            int((~is_new).sum()),
-            f"where the model learned, and {name} is better than elsewhere",
-            "reference points that the model learned from",
-        )
-    return truth[is_new], rows[is_new], columns[is_new]
+    return reference.classes_among(classes)[kept], rows, columns
 
 
 def _points_on(

@@ -1,6 +1,5 @@
 """``predict --map``: the classes of tiles, put back on their scenes as georeferenced rasters."""
 
-import colorsys
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,14 +20,24 @@ from fewsight.data.loading import Data, concatenate
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling, tile_at
 from fewsight.data.rasters.writing import write_image
 from fewsight.predictor.predictor import Answers, Predictor
+from fewsight.reporting.overlays import distinct_colours
 from fewsight.stats.classification import predicted_shares
 from fewsight.targets.classes import Classes
 
 _ZERO_IS_NO_TILE = BandMetadata(scales=(1,), offsets=(0,), names=("",), no_data=(0,))
 _NEEDS_TILES = (
-    "--map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained on, and name its "
-    f"--out or its {TABLE} as DATA."
+    "For this model, --map needs tiles. Cut the scenes with `fewsight tile`, at the size that was trained "
+    f"on, and name its --out or its {TABLE} as DATA."
 )
+
+
+def map_path(out: str | Path) -> Path:
+    """Return the file that ``--map`` names, if a map can go there."""
+    path = Path(out).expanduser()
+    check_writable(path.parent)
+    if path.suffix.lower() not in (".tif", ".tiff") or path.is_dir():
+        raise FewsightError(f"A class map is a .tif file, and {path} is not one. Try --map classes.tif.")
+    return path
 
 
 @dataclass(frozen=True)
@@ -44,10 +53,7 @@ class MapWriter:
     @classmethod
     def of(cls, out: str | Path, data: Data) -> "MapWriter":
         """Check, before any slow work, that ``data`` are tiles and that their maps can go to ``out``."""
-        path = Path(out).expanduser()
-        check_writable(path.parent)
-        if path.suffix.lower() not in (".tif", ".tiff") or path.is_dir():
-            raise FewsightError(f"A class map is a .tif file, and {path} is not one. Try --map classes.tif.")
+        path = map_path(out)
         if not isinstance(data, str | Path):
             raise FewsightError(_NEEDS_TILES)
         given = Path(data).expanduser().absolute()
@@ -79,6 +85,25 @@ class MapWriter:
             return tiles
         files = Files(self.tiles_folder, names)
         return concatenate([tiles, assemble(tiles.name, Listing(files, names))])
+
+    def write_pixels(self, tiles: ImageDataset | FeatureDataset, predictor: Predictor) -> list[Path]:
+        """Write a model of masks' map of each scene that has tiles among these, and return the files."""
+        from fewsight.workflows.predict.pixel_maps import SceneMap  # It imports PyTorch.
+
+        assert isinstance(tiles, ImageDataset)
+        corners_by_scene = self._corners_by_scene(tiles.paths)
+        scenes = [scene for scene in self.tiling.scenes if corners_by_scene[scene.name]]
+        for scene in scenes:
+            corners = corners_by_scene[scene.name]
+            own = tiles.subset(list(corners))
+            SceneMap(predictor, scene.name).of_tiles(own, list(corners.values()), scene, self._file_of(scene))
+        if self.tiling.stride >= self.tiling.size:
+            notify(
+                "These tiles do not overlap, so their edges may show in the map. Name the scene itself as "
+                "DATA for a map without seams.",
+                kind="a map from tiles that do not overlap",
+            )
+        return [self._file_of(scene) for scene in scenes]
 
     def write(self, paths: Sequence[str], answers: Answers, predictor: Predictor) -> list[Path]:
         """Write a map for each scene that has tiles among ``paths``, and return the files."""
@@ -188,10 +213,6 @@ def _cell_centres(length: int, stride: int) -> np.ndarray:
 def _palette(classes: int, entries: int) -> np.ndarray:
     """Return a TIFF colour map [3, entries]: black for no tile, the classes' colours, and grey."""
     palette = np.zeros((3, entries), np.uint16)
-    for index in range(classes):
-        # Steps of the golden ratio keep any number of hues apart.
-        hue = index * 0.618 % 1
-        brightness = 0.9 - index % 2 / 5
-        palette[:, index + 1] = 65535 * np.array(colorsys.hsv_to_rgb(hue, 0.65, brightness))
+    palette[:, 1 : classes + 1] = 257 * distinct_colours(classes).T.astype(np.uint16)
     palette[:, classes + 1] = 65535 // 2
     return palette

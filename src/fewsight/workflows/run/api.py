@@ -15,7 +15,7 @@ from fewsight.data.batches import batch_fingerprint
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
 from fewsight.data.loading import Data
-from fewsight.data.structure import GroupColumns, Order, Titles
+from fewsight.data.structure import GroupColumns, Order, Titles, Values
 from fewsight.encoders.loading import check_apart
 from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.splitting import Split
@@ -26,15 +26,17 @@ from fewsight.workflows.run.candidates.base import FitContext
 from fewsight.workflows.run.candidates.registry import check_candidates
 from fewsight.workflows.run.explain import explained_result
 from fewsight.workflows.run.finalise import drop_checkpoints, fit_winner
+from fewsight.workflows.run.findings import ScoredImages
 from fewsight.workflows.run.inputs import RunOptions, RunSettings, read_split
+from fewsight.workflows.run.patches.api import PatchRun
 from fewsight.workflows.run.plan import Plan, StoredPlan, folder_with_split_0_1
-from fewsight.workflows.run.result import RunResult
-from fewsight.workflows.run.scoring import score_winner
+from fewsight.workflows.run.result import RunResult, SearchSize
+from fewsight.workflows.run.scoring import FinalScores, score_winner
 from fewsight.workflows.run.search import run_search
 from fewsight.workflows.run.stored_features import save_features
 from fewsight.workflows.run.training_data import training_data
 from fewsight.workflows.run.update.options import with_inherited
-from fewsight.workflows.run.update.parent import Parent
+from fewsight.workflows.run.update.parent import Parent, size_of
 from fewsight.workflows.run.update.verdict import update_of
 
 
@@ -55,6 +57,10 @@ def run(
     task: str | None = None,
     column: Titles = None,
     order: Order = None,
+    masks: str | Path | None = None,
+    void: Values = None,
+    normal: Values = None,
+    false_alarms: float | str | None = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     batch: str | None = None,
@@ -85,16 +91,22 @@ def run(
         encoder: The pretrained models or output folders to consider, in place of the usual four models.
         recipe: Train by this recipe, from scratch.
         replay: An earlier output folder, whose speeds, times and step counts are used in place of new ones.
-        task: ``classification``, ``ordinal``, ``regression`` or ``multilabel``. By default it is inferred.
+        task: ``classification``, ``ordinal``, ``regression``, ``multilabel``, ``segmentation`` or
+            ``anomaly``. By default it is inferred.
         column: The table's column that holds the labels, or its 0/1 columns.
         order: The grades from the lowest to the highest, which implies ``ordinal``.
+        masks: The folder of the masks, where the layout does not show it. It implies ``segmentation``.
+        void: The values, colours or names that mark pixels of the masks as not painted.
+        normal: For ``anomaly``: the good class, where it is not called good, normal or ok.
+        false_alarms: For ``anomaly``: the share of good images that may be flagged; 0.05 by default.
         group: Columns that identify a subject, besides those whose titles say so.
         group_pattern: A regular expression for the part of a file's name that identifies its subject.
         batch: The column that names the plate, day or site, where its title does not show it; or ``none``.
         channel_pattern: A regular expression for the part of a file's name that is its channel; or ``none``.
         z: How a z-stack becomes an image: ``max``, the default, ``mean`` or ``middle``.
         bands: Which bands are red, green and blue.
-        fit: How an image meets the network: ``stretch``, the default, or ``crop``.
+        fit: How an image meets the network: ``stretch``, ``pad``, ``windows`` or ``crop``. By default
+            it is stretched, and larger sizes are tried too.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         precision: The arithmetic that the model is fitted, tested and used in, as in :func:`embed`.
     """
@@ -109,6 +121,10 @@ def run(
         task=task,
         column=column,
         order=order,
+        masks=masks,
+        void=void,
+        normal=normal,
+        false_alarms=false_alarms,
         group=group,
         group_pattern=group_pattern,
         batch=batch,
@@ -133,10 +149,13 @@ def run(
         check_apart(asked.named_models, out)
         check_available(out, "run")
         split, sets = read_split(given, asked, folder_0_1, None if parent is None else parent.sides)
-        context = FitContext.of(training_data(split, asked), asked)
-        if parent is not None:
-            context = parent.handed_down(context)
-        check_candidates(context)
+        job: FitContext | PatchRun
+        if split.target.reads_patches:
+            job = PatchRun.of(split, asked)
+        else:
+            job = FitContext.of(training_data(split, asked), asked)
+            job = job if parent is None else parent.handed_down(job)
+            check_candidates(job)
         identity = asked.identity() | ({} if parent is None else {"update": parent.fingerprint})
         replayed = None if replay is None else StoredPlan.to_replay(replay, identity)
         identity |= {role: images.fingerprint() for role, images in sets.items()}
@@ -150,7 +169,10 @@ def run(
             else:
                 plan = Plan(folder.path, elapsed, replayed)
                 commands = _commands(given, options, update, folder.path)
-                result = _search_and_score(context, plan, split, sets, parent, commands)
+                if isinstance(job, PatchRun):
+                    result = _fit_and_score(job, plan, split, sets, parent, commands)
+                else:
+                    result = _search_and_score(job, plan, split, sets, parent, commands)
                 notify_of_overrun(asked.budget, plan.spent(), result.seconds)
                 result.model_copy(update={"notices": notices}).save(folder.path)
             drop_checkpoints(folder.path)
@@ -176,8 +198,30 @@ def _search_and_score(
     elif split.target.layer == "pooled":
         pool = [] if model.fitted.unlabelled is None else [model.fitted.unlabelled]
         save_features(plan.folder, search.winner.fitted.encoder, [model.labelled, split.test, *pool])
-    update = None if parent is None else update_of(parent, sets, context, scores)
+    update = None
+    if parent is not None:
+        searched_with = size_of(context.data) if context.given is None else parent.searched_with()
+        update = update_of(parent, sets, context.data.target, scores, searched_with)
     return explained_result(search, model, scores, split.skipped, *commands, update)
+
+
+def _fit_and_score(
+    job: PatchRun,
+    plan: Plan,
+    split: Split[ImageDataset],
+    sets: Mapping[str, ImageDataset],
+    parent: Parent | None,
+    commands: tuple[str, str],
+) -> RunResult:
+    """Do as :func:`_search_and_score`, for masks or anomalies."""
+    found = job.fit(plan)
+    update = None
+    if parent is not None:
+        task, scored = found.task, found.fitted.scored
+        images = ScoredImages(task.scored, scored, found.standing, found.scored_on) if scored else None
+        size = SearchSize(labels=len(task.train), images=len(task.train))
+        update = update_of(parent, sets, task.target, FinalScores(found.rows, [], {}, scored=images), size)
+    return found.result(plan.folder, split.skipped, commands, update)
 
 
 def _how_to_update(given: Mapping[str, Data | None], out: str | Path) -> str:
@@ -204,6 +248,7 @@ def _commands(
         "from_scratch": options.from_scratch,
         "max_params": options.max_params,
         "min_recall": [f"{name}={recall}" for name, recall in parse_min_recall(options.min_recall).items()],
+        "false_alarms": options.false_alarms,
         "recipe": options.recipe,
         "seed": options.seed,
         "encoder": encoder_specs(options.encoder),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fewsight.evaluation.held_out import HeldOut, choose, weigh
 
 _CLEARLY_QUICKER = 1.5
+_SHARE_OF_LOSS_WORTH_MORE_TIME = 0.02
 _NEGLIGIBLE_LOSS = 0.01
 """Of a metric that is shown as a percentage."""
 
@@ -22,24 +23,36 @@ class Contender(NamedTuple):
     has_outside_weights: bool
     is_default: bool = False
     """Whether it is known to do well on most kinds of image, which a few labels are too noisy to overturn."""
+    extends_default: bool = False
+    """Whether it has all of the default's features, and so can do little worse."""
 
 
 def best_screened(contenders: Sequence[Contender]) -> int:
     """Return the index of the one with the lowest loss, or of the default unless another replaces it."""
     if not contenders[0].is_default:
         return choose([each.held_out for each in contenders])
-    best = choose([each.held_out for each in contenders], incumbent=0)
+    extended = (index for index, each in enumerate(contenders) if _adds_to(each, contenders[0]))
+    best = choose([each.held_out for each in contenders], incumbent=next(extended, 0))
     quicker = [
         index for index, each in enumerate(contenders) if is_quicker_at_no_loss(each, contenders[best])
     ]
     return min(quicker, key=lambda index: contenders[index].flops, default=best)
 
 
+def _adds_to(contender: Contender, default: Contender) -> bool:
+    """Return whether its further features lower the loss by enough to pay for their time."""
+    gain = default.held_out.loss - contender.held_out.loss
+    least = max(default.held_out.target.least_gain, _SHARE_OF_LOSS_WORTH_MORE_TIME * default.held_out.loss)
+    return contender.extends_default and gain > least
+
+
 def replaces(challenger: Contender, incumbent: Contender) -> bool:
     """Return whether a trained candidate is shown to be better, or to be quicker and no worse."""
     if weigh(challenger.held_out, incumbent.held_out).is_better:
         return True
-    return incumbent.is_default and is_quicker_at_no_loss(challenger, incumbent)
+    return (incumbent.is_default or incumbent.extends_default) and is_quicker_at_no_loss(
+        challenger, incumbent
+    )
 
 
 def is_quicker_at_no_loss(contender: Contender, reference: Contender) -> bool:

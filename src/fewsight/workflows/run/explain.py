@@ -325,6 +325,8 @@ def _among_the_frozen(search: SearchResult) -> str:
             f"It is the default, which does well on most kinds of image. None of {count - 1} other frozen "
             "encoders was shown to be better, or to be quicker at a loss of under a point."
         )
+    if search.incumbent is not None and search.incumbent.candidate.extends_default:
+        return "It is the default with finer detail, which lowered the loss on held-out labels."
     return f"Of {count} frozen encoders, it was shown to be better than the default, or quicker and no worse."
 
 

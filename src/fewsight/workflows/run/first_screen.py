@@ -11,6 +11,7 @@ from fewsight.core.messages import counted, examples
 from fewsight.core.results import ResultRow
 from fewsight.evaluation.confounds import BY_FILES
 from fewsight.evaluation.label_scores import label_sentences
+from fewsight.evaluation.patch_scores import alarms_in_words, weak_overlaps
 from fewsight.evaluation.recall import ClassRecall, are_uneven, has_learned, weak_recalls
 from fewsight.reporting.tables import interval, metric_name, percent, shown
 from fewsight.stats.regression import Coverage
@@ -32,6 +33,8 @@ _HEADLINES = {
     "ordinal": "On {images}, it agrees with your grades at a weighted kappa of {value}, where 1 is perfect.",
     "regression": "On {images}, the model is off by {value} on average.",
     "multilabel": "On {images}, the model's mean average precision is {value}.",
+    "segmentation": "On {images}, its masks overlap yours by {value} (mean IoU).",
+    "anomaly": "On {images}, a defect scores above a good image {value} of the time (AUROC).",
 }
 _STANDINGS = {
     "better": "The model does clearly better.",
@@ -72,7 +75,11 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
         headline = _headline(result.results[0], result.scored_on, result.task)
         sentences = [_beside_baselines(result), _with_classes_alike(result), result.unscored]
         answers.append(PlainAnswer("Is that good?", [*sentences, result.group_summary]))
-        answers.append(PlainAnswer("And by other measures?", [further_metrics(result.results)]))
+        if result.threshold:
+            own = [row for row in result.results if row.encoder == result.results[0].encoder]
+            answers.append(PlainAnswer("And at its threshold?", [*alarms_in_words(own), result.threshold]))
+        else:
+            answers.append(PlainAnswer("And by other measures?", [further_metrics(result.results)]))
         answers.append(PlainAnswer("And on a new batch?", [result.batch_summary]))
     if result.update is not None and headline != result.summary:
         answers.insert(0, PlainAnswer("Better than the last one?", [result.update.summary]))
@@ -80,10 +87,18 @@ def first_screen(result: RunResult, confusion: np.ndarray | None, folder: str) -
     answers += [
         PlainAnswer("What does the threshold cost?", prices),
         PlainAnswer(
-            "Where does it fail?", [*_failures(result, confusion), *label_sentences(result.label_scores)]
+            "Where does it fail?",
+            [
+                *_failures(result, confusion),
+                *label_sentences(result.label_scores),
+                *weak_overlaps(result.class_ious),
+            ],
         ),
-        PlainAnswer("Would more labels help?", [_more_labels(result), _doubts(result)]),
     ]
+    if TARGETS[result.task].reads_patches:
+        answers.append(PlainAnswer("What else would help?", result.outlook))
+    else:
+        answers.append(PlainAnswer("Would more labels help?", [_more_labels(result), _doubts(result)]))
     answers = [PlainAnswer(question, list(filter(None, said))) for question, said in answers if any(said)]
     return FirstScreen(_warnings(result), headline, answers, _steps(result, folder))
 
@@ -98,7 +113,7 @@ def _warnings(result: RunResult) -> list[str]:
             "The score may be misleading: the files' sizes, formats or camera tags alone predict the labels, "
             "and the model does not clearly do better. Take and save all images in the same way."
         )
-    if result.method in _SIMPLE_METHODS:
+    if result.method in _SIMPLE_METHODS and not TARGETS[result.task].reads_patches:
         warnings.append(
             f"Nothing that was tried did better than a simple method, {_SIMPLE_METHODS[result.method]}, so "
             "that is the model. Check that the labels do not just follow the lighting or the background."
@@ -111,7 +126,12 @@ def _warnings(result: RunResult) -> list[str]:
     if not result.results:
         return warnings
     own = result.results[0]
-    if own.baseline is not None and not has_learned(own, result.balanced_accuracy, result.recalls):
+    is_headline = own.metric == TARGETS[result.task].metrics[0].name
+    if (
+        is_headline
+        and own.baseline is not None
+        and not has_learned(own, result.balanced_accuracy, result.recalls)
+    ):
         warnings.append("Do not rely on this model: it is not shown to do better than a blind guess.")
     if own.n is not None and own.n < _FEW_IMAGES:
         warnings.append(f"The score is rough, as the {result.scored_on} are so few: {own.n}.")
@@ -172,6 +192,9 @@ def _failures(result: RunResult, confusion: np.ndarray | None) -> list[str]:
     """Name the classes that it misses, and those that it gives too freely."""
     if not result.recalls:
         return []
+    if result.threshold:
+        least = min(result.recalls, key=lambda row: row.recall)
+        return [f"It finds least of {_quoted(least.label)}: {least.recall * least.n:.0f} of {least.n}."]
 
     def missed(row: ClassRecall) -> str:
         return (
@@ -252,6 +275,9 @@ def _steps(result: RunResult, folder: str) -> list[NextStep]:
         run = command_line("run", "IMAGES", {"labelled": "LABELLED_IMAGES", **again})
         return [NextStep("Turn images into features", embed), NextStep("Once you have labels", run)]
     predict = f"{command_line('predict', folder, {})} NEW_IMAGES --out predictions.csv"
+    predict += {"segmentation": " --write-masks new-masks", "anomaly": " --heatmaps heatmaps"}.get(
+        result.task, ""
+    )
     steps = [NextStep("Use it on new images", predict)]
     can_export = result.method != "pixels" if result.can_export is None else result.can_export
     if can_export:

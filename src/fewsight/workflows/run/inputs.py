@@ -18,7 +18,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import check_bands, parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data, load_images_together
-from fewsight.data.structure import GroupColumns, Order, Structure, Titles
+from fewsight.data.structure import GroupColumns, Order, Structure, Titles, Values
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import DEFAULT_MODELS
 from fewsight.encoders.loading import encoder_version, is_output_folder
@@ -30,7 +30,9 @@ from fewsight.evaluation.seen_images import seen_not_to_score
 from fewsight.evaluation.settings import ProbeConfig
 from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import METHODS
+from fewsight.targets.anomalies import USUAL_FALSE_ALARMS, Anomalies, checked_false_alarms
 from fewsight.targets.classes import Classes
+from fewsight.targets.masks import Masks
 from fewsight.targets.min_recall import MinRecall, parse_min_recall
 from fewsight.training.cost_model import probe_label_limit
 from fewsight.training.recipe import UserSettings
@@ -59,6 +61,10 @@ class RunOptions:
     task: str | None = None
     column: Titles = None
     order: Order = None
+    masks: str | Path | None = None
+    void: Values = None
+    normal: Values = None
+    false_alarms: float | str | None = None
     bands: str | Sequence[int] | None = None
     fit: str | None = None
     encoding: str | None = None
@@ -70,15 +76,19 @@ class RunOptions:
     @property
     def structure(self) -> Structure:
         """Those that say how the data are read."""
+        task = Anomalies.kind if self.task is None and self.false_alarms is not None else self.task
         return Structure.of(
             self.group,
             self.group_pattern,
             self.batch,
             self.channel_pattern,
             self.z,
-            self.task,
+            task,
             self.column,
             self.order,
+            self.masks,
+            self.void,
+            self.normal,
         )
 
 
@@ -100,6 +110,7 @@ class RunSettings:
     seed: int
     device: torch.device
     min_recall: dict[str, float]
+    false_alarms: float
     structure: Structure
     encoding: str | None
     start: str | None = None
@@ -114,6 +125,11 @@ class RunSettings:
         if options.encoder and (options.from_scratch or has_recipe):
             raise FewsightError(
                 "--encoder names outside weights, which a run from scratch cannot use. Drop one."
+            )
+        if options.false_alarms is not None and options.structure.task != Anomalies.kind:
+            raise FewsightError(
+                f"--false-alarms is for --task anomaly, and not {options.structure.task}. For classes, "
+                "--min-recall sets a threshold."
             )
         if has_recipe and not options.from_scratch:
             notify(
@@ -134,6 +150,7 @@ class RunSettings:
             seed=options.seed,
             device=resolve_device(options.device),
             min_recall=parse_min_recall(options.min_recall),
+            false_alarms=checked_false_alarms(options.false_alarms),
             structure=options.structure,
             encoding=options.encoding,
         )
@@ -176,13 +193,15 @@ class RunSettings:
             "bands": self.bands,
             "max_params": str(self.max_parameters),
         }
-        # Release 0.1.0 always stretched, and took no output folder, so its runs have neither of these.
-        if self.fit not in (None, "stretch"):
+        # The runs of release 0.1.0 have none of these.
+        if self.fit is not None:
             identity["fit"] = self.fit
         if self.precision != "auto":
             identity["precision"] = self.precision
         if self.min_recall:
             identity["min_recall"] = [f"{name}={recall}" for name, recall in self.min_recall.items()]
+        if self.false_alarms != USUAL_FALSE_ALARMS:
+            identity["false_alarms"] = self.false_alarms
         for spec in filter(is_output_folder, self.models):
             identity[f"the weights of {spec}"] = encoder_version(spec)
         return identity
@@ -228,6 +247,7 @@ def read_split(
         structure=settings.structure,
         encoding=settings.encoding,
         must_use_labels=folder_0_1 is None,
+        takes_patch_tasks=folder_0_1 is None,
     )
     sets = {role: images for role, images in zip(given, loaded, strict=True) if images is not None}
     as_read_today = list(sets.values())
@@ -264,6 +284,11 @@ def _refuse_unusable_labels(split: Split[ImageDataset], has_labelled: bool, is_n
     if len(split.train):
         refuse_too_little(split.train, split.target.fewest_groups)
         return
+    if split.target.kind == Masks.kind:
+        raise FewsightError(
+            "No model can be fitted: the training images have no masks, or those show a single class. Paint "
+            "two or more classes, such as an object and its background, in images of the training split."
+        )
     if split.target.kind != Classes.kind:
         for images in split.given:
             if images.is_labelled.any() and not can_learn_from(images):

@@ -1,5 +1,7 @@
 """Takes stock of the data, the budget and this machine, for the policy to plan with."""
 
+import numpy as np
+
 from fewsight.core.extras import has_extra
 from fewsight.data import splits_0_1
 from fewsight.training.cost_model import Throughput, core_slowness, int8_speed
@@ -45,7 +47,10 @@ def resources_of(context: FitContext, plan: Plan) -> Resources:
         are_channels=data.scaling.are_channels,
         has_named_bands=settings.bands is not None,
         may_fuse=not splits_0_1.in_force(),
-        may_train=context.may_train,
+        may_train=context.may_train and settings.fit != "windows",
+        may_enlarge=settings.fit not in ("stretch", "crop"),
+        has_windows=settings.fit == "windows",
+        image_side=float(np.sqrt(np.median(data.pool.sizes.prod(axis=1)))),
         most_labels=context.most_labels,
         most_unlabelled=context.most_unlabelled,
     )

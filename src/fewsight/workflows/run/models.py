@@ -1,12 +1,15 @@
 """The pretrained models and earlier output folders that a run may use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.transforms.windows import window_counts
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.loading import load_encoder, load_trainable
 from fewsight.encoders.model_facts import ModelFacts, describe_model
@@ -38,13 +41,20 @@ class ModelLoader:
 
     settings: RunSettings
     scaling: PixelScaling
+    sizes: np.ndarray | None = None
+    """[n, 2] those of the images."""
     _facts: dict[str, ModelFacts] = field(default_factory=dict, init=False)
     _encoders: dict[tuple[str, int], Encoder] = field(default_factory=dict, init=False)
 
     def describe(self, spec: str) -> ModelFacts:
         """Return what planning needs to know of a model, or refuse one that cannot be had."""
         if spec not in self._facts:
-            self._facts[spec] = describe_model(spec, self.scaling.bands, self.settings.fit)
+            facts = describe_model(spec, self.scaling.bands, self.settings.fit)
+            if self.settings.fit == "windows" and facts.is_resizable and self.sizes is not None:
+                # A smaller window would only take more of them.
+                windows = window_counts(self.sizes, (facts.size, facts.size)).mean()
+                facts = replace(facts, flops={facts.size: facts.flops[facts.size] * float(windows)})
+            self._facts[spec] = facts
         return self._facts[spec]
 
     def available(self, plan: Plan, only_one: bool = False) -> list[ModelFacts]:

@@ -60,7 +60,7 @@ _FOLDS_SECONDS_A_LABEL = 0.01
 _GRAPH_SECONDS = 1.0
 _GRAPH_SECONDS_AN_IMAGE = 0.0015
 # A count is planned as the time that the smallest pretrained model would take to train for it.
-_USUAL_BATCH = 64
+USUAL_BATCH = 64
 _NOMINAL_IMAGES_A_SECOND = 100
 _SHORTEST_NOMINAL_SECONDS = 120
 
@@ -112,6 +112,11 @@ class Resources:
     may_fuse: bool = True
     """False for a run of release 0.1.0."""
     may_train: bool = True
+    may_enlarge: bool = False
+    """Whether a model may also see the images at more than its usual size."""
+    has_windows: bool = False
+    image_side: float = 0.0
+    """That of a square with the median image's area."""
     most_labels: int = sys.maxsize
     """An update uses no larger a share of the images than its parent had time for."""
     most_unlabelled: int = sys.maxsize
@@ -230,7 +235,7 @@ class Resources:
 
 def count_as_time(budget: Budget, pool: int) -> tuple[int, float]:
     """Return the exposures that a budget of steps, epochs or images asks for, and their nominal seconds."""
-    exposures = budget.steps(pool, _USUAL_BATCH) * _USUAL_BATCH
+    exposures = budget.steps(pool, USUAL_BATCH) * USUAL_BATCH
     return exposures, max(_SHORTEST_NOMINAL_SECONDS, exposures / _NOMINAL_IMAGES_A_SECOND)
 
 

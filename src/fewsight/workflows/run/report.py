@@ -11,8 +11,10 @@ from fewsight.evaluation.label_scores import label_table
 from fewsight.evaluation.recall import class_table
 from fewsight.reporting.assets import ReportAssets
 from fewsight.reporting.tables import TextTable, interval, percent
+from fewsight.targets.registry import TARGETS
 from fewsight.workflows.pretrain.report import draw_training
 from fewsight.workflows.run.first_screen import first_screen
+from fewsight.workflows.run.patches import report as patches_report
 from fewsight.workflows.run.result import TEST_IMAGES, DoubtfulLabel, RunResult, candidate_table
 
 _MIX_UPS_LISTED = 8
@@ -23,6 +25,8 @@ def draw(folder: Path, shareable: bool = False) -> Path:
     stored = RunResult.load(folder)
     typed = _as_typed(folder)
     name = "DIR" if shareable else str(typed or folder.resolve().name)
+    if TARGETS[stored.task].reads_patches:
+        return patches_report.draw(folder, stored, name, typed is not None, shareable)
 
     def more(result: RunResult, assets: ReportAssets) -> dict[str, Any]:
         confusion = assets.arrays.get("confusion")

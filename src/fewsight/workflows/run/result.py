@@ -9,6 +9,7 @@ from pydantic import Field
 from fewsight.core.results import Difference, Record, ResultRow, RowRecord, ShownAs, write_rows
 from fewsight.data.inventory import DataChanges
 from fewsight.evaluation.label_scores import LabelScore
+from fewsight.evaluation.patch_scores import ClassOverlap
 from fewsight.evaluation.recall import ClassPrecision, ClassRecall
 from fewsight.reporting.tables import TextTable, compact, metric_name, shown
 from fewsight.targets.classes import Classes
@@ -23,8 +24,9 @@ class CandidateRow(RowRecord):
 
     name: str
     kind: str
-    """``fused``, ``frozen``, ``companion``, ``fine-tuned``, ``adapted``, ``distilled``, ``supervised``,
-    ``self-supervised``, ``self-trained``, ``inherited``, or the baselines ``untrained`` and ``pixels``."""
+    """``fused``, ``detailed``, ``frozen``, ``companion``, ``fine-tuned``, ``adapted``, ``distilled``,
+    ``supervised``, ``self-supervised``, ``self-trained``, ``inherited``, or the baselines ``untrained`` and
+    ``pixels``."""
     outcome: str
     scored_on: str = ""
     """Which held-out labels ``value`` comes from. They are never the test set."""
@@ -134,6 +136,10 @@ class RunResult(TrainingResult):
     balanced_accuracy: ResultRow | None = None
     label_scores: list[LabelScore] = Field(default_factory=list)
     """For each of an image's several labels."""
+    class_ious: list[ClassOverlap] = Field(default_factory=list)
+    """For each class of the scored masks."""
+    threshold: str = ""
+    """For anomalies: what the threshold promises, in words."""
     min_recall: list[RecallPrice] = Field(default_factory=list)
     single_encoder: str = ""
     """Of a fused model: the part that ``embed``, ``export`` and ``--init`` take."""

@@ -24,6 +24,7 @@ from fewsight.workflows.run.batch_scores import batch_scores
 from fewsight.workflows.run.final_model import FinalModel
 from fewsight.workflows.run.findings import RunFindings, ScoredImages, collect_findings
 from fewsight.workflows.run.fitting import FittedEncoder
+from fewsight.workflows.run.heat_pictures import heat_pictures
 from fewsight.workflows.run.nested import nested_scores
 from fewsight.workflows.run.recall_price import recall_prices
 from fewsight.workflows.run.result import CROSS_VALIDATED_IMAGES, TEST_IMAGES
@@ -117,7 +118,7 @@ def score_winner(
     return FinalScores(
         rows=scorer.rows(everything),
         differences=differences,
-        effective_ranks=_save_pictures(model, search, split, stored.held_out, findings, folder),
+        effective_ranks=_save_pictures(model, search, split, stored.held_out, findings, folder, images),
         findings=findings,
         over_baselines=over_baselines,
         over_frozen=over_frozen,
@@ -232,6 +233,7 @@ def _save_pictures(
     tested: HeldOut | None,
     findings: RunFindings,
     folder: Path,
+    scored: ImageDataset | None = None,
 ) -> dict[str, float]:
     """Store what the report shows of the two encoders, and return the effective ranks of their features."""
     settings = search.context.settings
@@ -250,5 +252,7 @@ def _save_pictures(
     if tested is not None:
         collector.add_predictions(tested)
     collector.assets.strips += [case.drawn(collector) for case in findings.cases]
+    if model.predictor is not None and scored is not None and not search.resources.is_short:
+        collector.assets.strips += heat_pictures(model.predictor, scored, scaling, settings.bands)
     collector.assets.save(folder)
     return collector.effective_ranks

@@ -138,7 +138,7 @@ class _Search:
         for candidate in candidates:
             attempt = Attempt(candidate)
             default = screened[0].fitted if screened and screened[0].candidate.is_default else None
-            if candidate.is_derived and default is None:
+            if (candidate.is_derived or candidate.extends_default) and default is None:
                 continue
             spent = at_first - self.plan.seconds_left(attempt.key, resources) if screened else 0.0
             if screened and resources.pace is not None:

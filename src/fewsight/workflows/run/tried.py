@@ -62,6 +62,7 @@ class TriedCandidate:
             encoder.flops,
             bool(encoder.pretrained_sources),
             self.candidate.is_default,
+            self.candidate.extends_default,
         )
 
 

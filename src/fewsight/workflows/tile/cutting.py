@@ -19,14 +19,13 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import unwritable
 from fewsight.core.messages import progress
 from fewsight.core.outputs import Ledger, file_hash
-from fewsight.data.decoding.picture import Unreadable, full_scale
-from fewsight.data.decoding.tiff import looks_like_mask
+from fewsight.data.decoding.picture import Unreadable
 from fewsight.data.io.parallel import map_rows
 from fewsight.data.rasters.opening import open_raster
 from fewsight.data.rasters.raster import Raster, is_flat, is_glass
 from fewsight.data.rasters.scenes import Scene, tile_at
 from fewsight.data.rasters.stacking import open_scene
-from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_image
+from fewsight.data.rasters.writing import gdal_tags, image_suffix, write_window
 
 _BYTES_IN_A_WINDOW = 2**27
 
@@ -149,20 +148,9 @@ class Cutter:
             outcome = self.outcome(raster, values, mask)
             if outcome != "kept":
                 return Cut(strip.top, left, outcome, "", 0)
-            alpha = raster.alpha
-            if alpha == "straight" and not looks_like_mask(values[..., -1]):
-                # Judged by this tile alone, the band would pass for a measurement. Premultiplied, it cannot.
-                values, alpha = _premultiplied(values), "premultiplied"
             path = scene.tile_path(strip.top, left, suffix)
-            write_image(
-                self.folder / path,
-                values,
-                scene.place and scene.place.window(strip.top, left),
-                raster.metadata,
-                mask=None if raster.mask is None else mask,
-                alpha=alpha,
-                profile=raster.profile,
-                are_channels=raster.are_channels,
+            write_window(
+                self.folder / path, raster, values, mask, scene.place and scene.place.window(strip.top, left)
             )
             return Cut(strip.top, left, "kept", path, (self.folder / path).stat().st_size)
 
@@ -175,12 +163,6 @@ def tile_suffix(raster: Raster) -> str:
         raster.place or raster.mask or raster.alpha or raster.are_channels or gdal_tags(raster.metadata)
     )
     return image_suffix(raster.window(0, 0, 1, 1), needs_tags)
-
-
-def _premultiplied(values: np.ndarray) -> np.ndarray:
-    colour = values[..., :-1] * (values[..., -1:] / full_scale(values.dtype))
-    colour = colour if values.dtype.kind == "f" else colour.round()
-    return np.concatenate([colour.astype(values.dtype), values[..., -1:]], axis=2)
 
 
 def content_digest(raster: Raster) -> str:

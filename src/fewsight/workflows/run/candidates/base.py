@@ -53,7 +53,7 @@ class FitContext:
     @classmethod
     def of(cls, data: TrainingData, settings: RunSettings) -> Self:
         """Return the context of a run that searches freely."""
-        return cls(data, settings, ModelLoader(settings, data.scaling))
+        return cls(data, settings, ModelLoader(settings, data.scaling, data.pool.sizes))
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ class Candidate(ABC):
     """Whether, as a companion, it is expected to correct many answers of the model that it joins."""
     rounds: ClassVar[int] = 1
     """How often a companion is fitted, each time with the last result as the leader."""
+    extends_default: ClassVar[bool] = False
+    """Whether it is the default with further features."""
     has_precision: ClassVar[bool] = False
     """Whether its encoder comes in the precision that it is to keep."""
 

@@ -34,7 +34,7 @@ class Untrained(Candidate):
             if twin is not None:
                 return FittedEncoder(twin)
         backbone = untrained_backbone(settings.training, data.pool, data.scaling, settings.device)
-        fit = settings.fit or "stretch"
+        fit = "stretch" if settings.fit in (None, "windows") else settings.fit
         small = untrained_encoder(self.kind, backbone, data.scaling, settings.seed, settings.device, fit)
         small = small.with_fitted_statistics(data.pool)
         return FittedEncoder(small.whitened(data.pool, leader.encoder.whitening_power))

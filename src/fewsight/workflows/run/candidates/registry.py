@@ -6,6 +6,7 @@ from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Stage
 from fewsight.workflows.run.candidates.baselines import Pixels, Untrained
 from fewsight.workflows.run.candidates.companion import Companion
+from fewsight.workflows.run.candidates.detailed import Detailed
 from fewsight.workflows.run.candidates.distilled import Distilled
 from fewsight.workflows.run.candidates.fine_tuned import Adapted, FineTuned
 from fewsight.workflows.run.candidates.from_scratch import SelfSupervised, SupervisedFromScratch
@@ -15,6 +16,7 @@ from fewsight.workflows.run.candidates.self_trained import SelfTrained
 
 _ALL = (
     Fused,
+    Detailed,
     Frozen,
     Companion,
     FineTuned,

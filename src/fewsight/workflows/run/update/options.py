@@ -17,7 +17,7 @@ from fewsight.workflows.run.inputs import LABEL_FREE_METHOD, RunOptions, RunSett
 # The keys of a run's request that are not settings. So are those with a space, which describe files.
 _NOT_SETTINGS = (
     *("method", "budget", "auto", "seed", "released", "bands", "max_params", "fit", "precision"),
-    *("min_recall", "data", "labelled", "test", "replay", "update", "plugins"),
+    *("min_recall", "data", "labelled", "test", "replay", "update", "plugins", "false_alarms"),
 )
 _CHOOSING_THE_ENCODER = ("method", "released", "bands", "max_params", "fit", "precision")
 
@@ -81,6 +81,7 @@ def _options_of(parent: RunFolder) -> RunOptions:
         from_scratch=not models,
         max_params=None if math.isinf(max_params) else max_params,
         min_recall=request.get("min_recall"),
+        false_alarms=request.get("false_alarms"),
         encoder=None if models == list(DEFAULT_MODELS) else models,
         **stored_structure(parent.path).given(),
         bands=request["bands"],

@@ -14,11 +14,11 @@ from fewsight.evaluation.recall import has_learned
 from fewsight.evaluation.stored_models import NEW, SHARED, ModelAnswers, ModelScores, images_of, score_models
 from fewsight.predictor.checking import answers_of, how_learned
 from fewsight.reporting.tables import VERSUS, difference_unit, interval, shown, shown_difference
+from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
-from fewsight.workflows.run.candidates.base import FitContext
-from fewsight.workflows.run.result import Replacing, Update
+from fewsight.workflows.run.result import Replacing, SearchSize, Update
 from fewsight.workflows.run.scoring import FinalScores
-from fewsight.workflows.run.update.parent import Parent, size_of
+from fewsight.workflows.run.update.parent import Parent
 
 _ADVICE: dict[Replacing, str] = {
     "replace": "Replace the earlier model with this one.",
@@ -28,12 +28,16 @@ _ADVICE: dict[Replacing, str] = {
 
 
 def update_of(
-    parent: Parent, sets: Mapping[str, ImageDataset], context: FitContext, scores: FinalScores
+    parent: Parent,
+    sets: Mapping[str, ImageDataset],
+    target: Target,
+    scores: FinalScores,
+    searched_with: SearchSize,
 ) -> Update:
     """Return what has changed since the parent, and the verdict on replacing it."""
     changes = None if parent.inventory is None else parent.inventory.changes_in(sets)
     renamed = {} if changes is None else changes.renamed_classes
-    known = {name.casefold() for name in context.data.target.names}
+    known = {name.casefold() for name in target.names}
     lost = [name for name in parent.result.classes if renamed.get(name, name).casefold() not in known]
     try:
         compared = _compared(parent, scores, renamed)
@@ -57,7 +61,7 @@ def update_of(
         summary=" ".join(sentences),
         results=compared.results,
         differences=compared.differences,
-        searched_with=size_of(context.data) if context.given is None else parent.searched_with(),
+        searched_with=searched_with,
     )
 
 
@@ -73,7 +77,7 @@ def _compared(parent: Parent, scores: FinalScores, renamed: Mapping[str, str]) -
         raise FewsightError("The earlier model learned the labels of all the images that are scored.")
     images = scores.scored.images.subset(rows)
     ours = ModelAnswers("chosen", held_out.target, held_out.scores[rows], None, held_out.is_cross_validated)
-    theirs = answers_of(parent.predictor, parent.predictor.features(images))
+    theirs = answers_of(parent.predictor, parent.predictor.outputs(images).scores)
     return score_models([ours, _under_new_names(theirs, renamed)._replace(name="parent")], images)
 
 

@@ -1,0 +1,1 @@
+"""What ``run``, ``compare`` and ``evaluate`` share for masks and anomalies."""
