@@ -60,7 +60,8 @@ def test_parts_of_a_training_class_are_not_groups(tmp_path, train):
     ],
 )
 def test_masks_are_neither_images_nor_classes(tmp_path, images, masks, classes):
-    found = fewsight.inspect(write_masks(write_images(tmp_path, *numbered(images)), *numbered(masks)))
+    write_masks(write_images(tmp_path, *numbered(images)), *numbered(masks))
+    found = fewsight.inspect(tmp_path, task="classification")
     assert (found.images, list(found.classes)) == (6, classes)
     assert [skip.path for skip in found.skipped] == numbered(masks)
 
@@ -88,9 +89,6 @@ def table(header, row):
 
 COCO = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "dent"}]}
 UNREAD = {
-    "6 masks": lambda root: write_masks(
-        write_images(root, *numbered("images/{}.png")), *numbered("masks/{}.png")
-    ),
     "COCO": with_files({"instances.json": COCO}, ("north/{}.png", "south/{}.png")),
     "side": with_files(
         {}, [f"{kind}/{view}/{{}}.png" for kind in ("fox", "elk") for view in ("top", "side")]

@@ -1,4 +1,4 @@
-"""What every target in ``TARGETS`` must do. A new one adds its example to ``LABELS``."""
+"""What every target on pooled features must do. A new one adds its example to ``LABELS``."""
 
 import json
 
@@ -21,10 +21,9 @@ LABELS = {
     "regression": [str(3.0**level + row / 100) for row, level in enumerate(LEVELS)],
     "multilabel": [*np.take(["(none)", "dent", "dent;rust"], LEVELS[:-1]).tolist(), "?dent;rust"],
 }
+POOLED = [kind for kind, target in TARGETS.items() if not target.reads_patches]
 OWN_HEADS = [
-    (kind, head)
-    for kind in list(TARGETS)[1:]
-    for head in {TARGETS[kind].head: 0, TARGETS[kind].fused_head: 0}
+    (kind, head) for kind in POOLED[1:] for head in {TARGETS[kind].head: 0, TARGETS[kind].fused_head: 0}
 ]
 
 
@@ -36,7 +35,7 @@ def planted(kind, seed=0):
     )
 
 
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("kind", POOLED)
 def test_it_encodes_its_labels_and_is_stored_as_json(kind):
     labels = [*LABELS[kind], None]
     target = TARGETS[kind].of(labels)
@@ -47,7 +46,7 @@ def test_it_encodes_its_labels_and_is_stored_as_json(kind):
     np.testing.assert_array_equal(read.encode(labels), y)
 
 
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("kind", POOLED)
 def test_the_heads_and_protocols_that_it_names_exist(kind):
     target = TARGETS[kind].of(LABELS[kind])
     assert {target.head, target.fused_head, target.semi_supervised_head, *target.comparison_heads} <= {
@@ -57,7 +56,7 @@ def test_the_heads_and_protocols_that_it_names_exist(kind):
     assert set(target.default_protocols) <= set(target.protocols) <= {*PROTOCOLS, *HEADS}
 
 
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("kind", POOLED)
 def test_its_head_finds_a_planted_signal_and_none_in_noise(kind):
     target = TARGETS[kind].of(LABELS[kind])
     noise = np.random.default_rng(0).normal(size=(45, 3))
@@ -104,7 +103,7 @@ def test_its_head_scores_alike_as_arrays_and_as_a_network_and_decides_alike_as_a
         np.testing.assert_allclose(list(outputs.values()), list(columns.values()), atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize("kind", POOLED)
 def test_a_layer_that_is_trained_by_its_loss_becomes_a_head_that_has_learned(kind):
     target, train = planted(kind)
     layer = torch.nn.Linear(3, target.outputs)

@@ -90,7 +90,7 @@ def test_points_correct_the_areas_but_for_those_off_the_map_or_on_no_data(lake, 
         ("other", 0, 14),
     ]
     counts = {notice.kind: notice.count_of_cases for notice in notices}
-    assert counts["reference points off the map"] == 2 and counts["reference points on no data"] == 1
+    assert [each.count_of_cases for each in notices if each.kind == "reference points left out"] == [2, 1]
     assert "reference points taken as a random sample" in counts
     assert area_table(areas).rows[0][:3] == ["forest", "70.1 ha", "56.0 ha"]
 

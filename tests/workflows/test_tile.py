@@ -80,7 +80,7 @@ def test_overlapping_tiles_of_different_groups_share_no_pixel_and_dates_share_gr
 
 
 def test_a_stopped_run_carries_on_and_keeps_the_users_labels(tmp_path, monkeypatch):
-    scene, written, write = write_scene(tmp_path / "a.tif", noise(64, 64)), [], cutting.write_image
+    scene, written, write = write_scene(tmp_path / "a.tif", noise(64, 64)), [], cutting.write_window
 
     def failing(path, *rest, **options):
         written.append(path)
@@ -88,7 +88,7 @@ def test_a_stopped_run_carries_on_and_keeps_the_users_labels(tmp_path, monkeypat
             raise KeyboardInterrupt
         write(path, *rest, **options)
 
-    monkeypatch.setattr(cutting, "write_image", failing)
+    monkeypatch.setattr(cutting, "write_window", failing)
     with pytest.raises(KeyboardInterrupt):
         fewsight.tile(scene, 16, tmp_path / "out")
     with pytest.raises(fewsight.FewsightError, match="not finished"):

@@ -27,6 +27,8 @@ def command_line(name: str, data: Any, options: Mapping[str, Any], settings: Ove
             "group",
             "column",
             "min_recall",
+            "void",
+            "normal",
         )
         items = value if is_repeated else [value]
         for item in items:

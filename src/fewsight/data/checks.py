@@ -8,6 +8,7 @@ import numpy as np
 from fewsight.core.messages import Notice, counted, examples, notify, repeat_notice
 from fewsight.core.results import Record
 from fewsight.data.dataset import Dataset
+from fewsight.targets.masks import Masks
 
 _LEAK = "in more than one split, which is a leak"
 
@@ -97,7 +98,8 @@ def check_near_duplicates(data: Dataset) -> NearDuplicates:
         rows for rows in _equal_rows(data.copy_keys()) if len(set(data.content_hashes[rows].tolist())) > 1
     ]
     splits = _splits(data)
-    labels = data.label_keys()
+    # No two pictures have quite the same mask.
+    labels = [None] * len(data) if data.target_kind == Masks.kind else data.label_keys()
     found = NearDuplicates(
         near_duplicates=_paths(data, sets),
         conflicting_near_duplicates=_paths(data, (rows for rows in sets if _differ(labels, rows))),

@@ -20,7 +20,7 @@ from fewsight.data.feature_dataset import FeatureDataset, features_in_memory, re
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.good_images import are_anomalies_sought, with_good_images
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.assembly import assemble, listed_images, usable_images
+from fewsight.data.io.assembly import assemble, listed_images, notify_of_skipped, usable_images
 from fewsight.data.io.containers import unpack
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import list_images
@@ -188,8 +188,10 @@ def _load(
         add_pattern_groups(dataset.paths, found)
     check_pattern_matched(structure.group_pattern, listed[0].paths[0], findings)
     sets = [
-        usable_images(dataset) if _is_path(data) and isinstance(dataset, ImageDataset) else dataset
-        for data, dataset in zip(given, listed, strict=True)
+        usable_images(dataset, names_skipped=not found.masks.files)
+        if _is_path(data) and isinstance(dataset, ImageDataset)
+        else dataset
+        for data, dataset, found in zip(given, listed, findings, strict=True)
     ]
     sets = [
         replace(dataset, has_predicted_labels=True) if are_of_predictions(found.titles) else dataset
@@ -199,6 +201,10 @@ def _load(
         replace(dataset, origin=_origin(data, dataset, found))
         for data, dataset, found in zip(given, _with_labels_settled(sets, findings), findings, strict=True)
     ]
+    for dataset, found in zip(sets, findings, strict=True):
+        # Only now is it known whether its masks were read.
+        if found.masks.files and isinstance(dataset, ImageDataset):
+            notify_of_skipped(dataset)
 
     add_patients(sets, findings)
     sets = with_batches(sets, findings)

@@ -35,7 +35,7 @@ _PIXEL_STRIDES = (8, 32)
 _WINDOWS_AT_ONCE = {"cpu": 1, "cuda": 16, "mps": 4}
 
 
-class _Stored(Record):
+class _StoredView(Record):
     names: tuple[str, ...]
     size: tuple[PositiveInt, PositiveInt]
     fit: Fit
@@ -172,7 +172,7 @@ class PatchEncoder(Encoder):
         for index, network in enumerate(self.networks or [self.single]):
             network.save(_place_of(index, folder))
         preprocessing = self.preprocessing
-        stored = _Stored(
+        stored = _StoredView(
             names=tuple(network.name for network in self.networks),
             size=preprocessing.size,
             fit=preprocessing.fit,
@@ -184,7 +184,7 @@ class PatchEncoder(Encoder):
     @classmethod
     def stored_in(cls, folder: Path, load_part: Callable[[Path], Encoder], device: torch.device) -> Self:
         """Return what :meth:`save` wrote, with each network loaded from its own folder."""
-        stored = read_record(folder / PATCHES_FILE, _Stored)
+        stored = read_record(folder / PATCHES_FILE, _StoredView)
         networks = [
             with_maps(load_part(_place_of(index, folder)).renamed(name))
             for index, name in enumerate(stored.names)

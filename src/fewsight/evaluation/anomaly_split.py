@@ -1,28 +1,24 @@
 """The split for anomalies: good images to learn from, and whatever else is labelled to score on."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, notify
+from fewsight.core.results import Skipped
 from fewsight.data.dataset import SetT
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import concatenate
 from fewsight.evaluation import label_faults, leaks
 from fewsight.targets.anomalies import NORMAL
 
-if TYPE_CHECKING:
-    from fewsight.evaluation.splitting import Split
 
-
-def good_and_scored(parts: "Split[SetT]") -> "Split[SetT]":
-    """Return the split, whose test set may lack good images, defects or both.
+def good_and_scored(train: SetT, validation: SetT, test: SetT) -> tuple[SetT, SetT, list[Skipped]]:
+    """Return the good images, a test set that may lack good images or defects, and what was left out.
 
     No good image is held out. Each gets a score without its group when the bank is made.
     """
-    train, validation, test = parts.train, parts.validation, parts.test
     if not isinstance(train, ImageDataset):
         raise FewsightError(
             "Finding anomalies needs the images themselves, and a file of features holds none."
@@ -45,7 +41,7 @@ def good_and_scored(parts: "Split[SetT]") -> "Split[SetT]":
     train = _joined(train.labelled(), validation)
     labelled_sets = [part for part in (train, test) if len(part)]
     contradicted = label_faults.contradicted_digests(labelled_sets)
-    skipped = [*parts.skipped, *label_faults.report_contradictions(labelled_sets, contradicted)]
+    skipped = label_faults.report_contradictions(labelled_sets, contradicted)
     train, test = (label_faults.without_labels_of(part, contradicted).labelled() for part in (train, test))
 
     is_good = np.array([label == NORMAL for label in train.labels], bool)
@@ -67,7 +63,7 @@ def good_and_scored(parts: "Split[SetT]") -> "Split[SetT]":
     elif len(defects):
         test = _joined(test, defects) if len(test) else defects
     leaks.notify_of_copies(good)
-    return replace(parts, pool=good, train=good, validation=good.subset([]), test=test, skipped=skipped)
+    return good, test, skipped
 
 
 def _apart(good: SetT, test: SetT) -> SetT:

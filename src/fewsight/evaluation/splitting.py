@@ -158,7 +158,9 @@ def split_data(
     """
     parts = _as_given(data, labelled, test)
     if parts.train.target_kind == Anomalies.kind:
-        return good_and_scored(parts).without_seen(seen)
+        good, scored, skipped = good_and_scored(parts.train, parts.validation, parts.test)
+        parts = replace(parts, pool=good, train=good, validation=good.subset([]), test=scored)
+        return replace(parts, skipped=[*parts.skipped, *skipped]).without_seen(seen)
     if splits_0_1.in_force():
         split = _with_fair_test(_divided(parts, fraction, seed, NOTHING_SEEN), parts, as_read_today)
     else:

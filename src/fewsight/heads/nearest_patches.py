@@ -113,7 +113,7 @@ class NearestPatches(MapHead):
     def distances(self, patches: np.ndarray, barred: np.ndarray | None = None) -> np.ndarray:
         """Return [m, layers] squared distances to the bank, without its rows that are ``barred`` [M]."""
         network = self.network_on(torch.device("cpu"))
-        assert isinstance(network, _Search)
+        assert isinstance(network, _BankSearch)
         layers = torch.from_numpy(patches).float().split([len(each) for each in self.means], dim=1)
         with torch.no_grad():
             return network.distances(layers, None if barred is None else torch.from_numpy(barred)).numpy()
@@ -145,7 +145,7 @@ class NearestPatches(MapHead):
         return cls(tuple(map(len, means)), means, whitenings, banks)
 
     def as_module(self) -> nn.Module:
-        return _Search(self)
+        return _BankSearch(self)
 
     @property
     def note(self) -> str:
@@ -183,7 +183,7 @@ def _farthest_first(points: np.ndarray, count: int) -> np.ndarray:
     return np.array(chosen)
 
 
-class _Search(nn.Module):
+class _BankSearch(nn.Module):
     """From an encoder's maps to each patch's distance from the bank, as [n, 1, h, w]."""
 
     def __init__(self, head: NearestPatches) -> None:

@@ -9,6 +9,7 @@ from fewsight.nn.ops.compiling import compilable, is_compiled
 from fewsight.nn.ops.matmul import Linear, linear
 
 NORM_EPS = 1e-6
+_MOST_TOKENS_FOR_ALL_HEADS = 700
 
 
 class Attention(nn.Module):
@@ -51,6 +52,10 @@ def _attend(
     """Attend by PyTorch's fused kernel, but in bfloat16 on a CPU by plain products, 3 to 9 times faster."""
     if not _is_cpu_bfloat16(query):
         return functional.scaled_dot_product_attention(query, key, value, mask)
+    if mask is None and query.shape[1] > 1 and query.shape[2] > _MOST_TOKENS_FOR_ALL_HEADS:
+        # The scores of all heads would be too large for the allocator to keep, and fault in page by page.
+        heads = zip(query.split(1, dim=1), key.split(1, dim=1), value.split(1, dim=1), strict=True)
+        return torch.cat([_attend(*each, None) for each in heads], dim=1)
     scores = torch.baddbmm(
         query.new_empty(()), query.flatten(0, 1), key.flatten(0, 1).mT, beta=0, alpha=key.shape[-1] ** -0.5
     )

@@ -45,7 +45,7 @@ def listed_images(name: str, listing: Listing) -> ImageDataset:
     )
 
 
-def usable_images(listed: ImageDataset) -> ImageDataset:
+def usable_images(listed: ImageDataset, names_skipped: bool = True) -> ImageDataset:
     """Decode the result of :func:`listed_images`, and leave out and name the images that cannot be used."""
     (part,) = listed.parts
     skipped = _without_sidecars([*listed.skipped, *part.listed.skipped()], listed.paths)
@@ -55,15 +55,21 @@ def usable_images(listed: ImageDataset) -> ImageDataset:
         raise _no_images(listed.name, skipped)
     images = listed if len(rows) == len(listed) else listed.subset(rows)
     images = replace(images, labels=unify_labels(images.labels), skipped=skipped)
-    if skipped:
-        notify(
-            f"{counted(len(skipped), 'file')} in {images.name} left out",
-            kind="files left out",
-            examples=_described(skipped),
-        )
+    if names_skipped:
+        notify_of_skipped(images)
     _notify_of_assumptions(images, part)
     _notify_of_background(images, part)
     return images
+
+
+def notify_of_skipped(images: ImageDataset) -> None:
+    """Name the files that were left out, if there are any."""
+    if images.skipped:
+        notify(
+            f"{counted(len(images.skipped), 'file')} in {images.name} left out",
+            kind="files left out",
+            examples=_described(images.skipped),
+        )
 
 
 def rarest_first(skipped: Sequence[Skipped]) -> list[Skipped]:

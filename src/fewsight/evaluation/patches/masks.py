@@ -31,7 +31,7 @@ _ONE_SIDED = 0.6
 """How far off the centre a class lies on average, over the spread of its place, for its side to matter."""
 
 
-class _View(NamedTuple):
+class _PaintedView(NamedTuple):
     """An image as it is learned from once."""
 
     row: int
@@ -70,14 +70,14 @@ def sample_pixels(
     may_mirror = not has_sides([target.indices(mask) for mask in images.sample(32).labels], len(target.names))
     hashes = images.content_hashes.tolist()
 
-    def each_view() -> Iterator[_View]:
+    def each_view() -> Iterator[_PaintedView]:
         adapted = encoder.preprocessing.adapt(images)
         for row in range(len(images)):
             pixels, mask = adapted.read(row), target.indices(images.labels[row])
             for number in range(views):
-                yield _View(row, number, pixels, mask)
+                yield _PaintedView(row, number, pixels, mask)
 
-    def sampled(view: _View) -> tuple[np.ndarray, np.ndarray, tuple[int, ...], np.ndarray]:
+    def sampled(view: _PaintedView) -> tuple[np.ndarray, np.ndarray, tuple[int, ...], np.ndarray]:
         rng = numpy_generator(seed, "pixels", hashes[view.row], view.number)
         pixels, mask = _changed(view, may_mirror, rng)
         places, y = _drawn(mask, count, rng)
@@ -111,7 +111,7 @@ def has_sides(masks: Sequence[np.ndarray], classes: int) -> bool:
     return bool(leanings.max(initial=0) > _ONE_SIDED and leanings.min(initial=0) < -_ONE_SIDED)
 
 
-def _changed(view: _View, may_mirror: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _changed(view: _PaintedView, may_mirror: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     pixels, mask = view.pixels, view.mask
     if view.number > may_mirror:
         # It is cut around a painted pixel, as a few scribbles could be missed.

@@ -51,7 +51,7 @@ def class_areas(
             strata[is_here] = classes[rows[is_here] - top, columns[is_here]]
         is_ground = class_map.pixel_areas is not None
     if on_nothing := int((strata == len(names)).sum()):
-        _notify_of_left_out(on_nothing, f"where {map_file.name} has no data", "reference points on no data")
+        _notify_of_left_out(on_nothing, f"where {map_file.name} has no data")
     truth, strata = truth[strata < len(names)], strata[strata < len(names)]
     if (truth == len(names)).any():
         names, pixels, mapped = [*names, OTHER], np.append(pixels, 0), np.append(mapped, 0)
@@ -112,7 +112,7 @@ def _points_on(
                 kind="coordinate system assumed",
             )
         if len(kept) < len(positions):
-            _notify_of_left_out(len(positions) - len(kept), f"off {name}", "reference points off the map")
+            _notify_of_left_out(len(positions) - len(kept), f"off {name}")
         rows, columns = pixels[kept].astype(int).T
         return kept, rows, columns
     shown_in = reference.crs if has_extra("geo") else None
@@ -125,8 +125,12 @@ def _points_on(
     return np.empty(0, int), np.empty(0, int), np.empty(0, int)
 
 
-def _notify_of_left_out(count: int, where: str, kind: str) -> None:
-    notify(f"Left out, for lying {where}: {counted(count, 'reference point')}.", kind=kind, count=count)
+def _notify_of_left_out(count: int, where: str) -> None:
+    notify(
+        f"Left out, for lying {where}: {counted(count, 'reference point')}.",
+        kind="reference points left out",
+        count=count,
+    )
 
 
 def _estimates(

@@ -35,9 +35,9 @@ from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.fused import is_for_texture
 from fewsight.workflows.run.inputs import RunSettings
 from fewsight.workflows.run.models import ModelLoader, failure_of
-from fewsight.workflows.run.patches.effort import Effort, Planner
+from fewsight.workflows.run.patches.effort import Effort, EffortPlanner
 from fewsight.workflows.run.patches.explain import PatchFindings
-from fewsight.workflows.run.patches.pictures import Thumbnails
+from fewsight.workflows.run.patches.pictures import MapThumbnails
 from fewsight.workflows.run.plan import Plan
 
 _SHARE_TO_PLAN = 0.85
@@ -92,7 +92,7 @@ class PatchRun:
         say(f"{encoder.name} sees {encoder.view}.")
 
         started = plan.spent()
-        thumbnails = Thumbnails(task.scored, task.target, encoder.preprocessing.scaling, settings.bands)
+        thumbnails = MapThumbnails(task.scored, task.target, encoder.preprocessing.scaling, settings.bands)
         fitted = task.fit(encoder, "chosen", effort.views, effort.steps, thumbnails.add)
         task.target.notify_of_limits(fitted.calibration)
         seconds = plan.recall("seconds/patches", lambda: plan.spent() - started)
@@ -165,11 +165,13 @@ class PatchRun:
         if not budget.is_time:
             exposures, seconds = policy.count_as_time(budget, len(self.task.train))
             steps = max(1, exposures // policy.USUAL_BATCH)
-            return Planner(source, self.task, Throughput.nominal(device, budget).fp32).effort(seconds, steps)
+            return EffortPlanner(source, self.task, Throughput.nominal(device, budget).fp32).effort(
+                seconds, steps
+            )
         throughput = Throughput.measure(device)
         speed = 1e12 / throughput.embedding_seconds(1e12, 1, in_fp32=precision == "fp32")
         left = budget.amount - plan.spent() - _REPORT_SECONDS * core_slowness(throughput, device)
-        return Planner(source, self.task, speed).effort(_SHARE_TO_PLAN * left)
+        return EffortPlanner(source, self.task, speed).effort(_SHARE_TO_PLAN * left)
 
     def _within(self, effort: Effort) -> PatchTask:
         """Return the task with as many images as there is time for, drawn at random."""
@@ -191,7 +193,7 @@ class PatchRun:
                 notify(
                     f"For lack of time, the model {what} {len(parts[name]):,} of the "
                     f"{counted(len(images), 'image')}. {rest}",
-                    kind=f"{name} images not used for lack of time",
+                    kind="images not used for lack of time",
                     count=len(images) - len(parts[name]),
                 )
         return replace(task, train=parts["train"], test=parts["test"])

@@ -44,7 +44,7 @@ class Effort(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planner:
+class EffortPlanner:
     """Arithmetic on counts and a speed, with no label or clock in sight."""
 
     source: PatchSource

@@ -32,7 +32,7 @@ def shown_picture(
 
 
 @dataclass
-class Thumbnails:
+class MapThumbnails:
     """Keeps a small copy of each scored image's map, until the scores say which to show."""
 
     images: ImageDataset
