@@ -61,7 +61,7 @@ def sees_each_channel(spec: str) -> bool:
 
 
 def pools_patches(spec: str) -> bool:
-    """Tell whether a spec such as ``facebook/dinov2-small@patches`` asks for statistics of the patches."""
+    """Tell whether a spec such as ``facebook/dinov2-small@patches`` asks for the unusual patches."""
     return spec.endswith(POOLED_PATCHES) and not Path(spec).expanduser().exists()
 
 
@@ -109,8 +109,8 @@ class Encoder:
     """Of the earlier layers in ``multilayer``."""
     channels: int = 1
     """How many channels it sees one by one, each with an equal share of every layer."""
-    peak_columns: int = 0
-    """How many of its last features are maxima. Over windows, these take the highest and others the mean."""
+    keeps_spots: bool = False
+    """Whether its features are those of unusual places. Windows are then joined by their maximum."""
     blocks: tuple[FeatureBlock, ...] = ()
     """Where its pooled features are joined from several layers: what each contributes."""
     preprocessing: Preprocessing | None = None
@@ -235,8 +235,7 @@ class Encoder:
             parts = [next(batches)]
             while sum(map(len, parts)) < count:
                 parts.append(next(batches))
-            usual, peaks = np.split(np.concatenate(parts), [parts[0].shape[1] - self.peak_columns], axis=1)
-            yield np.concatenate([usual.mean(axis=0), peaks.max(axis=0)])[None]
+            yield (np.max if self.keeps_spots else np.mean)(np.concatenate(parts), axis=0, keepdims=True)
 
     def _given_features(self, dataset: FeatureDataset, layer: str) -> np.ndarray:
         """Refuse features that another encoder made. On those a head is confident and wrong."""

@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 4096
 # accuracy is flat around these.
 _WEIGHTS = (3.0, 1.5)
 _WEIGHTS_FOR_TEXTURE = (0.3, 1.0)
-_WEIGHT_OF_PATCHES = 12.0
+_WEIGHT_OF_PATCHES = 8.0
 
 
 def layer_to_fuse(part: Encoder) -> str:
@@ -40,7 +40,7 @@ def width_when_fused(part: Encoder) -> int:
 
 def _blocks_of(part: Encoder, is_for_texture: bool) -> list[FeatureBlock]:
     last, earlier = _WEIGHTS_FOR_TEXTURE if is_for_texture else _WEIGHTS
-    if part.peak_columns:
+    if part.keeps_spots:
         return [FeatureBlock(part.width, _WEIGHT_OF_PATCHES, False, None)]
     channels = range(part.channels) if part.channels > 1 else [None]
     widths = part.inner_widths[: len(part.inner_widths) // part.channels]

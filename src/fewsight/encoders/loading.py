@@ -74,7 +74,7 @@ def load_encoder(
         fit: How images meet a pretrained model. Baselines see the whole image, and an output folder
             keeps its own.
         size: The side of a pretrained model's input, if not its usual one.
-        images: The training images, on which the batch-norm statistics of ``random`` are fitted.
+        images: The training images, on which ``@patches`` and the batch norm of ``random`` are fitted.
     """
     spec = str(spec)
     chosen_fit = checked_fit(fit)
@@ -111,7 +111,9 @@ def load_encoder(
         from fewsight.encoders.pooled_patches import PooledPatches
 
         model = HubModel.open(spec.removesuffix(POOLED_PATCHES))
-        return PooledPatches(spec, model.encoder(scaling, bands, chosen_device, chosen_fit, size))
+        return PooledPatches.fitted(
+            spec, model.encoder(scaling, bands, chosen_device, chosen_fit, size), images
+        )
     if sees_each_channel(spec):
         model = HubModel.open(spec.removesuffix(EACH_CHANNEL))
         network = model.encoder(EIGHT_BIT_COLOUR, None, chosen_device, "stretch", size)
@@ -333,7 +335,7 @@ def load_stored(folder: Path, device: "str | torch.device") -> Encoder:
     if kind == "pooled patches":
         from fewsight.encoders.pooled_patches import PooledPatches
 
-        return PooledPatches(str(folder), load_stored(folder / NETWORK_FOLDER, device))
+        return PooledPatches.around(load_stored(folder / NETWORK_FOLDER, device), folder)
     if kind not in ENCODERS:
         raise FewsightError(
             f"The encoder in {folder} is of the kind '{kind}', which this fewsight does not know. Upgrade it."

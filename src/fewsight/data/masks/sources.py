@@ -99,7 +99,7 @@ def _from_table(images: ImageDataset, found: FoundMasks) -> dict[int, MaskSource
         written = with_slashes(cell)
         # A table in a subfolder may give its paths from there.
         starts = [*reversed([root / folder for folder in Path(on_disk(path)).parents]), root]
-        file = next(filter(None, (existing_file(start, written) for start in starts)), None)
+        file = next((str(start / own) for start in starts if (own := existing_file(start, written))), None)
         if file is None and files is not None and len(matches := index(root).find(written, (), True)) == 1:
             file = str(root / matches[0])
         if file is None or file == images.file(row):

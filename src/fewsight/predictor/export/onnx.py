@@ -69,7 +69,7 @@ class PredictorNetwork(nn.Module):
         features = []
         for part, network, each in zip(self.predictor.encoder.parts, self.networks, inputs, strict=True):
             features.append(
-                _over_windows(network, each, part.peak_columns) if _has_windows(part) else network(each)
+                _over_windows(network, each, part.keeps_spots) if _has_windows(part) else network(each)
             )
         return tuple(self._outputs(torch.cat(features, dim=1)).values())
 
@@ -105,13 +105,9 @@ def _has_windows(part: Encoder) -> bool:
     return part.preprocessing is not None and part.preprocessing.fit == "windows"
 
 
-def _over_windows(network: nn.Module, windows: torch.Tensor, peak_columns: int) -> torch.Tensor:
+def _over_windows(network: nn.Module, windows: torch.Tensor, keeps_spots: bool) -> torch.Tensor:
     features = network(windows.flatten(0, 1)).unflatten(0, windows.shape[:2])
-    if not peak_columns:
-        return features.mean(dim=1)
-    return torch.cat(
-        [features[..., :-peak_columns].mean(dim=1), features[..., -peak_columns:].amax(dim=1)], dim=1
-    )
+    return features.amax(dim=1) if keeps_spots else features.mean(dim=1)
 
 
 def _exportable_preprocessing(encoder: Encoder) -> Preprocessing:

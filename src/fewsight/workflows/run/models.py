@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import notify
+from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.windows import window_counts
 from fewsight.encoders.base import Encoder
@@ -41,8 +40,8 @@ class ModelLoader:
 
     settings: RunSettings
     scaling: PixelScaling
-    sizes: np.ndarray | None = None
-    """[n, 2] those of the images."""
+    images: ImageDataset
+    """The training images."""
     _facts: dict[str, ModelFacts] = field(default_factory=dict, init=False)
     _encoders: dict[tuple[str, int], Encoder] = field(default_factory=dict, init=False)
 
@@ -50,9 +49,9 @@ class ModelLoader:
         """Return what planning needs to know of a model, or refuse one that cannot be had."""
         if spec not in self._facts:
             facts = describe_model(spec, self.scaling.bands, self.settings.fit)
-            if self.settings.fit == "windows" and facts.is_resizable and self.sizes is not None:
+            if self.settings.fit == "windows" and facts.is_resizable:
                 # A smaller window would only take more of them.
-                windows = window_counts(self.sizes, (facts.size, facts.size)).mean()
+                windows = window_counts(self.images.sizes, (facts.size, facts.size)).mean()
                 facts = replace(facts, flops={facts.size: facts.flops[facts.size] * float(windows)})
             self._facts[spec] = facts
         return self._facts[spec]
@@ -90,7 +89,7 @@ class ModelLoader:
         key = (source.model.name, source.size)
         if key not in self._encoders:
             self._encoders[key] = load_encoder(
-                source.model.name, seed=self.settings.seed, **self._options(source)
+                source.model.name, seed=self.settings.seed, images=self.images, **self._options(source)
             )
         return self._encoders[key]
 

@@ -53,7 +53,7 @@ class FitContext:
     @classmethod
     def of(cls, data: TrainingData, settings: RunSettings) -> Self:
         """Return the context of a run that searches freely."""
-        return cls(data, settings, ModelLoader(settings, data.scaling, data.pool.sizes))
+        return cls(data, settings, ModelLoader(settings, data.scaling, data.pool))
 
 
 @dataclass(frozen=True)

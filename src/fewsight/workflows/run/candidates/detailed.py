@@ -1,16 +1,17 @@
-"""The default fusion, with the patches of its first model pooled at a higher resolution."""
+"""The default fusion, with the unusual patches of its first model, at a higher resolution."""
 
 import math
 from dataclasses import dataclass
 from typing import Self
 
 from fewsight.encoders.fusion import FusedEncoder
+from fewsight.encoders.pooled_patches import IMAGES_TO_FIT_ON
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
 from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.models import SizedModel
 from fewsight.workflows.run.policy import Resources, wanted_unlabelled
 
-_ENLARGEMENTS = (2.0, 1.5, 1.25)
+_ENLARGEMENTS = (2.0, 1.5, 1.25, 1.0)
 _MOST_ZOOM = 1.2
 # Of a ViT's cost at its usual size. It grows with the square of the patches.
 _SHARE_OF_ATTENTION = 0.08
@@ -27,7 +28,7 @@ class Detailed(Candidate):
 
     @classmethod
     def propose(cls, situation: Situation) -> list[Self]:
-        """Propose it where images are larger than the model's input, at the largest affordable size."""
+        """Propose it where images are as large as the model's input, at the largest affordable size."""
         resources = situation.resources
         if not situation.proposed or not situation.proposed[0].is_default or not resources.may_enlarge:
             return []
@@ -79,7 +80,8 @@ class Detailed(Candidate):
         embedding = resources.throughput.embedding_seconds(
             resources.frozen_flops(*pooled), resources.screening_labels
         )
-        return resources.loading_seconds(pooled.model) + embedding
+        fitting = resources.throughput.embedding_seconds(pooled.flops, IMAGES_TO_FIT_ON, in_fp32=True)
+        return resources.loading_seconds(pooled.model) + fitting + embedding
 
     def fit(self, context: FitContext, turn: Turn) -> FittedEncoder:
         assert turn.leader is not None

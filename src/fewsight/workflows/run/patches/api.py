@@ -75,7 +75,7 @@ class PatchRun:
 
     @cached_property
     def _loader(self) -> ModelLoader:
-        return ModelLoader(self.settings, PixelScaling.fit(self.task.train))
+        return ModelLoader(self.settings, PixelScaling.fit(self.task.train), self.task.train)
 
     def fit(self, plan: Plan) -> PatchFindings:
         """Write the model and its pictures into the plan's folder, and return what was found of it."""
