@@ -52,7 +52,9 @@ def by_run(name: str, images: ImageDataset, train: np.ndarray, test: np.ndarray,
         result, seconds = timed_command("run", labels, *options, "--out", out)
         files = [images.file(row) for row in test]
         answers = [str(each.label) for each in fewsight.predict(out, files).predictions]
-        pointed = hits(fewsight.Predictor.load(out), files) if name == "magnetic-tile" else []
+        pointed = (
+            hits(fewsight.Predictor.load(out), files) if (name, arm) == ("magnetic-tile", "default") else []
+        )
     right = "".join(str(int(ours == images.labels[row])) for ours, row in zip(answers, test, strict=True))
     counts = [len(pointed), *np.reshape(pointed, (-1, 2)).sum(axis=0).astype(int).tolist()]
     return {"winner": result["winner"], "seconds": seconds, "right": right, "masks, peaks, centres": counts}

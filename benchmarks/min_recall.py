@@ -42,7 +42,9 @@ def measure(new_share: float, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         table = write_table(Path(scratch, "labels.csv"), labels, [])
         out = Path(scratch, "out")
-        result = fewsight.run(table, out, budget="1m", min_recall={CLASS: WANTED}, precision="int8")
+        result = fewsight.run(
+            table, out, budget="1m", min_recall={CLASS: WANTED}, precision="int8", fit="stretch"
+        )
         rows = fewsight.predict(out, files, probabilities=True).predictions
         is_first = (new_share, seed) == (NEW_SHARES[0], SPLITS[0])
         exported = exported_labels(out, Path(scratch, "onnx"), files) if is_first else []

@@ -49,7 +49,9 @@ def by_run(images: ImageDataset, train: np.ndarray, test: np.ndarray) -> dict[st
                 csv.writer(file).writerows([["path", "label", "group"], *cells])
         out = Path(scratch, "model")
         options = ["--test", Path(scratch, "fold.csv"), "--task", images.target_kind, "--budget", "2m"]
-        result, seconds = timed_command("run", Path(scratch, "labels.csv"), *options, "--out", out)
+        result, seconds = timed_command(
+            "run", Path(scratch, "labels.csv"), *options, "--fit", "stretch", "--out", out
+        )
         answers = fewsight.predict(out, [images.file(row) for row in test]).predictions
     return {"winner": result["winner"], "seconds": seconds, "answers": [dict(row) for row in answers]}
 

@@ -42,7 +42,7 @@ def measure(name: str) -> dict[str, Any]:
         }
         found: dict[str, Any] = {}
         for run, arguments in commands.items():
-            result, seconds = timed_command("run", *arguments, "--out", scratch / run)
+            result, seconds = timed_command("run", *arguments, "--fit", "stretch", "--out", scratch / run)
             found[run] = {"seconds": seconds, "winner": result["winner"], "method": result["method"]}
         use_cache_of(name)
         scores = fewsight.evaluate(scratch / "test.csv", model=[scratch / "update", scratch / "afresh"])

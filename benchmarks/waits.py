@@ -69,7 +69,16 @@ def budget(ledger: Ledger, name: str, amount: str, cores: str) -> None:
     def measure() -> dict[str, Any]:
         shutil.rmtree(HOME / key, ignore_errors=True)
         return watched(
-            key, "run", data_root() / name, "--out", HOME / key, "--budget", amount, cores=int(cores)
+            key,
+            "run",
+            data_root() / name,
+            "--out",
+            HOME / key,
+            "--budget",
+            amount,
+            "--fit",
+            "stretch",
+            cores=int(cores),
         )
 
     found = ledger.measure(key, measure)

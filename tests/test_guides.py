@@ -14,6 +14,7 @@ import pytest
 import rasterio
 from PIL import Image
 
+from tests.painted import COLOURS, write_painted, write_parts
 from tests.pictures import striped, write_class_folders, write_leaves
 from tests.released_models import save_released
 from tests.specimens import save, write_fields, write_shot, write_table
@@ -45,7 +46,13 @@ def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
 
     def call(words):
         assert words[0] == "fewsight"
-        cheaper = {"facebook/dinov2-small": model, "10m": "2steps", "2m": "2steps", "64": str(SIDE)}
+        cheaper = {
+            "facebook/dinov2-small": model,
+            "10m": "2steps",
+            "2m": "2steps",
+            "3m": "40steps",
+            "64": str(SIDE),
+        }
         words = [cheaper.get(word, word) for word in words[1:]]
         if words[0] in ("compare", "curate", "run") and "--encoder" not in words:
             words += ["--encoder", model]
@@ -206,6 +213,33 @@ def test_the_guide_to_a_labelling_tools_export(follow):
     )
     assert stresses == ["", "rust", "phoma", "phoma;rust"]
     assert grades == ["1", "2", "3", "4"]
+
+
+@pytest.mark.sweep
+def test_the_guide_to_inspecting_parts(follow):
+    write_parts(Path("parts/good"), range(20))
+    write_parts(Path("checked/good"), range(20, 30))
+    write_parts(Path("checked/rust"), range(30, 40), has_spots=True)
+    write_parts(Path("today"), range(40, 43), has_spots=True)
+
+    made, *_ = map(follow, commands_of("inspecting-parts.md"))
+
+    assert "Its threshold was set on 20 good images" in " ".join(made.out.split())
+    assert Path("today.csv").read_text("utf-8-sig").count(",anomaly,") == 3
+    assert Path("heatmaps/40.overlay.jpg").exists() and Path("model/model.onnx").exists()
+
+
+@pytest.mark.sweep
+def test_the_guide_to_masks(follow):
+    write_painted(Path("leaves"), range(10), stored=COLOURS.__getitem__)
+    Path("leaves/classes.txt").write_text(blocks_of("masks.md", "text")[1], "utf-8")
+    (true,) = write_painted(Path("new-leaves"), [20], "{}.png", None)
+
+    for words in commands_of("masks.md"):
+        follow(words)
+
+    assert Path("shares.csv").read_text("utf-8-sig").startswith("path,background,leaf,symptom,unfamiliar")
+    assert np.mean(np.array(Image.open("new-masks/20.png")) == COLOURS[true]) > 0.9
 
 
 def kind_at(top, left):

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewsight.stats.estimates import Estimate
-from fewsight.stats.intervals import Z95, Interval, independent_count, t_quantile
+from fewsight.stats.intervals import Z95, Interval, t_quantile
 from fewsight.stats.metric import Metric
 
-_WORTH_OF_AN_IMAGE = 20
+_WORTH_OF_AN_IMAGE = 15
 """The most independent trials that the pixels of one image count as."""
 
 
@@ -53,10 +53,12 @@ class MeanIoU(Metric):
         return float(of_each[self._classes(y)].mean())
 
     def estimate(self, repeats: Sequence[np.ndarray], groups: np.ndarray, seed: int) -> Estimate:
-        """Widen the bootstrap as Student's quantile does, for the few groups that a class may occur in."""
+        """Widen the bootstrap as Student's quantile does, for the few groups that hold a class's pixels."""
         values = self.bootstrap(repeats, groups, seed)
-        counts = [independent_count(groups[unions > 0]) for unions in repeats[0][:, 1].T]
-        count = len(counts) / sum(1 / each for each in counts)
+        ids = np.unique(groups, return_inverse=True)[1]
+        unions = np.stack([np.bincount(ids, each) for each in repeats[0][:, 1].T])
+        # Kish's count of each class's groups, by their pixels, in the harmonic mean.
+        count = float(1 / np.mean((unions**2).sum(axis=1) / unions.sum(axis=1) ** 2))
         freedom = max(1.0, count - 1)
         stretch = np.sqrt((count + 1) / freedom) * t_quantile(freedom) / Z95
         values = values[0] + stretch * (values - values[0])

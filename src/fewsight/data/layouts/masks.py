@@ -29,6 +29,7 @@ _SAMPLED = 9
 _SIDE_EXAMINED = 512
 _FEW_VALUES = 32
 _FLAT_SHARE = 0.9
+_FLAT_SHARE_IN_A_JPEG = 0.6
 _TWO_TONE_SHARE = 0.97
 _RINGING = 0.05
 """How far JPEG moves the values of a black and white mask, as a share of their range."""
@@ -204,15 +205,16 @@ def _are_masks(family: _Suspects, partners: dict[str, str | None], others: Seque
     if not is_paired and family.sign not in ("name", "folder"):
         return False
     sample = _sample(sorted(paired if is_paired else partners))
-    if not _most(sample, read, looks_like_mask if is_paired else _has_few_values):
-        return False
     images = [paired[file] for file in sample] if is_paired else _sample(others)
-    if not _most(images, read, looks_like_mask):
-        return True
-    # The images are flat too, as drawings and circuit boards are, so only the names can tell.
     in_image_folders = all(map(_is_in_image_folder, images))
     is_named = family.sign == "name" and family.word != "l"
-    return is_paired and (is_named or (family.sign == "folder" and in_image_folders))
+    names_tell = is_paired and (is_named or (family.sign == "folder" and in_image_folders))
+    if names_tell and _most(sample, read, lambda values: _flat_share(values) >= _FLAT_SHARE_IN_A_JPEG):
+        return True
+    if not _most(sample, read, looks_like_mask if is_paired else _has_few_values):
+        return False
+    # Where the images are flat too, as drawings and circuit boards are, only the names can tell.
+    return names_tell or not _most(images, read, looks_like_mask)
 
 
 def _is_in_image_folder(file: str) -> bool:

@@ -15,11 +15,15 @@ from fewsight.core.outputs import write_bytes
 from fewsight.core.seeds import numpy_generator
 from fewsight.data.bands import preview, to_rgb8
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.masks.writing import class_colours
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.reporting.assets import ImageRow
+from fewsight.reporting.overlays import nearest_resized, under_mask
 from fewsight.reporting.page import write_page
 from fewsight.reporting.tables import TextTable
+from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.label_sets import EMPTY, parse_label_set
+from fewsight.targets.masks import Masks
 from fewsight.targets.multilabel import Multilabel
 
 _SIDE = 112
@@ -75,6 +79,11 @@ def choose_pictures(
     batch = images.subset(shown).store((_SIDE, _SIDE)).take(np.arange(len(shown)))
     render = to_rgb8 if bands else preview
     pictures = dict(zip(shown, render(batch, scaling, bands), strict=True))
+    if isinstance(images.target, Masks):
+        colours = class_colours(images.target.legend)
+        for row in filter(images.is_labelled.__getitem__, shown):
+            indices = nearest_resized(images.target.indices(images.labels[row]), (_SIDE, _SIDE))
+            pictures[row] = under_mask(pictures[row], indices, colours)
 
     def image_row(title: str, indices: Sequence[int]) -> ImageRow:
         rows = sorted(indices)
@@ -104,6 +113,10 @@ def _rows_of(images: ImageDataset) -> list[list[str | None]]:
             [label and EMPTY] if label in (None, EMPTY) else [*sorted(parse_label_set(label).present)]
             for label in images.labels
         ]
+    if isinstance(target, Masks):
+        return [[None if label is None else "Under their masks"] for label in images.labels]
+    if isinstance(target, Anomalies):
+        return [[label] for label in images.labels]
     titles = target.stratum_names()
     strata = target.strata(images.y()) if titles else np.zeros(len(images), np.int64)
     return [

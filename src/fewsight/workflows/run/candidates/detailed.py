@@ -13,6 +13,8 @@ from fewsight.workflows.run.policy import Resources, wanted_unlabelled
 
 _ENLARGEMENTS = (2.0, 1.5, 1.25, 1.0)
 _MOST_ZOOM = 1.2
+_FEWEST_LABELS = 64
+"""Fewer cannot show that it pays, and its time is better spent on the pool."""
 # Of a ViT's cost at its usual size. It grows with the square of the patches.
 _SHARE_OF_ATTENTION = 0.08
 _SHARE_OF_TIME = 0.8
@@ -31,6 +33,8 @@ class Detailed(Candidate):
         """Propose it where images are as large as the model's input, at the largest affordable size."""
         resources = situation.resources
         if not situation.proposed or not situation.proposed[0].is_default or not resources.may_enlarge:
+            return []
+        if resources.labelled < _FEWEST_LABELS and not resources.has_windows:
             return []
         default = situation.proposed[0].sources
         lead = default[0]

@@ -57,8 +57,9 @@ class SelfSupervised(TrainedCandidate):
 
     @classmethod
     def check(cls, context: FitContext) -> None:
-        """Set its training up, because every run may have to fall back on it."""
-        cls().training(context, context.settings.budget)
+        """Set its training up, because every run may have to fall back on it. With windows, none is trained."""
+        if context.settings.fit != "windows" or not context.settings.models:
+            cls().training(context, context.settings.budget)
 
     def training(self, context: FitContext, budget: Budget) -> Training:
         settings = _with_patch_net(settings_for(context, context.settings.label_free_method, budget))
