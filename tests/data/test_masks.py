@@ -10,6 +10,7 @@ import fewsight
 from fewsight import FewsightError
 from fewsight.data.loading import load_data
 from fewsight.data.structure import Structure
+from fewsight.targets.masks import Legend
 from tests.painted import COLOURS, painted, save, write_painted
 
 ORDER = [0, 1, 2]
@@ -116,6 +117,11 @@ def test_blurred_edges_are_no_classes(tmp_path, suffix, stored, classes):
         ("Classes.csv", "Our classes\nname;id\nsoil;0\nleaf;1\nspot;2\n;\n", np.asarray),
         ("classes.json", json.dumps({"soil": 0, "leaf": 1, "spot": 2}), np.asarray),
         ("class_dict.csv", "name,r,g,b\nsoil,0,0,0\nleaf,0,176,0\nspot,255,0,0\n", COLOURS.__getitem__),
+        (
+            "colours.csv",
+            "Blue,Green,Red,id,Name\n0,0,0,1,soil\n0,176,0,2,leaf\n0,0,255,3,spot\n",
+            COLOURS.__getitem__,
+        ),
         ("label_colors.txt", "0 0 0 soil\n0 176 0 leaf\n255 0 0 spot\n", in_palette),
         ("classes.txt", "#000000: soil\n#00B000: leaf\n#ff0000: spot\n", COLOURS.__getitem__),
     ],
@@ -167,6 +173,35 @@ def test_a_faulty_mask_stops_the_command(tmp_path, name, mask, message):
     save(tmp_path / name, mask)
     with pytest.raises(FewsightError, match=message):
         read(tmp_path)
+
+
+def test_folders_that_number_their_classes_differently_are_matched_by_name(tmp_path):
+    true = []
+    for split, seeds, order in (("test", range(3), [0, 2, 1]), ("train", range(3, 6), ORDER)):
+        true += write_painted(tmp_path / split, seeds, stored=np.uint8(order).__getitem__)
+        (tmp_path / split / "classes.txt").write_text("\n".join(np.take(["soil", "leaf", "spot"], order)))
+    images = read(tmp_path)
+    assert (np.take(images.target.names, indices_of(images)) == np.take(["soil", "leaf", "spot"], true)).all()
+
+
+@pytest.mark.parametrize(("values", "painted_with"), [((0, 255), 1), ((0, 1, 2), 255)])
+def test_sharp_masks_in_other_values_than_a_models_are_refused(tmp_path, values, painted_with):
+    write_painted(tmp_path, stored=lambda each: np.uint8(painted_with) * (each > 0))
+    with pytest.raises(FewsightError, match=f"has the value {painted_with},"):
+        load_data(tmp_path, takes_patch_tasks=True, legend=Legend(tuple(map(str, values)), values))
+
+
+@pytest.mark.parametrize("is_upright", [True, False])
+def test_the_masks_of_turned_photographs_are_all_read_one_way(tmp_path, is_upright):
+    true = []
+    for seed, (tag, turns) in enumerate([(1, 0), (3, 2), (6, 1)]):
+        pixels, mask = painted(seed)
+        exif = Image.Exif()
+        exif[0x112] = tag
+        save(tmp_path / f"images/{seed}.jpg", np.rot90(pixels, turns), exif=exif)
+        save(tmp_path / f"masks/{seed}.png", mask if is_upright else np.rot90(mask, turns))
+        true.append(mask)
+    np.testing.assert_array_equal(indices_of(read(tmp_path)), true)
 
 
 def test_class_folders_go_before_their_masks(tmp_path):

@@ -41,6 +41,13 @@ def test_neither_more_pixels_nor_copies_in_a_group_narrow_the_interval():
     assert copied == pytest.approx(usual)
 
 
+def test_two_perfect_scores_on_a_few_images_are_not_known_to_be_equal():
+    y = np.arange(12) % 2
+    records = [Auroc().records(y[:, None] + 0.5, y)]
+    (value, low, high), p = Auroc().difference(records, records, np.arange(12))
+    assert low < -0.1 < value < 0.1 < high and p == pytest.approx(1)
+
+
 def test_the_metrics_of_anomalies():
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=60)

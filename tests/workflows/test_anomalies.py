@@ -75,6 +75,8 @@ def test_labels_that_mean_nothing_give_no_finding(options, tmp_path):
     write_parts(tmp_path / "parts/bad", range(20, 40))
     made = fewsight.run(tmp_path / "parts", tmp_path / "model", task="anomaly", **options)
     assert not made.results[0].beats_baseline and "Do not rely" in made.summary
+    result = fewsight.predict(made.out, write_parts(tmp_path / "new/pass", [50, 51]).parent, normal="pass")
+    assert "Do not rely" in " ".join(result.notices) and result.results[0].metric == "false_alarm_rate"
 
 
 def test_the_good_class_has_to_be_clear(tmp_path):

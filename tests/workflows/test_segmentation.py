@@ -64,6 +64,12 @@ def test_no_mask_of_the_users_is_replaced_and_written_ones_are_no_labels(root, m
     assert first.read_bytes() == edited
 
 
+def test_masks_with_an_unknown_class_cost_predict_only_its_score(made, tmp_path):
+    write_painted(tmp_path, [20], stored=np.uint8([[0, 0, 0], [0, 176, 0], [0, 0, 255]]).__getitem__)
+    result = fewsight.predict(made.out, tmp_path)
+    assert (len(result.predictions), result.results) == (1, []) and "#0000ff" in " ".join(result.notices)
+
+
 def test_training_images_give_no_score(root, made):
     with pytest.raises(FewsightError, match="learned"):
         fewsight.evaluate(root / "leaves", model=made.out)
@@ -104,6 +110,14 @@ def test_compare_ranks_encoders_and_an_update_is_set_beside_its_parent(root, mad
     assert updated.update.changes.added == 3
     assert updated.update.results[1].value == pytest.approx(made.results[0].value)
     assert "data:image" not in fewsight.report(updated.out, images=False).report.read_text("utf-8")
+
+
+@pytest.mark.sweep
+def test_classes_that_differ_only_in_a_band_are_learned(options, tmp_path):
+    masks = [painted(seed)[1] for seed in range(6)]
+    noise = np.random.default_rng(0).normal(1000, 60, (6, 32, 48, 5))
+    images = (noise + 1500 * np.eye(5)[masks]).astype(np.uint16)
+    assert fewsight.run((images, masks), tmp_path, **options).results[0].value > 0.85
 
 
 def write_raster(path, values, **options):

@@ -239,7 +239,15 @@ def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelS
         f"{model.name} scores {metric_name(row.metric)} {shown(row, row.value)} on "
         f"{counted(len(images), 'image')} (95% interval {interval(row)}; {guess})."
     ]
-    if model.stored is not None and model.stored.metric == row.metric:
+    overlaps = [each for each in scores.class_ious if each.encoder == model.name]
+    lacking = [
+        name for name in model.target.names if overlaps and name not in {each.label for each in overlaps}
+    ]
+    if lacking:
+        sentences.append(
+            f"No mask has {examples([f'“{name}”' for name in lacking])}, which that mean leaves out."
+        )
+    elif model.stored is not None and model.stored.metric == row.metric:
         stored = f"{shown(row, model.stored.value)} ({interval(model.stored)})"
         sentences.append(f"That {VERSUS[_standing(row, model.stored)]} its stored score, {stored}.")
         if row.value == 1 and _standing(row, model.stored) == "better":
@@ -261,7 +269,7 @@ def _of_one(model: ModelAnswers, scored: Scored, images: Dataset, scores: ModelS
     balanced = balanced_accuracy(scored, images.labels)
     if balanced is not None and are_uneven(recalls):
         sentences.append(f"Its balanced accuracy is {percent(balanced.value)} ({interval(balanced)}).")
-    sentences += [*alarms, *weak_overlaps([each for each in scores.class_ious if each.encoder == model.name])]
+    sentences += [*alarms, *weak_overlaps(overlaps)]
     sentences += label_sentences(label_scores(scored.held_out))
     return [*sentences, *weak_classes([each for each in recalls if each.label not in unknown])]
 

@@ -32,6 +32,8 @@ _MAP_DROPOUT = 0.25
 _BALANCE = 0.35
 """A class's pixels count by its share to the minus this power: 0 is all alike, and 1 all classes alike."""
 _DICE_WEIGHT = 2.0
+_EMPHASIS_ON_SPECTRA = 16.0
+"""On a first map of over three bands. A network of colours mixes those, and cannot tell them apart."""
 _ROWS_FOR_STATISTICS = 4096
 _NEVER = -1e4
 
@@ -135,6 +137,8 @@ def _standardising(features: np.ndarray, widths: Sequence[int]) -> tuple[torch.T
     sample = torch.from_numpy(features[:: math.ceil(len(features) / _ROWS_FOR_STATISTICS)]).float()
     spreads = sample.std(dim=0, correction=0).split(list(widths))
     factors = [(384 / max(len(own), 16)) ** 0.25 / (own + 0.1 * own.mean() + 1e-3) for own in spreads]
+    if widths[0] > 3:
+        factors[0] *= _EMPHASIS_ON_SPECTRA
     return sample.mean(dim=0), torch.cat(factors)
 
 

@@ -1,7 +1,7 @@
 """The model that users keep: it reads images, answers, and is saved and loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -97,7 +97,7 @@ class Predictor(Model):
         if bands in (1, 3):
             images = with_alpha_understood(images)
         with only_reduced_jpegs(not whole and all(way is not None and way.reduces_jpegs for way in ways)):
-            return load_data(
+            dataset = load_data(
                 images,
                 asked or Structure(),
                 ignore_labels=True,
@@ -106,6 +106,13 @@ class Predictor(Model):
                 takes_patch_tasks=self.target.reads_patches,
                 legend=self.legend,
             )
+        try:
+            if self.legend is not None:
+                dataset.y(self.target)
+        except FewsightError as error:
+            notify(f"The masks are not used. {error}", kind="labels not read")
+            return replace(dataset, labels=[None] * len(dataset))
+        return dataset
 
     def masks(self, images: Data | bytes | Image) -> list[np.ndarray]:
         """Return each image's mask at its own size, in the values [H, W] or colours [H, W, 3] of training."""
@@ -188,8 +195,6 @@ class Predictor(Model):
         self.check_use(dataset)
         if probabilities and self.target.reads_patches:
             self._probability_columns(np.empty(0))
-        if self.legend is not None:
-            dataset.y(self.target)  # It refuses a mask with a class that the model does not have.
         features, scores = self._outputs_and_maps(dataset, take_map)
         familiar = self.rule.out_of_distribution
         distances = None if familiar is None else familiar.relative_distances(features)

@@ -7,10 +7,10 @@ import numpy as np
 
 from fewsight.stats.classification import CHANCE_AUC, MacroAuc
 from fewsight.stats.intervals import Interval, accuracy_interval, independent_count
-from fewsight.stats.metric import Metric
+from fewsight.stats.metric import Metric, WilsonMetric
 
 
-class Auroc(MacroAuc):
+class Auroc(WilsonMetric, MacroAuc):
     """The chance that a defective image scores higher than a good one."""
 
     name = "auroc"
@@ -31,9 +31,6 @@ class Auroc(MacroAuc):
     def most_size(self, records: np.ndarray, groups: np.ndarray) -> float:
         # The rarer side decides the variance.
         return 2 / sum(1 / independent_count(groups[records[:, 0] == side]) for side in (0, 1))
-
-    def interval(self, repeats: Sequence[np.ndarray], groups: np.ndarray) -> Interval:
-        return self.estimate(repeats, groups, seed=0).on_a_test_set()
 
 
 @dataclass(eq=False)

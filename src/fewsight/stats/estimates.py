@@ -70,8 +70,11 @@ class Estimate:
 
     def on_a_test_set(self) -> Interval:
         """Return the 95% interval for predictions that no folds tie together."""
-        noise = self.noise / np.sqrt(FOLD_DEPENDENCE)
-        return replace(self, noise=noise, size=self.size * FOLD_DEPENDENCE).interval()
+        return self.without_folds().interval()
+
+    def without_folds(self) -> "Estimate":
+        """Return the estimate for such predictions."""
+        return replace(self, noise=self.noise / np.sqrt(FOLD_DEPENDENCE), size=self.size * FOLD_DEPENDENCE)
 
     def _limit(self, z: float, size: float) -> float:
         lowest, highest = self.bounds

@@ -150,6 +150,23 @@ class Metric(ABC):
         return np.concatenate(values)
 
 
+class WilsonMetric(Metric):
+    """One that takes its intervals from its ``estimate`` on a test set too, and so has width when perfect."""
+
+    def interval(self, repeats: Sequence[np.ndarray], groups: np.ndarray) -> Interval:
+        return self.estimate(repeats, groups, seed=0).on_a_test_set()
+
+    def difference(
+        self,
+        repeats: Sequence[np.ndarray],
+        reference: Sequence[np.ndarray],
+        groups: np.ndarray,
+        is_tested: bool = True,
+    ) -> tuple[Interval, float]:
+        ours, theirs = (self.estimate(each, groups, seed=0).without_folds() for each in (repeats, reference))
+        return ours.minus(theirs), ours.p_against(theirs) if is_tested else 1.0
+
+
 def _degrees_of_freedom(count: float) -> float:
     return max(1.0, count - 1)
 

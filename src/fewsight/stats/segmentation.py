@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fewsight.stats.estimates import Estimate
-from fewsight.stats.intervals import Z95, Interval, t_quantile
-from fewsight.stats.metric import Metric
+from fewsight.stats.intervals import Z95, t_quantile
+from fewsight.stats.metric import WilsonMetric
 
 _WORTH_OF_AN_IMAGE = 15
 """The most independent trials that the pixels of one image count as."""
@@ -26,7 +26,7 @@ def count_pixels(predicted: np.ndarray, true: np.ndarray | None, classes: int) -
     return counts.reshape(classes + 1, classes)
 
 
-class MeanIoU(Metric):
+class MeanIoU(WilsonMetric):
     """Intersection over union, on the pixels of all images together, averaged over the classes that occur."""
 
     name = "mean_iou"
@@ -65,9 +65,6 @@ class MeanIoU(Metric):
         # A single group shows nothing of how groups differ.
         most_size = 1 + _WORTH_OF_AN_IMAGE * max(0.0, count - 1) ** 2 / count
         return Estimate.of(values, most_size, self.bounds)
-
-    def interval(self, repeats: Sequence[np.ndarray], groups: np.ndarray) -> Interval:
-        return self.estimate(repeats, groups, seed=0).on_a_test_set()
 
 
 @dataclass(eq=False)

@@ -259,6 +259,7 @@ def predict(
         Path | None, typer.Option(metavar="FILE.csv", help="Draw such points from the map, to fill in.")
     ] = None,
     masks: options.Masks = None,
+    normal: options.Normal = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column p_NAME for each class.")
     ] = False,
@@ -284,6 +285,7 @@ def predict(
         reference=reference,
         points_to_label=points_to_label,
         masks=masks,
+        normal=normal,
         probabilities=probabilities,
         per_group=per_group,
         group=group,

@@ -16,6 +16,7 @@ _LEAST_FLAT_PIXELS = 16
 _LEAST_FLAT_SHARE = 0.1
 """Of the pixels with a class's value. A step on a smooth edge has far fewer flat ones."""
 _REACH_OF_AN_EDGE = 9
+_FEWEST_STEPS_OF_A_RAMP = 4
 
 
 def levels_of(codes: np.ndarray | Sequence[int], is_colour: bool) -> np.ndarray:
@@ -66,12 +67,15 @@ def stray_value(codes: np.ndarray, classes: Sequence[int], is_colour: bool, is_l
 
     values, inverse = np.unique(codes, return_inverse=True)
     is_far = (_distances(values, classes, is_colour).min(axis=1) >= _NEAR) & (values != BLANK)
-    if not is_far.any():
-        return None
+    is_stray = ~np.isin(values, [*classes, BLANK])
     if not is_lossy:
+        # A blur leaves a ramp of values, each of which mixes the classes.
         is_foreign = is_far & ~_are_blends(values, classes, is_colour)
+        is_foreign |= is_stray & ~is_far & (is_stray.sum() < _FEWEST_STEPS_OF_A_RAMP)
         if is_foreign.any():
             return int(values[is_foreign][np.bincount(inverse.ravel())[is_foreign].argmax()])
+    if not is_far.any():
+        return None
     window = (_FLAT_SIDE, _FLAT_SIDE, 1)
     levels = levels_of(codes, is_colour).astype(np.int16)
     ripple = (ndimage.maximum_filter(levels, window) - ndimage.minimum_filter(levels, window)).max(axis=2)

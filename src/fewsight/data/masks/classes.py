@@ -38,6 +38,7 @@ class Survey(NamedTuple):
     flat_pixels: dict[int, int]
     """By each value's code."""
     stored: StoredMask
+    shape: tuple[int, ...]
 
     @classmethod
     def of(cls, name: str, mask: StoredMask) -> "Survey":
@@ -45,7 +46,7 @@ class Survey(NamedTuple):
             return dict(zip(*(each.tolist() for each in np.unique(codes, return_counts=True)), strict=True))
 
         flat = mask.codes[blur.is_flat(mask.codes)]
-        return cls(name, tally(mask.codes), tally(flat), mask._replace(codes=np.empty(0)))
+        return cls(name, tally(mask.codes), tally(flat), mask._replace(codes=np.empty(0)), mask.codes.shape)
 
     def in_colour(self) -> "Survey":
         """Return it with the colours that its indices show."""
@@ -139,7 +140,9 @@ def classes_of(
             code: ListedClass(value_in_words(_value(code, is_colour)))
             for code in _codes_in_use(surveys, is_colour)
         }
-    if not is_colour and _USUAL_VOID in pixels and listed_in is not None and _are_indices(named):
+    # In masks of 0 and 255 alone, 255 is what was painted.
+    may_be_void = not is_colour and _USUAL_VOID in pixels and not set(painted) <= {0, _USUAL_VOID}
+    if may_be_void and listed_in is not None and _are_indices(named):
         named.setdefault(_USUAL_VOID, ListedClass("void"))
 
     unpainted = {code for code, each in named.items() if each.is_void} | _asked_codes(void, named, is_colour)
@@ -154,6 +157,8 @@ def classes_of(
     blank_class = _class_of_transparent(classes, pixels, is_colour) if is_on_a_layer else None
     if blank_class is not None:
         classes = {blank_class: value_in_words(_value(blank_class, is_colour))} | classes
+    if BLANK in pixels and not is_on_a_layer:
+        notify("The masks' negative pixels are taken as not painted.", kind="negative pixels taken as void")
     if len(set(classes.values())) > MOST_MASK_CLASSES:
         raise FewsightError(
             f"The masks have {len(classes):,} different values, and a model takes at most "
@@ -334,24 +339,26 @@ def _class_of_transparent(classes: dict[int, str], pixels: Counter[int], is_colo
             "The masks' transparent pixels are taken as not painted.", kind="transparent pixels taken as void"
         )
         return None
+    code = code_of((255, 255, 255) if is_colour else 255) if 0 in classes and 0 in pixels else 0
     notify(
-        "One class is painted on a transparent layer, so the transparent pixels are taken as the background.",
+        "One class is painted on a transparent layer, so the transparent pixels are taken as the background, "
+        f"with the value {value_in_words(_value(code, is_colour))}.",
         kind="transparent pixels taken as background",
     )
-    return code_of((255, 255, 255) if is_colour else 255) if 0 in classes and 0 in pixels else 0
+    return code
 
 
 def notify_of_classes(classes: MaskClasses, blurred: Sequence[str]) -> None:
     """Say what the values were taken to mean."""
     legend = classes.legend
     source = "" if classes.listed_in is None else f", by {classes.listed_in.source}"
-    void = "Every pixel counts as painted: --void names a value that marks those that are not."
+    void = "If one marks pixels that were not painted, name it with --void."
     if legend.void:
         void = f"Pixels of {', '.join(map(value_in_words, legend.void))} are neither learned from nor scored."
     notify(
         f"The masks have {counted(len(legend.names), 'class', 'classes')}{source}: {legend.in_words()}. "
         f"{void}",
-        kind="the classes of the masks",
+        kind="classes were read from the masks",
     )
     if blurred:
         notify(

@@ -63,16 +63,20 @@ class ClassList(NamedTuple):
         return cls("the model", classes)
 
 
-def class_lists_near(masks: Sequence[Path], root: Path, encoding: str | None) -> Iterator[ClassList]:
-    """Yield the lists that may describe these masks: from their folder up to ``root``, the nearest first."""
-    folders = [folder for folder in masks[0].parents if folder.is_relative_to(root)] or [masks[0].parent]
-    for folder in folders:
+def class_lists_near(masks: Path, root: Path, encoding: str | None) -> Iterator[ClassList]:
+    """Yield the lists that may describe the folder ``masks``: from it up to ``root``, the nearest first."""
+    for folder in [masks, *(each for each in masks.parents if each.is_relative_to(root))]:
         for name in filter(_FILE_NAME.fullmatch, children(folder)[1]):
             if classes := read_class_list(folder / name, encoding):
                 yield ClassList(name, classes, folder / name)
-    if all(_CAMVID_FRAME.fullmatch(mask.name) for mask in masks):
-        classes = [ListedClass(name, number) for number, name in enumerate(_CAMVID_CLASSES.split())]
-        yield ClassList("CamVid's published list", classes)
+
+
+def published_lists(masks: Sequence[str]) -> list[ClassList]:
+    """Return the list of a public set whose folders hold none, if the masks have that set's names."""
+    if not all(_CAMVID_FRAME.fullmatch(mask.rpartition("/")[2]) for mask in masks):
+        return []
+    classes = [ListedClass(name, number) for number, name in enumerate(_CAMVID_CLASSES.split())]
+    return [ClassList("CamVid's published list", classes)]
 
 
 def read_class_list(path: Path, encoding: str | None = None) -> list[ListedClass]:
@@ -91,10 +95,27 @@ def read_class_list(path: Path, encoding: str | None = None) -> list[ListedClass
 def _of_lines(lines: Sequence[str]) -> list[ListedClass]:
     lines = [line.strip() for line in lines]
     kept = [line for line in lines if re.search(r"\w", line) and (line[0] != "#" or _HEX_COLOUR.match(line))]
-    classes = list(map(_of_line, kept))
+    classes = list(map(_of_line, _in_usual_order(kept)))
     with_values = [each for each in classes if each.number is not None or each.colour]
     # Among lines with values, one without is a title or a header. Among names, "2 euros" is a name.
     return with_values if 2 * len(with_values) >= len(classes) else [ListedClass(line) for line in kept]
+
+
+def _in_usual_order(lines: Sequence[str]) -> Sequence[str]:
+    """Put red, green and blue last in each row, if a header says where they are."""
+    rows = [_SEPARATOR.split(line) for line in lines]
+    for row in rows:
+        titles = [field.strip(" \"'").casefold() for field in row]
+        initials = [title[:1] if title in ("red", "green", "blue") else title for title in titles]
+        if {"r", "g", "b"} <= {*initials}:
+            colour = [initials.index(each) for each in "rgb"]
+            others = [at for at, title in enumerate(titles) if title in (*_NAME_KEYS, *_INDEX_KEYS)]
+            named = others if {*_NAME_KEYS} & {*titles} else sorted({*range(len(row))} - {*colour})
+            return [
+                ",".join(own[at] for at in [*named, *colour]) if len(own) == len(row) else ",".join(own)
+                for own in rows
+            ]
+    return lines
 
 
 def _of_line(line: str) -> ListedClass:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fewsight.core.messages import counted
 from fewsight.core.results import ResultRow
 from fewsight.data.folds import Fold, folds_of, stratified_assignment
 from fewsight.data.image_dataset import ImageDataset
@@ -96,7 +97,7 @@ class PatchTask:
             sample = sample_pixels(encoder, self.train, self.target, views, self.seed)
             mapper = sample.fit(encoder, self.target, steps, self.seed)
             features = sample.features
-            note = f"a pixel classifier on {len(self.train):,} masks"
+            note = f"a pixel classifier on {counted(len(self.train), 'mask')}"
             scores = []
             if self.scores_training_images:
                 scores.append(
@@ -110,7 +111,7 @@ class PatchTask:
             )
             mapper = Mapper(encoder, head, self.target)
             calibration = self._calibrated(held_out)
-            note = f"{head.note} from {banked:,} good images"
+            note = f"{head.note} from {counted(banked, 'good image')}"
             scores = [held_out] * self.scores_training_images
 
         def of_test(row: int, found: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
 from fewsight.data.masks.writing import map_legend
-from fewsight.data.structure import GroupColumns, Structure
+from fewsight.data.structure import GroupColumns, Structure, Values
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.runtime.stored import GraphEncoder
 from fewsight.evaluation.stored_models import ModelScores
@@ -48,6 +48,7 @@ def predict(
     probabilities: bool = False,
     per_group: bool = False,
     masks: str | Path | None = None,
+    normal: Values = None,
     group: GroupColumns = None,
     group_pattern: str | None = None,
     channel_pattern: str | None = None,
@@ -71,11 +72,11 @@ def predict(
         probabilities: Whether to add a column ``p_NAME`` for each class.
         per_group: Whether to give a row for each group, from the mean of its images' scores.
         masks: The true masks to score against, where the layout does not show them.
-        group: With the next two, as in :func:`run`. By default the images are read as in training.
+        normal: With the next three, as in :func:`run`. By default the images are read as in training.
         encoding: The text encoding of a table or of an archive's names, where the guess is wrong.
         precision: The arithmetic of the encoder. ``auto`` is the one that the head was fitted on.
     """
-    structure = Structure.of(group, group_pattern, channel_pattern=channel_pattern)
+    structure = Structure.of(group, group_pattern, channel_pattern=channel_pattern, normal=normal)
     structure = structure.model_copy(update={"masks": masks and str(masks)})
     is_features = _is_features_file(data)
     opening = Opening(

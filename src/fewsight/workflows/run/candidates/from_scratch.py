@@ -57,7 +57,7 @@ class SelfSupervised(TrainedCandidate):
 
     @classmethod
     def check(cls, context: FitContext) -> None:
-        """Set its training up, because every run may have to fall back on it. With windows, none is trained."""
+        """Set its training up, because every run but one on windows may have to fall back on it."""
         if context.settings.fit != "windows" or not context.settings.models:
             cls().training(context, context.settings.budget)
 

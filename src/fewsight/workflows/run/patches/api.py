@@ -14,7 +14,6 @@ from fewsight.data.name_groups import naming_rule
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.splits import label_subset
 from fewsight.encoders.baselines import PixelEncoder
-from fewsight.encoders.patches import PatchEncoder
 from fewsight.evaluation.rows import Scored
 from fewsight.evaluation.splitting import Split
 from fewsight.predictor.decision import DecisionRule, OutOfDistribution
@@ -29,7 +28,7 @@ from fewsight.workflows.patch_models.encoders import (
     checked_patch_fit,
     quickest_precision,
 )
-from fewsight.workflows.patch_models.fitting import PatchFit, PatchTask
+from fewsight.workflows.patch_models.fitting import PatchTask
 from fewsight.workflows.patch_models.ranking import task_of
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.fused import is_for_texture
@@ -96,15 +95,15 @@ class PatchRun:
         fitted = task.fit(encoder, "chosen", effort.views, effort.steps, thumbnails.add)
         task.target.notify_of_limits(fitted.calibration)
         seconds = plan.recall("seconds/patches", lambda: plan.spent() - started)
-        self._save(task, fitted, encoder, plan)
         baselines = self._baselines(task, source, effort) if fitted.scored else []
         thumbnails.assets(fitted.scored, fitted.calibration).save(plan.folder)
         if fitted.scored is not None:
             _write_predictions(plan, task, [fitted.scored, *baselines])
         largest = source.size_at(USUAL_ENLARGEMENT)
-        return PatchFindings(
-            task, fitted, baselines, effort, seconds, is_shrunk=bool(np.prod(effort.size) < np.prod(largest))
-        )
+        is_shrunk = bool(np.prod(effort.size) < np.prod(largest))
+        findings = PatchFindings(task, fitted, baselines, effort, seconds, is_shrunk)
+        self._save(findings, plan)
+        return findings
 
     def _source(self, plan: Plan) -> PatchSource:
         """Load the first model that can be had and, for masks, a convolutional one for the edges."""
@@ -209,7 +208,8 @@ class PatchRun:
             )
         return list(filter(None, scored))
 
-    def _save(self, task: PatchTask, fitted: PatchFit, encoder: PatchEncoder, plan: Plan) -> None:
+    def _save(self, findings: PatchFindings, plan: Plan) -> None:
+        task, fitted, encoder = findings.task, findings.fitted, findings.fitted.mapper.encoder
         train = task.train
         familiar = reference = None
         if len(train.distinct_rows()) > 1:
@@ -223,9 +223,7 @@ class PatchRun:
             fitted.mapper.head,
             DecisionRule(fitted.calibration, familiar),
             task.target,
-            caution=task.target.limit_in_words(fitted.calibration) or None
-            if isinstance(task.target, Anomalies)
-            else None,
+            caution=findings.lasting_caution,
             reference=reference,
             structure=self.settings.structure.as_settled(task.target.kind, train.origin.column, ""),
             naming_rule=naming_rule(train),

@@ -76,6 +76,22 @@ class PatchFindings:
                     return BY_FILES
         return None
 
+    @property
+    def lasting_caution(self) -> str | None:
+        """What every use of the model repeats."""
+        target = self.task.target
+        sentences = [
+            self.caution,
+            "Do not rely on this model: it was not shown to beat its baselines." * self._is_doubtful,
+            isinstance(target, Anomalies) and target.limit_in_words(self.fitted.calibration),
+        ]
+        return " ".join(each for each in sentences if each) or None
+
+    @property
+    def _is_doubtful(self) -> bool:
+        is_behind = self.standing is not None and self.standing.direction == "worse"
+        return is_behind or (self._has_headline and not self.rows[0].beats_baseline)
+
     def result(
         self, folder: Path, skipped: list[Skipped], commands: tuple[str, str], update: Update | None
     ) -> RunResult:
@@ -153,8 +169,7 @@ class PatchFindings:
         )
 
     def _opening(self, winner: str) -> str:
-        is_doubtful = self._has_headline and not self.rows[0].beats_baseline
-        if self.caution or is_doubtful or (self.standing is not None and self.standing.direction == "worse"):
+        if self.caution or self._is_doubtful:
             return f"Do not rely on this model, {winner}, yet."
         return f"Use {winner}, frozen." if self._has_headline else f"The model is {winner}, frozen."
 
@@ -191,6 +206,8 @@ class PatchFindings:
         return target.limit_in_words(self.fitted.calibration) or (
             f"Its threshold was set on {counted(len(self.task.train), 'good image')}, each held out in turn, "
             f"to flag at most {100 * target.false_alarms:g}% of new good images on average."
+            + " They are taken to show different parts."
+            * (not any(self.task.train.groups))
         )
 
     def _notify_of_classes(self) -> None:
