@@ -28,7 +28,8 @@ from fewsight.predictor.predictor import Predictor
 from fewsight.workflows.predict.blending import ScoredWindow, blended
 
 _MOST_COARSENESS = 4.0
-_WINDOWS_AT_ONCE = 16
+_PIXELS_AT_ONCE = 2**22
+_MOST_WINDOWS_AT_ONCE = 16
 
 
 @dataclass
@@ -131,11 +132,12 @@ class SceneMap:
             window_starts(length, side).tolist()
             for length, side in zip((raster.height, raster.width), size, strict=True)
         )
+        at_once = int(np.clip(_PIXELS_AT_ONCE // math.prod(size), 2, _MOST_WINDOWS_AT_ONCE))
         said: set[str] = set()
         with progress(f"Mapping {self.name}", len(tops) * len(lefts)) as advance:
             for top in tops:
-                for first in range(0, len(lefts), _WINDOWS_AT_ONCE):
-                    some = lefts[first : first + _WINDOWS_AT_ONCE]
+                for first in range(0, len(lefts), at_once):
+                    some = lefts[first : first + at_once]
                     with once_of_each_kind(said), without_cache(), without_progress():
                         found = self._scored(raster, top, some, size)
                     yield from found
