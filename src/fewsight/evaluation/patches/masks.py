@@ -21,7 +21,7 @@ from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.pixel_classifier import PixelClassifier
 from fewsight.targets.masks import Masks
 
-_ROWS = 100_000
+_ROWS = 150_000
 _MOST_ROWS_OF_A_VIEW = 8000
 _SAMPLING_POWER = 0.4
 """A class's share of the rows goes by its pixels to this power."""

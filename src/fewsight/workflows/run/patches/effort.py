@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.heads.nearest_patches import BANK_SIZE
-from fewsight.heads.pixel_classifier import USUAL_STEPS, training_flops
+from fewsight.heads.pixel_classifier import training_flops
 from fewsight.targets.anomalies import Anomalies
 from fewsight.workflows.patch_models.encoders import USUAL_ENLARGEMENT, PatchSource
 from fewsight.workflows.patch_models.fitting import PatchTask
@@ -20,10 +20,11 @@ _AMPLE_GOOD_IMAGES = 60
 _AMPLE_MASKS = 30
 _AMPLE_TEST_IMAGES = 200
 _FEWEST_IMAGES = 20
-_MOST_VIEWS = 4
-_VIEWS_WORTH_HAVING = 80
+_MOST_VIEWS = 10
+_VIEWS_WORTH_HAVING = 120
 _SHARE_FOR_HEADS = 0.25
 _FEWEST_STEPS = 150
+_MOST_STEPS = 2000
 # What is done for each image besides the networks, as FLOPs at their speed.
 _FLOPS_FOR_A_PIXEL = 2e4
 _FLOPS_FOR_AN_INPUT_PIXEL = 1e5
@@ -63,7 +64,7 @@ class EffortPlanner:
         each_step = _HEAD_SLOWNESS * fits * training_flops(_USUAL_HYPERCOLUMN, 1) / self.speed
         if steps is None:
             steps = int(
-                np.clip(_SHARE_FOR_HEADS * seconds / max(each_step, 1e-9), _FEWEST_STEPS, USUAL_STEPS)
+                np.clip(_SHARE_FOR_HEADS * seconds / max(each_step, 1e-9), _FEWEST_STEPS, _MOST_STEPS)
             )
         seconds -= steps * each_step
         # A mask is learned from in two views, and in cross-validation it is seen once more.
