@@ -175,6 +175,14 @@ def test_a_faulty_mask_stops_the_command(tmp_path, name, mask, message):
         read(tmp_path)
 
 
+def test_masks_of_other_images_stop_only_a_command_that_learns(tmp_path):
+    write_painted(tmp_path / "data", mask="masks/other{}x.png")
+    assert fewsight.inspect(tmp_path / "data").images == 6
+    for options in ({}, {"task": "segmentation"}):
+        with pytest.raises(FewsightError, match=r"No mask is named after an image.*--masks"):
+            fewsight.run(tmp_path / "data", tmp_path / "out", **options)
+
+
 def test_folders_that_number_their_classes_differently_are_matched_by_name(tmp_path):
     true = []
     for split, seeds, order in (("test", range(3), [0, 2, 1]), ("train", range(3, 6), ORDER)):

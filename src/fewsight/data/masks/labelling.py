@@ -11,6 +11,7 @@ from fewsight.core.run_folder import MANIFEST
 from fewsight.data.dataset import Dataset
 from fewsight.data.findings import Findings
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.masks.pairing import is_any_named, none_is_named
 from fewsight.data.masks.reading import read_labels
 from fewsight.data.masks.sources import mask_sources
 from fewsight.targets.masks import Mask, Masks
@@ -34,6 +35,12 @@ def are_masks_the_labels(sets: Sequence[Dataset], findings: Sequence[Findings]) 
             "segmentation.",
             kind="masks not used",
         )
+        return False
+    own = [(each.paths, known) for each, known in zip(sets, findings, strict=True) if known.masks.files]
+    if not is_named and not any(is_any_named(paths, known.masks.files) for paths, known in own):
+        # They may belong to other images. A command that learns stops at unread labels.
+        for paths, known in own:
+            known.add_unread_labels(none_is_named(paths, known.masks.files))
         return False
     notify(
         "The images have masks, so the task is segmentation. --task names another.",

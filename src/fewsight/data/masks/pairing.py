@@ -22,6 +22,20 @@ class Pairs(NamedTuple):
     strays: list[int]
 
 
+def is_any_named(images: Sequence[str], masks: Sequence[str]) -> bool:
+    """Tell whether some mask is named after one of the images."""
+    keys = {key for image in images for key in image_keys(image)}
+    return any(key in keys for mask in masks for key in mask_keys(mask))
+
+
+def none_is_named(images: Sequence[str], masks: Sequence[str]) -> str:
+    """Say that no mask is named after an image, and what to do."""
+    return (
+        f"No mask is named after an image: the mask {masks[0]} would belong to one called "
+        f"{stem_of(masks[0])}, and the images are named like {images[0]}. {_FIX}"
+    )
+
+
 def pair_masks(images: Sequence[str], masks: Sequence[str]) -> Pairs:
     """Pair masks with images, all given by paths with forward slashes. Stop where that is unclear."""
     by_key: dict[str, list[int]] = defaultdict(list)
@@ -65,10 +79,7 @@ def pair_masks(images: Sequence[str], masks: Sequence[str]) -> Pairs:
                 f"shows one class or object, paint them into one. {_FIX}"
             )
     if masks and not pairs.mask_of:
-        raise FewsightError(
-            f"No mask is named after an image: the mask {masks[0]} would belong to one called "
-            f"{stem_of(masks[0])}, and the images are named like {images[0]}. {_FIX}"
-        )
+        raise FewsightError(none_is_named(images, masks))
     return pairs
 
 
