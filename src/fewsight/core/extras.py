@@ -12,7 +12,7 @@ EXTRAS = {
     "pcam": {"gdown": "gdown>=5"},
     "slurm": {"submitit": "submitit>=1.5"},
     "tensorboard": {"tensorboard": "tensorboard>=2.18"},
-    "video": {"av": "av>=14.1"},
+    "video": {"av": "av>=19.2"},
 }
 """Each extra's modules, with their requirements as in pyproject.toml."""
 

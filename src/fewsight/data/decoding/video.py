@@ -78,9 +78,9 @@ def _packets(file: BinaryIO) -> Iterator[Iterator[Any]]:
     import av
 
     file.seek(0)
-    with av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as container:
+    with av.open(file, "r", container_options=_OPTIONS) as container:
         if not container.streams.video:
             raise Unreadable("a file with no video in it")
         stream = container.streams.video[0]
-        check_size(stream.height, stream.width, 3)
+        check_size(stream.codec_context.height, stream.codec_context.width, 3)
         yield container.demux(stream)
