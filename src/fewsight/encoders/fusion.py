@@ -1,7 +1,7 @@
 """Several layers of several encoders, side by side, as one encoder. Nothing here imports PyTorch."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -26,6 +26,14 @@ _ROWS_AT_ONCE = 4096
 _WEIGHTS = (3.0, 1.5)
 _WEIGHTS_FOR_TEXTURE = (0.3, 1.0)
 _WEIGHT_OF_PATCHES = 8.0
+_TEXTURE_SHARE_OF_SIZE = 0.6
+_SMALLEST_FOR_TEXTURE = 96
+
+
+def size_for_texture(sizes: Iterable[int], lead_size: int) -> int:
+    """Return the one of a convolutional model's ``sizes`` that suits it beside a ViT of this size."""
+    wanted = max(_SMALLEST_FOR_TEXTURE, _TEXTURE_SHARE_OF_SIZE * lead_size)
+    return min(sizes, key=lambda size: abs(size - wanted))
 
 
 def layer_to_fuse(part: Encoder) -> str:

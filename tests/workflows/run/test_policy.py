@@ -61,6 +61,16 @@ def test_a_fourth_model_joins_the_fusion_only_if_it_was_named():
     assert (parts(TINY), parts(replace(TINY, has_named_models=True))) == (3, 4)
 
 
+def test_a_third_model_never_crowds_out_the_finer_view():
+    photographs = replace(TINY, pool=350, labelled=350, may_enlarge=True, image_side=512)
+    found = set()
+    for seconds in range(60, 900, 20):
+        resources = replace(photographs, seconds=seconds)
+        default, *others = candidates(resources, MODELS, 0)[0]
+        found.add((len(default.sources), any(each.kind == "detailed" for each in others)))
+    assert (3, False) not in found and {(2, True), (3, True)} <= found
+
+
 def test_a_fusion_keeps_within_the_size_limit_and_puts_resolution_before_the_pool():
     assert plan(replace(TINY, max_parameters=40e6))[0][:3] == [("small", 224), ("conv", 112), ("small", 224)]
     assert plan(replace(TINY, max_parameters=30e6))[0] == [("small", 224), ("conv", 224)]

@@ -1,13 +1,14 @@
 """Several layers of several pretrained models, as they are. It is the default, which others have to beat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from fewsight.encoders.fusion import FusedEncoder
+from fewsight.encoders.fusion import FusedEncoder, size_for_texture
 from fewsight.encoders.model_facts import ModelFacts
 from fewsight.workflows.run import policy
 from fewsight.workflows.run.candidates.base import Candidate, FitContext, Situation, Turn
+from fewsight.workflows.run.candidates.detailed import Detailed
 from fewsight.workflows.run.candidates.frozen import Frozen
 from fewsight.workflows.run.fitting import FittedEncoder
 from fewsight.workflows.run.models import SizedModel
@@ -16,8 +17,6 @@ from fewsight.workflows.run.policy import Resources
 _MOST_PARTS = 3
 _MOST_NAMED_PARTS = 4
 # A convolutional net beside a ViT adds colour and texture, for which a small input is enough.
-_TEXTURE_SHARE_OF_SIZE = 0.6
-_SMALLEST_FOR_TEXTURE = 96
 # Larger inputs gain more than further unlabelled images do, once there are this many of those.
 _UNLABELLED_BEFORE_SIZE = 400
 _UNLABELLED_BEFORE_MODELS = 2000
@@ -45,6 +44,7 @@ class Fused(Candidate):
         sources = affordable_fusion(resources, situation.models) or next(
             (each.sources for each in Frozen.propose(situation)), ()
         )
+        sources = cls._leaving_time_for_detail(sources, situation)
         # Channels have no one picture that a model was trained on, unless the user has named its colours.
         other = affordable_channels(resources, situation.models)
         if other and not (resources.has_named_bands and sources):
@@ -59,6 +59,19 @@ class Fused(Candidate):
         fusions = [cls(sources), *derived]
         is_new = bool(other) and all(other != each.sources for each in fusions)
         return [*fusions, cls(other, is_second=True)] if is_new else fusions
+
+    @classmethod
+    def _leaving_time_for_detail(
+        cls, sources: tuple[SizedModel, ...], situation: Situation
+    ) -> tuple[SizedModel, ...]:
+        """Drop a third model that would crowd out the finer view, which gains more where it gains at all."""
+
+        def allows_detail(parts: tuple[SizedModel, ...]) -> bool:
+            return bool(Detailed.propose(replace(situation, proposed=(cls(parts),))))
+
+        if len(sources) < 3 or situation.resources.has_named_models or allows_detail(sources):
+            return sources
+        return sources[:2] if allows_detail(sources[:2]) else sources
 
     @property
     def is_default(self) -> bool:
@@ -171,5 +184,4 @@ def _fits(resources: Resources, sources: Sequence[SizedModel], labels: int, unla
 
 def sized_for_texture(model: ModelFacts, lead_size: int) -> SizedModel:
     """Return a convolutional model at the size that suits it beside a ViT of this one."""
-    wanted = max(_SMALLEST_FOR_TEXTURE, _TEXTURE_SHARE_OF_SIZE * lead_size)
-    return SizedModel(model, min(model.flops, key=lambda size: abs(size - wanted)))
+    return SizedModel(model, size_for_texture(model.flops, lead_size))
