@@ -25,6 +25,8 @@ from .workflows.export.api import Exported as Exported
 from .workflows.export.api import export as export
 from .workflows.inspect.api import InspectResult as InspectResult
 from .workflows.inspect.api import inspect as inspect
+from .workflows.label.api import label as label
+from .workflows.label.result import LabelResult as LabelResult
 from .workflows.predict.api import predict as predict
 from .workflows.pretrain.api import pretrain as pretrain
 from .workflows.pretrain.result import TrainingResult as TrainingResult

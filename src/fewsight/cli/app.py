@@ -19,6 +19,7 @@ _COMMANDS = (
     models.run,
     models.demo,
     datasets.inspect,
+    datasets.label,
     scoring.compare,
     scoring.sensitivity,
     models.predict,

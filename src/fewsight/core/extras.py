@@ -8,6 +8,7 @@ EXTRAS = {
     "dicom": {"pydicom": "pydicom>=3.0.2"},
     "geo": {"pyogrio": "pyogrio>=0.12", "rasterio": "rasterio>=1.4", "shapely": "shapely>=2.1"},
     "heic": {"pillow_heif": "pillow-heif>=0.22"},
+    "label": {"starlette": "starlette>=0.47", "uvicorn": "uvicorn>=0.30"},
     "onnx": {"onnx": "onnx>=1.18", "onnxruntime": "onnxruntime>=1.22", "onnxscript": "onnxscript>=0.7"},
     "pcam": {"gdown": "gdown>=5"},
     "slurm": {"submitit": "submitit>=1.5"},

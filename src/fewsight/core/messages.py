@@ -112,6 +112,7 @@ class _Activity:
 
     spoke_at: float | None = None
     bars = 0
+    waits = 0
 
 
 def say(text: str) -> None:
@@ -130,7 +131,7 @@ def heartbeat() -> Iterator[None]:
     def watch() -> None:
         while not has_ended.wait(0.1):
             now = time.monotonic()
-            if _Activity.bars:
+            if _Activity.bars or _Activity.waits:
                 _Activity.spoke_at = now
             elif _Activity.spoke_at is None and now - started > _SECONDS_TO_THE_FIRST_LINE / 2:
                 say("Starting.")
@@ -145,6 +146,16 @@ def heartbeat() -> Iterator[None]:
     finally:
         has_ended.set()
         watcher.join()
+
+
+@contextmanager
+def waiting_for_the_user() -> Iterator[None]:
+    """Keep :func:`heartbeat` quiet, as it is not the command that takes the time."""
+    _Activity.waits += 1
+    try:
+        yield
+    finally:
+        _Activity.waits -= 1
 
 
 def notify(text: str, *, kind: str, count: int | None = None, examples: Iterable[object] = ()) -> None:

@@ -14,12 +14,14 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.fusion import FusedEncoder, size_for_texture
 from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.model_facts import describe_model
 from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
 
 DEFAULT = "facebook/dinov2-small"
+_FOR_TEXTURE = "timm/resnet18.a1_in1k"
 _SMALLEST_USEFUL_SIZE = 98
 
 
@@ -77,6 +79,29 @@ def pool_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit, images=pool
         )
     return at_precision(loaded, checked_precision(precision), pool) if precision else loaded
+
+
+def labelling_encoder(
+    pool: ImageDataset,
+    encoder: str | Path | None,
+    bands: Sequence[int] | None,
+    seed: int,
+    device: str,
+    fit: str | None,
+    precision: str | None,
+) -> Encoder:
+    """Return the encoder by which images are chosen for labelling.
+
+    By default it is the fusion that ``run`` starts from, as colour and texture often decide a class.
+    """
+    lead = pool_encoder(pool, encoder, bands, seed, device, fit, precision)
+    if encoder not in (None, "default"):
+        return lead
+    assert lead.preprocessing is not None
+    size = size_for_texture(describe_model(_FOR_TEXTURE).flops, lead.preprocessing.size[0])
+    scaling = PixelScaling.fit(pool)
+    texture = load_encoder(_FOR_TEXTURE, scaling=scaling, device=device, bands=bands, fit=fit, size=size)
+    return FusedEncoder([lead, texture.renamed(f"{_FOR_TEXTURE} at {size} px")], [False, True])
 
 
 def _default_encoder(

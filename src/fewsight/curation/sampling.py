@@ -29,19 +29,16 @@ def water_fill(total: int, room: np.ndarray, given: np.ndarray, priority: np.nda
 
 
 def _quotas(
-    hierarchy: Hierarchy, size: int, free: np.ndarray, taken: np.ndarray, rng: np.random.Generator | None
+    hierarchy: Hierarchy, size: int, free: np.ndarray, taken: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return how many of the ``free`` points each first-level cluster gives.
-
-    Remainders go to random clusters, or without ``rng`` to the largest.
-    """
+    """Return how many of the ``free`` points each first-level cluster gives. Remainders go at random."""
     counts = [np.stack([free, taken]).astype(np.int64)]
     for parents in hierarchy.parents:
         counts.append(np.stack([np.bincount(parents, weights=row) for row in counts[-1]]).astype(np.int64))
     quotas = np.array([size])
     above = [*hierarchy.parents[1:], np.zeros(hierarchy.levels[-1], np.int64)]
     for parents, (room, given) in zip(reversed(above), reversed(counts[1:]), strict=True):
-        priority = -room if rng is None else rng.random(len(room))
+        priority = rng.random(len(room))
         shares = np.zeros(len(room), np.int64)
         for quota, children in zip(quotas.tolist(), members_by_cluster(parents), strict=True):
             if quota:
@@ -68,19 +65,6 @@ def balanced_sample(
     for free in (~is_redundant, is_redundant):
         if count := min(size - int(chosen.sum()), int(free.sum())):
             chosen |= _first_in_clusters(leaves, _quotas(hierarchy, count, free, chosen, rng), free, keys)
-    return np.flatnonzero(chosen)
-
-
-def worth_labelling(
-    hierarchy: Hierarchy, size: int, is_redundant: np.ndarray, is_labelled: np.ndarray
-) -> np.ndarray:
-    """Choose the most typical unlabelled points of large clusters, in the branches with fewest labels."""
-    leaves = hierarchy.parents[0]
-    chosen = np.zeros(len(is_redundant), bool)
-    for free in (~is_redundant & ~is_labelled, is_redundant & ~is_labelled):
-        if count := min(size - int(chosen.sum()), int(free.sum())):
-            quotas = _quotas(hierarchy, count, free, is_labelled | chosen, None)
-            chosen |= _first_in_clusters(leaves, quotas, free, hierarchy.distances)
     return np.flatnonzero(chosen)
 
 

@@ -29,6 +29,12 @@ def are_colours(names: Sequence[str]) -> bool:
     return [*map(_key, names)] in (["red", "green", "blue"], ["r", "g", "b"])
 
 
+def colour_positions(names: Names) -> list[int] | None:
+    """Return where red, green and blue are, by those words or by Sentinel-2's names, if that can be told."""
+    is_sentinel = positions(("B8A",), names) is not None
+    return positions(("B4", "B3", "B2") if is_sentinel else ("red", "green", "blue"), names)
+
+
 def positions(wanted: Names, names: Names) -> list[int] | None:
     """Return where each of ``wanted`` is in ``names``, or ``None`` if one is lacking."""
     place = {_key(name): index for index, name in enumerate(names)}

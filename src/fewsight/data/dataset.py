@@ -72,6 +72,14 @@ class Dataset(ABC):
     label_type: LabelType = field(default="text", kw_only=True)
     has_predicted_labels: bool = field(default=False, kw_only=True)
     """Whether the labels come from a table that ``predict`` wrote, which may have been corrected since."""
+    chosen: frozenset[int] = field(default=frozenset(), kw_only=True)
+    """The content hashes of the images that a model chose to have labelled, which are no fair test."""
+    checks: frozenset[int] = field(default=frozenset(), kw_only=True)
+    """Those of the images that ``label`` drew at random, and showed without a suggestion."""
+    passed_over: frozenset[int] = field(default=frozenset(), kw_only=True)
+    """Those of the images that the user skipped there."""
+    has_reserve: bool = field(default=False, kw_only=True)
+    """Whether ``label`` is at work on the set, and keeps some groups back for further checks."""
     columns: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
     """The batch, and further columns that are never learned from. Each is [n] texts or ``None``."""
     batch_title: str | None = field(default=None, kw_only=True)
@@ -145,6 +153,10 @@ class Dataset(ABC):
     @abstractmethod
     def content_hashes(self) -> np.ndarray:
         """[n] uint64 hashes of the decoded content. Rows with equal hashes are duplicates."""
+
+    def is_among(self, hashes: frozenset[int]) -> np.ndarray:
+        """Return [n] bool: which rows have one of these content hashes."""
+        return np.isin(self.content_hashes, np.fromiter(hashes, np.uint64, len(hashes)))
 
     def signatures(self) -> np.ndarray:
         """Return [n, 32] uint8 perceptual hashes, which are zeros for rows that have no pixels."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import examples, notify
@@ -80,6 +81,12 @@ class Findings:
     takes_patch_tasks: bool = False
     """Whether the command can do segmentation and anomaly detection. No other infers them."""
     masks: FoundMasks = field(default_factory=FoundMasks)
+    home: Path | None = None
+    """The folder that DATA is, or that it lies in."""
+    from_rounds: set[str] = field(default_factory=set)
+    """The paths of the images that a round of ``curate --to-label`` labels."""
+    given_labels: list[str | None] | None = None
+    """The labels that the usable images had, before any saved ones took their place."""
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -153,6 +160,7 @@ class Findings:
         for column, mentions in self.subjects.items():
             moved = ((sample, name) for file, name in mentions for sample in samples[file])
             self.subjects[column] = list(dict.fromkeys(moved))
+        self.from_rounds = {sample for file in self.from_rounds for sample in samples[file]}
         self.ticked = {sample: titles for file, titles in self.ticked.items() for sample in samples[file]}
         self.masks.cells = {
             sample: cell for file, cell in self.masks.cells.items() for sample in samples[file]

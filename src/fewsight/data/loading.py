@@ -38,6 +38,7 @@ from fewsight.data.names import as_text, split_in, unique_names
 from fewsight.data.patients import add_patients
 from fewsight.data.reading import on_one_scale
 from fewsight.data.samples.gathering import gather_samples, merged
+from fewsight.data.saved_labels.applying import with_saved_labels
 from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import are_of_predictions
@@ -101,6 +102,14 @@ def load_images(
 ) -> ImageDataset:
     """Do as :func:`load_data`, for a command that needs images."""
     return _images(load_data(data, structure, encoding=encoding, only_passes_labels_on=only_passes_labels_on))
+
+
+def load_with_findings(
+    data: Data, structure: Structure, encoding: str | None
+) -> tuple[ImageDataset, Findings]:
+    """Do as :func:`load_images`, and also return what the readers found."""
+    ((dataset, findings),) = _load([data], structure, encoding)
+    return _images(dataset), findings
 
 
 def load_together(
@@ -197,6 +206,9 @@ def _load(
         replace(dataset, has_predicted_labels=True) if are_of_predictions(found.titles) else dataset
         for dataset, found in zip(sets, findings, strict=True)
     ]
+    sets = [_with_rounds_marked(dataset, found) for dataset, found in zip(sets, findings, strict=True)]
+    if not splits_0_1.in_force():
+        sets = with_saved_labels(sets, findings)
     sets = [
         replace(dataset, origin=_origin(data, dataset, found))
         for data, dataset, found in zip(given, _with_labels_settled(sets, findings), findings, strict=True)
@@ -227,6 +239,13 @@ def _without_listed_masks(dataset: SetT, findings: Findings) -> SetT:
     if masks.isdisjoint(dataset.paths):
         return dataset
     return dataset.subset([row for row, path in enumerate(dataset.paths) if path not in masks])
+
+
+def _with_rounds_marked(dataset: SetT, findings: Findings) -> SetT:
+    if not findings.from_rounds:
+        return dataset
+    is_chosen = [path in findings.from_rounds for path in dataset.paths]
+    return replace(dataset, chosen=frozenset(dataset.content_hashes[is_chosen].tolist()))
 
 
 def _with_labels_settled(sets: Sequence[Any], findings: Sequence[Findings]) -> list[Any]:
@@ -317,6 +336,7 @@ def _list(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
         if not columns and features.stored_hashes is None:
             findings.label_places = dict.fromkeys(filter(None, features.labels), path.name)
         return with_columns(features, path.name, columns, range(len(features)), findings)
+    findings.home = path if path.is_dir() else path.parent
     return listed_images(as_unicode(_short_name(path)), list_path(path, findings))
 
 
@@ -387,6 +407,8 @@ def concatenate(sets: Sequence[ImageDataset]) -> ImageDataset:
         target_kind=labelled_alike[0].target_kind,
         label_type=labelled_alike[0].label_type,
         order=labelled_alike[0].order,
+        chosen=frozenset().union(*(images.chosen for images in sets)),
+        checks=frozenset().union(*(images.checks for images in sets)),
         groups=[group for images in sets for group in images.groups],
         splits=[split for images in sets for split in images.splits],
         skipped=list(dict.fromkeys(skip for images in sets for skip in images.skipped)),

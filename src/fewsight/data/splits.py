@@ -15,6 +15,9 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.keyed_store import mixed
 from fewsight.data.near_duplicates.search import copy_keys
 
+FEWEST_GROUPS_FOR_CHECKS = 5
+"""One group in so many is reserved."""
+
 
 def seeded_order(keys: np.ndarray, seed: int, *purpose: str | int) -> np.ndarray:
     """Return the positions of the integer ``keys`` [n], sorted by a hash of the seed and each key."""
@@ -71,6 +74,18 @@ def hold_out(
             for label, total in after.items():
                 taken[label] = total
     return held[ids]
+
+
+def reserved_for_checks(groups: np.ndarray, is_labelled: np.ndarray, is_check: np.ndarray) -> np.ndarray:
+    """Return [n] bool for a random fifth of the groups, from which ``label`` draws its checks.
+
+    No seed changes them, so every command keeps the same ones back. A group that has a check stays reserved,
+    and one with any other label is not.
+    """
+    keys = np.unique(groups)
+    drawn = keys[seeded_order(keys, 0, "checks")[: len(keys) // FEWEST_GROUPS_FOR_CHECKS]]
+    is_reserved = np.isin(groups, drawn) | np.isin(groups, groups[is_check])
+    return is_reserved & ~np.isin(groups, groups[is_labelled & ~is_check])
 
 
 def label_subset(

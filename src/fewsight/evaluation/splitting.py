@@ -20,7 +20,7 @@ from fewsight.data.loading import concatenate
 from fewsight.data.names import unify_groups
 from fewsight.data.reading import read_like_the_first
 from fewsight.data.splits import group_keys, groups_across, hold_out, label_subset
-from fewsight.evaluation import label_faults, leaks
+from fewsight.evaluation import chosen_labels, label_faults, leaks
 from fewsight.evaluation.anomaly_split import good_and_scored
 from fewsight.evaluation.earlier_sides import EarlierSides, notify_of_kept_sides
 from fewsight.evaluation.label_faults import can_learn_from, strata_of
@@ -151,7 +151,8 @@ def split_data(
 ) -> Split[SetT]:
     """Divide the images into those to train on and those to score on.
 
-    The test set is ``test``, else the labelled test or validation split, else a held-out ``fraction``.
+    The test set is ``test``, else the labelled test or validation split, else the checks of ``label``, else a
+    held-out ``fraction``.
     Of no more than ``few_labels``, nothing is held out. After an ``earlier`` split, only new labels count.
     It has none of the ``seen`` content hashes, which the encoders to be scored were trained on.
     For a folder of release 0.1.0, ``as_read_today`` holds the same sets with any groups that it missed.
@@ -171,6 +172,8 @@ def split_data(
             f"Scoring on --test needs labelled training images {needed}. Give DATA labels, or add --labelled."
         )
     _notify_of_other_splits(parts.given[0], [parts.validation, parts.test])
+    if caution := chosen_labels.chosen_caution(split.test):
+        notify(caution, kind="scored on images that a model chose to be labelled")
     return split.without_seen(seen)
 
 
@@ -272,6 +275,8 @@ def _divided(
     test = parts.test
     if not len(test):
         test, validation = validation, test
+    if not len(test):
+        pool = chosen_labels.without_reserve(pool)
     if len(test):
         if earlier is not None:
             earlier.notify_of_moved(pool, train, test)
@@ -280,6 +285,13 @@ def _divided(
             (train,) = leaks.apart_from([train], validation)
         elif len(validation):
             (pool, train), validation = leaks.separate([pool, train], validation, seed)
+    elif (is_fair := _fair_test(parts, fraction, seed, seen, earlier)).any():
+        test = replace(train.subset(np.flatnonzero(is_fair)), name=f"{parts.train.name} (held out)")
+        leaks.notify_of_copies(train)
+        pool, train = leaks.apart_from([pool, train], test)
+        if earlier is not None:
+            pool, train = earlier.without_linked(pool, train)
+        chosen_labels.notify_of_fair_test(test, train)
     elif earlier is not None and len(train):
         is_held, is_new = earlier.roles(train, parts.given, seen)
         if not is_held.any() and few_labels and is_new.sum() <= few_labels:
@@ -311,6 +323,24 @@ def _divided(
     if len(validation):
         validation = validation.subset(np.flatnonzero(train.target.is_known(validation.y(train.target))))
     return replace(parts, pool=pool, train=train, validation=validation, test=test)
+
+
+def _fair_test(
+    parts: Split[SetT], fraction: float, seed: int, seen: np.ndarray, earlier: EarlierSides | None
+) -> np.ndarray:
+    """Return [n] bool for the labelled images to hold out where a model chose some, and else for none."""
+    train = parts.train.labelled()
+    is_held = nothing = np.zeros(len(train), bool)
+    if not train.chosen or not train.is_among(train.chosen).any() or splits_0_1.in_force():
+        return nothing
+    if earlier is None:
+        is_new = is_unseen(train, parts.given, seen)
+    else:
+        is_held, is_new = earlier.roles(train, parts.given, seen)
+    is_held = is_held | chosen_labels.fair_to_hold_out(
+        train, _groups_of_labelled(parts), is_new, fraction, seed
+    )
+    return is_held if can_learn_from(train.subset(np.flatnonzero(~is_held))) else nothing
 
 
 def _groups_of_labelled(parts: Split[SetT]) -> np.ndarray:

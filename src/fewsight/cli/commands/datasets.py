@@ -71,6 +71,59 @@ def _show_inspection(result: "fewsight.InspectResult") -> None:
     show_text(result.next_step)
 
 
+def label(
+    data: options.Data,
+    port: Annotated[
+        int, typer.Option(metavar="N", help="The port to listen on.", show_default="any free one")
+    ] = 0,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="E", help="The model that sees the images.", show_default="DINOv2-small with ResNet-18"
+        ),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="classification, ordinal or multilabel.", show_default="inferred"),
+    ] = None,
+    column: options.Column = None,
+    order: options.Order = None,
+    group: options.Group = None,
+    group_pattern: options.GroupPattern = None,
+    batch: options.Batch = None,
+    channel_pattern: options.ChannelPattern = None,
+    z: options.Z = None,
+    bands: options.Bands = None,
+    fit: options.Fit = None,
+    encoding: options.Encoding = None,
+    precision: options.OptionalPrecision = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Label or correct images in the browser, with a model choosing what to ask and when to stop."""
+    result = fewsight.label(
+        data,
+        port=port,
+        browser=browser,
+        encoder=encoder,
+        task=task,
+        column=column,
+        order=order,
+        group=group,
+        group_pattern=group_pattern,
+        batch=batch,
+        channel_pattern=channel_pattern,
+        z=z,
+        bands=bands,
+        fit=fit,
+        encoding=encoding,
+        precision=precision,
+        device=device,
+    )
+    emit(result, as_json, show_summary)
+
+
 def tile(
     rasters: Annotated[
         list[Path], typer.Argument(metavar="RASTER...", help="Files, folders of them, or a table.")
@@ -199,7 +252,7 @@ def curate(
 def _show_images_to_label(data: str, result: "fewsight.CurateResult") -> None:
     table = result.subsets[-1].out
     assert table is not None
-    show_text(f"Chose {len(result.paths):,} of {result.pool:,} images to label next. See {result.report}.")
+    show_text(f"Chose {len(result.paths):,} of {result.pool:,} images to label next.")
     if table.suffix.lower() != ".csv":
         return
     folder = Path(data).expanduser()
@@ -210,6 +263,7 @@ def _show_images_to_label(data: str, result: "fewsight.CurateResult") -> None:
         if folder.is_dir():
             next_step += f" Or move it into {data}, where every command reads it, with any later rounds."
     show_text(f"Fill in the label column of {table}. {next_step}")
+    show_text("Or let `fewsight label` show you the same images, and say how good the labels are.")
 
 
 def _show_subsets(result: "fewsight.CurateResult") -> None:

@@ -116,6 +116,7 @@ def apply_rounds(listing: Listing, rounds: Sequence[Round], findings: Findings) 
         kind="labels read from a labelling round",
         count=len(answers),
     )
+    findings.from_rounds |= {answer.file for answer in answers}
     given = zip(listing.paths, listing.labels or [], strict=False)
     earlier = [Statement(path, label, "before") for path, label in given if label]
     # One folder that holds every image, such as photos, was never meant as a class.

@@ -11,6 +11,7 @@ from fewsight.core.run_folder import MANIFEST
 from fewsight.data import limits
 from fewsight.data.decoding.files import is_system_fault
 from fewsight.data.io.file_names import as_unicode, with_retries
+from fewsight.data.saved_labels.files import is_saved_labels
 
 _LITTER = {
     "__macosx",
@@ -93,7 +94,7 @@ def _content(folder: Path, must_exist: bool) -> _Content:
         with os.scandir(folder) as entries:
             for entry in entries:
                 is_output |= entry.name == MANIFEST
-                if not is_litter(entry.name):
+                if not is_litter(entry.name) and not is_saved_labels(entry.name):
                     (folders if _is_folder(entry) else files).append(entry.name)
         return _Content(folders, files, is_output)
 

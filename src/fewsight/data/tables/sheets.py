@@ -98,10 +98,15 @@ def has_semicolons(path: Path, encoding: str | None, titles: Collection[str] = (
     return _separator_and_header(decode_text(content, encoding).text, titles)[0] == ";"
 
 
+def trimmed(cell: str) -> str:
+    """Return a cell as it is read: without invisible marks, or spaces at its ends."""
+    return cell.translate(_INVISIBLE).strip()
+
+
 def _filled(rows: Iterable[Row], name: str) -> list[Row]:
     """Trim the cells, and drop the rows that are then empty."""
-    trimmed = (Row(number, [cell.translate(_INVISIBLE).strip() for cell in cells]) for number, cells in rows)
-    filled = list(islice((row for row in trimmed if any(row.cells)), limits.TABLE_ROWS + 1))
+    tidy = (Row(number, [*map(trimmed, cells)]) for number, cells in rows)
+    filled = list(islice((row for row in tidy if any(row.cells)), limits.TABLE_ROWS + 1))
     if len(filled) > limits.TABLE_ROWS:
         raise FewsightError(f"{name} has more than {limits.TABLE_ROWS:,} rows. Use a part of it.")
     return filled

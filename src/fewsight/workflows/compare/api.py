@@ -32,6 +32,7 @@ from fewsight.encoders.given import GivenFeatures
 from fewsight.encoders.loading import check_apart, with_channel_forms
 from fewsight.encoders.precision import checked_precision
 from fewsight.evaluation.amount_comparison import comparison_type
+from fewsight.evaluation.chosen_labels import chosen_caution
 from fewsight.evaluation.labelled_set import fairly_scorable, labelled_training_part
 from fewsight.evaluation.ranking import Comparison, Entrant, Ranking, adjusted_floors
 from fewsight.evaluation.recall import class_recalls, weak_classes
@@ -305,7 +306,7 @@ def _findings(ranking: Ranking | None, baselines: Baselines | None, labelled: Da
     return {
         "chosen": chosen,
         "verdict": verdict,
-        "summary": summary,
+        "summary": " ".join(filter(None, [summary, chosen_caution(labelled)])),
         "differences": ranking.differences,
         "baselines": baselines.rows(),
         "group_scores": on_groups.rows,

@@ -30,6 +30,7 @@ from fewsight.stats.intervals import prediction_interval
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.curate.result import CurateResult, Subset, VersusRandom
 from fewsight.workflows.curate.subset_table import check_subset_path, write_subset
+from fewsight.workflows.curate.to_label import next_to_label
 
 METHODS = ("balanced", "random", "stratified")
 _RANDOM_SUBSETS = 10
@@ -64,14 +65,14 @@ def curate(
         out: A ``.csv`` table, or an ``.npz`` for the subset's features. A report is written beside it.
         encoder: Whose features are clustered; by default DINOv2-small's.
         method: ``balanced`` over a k-means hierarchy; or the nested baselines ``random`` and ``stratified``.
-        to_label: Choose the unlabelled images that are most worth labelling next.
+        to_label: Choose the unlabelled images that :func:`label` would ask about next. No report is written.
         precision: As in :func:`embed`. By default a named encoder runs in fp32, and DINOv2-small in bf16
             where the hardware has it.
     """
     if method not in METHODS:
         raise unknown_name("method", method, METHODS)
     if to_label and method != "balanced":
-        raise FewsightError("--to-label chooses by the hierarchy. Leave out --method.")
+        raise FewsightError("--to-label chooses as `fewsight label` does. Leave out --method.")
     given_sizes = [size] if isinstance(size, str) else np.ravel(size).tolist()
     sizes = sorted({parse_whole("size", each) for each in given_sizes})
     config = build_config(
@@ -81,7 +82,7 @@ def curate(
     chosen_bands = parse_bands(bands)
     structure = Structure.of(group, group_pattern, OFF, channel_pattern, z)
     checked_fit(fit)
-    report = None if out is None else Path(out).expanduser().with_suffix(".html")
+    report = None if out is None or to_label else Path(out).expanduser().with_suffix(".html")
     with collect_notices() as notices, claim_files("curate", *outs, report):
         pool = _training_pool(
             load_data(data, structure, encoding=encoding, only_passes_labels_on=True), sizes[-1]
@@ -92,13 +93,20 @@ def curate(
             out is not None and str(out).lower().endswith(".npz")
         )
         features = None
-        if method == "balanced" or encoder is not None or wants_features:
+        if wants_features or (not to_label and (method == "balanced" or encoder is not None)):
             features = pool_features(pool, encoder, chosen_bands, seed, device, fit, precision)
         matrix = None if features is None else features.matrix
+        seen_by = None if features is None else features.encoder
         curator = None
-        if method == "balanced" and matrix is not None:
-            curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
-        draws = [_draw(pool, curator, method, to_label, count, seed) for count in sizes]
+        if to_label:
+            seen_by, ranked = next_to_label(
+                pool, sizes[-1], encoder, chosen_bands, seed, device, fit, precision
+            )
+            draws = [np.sort(ranked[:count]) for count in sizes]
+        else:
+            if method == "balanced" and matrix is not None:
+                curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
+            draws = [_draw(pool, curator, method, count, seed) for count in sizes]
         scorer = _SubsetScorer(pool, matrix, seed)
         subsets = [scorer.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
         for rows, path in zip(draws, outs, strict=True):
@@ -106,10 +114,10 @@ def curate(
                 write_subset(path, pool, rows, features, with_empty_labels=to_label)
         result = CurateResult(
             method="to-label" if to_label else method,
-            encoder=None if features is None else features.encoder,
+            encoder=seen_by,
             pool=len(pool),
             duplicates=len(pool) - len(pool.distinct_rows()),
-            near_duplicates=0 if curator is None else int((curator.originals >= 0).sum()),
+            near_duplicates=_near_duplicates(pool, curator, to_label),
             levels=[] if curator is None else curator.hierarchy.levels,
             classes=_class_counts(pool, range(len(pool))),
             subsets=subsets,
@@ -163,12 +171,10 @@ def _training_pool(items: ImageDataset | FeatureDataset, largest: int) -> ImageD
     return items.subset(rows)
 
 
-def _draw(
-    pool: Dataset, curator: Curator | None, method: str, to_label: bool, size: int, seed: int
-) -> np.ndarray:
+def _draw(pool: Dataset, curator: Curator | None, method: str, size: int, seed: int) -> np.ndarray:
     """Return the sorted rows of one subset."""
     if curator is not None:
-        return curator.to_label(size, pool.is_labelled) if to_label else curator.balanced(size)
+        return curator.balanced(size)
     if method == "random":
         return random_sample(len(pool), size, seed)
     if unlabelled := int((~pool.is_labelled).sum()):
@@ -178,6 +184,12 @@ def _draw(
             count=unlabelled,
         )
     return stratified_sample(pool.target.strata(pool.y()), size, seed)
+
+
+def _near_duplicates(pool: Dataset, curator: Curator | None, to_label: bool) -> int:
+    if curator is not None:
+        return int((curator.originals >= 0).sum())
+    return len(pool.distinct_rows()) - len(np.unique(pool.copy_keys())) if to_label else 0
 
 
 def _class_counts(pool: Dataset, rows: Sequence[int] | np.ndarray) -> dict[str, int]:

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fewsight.core.errors import FewsightError
 from fewsight.core.messages import Notice, as_notice, collect_notices, notify, repeat_notice
 from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarchy
 from fewsight.curation.near_duplicates import find_originals
 from fewsight.curation.points import Points
-from fewsight.curation.sampling import balanced_sample, random_sample, worth_labelling
+from fewsight.curation.sampling import balanced_sample, random_sample
 from fewsight.data.dataset import Dataset
 from fewsight.data.io.cache import entry_path, write_entry
 
@@ -66,19 +65,6 @@ class Curator:
         ]
         copies = np.setdiff1d(np.arange(len(self.point_of)), self.distinct)
         return np.union1d(rows, copies[random_sample(len(copies), size - len(rows), self.seed)])
-
-    def to_label(self, size: int, is_labelled: np.ndarray) -> np.ndarray:
-        """Choose the unlabelled rows that are most worth labelling next."""
-        known = np.bincount(self.point_of, weights=is_labelled) > 0
-        left = int((~known).sum())
-        if size > left:
-            raise FewsightError(
-                f"--size is {size:,}, and only {left:,} distinct images have no label. Lower it."
-            )
-        is_redundant = self.originals >= 0
-        # A labelled near-duplicate answers for its original.
-        is_redundant[self.originals[is_redundant & known]] = True
-        return self.distinct[worth_labelling(self.hierarchy, size, is_redundant, known)]
 
     def top_clusters(self) -> np.ndarray:
         """Return each row's cluster at the highest level, numbered from the largest."""

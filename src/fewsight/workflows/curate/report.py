@@ -1,7 +1,4 @@
-"""Draws the page that ``curate`` writes beside its table.
-
-With ``--to-label`` it shows the images to label, since no image viewer shows a tile of 13 bands.
-"""
+"""Draws the page that ``curate`` writes beside its table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,18 +15,15 @@ from fewsight.data.dataset import Dataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.reporting.assets import ImageRow
-from fewsight.reporting.page import ACCENT, MUTED, WIDEST, figure_uri, new_figure, picture_uri, write_page
+from fewsight.reporting.page import ACCENT, MUTED, WIDEST, figure_uri, new_figure, write_page
 from fewsight.reporting.tables import TextTable
 from fewsight.workflows.curate.curator import Curator
 from fewsight.workflows.curate.result import CurateResult
 
 _SIDE = 96
-_SIDE_TO_LABEL = 160
 _MEMBERS_SHOWN = 6
 _PAIRS_SHOWN = 6
 _MOST_CLUSTERS_SHOWN = 32
-_MOST_SHOWN_TO_LABEL = 1000
-_MID_TONE = 0.4
 
 
 class ClusterSizes(NamedTuple):
@@ -49,14 +43,6 @@ def draw_report(
 ) -> None:
     """Write the page of a result whose largest subset is the rows ``kept``."""
     assert result.report is not None
-    if result.method == "to-label" and isinstance(pool, ImageDataset):
-        shown = pool.subset(kept[:_MOST_SHOWN_TO_LABEL])
-        pixels = shown.store((_SIDE_TO_LABEL, _SIDE_TO_LABEL)).take(np.arange(len(shown)))
-        pictures = preview(pixels, PixelScaling.fit(pool), bands)
-        if pixels.dtype != np.uint8:
-            pictures = brightened(pictures)
-        _draw_to_label(result.report, result, list(pictures))
-        return
     sizes = None
     image_rows = []
     if curator is not None:
@@ -65,13 +51,6 @@ def draw_report(
         if isinstance(pool, ImageDataset):
             image_rows = _image_rows(pool, curator, top, sizes, bands, seed)
     _draw_subsets(result.report, result, sizes, image_rows)
-
-
-def brightened(pictures: np.ndarray) -> np.ndarray:
-    """Brighten a sensor's linear values, which look too dark to label, all by the same curve."""
-    median = np.clip(np.median(pictures) / 255, 0.05, _MID_TONE)
-    curve = 255 * np.linspace(0, 1, 256) ** (np.log(_MID_TONE) / np.log(median))
-    return curve.round().astype(np.uint8)[pictures]
 
 
 def _image_rows(
@@ -131,8 +110,7 @@ def class_cautions(result: CurateResult) -> list[str]:
     """Warn of lost or uneven classes, which a subset can have although the encoder finds it diverse."""
     largest = result.subsets[-1]
     cautions = []
-    # Only the unlabelled are offered for labelling.
-    lost = [name for name in result.classes if name not in largest.classes and result.method != "to-label"]
+    lost = [name for name in result.classes if name not in largest.classes]
     if lost:
         cautions.append(f"The subset has no image of {examples(lost, 5)}.")
     entropy = largest.class_entropy
@@ -186,15 +164,3 @@ def _draw_subsets(
         clusters=sizes and figure_uri(_clusters_figure(sizes)),
         image_rows=image_rows,
     )
-
-
-def _draw_to_label(path: Path, result: CurateResult, pictures: Sequence[np.ndarray]) -> Path:
-    """Write the page of images to label. ``pictures`` are the first rows of the largest table."""
-    table = result.subsets[-1].out
-    assert table is not None
-    # A spreadsheet counts the header as row 1.
-    rows = [
-        (number, name.rpartition("/")[2], picture_uri(picture))
-        for number, (name, picture) in enumerate(zip(result.paths, pictures, strict=False), start=2)
-    ]
-    return write_page(path, "workflows/curate/to_label.html", result=result, table=table.name, rows=rows)

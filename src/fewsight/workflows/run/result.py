@@ -154,7 +154,7 @@ class RunResult(TrainingResult):
     caution: str | None = None
     """What the test showed that ``predict`` repeats. The model's own files never depend on the test set."""
     unscored: str = ""
-    """Names any part of the stored predictor that cross-validation could not score."""
+    """Names any part of the predictor that could not be scored, and any scored images that a model chose."""
     group_summary: str = ""
     batch_summary: str = ""
     """``group_scores`` and ``batch_scores`` in words."""

@@ -10,6 +10,7 @@ from fewsight.core.messages import counted, notify
 from fewsight.core.results import Difference, ResultRow
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.evaluation.chosen_labels import chosen_caution
 from fewsight.evaluation.confounds import Confound, check_confounds
 from fewsight.evaluation.fold_scorer import FoldScorer, ScoringFolds
 from fewsight.evaluation.group_scores import LevelScores, group_scores
@@ -48,7 +49,7 @@ class FinalScores(NamedTuple):
     on_groups: LevelScores = LevelScores()
     on_batches: LevelScores = LevelScores()
     unscored: str = ""
-    """Set where the score leaves a part of the stored predictor out."""
+    """Set where the score leaves a part of the stored predictor out, or is on images that a model chose."""
     scored: ScoredImages | None = None
 
 
@@ -115,6 +116,7 @@ def score_winner(
     findings = findings._replace(
         min_recall=recall_prices(without, images.labels, search.context.data.min_recall, model.given_up)
     )
+    left_out = _unscored(model) if isinstance(scorer, FoldScorer) else ""
     return FinalScores(
         rows=scorer.rows(everything),
         differences=differences,
@@ -125,7 +127,7 @@ def score_winner(
         confound=confounds.confound,
         on_groups=group_scores(stored, to_beat, images),
         on_batches=batch_scores(model, search, images),
-        unscored=_unscored(model) if isinstance(scorer, FoldScorer) else "",
+        unscored=" ".join(filter(None, [left_out, chosen_caution(images)])),
         scored=scored_images,
     )
 

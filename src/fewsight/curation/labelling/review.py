@@ -1,0 +1,58 @@
+"""Finds the labels that are most likely wrong: those that a model which has not seen them believes least.
+
+The model is fitted twice, the second time without the labels that the first clearly disputes.
+"""
+
+import numpy as np
+from scipy import special
+
+from fewsight.curation.labelling.model import Examples, LabelModel
+
+_PENALTY = 1.0
+"""Five times the usual one, as some labels are noise."""
+_CLEAR_LEAD = 0.2
+_INVERSE_TEMPERATURE = 6
+
+
+def disputed_labels(model: LabelModel, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows whose labels a model disputes, the least believed first, and its [k, C] answers."""
+    # The model has learned from the latest examples, and any before them are new to it.
+    learned = np.arange(len(examples.rows) - len(model.examples.rows), len(examples.rows))
+    first = _left_out_scores(model, model.examples, np.arange(len(learned)))
+    is_trusted = _lead(first, model.examples) > -_CLEAR_LEAD
+    scores = _left_out_scores(model, examples, learned[is_trusted] if is_trusted.sum() > 1 else learned)
+    answers = model.decided(scores)
+    disputed = np.flatnonzero((answers != examples.targets).any(axis=1))
+    order = disputed[np.argsort(_belief(scores[disputed], examples.take(disputed)), kind="stable")]
+    return examples.rows[order], answers[order]
+
+
+def _left_out_scores(model: LabelModel, examples: Examples, learned: np.ndarray) -> np.ndarray:
+    """Return [k, C]: the mean over the views of a ridge regression on the ``learned`` other examples."""
+    views = model.space.views
+    total = np.zeros(examples.targets.shape, np.float32)
+    targets = examples.targets[learned].astype(np.float32)
+    for view in views:
+        points = view[examples.rows[learned]]
+        mean = points.mean(axis=0)
+        centred = points - mean
+        inverse = np.linalg.inv(centred.T @ centred + _PENALTY * np.eye(len(mean))).astype(np.float32)
+        weight = inverse @ (centred.T @ targets)
+        scores = (view @ weight)[examples.rows] + (targets.mean(axis=0) - mean @ weight)
+        leverage = (((centred @ inverse) * centred).sum(axis=1) + 1 / len(learned))[:, None]
+        scores[learned] = (scores[learned] - leverage * targets) / (1 - leverage)
+        total += scores
+    return total / len(views)
+
+
+def _lead(scores: np.ndarray, examples: Examples) -> np.ndarray:
+    """Return how far the scores side with each label. It is negative where they dispute it."""
+    if examples.are_sets:
+        return np.where(examples.targets, 2 * scores - 1, 1 - 2 * scores).min(axis=1)
+    return scores[examples.targets] - np.where(examples.targets, -np.inf, scores).max(axis=1)
+
+
+def _belief(scores: np.ndarray, examples: Examples) -> np.ndarray:
+    if examples.are_sets:
+        return _lead(scores, examples)
+    return special.softmax(_INVERSE_TEMPERATURE * scores, axis=1)[examples.targets]

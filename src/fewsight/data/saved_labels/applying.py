@@ -1,0 +1,198 @@
+"""Puts saved labels in place of those that folders, tables and annotations give, for every command."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fewsight.core.errors import FewsightError
+from fewsight.core.messages import counted, notify
+from fewsight.data.dataset import Dataset
+from fewsight.data.decoding.video import file_of
+from fewsight.data.findings import Findings
+from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.file_names import on_disk
+from fewsight.data.names import Declared, unify_labels
+from fewsight.data.saved_labels.files import table_name, tables_in
+from fewsight.data.saved_labels.finding import FilePlaces, tables_about, target_of
+from fewsight.data.saved_labels.store import LabelStore
+from fewsight.data.saved_labels.table import ASKED, CHECK, CHOSEN, LABEL, REVIEWED, Cells
+from fewsight.data.tasks import with_task
+from fewsight.targets.classes import Classes
+from fewsight.targets.grades import Grades
+from fewsight.targets.label_sets import EMPTY, SEPARATOR
+from fewsight.targets.masks import Masks
+from fewsight.targets.multilabel import Multilabel
+
+SAVED_SOURCE = "what `fewsight label` saved"
+"""What gives the labels, in words, where nothing else does."""
+
+
+class MatchedStore(NamedTuple):
+    """A store that lists some of a set's images."""
+
+    store: LabelStore
+    names: list[str]
+    """What it calls each image of the set."""
+
+    def labelled_rows(self) -> dict[int, Cells]:
+        """Return the cells of the images that it labels, by their rows in the set."""
+        saved = self.store.rows
+        return {row: saved[name] for row, name in enumerate(self.names) if LABEL in saved.get(name, ())}
+
+    def skipped_rows(self) -> list[int]:
+        """Return the rows that were asked about, and have no label here."""
+        skipped = {name for name, cells in self.store.rows.items() if ASKED in cells and LABEL not in cells}
+        return [row for row, name in enumerate(self.names) if name in skipped]
+
+
+def stores_of(images: Dataset, findings: Findings) -> list[MatchedStore]:
+    """Open the stores that list some of these images. Where two label one image, the later one counts."""
+    places = FilePlaces.of(images) if isinstance(images, ImageDataset) else None
+    if places is None:
+        return []
+    matched = []
+    for table in tables_about(places, findings.home, target_of(findings)):
+        each = MatchedStore(LabelStore(table, findings.encoding), places.row_names(table))
+        is_about_them = not each.store.rows.keys().isdisjoint(each.names)
+        if is_about_them:
+            matched.append(each)
+        if not findings.ignore_labels and (is_about_them or table.parent == findings.home):
+            _notify_of_missing_files(each)
+    return matched
+
+
+def with_saved_labels(sets: Sequence[Any], findings: Sequence[Findings]) -> list[Any]:
+    """Return a command's sets with their saved labels, before the task is settled."""
+    if findings[0].structure.task == Masks.kind:
+        return list(sets)
+    stores = [_readable_stores(images, found) for images, found in zip(sets, findings, strict=True)]
+    if not any(stores):
+        return list(sets)
+    _adopt_task([each.store for own in stores for each in own], findings)
+    if findings[0].structure.task == Multilabel.kind:
+        # How a cell lists its labels is judged from all the cells, so ours must not be among them yet.
+        sets = with_task(sets, findings)
+    return [
+        _overridden(images, own, found) if own else images
+        for images, own, found in zip(sets, stores, findings, strict=True)
+    ]
+
+
+def _readable_stores(images: Dataset, findings: Findings) -> list[MatchedStore]:
+    try:
+        stores = stores_of(images, findings)
+    except FewsightError as error:
+        if not findings.ignore_labels:
+            raise
+        notify(f"The saved labels are not used. {error}", kind="labels not read")
+        return []
+    beside = tables_in(findings.home) if findings.home else []
+    unused = [table.name for table in beside if table.name != table_name(target_of(findings))]
+    if unused and not findings.ignore_labels:
+        notify(
+            "The labels that were saved for another --column are not used",
+            kind="saved labels of another column not used",
+            examples=unused,
+        )
+    return stores
+
+
+def _adopt_task(stores: Sequence[LabelStore], findings: Sequence[Findings]) -> None:
+    """Take the task for which the labels were made, unless one was asked for."""
+    store = next((each for each in reversed(stores) if each.settings.task), stores[-1])
+    task = store.settings.task
+    if task is None and any(SEPARATOR in label or label == EMPTY for label in store.labels().values()):
+        task = Multilabel.kind
+    structure = findings[0].structure
+    if structure.task not in (None, task):
+        return
+    order = structure.order or (store.settings.classes if task == Grades.kind else ())
+    if task not in (None, Classes.kind, structure.task):
+        notify(
+            f"The labels in {store.table.name} are for the task {task}. --task names another.",
+            kind="the task was inferred",
+        )
+    for found in findings:
+        found.structure = found.structure.model_copy(update={"task": task, "order": order})
+
+
+def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: Findings) -> ImageDataset:
+    findings.given_labels = given = list(images.labels)
+    if not findings.label_source and stores[-1].store.settings.folders_are_classes is False:
+        given = [None] * len(images)
+        notify(
+            "As was set in `fewsight label`, the folders are no classes.", kind="folders not taken as classes"
+        )
+    saved = {row: cells for each in stores for row, cells in each.labelled_rows().items()}
+    skipped = {row for each in stores for row in each.skipped_rows() if row not in saved and not given[row]}
+    labels = list(given)
+    for row, cells in saved.items():
+        labels[row] = Declared(cells[LABEL]) if cells[LABEL] in findings.structure.order else cells[LABEL]
+    # A label that is only spelt otherwise is no correction.
+    both = unify_labels([*labels, *given])
+    labels, given = both[: len(images)], both[len(images) :]
+    corrected = [row for row in saved if given[row] not in (None, labels[row])]
+    if not findings.ignore_labels:
+        in_review = sum(REVIEWED in saved[row] for row in corrected)
+        _notify_of_use(stores, len(saved), [images.paths[row] for row in corrected], in_review)
+    findings.tables += [each.store.table.name for each in stores]
+    findings.has_label_sets |= findings.structure.task == Multilabel.kind
+    if saved and not any(given):
+        findings.label_source = findings.label_source or SAVED_SOURCE
+
+    def hashes_of(rows: Iterable[int]) -> frozenset[int]:
+        return frozenset(images.content_hashes[np.fromiter(rows, np.int64)].tolist())
+
+    chosen = hashes_of(row for row, cells in saved.items() if cells.get(ASKED) == CHOSEN)
+    return replace(
+        images,
+        labels=labels,
+        chosen=images.chosen | chosen,
+        checks=hashes_of(row for row, cells in saved.items() if cells.get(ASKED) == CHECK),
+        passed_over=hashes_of(skipped),
+        has_reserve=bool(chosen),
+    )
+
+
+def _notify_of_use(stores: Sequence[MatchedStore], count: int, corrected: list[str], reviewed: int) -> None:
+    tables = " and ".join(str(each.store.table) for each in stores)
+    notify(
+        f"Read {counted(count, 'label')} from {tables}, correcting {len(corrected):,} that the folders "
+        "or other tables give.",
+        kind="labels corrected by saved ones",
+        count=len(corrected),
+        examples=corrected,
+    )
+    if reviewed:
+        notify(
+            f"{counted(reviewed, 'label was', 'labels were')} corrected in review, which finds only the "
+            "errors that a model disputes. So a score on these images may run a little high.",
+            kind="labels corrected beside a model's answer",
+            count=reviewed,
+        )
+
+
+def _notify_of_missing_files(matched: MatchedStore) -> None:
+    store, names = matched
+    if not store.table.exists():
+        notify(
+            f"{store.table} is missing, so its labels come from {store.history.name}. To start afresh, move "
+            "that file away too.",
+            kind="saved labels read from their history",
+        )
+    others = sorted(store.labels().keys() - set(names))
+    if lost := [name for name in others if not _is_there(store.table.parent, name)]:
+        notify(
+            f"{counted(len(lost), 'label')} in {store.table.name} cannot be used, as the images were moved, "
+            "renamed or deleted. Correct the paths there",
+            kind="saved labels without an image",
+            examples=lost,
+        )
+
+
+def _is_there(folder: Path, name: str) -> bool:
+    return os.path.lexists(folder / on_disk(file_of(name)))
