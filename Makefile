@@ -24,7 +24,7 @@ test-real: .venv/installed-dev
 
 # Needs chromium on PATH.
 test-browser: .venv/installed-dev
-	$(BIN)/pytest -m browser tests/reporting
+	$(BIN)/pytest -m browser tests/reporting tests/workflows/label
 
 # Starts a one-node Slurm, as root.
 test-slurm: .venv/installed-dev

@@ -13,15 +13,12 @@ import numpy as np
 
 import fewsight
 from benchmarks.harness import Ledger, data_root
-from fewsight.curation.features import pool_features
 from fewsight.data.loading import load_images
-from fewsight.heads.base import LabelledFeatures
-from fewsight.heads.linear import LinearHead
 from fewsight.stats.intervals import mean_interval
 from fewsight.workflows.run.inputs import thinned
 from fewsight.workflows.study.stand_ins import made_folder
 
-SIZE, BUDGET, SEEDS, LABELS = 1000, "60kimages", (0, 1, 2), 50
+SIZE, BUDGET, SEEDS = 1000, "60kimages", (0, 1, 2)
 
 
 def trained(images: Any, seed: int) -> dict[str, float]:
@@ -56,26 +53,11 @@ def whole_arm(pool: Path, is_thinned: bool, seed: int) -> dict[str, float]:
     }
 
 
-def labelling_arm(pool: Path, is_chosen: bool, seed: int) -> dict[str, float]:
-    """A linear probe on the default encoder's features of the images that were chosen for labelling."""
-    images, test = load_images(pool), load_images(data_root() / "eurosat" / "test")
-    bare = load_images([images.file(row) for row in range(len(images))])
-    chosen = fewsight.curate(
-        bare, LABELS, to_label=is_chosen, method="balanced" if is_chosen else "random", seed=seed
-    )
-    rows = np.flatnonzero(np.isin(bare.paths, chosen.paths))
-    known, asked = (pool_features(each, None).matrix for each in (images, test))
-    train = LabelledFeatures(known[rows], images.y(test.target)[rows], rows)
-    head = LinearHead().fit(train, test.target, seed)
-    return {"accuracy": float((head.scores(asked).argmax(axis=1) == test.y()).mean())}
-
-
 def main() -> None:
     ledger, pool = Ledger("curation_value"), made_folder("eurosat-long-tailed", data_root())
     for names, work, options in (
         (("curated", "random"), subset_arm, ("balanced", "random")),
         (("thinned", "whole pool"), whole_arm, (True, False)),
-        (("chosen labels", "random labels"), labelling_arm, (True, False)),
     ):
         ours, theirs = (
             [ledger.measure(f"{name} {seed}", partial(work, pool, option, seed)) for seed in SEEDS]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,28 @@ def network_wins():
         patch.setattr("fewsight.workflows.run.search.baseline_ahead", lambda *_: None)
         patch.setattr("fewsight.workflows.run.nested.baseline_ahead", lambda *_: None)
         yield
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, for tests marked ``browser``."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.fail("These tests need chromium on PATH.")
+    # Chromium's own calls home have nothing to do with the page.
+    offline = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
+    with sync_playwright() as playwright:
+        started = playwright.chromium.launch(executable_path=chromium, args=offline)
+        yield started
+        started.close()
 
 
 @dataclass

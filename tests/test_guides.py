@@ -14,6 +14,7 @@ import pytest
 import rasterio
 from PIL import Image
 
+from tests.labelling import kind_of, labelling, write_pool
 from tests.painted import COLOURS, write_painted, write_parts
 from tests.pictures import striped, write_class_folders, write_leaves
 from tests.released_models import save_released
@@ -38,14 +39,27 @@ def commands_of(guide):
     return [shlex.split(command, comments=True) for command in commands]
 
 
+def label_three_screens(words, model, classes_of):
+    data, *options = words
+    options = {
+        flag.removeprefix("--"): value for flag, value in zip(options[::2], options[1::2], strict=True)
+    }
+    with labelling(Path(data), encoder=model, **options) as user:
+        for _ in range(3):
+            user.answer(classes_of)
+    return user.result
+
+
 @pytest.fixture
 def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
     """Runs a guide's command in an empty folder, with a tiny model wherever it would download one."""
     model = save_released(tmp_path_factory.mktemp("model"), "dinov2")
     monkeypatch.chdir(tmp_path)
 
-    def call(words):
+    def call(words, classes_of=kind_of):
         assert words[0] == "fewsight"
+        if words[1] == "label":
+            return label_three_screens(words[2:], model, classes_of)
         cheaper = {
             "facebook/dinov2-small": model,
             "10m": "2steps",
@@ -72,6 +86,7 @@ def follow(cli, tmp_path_factory, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["../../README.md", "folder-to-model.md"])
 def test_a_page_leads_from_a_folder_to_an_onnx_prediction(page, follow, capsys, monkeypatch):
     write_class_folders(Path("flowers"), FLOWERS)
+    write_pool(Path("leaves"), 100)
     Path("new-photos").mkdir()
     rng = np.random.default_rng(1)
     for kind, name in enumerate(("a.jpg", "b.jpg", "c.jpg")):
@@ -98,6 +113,17 @@ def test_a_page_leads_from_a_folder_to_an_onnx_prediction(page, follow, capsys, 
     label, probability, _ = capsys.readouterr().out.split()
     assert label == FLOWERS[0]
     assert float(probability) == pytest.approx(float(rows[0][2]), abs=0.02)
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("blank_figures")
+def test_the_guide_to_labelling(follow):
+    write_pool(Path("leaves"), 200)
+
+    _, made, _, updated = map(follow, commands_of("labelling.md"))
+
+    assert "on 20 test images" in " ".join(made.out.split())
+    assert "on 40 test images" in " ".join(updated.out.split())
 
 
 def stone(rng, kind):
@@ -254,33 +280,33 @@ def write_scene(path, rng, tiles):
         file.write(values)
 
 
+def class_of_tile(path):
+    return CLASSES[kind_at(*map(int, Path(path).stem.split("_")[-2:]))]
+
+
 def fill_in(table):
-    """As the user would, from the page beside it. Returns the tiles that were asked for."""
     header, *rows = csv.reader(table.read_text("utf-8").splitlines())
-    page = table.with_suffix(".html").read_text("utf-8")
-    for number, row in enumerate(rows, start=2):
-        assert f"Row {number}: {Path(row[0]).name}" in page
-        row[1] = CLASSES[kind_at(*map(int, Path(row[0]).stem.split("_")[-2:]))]
+    for row in rows:
+        row[1] = class_of_tile(row[0])
     with table.open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([header, *rows])
-    return {row[0] for row in rows}
 
 
 @pytest.mark.sweep
 def test_the_guide_to_large_scenes(follow):
-    rng, asked = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     Path("scenes").mkdir()
     write_scene("scenes/north.tif", rng, TILES)
     write_scene("east.tif", rng, 3)
 
     for words in commands_of("large-scenes.md"):
-        outcome = follow(words)
+        outcome = follow(words, class_of_tile)
         if "--to-label" in words:
             assert "Fill in the label column" in outcome.out
-            asked.append(fill_in(Path(words[words.index("--out") + 1])))
+            fill_in(Path(words[words.index("--out") + 1]))
 
-    assert not asked[0] & asked[1]
-    assert "Read 90 labels" in outcome.err and "left out" not in outcome.err
+    assert "Read 30 labels" in outcome.err and "Read 60 labels" in outcome.err
+    assert "left out" not in outcome.err
     with rasterio.open("east-classes.tif") as found, rasterio.open("east.tif") as scene:
         assert (found.crs, found.bounds) == (scene.crs, scene.bounds)
         names = [sorted(CLASSES)[code - 1] for code in found.read(1).ravel()]

@@ -46,6 +46,8 @@ WRITING = {
     "tile": "tile ../scene.png --size 16 --out out",
 }
 WRITE_NOTHING_NEW = {"cache", "cost", "diversity", "evaluate", "report"}
+# It keeps its own table, and merges what the user has edited there.
+MERGING = {"label"}
 SLOW = {"demo", "pretrain", "run", "scaling", "sensitivity", "study", "compare"}
 
 
@@ -93,7 +95,7 @@ def outputs_in(folder):
 
 def test_every_command_that_writes_is_tried():
     tried = {command.split()[0] for command in WRITING.values()}
-    assert tried | WRITE_NOTHING_NEW == set(typer.main.get_command(app).commands)
+    assert tried | WRITE_NOTHING_NEW | MERGING == set(typer.main.get_command(app).commands)
 
 
 @pytest.mark.parametrize(

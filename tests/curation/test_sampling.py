@@ -6,13 +6,7 @@ from hypothesis import strategies as st
 from fewsight.curation import near_duplicates
 from fewsight.curation.hierarchy import Hierarchy
 from fewsight.curation.points import Points
-from fewsight.curation.sampling import (
-    balanced_sample,
-    random_sample,
-    stratified_sample,
-    water_fill,
-    worth_labelling,
-)
+from fewsight.curation.sampling import balanced_sample, random_sample, stratified_sample, water_fill
 
 LEAVES = np.repeat(np.arange(5), [60, 20, 10, 8, 2])
 TREE = Hierarchy([LEAVES, np.array([0, 0, 0, 1, 1])], np.arange(100)[::-1].astype(float), np.zeros((2, 1)))
@@ -39,11 +33,6 @@ def test_spare_points_only_make_up_the_size(size):
     spare = np.arange(100) % 3 == 0
     rows = balanced_sample(TREE, size, spare, 0)
     assert len(set(rows)) == size and spare[rows].sum() == max(0, size - 66)
-
-
-def test_labels_are_asked_for_where_there_are_none():
-    rows = worth_labelling(TREE, 4, NONE, np.isin(np.arange(100), [0, 1, 2, 3]))
-    assert rows.tolist() == [96, 97, 98, 99]
 
 
 @given(st.integers(1, 99), st.integers(0, 9))

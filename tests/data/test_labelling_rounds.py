@@ -7,7 +7,6 @@ from PIL import Image
 import fewsight
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
-from fewsight.workflows.curate.report import brightened
 from tests.data.samples import by_path, load, noise, write_images
 
 HEADER = "path,label,group,note\n"
@@ -15,7 +14,7 @@ HEADER = "path,label,group,note\n"
 
 def write_round(folder, name, *rows):
     (folder / f"{name}.csv").write_text(HEADER + "".join(f"{folder}/{row},,\n" for row in rows))
-    (folder / f"{name}.html").write_text("The pictures.")
+    (folder / f"{name}.html").write_text("The pictures, as release 0.1.0 wrote them.")
 
 
 @pytest.fixture
@@ -71,8 +70,3 @@ def test_labels_in_too_few_groups_are_counted(tmp_path):
     with pytest.raises(FewsightError), collect_notices() as notices:
         fewsight.evaluate(tmp_path / "a.npz")
     assert any("6 labels are on 2 separate images or groups" in notice for notice in notices)
-
-
-def test_dark_tiles_are_brightened_for_labelling_and_bright_ones_are_left():
-    assert brightened(np.uint8([0, 30, 255])).tolist() == [0, 102, 255]
-    assert brightened(np.uint8([0, 130, 200])).tolist() == [0, 130, 200]

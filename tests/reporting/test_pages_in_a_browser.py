@@ -16,28 +16,6 @@ from tests.tiny import CONV, VIT, settings_for
 
 pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("error:constrained_layout not applied")]
 
-# Chromium's own calls home have nothing to do with the page.
-_OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.fail("These tests need chromium on PATH.")
-    with sync_playwright() as playwright:
-        started = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
-        yield started
-        started.close()
-
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):

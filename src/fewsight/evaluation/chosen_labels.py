@@ -31,11 +31,12 @@ def fair_to_hold_out(
 
 def notify_of_fair_test(test: Dataset, train: Dataset) -> None:
     """Say what is held out, and why."""
+    chosen = int(train.is_among(train.chosen).sum())
     checks = int(test.is_among(test.checks).sum())
+    scored = {"random check": checks, "other labelled image": len(test) - checks}
     notify(
-        f"A model chose {counted(int(train.is_among(train.chosen).sum()), 'image')} to be labelled, so those "
-        f"only train. The score is on {counted(len(test), 'other')}, of which {checks:,} are the random "
-        "checks of `fewsight label`.",
+        f"A model chose {counted(chosen, 'image')} to be labelled, so those only train. The score is on "
+        f"{' and '.join(counted(count, noun) for noun, count in scored.items() if count)}.",
         kind="labelled images held out to score on",
         count=len(test),
     )

@@ -22,8 +22,9 @@ _MANY_CHECKS = 5 * SCREEN
 """Beyond these, one answer in five is a check."""
 _POINTS_OF_CURVE = 8
 _EARLIER_SHARE = 2 / 3
+_FEWEST_LABELS = 3 * SCREEN
 _FEWEST_LABELS_A_CLASS = 5
-_SETTLED_SHARE = 0.05
+_SETTLED_SHARE = 0.03
 _IMAGES_TO_COMPARE = 2000
 
 
@@ -114,7 +115,7 @@ def _advice(
     count = len(training.rows)
     was_known = training.targets[: int(_EARLIER_SHARE * count)].any(axis=0)
     is_known = training.targets.any(axis=0)
-    if changed is None or count < max(2 * SCREEN, _FEWEST_LABELS_A_CLASS * is_known.sum()):
+    if changed is None or count < max(_FEWEST_LABELS, _FEWEST_LABELS_A_CLASS * is_known.sum()):
         return False, "Go on: there are still few labels for each class."
     if (is_known & ~was_known).any():
         return False, "Go on: a new class turned up lately, and there may be more."
@@ -123,8 +124,8 @@ def _advice(
     )
     if changed > _SETTLED_SHARE:
         return False, f"Go on: the {finding}. At {_SETTLED_SHARE:.0%} it is time to stop."
+    if space.is_placed[roles.to_choose].sum() < min(len(roles.to_choose), _IMAGES_TO_COMPARE):
+        return False, "Little has changed lately, but the model has yet to see more of the images."
     if checks < CHECKS_TO_STOP and len(roles.to_check):
         return False, "The model has settled. Answer more checks, to learn how good it is."
-    if space.is_placed[roles.to_choose].sum() < min(len(roles.to_choose), _IMAGES_TO_COMPARE):
-        return False, "The model has settled on the images that it has seen. Wait for it to see more."
-    return True, f"You can stop: the {finding}, so more would gain little."
+    return True, f"You can stop: the {finding}, so a few more would gain little."

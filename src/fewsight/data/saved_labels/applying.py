@@ -123,7 +123,7 @@ def _adopt_task(stores: Sequence[LabelStore], findings: Sequence[Findings]) -> N
 def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: Findings) -> ImageDataset:
     findings.given_labels = given = list(images.labels)
     if not findings.label_source and stores[-1].store.settings.folders_are_classes is False:
-        given = [None] * len(images)
+        given = without_folders(given, images, findings)
         notify(
             "As was set in `fewsight label`, the folders are no classes.", kind="folders not taken as classes"
         )
@@ -156,6 +156,14 @@ def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: 
         passed_over=hashes_of(skipped),
         has_reserve=bool(chosen),
     )
+
+
+def without_folders(
+    labels: Sequence[str | None], images: ImageDataset, findings: Findings
+) -> list[str | None]:
+    """Return what is left of the labels of class folders and rounds, if the folders are no classes."""
+    rows = zip(images.paths, labels, strict=True)
+    return [label if path in findings.from_rounds else None for path, label in rows]
 
 
 def _notify_of_use(stores: Sequence[MatchedStore], count: int, corrected: list[str], reviewed: int) -> None:

@@ -26,7 +26,7 @@ class LabelSettings(BaseModel, frozen=True):
     folders_are_classes: bool | None = None
 
 
-class Change(BaseModel, frozen=True):
+class SavedChange(BaseModel, frozen=True):
     """One line of the history. Fields that a later release adds are passed over."""
 
     revision: str
@@ -44,17 +44,17 @@ class Change(BaseModel, frozen=True):
         return cls.model_validate({"revision": f"r{number}-{secrets.token_hex(3)}", "time": time, **fields})
 
 
-def read_history(path: Path) -> list[Change]:
+def read_history(path: Path) -> list[SavedChange]:
     """Read the changes. A line that a kill or a full disk cut off was never reported as saved."""
     changes = []
     with suppress(FileNotFoundError):
         for line in path.read_bytes().splitlines():
             with suppress(ValidationError):
-                changes.append(Change.model_validate_json(line))
+                changes.append(SavedChange.model_validate_json(line))
     return changes
 
 
-def append_change(path: Path, change: Change) -> None:
+def append_change(path: Path, change: SavedChange) -> None:
     """Add a line, and return once it would survive a power cut."""
     try:
         with path.open("ab") as history:
@@ -75,7 +75,7 @@ def apply_edits(rows: dict[str, Cells], edits: Edits) -> None:
             rows[name] = {title: text for title, text in (rows.get(name, {}) | cells).items() if text}
 
 
-def rows_after(changes: Iterable[Change]) -> dict[str, Cells]:
+def rows_after(changes: Iterable[SavedChange]) -> dict[str, Cells]:
     """Return the rows that these changes leave, in the order in which they were first saved."""
     rows: dict[str, Cells] = {}
     for change in changes:

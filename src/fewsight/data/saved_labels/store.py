@@ -11,9 +11,9 @@ from fewsight.core.files import atomic_path, disk_faults_explained
 from fewsight.data.io.keyed_store import key_of
 from fewsight.data.saved_labels.files import history_of
 from fewsight.data.saved_labels.history import (
-    Change,
     Edits,
     LabelSettings,
+    SavedChange,
     append_change,
     apply_edits,
     edits_between,
@@ -144,7 +144,7 @@ class LabelStore:
             self._unrecorded = {}
 
     def _append(self, **fields: object) -> str:
-        change = Change.now(len(self._changes) + 1, **fields)
+        change = SavedChange.now(len(self._changes) + 1, **fields)
         append_change(self.history, change)
         self._changes.append(change)
         apply_edits(self.rows, change.rows)
@@ -185,7 +185,7 @@ class LabelStore:
         return {name: cells[LABEL] for name, cells in self.rows.items() if LABEL in cells}
 
 
-def _settings_after(changes: list[Change]) -> LabelSettings:
+def _settings_after(changes: list[SavedChange]) -> LabelSettings:
     return next((change.settings for change in reversed(changes) if change.settings), LabelSettings())
 
 

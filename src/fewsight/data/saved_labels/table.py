@@ -1,5 +1,6 @@
 """The table itself: a row for each image, which a spreadsheet may have saved in any way."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,8 @@ CHOSEN = "chosen"
 """The model or the user picked the image, so it is no fair test."""
 CHECK = "check"
 """The image was drawn at random, and shown without a suggestion."""
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+"""With these in it, a table would not pass for text."""
 
 Cells: TypeAlias = dict[str, str]
 """The filled cells of a row by their titles, without its path and revision. Users may add columns."""
@@ -42,7 +45,7 @@ def row_name(path: str) -> str:
     """Return an image's path from the table's folder, as it will read back from a cell."""
     if not (path.isascii() and path.isprintable()):
         storable = path.encode("utf-8", "backslashreplace").decode()
-        path = unicodedata.normalize("NFC", storable.replace("\r", "\n"))
+        path = unicodedata.normalize("NFC", _CONTROL.sub(lambda found: f"%{ord(found[0]):02X}", storable))
     return with_slashes(trimmed(path))
 
 

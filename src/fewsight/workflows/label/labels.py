@@ -20,7 +20,7 @@ from fewsight.targets.multilabel import Multilabel
 from fewsight.workflows.label.class_names import checked_class_name
 
 
-class Answer(NamedTuple):
+class UserAnswer(NamedTuple):
     """What the user says of one image."""
 
     row: int
@@ -67,7 +67,7 @@ class LabelState:
         """Return an image's classes, or ``None`` if it has no label."""
         return self.classes_in(self.labels[row]) if self.is_labelled[row] else None
 
-    def is_in_conflict(self, answer: Answer) -> bool:
+    def is_in_conflict(self, answer: UserAnswer) -> bool:
         """Tell whether the image has got another label since the page showed it."""
         return self.classes_of(answer.row) != (None if answer.was is None else sorted(answer.was))
 
@@ -108,7 +108,7 @@ class WorkingLabels:
                 self._state = (self.store.version, self._read_state())
         return self._state[1]
 
-    def save(self, answers: Sequence[Answer], is_reserved: np.ndarray, in_review: bool) -> str | None:
+    def save(self, answers: Sequence[UserAnswer], is_reserved: np.ndarray, in_review: bool) -> str | None:
         """Save answers under the store's lock, and return the revision if anything has changed.
 
         An answer that is in conflict is left out, for the user to decide.

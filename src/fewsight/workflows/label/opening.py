@@ -12,7 +12,7 @@ from fewsight.data.findings import Findings
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_with_findings
 from fewsight.data.names import is_serial
-from fewsight.data.saved_labels.applying import SAVED_SOURCE, MatchedStore, stores_of
+from fewsight.data.saved_labels.applying import SAVED_SOURCE, MatchedStore, stores_of, without_folders
 from fewsight.data.saved_labels.files import table_name
 from fewsight.data.saved_labels.finding import FilePlaces, target_of
 from fewsight.data.saved_labels.store import LabelStore
@@ -93,11 +93,12 @@ def _given_labels(images: ImageDataset, findings: Findings, inner: list[MatchedS
     given = images.labels if findings.given_labels is None else findings.given_labels
     of_inner_tables = {row: cells[LABEL] for each in inner for row, cells in each.labelled_rows().items()}
     usual = [of_inner_tables.get(row, label) for row, label in enumerate(given)]
-    folders = set(filter(None, given))
+    others = without_folders(given, images, findings)
+    folders = {label for label, other in zip(given, others, strict=True) if label and not other}
     if not folders or findings.label_source not in ("", SAVED_SOURCE):
         return GivenLabels(usual, None, False)
-    without_folders = [of_inner_tables.get(row) for row in range(len(given))]
-    return GivenLabels(usual, without_folders, len(folders) > 1 and not is_serial(folders))
+    others = [of_inner_tables.get(row, label) for row, label in enumerate(others)]
+    return GivenLabels(usual, others, len(folders) > 1 and not is_serial(folders))
 
 
 def _refuse_unwritable(table: Path) -> None:

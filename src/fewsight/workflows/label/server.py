@@ -19,7 +19,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.messages import printable
 from fewsight.core.results import Record
 from fewsight.workflows.label.guard import Guard
-from fewsight.workflows.label.labels import Answer
+from fewsight.workflows.label.labels import UserAnswer
 from fewsight.workflows.label.pictures import LARGE_SIDE, SMALL_SIDE
 from fewsight.workflows.label.screens import ScreenWish
 from fewsight.workflows.label.session import Json, LabelSession
@@ -36,7 +36,7 @@ class _Nothing(Record):
 
 
 class _Saving(Record):
-    answers: list[Answer]
+    answers: list[UserAnswer]
     in_review: bool = False
 
 

@@ -12,7 +12,7 @@ from fewsight.core.messages import printable
 from fewsight.curation.labelling.pool import LabellingPool
 from fewsight.curation.labelling.space import LabelSpace
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.workflows.label.labels import Answer, LabelState, WorkingLabels
+from fewsight.workflows.label.labels import LabelState, UserAnswer, WorkingLabels
 from fewsight.workflows.label.pictures import Pictures
 from fewsight.workflows.label.result import LabelResult, summary_of
 from fewsight.workflows.label.screens import Screens, ScreenWish
@@ -104,7 +104,7 @@ class LabelSession:
             "checksLeft": len(screens.roles.to_check),
         }
 
-    def save(self, answers: Sequence[Answer], in_review: bool) -> Json:
+    def save(self, answers: Sequence[UserAnswer], in_review: bool) -> Json:
         """Save answers. The cards that come back have the labels that are on disk."""
         self._check_rows([answer.row for answer in answers])
         with self._lock, self._labels.store.locked():

@@ -7,6 +7,13 @@ import { button, element, find } from "./elements.js";
 
 export const inWords = (classes) => classes.join(", ") || "none";
 
+/** Tell whether a card's picture has loaded, and nothing hides most of it. */
+function isInView(node) {
+  const { left, top, width, height } = node.firstChild.getBoundingClientRect();
+  const isUncovered = (share) => node.contains(document.elementFromPoint(left + width / 2, top + share * height));
+  return node.firstChild.naturalWidth > 0 && [0.2, 0.8].every(isUncovered);
+}
+
 export class Grid {
   cards = [];
   current = null;
@@ -53,10 +60,10 @@ export class Grid {
     if (!find("dialog[open]")) card?.node.focus();
   }
 
-  /** Clear the selection, and go to the next card that has no answer. */
+  /** Clear the selection, and go on from the marked card to the first that has no answer. */
   moveOn() {
     const index = this.cards.indexOf(this.current);
-    const after = [...this.cards.slice(index + 1), ...this.cards.slice(0, index + 1)];
+    const after = [...this.cards.slice(index), ...this.cards.slice(0, index)];
     this.#selected.clear();
     this.moveTo(after.find((card) => !this.isAnswered(card)) ?? this.current);
   }
@@ -86,6 +93,7 @@ export class Grid {
   draw() {
     for (const card of this.cards) {
       const { node } = card;
+      card.isSeen ||= isInView(node);
       const isSaved = !card.unsaved && !card.draft && this.isAnswered(card);
       node.tabIndex = card === this.current ? 0 : -1;
       node.setAttribute("aria-selected", this.#selected.has(card));

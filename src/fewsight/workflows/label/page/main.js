@@ -56,13 +56,16 @@ function draw() {
   const open = grid.cards.filter((card) => !grid.isAnswered(card));
   const proposed = open.filter(proposalFor).length;
   const verb = screen.kind === "review" ? "Keep" : "Accept";
-  find("#go-on span").textContent = failed ? "Save again" : proposed ? `${verb} ${proposed} and go on` : "Go on";
+  const next = open.some((card) => card.suggestion && !card.isSeen) ? "see the rest" : "go on";
+  find("#go-on span").textContent = failed ? "Save again" : proposed ? `${verb} ${proposed} and ${next}` : "Go on";
   find("#go-on").disabled = screen.kind === "finished";
   for (const key of "sv") find(`footer [data-key="${key}"]`).disabled = !grid.current;
   find('[data-key="a"]').disabled = !areSets() && !grid.current?.suggestion;
   find('[data-key="m"]').disabled = !grid.current || grid.current.isCheck;
   find('[data-key="u"]').disabled = !undoable.length;
-  if (find("#viewer").open && grid.current) drawViewer(grid.current, grid.caption(grid.current), status.bands);
+  if (!find("#viewer").open || !grid.current) return;
+  drawViewer(grid.current, grid.caption(grid.current), status.bands);
+  grid.current.isSeen = true;
 }
 
 function present(next) {
@@ -169,9 +172,10 @@ function accept(cards) {
   answer(cards.filter(proposal), proposal);
 }
 
-/** Return what Enter would save for a card that has no answer yet. */
+/** Return what Enter would save for a card that has no answer yet. It accepts nothing that nobody has seen. */
 function proposalFor(card) {
-  return card.draft ?? (screen.kind === "review" ? card.label : card.suggestion);
+  if (card.draft || !card.isSeen) return card.draft;
+  return screen.kind === "review" ? card.label : card.suggestion;
 }
 
 function skip() {
@@ -184,15 +188,20 @@ function goOn() {
   const failed = unsavedCards().filter((card) => card.unsaved.hasFailed);
   if (failed.length) return answer(failed, (card) => card.unsaved.classes);
   if (performance.now() - shownAt < LEAST_LOOK_MS) return;
-  answer(grid.cards.filter((card) => !grid.isAnswered(card) && proposalFor(card)), proposalFor);
-  const { wish, kind } = screen;
-  if (LISTS.includes(kind) && grid.cards.length) {
-    return open({ ...wish, passed: [...(wish.passed ?? []), ...grid.cards.map((card) => card.row)] });
-  }
+  const accepted = grid.cards.filter((card) => !grid.isAnswered(card) && proposalFor(card));
+  answer(accepted, proposalFor);
   const left = grid.cards.filter((card) => !grid.isAnswered(card));
-  if (!left.length || kind === "similar") return open({ kind: "next" });
-  tell(`Label or skip the ${counted(left.length, "image")} without an answer first.`);
-  grid.moveTo(left[0]);
+  const { wish, kind } = screen;
+  if (left.length && (kind !== "similar" || left[0].suggestion)) {
+    grid.moveTo(left[0]);
+    left[0].node.scrollIntoView();
+    shownAt = performance.now();
+    if (!accepted.length) tell(`Label or skip the ${counted(left.length, "image")} without an answer first.`);
+  } else if (LISTS.includes(kind) && grid.cards.length) {
+    open({ ...wish, passed: [...(wish.passed ?? []), ...grid.cards.map((card) => card.row)] });
+  } else {
+    open({ kind: "next" });
+  }
 }
 
 function undo() {
@@ -276,6 +285,7 @@ async function finish() {
     part.hidden = true;
   }
   showText("#title", "Finished. You can close this tab.");
+  find("#hint").classList.remove("hint");
   showText("#hint", `To make the model, run: ${status.nextCommand}`);
 }
 
@@ -346,6 +356,9 @@ find("#filter select").addEventListener("change", ({ target: { selectedIndex: fi
 for (const dialog of document.querySelectorAll("dialog")) {
   dialog.addEventListener("close", () => grid.moveTo(grid.current));
 }
+// Each of these can bring images into view.
+for (const type of ["scroll", "resize"]) window.addEventListener(type, draw);
+find("#grid").addEventListener("load", draw, { capture: true });
 window.addEventListener("beforeunload", (event) => {
   if (grid.cards.some((card) => card.unsaved || card.draft)) event.preventDefault();
 });

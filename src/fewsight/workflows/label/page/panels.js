@@ -11,7 +11,7 @@ export function drawStatus(status, onClass) {
   showText("#name", status.name);
   find("#progress").hidden = false;
   showText("#counts", `${status.labelled.toLocaleString("en")} of ${counted(status.images, "image")} labelled`);
-  showText("#table", `Saved in ${status.table}`);
+  showText("#table", `Labels go to ${status.table}`);
   showText(
     "#table-fault",
     status.tableFault && `Your labels are safe in the history, but the table is behind. ${status.tableFault}`,
