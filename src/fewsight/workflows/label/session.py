@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,7 +80,7 @@ class LabelSession:
             else state.settings.folders_are_classes,
             "bands": self.pictures.band_names,
             "shownBands": list(shown_bands) if self.pictures.band_names else [],
-            "table": printable(str(store.table)),
+            "table": printable(str(_from_here(store.table))),
             "tableFault": printable(store.table_fault),
             "nextCommand": printable(self._next_command),
         }
@@ -139,7 +140,7 @@ class LabelSession:
         state = screens.state
         result = LabelResult(
             summary="",
-            table=store.table if store.rows else None,
+            table=_from_here(store.table) if store.rows else None,
             table_fault=store.table_fault,
             task=str(state.settings.task),
             encoder=encoder,
@@ -174,3 +175,7 @@ class LabelSession:
 
 def _saved_part(row: int, state: LabelState) -> Json:
     return {"row": row, "label": state.classes_of(row), "isSkipped": bool(state.is_skipped[row])}
+
+
+def _from_here(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
