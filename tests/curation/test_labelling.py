@@ -108,9 +108,9 @@ def test_the_accuracy_is_of_the_checks_and_the_advice_does_not_look_at_it():
     disputed[checks[:10]] = (disputed[checks[:10]] + 1) % 3
     good, poor = pool.progress(training, checks), pool.progress(training, checks, disputed)
 
-    wilson = stats.binomtest(30, 40).proportion_ci(method="wilson")
+    exact = stats.binomtest(30, 40).proportion_ci(method="exact")
     assert good.accuracy.value == 1
-    assert (poor.accuracy.value, poor.accuracy.low, poor.accuracy.high) == pytest.approx((0.75, *wilson))
+    assert (poor.accuracy.value, poor.accuracy.low, poor.accuracy.high) == pytest.approx((0.75, *exact))
     assert poor.baseline == np.bincount(disputed[checks]).max() / 40
     assert good.can_stop and poor.advice == good.advice
 

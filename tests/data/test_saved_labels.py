@@ -111,9 +111,10 @@ def written_with(rows, **dialect):
         (lambda rows: written_with([[cell.upper() for cell in rows[0]], *rows[:0:-1]]), "utf-8-sig"),
         (lambda rows: written_with([row[::-1] for row in rows], quoting=csv.QUOTE_ALL), "utf-8"),
         (lambda rows: written_with([row[:2] for row in rows]), "utf-8"),
+        (lambda rows: written_with(rows).replace("check", "Checked."), "utf-8"),
         (lambda rows: written_with(rows).replace("day/", "day\\"), "utf-8"),
     ],
-    ids=["semicolons", "utf-16", "title", "capitals", "reordered", "two columns", "backslashes"],
+    ids=["semicolons", "utf-16", "title", "capitals", "reordered", "two columns", "retyped", "backslashes"],
 )
 def test_a_table_is_read_however_it_was_saved(tmp_path, form, encoding):
     save(tmp_path, {"day/a.png": "Hêtre pourpré", "day/b.png": "oak"}, "check")

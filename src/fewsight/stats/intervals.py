@@ -66,6 +66,16 @@ def accuracy_interval(correct: np.ndarray, groups: np.ndarray | None = None) -> 
     return Interval(rate, wilson_limit(rate, size, -Z95), wilson_limit(rate, size, Z95)).within((0, 1))
 
 
+def exact_accuracy_interval(correct: np.ndarray, groups: np.ndarray) -> Interval:
+    """Do as :func:`accuracy_interval` with Clopper and Pearson's limits, which cover at every true rate."""
+    rate = float(np.mean(correct))
+    size = _effective_size(*_totals_and_sizes(np.asarray(correct, dtype=float), groups))
+    right, wrong = rate * size, (1 - rate) * size
+    low = special.betaincinv(right, wrong + 1, LEVEL / 2) if right else 0
+    high = special.betaincinv(right + 1, wrong, 1 - LEVEL / 2) if wrong else 1
+    return Interval(rate, float(low), float(high))
+
+
 def _totals_and_sizes(values: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Return each group's sum of ``values`` and its number of images."""
     ids = np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1]

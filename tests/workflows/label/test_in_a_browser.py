@@ -111,7 +111,7 @@ def test_from_an_unlabelled_folder_to_the_finish(pool, tab):
         assert page.page.locator(".card span").all_inner_texts() == [""] * 20
         page.press(*(str(1 + classes.index(kind_of(path))) for path in page.paths()))
         page.enter()
-        page.expect("#accuracy", "100% (84% to 100%)")
+        page.expect("#accuracy", "100% (83% to 100%)")
         page.expect_count("#curve polyline", 1)
         page.page.locator("#finish").press("Enter")
         page.expect("#title", "Finished")

@@ -1,7 +1,8 @@
 """How good the labels have made the model, by the random checks alone, and whether more would help.
 
 The advice to stop never looks at the accuracy on the checks. If it did, it would stop more often where they
-happen to flatter the model, and the interval at that moment would not hold.
+happen to flatter the model, and the interval at that moment would not hold. The interval is exact, as
+Wilson's covers too seldom with a few dozen checks and an accuracy near 100%.
 """
 
 from collections import Counter
@@ -14,7 +15,7 @@ from fewsight.curation.labelling.choosing import SCREEN
 from fewsight.curation.labelling.model import Examples, LabelModel
 from fewsight.curation.labelling.pool import Roles
 from fewsight.curation.labelling.space import LabelSpace
-from fewsight.stats.intervals import accuracy_interval
+from fewsight.stats.intervals import exact_accuracy_interval
 
 CHECKS_TO_STOP = 2 * SCREEN
 _LABELS_A_CHECK = 2
@@ -80,7 +81,7 @@ def progress_of(
 
     def checked(labels: int, fitted: LabelModel) -> CheckedAccuracy:
         is_right = (fitted.answers(checks.rows) == checks.targets).all(axis=1)
-        return CheckedAccuracy(labels=labels, **accuracy_interval(is_right, groups)._asdict())
+        return CheckedAccuracy(labels=labels, **exact_accuracy_interval(is_right, groups)._asdict())
 
     count = len(training.rows)
     earlier = np.unique(np.linspace(0, count, _POINTS_OF_CURVE, endpoint=False).astype(int)).tolist()

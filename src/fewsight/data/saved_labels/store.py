@@ -120,10 +120,12 @@ class LabelStore:
         """Return what a table of unknown origin adds or changes. What it lacks may never have been in it."""
         if any(change.base == self._base for change in self._changes):
             return {}
-        return edits_between(
-            {name: self.rows[name] for name in content.rows if name in self.rows},
-            {name: self.rows.get(name, {}) | cells for name, cells in content.rows.items()},
-        )
+        known = {name: self.rows[name] for name in content.rows if name in self.rows}
+        merged = {
+            name: known.get(name, {}) | cells | _asking_in(known.get(name, {}))
+            for name, cells in content.rows.items()
+        }
+        return edits_between(known, merged)
 
     def _edits_since_revision(self, content: TableContent) -> Edits:
         """Return what was edited in the table, and is not yet in the history."""
@@ -131,11 +133,7 @@ class LabelStore:
         # A spreadsheet that stays open saves its earlier edits again and again.
         earlier_saves = [change for change in self._changes[count:] if change.base == content.revision]
         start = rows_after([*self._changes[:count], *earlier_saves])
-        # How an image was asked is a fact, which deleting the column must not erase.
-        kept = {
-            name: {title: text for title, text in start.get(name, {}).items() if title == ASKED} | cells
-            for name, cells in content.rows.items()
-        }
+        kept = {name: cells | _asking_in(start.get(name, {})) for name, cells in content.rows.items()}
         return edits_between(start, kept)
 
     def _record_table_edits(self) -> None:
@@ -183,6 +181,11 @@ class LabelStore:
     def labels(self) -> dict[str, str]:
         """Return the label of each image that has one here."""
         return {name: cells[LABEL] for name, cells in self.rows.items() if LABEL in cells}
+
+
+def _asking_in(cells: Cells) -> Cells:
+    """Return how an image was asked. That is a fact, which no edit of the table changes."""
+    return {ASKED: cells[ASKED]} if ASKED in cells else {}
 
 
 def _settings_after(changes: list[SavedChange]) -> LabelSettings:
