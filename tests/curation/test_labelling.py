@@ -77,19 +77,19 @@ def test_the_space_that_grows_ends_as_the_one_that_is_made_at_once():
     *_, (space, count) = growing_spaces(pool.features.__getitem__, (), pool.pool, pool.roles())
     assert count == 300 and space.is_placed.all()
     assert space.points == pytest.approx(pool.space.points, abs=1e-4)
+    assert np.linalg.norm(space.unsmoothed, axis=1) == pytest.approx(1, abs=1e-4)
 
 
 def test_left_out_scores_are_those_of_a_ridge_regression_without_that_row():
     pool = Clusters(20, 20, 20, noise=2)
     examples = pool.examples(pool.pool.rows[:30])
     learned = np.arange(5, 30)
-    scores = review._left_out_scores(LabelModel.fit(pool.space, examples), examples, learned)
+    view = pool.space.unsmoothed
+    scores = review._left_out_ridge(view, examples, learned)
     for position, row in enumerate(examples.rows):
         rows, targets, _ = examples.take(learned[learned != position])
-        fits = [
-            Ridge(review._PENALTY).fit(view[rows], targets).predict(view[[row]]) for view in pool.space.views
-        ]
-        assert scores[position] == pytest.approx(np.mean(fits, axis=0)[0], abs=1e-4)
+        fitted = Ridge(review._PENALTY).fit(view[rows], targets)
+        assert scores[position] == pytest.approx(fitted.predict(view[[row]])[0], abs=1e-4)
 
 
 def test_the_review_starts_with_the_flipped_labels_and_gives_the_true_ones():

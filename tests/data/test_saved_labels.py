@@ -249,7 +249,7 @@ def test_saved_labels_follow_the_images_to_a_part_a_parent_a_list_or_a_moved_fol
 def test_a_label_whose_image_is_gone_is_named(tmp_path):
     write_images(tmp_path, "a.png", "b.png")
     save(tmp_path, {"a.png": "oak", "old.png": "ash"})
-    assert "cannot be used, as the images were moved, renamed or deleted" in load(tmp_path)[1]
+    assert "cannot be used, as the images are not found" in load(tmp_path)[1]
 
 
 def test_labels_that_were_saved_for_one_column_do_not_reach_another(tmp_path):
@@ -275,3 +275,25 @@ def test_a_zipped_folder_keeps_its_saved_labels(tmp_path):
     save(photos, {"oak/a.png": "ash"}, "")
     archive = shutil.make_archive(tmp_path / "packed", "zip", photos)
     assert by_path(load_images(archive), "labels") == by_path(load_images(photos), "labels")
+
+
+def test_a_copy_of_the_table_is_named_and_not_read(tmp_path):
+    write_images(tmp_path, "a.png", "b.png")
+    save(tmp_path, {"a.png": "oak", "b.png": "ash"})
+    shutil.copy(tmp_path / TABLE, tmp_path / "fewsight-labels - Copy.csv")
+    save(tmp_path, {"b.png": ""})
+    images, notices = load(tmp_path)
+    assert images.labels == ["oak", None] and "fewsight-labels - Copy.csv" in notices
+
+
+def test_a_renamed_table_still_tells_which_images_were_chosen(tmp_path):
+    write_images(tmp_path, "a.png", "b.png")
+    save(tmp_path, {"a.png": "oak"})
+    save(tmp_path, {"b.png": "ash"}, "check")
+    (tmp_path / TABLE).rename(tmp_path / "mine.csv")
+    (tmp_path / HISTORY).unlink()
+    images = load_images(tmp_path)
+    assert [images.is_among(each).tolist() for each in (images.chosen, images.checks)] == [
+        [True, False],
+        [False, True],
+    ]

@@ -85,6 +85,8 @@ class Findings:
     """The folder that DATA is, or that it lies in."""
     from_rounds: set[str] = field(default_factory=set)
     """The paths of the images that a round of ``curate --to-label`` labels."""
+    how_asked: dict[str, str] = field(default_factory=dict)
+    """By an image's path, its cell under ``asked`` in a table of ``label`` that is read as any other."""
     given_labels: list[str | None] | None = None
     """The labels that the usable images had, before any saved ones took their place."""
 
@@ -160,6 +162,7 @@ class Findings:
         for column, mentions in self.subjects.items():
             moved = ((sample, name) for file, name in mentions for sample in samples[file])
             self.subjects[column] = list(dict.fromkeys(moved))
+        self.how_asked = {sample: how for file, how in self.how_asked.items() for sample in samples[file]}
         self.from_rounds = {sample for file in self.from_rounds for sample in samples[file]}
         self.ticked = {sample: titles for file, titles in self.ticked.items() for sample in samples[file]}
         self.masks.cells = {

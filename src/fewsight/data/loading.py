@@ -39,6 +39,8 @@ from fewsight.data.patients import add_patients
 from fewsight.data.reading import on_one_scale
 from fewsight.data.samples.gathering import gather_samples, merged
 from fewsight.data.saved_labels.applying import with_saved_labels
+from fewsight.data.saved_labels.settings import adopt_groups
+from fewsight.data.saved_labels.table import CHECK, CHOSEN
 from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import are_of_predictions
@@ -188,6 +190,8 @@ def _load(
     if all(isinstance(data, ImageDataset | FeatureDataset) for data in given):
         return [(_list(data, found), found) for data, found in zip(given, findings, strict=True)]
 
+    if not ignore_labels and not splits_0_1.in_force():
+        adopt_groups([_home(_existing(data)) for data in given if _is_path(data)], findings)
     # Every set is listed before any file is decoded, so that a fault in a path or a table shows at once.
     listed = [_list(data, found) for data, found in zip(given, findings, strict=True)]
     listed = [_without_listed_masks(dataset, found) for dataset, found in zip(listed, findings, strict=True)]
@@ -206,7 +210,7 @@ def _load(
         replace(dataset, has_predicted_labels=True) if are_of_predictions(found.titles) else dataset
         for dataset, found in zip(sets, findings, strict=True)
     ]
-    sets = [_with_rounds_marked(dataset, found) for dataset, found in zip(sets, findings, strict=True)]
+    sets = [_with_asking_marked(dataset, found) for dataset, found in zip(sets, findings, strict=True)]
     if not splits_0_1.in_force():
         sets = with_saved_labels(sets, findings)
     sets = [
@@ -241,11 +245,16 @@ def _without_listed_masks(dataset: SetT, findings: Findings) -> SetT:
     return dataset.subset([row for row, path in enumerate(dataset.paths) if path not in masks])
 
 
-def _with_rounds_marked(dataset: SetT, findings: Findings) -> SetT:
-    if not findings.from_rounds:
+def _with_asking_marked(dataset: SetT, findings: Findings) -> SetT:
+    """Mark the images that a round, or a renamed table of ``label``, says were chosen or checks."""
+    asked = dict.fromkeys(findings.from_rounds, CHOSEN) | findings.how_asked
+    if not asked:
         return dataset
-    is_chosen = [path in findings.from_rounds for path in dataset.paths]
-    return replace(dataset, chosen=frozenset(dataset.content_hashes[is_chosen].tolist()))
+    chosen, checks = (
+        frozenset(dataset.content_hashes[[asked.get(path) == how for path in dataset.paths]].tolist())
+        for how in (CHOSEN, CHECK)
+    )
+    return replace(dataset, chosen=chosen, checks=checks)
 
 
 def _with_labels_settled(sets: Sequence[Any], findings: Sequence[Findings]) -> list[Any]:
@@ -336,8 +345,12 @@ def _list(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
         if not columns and features.stored_hashes is None:
             findings.label_places = dict.fromkeys(filter(None, features.labels), path.name)
         return with_columns(features, path.name, columns, range(len(features)), findings)
-    findings.home = path if path.is_dir() else path.parent
+    findings.home = _home(path)
     return listed_images(as_unicode(_short_name(path)), list_path(path, findings))
+
+
+def _home(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _read_objects(data: Any, findings: Findings) -> ImageDataset | FeatureDataset:

@@ -153,6 +153,11 @@ def test_selecting_skipping_undoing_viewing_and_merging(pool, tab):
 
         page.press("u")
         page.expect_count(".is-saved", 3)
+        page.type_in("n", "mistyped")
+        page.expect_count(".is-saved", 4)
+        page.press("u")
+        page.expect_count("#classes button", 3)
+        page.expect_count(".is-saved", 3)
         page.press("v")
         page.expect("#viewer", paths[4])
         page.press("1")

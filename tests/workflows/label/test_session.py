@@ -96,6 +96,76 @@ def test_equal_names_in_two_folders_keep_their_own_labels(tmp_path):
     assert by_path(load_images(tmp_path), "labels") == labels
 
 
+def test_labels_follow_their_pictures_when_files_are_renumbered_or_moved(pool):
+    with labelling(pool) as user:
+        labelled = paths_of(user.answer())
+    for file in list(pool.glob("*.png")):
+        file.rename(file.with_suffix(".old"))
+    for number in range(60):
+        (pool / f"{number:03}.old").rename(pool / f"{number + 1:03}.png")
+    expected = {f"{int(path[:3]) + 1:03}.png": kind_of(path) for path in labelled}
+
+    images, notices = load(pool)
+    assert {path: label for path, label in by_path(images, "labels").items() if label} == expected
+    assert "20 images were moved or renamed" in notices
+    with labelling(pool):
+        assert saved_labels(pool) == expected
+
+
+def test_a_label_stays_with_a_resaved_picture_and_not_with_another(pool):
+    with labelling(pool) as user:
+        first, second, *_ = paths_of(user.answer())
+    Image.open(pool / first).resize((48, 48)).save(pool / first)
+    assert by_path(load_images(pool), "labels")[first] == kind_of(first)
+
+    write_images(pool, second)
+    with pytest.raises(fewsight.FewsightError, match=f"the picture that was labelled: {second}"):
+        load_images(pool)
+    table = (pool / TABLE).read_text()
+    (pool / TABLE).write_text(table.replace(saved_rows(pool)[second]["fingerprint"], ""))
+    assert load_images(pool).is_labelled.sum() == 20
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize(
+    "option", [{"group": "nest"}, {"group_pattern": r"^(\d\d)"}], ids=["column", "pattern"]
+)
+def test_the_groups_of_the_checks_are_kept_for_later_commands(pool, option):
+    rows = [f"{number:03}.png,,N{number // 10}" for number in range(60)]
+    (pool / "sheet.csv").write_text("\n".join(["path,label,nest", *rows]))
+    with labelling(pool, **option) as user:
+        user.answer()
+    with labelling(pool) as user:
+        user.answer()
+        user.answer()
+    nests = [
+        {path[:2] for path, row in saved_rows(pool).items() if row["asked"] == how}
+        for how in ("chosen", "check")
+    ]
+    images, notices = load(pool)
+    assert [len(each) for each in nests] == [5, 1] and not nests[0] & nests[1]
+    assert len(set(images.groups)) == 6 and "grouped as in `fewsight label`" in notices
+
+
+def test_a_grade_gets_its_place_from_the_order_alone(pool):
+    with labelling(pool, order="miner,phoma") as user:
+        user.answer(lambda _: "phoma")
+        with pytest.raises(Refusal, match="--order"):
+            user.ask("add-class", name="rust")
+    with labelling(pool, order="miner,rust,phoma"):
+        pass
+    assert list(load_images(pool).order) == ["miner", "rust", "phoma"]
+
+
+def test_commands_take_folders_as_the_page_does_after_only_one_was_labelled(tmp_path):
+    write_pool(tmp_path / "day1", 9)
+    write_images(tmp_path, "day2/1.png")
+    with labelling(tmp_path / "day1") as user:
+        user.answer()
+    with labelling(tmp_path) as user:
+        assert sorted(user.classes()) == load_images(tmp_path).classes == sorted(KINDS)
+
+
 def test_a_skipped_image_is_not_asked_again_and_undo_brings_it_back(pool):
     with labelling(pool) as user:
         cards = user.ask("screen")["cards"]
@@ -162,7 +232,7 @@ def test_folders_that_are_no_classes_can_be_set_aside(tmp_path):
     with labelling(tmp_path) as user:
         assert user.classes() == {"north": 9, "south": 1}
         user.ask("folders", are_classes=False)
-        assert user.classes() == {}
+        assert user.classes() == {} and load_images(tmp_path).classes == []
         labelled = paths_of(user.answer())
     images, notices = load(tmp_path)
     assert images.is_labelled.sum() == len(labelled) == 8 and "the folders are no classes" in notices

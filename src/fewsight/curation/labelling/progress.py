@@ -5,6 +5,7 @@ happen to flatter the model, and the interval at that moment would not hold. The
 Wilson's covers too seldom with a few dozen checks and an accuracy near 100%.
 """
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -120,6 +121,8 @@ def _advice(
         return False, "Go on: there are still few labels for each class."
     if (is_known & ~was_known).any():
         return False, "Go on: a new class turned up lately, and there may be more."
+    # Rounded up, it is over the limit only where the share is.
+    changed = math.ceil(100 * changed) / 100
     finding = (
         f"last third of the labels changed the model's answer for {changed:.0%} of the unlabelled images"
     )

@@ -28,21 +28,22 @@ def disputed_labels(model: LabelModel, examples: Examples) -> tuple[np.ndarray, 
 
 
 def _left_out_scores(model: LabelModel, examples: Examples, learned: np.ndarray) -> np.ndarray:
-    """Return [k, C]: the mean over the views of a ridge regression on the ``learned`` other examples."""
-    views = model.space.views
-    total = np.zeros(examples.targets.shape, np.float32)
+    """Return [k, C] scores from the ``learned`` other examples, half of them by the unsmoothed view."""
+    smoothed = [_left_out_ridge(view, examples, learned) for view in model.space.views]
+    return (np.mean(smoothed, axis=0) + _left_out_ridge(model.space.unsmoothed, examples, learned)) / 2
+
+
+def _left_out_ridge(view: np.ndarray, examples: Examples, learned: np.ndarray) -> np.ndarray:
     targets = examples.targets[learned].astype(np.float32)
-    for view in views:
-        points = view[examples.rows[learned]]
-        mean = points.mean(axis=0)
-        centred = points - mean
-        inverse = np.linalg.inv(centred.T @ centred + _PENALTY * np.eye(len(mean))).astype(np.float32)
-        weight = inverse @ (centred.T @ targets)
-        scores = (view @ weight)[examples.rows] + (targets.mean(axis=0) - mean @ weight)
-        leverage = (((centred @ inverse) * centred).sum(axis=1) + 1 / len(learned))[:, None]
-        scores[learned] = (scores[learned] - leverage * targets) / (1 - leverage)
-        total += scores
-    return total / len(views)
+    points = view[examples.rows[learned]]
+    mean = points.mean(axis=0)
+    centred = points - mean
+    inverse = np.linalg.inv(centred.T @ centred + _PENALTY * np.eye(len(mean))).astype(np.float32)
+    weight = inverse @ (centred.T @ targets)
+    scores = (view @ weight)[examples.rows] + (targets.mean(axis=0) - mean @ weight)
+    leverage = (((centred @ inverse) * centred).sum(axis=1) + 1 / len(learned))[:, None]
+    scores[learned] = (scores[learned] - leverage * targets) / (1 - leverage)
+    return scores
 
 
 def _lead(scores: np.ndarray, examples: Examples) -> np.ndarray:

@@ -26,6 +26,8 @@ class LabelSpace:
 
     views: list[np.ndarray]
     """[n, d] unit vectors for each weighting of the encoder's layers, with the usual one in the middle."""
+    unsmoothed: np.ndarray
+    """[n, d] the usual view without the neighbours' pull, which can draw an odd image into another class."""
     is_placed: np.ndarray
     """[n] bool: which rows have their points yet."""
 
@@ -35,6 +37,8 @@ class LabelSpace:
         """Make a space for ``count`` rows from a sample, which is ``rows`` with their ``features``."""
         self._graphs = graphs_of(UnlabelledFeatures(features, rows), blocks, 1)
         self.views = [np.zeros((count, graph.points.shape[1]), np.float32) for graph in self._graphs]
+        self.unsmoothed = np.zeros_like(self.points)
+        self.unsmoothed[rows] = unit(self._graphs[len(self._graphs) // 2].points)
         self.is_placed = np.zeros(count, bool)
         for view, graph in zip(self.views, self._graphs, strict=True):
             view[rows] = unit(graph.smoothed)
@@ -57,7 +61,10 @@ class LabelSpace:
         if not is_new.any():
             return
         for view, graph in zip(self.views, self._graphs, strict=True):
-            view[rows[is_new]] = unit(graph.smoothed_outside(graph.projection(features[is_new])))
+            points = graph.projection(features[is_new])
+            view[rows[is_new]] = unit(graph.smoothed_outside(points))
+            if view is self.points:
+                self.unsmoothed[rows[is_new]] = unit(points)
         self.is_placed[rows] = True
 
     @property

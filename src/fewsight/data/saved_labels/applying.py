@@ -1,9 +1,7 @@
 """Puts saved labels in place of those that folders, tables and annotations give, for every command."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +9,16 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, notify
 from fewsight.data.dataset import Dataset
-from fewsight.data.decoding.video import file_of
 from fewsight.data.findings import Findings
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.file_names import on_disk
 from fewsight.data.names import Declared, unify_labels
-from fewsight.data.saved_labels.files import table_name, tables_in
+from fewsight.data.saved_labels.files import copies_in, table_name, tables_in
 from fewsight.data.saved_labels.finding import FilePlaces, tables_about, target_of
+from fewsight.data.saved_labels.moving import Fingerprints, is_there
+from fewsight.data.saved_labels.settings import adopt_task, are_folders_classes
 from fewsight.data.saved_labels.store import LabelStore
 from fewsight.data.saved_labels.table import ASKED, CHECK, CHOSEN, LABEL, REVIEWED, Cells
 from fewsight.data.tasks import with_task
-from fewsight.targets.classes import Classes
-from fewsight.targets.grades import Grades
-from fewsight.targets.label_sets import EMPTY, SEPARATOR
 from fewsight.targets.masks import Masks
 from fewsight.targets.multilabel import Multilabel
 
@@ -32,36 +27,42 @@ SAVED_SOURCE = "what `fewsight label` saved"
 
 
 class MatchedStore(NamedTuple):
-    """A store that lists some of a set's images."""
+    """A store that is about some of a set's images."""
 
     store: LabelStore
     names: list[str]
     """What it calls each image of the set."""
+    moves: dict[str, str]
+    """The new name of each of its rows whose picture has moved."""
+
+    def rows(self) -> dict[str, Cells]:
+        """Return its rows by the names that their pictures have now."""
+        return {self.moves.get(name, name): cells for name, cells in self.store.rows.items()}
 
     def labelled_rows(self) -> dict[int, Cells]:
         """Return the cells of the images that it labels, by their rows in the set."""
-        saved = self.store.rows
+        saved = self.rows()
         return {row: saved[name] for row, name in enumerate(self.names) if LABEL in saved.get(name, ())}
 
     def skipped_rows(self) -> list[int]:
         """Return the rows that were asked about, and have no label here."""
-        skipped = {name for name, cells in self.store.rows.items() if ASKED in cells and LABEL not in cells}
+        skipped = {name for name, cells in self.rows().items() if ASKED in cells and LABEL not in cells}
         return [row for row, name in enumerate(self.names) if name in skipped]
 
 
 def stores_of(images: Dataset, findings: Findings) -> list[MatchedStore]:
-    """Open the stores that list some of these images. Where two label one image, the later one counts."""
+    """Open the stores that are about these images. Where two label one image, the later one counts."""
     places = FilePlaces.of(images) if isinstance(images, ImageDataset) else None
     if places is None:
         return []
     matched = []
     for table in tables_about(places, findings.home, target_of(findings)):
-        each = MatchedStore(LabelStore(table, findings.encoding), places.row_names(table))
-        is_about_them = not each.store.rows.keys().isdisjoint(each.names)
-        if is_about_them:
+        store, names = LabelStore(table, findings.encoding), places.row_names(table)
+        each = MatchedStore(store, names, Fingerprints(images).moves(store.rows, names, table))
+        if table.parent == findings.home or not each.rows().keys().isdisjoint(names):
             matched.append(each)
-        if not findings.ignore_labels and (is_about_them or table.parent == findings.home):
-            _notify_of_missing_files(each)
+            if not findings.ignore_labels:
+                _notify_of_files(each)
     return matched
 
 
@@ -72,7 +73,7 @@ def with_saved_labels(sets: Sequence[Any], findings: Sequence[Findings]) -> list
     stores = [_readable_stores(images, found) for images, found in zip(sets, findings, strict=True)]
     if not any(stores):
         return list(sets)
-    _adopt_task([each.store for own in stores for each in own], findings)
+    adopt_task([each.store for own in stores for each in own], findings)
     if findings[0].structure.task == Multilabel.kind:
         # How a cell lists its labels is judged from all the cells, so ours must not be among them yet.
         sets = with_task(sets, findings)
@@ -90,43 +91,30 @@ def _readable_stores(images: Dataset, findings: Findings) -> list[MatchedStore]:
             raise
         notify(f"The saved labels are not used. {error}", kind="labels not read")
         return []
-    beside = tables_in(findings.home) if findings.home else []
-    unused = [table.name for table in beside if table.name != table_name(target_of(findings))]
-    if unused and not findings.ignore_labels:
+    if findings.home is None or findings.ignore_labels:
+        return stores
+    own_name = table_name(target_of(findings))
+    if unused := [table.name for table in tables_in(findings.home) if table.name != own_name]:
         notify(
             "The labels that were saved for another --column are not used",
             kind="saved labels of another column not used",
             examples=unused,
         )
-    return stores
-
-
-def _adopt_task(stores: Sequence[LabelStore], findings: Sequence[Findings]) -> None:
-    """Take the task for which the labels were made, unless one was asked for."""
-    store = next((each for each in reversed(stores) if each.settings.task), stores[-1])
-    task = store.settings.task
-    if task is None and any(SEPARATOR in label or label == EMPTY for label in store.labels().values()):
-        task = Multilabel.kind
-    structure = findings[0].structure
-    if structure.task not in (None, task):
-        return
-    order = structure.order or (store.settings.classes if task == Grades.kind else ())
-    if task not in (None, Classes.kind, structure.task):
+    if copies := copies_in(findings.home):
         notify(
-            f"The labels in {store.table.name} are for the task {task}. --task names another.",
-            kind="the task was inferred",
+            f"Only {own_name} is read, and no copy of it. Put any labels from these into it",
+            kind="copies of the saved labels not used",
+            examples=copies,
         )
-    for found in findings:
-        found.structure = found.structure.model_copy(update={"task": task, "order": order})
+    return stores
 
 
 def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: Findings) -> ImageDataset:
     findings.given_labels = given = list(images.labels)
-    if not findings.label_source and stores[-1].store.settings.folders_are_classes is False:
+    folders = folder_labels(images, findings)
+    if folders and not are_folders_classes(folders, [each.store for each in stores]):
         given = without_folders(given, images, findings)
-        notify(
-            "As was set in `fewsight label`, the folders are no classes.", kind="folders not taken as classes"
-        )
+        notify("As in `fewsight label`, the folders are no classes.", kind="folders not taken as classes")
     saved = {row: cells for each in stores for row, cells in each.labelled_rows().items()}
     skipped = {row for each in stores for row in each.skipped_rows() if row not in saved and not given[row]}
     labels = list(given)
@@ -136,7 +124,7 @@ def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: 
     both = unify_labels([*labels, *given])
     labels, given = both[: len(images)], both[len(images) :]
     corrected = [row for row in saved if given[row] not in (None, labels[row])]
-    if not findings.ignore_labels:
+    if saved and not findings.ignore_labels:
         in_review = sum(REVIEWED in saved[row] for row in corrected)
         _notify_of_use(stores, len(saved), [images.paths[row] for row in corrected], in_review)
     findings.tables += [each.store.table.name for each in stores]
@@ -152,10 +140,18 @@ def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: 
         images,
         labels=labels,
         chosen=images.chosen | chosen,
-        checks=hashes_of(row for row, cells in saved.items() if cells.get(ASKED) == CHECK),
+        checks=images.checks | hashes_of(row for row, cells in saved.items() if cells.get(ASKED) == CHECK),
         passed_over=hashes_of(skipped),
-        has_reserve=bool(chosen),
+        has_reserve=images.has_reserve or bool(chosen),
     )
+
+
+def folder_labels(images: ImageDataset, findings: Findings) -> set[str]:
+    """Return the labels that a set has from its folders' names, unless something else labels it."""
+    if findings.label_source not in ("", SAVED_SOURCE):
+        return set()
+    rows = zip(images.paths, findings.given_labels or images.labels, strict=True)
+    return {label for path, label in rows if label and path not in findings.from_rounds}
 
 
 def without_folders(
@@ -184,23 +180,26 @@ def _notify_of_use(stores: Sequence[MatchedStore], count: int, corrected: list[s
         )
 
 
-def _notify_of_missing_files(matched: MatchedStore) -> None:
-    store, names = matched
+def _notify_of_files(matched: MatchedStore) -> None:
+    store, names, moves = matched
+    if moves:
+        notify(
+            f"{counted(len(moves), 'image was', 'images were')} moved or renamed, and kept the labels",
+            kind="saved labels followed their images",
+            count=len(moves),
+            examples=[f"{old} is now {new}" for old, new in moves.items()],
+        )
     if not store.table.exists():
         notify(
             f"{store.table} is missing, so its labels come from {store.history.name}. To start afresh, move "
             "that file away too.",
             kind="saved labels read from their history",
         )
-    others = sorted(store.labels().keys() - set(names))
-    if lost := [name for name in others if not _is_there(store.table.parent, name)]:
+    others = sorted(store.labels().keys() - {*names, *moves})
+    if lost := [name for name in others if not is_there(store.table.parent, name)]:
         notify(
-            f"{counted(len(lost), 'label')} in {store.table.name} cannot be used, as the images were moved, "
-            "renamed or deleted. Correct the paths there",
+            f"{counted(len(lost), 'label')} in {store.table.name} cannot be used, as the images are not "
+            "found. If they still exist, correct the paths there",
             kind="saved labels without an image",
             examples=lost,
         )
-
-
-def _is_there(folder: Path, name: str) -> bool:
-    return os.path.lexists(folder / on_disk(file_of(name)))

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +24,9 @@ class LabelSettings(BaseModel, frozen=True):
     classes: tuple[str, ...] = ()
     """In the order of their number keys. Grades rise in this order."""
     folders_are_classes: bool | None = None
+    group: tuple[str, ...] = ()
+    group_pattern: str | None = None
+    """The options by which the groups of the checks were drawn."""
 
 
 class SavedChange(BaseModel, frozen=True):
@@ -31,7 +34,7 @@ class SavedChange(BaseModel, frozen=True):
 
     revision: str
     time: str
-    by: Literal["page", "undo", "table"]
+    by: Literal["page", "undo", "table", "files"]
     rows: Edits = {}
     settings: LabelSettings | None = None
     base: str | None = None
@@ -81,6 +84,11 @@ def rows_after(changes: Iterable[SavedChange]) -> dict[str, Cells]:
     for change in changes:
         apply_edits(rows, change.rows)
     return rows
+
+
+def settings_after(changes: Sequence[SavedChange]) -> LabelSettings:
+    """Return the settings that these changes leave."""
+    return next((change.settings for change in reversed(changes) if change.settings), LabelSettings())
 
 
 def edits_between(old: Mapping[str, Cells], new: Mapping[str, Cells]) -> Edits:

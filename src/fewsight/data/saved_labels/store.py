@@ -19,6 +19,7 @@ from fewsight.data.saved_labels.history import (
     edits_between,
     read_history,
     rows_after,
+    settings_after,
 )
 from fewsight.data.saved_labels.table import ASKED, LABEL, Cells, TableContent, read_table, table_bytes
 
@@ -66,7 +67,7 @@ class LabelStore:
         with disk_faults_explained(self.history):
             self._changes = read_history(self.history)
         self.rows = rows_after(self._changes)
-        self.settings = _settings_after(self._changes)
+        self.settings = settings_after(self._changes)
         is_known = any(change.revision == content.revision for change in self._changes)
         self._base = content.revision if is_known else f"{key_of(state[0] or b''):016x}"
         self._unrecorded = self._edits_since_revision(content) if is_known else self._additions(content)
@@ -113,7 +114,7 @@ class LabelStore:
             if self.rows.get(name) == after.get(name)
         }
         has_same_settings = self._changes[index].settings == self.settings
-        self.save(edits, _settings_after(self._changes[:index]) if has_same_settings else None, by="undo")
+        self.save(edits, settings_after(self._changes[:index]) if has_same_settings else None, by="undo")
         return list(edits)
 
     def _additions(self, content: TableContent) -> Edits:
@@ -186,10 +187,6 @@ class LabelStore:
 def _asking_in(cells: Cells) -> Cells:
     """Return how an image was asked. That is a fact, which no edit of the table changes."""
     return {ASKED: cells[ASKED]} if ASKED in cells else {}
-
-
-def _settings_after(changes: list[SavedChange]) -> LabelSettings:
-    return next((change.settings for change in reversed(changes) if change.settings), LabelSettings())
 
 
 def _status_of(path: Path) -> tuple[int, ...]:

@@ -20,6 +20,9 @@ REVISION = "revision"
 _TITLES = (PATH, LABEL, ASKED, REVISION)
 REVIEWED = "reviewed"
 """A further column, which is filled where the user has seen the label beside a model's answer."""
+FINGERPRINT = "fingerprint"
+"""A further column, by which the picture is known under any path."""
+_KNOWN = (*_TITLES, REVIEWED, FINGERPRINT)
 
 CHOSEN = "chosen"
 """The model or the user picked the image, so it is no fair test."""
@@ -98,7 +101,7 @@ def _titles(header: Sequence[str], width: int) -> list[str]:
     """Give every column a title of its own, so that none is lost when the table is written again."""
     titles: list[str] = []
     for number, written in enumerate([*header, *[""] * (width - len(header))], start=1):
-        title = column_key(written) if column_key(written) in _TITLES else unguard(written)
+        title = column_key(written) if column_key(written) in _KNOWN else unguard(written)
         titles.append(title if title and title not in titles else f"{title or 'column'} {number}")
     return titles
 

@@ -13,6 +13,7 @@ from fewsight.core.results import Skipped
 from fewsight.data.findings import Findings
 from fewsight.data.names import group_key, held_out_rank, is_missing_id, split_in, unify_labels
 from fewsight.data.samples.naming import Plane
+from fewsight.data.saved_labels.table import ASKED, REVISION
 from fewsight.data.tables.columns import column_key
 from fewsight.data.tables.file_index import are_one_thing
 from fewsight.data.tables.label_table import LabelTable
@@ -108,6 +109,7 @@ def match_entries(
             findings.subjects[column] += mentions
     findings.add_columns(roles.unused, rows_and_files)
     findings.add_masks(roles, rows_and_files)
+    findings.how_asked |= _how_asked(table, rows_and_files)
     findings.add_ticked(roles, matched)
     findings.has_table_labels |= any(labels)
     if table.channels is not None:
@@ -137,6 +139,14 @@ def match_entries(
     if roles.target is not None and not roles.target.are_sets:
         _notify_of_misspellings(table, list(matched.values()))
     return MatchedTable(table, roles, matched, skipped)
+
+
+def _how_asked(table: LabelTable, rows_and_files: Sequence[tuple[int, str]]) -> dict[str, str]:
+    keys = [*map(column_key, table.titles)]
+    if not {ASKED, REVISION} <= set(keys):
+        return {}
+    cells = table.column(keys.index(ASKED))
+    return {file: cell.casefold() for index, file in rows_and_files if (cell := cells[index])}
 
 
 def _merged_rows(file: str, first: TableEntry, second: TableEntry, conflicts: list[str]) -> TableEntry:

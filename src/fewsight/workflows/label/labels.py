@@ -12,9 +12,11 @@ from fewsight.core.messages import once_of_each_kind
 from fewsight.curation.labelling.model import Examples
 from fewsight.data.names import unify_labels
 from fewsight.data.saved_labels.history import Edits, LabelSettings
+from fewsight.data.saved_labels.moving import Fingerprints
 from fewsight.data.saved_labels.store import LabelStore
-from fewsight.data.saved_labels.table import ASKED, CHECK, CHOSEN, LABEL, REVIEWED
+from fewsight.data.saved_labels.table import ASKED, CHECK, CHOSEN, FINGERPRINT, LABEL, REVIEWED
 from fewsight.data.tables.listed_labels import set_of_cell
+from fewsight.targets.grades import Grades
 from fewsight.targets.label_sets import SEPARATOR, label_set_text, parse_label_set
 from fewsight.targets.multilabel import Multilabel
 from fewsight.workflows.label.class_names import checked_class_name
@@ -36,7 +38,8 @@ class GivenLabels(NamedTuple):
     usual: Sequence[str | None]
     without_folders: Sequence[str | None] | None
     """The same if the folders are no classes. It is ``None`` where they give no labels."""
-    folders_look_like_classes: bool
+    are_folders_classes: bool
+    """Until the page says otherwise."""
 
 
 @dataclass(frozen=True)
@@ -87,16 +90,23 @@ class WorkingLabels:
     """Lays a store's labels over the given ones. One thread at a time may use it."""
 
     def __init__(
-        self, store: LabelStore, names: Sequence[str], given: GivenLabels, task: str, order: Sequence[str]
+        self,
+        store: LabelStore,
+        names: Sequence[str],
+        fingerprints: Fingerprints,
+        given: GivenLabels,
+        asked_for: LabelSettings,
     ) -> None:
-        """Take what the store calls each image, and the ``order`` of the grades if the task has any."""
+        """Take what the store calls each image, and the command's task, groups and any grades."""
         self.store = store
         self.given = given
         self._names = names
         self._rows = {name: row for row, name in enumerate(names)}
-        self._task = task
+        self._fingerprints = fingerprints
+        self._asked_for = asked_for
+        self._task = asked_for.task
         # An order that was asked for counts until the page changes the grades.
-        self._first_order = (store.settings.classes, tuple(order))
+        self._first_order = (store.settings.classes, asked_for.classes)
         self._notices_given: set[str] = set()
         self._state: tuple[int, LabelState] | None = None
 
@@ -129,12 +139,17 @@ class WorkingLabels:
             if not state.is_labelled[row] and given[row] is None:
                 cells[ASKED] = CHECK if is_reserved[row] else CHOSEN
             if cells:
-                edits[name] = cells
+                edits[name] = cells | {FINGERPRINT: self._fingerprints.cell(row)}
         return self.store.save(edits, state.settings) if edits else None
 
     def add_class(self, name: str) -> str:
         """Append a class under the store's lock, and return the revision."""
         state = self.state()
+        if self._task == Grades.kind:
+            raise FewsightError(
+                f"The grades are {', '.join(state.settings.classes)}. To add one, start again with an "
+                "--order that has it in its place."
+            )
         classes = (*state.settings.classes, checked_class_name(name, state.settings.classes, state.are_sets))
         return self.store.save({}, state.settings.model_copy(update={"classes": classes}))
 
@@ -161,8 +176,10 @@ class WorkingLabels:
         labels = self.store.labels()
         labels |= {self._names[row]: state.labels[row] for row in np.flatnonzero(state.is_labelled).tolist()}
         changed = {label: renamed(label) for label in set(labels.values()) if renamed(label) != label}
-        edits: Edits = {name: {LABEL: changed[label]} for name, label in labels.items() if label in changed}
-        return self.store.save(edits, state.settings.model_copy(update={"classes": classes}))
+        edits = {name: {LABEL: changed[label]} for name, label in labels.items() if label in changed}
+        for name in edits.keys() & self._rows.keys():
+            edits[name][FINGERPRINT] = self._fingerprints.cell(self._rows[name])
+        return self.store.save({**edits}, state.settings.model_copy(update={"classes": classes}))
 
     def take_folders_as_classes(self, are_classes: bool) -> str:
         """Say whether the folders' names are labels, under the store's lock. Return the revision."""
@@ -171,9 +188,8 @@ class WorkingLabels:
         settings = self.state().settings
         folders = set() if are_classes else set(self.given.usual) - set(self.store.labels().values())
         classes = tuple(name for name in settings.classes if name not in folders)
-        return self.store.save(
-            {}, LabelSettings(task=self._task, classes=classes, folders_are_classes=are_classes)
-        )
+        changed = {"classes": classes, "folders_are_classes": are_classes}
+        return self.store.save({}, settings.model_copy(update=changed))
 
     def _label_of(self, classes: Sequence[str], state: LabelState) -> str:
         self._check_known(classes, state)
@@ -193,11 +209,11 @@ class WorkingLabels:
         return usual if settings.folders_are_classes or without_folders is None else without_folders
 
     def _read_state(self) -> LabelState:
-        settings = self.store.settings.model_copy(update={"task": self._task})
+        settings = self.store.settings.model_copy(
+            update=self._asked_for.model_dump(include={"task", "group", "group_pattern"})
+        )
         if self.given.without_folders is not None and settings.folders_are_classes is None:
-            settings = settings.model_copy(
-                update={"folders_are_classes": self.given.folders_look_like_classes}
-            )
+            settings = settings.model_copy(update={"folders_are_classes": self.given.are_folders_classes})
         first_classes, order = self._first_order
         classes = order if order and settings.classes == first_classes else settings.classes
 

@@ -11,10 +11,12 @@ from fewsight.core.messages import examples, notify
 from fewsight.data.findings import Findings
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import load_with_findings
-from fewsight.data.names import is_serial
-from fewsight.data.saved_labels.applying import SAVED_SOURCE, MatchedStore, stores_of, without_folders
+from fewsight.data.saved_labels.applying import MatchedStore, folder_labels, stores_of, without_folders
 from fewsight.data.saved_labels.files import table_name
 from fewsight.data.saved_labels.finding import FilePlaces, target_of
+from fewsight.data.saved_labels.history import LabelSettings, edits_between
+from fewsight.data.saved_labels.moving import Fingerprints
+from fewsight.data.saved_labels.settings import are_folders_classes
 from fewsight.data.saved_labels.store import LabelStore
 from fewsight.data.saved_labels.table import LABEL
 from fewsight.data.structure import Structure
@@ -51,7 +53,7 @@ def open_for_labelling(
         *inner, own = stores
     else:
         table = findings.home / table_name(target_of(findings))
-        inner, own = stores, MatchedStore(LabelStore(table, encoding), places.row_names(table))
+        inner, own = stores, MatchedStore(LabelStore(table, encoding), places.row_names(table), {})
     _refuse_unwritable(own.store.table)
     _refuse_equal_names(own.names, images)
 
@@ -67,8 +69,22 @@ def open_for_labelling(
             "The labels that are not read do not show on the page, and any that you save take their place.",
             kind="labels not read",
         )
+    asked_for = LabelSettings(
+        task=task or Classes.kind,
+        classes=tuple(order),
+        group=findings.structure.group,
+        group_pattern=findings.structure.group_pattern,
+    )
     given = _given_labels(images, findings, inner)
-    return images, WorkingLabels(own.store, own.names, given, task or Classes.kind, order)
+    labels = WorkingLabels(own.store, own.names, Fingerprints(images), given, asked_for)
+    if own.store.rows:
+        with own.store.locked():
+            if own.moves:
+                own.store.save(edits_between(own.store.rows, own.rows()), by="files")
+            # Later commands must read the labels as the page does, even if it saves none.
+            if labels.state().settings != own.store.settings:
+                own.store.save({}, labels.state().settings)
+    return images, labels
 
 
 def rows_to_label(images: ImageDataset) -> np.ndarray:
@@ -93,12 +109,12 @@ def _given_labels(images: ImageDataset, findings: Findings, inner: list[MatchedS
     given = images.labels if findings.given_labels is None else findings.given_labels
     of_inner_tables = {row: cells[LABEL] for each in inner for row, cells in each.labelled_rows().items()}
     usual = [of_inner_tables.get(row, label) for row, label in enumerate(given)]
-    others = without_folders(given, images, findings)
-    folders = {label for label, other in zip(given, others, strict=True) if label and not other}
-    if not folders or findings.label_source not in ("", SAVED_SOURCE):
+    folders = folder_labels(images, findings)
+    if not folders:
         return GivenLabels(usual, None, False)
+    others = without_folders(given, images, findings)
     others = [of_inner_tables.get(row, label) for row, label in enumerate(others)]
-    return GivenLabels(usual, others, len(folders) > 1 and not is_serial(folders))
+    return GivenLabels(usual, others, are_folders_classes(folders, [each.store for each in inner]))
 
 
 def _refuse_unwritable(table: Path) -> None:

@@ -111,7 +111,8 @@ export class Grid {
       const answer = card.unsaved.classes ? inWords(card.unsaved.classes) : "skip";
       return `${card.unsaved.hasFailed ? "Not saved" : "Saving"}: ${answer}`;
     }
-    if (card.isSkipped || card.isPassed) return "Skipped";
+    if (card.isPassed) return "Left as it is";
+    if (card.isSkipped) return "Skipped";
     if (this.isAnswered(card)) return `✓ ${inWords(card.label)}`;
     if (!card.suggestion) return "";
     return this.#kind === "review" ? `Model: ${inWords(card.suggestion)}` : `${inWords(card.suggestion)}?`;

@@ -214,6 +214,8 @@ function undo() {
     const { revision, cards = [] } = last;
     const undone = await ask("undo", { revision, rows: cards.map((card) => card.row) });
     undoable.pop();
+    // A mistyped class goes with its first label.
+    if (undoable.at(-1)?.goesWithNext) await ask("undo", { revision: undoable.pop().revision });
     cards.forEach((card, index) => Object.assign(card, undone.cards[index], { isReviewed: false }));
     await refreshStatus();
     if (last.screen && last.screen !== screen) present(last.screen);
@@ -233,14 +235,15 @@ function change(action, body, what) {
 
 function nameClass() {
   const count = grid.targets().length;
-  find("#naming .hint").textContent = count ? `For ${counted(count, "image")}. A new name adds a class.` : "";
-  if (status.task === "ordinal") find("#naming .hint").textContent += " A new grade is the highest.";
+  const adds = status.task === "ordinal" ? "" : " A new name adds a class.";
+  find("#naming .hint").textContent = count ? `For ${counted(count, "image")}.${adds}` : "";
   openForm("#naming", async (typed, purpose) => {
     const names = status.classes.map(({ name }) => name);
     let name = names.find((each) => each === typed) ?? names.find((each) => isSpelling(each, typed));
     if (name === undefined) {
       await change("add-class", { name: typed }, `adding ${typed}`);
       name = status.classes.at(-1).name;
+      undoable.at(-1).goesWithNext = purpose === "label" && !areSets() && count > 0;
       showText("#hint", headings(screen, status)[1]);
     }
     if (purpose === "label") giveClass(name);
