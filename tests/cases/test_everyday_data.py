@@ -10,6 +10,7 @@ from PIL import Image
 
 import fewsight
 from tests.data.samples import noise, write_images
+from tests.labelling import labelling
 from tests.pictures import striped
 
 
@@ -90,6 +91,14 @@ def test_a_round_of_labels_may_lie_in_a_subfolder_of_tiles(tiles, tmp_path):
     assert fewsight.inspect(tiles).classes == {"field": 4}
     Image.fromarray(striped(np.random.default_rng(9), 1, 48)).save(tmp_path / "scene0.png")
     with pytest.raises(fewsight.FewsightError, match="no longer gives the tiles"):
+        fewsight.tile(sorted(tmp_path.glob("scene*.png")), 16, tiles)
+
+
+def test_tiles_that_were_labelled_on_the_page_are_not_cut_again(tiles, tmp_path):
+    with labelling(tiles) as user:
+        user.answer(lambda _: "field")
+    Image.fromarray(striped(np.random.default_rng(9), 1, 48)).save(tmp_path / "scene0.png")
+    with pytest.raises(fewsight.FewsightError, match=r"any labels in fewsight-labels\.csv"):
         fewsight.tile(sorted(tmp_path.glob("scene*.png")), 16, tiles)
 
 

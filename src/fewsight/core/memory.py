@@ -1,4 +1,4 @@
-"""Recognising that memory has run out, and tuning the allocator for training."""
+"""Recognising that memory has run out, and tuning the allocator."""
 
 import ctypes
 import platform
@@ -63,3 +63,9 @@ def keep_freed_memory() -> None:
         # Setting either threshold stops glibc from adapting the other, so it is both or neither.
         if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
             libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
+
+
+def return_freed_memory() -> None:
+    """Ask glibc to give back the freed blocks that lie between live ones, which it otherwise keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -76,15 +76,20 @@ def hold_out(
     return held[ids]
 
 
-def reserved_for_checks(groups: np.ndarray, is_labelled: np.ndarray, is_check: np.ndarray) -> np.ndarray:
-    """Return [n] bool for a random fifth of the groups, from which ``label`` draws its checks.
-
-    No seed changes them, so every command keeps the same ones back. A group that has a check stays reserved,
-    and one with any other label is not.
-    """
+def drawn_for_checks(groups: np.ndarray) -> np.ndarray:
+    """Return [n] bool for a random fifth of the groups. No seed changes them, so all commands agree."""
     keys = np.unique(groups)
-    drawn = keys[seeded_order(keys, 0, "checks")[: len(keys) // FEWEST_GROUPS_FOR_CHECKS]]
-    is_reserved = np.isin(groups, drawn) | np.isin(groups, groups[is_check])
+    return np.isin(groups, keys[seeded_order(keys, 0, "checks")[: len(keys) // FEWEST_GROUPS_FOR_CHECKS]])
+
+
+def reserved_for_checks(
+    groups: np.ndarray, is_drawn: np.ndarray, is_labelled: np.ndarray, is_check: np.ndarray
+) -> np.ndarray:
+    """Return [n] bool for the groups from which ``label`` takes its checks.
+
+    A group that has a check stays reserved, and one with any other label is not.
+    """
+    is_reserved = is_drawn | np.isin(groups, groups[is_check])
     return is_reserved & ~np.isin(groups, groups[is_labelled & ~is_check])
 
 

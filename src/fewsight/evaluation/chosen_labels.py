@@ -7,7 +7,7 @@ import numpy as np
 
 from fewsight.core.messages import counted, notify
 from fewsight.data.dataset import Dataset, SetT
-from fewsight.data.splits import group_keys, hold_out, reserved_for_checks
+from fewsight.data.splits import drawn_for_checks, group_keys, hold_out, reserved_for_checks
 from fewsight.evaluation.label_faults import strata_of
 
 _FEWEST_TO_HOLD_OUT_FROM = 50
@@ -47,7 +47,9 @@ def without_reserve(pool: SetT) -> SetT:
     if not pool.has_reserve:
         return pool
     is_labelled = pool.is_labelled
-    is_reserved = reserved_for_checks(group_keys(pool), is_labelled, is_labelled & pool.is_among(pool.checks))
+    groups = group_keys(pool)
+    is_check = is_labelled & pool.is_among(pool.checks)
+    is_reserved = reserved_for_checks(groups, drawn_for_checks(groups), is_labelled, is_check)
     is_left_out = is_reserved & ~is_labelled
     if count := int(is_left_out.sum()):
         notify(

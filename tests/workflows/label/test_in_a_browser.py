@@ -68,7 +68,8 @@ def tab(browser):
                 "console", lambda message: "Security Policy" in message.text and faults.append(message.text)
             )
             page.on(
-                "request", lambda request: request.url.startswith(user.address) or faults.append(request.url)
+                "request",
+                lambda request: request.url.startswith((user.address, "data:")) or faults.append(request.url),
             )
             page.goto(user.address)
             if waits:

@@ -174,7 +174,7 @@ def test_a_skipped_image_is_not_asked_again_and_undo_brings_it_back(pool):
         assert len(user.ask("screen", kind="skipped")["cards"]) == 20
         assert not load_images(pool).is_labelled.any()
         user.ask("undo", revision=revision)
-        assert user.ask("screen")["cards"] == cards
+        assert paths_of(user.ask("screen")) == [card["path"] for card in cards]
 
 
 def test_more_like_this_is_of_its_class_and_never_reaches_a_check(pool):

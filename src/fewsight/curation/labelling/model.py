@@ -30,8 +30,8 @@ class Examples(NamedTuple):
         cls, rows: np.ndarray, labels: Sequence[str], classes: Sequence[str], are_sets: bool
     ) -> "Examples":
         """Return rows that have these ``labels``, with a column for each of the ``classes``."""
-        codes: dict[str, int] = {}
-        y = np.array([codes.setdefault(label, len(codes)) for label in labels], np.int64)
+        codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+        y = np.fromiter(map(codes.__getitem__, labels), np.int64, len(labels))
         columns = {name: column for column, name in enumerate(classes)}
         targets = np.zeros((len(codes), len(columns)), bool)
         for label, code in codes.items():
@@ -74,10 +74,7 @@ class LabelModel:
         """Return [len(rows), C]."""
         total = np.zeros((len(rows), self.examples.targets.shape[1]), np.float32)
         for view, fitted, share in zip(self.space.views, self.maps, self.shares, strict=True):
-            # Copying most of a view takes longer than multiplying all of it.
-            total += np.float32(share) * (
-                fitted(view)[rows] if 4 * len(rows) > len(view) else fitted(view[rows])
-            )
+            total += np.float32(share) * mapped(fitted, view, rows)
         return total
 
     def decided(self, scores: np.ndarray) -> np.ndarray:
@@ -97,6 +94,11 @@ class LabelModel:
             return np.abs(2 * scores - 1).min(axis=1)
         second, best = np.sort(scores[:, self.examples.targets.any(axis=0)], axis=1)[:, -2:].T
         return best - second
+
+
+def mapped(affine: Affine, view: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return ``affine(view[rows])``. Copying most of a view would take longer than multiplying all of it."""
+    return affine(view)[rows] if 4 * len(rows) > len(view) else affine(view[rows])
 
 
 def _trust(space: LabelSpace, examples: Examples) -> np.ndarray:

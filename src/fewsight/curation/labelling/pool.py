@@ -1,12 +1,13 @@
 """The images that can be labelled, and which of them are kept back for checks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fewsight.data.dataset import Dataset
-from fewsight.data.splits import group_keys, reserved_for_checks, seeded_order
+from fewsight.data.splits import drawn_for_checks, group_keys, reserved_for_checks, seeded_order
 
 
 class Roles(NamedTuple):
@@ -49,7 +50,7 @@ class LabellingPool:
         """Divide the pool, given [n] bool for each row of the whole set."""
         rows = self.rows
         is_reserved = np.zeros(len(self.groups), bool)
-        is_reserved[rows] = reserved_for_checks(self.groups[rows], is_labelled[rows], is_check[rows])
+        is_reserved[rows] = reserved_for_checks(*self._drawn_groups, is_labelled[rows], is_check[rows])
         is_answered = np.zeros(len(self.pictures), bool)
         is_answered[self.pictures[is_labelled | is_skipped]] = True
         labelled = rows[is_labelled[rows]]
@@ -63,3 +64,9 @@ class LabellingPool:
             to_choose=unasked[~is_reserved[unasked]],
             to_check=unasked[is_reserved[unasked]],
         )
+
+    @cached_property
+    def _drawn_groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """The groups of ``rows`` as small numbers, which are quick to look up, and which are drawn."""
+        groups = self.groups[self.rows]
+        return np.unique(groups, return_inverse=True)[1], drawn_for_checks(groups)

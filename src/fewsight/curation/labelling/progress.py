@@ -77,7 +77,7 @@ def progress_of(
     if not len(checks.rows):
         basis = "There is no accuracy yet: only random checks can give one."
         if not len(roles.to_check):
-            basis = "No unlabelled group is left to draw checks from, so `fewsight run` gives the accuracy."
+            basis = "No unlabelled group is left to draw checks from, so the accuracy comes with the model."
         return LabellingProgress(checks=0, basis=basis, **advised)
 
     def checked(labels: int, fitted: LabelModel) -> CheckedAccuracy:

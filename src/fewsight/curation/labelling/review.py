@@ -6,7 +6,8 @@ The model is fitted twice, the second time without the labels that the first cle
 import numpy as np
 from scipy import special
 
-from fewsight.curation.labelling.model import Examples, LabelModel
+from fewsight.curation.labelling.model import Examples, LabelModel, mapped
+from fewsight.heads.ridge import Affine
 
 _PENALTY = 1.0
 """Five times the usual one, as some labels are noise."""
@@ -40,7 +41,7 @@ def _left_out_ridge(view: np.ndarray, examples: Examples, learned: np.ndarray) -
     centred = points - mean
     inverse = np.linalg.inv(centred.T @ centred + _PENALTY * np.eye(len(mean))).astype(np.float32)
     weight = inverse @ (centred.T @ targets)
-    scores = (view @ weight)[examples.rows] + (targets.mean(axis=0) - mean @ weight)
+    scores = mapped(Affine(weight, targets.mean(axis=0) - mean @ weight), view, examples.rows)
     leverage = (((centred @ inverse) * centred).sum(axis=1) + 1 / len(learned))[:, None]
     scores[learned] = (scores[learned] - leverage * targets) / (1 - leverage)
     return scores

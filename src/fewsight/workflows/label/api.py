@@ -6,26 +6,21 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from fewsight.core.command_line import command_line
 from fewsight.core.errors import FewsightError
 from fewsight.core.extras import require_extra
 from fewsight.core.messages import (
     collect_notices,
-    once_of_each_kind,
     say,
     waiting_for_the_user,
-    without_progress,
 )
 from fewsight.curation.features import labelling_encoder
 from fewsight.curation.labelling.pool import LabellingPool
-from fewsight.curation.labelling.space import growing_spaces
 from fewsight.data.bands import parse_bands
 from fewsight.data.structure import GroupColumns, Order, Structure, Titles
-from fewsight.encoders.base import Encoder
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.preprocessing import checked_fit
+from fewsight.workflows.label.embedding import embed_until_finished
 from fewsight.workflows.label.opening import open_for_labelling, refuse_other_task, rows_to_label
 from fewsight.workflows.label.pictures import Pictures
 from fewsight.workflows.label.result import LabelResult
@@ -109,25 +104,5 @@ def label(
             is_readable.set()
         with suppress(KeyboardInterrupt), waiting_for_the_user():
             loaded = labelling_encoder(images.subset(rows), encoder, chosen_bands, 0, device, fit, precision)
-            _embed(session, loaded, server.finished)
-            # On Windows, a wait without an end would not notice Ctrl-C.
-            while not server.finished.wait(1):
-                pass
+            embed_until_finished(session, loaded, server.finished)
     return session.result(None if loaded is None else loaded.name, notices)
-
-
-def _embed(session: LabelSession, encoder: Encoder, finished: threading.Event) -> None:
-    """Hand the session a better space whenever there is one."""
-    notices_given: set[str] = set()
-
-    def features_of(rows: np.ndarray) -> np.ndarray:
-        with once_of_each_kind(notices_given), without_progress():
-            return encoder.features(session.images.subset(rows))
-
-    say(f"Embedding with {encoder.name}. The page can be used meanwhile.")
-    for space, count in growing_spaces(features_of, encoder.blocks, session.pool, session.screens().roles):
-        session.space = space
-        session.embedded = count
-        if finished.is_set():
-            return
-    say("Every image is embedded.")

@@ -1,13 +1,16 @@
 """The images as a browser can show them, all on one scale so that they can be compared by eye."""
 
+import base64
 import io
 import threading
+import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 from PIL import Image
 
+from fewsight.core.errors import FewsightError
 from fewsight.data.band_names import colour_positions
 from fewsight.data.bands import check_bands, preview
 from fewsight.data.image_dataset import ImageDataset
@@ -18,6 +21,8 @@ SMALL_SIDE = 320
 LARGE_SIDE = 2048
 _IMAGES_FOR_BRIGHTNESS = 32
 _MID_TONE = 0.4
+_SECONDS_FOR_QUICK_ONES = 0.1
+_LARGEST_QUICK_SIDE = 1024
 
 
 class Pictures:
@@ -56,6 +61,20 @@ class Pictures:
         content = io.BytesIO()
         Image.fromarray(self._curve[colours]).save(content, format="PNG", compress_level=1)
         return content.getvalue()
+
+    def quick_ones(self, rows: Sequence[int]) -> list[str]:
+        """Return the first of these rows' small pictures as data URIs, as many as are drawn in a moment.
+
+        For a small image, a request of its own takes ten times as long as drawing it.
+        """
+        deadline = time.monotonic() + _SECONDS_FOR_QUICK_ONES
+        uris = []
+        with suppress(FewsightError):
+            for row in rows:
+                if time.monotonic() > deadline or self._images.sizes[row].max() > _LARGEST_QUICK_SIDE:
+                    break
+                uris.append(f"data:image/png;base64,{base64.b64encode(self.png(row, SMALL_SIDE)).decode()}")
+        return uris
 
 
 def brightening_curve(pictures: np.ndarray) -> np.ndarray:

@@ -94,6 +94,8 @@ class LabelSession:
         cards = self._cards(screen.rows.tolist(), screens)
         for card, suggestion in zip(cards, screen.suggestions or (), strict=False):
             card["suggestion"] = suggestion
+        for card, picture in zip(cards, self.pictures.quick_ones(screen.rows.tolist()), strict=False):
+            card["picture"] = picture
         return {"kind": screen.kind, "cards": cards, "left": screen.left}
 
     def progress(self) -> Json:

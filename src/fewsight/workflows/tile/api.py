@@ -23,6 +23,7 @@ from fewsight.data.layouts.own_tables import tables_beside
 from fewsight.data.layouts.table import list_table
 from fewsight.data.rasters.scenes import SCENES, TABLE, Scene, Tiling
 from fewsight.data.rasters.stacking import open_scene
+from fewsight.data.saved_labels.files import tables_in
 from fewsight.data.structure import GroupColumns, Structure
 from fewsight.workflows.tile.cutting import Cut, Cutter, is_as_written, remove_tiles, shows_the_same
 from fewsight.workflows.tile.inheritance import SUBJECT, Inherited, is_one_group, notify_of_inheritance
@@ -232,7 +233,7 @@ class _TilingRun:
         self, earlier: Sequence[Scene], scenes: Sequence[Scene], is_users: bool
     ) -> None:
         """Stop rather than put other pixels under labels, which are in the tables of this folder."""
-        tables = tables_beside(self.table)
+        tables = [*tables_beside(self.table), *(table.name for table in tables_in(self.folder))]
         if is_users:
             tables = [TABLE, *tables]
         if not tables:

@@ -137,7 +137,8 @@ export class Grid {
   }
 
   #card(card) {
-    const picture = element("img", { src: `pictures/${card.row}`, alt: card.path, draggable: false });
+    const src = card.picture ?? `pictures/${card.row}`;
+    const picture = element("img", { src, alt: card.path, draggable: false });
     card.node = element("div", { class: "card", role: "option", title: card.path }, picture, element("span"));
     card.node.addEventListener("click", (event) => {
       if (event.shiftKey && this.current) this.#selectBetween(this.current, card);

@@ -15,6 +15,7 @@ const LISTS = ["review", "labelled", "skipped"];
 let status = null;
 let screen = null;
 let shownAt = 0;
+let scoredAt = 0;
 let isLeaving = false;
 let hasFinished = false;
 let queue = Promise.resolve();
@@ -115,7 +116,11 @@ async function refreshStatus() {
   drawStatus(status, giveClass);
 }
 
+// Working out the progress takes time from the embedding, so it waits for a tenth more images, or the last.
+const hasSeenMore = () => status.embedded > scoredAt && status.embedded >= Math.min(1.1 * scoredAt, status.toEmbed);
+
 async function refreshProgress() {
+  scoredAt = status.embedded;
   drawProgress(await ask("progress"), status.nextCommand);
 }
 
@@ -367,18 +372,18 @@ window.addEventListener("beforeunload", (event) => {
 });
 
 async function poll() {
+  if (hasFinished) return;
   try {
-    const embedded = status?.embedded;
     await refreshStatus();
     if (status && !screen) await inTurn(() => load({ kind: status.labelled < status.images ? "next" : "review" }));
-    else if (status?.embedded !== embedded && screen.kind !== "checks") {
+    else if (status && hasSeenMore() && screen.kind !== "checks") {
       await refreshProgress();
       if (screen.kind === "review" && !screen.cards.length) open(screen.wish);
     }
   } catch (error) {
     report(error);
   }
-  if (!hasFinished) setTimeout(poll, screen ? POLL_MS : POLL_MS / 5);
+  setTimeout(poll, screen ? POLL_MS : POLL_MS / 5);
 }
 
 poll();
