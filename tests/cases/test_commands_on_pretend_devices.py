@@ -53,6 +53,7 @@ ON_THE_DEVICE = {
     "sensitivity": "sensitivity {images} --encoder random --edit spots --out {out}",
     "predict": "predict {run} {images} --out {out}.csv",
     "curate": "curate {images} --size 6 --encoder random --out {out}.csv",
+    "curate to label": "curate {images}/ash --size 3 --to-label --encoder random --out {out}.csv",
     "diversity": "diversity {images} --encoder random",
     "similar": "similar {images} {images} --encoder random --out {out}.csv",
     "run update": "run {images} --update {run} --out {out}",
@@ -105,7 +106,8 @@ def inputs(tmp_path_factory):
 
 def test_every_command_has_a_line():
     commands = {command.callback.__name__ for command in app.registered_commands}
-    assert {line.split()[0] for line in LINES.values()} == commands
+    # `label` embeds as `curate --to-label` does, in a thread that the pretence does not reach.
+    assert {line.split()[0] for line in LINES.values()} == commands - {"label"}
 
 
 @pytest.mark.parametrize(

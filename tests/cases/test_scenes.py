@@ -142,7 +142,8 @@ def test_transparent_pixels_of_a_tile_read_as_the_scenes_do(tmp_path, dtype):
 def test_other_kinds_of_picture_read_alike_whole_and_in_tiles(tmp_path, mode, name):
     exif = Image.Exif()
     exif[274] = 6
-    Image.fromarray(noise(32, 48, 4)).convert(mode).save(tmp_path / name, exif=exif)
+    # A TIFF's palette has no alpha.
+    Image.fromarray(noise(32, 48, 3 if mode == "P" else 4)).convert(mode).save(tmp_path / name, exif=exif)
     assert_tiles_read_as_the_scene(
         tmp_path / name, fewsight.tile(tmp_path / name, 16, tmp_path / "out").out, 16
     )

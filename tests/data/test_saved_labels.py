@@ -243,6 +243,7 @@ def test_saved_labels_follow_the_images_to_a_part_a_parent_a_list_or_a_moved_fol
     assert load_images(photos / "day2").labels == ["ash", None]
     assert load_images(tmp_path / "all").labels == ["oak", "ash", None]
     assert load_images(sorted(photos.glob("*/*.png"))).labels == ["oak", "ash", None]
+    assert load_images((sorted(photos.glob("*/*.png")), [None, None, "elm"])).labels == ["oak", "ash", "elm"]
     assert load_images(shutil.move(photos, tmp_path / "moved")).labels == ["oak", "ash", None]
 
 

@@ -148,7 +148,7 @@ def _overridden(images: ImageDataset, stores: Sequence[MatchedStore], findings: 
 
 def folder_labels(images: ImageDataset, findings: Findings) -> set[str]:
     """Return the labels that a set has from its folders' names, unless something else labels it."""
-    if findings.label_source not in ("", SAVED_SOURCE):
+    if findings.home is None or findings.label_source not in ("", SAVED_SOURCE):
         return set()
     rows = zip(images.paths, findings.given_labels or images.labels, strict=True)
     return {label for path, label in rows if label and path not in findings.from_rounds}

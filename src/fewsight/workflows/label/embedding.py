@@ -15,7 +15,7 @@ from fewsight.curation.labelling.space import growing_spaces
 from fewsight.encoders.base import Encoder
 from fewsight.workflows.label.session import LabelSession
 
-_LOWEST_PRIORITY = 19
+_NICENESS = 10
 
 
 def embed_until_finished(session: LabelSession, encoder: Encoder, finished: threading.Event) -> None:
@@ -35,7 +35,7 @@ def _give_way() -> None:
     # Only Linux has a priority for each thread. Those that PyTorch starts from this one inherit it.
     if sys.platform == "linux":
         with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
 
 
 def _embed(session: LabelSession, encoder: Encoder, finished: threading.Event) -> None:
