@@ -3,6 +3,8 @@
 import errno
 import threading
 from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -261,6 +263,27 @@ def test_a_killed_server_is_noticed_and_every_tick_is_on_disk(pool, tab):
         page.expect("#disconnected", "The server does not answer")
         page.expect(".is-unsaved", "Not saved: oak")
         assert page.paths(".is-saved") == list(saved_labels(pool))
+
+
+def test_another_site_in_the_browser_gets_nothing_even_with_the_address(pool, browser):
+    try_both = """async (address) => {
+        await fetch(`${address}api/add-class`, { method: "POST", mode: "no-cors", body: '{"name": "oak"}' })
+            .catch(() => {});
+        const picture = Object.assign(new Image(), { src: `${address}pictures/0` });
+        return picture.decode().then(() => true, () => false);
+    }"""
+    files = partial(SimpleHTTPRequestHandler, directory=pool)
+    with (
+        labelling(pool) as user,
+        ThreadingHTTPServer(("127.0.0.1", 0), files) as site,
+        browser.new_page() as page,
+    ):
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{site.server_port}/")
+        site.shutdown()
+        assert not page.evaluate(try_both, user.address) and user.classes() == {}
+        page.goto(user.address)
+        assert page.evaluate(try_both, user.address) and user.classes() == {"oak": 0}
 
 
 @pytest.mark.parametrize("width", [PHONE, DESKTOP])
