@@ -69,7 +69,7 @@ def progress_of(
     """Score the model of ``training`` on the ``checks``, which are in these ``groups``, and advise."""
     model = None if space is None else LabelModel.fit(space, training)
     if space is None or model is None:
-        basis = "There is no model yet. It needs labels of two kinds, on images that it has seen."
+        basis = "There is no model yet. It is fitted between screens, once it has seen two classes."
         return LabellingProgress(checks=len(checks.rows), basis=basis)
     changed = _changed_share(model, training, roles)
     can_stop, advice = _advice(training, len(checks.rows), changed, space, roles)
@@ -122,7 +122,7 @@ def _advice(
     if (is_known & ~was_known).any():
         return False, "Go on: a new class turned up lately, and there may be more."
     # Rounded up, it is over the limit only where the share is.
-    changed = math.ceil(100 * changed) / 100
+    changed = math.ceil(round(100 * changed, 6)) / 100
     finding = (
         f"last third of the labels changed the model's answer for {changed:.0%} of the unlabelled images"
     )
