@@ -226,6 +226,20 @@ def test_review_corrects_a_set_that_came_labelled_and_changes_none_of_its_files(
     assert "correcting 1 that" in inspected.err
 
 
+def test_a_review_goes_on_with_its_list_and_under_new_names(pool):
+    rows = [f"{number:03}.png,{KINDS[(number + (number < 3)) % 3]}" for number in range(60)]
+    (pool / "mine.csv").write_text("\n".join(["path,label", *rows]))
+    with labelling(pool) as user:
+        first, *others = user.ask("screen", kind="review")["cards"]
+        user.save([first], kind_of, in_review=True)
+        assert (
+            len(others) == 2 and user.ask("screen", kind="review", passed=[first["row"]])["cards"] == others
+        )
+        user.ask("rename-class", old=others[0]["suggestion"][0], new="renamed")
+        cards = user.ask("screen", kind="review", passed=[first["row"]])["cards"]
+        assert ["renamed"] in [card["suggestion"] for card in cards]
+
+
 def test_folders_that_are_no_classes_can_be_set_aside(tmp_path):
     write_pool(tmp_path / "north", 9)
     write_images(tmp_path, "south/1.png")

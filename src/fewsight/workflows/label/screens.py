@@ -44,6 +44,16 @@ class Screen:
 
 
 @dataclass(frozen=True, eq=False)
+class Disputes:
+    """The labels that a model disputes, the least believed first."""
+
+    rows: np.ndarray
+    answers: np.ndarray
+    """[k, C] bool: what the model says of each."""
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Screens:
     """All that can be shown for one state of the labels, and of the embedding."""
 
@@ -62,12 +72,20 @@ class Screens:
         checks = self._embedded_examples(self.roles.checks)
         return progress_of(self.space, self._training, checks, self.pool.groups[checks.rows], self.roles)
 
-    def screen(self, wish: ScreenWish) -> Screen:
-        """Return the images for a wish."""
+    @cached_property
+    def disputes(self) -> Disputes:
+        """What is to be reviewed."""
+        rows, answers, _ = self._training.take(slice(0))
+        if self._model is not None:
+            rows, answers = disputed_labels(self._model, self._training)
+        return Disputes(rows, answers, self.state.settings.classes)
+
+    def screen(self, wish: ScreenWish, begun: Disputes | None) -> Screen:
+        """Return the images for a wish. A review goes on with any list that was ``begun``."""
         if wish.kind == "similar":
             return self._similar(wish.row)
         if wish.kind == "review":
-            return self._review(wish.passed)
+            return self._review(begun or self.disputes, wish.passed)
         if wish.kind in ("labelled", "skipped"):
             return self._listed(wish)
         roles = self.roles
@@ -113,11 +131,9 @@ class Screens:
         rows = self.space.nearest(row, self.roles.to_choose, SCREEN)
         return Screen("similar", rows, self._suggestions(rows))
 
-    def _review(self, passed: tuple[int, ...]) -> Screen:
-        if self._model is None:
-            return Screen("review", self.roles.training[:0])
-        rows, answers = disputed_labels(self._model, self._training)
-        is_open = ~self.state.is_reviewed[rows] & ~np.isin(rows, passed)
+    def _review(self, disputes: Disputes, passed: tuple[int, ...]) -> Screen:
+        rows, answers = disputes.rows, disputes.answers
+        is_open = self.state.is_labelled[rows] & ~self.state.is_reviewed[rows] & ~np.isin(rows, passed)
         rows, answers = rows[is_open], answers[is_open]
         return Screen("review", rows[:SCREEN], self._named(answers[:SCREEN]), max(0, len(rows) - SCREEN))
 

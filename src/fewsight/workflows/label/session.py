@@ -16,7 +16,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.workflows.label.labels import LabelState, UserAnswer, WorkingLabels
 from fewsight.workflows.label.pictures import Pictures
 from fewsight.workflows.label.result import LabelResult, summary_of
-from fewsight.workflows.label.screens import Screens, ScreenWish
+from fewsight.workflows.label.screens import Disputes, Screens, ScreenWish
 
 Json: TypeAlias = dict[str, Any]
 
@@ -43,6 +43,7 @@ class LabelSession:
         self._next_command = next_command
         self._is_shown = np.zeros(len(images), bool)
         self._is_shown[pool.rows] = True
+        self._disputes: Disputes | None = None
         self._lock = threading.Lock()
         self._latest: tuple[int, Screens] | None = None
 
@@ -90,7 +91,12 @@ class LabelSession:
         if wish.kind == "similar":
             self._check_rows([wish.row])
         screens = self.screens()
-        screen = screens.screen(wish)
+        begun = self._disputes
+        # The further screens of a review keep to its list, as ranking many labels again would hold them up.
+        goes_on = wish.passed and begun is not None and begun.classes == screens.state.settings.classes
+        if wish.kind == "review" and not goes_on:
+            self._disputes = begun = screens.disputes
+        screen = screens.screen(wish, begun)
         cards = self._cards(screen.rows.tolist(), screens)
         for card, suggestion in zip(cards, screen.suggestions or (), strict=False):
             card["suggestion"] = suggestion
