@@ -209,10 +209,10 @@ def screens_of(trial: Trial) -> Iterator[dict[str, Any]]:
     while len(training) + len(checks) < MOST_ANSWERS:
         is_check = trial.mask(checks)
         roles = trial.pool.roles(trial.mask(training) | is_check, is_check, trial.mask(checks[:0]))
-        progress = progress_of(
-            trial.space, trial.examples(training), trial.examples(checks), trial.pool.groups[checks], roles
-        )
         model = trial.model(training)
+        progress = progress_of(
+            model, trial.examples(training), trial.examples(checks), trial.pool.groups[checks], roles
+        )
         if model is not None and progress.accuracy is not None:
             is_right = model.answers(trial.test).argmax(axis=1) == trial.y[trial.test]
             truth = float(np.average(is_right, weights=trial.shares[trial.y[trial.test]]))

@@ -34,7 +34,8 @@ class Clusters:
 
     def progress(self, training, checks, y_of_checks=None):
         examples = self.examples(training), self.examples(checks, y_of_checks)
-        return progress_of(self.space, *examples, self.pool.groups[checks], self.roles(training, checks))
+        model = LabelModel.fit(self.space, examples[0])
+        return progress_of(model, *examples, self.pool.groups[checks], self.roles(training, checks))
 
 
 @pytest.mark.parametrize("seed", range(3))

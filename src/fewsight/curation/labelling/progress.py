@@ -64,15 +64,14 @@ def are_checks_due(own_labels: int, all_labels: int, checks: int) -> bool:
 
 
 def progress_of(
-    space: LabelSpace | None, training: Examples, checks: Examples, groups: np.ndarray, roles: Roles
+    model: LabelModel | None, training: Examples, checks: Examples, groups: np.ndarray, roles: Roles
 ) -> LabellingProgress:
-    """Score the model of ``training`` on the ``checks``, which are in these ``groups``, and advise."""
-    model = None if space is None else LabelModel.fit(space, training)
-    if space is None or model is None:
+    """Score the ``model`` of ``training`` on the ``checks``, which are in these ``groups``, and advise."""
+    if model is None:
         basis = "There is no model yet. It is fitted between screens, once it has seen two classes."
         return LabellingProgress(checks=len(checks.rows), basis=basis)
     changed = _changed_share(model, training, roles)
-    can_stop, advice = _advice(training, len(checks.rows), changed, space, roles)
+    can_stop, advice = _advice(training, len(checks.rows), changed, model.space, roles)
     advised = {"changed_share": changed, "can_stop": can_stop, "advice": advice}
     if not len(checks.rows):
         basis = "There is no accuracy yet: only random checks can give one."
@@ -86,7 +85,7 @@ def progress_of(
 
     count = len(training.rows)
     earlier = np.unique(np.linspace(0, count, _POINTS_OF_CURVE, endpoint=False).astype(int)).tolist()
-    models = {labels: LabelModel.fit(space, training.take(slice(labels))) for labels in earlier}
+    models = {labels: LabelModel.fit(model.space, training.take(slice(labels))) for labels in earlier}
     models[count] = model
     curve = tuple(checked(labels, fitted) for labels, fitted in models.items() if fitted is not None)
     baseline = max(Counter(row.tobytes() for row in checks.targets).values()) / len(checks.rows)

@@ -100,8 +100,8 @@ class LabelStore:
                 self._record_table_edits()
                 self._write_table()
 
-    def undo(self, revision: str) -> list[str]:
-        """Take a change back under :meth:`locked`, but for rows that have changed since. Name those rows."""
+    def undo(self, revision: str) -> None:
+        """Take a change back under :meth:`locked`, but for rows that have changed since."""
         index = next((i for i, each in enumerate(self._changes) if each.revision == revision), None)
         if index is None:
             raise FewsightError("That change is no longer in the history, so it cannot be undone.")
@@ -115,7 +115,6 @@ class LabelStore:
         }
         has_same_settings = self._changes[index].settings == self.settings
         self.save(edits, settings_after(self._changes[:index]) if has_same_settings else None, by="undo")
-        return list(edits)
 
     def _additions(self, content: TableContent) -> Edits:
         """Return what a table of unknown origin adds or changes. What it lacks may never have been in it."""

@@ -9,7 +9,7 @@ from fewsight.data.limits import MOST_LABELS
 from fewsight.data.names import unify_labels
 from fewsight.data.tables.listed_labels import set_of_cell
 from fewsight.data.tables.sheets import trimmed
-from fewsight.targets.label_sets import SEPARATOR, label_set_text
+from fewsight.targets.label_sets import EMPTY, SEPARATOR
 
 LONGEST_NAME = 100
 
@@ -25,7 +25,7 @@ def checked_class_name(typed: str, others: Sequence[str], are_sets: bool) -> str
     with once_of_each_kind({"labels taken as missing", "spellings joined"}):
         (alone, _) = unify_labels([name, "a class"])
         *spellings, own = unify_labels([*others, name])
-    if alone is None or name == label_set_text([]):
+    if alone is None or name == EMPTY:
         raise FewsightError(f"In a table, '{name}' means that there is no label. Choose another name.")
     if SEPARATOR in name or (are_sets and set_of_cell(name, SEPARATOR) != name):
         raise FewsightError(

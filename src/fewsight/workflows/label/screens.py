@@ -70,7 +70,7 @@ class Screens:
     def progress(self) -> LabellingProgress:
         """How good the model is, and whether to go on."""
         checks = self._embedded_examples(self.roles.checks)
-        return progress_of(self.space, self._training, checks, self.pool.groups[checks.rows], self.roles)
+        return progress_of(self._model, self._training, checks, self.pool.groups[checks.rows], self.roles)
 
     @cached_property
     def disputes(self) -> Disputes:
@@ -80,12 +80,10 @@ class Screens:
             rows, answers = disputed_labels(self._model, self._training)
         return Disputes(rows, answers, self.state.settings.classes)
 
-    def screen(self, wish: ScreenWish, begun: Disputes | None) -> Screen:
-        """Return the images for a wish. A review goes on with any list that was ``begun``."""
+    def screen(self, wish: ScreenWish) -> Screen:
+        """Return the images for any wish but a :meth:`review`."""
         if wish.kind == "similar":
             return self._similar(wish.row)
-        if wish.kind == "review":
-            return self._review(begun or self.disputes, wish.passed)
         if wish.kind in ("labelled", "skipped"):
             return self._listed(wish)
         roles = self.roles
@@ -131,7 +129,8 @@ class Screens:
         rows = self.space.nearest(row, self.roles.to_choose, SCREEN)
         return Screen("similar", rows, self._suggestions(rows))
 
-    def _review(self, disputes: Disputes, passed: tuple[int, ...]) -> Screen:
+    def review(self, disputes: Disputes, passed: tuple[int, ...]) -> Screen:
+        """Return the first of the ``disputes`` that are still open. They may be of an earlier state."""
         rows, answers = disputes.rows, disputes.answers
         is_open = self.state.is_labelled[rows] & ~self.state.is_reviewed[rows] & ~np.isin(rows, passed)
         rows, answers = rows[is_open], answers[is_open]

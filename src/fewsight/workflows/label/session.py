@@ -16,7 +16,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.workflows.label.labels import LabelState, UserAnswer, WorkingLabels
 from fewsight.workflows.label.pictures import Pictures
 from fewsight.workflows.label.result import LabelResult, summary_of
-from fewsight.workflows.label.screens import Disputes, Screens, ScreenWish
+from fewsight.workflows.label.screens import Disputes, Screen, Screens, ScreenWish
 
 Json: TypeAlias = dict[str, Any]
 
@@ -75,7 +75,6 @@ class LabelSession:
             "labelled": int(state.is_labelled[self.pool.rows].sum()),
             "skipped": int(state.is_skipped[self.pool.rows].sum()),
             "embedded": self.embedded,
-            "toEmbed": len(self.pool.rows),
             "foldersAreClasses": None
             if self._labels.given.without_folders is None
             else state.settings.folders_are_classes,
@@ -91,12 +90,7 @@ class LabelSession:
         if wish.kind == "similar":
             self._check_rows([wish.row])
         screens = self.screens()
-        begun = self._disputes
-        # The further screens of a review keep to its list, as ranking many labels again would hold them up.
-        goes_on = wish.passed and begun is not None and begun.classes == screens.state.settings.classes
-        if wish.kind == "review" and not goes_on:
-            self._disputes = begun = screens.disputes
-        screen = screens.screen(wish, begun)
+        screen = self._review(screens, wish.passed) if wish.kind == "review" else screens.screen(wish)
         cards = self._cards(screen.rows.tolist(), screens)
         for card, suggestion in zip(cards, screen.suggestions or (), strict=False):
             card["suggestion"] = suggestion
@@ -168,6 +162,13 @@ class LabelSession:
         if self._latest is None or self._latest[0] != self.embedded or self._latest[1].state is not state:
             self._latest = (self.embedded, Screens(self.pool, state, self.space))
         return self._latest[1]
+
+    def _review(self, screens: Screens, passed: tuple[int, ...]) -> Screen:
+        """Keep to the list that a review began with, as ranking many labels again would hold it up."""
+        disputes = self._disputes
+        if not passed or disputes is None or disputes.classes != screens.state.settings.classes:
+            self._disputes = disputes = screens.disputes
+        return screens.review(disputes, passed)
 
     def _cards(self, rows: Sequence[int], screens: Screens) -> list[Json]:
         return [

@@ -117,7 +117,7 @@ async function refreshStatus() {
 }
 
 // Working out the progress takes time from the embedding, so it waits for a tenth more images, or the last.
-const hasSeenMore = () => status.embedded > scoredAt && status.embedded >= Math.min(1.1 * scoredAt, status.toEmbed);
+const hasSeenMore = () => status.embedded > scoredAt && status.embedded >= Math.min(1.1 * scoredAt, status.images);
 
 async function refreshProgress() {
   scoredAt = status.embedded;

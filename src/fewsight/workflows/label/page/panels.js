@@ -19,8 +19,8 @@ export function drawStatus(status, onClass) {
   const shown = status.shownBands.map((band) => status.bands[band]).join(", ");
   showText("#bands", shown && `Shown: ${shown}. The large view has every band, and --bands picks others.`);
 
-  find("#embedding").hidden = status.embedded >= status.toEmbed;
-  Object.assign(find("#embedding progress"), { max: status.toEmbed, value: status.embedded });
+  find("#embedding").hidden = status.embedded >= status.images;
+  Object.assign(find("#embedding progress"), { max: status.images, value: status.embedded });
   find("#embedding span").textContent = `The model has seen ${counted(status.embedded, "image")} so far.`;
 
   find("#folders").hidden = status.foldersAreClasses === null;

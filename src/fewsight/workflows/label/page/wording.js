@@ -21,7 +21,7 @@ export function headings(screen, status) {
       if (isEmpty) return ["Nothing like it to label", "The model has not seen that image yet, or all are labelled."];
       return ["More like that one", how];
     case "review":
-      if (isEmpty && status.embedded < status.toEmbed) {
+      if (isEmpty && status.embedded < status.images) {
         return ["No label is in doubt so far", "The model has not seen every image yet. Look again later."];
       }
       if (isEmpty) return ["No label is in doubt", "The model disputes none of the labels that are still to be reviewed."];
