@@ -41,6 +41,19 @@ def test_crops_and_flips_equal_torchvision(seed, size, tabled):
         )
 
 
+@given(st.integers(0, 1000), st.integers(4, 40), st.sampled_from([1, 3, 6]))
+def test_crops_of_bytes_equal_pillows(seed, size, bands):
+    rng = np.random.default_rng(seed)
+    # Mid-tones, as the two clip an overshoot between their passes in different places.
+    pixels = rng.integers(64, 192, size=(4, 20, 20, bands), dtype=np.uint8)
+    boxes, flips = draw_boxes(rng, 4, 20, (0.05, 1), (0.5, 2)), rng.random(4) < 0.5
+    crops = geometry.resized_crop(torch.from_numpy(pixels).permute(0, 3, 1, 2), boxes, size, flips)
+    for image, (top, left, height, width), flip, crop in zip(pixels, boxes, flips, crops, strict=True):
+        cut = Image.fromarray(image[top : top + height, left : left + width, -1])
+        expected = np.asarray(cut.resize((size, size), Image.BICUBIC))
+        np.testing.assert_allclose(255 * crop[-1], expected[:, ::-1] if flip else expected, atol=2.01)
+
+
 @pytest.mark.parametrize("size", [7, 40])
 def test_resize_equals_pillow(size):
     image = noise(1, 1)
@@ -84,10 +97,15 @@ def test_colour_changes_equal_torchvision(ours, theirs, amounts):
     )
 
 
-def test_grey_solarise_and_blur_equal_torchvision():
-    images, sigmas = noise(), [0.1, 0.7, 1.3, 2.0]
+def test_grey_and_solarise_equal_torchvision():
+    images = noise()
     torch.testing.assert_close(view_of(images, grey=1), oracle.rgb_to_grayscale(images, 3))
     torch.testing.assert_close(view_of(images, solarise=(1, 0, 0)), oracle.solarize(images, 0.5))
+
+
+@pytest.mark.parametrize("side", [20, 100])
+def test_blur_equals_torchvision(side):
+    images, sigmas = noise(side=side), [0.1, 0.7, 1.3, 2.0]
     expected = [
         oracle.gaussian_blur(image, [13, 13], [sigma]) for image, sigma in zip(images, sigmas, strict=True)
     ]

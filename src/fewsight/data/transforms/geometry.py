@@ -1,7 +1,8 @@
 """Crops, flips, turns and blur on [B, C, H, W], with other parameters for each image.
 
 Resizing and blurring are separable, so each is two batched matrix products. That gives Pillow's
-antialiased bicubic filter exactly, which ``grid_sample`` cannot.
+antialiased bicubic filter exactly, which ``grid_sample`` cannot. Images that are still bytes are cropped one
+at a time, by PyTorch's port of that filter.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,8 @@ import torch
 from torch.nn import functional
 
 _MOST_TABLED_VALUES = 2**23
+_SMALLEST_CONVOLVED = 96
+"""From this side, a CPU blurs three times as quickly by a convolution."""
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -90,10 +93,23 @@ def _separable(images: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -
 
 def resized_crop(images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.ndarray) -> torch.Tensor:
     """Cut out ``boxes`` [B, 4] (top, left, height, width), resize them, and mirror where ``flip`` says."""
+    if images.dtype == torch.uint8:
+        return _resized_crop_of_bytes(images, boxes, size, flip)
     top, left, height, width = boxes.T
     down = _crop_weights(top, height, np.zeros_like(flip), images.shape[-2], size, images.device)
     across = _crop_weights(left, width, flip, images.shape[-1], size, images.device)
     return _separable(images, down, across).clamp_(0, 1)
+
+
+def _resized_crop_of_bytes(
+    images: torch.Tensor, boxes: np.ndarray, size: int, flip: np.ndarray
+) -> torch.Tensor:
+    crops = np.empty((len(images), images.shape[1], size, size), np.float32)
+    for row, (top, left, height, width) in enumerate(boxes.tolist()):
+        cut = images[row : row + 1, :, top : top + height, left : left + width]
+        values = functional.interpolate(cut, (size, size), mode="bicubic", antialias=True)[0].numpy()
+        np.divide(values[..., ::-1] if flip[row] else values, np.float32(255), out=crops[row])
+    return torch.from_numpy(crops)
 
 
 def resize(images: torch.Tensor, size: int) -> torch.Tensor:
@@ -126,5 +142,15 @@ def blur(images: torch.Tensor, sigmas: np.ndarray, radius: int) -> torch.Tensor:
     # Tails this small change nothing, but as denormal numbers they would slow the products down.
     kernels[kernels < 1e-9] = 0
     kernels /= kernels.sum(axis=1, keepdims=True)
+    if images.device.type == "cpu" and side >= _SMALLEST_CONVOLVED and radius < side:
+        return _convolved(images, like(images, kernels))
     weights = (like(images, kernels) @ _shifts(side, radius, images.device)).view(-1, side, side)
     return _separable(images, weights.mT, weights.mT)
+
+
+def _convolved(images: torch.Tensor, kernels: torch.Tensor) -> torch.Tensor:
+    """Convolve each image along both axes with its row of ``kernels``, reflecting at its edges."""
+    weights = kernels.repeat_interleave(images.shape[1], dim=0)[:, None, None]
+    planes = functional.pad(images.flatten(0, 1)[None], (kernels.shape[1] // 2,) * 4, mode="reflect")
+    planes = functional.conv2d(planes, weights, groups=len(weights))
+    return functional.conv2d(planes, weights.mT, groups=len(weights)).reshape(images.shape)

@@ -6,10 +6,23 @@ import torch
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.geometry import like, to_device
 
+_SMALLEST_CROPPED_AS_BYTES = 224
+"""The matrix products of a crop grow with the cube of the side. From here, a CPU is far quicker without."""
+
 
 def unit_images(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
     """Convert [B, H, W, C] from the store to [B, C, H, W] in 0..1, on the device."""
     return as_unit(sendable(pixels, scaling, device))
+
+
+def croppable(
+    pixels: np.ndarray, scaling: PixelScaling, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    """Convert [B, H, W, C] to the [B, C, H, W] from which views are quickest to make: bytes, or 0..1."""
+    is_large_on_cpu = device.type == "cpu" and pixels.shape[1] >= _SMALLEST_CROPPED_AS_BYTES
+    if is_large_on_cpu and pixels.dtype == np.uint8 and scaling.is_identity:
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    return as_unit(sendable(pixels, scaling, device), dtype)
 
 
 def sendable(pixels: np.ndarray, scaling: PixelScaling, device: torch.device) -> torch.Tensor:
