@@ -108,7 +108,7 @@ def assumptions(text):
                 name = ast.unparse(node)
                 found = _NAMES.fullmatch(name) and not _is_guarded(node, name, parents)
             case ast.Constant(value=str()):
-                found = _TEXTS.fullmatch(node.value)
+                found = _TEXTS.fullmatch(node.value) and not _is_guarded(node, node.value, parents)
             case ast.keyword():
                 found = node.arg in ("shell", "preexec_fn", "pass_fds")
             case ast.Call():

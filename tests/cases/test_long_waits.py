@@ -98,7 +98,7 @@ def test_a_large_set_is_tested_once_through_least_squares(gap, verdict, tmp_path
 
 
 def test_a_large_part_of_the_token_maps_stays_on_disk(monkeypatch):
-    monkeypatch.setattr(large_arrays, "_MOST_BYTES_IN_MEMORY", 2**16)
+    monkeypatch.setattr(large_arrays, "MOST_BYTES_IN_MEMORY", 2**16)
     monkeypatch.setattr(large_arrays, "_BYTES_COPIED_AT_ONCE", 2**16)
     tokens = np.random.default_rng(0).normal(size=(500, 64, 32)).astype(np.float32)
     rows = np.arange(500) % 5 > 0

@@ -68,6 +68,17 @@ def test_neighbours_match_a_full_search(most_searched_exactly, least_found, monk
     assert (owners[found[:, 0]] != owners).all()
 
 
+def test_an_index_on_disk_gives_the_candidates_of_one_in_memory(monkeypatch):
+    monkeypatch.setattr(candidates, "_MOST_SEARCHED_EXACTLY", 300)
+    pictures = thumbnails.Thumbnails(load_images(noisy_pairs(40)).parts)
+    families = np.where(np.arange(80) < 70, np.arange(80), -1)
+    in_memory = candidates.Index(pictures).candidates(families)
+    monkeypatch.setattr("fewsight.data.io.large_arrays.MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(candidates, "_ROWS_READ_AT_ONCE", 100)
+    on_disk = candidates.Index(pictures).candidates(families)
+    assert len(in_memory.pairs) > 30 and np.array_equal(on_disk.pairs, in_memory.pairs)
+
+
 def test_keys_depend_on_neither_the_order_nor_the_subset():
     pixels = noisy_pairs(10)
     order = np.random.default_rng(0).permutation(20)

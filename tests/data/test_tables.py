@@ -172,10 +172,11 @@ def test_what_is_ambiguous_is_named(root, content, message):
 
 
 @pytest.mark.parametrize("limit", ["TABLE_BYTES", "TABLE_ROWS"])
-def test_limits(root, monkeypatch, limit):
+def test_past_the_limits_a_table_is_read_only_as_data_itself(root, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 3)
+    assert len(load_images(table(root, CLEAN))) == CLEAN.count("\n") - 1
     with pytest.raises(FewsightError, match=r"larger than|more than"):
-        load_images(table(root, CLEAN))
+        load_images(root)
 
 
 def test_missing_files_and_unlisted_images_are_named(root):

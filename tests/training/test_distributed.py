@@ -6,12 +6,10 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 import torch
 
-import fewsight
 from tests.tiny import flags, settings_for
 from tests.training import two_processes
 
@@ -102,16 +100,6 @@ def test_under_torchrun_a_run_carries_on_after_one_process_is_killed(class_folde
 
 
 @pytest.mark.sweep
-def test_embedding_is_sharded(class_folders, tmp_path):
-    processes = start_two(
-        "-m", "fewsight", "embed", class_folders, "--encoder", "pixels", "--out", tmp_path / "a.npz"
-    )
-    finish(processes)
-    assert np.array_equal(
-        np.load(tmp_path / "a.npz")["features"], fewsight.embed(class_folders, "pixels").features
-    )
-
-
 @pytest.mark.sweep
 def test_a_callers_own_processes_each_embed_their_own_images():
     script = """

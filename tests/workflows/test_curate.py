@@ -1,4 +1,5 @@
 import csv
+import mmap
 import shutil
 
 import numpy as np
@@ -6,7 +7,6 @@ import pytest
 from PIL import Image
 
 import fewsight
-from fewsight.data import feature_dataset
 from fewsight.data.loading import load_data, load_images
 from fewsight.workflows.curate import curator
 from tests.tiny import make_images
@@ -36,9 +36,9 @@ def test_a_dominant_mode_is_thinned_and_one_hierarchy_serves_every_size(skewed, 
 
 def test_large_features_are_mapped_and_damage_is_still_noticed(skewed, tmp_path, monkeypatch):
     whole = load_data(skewed)
-    monkeypatch.setattr(feature_dataset, "_SMALLEST_MAPPED", 0)
+    monkeypatch.setattr("fewsight.data.io.npz_features._SMALLEST_MAPPED", 0)
     mapped = load_data(skewed)
-    assert isinstance(mapped.features.base, np.memmap) and np.array_equal(mapped.features, whole.features)
+    assert isinstance(mapped.features.base, mmap.mmap) and np.array_equal(mapped.features, whole.features)
     content = bytearray(skewed.read_bytes())
     content[5000] ^= 1
     (tmp_path / "bad.npz").write_bytes(content)

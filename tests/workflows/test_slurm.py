@@ -3,10 +3,13 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import fewsight
+from fewsight.data.loading import load_data
 from tests.pictures import write_class_folders
+from tests.shards import jpegs, write_tars
 from tests.studies import write_study
 
 pytestmark = pytest.mark.slurm
@@ -73,3 +76,33 @@ def test_a_job_of_two_tasks_trains_one_cell_together(tmp_path):
     )
     assert together["gradient_norm"] == pytest.approx(alone["gradient_norm"], rel=1e-3)
     assert len(list((tmp_path / "slurm/slurm").glob("*_1_log.out"))) == 1
+
+
+def srun(*words):
+    return subprocess.run(
+        ["srun", "--ntasks=2", *map(str, words)], capture_output=True, text=True, timeout=300
+    )
+
+
+def test_the_tasks_of_a_step_give_embed_the_rows_that_one_process_gives(tmp_path):
+    shards, out = write_tars(tmp_path / "shards", jpegs(25)), tmp_path / "features.parquet"
+    done = srun(
+        sys.executable, "-m", "fewsight", "embed", shards, "--encoder", "random", "--out", out, "--json"
+    )
+    assert done.returncode == 0 and "among the 2 tasks" in done.stderr, done.stderr
+    assert json.loads(done.stdout)["images"] == 25
+    together, alone = load_data(out), fewsight.embed(shards, "random")
+    assert together.paths == alone.paths and together.labels == alone.labels
+    np.testing.assert_allclose(together.features, alone.features, atol=1e-5)
+
+
+def test_tasks_with_commands_of_their_own_are_refused_or_left_alone(tmp_path):
+    shards = write_tars(tmp_path / "shards", jpegs(12), 2)
+    command = f"{sys.executable} -m fewsight embed {shards}/shard-00000$SLURM_PROCID.tar --encoder pixels"
+    command += f" --out {tmp_path}/$SLURM_PROCID.npz"
+    refused = srun("sh", "-c", command)
+    assert (
+        refused.returncode == 2 and "different commands" in refused.stderr and not [*tmp_path.glob("*.npz")]
+    )
+    assert srun("sh", "-c", f"WORLD_SIZE=1 {command}").returncode == 0
+    assert [len(load_data(tmp_path / f"{task}.npz")) for task in range(2)] == [6, 6]

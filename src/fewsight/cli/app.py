@@ -14,6 +14,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.files import disk_faults_explained
 from fewsight.core.memory import memory_faults_explained
 from fewsight.core.messages import heartbeat, launch_size, say
+from fewsight.core.slurm import join_slurm_step
 
 _COMMANDS = (
     models.run,
@@ -38,7 +39,7 @@ _COMMANDS = (
     datasets.cache,
 )
 """In the order of ``--help``. Each is named after its function."""
-_FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "study")
+_FOR_SEVERAL_PROCESSES = ("pretrain", "embed", "predict", "curate", "study")
 _INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -58,7 +59,9 @@ def _root(
     ] = False,
 ) -> None:
     """The best image model that your budget allows, and an honest answer to how good it is."""
-    if launch_size() > 1 and context.invoked_subcommand not in _FOR_SEVERAL_PROCESSES:
+    if context.invoked_subcommand in _FOR_SEVERAL_PROCESSES:
+        join_slurm_step()
+    elif launch_size() > 1:
         raise FewsightError(
             f"{context.invoked_subcommand} runs in one process. Start it without torchrun, which is for "
             f"{', '.join(_FOR_SEVERAL_PROCESSES)}."

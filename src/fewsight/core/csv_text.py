@@ -2,12 +2,14 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fewsight.core.messages import printable
 from fewsight.core.outputs import write_bytes, write_text
+from fewsight.core.parquet import is_parquet, write_parquet
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -32,7 +34,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Write rows as CSV text, with each text cell guarded."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    for row in (header, *rows):
+    for row in chain([header], rows):
         writer.writerow(guard(cell) if isinstance(cell, str) else cell for cell in row)
     return buffer.getvalue()
 
@@ -43,6 +45,14 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         write_bytes(path, _workbook([header, *rows]))
     else:
         write_text(path, csv_text(header, rows))
+
+
+def write_columns(path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+    """Do as :func:`write_csv` for a table that is given by its columns, which may also become Parquet."""
+    if is_parquet(path):
+        write_parquet(path, columns)
+    else:
+        write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def _workbook(rows: Iterable[Sequence[Any]]) -> bytes:

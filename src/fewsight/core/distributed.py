@@ -6,19 +6,24 @@ The first, rank 0, leads: it alone decides, scores, prints and writes. The other
 import os
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import launch_rank, launch_size, notify
+from fewsight.core.slurm import ALONE
+
+T = TypeVar("T")
 
 # Followers wait for as long as the leader takes to read and score.
 _TIMEOUT = timedelta(days=7)
@@ -83,6 +88,7 @@ def process_group(device: torch.device) -> Iterator[bool]:
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if ignores_ctrl_c else None
     _state.is_joined = True
     try:
+        _check_same_command()
         _state.nccl_group = _nccl_group(device)
         yield True
     finally:
@@ -91,6 +97,14 @@ def process_group(device: torch.device) -> Iterator[bool]:
         dist.destroy_process_group()
         if previous is not None:
             signal.signal(signal.SIGINT, previous)
+
+
+def _check_same_command() -> None:
+    """Refuse tasks of one Slurm step that were each meant to do a command of their own."""
+    if "SLURM_STEP_ID" in os.environ and Path(sys.argv[0]).name in ("fewsight", "__main__.py"):
+        commands = all_gather_objects((Path.cwd(), sys.argv[1:]))
+        if any(command != commands[0] for command in commands):
+            raise FewsightError(f"The tasks of this Slurm step have different commands or folders. {ALONE}")
 
 
 def _nccl_group(device: torch.device) -> Any:
@@ -133,3 +147,60 @@ def all_gather_objects(part: Any) -> list[Any]:
 def own_rows(count: int) -> slice:
     """Return this process's shard of ``count`` rows."""
     return slice(count * rank() // size(), count * (rank() + 1) // size())
+
+
+def lead_or_follow(
+    device: torch.device,
+    lead: Callable[[], T],
+    follow: Callable[[Iterator[tuple[Any, ...]]], None],
+    for_followers: Callable[[T], T] = lambda result: result,
+) -> T:
+    """Call ``lead`` in the first process, and return its result, or raise its error, in all of them.
+
+    The others call ``follow`` with what :func:`tell_followers` is given, until ``lead`` has ended.
+    """
+    with process_group(device) as is_outermost:
+        if not is_outermost:
+            return lead()
+        if rank():
+            ending: list[Any] = []
+            follow(_messages(ending))
+            if ending[0] == "failed":
+                raise ending[1]
+            return ending[1]
+        try:
+            result = lead()
+        except (FewsightError, KeyboardInterrupt) as error:
+            tell_followers("failed", error)
+            raise
+        tell_followers("finished", for_followers(result))
+        return result
+
+
+def tell_followers(*message: Any) -> None:
+    """Send a message from the leader to its followers. In any other process, do nothing."""
+    if size() > 1 and rank() == 0 and not _state.is_out_of_step:
+        dist.broadcast_object_list([message], device=torch.device("cpu"))
+
+
+def _messages(ending: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """Yield the leader's messages but for its last, which goes into ``ending``."""
+    while not ending:
+        received: list[Any] = [None]
+        dist.broadcast_object_list(received, device=torch.device("cpu"))
+        if received[0][0] in ("finished", "failed"):
+            ending += received[0]
+        else:
+            yield received[0]
+
+
+def send_to(other: int, part: Any) -> None:
+    """Send something to the process of this rank, which must call :func:`receive_from`."""
+    dist.send_object_list([part], other, device=torch.device("cpu"))
+
+
+def receive_from(other: int) -> Any:
+    """Wait for what the process of this rank sends."""
+    received: list[Any] = [None]
+    dist.recv_object_list(received, other, device=torch.device("cpu"))
+    return received[0]

@@ -207,9 +207,9 @@ def once_of_each_kind(said: set[str]) -> Iterator[None]:
 
 
 @contextmanager
-def without_progress() -> Iterator[None]:
+def without_progress(applies: bool = True) -> Iterator[None]:
     """Hide the progress bars of this block, for work that runs inside another bar."""
-    token = _hides_progress.set(True)
+    token = _hides_progress.set(applies or _hides_progress.get())
     try:
         yield
     finally:

@@ -29,3 +29,12 @@ def parse_whole(option: str, value: float | str) -> int:
     if number % 1:
         raise FewsightError(f"--{option} cannot be '{value}'. Write a whole number, like 800 or 1.2M.")
     return int(number)
+
+
+def bytes_in_words(size: float) -> str:
+    """Write a number of bytes as in ``740 GB`` and ``1.5 TB``."""
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if size < 999.5 or unit == "PB":
+            break
+        size /= 1000
+    return f"{size:.2g} {unit}" if size < 10 else f"{size:,.0f} {unit}"

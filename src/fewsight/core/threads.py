@@ -86,8 +86,12 @@ def limited_threads(
         yield
 
 
+def core_count() -> int:
+    """Count the cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def worker_count() -> int:
-    """Count the cores that this process may run on, or give ``OMP_NUM_THREADS`` if that is fewer."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return :func:`core_count`, or ``OMP_NUM_THREADS`` if that is fewer."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+    return min(core_count(), int(limit)) if limit.isdecimal() and int(limit) else core_count()

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
-from fewsight.core.messages import notify
+from fewsight.core.messages import launch_size, notify
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
+from fewsight.encoders.divided import divided_features
 from fewsight.encoders.fusion import FusedEncoder, size_for_texture
 from fewsight.encoders.loading import load_encoder
 from fewsight.encoders.model_facts import describe_model
@@ -57,7 +58,7 @@ def pool_features(
             )
         return PoolFeatures("given features", pool.features, pool.encoder)
     loaded = pool_encoder(pool, encoder, bands, seed, device, fit, precision)
-    return PoolFeatures(loaded.name, loaded.features(pool), loaded.stamp(pool), loaded.image_table)
+    return PoolFeatures(loaded.name, divided_features(loaded, pool), loaded.stamp(pool), loaded.image_table)
 
 
 def pool_encoder(
@@ -78,7 +79,10 @@ def pool_encoder(
         loaded = load_encoder(
             encoder, scaling=scaling, seed=seed, device=device, bands=bands, fit=fit, images=pool
         )
-    return at_precision(loaded, checked_precision(precision), pool) if precision else loaded
+    if not precision:
+        return loaded
+    # Several processes must come to one choice, which a timing would not promise.
+    return at_precision(loaded, checked_precision(precision), pool, may_time=launch_size() == 1)
 
 
 def labelling_encoder(

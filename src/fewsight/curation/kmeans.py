@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fewsight.core.division import divided, shares_of
 from fewsight.curation.points import Points
 from fewsight.nn.ops.matmul import linear
 
+ASSIGN = "assign"
+_FEWEST_PRODUCTS_TO_DIVIDE = 2**26
 _CANDIDATES_AT_ONCE = 256
 _LEAST_ACCEPTANCE = 0.25
 # A squared distance from products is rounded at about this share of the squared norms.
@@ -25,8 +28,40 @@ class Clusters(NamedTuple):
     """[n] squared, to its centre."""
 
 
+class Assignment(NamedTuple):
+    """Rows whose nearest centres a follower is to find."""
+
+    rows: np.ndarray
+    origin: np.ndarray
+    centres: np.ndarray
+
+
 def assign(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return each point's nearest centre, and its squared distance from it."""
+    if not points.is_shared or len(points) * centres.numel() < _FEWEST_PRODUCTS_TO_DIVIDE:
+        return _assign_alone(points, centres)
+    # Every piece is then the one that a single process would take, and is rounded alike.
+    own, *others = shares_of(range(len(points)), points.piece_size(len(centres)))
+    tasks = [
+        Assignment(points.rows[rows.start : rows.stop], points.origin, centres.cpu().numpy())
+        for rows in others
+    ]
+    shares = divided(
+        ASSIGN, lambda _: [_assign_alone(points.subset(slice(own.stop)), centres)], [None, *tasks]
+    )
+    members, distances = zip(*shares, strict=True)
+    return np.concatenate(members), np.concatenate(distances)
+
+
+def assign_share(
+    matrix: np.ndarray, device: torch.device, task: Assignment
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Do a follower's share of :func:`assign`."""
+    points = Points(matrix, task.rows, task.origin, device)
+    return [_assign_alone(points, torch.from_numpy(task.centres).to(device))]
+
+
+def _assign_alone(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     bias = -0.5 * centres.square().sum(dim=1)
     members = np.empty(len(points), np.int64)
     distances = np.empty(len(points), np.float32)

@@ -6,6 +6,7 @@ import numpy as np
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.curation.points import pieces_of
+from fewsight.data.io.large_arrays import copied_rows, row_pieces
 
 
 def vendi_of_spectrum(eigenvalues: np.ndarray, order: float = 1.0) -> float:
@@ -36,8 +37,7 @@ def _unit(rows: np.ndarray) -> np.ndarray:
 
 def nonzero_rows(features: np.ndarray) -> np.ndarray:
     """Return the rows that have a direction, and so a cosine with others."""
-    pieces = pieces_of(np.arange(len(features)), features.shape[1])
-    return np.concatenate([piece[features[piece].any(axis=1)] for piece in pieces])
+    return np.flatnonzero(np.concatenate([piece.any(axis=1) for piece in row_pieces(features)]))
 
 
 def vendi(features: np.ndarray, rows: np.ndarray, order: float = 1.0) -> float:
@@ -46,9 +46,9 @@ def vendi(features: np.ndarray, rows: np.ndarray, order: float = 1.0) -> float:
     With more rows than columns it streams through XᵀX / n, which has the non-zero eigenvalues of XXᵀ / n.
     """
     if len(rows) <= features.shape[1]:
-        unit = _unit(features[rows])
+        unit = _unit(copied_rows(features, rows))
         return kernel_vendi(unit @ unit.T, order)
-    pieces = (_unit(features[piece]) for piece in pieces_of(rows, features.shape[1]))
+    pieces = (_unit(copied_rows(features, piece)) for piece in pieces_of(rows, features.shape[1]))
     return vendi_of_spectrum(np.linalg.eigvalsh(sum(unit.T @ unit for unit in pieces) / len(rows)), order)
 
 

@@ -16,6 +16,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.results import Skipped
 from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.file_properties import PROPERTIES
+from fewsight.data.io.text_column import taken
 from fewsight.data.names import unify_labels
 from fewsight.data.tables.columns import Column
 from fewsight.targets.base import LabelType, Target
@@ -94,13 +95,13 @@ class Dataset(ABC):
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         """Return these rows, in this order."""
-        rows = np.asarray(indices, dtype=np.int64).tolist()
+        rows = np.asarray(indices, dtype=np.int64)
         return replace(
             self,
-            paths=[self.paths[row] for row in rows],
-            labels=[self.labels[row] for row in rows],
-            groups=[self.groups[row] for row in rows],
-            splits=[self.splits[row] for row in rows],
+            paths=taken(self.paths, rows),
+            labels=taken(self.labels, rows),
+            groups=taken(self.groups, rows),
+            splits=taken(self.splits, rows),
             columns={title: cells[rows] for title, cells in self.columns.items()},
         )
 

@@ -1,15 +1,14 @@
-"""Features in place of images: the ``.npz`` that ``embed`` writes and other commands accept as DATA."""
+"""Features in place of images: the file that ``embed`` writes and other commands accept as DATA."""
 
 import hashlib
 import json
 import os
-import struct
-import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import counted, examples, notify
 from fewsight.core.outputs import output_path
+from fewsight.core.parquet import is_parquet
 from fewsight.core.results import Record
 from fewsight.data.band_names import positions
 from fewsight.data.dataset import Dataset, Levels
@@ -25,7 +25,12 @@ from fewsight.data.decoding.facts import SIGNATURE_BYTES
 from fewsight.data.file_properties import PROPERTIES
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.large_arrays import row_pieces, rows_of, stacked
+from fewsight.data.io.npz_features import FORMAT, check_format, read_npz_features
+from fewsight.data.io.text_column import TextColumn, repeated_rows
 from fewsight.data.names import as_text, split_named, unify_groups, unify_labels, unique_names
+from fewsight.data.structure import Structure
+from fewsight.data.tables.columns import Column
 from fewsight.targets.classes import Classes
 from fewsight.targets.registry import TARGETS
 
@@ -51,11 +56,9 @@ KNOWN_ARRAYS = (
     *_WIDTHS,
     *_COLUMNS,
 )
-# A file without this entry, which is any that this version writes, has format 1.
-_FORMAT = "fewsight_format"
-_NEWEST = 1
-_SMALLEST_MAPPED = 2**26
-_LENGTHS_IN_ZIP_HEADER = 26
+SUFFIXES = (".npz", ".parquet")
+_LONGEST_LIST_OF_PATHS = 2**20
+_ENTRIES_LOOKED_AT = 20
 
 
 class EncoderStamp(Record):
@@ -120,7 +123,7 @@ class FeatureDataset(Dataset):
         rows = np.asarray(indices, dtype=np.int64)
         return replace(
             super().subset(rows),
-            features=self.features[rows],
+            features=rows_of(self.features, rows),
             stored_hashes=self.content_hashes[rows],
             stored_copy_keys=None if self.stored_copy_keys is None else self.stored_copy_keys[rows],
             stored_properties=None if self.stored_properties is None else self.stored_properties[rows],
@@ -144,7 +147,8 @@ class FeatureDataset(Dataset):
     def content_fingerprint(self) -> str:
         # The content hashes may be those of the images, which every encoder's features share.
         content = hashlib.blake2b(super().content_fingerprint().encode(), digest_size=12)
-        content.update(np.ascontiguousarray(self.features).data)
+        for piece in row_pieces(self.features):
+            content.update(np.ascontiguousarray(piece).data)
         return content.hexdigest()
 
 
@@ -174,8 +178,9 @@ def write_features(
     elif isinstance(dataset, FeatureDataset) and dataset.seen is not None:
         arrays[_SEEN] = dataset.seen
     columns = {name: getattr(dataset, name) for name in _COLUMNS}
+    about: dict[str, Any] = {}
     if dataset.target_kind != Classes.kind:
-        arrays[_TASK] = np.array([dataset.target_kind, *dataset.order], dtype=str)
+        about[_TASK] = [dataset.target_kind, *map(str, dataset.order)]
     if not all(isinstance(label, str | None) for label in dataset.labels):
         notify(
             f"A features file holds no arrays as labels, so the labels of {dataset.name} are not saved in "
@@ -183,34 +188,42 @@ def write_features(
             kind="labels not saved",
         )
         del columns["labels"]
-    for name, column in columns.items():
-        if any(column):
-            arrays[name] = np.array([cell or "" for cell in column], dtype=str)
+    texts = {name: column for name, column in columns.items() if any(column)}
     if dataset.columns or dataset.levels != Levels():
         # Only hashes of the cells, as a table may hold more about a patient than is meant to be passed on.
         codes = [
             [zlib.crc32(ascii(cell).encode()) if cell else 0 for cell in cells]
             for cells in dataset.columns.values()
         ]
-        arrays[_COLUMN_CODES] = np.array(codes, np.uint32).reshape(-1, len(dataset)).T
+        if codes:
+            arrays[_COLUMN_CODES] = np.array(codes, np.uint32).T
         described = _StoredLevels(
             columns=list(dataset.columns), batch=dataset.batch_title, levels=dataset.levels
         )
-        arrays[_LEVELS] = np.array(json.dumps(described.model_dump()))
+        about[_LEVELS] = json.dumps(described.model_dump())
     root = _root_of(dataset)
     if root:
-        arrays["root"] = np.array(root)
+        about["root"] = root
     if encoder is None and isinstance(dataset, FeatureDataset):
         encoder = dataset.encoder
     if encoder is not None:
-        arrays[_ENCODER] = np.array(json.dumps(encoder.model_dump()))
-    with output_path(Path(path).expanduser()) as scratch, scratch.open("wb") as file:
-        np.savez(file, **arrays)
+        about[_ENCODER] = json.dumps(encoder.model_dump())
+    path = Path(path).expanduser()
+    if is_parquet(path):
+        from fewsight.data.io.parquet_features import write_parquet_features  # It imports Arrow.
+
+        write_parquet_features(path, arrays, texts, {FORMAT: 1, **about})
+        return
+    arrays |= {name: np.array([cell or "" for cell in column], dtype=str) for name, column in texts.items()}
+    with output_path(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays, **about)
 
 
 def _root_of(dataset: Dataset) -> str | None:
     if isinstance(dataset, FeatureDataset):
         return dataset.root
+    if isinstance(dataset, ImageDataset) and (shards := dataset.shards(0)):
+        return str(shards[0].root)
     files = dataset.files(0) if isinstance(dataset, ImageDataset) else None
     if files and not files[0].is_one_file(files[1]):
         return str(files[0].root) if files[0].root.is_absolute() else None
@@ -234,9 +247,50 @@ def features_in_memory(features: np.ndarray, names: Sequence[str] | None = None)
     )
 
 
+def feature_files(path: Path) -> list[Path]:
+    """Return the file of features that a path names, or the Parquet parts in it, or else nothing."""
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return [path]
+    files = [path] if is_parquet(path) and path.is_file() else []
+    with suppress(OSError), os.scandir(path) as entries:
+        names = (entry.name for entry in entries if not entry.name.startswith((".", "_")))
+        first = list(islice(names, _ENTRIES_LOOKED_AT))
+        if all(is_parquet(Path(name)) for name in first):
+            files = sorted(path / name for name in (*first, *names) if is_parquet(Path(name)))
+    if not files:
+        return []
+    from fewsight.data.tables.parquet import DamagedParquet, ParquetTable  # It imports Arrow.
+
+    with suppress(DamagedParquet):
+        table = ParquetTable(files[0])
+        return files if table.features_title and not table.image_titles else []
+    return []
+
+
+def names_features(spec: object) -> bool:
+    """Tell whether DATA or an encoder's name is that of stored features, even of an ``.npz`` that is lost."""
+    if not isinstance(spec, str | Path):
+        return False
+    return Path(spec).suffix.lower() == ".npz" or bool(feature_files(Path(spec).expanduser()))
+
+
 def read_features(path: Path) -> FeatureDataset:
-    """Read and check a features file."""
-    arrays = _arrays(path)
+    """Read and check stored features."""
+    return read_features_and_columns(path, Structure())[0]
+
+
+def read_features_and_columns(path: Path, structure: Structure) -> tuple[FeatureDataset, list[Column]]:
+    """Do as :func:`read_features`, and also return the further columns of Parquet."""
+    if path.suffix.lower() == ".npz":
+        return _checked(path, read_npz_features(path, KNOWN_ARRAYS), {}), []
+    from fewsight.data.io.parquet_features import read_parquet_features  # It imports Arrow.
+
+    arrays, texts, further = read_parquet_features(feature_files(path), KNOWN_ARRAYS, structure)
+    check_format(path, arrays.pop(FORMAT, None))
+    return _checked(path, arrays, texts), further
+
+
+def _checked(path: Path, arrays: dict[str, np.ndarray], texts: dict[str, Sequence[Any]]) -> FeatureDataset:
     root = str(arrays.pop("root", "")) or None
     encoder = _stamp(path, arrays.pop(_ENCODER)) if _ENCODER in arrays else None
     features = _checked_features(path, arrays.pop("features"))
@@ -255,8 +309,9 @@ def read_features(path: Path) -> FeatureDataset:
                 f"In {path}, '{name}' has shape {list(array.shape)}, but 'features' has "
                 f"{counted(len(features), 'row')}. Give one value for each row."
             )
-    columns: dict[str, list[str | None]] = {name: [None] * len(features) for name in _COLUMNS}
-    columns |= {name: [*map(as_text, arrays[name].ravel().tolist())] for name in _COLUMNS if name in arrays}
+    columns = dict.fromkeys(_COLUMNS, [None] * len(features)) | texts
+    columns |= {name: _texts(arrays.pop(name)) for name in _COLUMNS if name in arrays}
+    splits = {name: name and split_named(name, str(path)) for name in dict.fromkeys(columns["splits"])}
     content_hashes = arrays["digests"].ravel() if "digests" in arrays else None
     copy_keys = arrays["copies"].ravel() if "copies" in arrays else None
     for name, hashes in (("digests", content_hashes), ("copies", copy_keys)):
@@ -264,12 +319,12 @@ def read_features(path: Path) -> FeatureDataset:
             raise FewsightError(f"In {path}, '{name}' is not of type uint64. Leave it out, or embed again.")
     return FeatureDataset(
         name=path.stem,
-        paths=unique_names([name or str(row) for row, name in enumerate(columns["paths"])]),
+        paths=_row_names(columns["paths"]),
         labels=unify_labels(columns["labels"]) if kind == Classes.kind else columns["labels"],
         target_kind=kind,
         order=tuple(order),
         groups=unify_groups(columns["groups"]),
-        splits=[split and split_named(split, str(path)) for split in columns["splits"]],
+        splits=[splits[name] for name in columns["splits"]],
         skipped=[],
         features=features,
         root=root,
@@ -283,15 +338,25 @@ def read_features(path: Path) -> FeatureDataset:
     )
 
 
+def _texts(array: np.ndarray) -> list[str | None]:
+    return [as_text(cell) for piece in row_pieces(array) for cell in piece.ravel().tolist()]
+
+
+def _row_names(paths: Sequence[str | None]) -> Sequence[str]:
+    """Return a distinct name for each row. Very many stay on disk."""
+    names = (name or str(row) for row, name in enumerate(paths))
+    if len(paths) <= _LONGEST_LIST_OF_PATHS:
+        return unique_names(list(names))
+    column = TextColumn.of(names)
+    return TextColumn.of(unique_names(column)) if repeated_rows(column) else column
+
+
 def _levels(path: Path, text: np.ndarray, codes: np.ndarray | None, rows: int) -> dict[str, Any]:
     """Return the fields of a data set that hold its further columns and how its levels were found."""
     with suppress(ValueError):
         stored = _StoredLevels.model_validate(json.loads(str(text)))
-        if (
-            codes is not None
-            and codes.shape == (rows, len(stored.columns))
-            and stored.batch in (None, *stored.columns)
-        ):
+        codes = np.zeros((rows, 0)) if codes is None else codes
+        if codes.shape == (rows, len(stored.columns)) and stored.batch in (None, *stored.columns):
             cells = (
                 np.array([f"h{code}" if code else None for code in own], object) for own in codes.T.tolist()
             )
@@ -307,63 +372,18 @@ def _stamp(path: Path, text: np.ndarray) -> EncoderStamp:
         raise FewsightError(f"In {path}, the record of the encoder is damaged. Embed again.") from None
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-            version = int(saved[_FORMAT].item()) if _FORMAT in saved else 1
-            if version > _NEWEST:
-                raise FewsightError(
-                    f"{path} has format {version}, and this fewsight reads up to {_NEWEST}. Upgrade fewsight."
-                )
-            names = [name for name in saved if name != _FORMAT]
-            mapped = _mapped_features(path, saved.zip) if "features" in names else {}
-            wanted = [name for name in KNOWN_ARRAYS if name in names and name not in mapped]
-            arrays = {name: np.asarray(saved[name]) for name in wanted}
-            arrays |= mapped
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise FewsightError(
-                f"{path} holds pickled objects, which can run code when loaded. Save text as "
-                "np.array(values, dtype=str)."
-            ) from None
-        raise FewsightError(f"Cannot read {path} as an .npz file: {error}. Save it again.") from None
-    if "features" not in arrays:
-        raise FewsightError(
-            f"{path} has no array called 'features' (it has: {examples(names, 6) or 'none'}). "
-            "Save one of shape [images, dimensions]."
-        )
-    return arrays
-
-
-def _mapped_features(path: Path, archive: Any) -> dict[str, np.ndarray]:
-    """Map the matrix where it lies on disk, if it is large and not compressed."""
-    member = archive.getinfo("features.npy" if "features.npy" in archive.namelist() else "features")
-    if member.compress_type != zipfile.ZIP_STORED or member.file_size < _SMALLEST_MAPPED:
-        return {}
-    with archive.open(member) as stream, path.open("rb") as file:
-        if np.lib.format.read_magic(stream) != (1, 0):
-            return {}
-        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        if is_fortran or dtype != np.float32:
-            return {}
-        header = stream.tell()
-        while stream.read(2**22):
-            pass  # Reading to the end checks the CRC.
-        file.seek(member.header_offset + _LENGTHS_IN_ZIP_HEADER)
-        start = sum(struct.unpack("<HH", file.read(4))) + file.tell() + header
-    return {"features": np.asarray(np.memmap(path, np.float32, "c", start, shape))}
-
-
 def _checked_features(path: Path | str, features: np.ndarray) -> np.ndarray:
     if features.ndim != 2 or not features.size or features.dtype.kind not in "buif":
         raise FewsightError(
             f"In {path}, 'features' is {features.dtype} of shape {list(features.shape)}. "
             "It must be numbers of shape [images, dimensions]."
         )
-    with np.errstate(over="ignore"):
-        features = np.ascontiguousarray(features, np.float32)
-    pieces = np.array_split(features, features.size // 2**22 + 1)
-    is_finite = np.concatenate([np.isfinite(piece).all(axis=1) for piece in pieces])
+    if features.dtype != np.float32 or not features.flags.c_contiguous:
+        with np.errstate(over="ignore"):
+            features = stacked(
+                (np.ascontiguousarray(each, np.float32) for each in row_pieces(features)), len(features)
+            )
+    is_finite = np.concatenate([np.isfinite(piece).all(axis=1) for piece in row_pieces(features)])
     bad = np.flatnonzero(~is_finite).tolist()
     if bad:
         raise FewsightError(
@@ -375,5 +395,6 @@ def _checked_features(path: Path | str, features: np.ndarray) -> np.ndarray:
 
 def _row_hashes(features: np.ndarray) -> np.ndarray:
     # Adding zero turns -0.0 into 0.0, so that equal rows are equal bytes.
-    hashes = (hashlib.sha256((row + np.float32(0)).tobytes()).digest()[:8] for row in features)
+    pieces = (piece + np.float32(0) for piece in row_pieces(features))
+    hashes = (b"".join(hashlib.sha256(row).digest()[:8] for row in piece) for piece in pieces)
     return np.frombuffer(b"".join(hashes), "<u8").astype(np.uint64)

@@ -3,6 +3,7 @@
 The length of a file is no such property, as it follows from the picture. Nor are its dates.
 """
 
+import io
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from fewsight.data.decoding.dicom.recognition import PREAMBLE_BYTES, is_dicom
 from fewsight.data.decoding.files import TIFF_STARTS, quiet_decoders, raise_if_system_fault, readable_formats
 from fewsight.data.io.decoded import DecodedImages, decoder_version
 from fewsight.data.io.keyed_store import key_of, open_store
-from fewsight.data.io.listing import Files
+from fewsight.data.io.listing import EncodedSource
 from fewsight.data.io.parallel import map_rows
 
 _NAMING_TAGS = {
@@ -45,32 +46,32 @@ def file_properties(images: DecodedImages, rows: np.ndarray) -> np.ndarray:
     decoded = [facts[name] for name in ("height", "width", "bands", "stored_depth", "orientation")]
     headers = np.zeros((len(rows), len(_IN_HEADER)))
     source = images.source
-    if isinstance(source, Files) and len(rows):
+    if isinstance(source, EncodedSource) and len(rows):
         keys = images.keys[rows]
         with open_store("images", "headers", f"{_VERSION} {decoder_version()}") as store, quiet_decoders():
             missing = store.missing(keys)
             if len(missing):
-                read = map_rows("Reading tags", lambda row: _header(source.path(row)), rows[missing])
-                store.add_arrays(keys[missing], np.array(list(read), np.float64))
+                read = map_rows("Reading tags", lambda row: _header(source.encoded(row)), rows[missing])
+                store.add_arrays(keys[missing], np.fromiter(read, np.dtype((float, len(_IN_HEADER)))))
             headers = store.read_arrays(keys).take(np.arange(len(rows)))
     return np.column_stack([*decoded, headers])
 
 
-def _header(path: str) -> list[float]:
+def _header(image: str | bytes) -> list[float]:
     """Return the values of ``_IN_HEADER``. Damaged metadata is common, and counts as none."""
     try:
-        file_format, compression, tags = _read_header(path)
+        file_format, compression, tags = _read_header(image)
     except Exception as error:
-        raise_if_system_fault(error, path)
+        raise_if_system_fault(error)
         return [0] * len(_IN_HEADER)
     names = [[tags.get(tag) for tag in own] for own in _NAMING_TAGS.values()]
     kinds = [key_of(ascii(kind).encode()) % _EXACT_IN_A_FLOAT for kind in (file_format, compression, *names)]
     return [*kinds, *(_amount(tags.get(tag)) for tag in _MEASURING_TAGS.values())]
 
 
-def _read_header(path: str) -> tuple[object, object, Mapping[int, Any]]:
+def _read_header(encoded: str | bytes) -> tuple[object, object, Mapping[int, Any]]:
     """Return a file's format, its settings of compression, and its EXIF tags."""
-    with open(path, "rb") as file:  # noqa: PTH123
+    with open(encoded, "rb") if isinstance(encoded, str) else io.BytesIO(encoded) as file:  # noqa: PTH123
         head = file.read(PREAMBLE_BYTES)
         if is_dicom(head):
             return "DICOM", None, {}  # These values are stored with features, and none of its header may be.

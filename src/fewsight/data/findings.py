@@ -131,8 +131,8 @@ class Findings:
         if roles.target is None:
             return
         for label, row in zip(labels, rows, strict=True):
-            if label:
-                self.label_places.setdefault(label, f"row {row} of {table}")
+            if label and label not in self.label_places:
+                self.label_places[label] = f"row {row} of {table}"
         first, *others = roles.target_columns
         if (
             not others
@@ -143,7 +143,7 @@ class Findings:
         if roles.target.unit:
             self.units.setdefault(roles.target.unit, table)
         # JSON has lists of its own, so their items need no guessing.
-        has_lists = table.lower().endswith(".jsonl") and any(
+        has_lists = table.lower().endswith((".jsonl", ".parquet")) and any(
             label and (SEPARATOR in label or label == EMPTY) for label in labels
         )
         self.has_label_sets |= roles.target.are_sets or has_lists

@@ -14,7 +14,7 @@ from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset
 from fewsight.data.file_properties import file_properties
 from fewsight.data.io.keyed_store import combined_keys
-from fewsight.data.io.listing import Files
+from fewsight.data.io.listing import Files, InShards
 from fewsight.data.io.store import ImageStore, resized_in_memory
 from fewsight.data.near_duplicates.search import copy_keys
 from fewsight.data.transforms.resizing import Fit, conform
@@ -100,6 +100,12 @@ class ImageDataset(Dataset):
         part, row = self.places[index].tolist()
         source = self.parts[part].listed.listing.source
         return (source, row) if isinstance(source, Files) else None
+
+    def shards(self, index: int) -> tuple[InShards, int] | None:
+        """Do as :meth:`files`, for an image in a shard."""
+        part, row = self.places[index].tolist()
+        source = self.parts[part].listed.listing.source
+        return (source, row) if isinstance(source, InShards) else None
 
     def store(self, size: tuple[int, int] | int, fit: Fit = "stretch") -> ImageStore:
         """Return these images at ``size``, which is a height and a width. Each is resized only once."""

@@ -12,6 +12,9 @@ ARCHIVE_ENTRIES = 2_000_000
 TABLE_BYTES = 512 * 2**20
 """For a workbook, once unpacked."""
 TABLE_ROWS = 2_000_000
+"""Past this or ``TABLE_BYTES``, only plain CSV and Parquet are read, and only as DATA itself."""
+IMAGES_SEARCHED_BY_KEYPOINTS = 2_000_000
+"""Among more, near-duplicates are sought by their perceptual hashes."""
 WORKBOOK_CELLS = 10_000_000
 ANNOTATION_BYTES = 512 * 2**20
 SETTINGS_BYTES = 2**20

@@ -1,6 +1,7 @@
 """The one path by which every command reads DATA."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,12 @@ from fewsight.data.bursts import add_bursts
 from fewsight.data.checks import notify_of_mixed_groups
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset, Origin, SetT, with_shared_labels
-from fewsight.data.feature_dataset import FeatureDataset, features_in_memory, read_features
+from fewsight.data.feature_dataset import (
+    FeatureDataset,
+    feature_files,
+    features_in_memory,
+    read_features_and_columns,
+)
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.good_images import are_anomalies_sought, with_good_images
 from fewsight.data.image_dataset import ImageDataset
@@ -45,7 +51,7 @@ from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import are_of_predictions
 from fewsight.data.tables.file_index import with_slashes
-from fewsight.data.tables.keyed_columns import further_arrays, with_columns
+from fewsight.data.tables.keyed_columns import further_arrays, with_columns, with_usual_columns
 from fewsight.data.tasks import with_task
 from fewsight.targets.classes import Classes
 from fewsight.targets.masks import Legend, Masks
@@ -77,7 +83,7 @@ def load_data(
     takes_patch_tasks: bool = False,
     legend: Legend | None = None,
 ) -> ImageDataset | FeatureDataset:
-    """Read images, or the features in an ``.npz``. Skipped files and assumptions are reported as notices.
+    """Read images, or stored features. Skipped files and assumptions are reported as notices.
 
     Args:
         data: What the user gave as DATA.
@@ -339,9 +345,11 @@ def _list(data: Data, findings: Findings) -> ImageDataset | FeatureDataset:
     if not _is_path(data):
         return _read_objects(data, findings)
     path = _existing(data)
-    if path.suffix.lower() == ".npz" and path.is_file():
-        features = read_features(path)
-        columns = further_arrays(path, features)
+    if feature_files(path):
+        features, further = read_features_and_columns(path, findings.structure)
+        if path.suffix.lower() == ".npz":
+            further = further_arrays(path, features)
+        columns = with_usual_columns(features, further)
         if not columns and features.stored_hashes is None:
             findings.label_places = dict.fromkeys(filter(None, features.labels), path.name)
         return with_columns(features, path.name, columns, range(len(features)), findings)
@@ -387,6 +395,10 @@ def _existing(data: str | os.PathLike[str]) -> Path:
             return Path(os.path.abspath(path))  # noqa: PTH100  # Unlike resolve, it keeps a link's own name.
     except (OSError, RuntimeError) as error:
         raise FewsightError(f"Cannot open {text}: {error}. Check the path and its permissions.") from None
+    if re.search(r"\{\d+\.\.\d+\}|\*.*\.(tar|parquet)$", text):
+        raise FewsightError(
+            f"'{text}' is a pattern. Name the folder of the shards, whose names give the splits."
+        )
     raise FewsightError(f"'{text}' does not exist. Name a folder, archive or label table of images.")
 
 

@@ -187,6 +187,8 @@ def as_text(value: object) -> str | None:
 def unique_names(names: Sequence[str]) -> list[str]:
     """Number repeated names: the second ``a.jpg`` becomes ``a.jpg (2)``."""
     taken = set(names)
+    if len(taken) == len(names):
+        return list(names)
     copies: Counter[str] = Counter()
     result = []
     for name in names:

@@ -7,8 +7,9 @@ import numpy as np
 from fewsight.core.errors import MachineFault
 from fewsight.core.messages import notify
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.keyed_store import open_store
+from fewsight.data.io.keyed_store import MappedArrays, open_store
 from fewsight.data.io.large_arrays import stacked
+from fewsight.data.io.room import LIMIT_VARIABLE, lack_of_room, make_room
 from fewsight.encoders.preprocessing import batch_rows
 
 _BYTES_READ_AT_ONCE = 2**24
@@ -23,14 +24,7 @@ def cached_features(
     """
     keys = images.pixel_keys()
     try:
-        with open_store("features", name) as store:
-            missing = store.missing(keys)
-            done = 0
-            if len(missing):
-                for batch in embed(images.subset(missing)):
-                    store.add_arrays(keys[missing[done : done + len(batch)]], batch)
-                    done += len(batch)
-            stored = store.read_arrays(keys)
+        stored = _stored_features(name, keys, images, embed)
     except MachineFault as fault:
         # A fault in reading the images comes again here, and then stops the command.
         features = stacked(embed(images), len(images))
@@ -38,6 +32,21 @@ def cached_features(
         return features
     rows_at_once = max(1, _BYTES_READ_AT_ONCE // stored.take(np.arange(1)).nbytes)
     return stacked(map(stored.take, batch_rows(len(keys), rows_at_once)), len(keys))
+
+
+def _stored_features(
+    name: str, keys: np.ndarray, images: ImageDataset, embed: Callable[[ImageDataset], Iterator[np.ndarray]]
+) -> MappedArrays:
+    with open_store("features", name) as store:
+        missing = store.missing(keys)
+        done = 0
+        for batch in embed(images.subset(missing)) if len(missing) else ():
+            size = len(missing) * batch[0].nbytes
+            if not done and not make_room(size):
+                raise MachineFault(f"They {lack_of_room(size)}. {LIMIT_VARIABLE} sets its limit.")
+            store.add_arrays(keys[missing[done : done + len(batch)]], batch)
+            done += len(batch)
+        return store.read_arrays(keys)
 
 
 def add_to_cache(name: str, keys: np.ndarray, features: np.ndarray) -> None:

@@ -173,7 +173,7 @@ def with_channel_forms(specs: Sequence[str], scaling: PixelScaling, most: int | 
     models = [
         spec
         for spec in specs
-        if is_pretrained_model(spec) and not spec.endswith((EACH_CHANNEL, POOLED_PATCHES, ".npz"))
+        if is_pretrained_model(spec) and not spec.endswith((EACH_CHANNEL, POOLED_PATCHES, ".npz", ".parquet"))
     ]
     forms = [spec + EACH_CHANNEL for spec in models[:most]] if scaling.are_channels else []
     return list(dict.fromkeys([*specs, *forms]))

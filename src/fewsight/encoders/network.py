@@ -28,6 +28,7 @@ from fewsight.core.threads import read_ahead
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.io.large_arrays import stacked
+from fewsight.data.io.store import allow_any_order
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.data.transforms.tensors import unit_images
@@ -349,15 +350,17 @@ class NetworkEncoder(Encoder):
         preprocessing = self.preprocessing
         store = preprocessing.adapt(images).store((source_size, source_size), preprocessing.fit)
 
-        def prepare(rows: np.ndarray) -> torch.Tensor:
-            views = view(unit_images(store.take(rows), preprocessing.scaling, self.device))
+        allow_any_order(store.streamed_parts)
+
+        def prepare(pixels: np.ndarray) -> torch.Tensor:
+            views = view(unit_images(pixels, preprocessing.scaling, self.device))
             return preprocessing.standardise(views).to(self._dtype)
 
         def batches() -> Iterator[np.ndarray]:
             encode = ShrinkingBatches(prepare, partial(self._read_layers, (layer,)), self._batch_size)
             with progress(f"Embedding with {self.name}", len(store)) as advance:
-                for rows in batch_rows(len(store), self._batch_size):
-                    yield encode(rows)[layer]
+                for rows, pixels in store.stream(batch_rows(len(store), self._batch_size), self._batch_size):
+                    yield encode(pixels)[layer]
                     advance(len(rows))
 
         return stacked(batches(), len(store))

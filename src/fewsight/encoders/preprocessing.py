@@ -15,6 +15,8 @@ from fewsight.data.conversion import Reading
 from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import cache_is_off
+from fewsight.data.io.parallel import map_rows
+from fewsight.data.io.workers import in_workers
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit, resize, scaled_size
 from fewsight.data.transforms.windows import way_back, windows_of
@@ -32,7 +34,8 @@ EIGHT_BIT_COLOUR = PixelScaling(low=(0,) * 3, high=(1,) * 3, mean=(0,) * 3, std=
 _MOST_BYTES_STORED = 2**30
 # A network for larger inputs takes far longer than resizing does, unless files have to be decoded again.
 _LARGEST_AREA_ALWAYS_STORED = 128 * 128
-_BATCHES_RESIZED_AT_ONCE = 16
+_IMAGES_RESIZED_AT_ONCE = 96
+_FEWEST_IMAGES_FOR_WORKERS = 2000
 _VIEWS = {
     "stretch": "each image whole, stretched to {}",
     "crop": "the centre of each image, cropped to {}",
@@ -171,23 +174,38 @@ class Preprocessing:
 
         With ``windows`` it holds those, of one image after another.
         """
+        is_thread_safe = all(part.is_thread_safe for part in images.parts)
         if self.processor is not None:
             for rows in batch_rows(len(images), batch_size):
-                yield [Image.fromarray(self._picture(images.read(row))) for row in rows]
+                pictures = map_rows(None, lambda row: self._picture(images.read(row)), rows, is_thread_safe)
+                yield [*map(Image.fromarray, pictures)]
         elif self.fit == "windows":
             for row in range(len(images)):
                 windows = self.windows(images.read(row))
                 yield from (windows[rows] for rows in batch_rows(len(windows), batch_size))
-        elif self.crop is not None:
-            for rows in batch_rows(len(images), batch_size):
-                yield np.stack([self.fitted(images.read(row)) for row in rows])
-        elif self._is_worth_storing(images):
+        elif self.crop is None and self._is_worth_storing(images):
             store = images.store(self.size, self.fit)
             yield from map(store.take, batch_rows(len(images), batch_size))
         else:
-            for rows in batch_rows(len(images), batch_size * _BATCHES_RESIZED_AT_ONCE):
-                resized = images.resized(rows, self.size, self.fit)
-                yield from (resized[part] for part in batch_rows(len(rows), batch_size))
+            for pixels in self._streamed(images, batch_size, is_thread_safe):
+                yield from (pixels[part] for part in batch_rows(len(pixels), batch_size))
+
+    def _streamed(self, images: ImageDataset, batch_size: int, is_thread_safe: bool) -> Iterator[np.ndarray]:
+        """Yield the images at the input's size, several batches at a time, without storing any."""
+
+        def make(rows: np.ndarray) -> np.ndarray:
+            if self.crop is None:
+                return images.resized(rows, self.size, self.fit)
+            return np.stack([self.fitted(images.read(row)) for row in rows])
+
+        at_once = batch_size * max(1, _IMAGES_RESIZED_AT_ONCE // batch_size)
+        batches = batch_rows(len(images), at_once)
+        if len(images) < _FEWEST_IMAGES_FOR_WORKERS or not is_thread_safe:
+            return map(make, batches)
+        return (pixels for _, pixels in in_workers(make, batches, at_once * self._bytes_of_one(images)))
+
+    def _bytes_of_one(self, images: ImageDataset) -> int:
+        return self.size[0] * self.size[1] * images.bands * images.dtype.itemsize
 
     def fitted(self, image: np.ndarray) -> np.ndarray:
         """Return one image [H, W, bands] at the input's size. A ``processor`` does this in :meth:`inputs`."""
@@ -253,7 +271,7 @@ class Preprocessing:
 
     def _is_worth_storing(self, images: ImageDataset) -> bool:
         area = self.size[0] * self.size[1]
-        if cache_is_off() or len(images) * area * images.bands * images.dtype.itemsize > _MOST_BYTES_STORED:
+        if cache_is_off() or len(images) * self._bytes_of_one(images) > _MOST_BYTES_STORED:
             return False
         return area <= _LARGEST_AREA_ALWAYS_STORED or not all(part.decoded.keeps_all for part in images.parts)
 

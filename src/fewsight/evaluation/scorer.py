@@ -33,7 +33,7 @@ from fewsight.targets.base import Target
 from fewsight.targets.classes import Classes
 
 # Tokens lie on disk once whole, once for the rows being fitted, and once more for a label subset.
-_COPIES_OF_TOKENS = 3
+COPIES_OF_TOKENS = 3
 
 
 class ScoringProtocol(NamedTuple):
@@ -294,7 +294,7 @@ class Scorer:
 
 
 def _check_room_for_tokens(encoder: Encoder, dataset: Dataset) -> None:
-    needed = _COPIES_OF_TOKENS * len(dataset) * encoder.features(dataset.subset([0]), "tokens").nbytes
+    needed = COPIES_OF_TOKENS * len(dataset) * encoder.features(dataset.subset([0]), "tokens").nbytes
     if needed > shutil.disk_usage(make_root()).free:
         raise FewsightError(
             f"The token maps of {len(dataset)} images from {encoder.name} need about "

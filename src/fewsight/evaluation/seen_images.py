@@ -12,7 +12,7 @@ import numpy as np
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset, read_features
+from fewsight.data.feature_dataset import FeatureDataset, feature_files, read_features
 from fewsight.data.image_table import ImageTable, Seen
 from fewsight.encoders.loading import chosen_reference, is_output_folder
 from fewsight.evaluation.leaks import related_to
@@ -30,7 +30,7 @@ def how_seen(specs: Specs, items: Dataset) -> dict[str, np.ndarray]:
     if isinstance(items, FeatureDataset):
         levels[items.encoder.name if items.encoder else items.name] = _as_recorded(items)
     for spec in map(str, filter(None, specs)):
-        if spec.lower().endswith(".npz") and Path(spec).expanduser().is_file():
+        if feature_files(Path(spec).expanduser()):
             features = read_features(Path(spec).expanduser())
             by_path = dict(zip(features.paths, _as_recorded(features), strict=True))
             levels[spec] = np.array([by_path.get(path, Seen.NOT) for path in items.paths], np.uint8)

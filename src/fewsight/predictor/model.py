@@ -14,6 +14,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.core.results import ResultRow
 from fewsight.data.dataset import Dataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.large_arrays import row_pieces
 from fewsight.data.structure import OFF, Structure
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.preprocessing import Preprocessing
@@ -70,7 +71,7 @@ class Model:
         if self.target.reads_patches:
             return self.mapper().outputs(dataset, take_map)
         features = self.features(dataset)
-        return Outputs(features, self.head.scores(features))
+        return Outputs(features, np.concatenate([*map(self.head.scores, row_pieces(features))]))
 
     def scores(self, dataset: Dataset) -> np.ndarray:
         """Return the head's scores [n, ...], which the target's metrics read."""

@@ -1,6 +1,6 @@
 """The model that users keep: it reads images, answers, and is saved and loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import without_cache
 from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.io.in_memory import are_features, is_one_image, with_alpha_understood
+from fewsight.data.io.large_arrays import row_pieces
 from fewsight.data.loading import Data, load_data
 from fewsight.data.masks.writing import in_own_values
 from fewsight.data.structure import Structure
@@ -41,6 +42,14 @@ from fewsight.targets.grades import Grades
 from fewsight.targets.masks import Legend, Masks
 
 _NOTICES_REMEMBERED = 32
+
+
+class Measurements(NamedTuple):
+    """What a predictor works out for each of n images on its own."""
+
+    features: np.ndarray
+    scores: np.ndarray
+    distances: np.ndarray | None
 
 
 class Answers(NamedTuple):
@@ -185,23 +194,36 @@ class Predictor(Model):
             )
 
     def answer(
-        self, dataset: Dataset, probabilities: bool = False, take_map: MapTaker | None = None
+        self,
+        dataset: Dataset,
+        probabilities: bool = False,
+        take_map: MapTaker | None = None,
+        measure: Callable[[Dataset, MapTaker | None], Measurements] | None = None,
     ) -> Answers:
         """Return the answers for a data set, and give notice of any reason not to trust them.
 
         Args:
             take_map: Is given each image's class indices or, by a model of no masks, its heat map.
+            measure: Takes the place of :meth:`measure`.
         """
         self.check_use(dataset)
         if probabilities and self.target.reads_patches:
             self._probability_columns(np.empty(0))
-        features, scores = self._outputs_and_maps(dataset, take_map)
-        familiar = self.rule.out_of_distribution
-        distances = None if familiar is None else familiar.relative_distances(features)
+        features, scores, distances = (measure or self.measure)(dataset, take_map)
         is_unfamiliar = [None] * len(features) if distances is None else (distances > 1).tolist()
         _notify_of_unfamiliar(dataset.paths, is_unfamiliar)
         return Answers(
             scores, self._columns(scores, is_unfamiliar, probabilities), features, distances, probabilities
+        )
+
+    def measure(self, dataset: Dataset, take_map: MapTaker | None = None) -> Measurements:
+        """Do the slow part of :meth:`answer`."""
+        features, scores = self._outputs_and_maps(dataset, take_map)
+        familiar = self.rule.out_of_distribution
+        if familiar is None:
+            return Measurements(features, scores, None)
+        return Measurements(
+            features, scores, np.concatenate([*map(familiar.relative_distances, row_pieces(features))])
         )
 
     def _outputs_and_maps(self, dataset: Dataset, take_map: MapTaker | None) -> Outputs:
@@ -247,7 +269,9 @@ class Predictor(Model):
         further = self._probability_columns(scores) if probabilities else {}
         return {**self.target.decide(scores, self.rule.calibration), "unfamiliar": is_unfamiliar, **further}
 
-    def result(self, dataset: Dataset, answers: Answers, per_group: bool = False) -> PredictResult:
+    def result(
+        self, dataset: Dataset, answers: Answers, per_group: bool = False, with_rows: bool = True
+    ) -> PredictResult:
         """Return the answers as rows, with their score if there are labels, and the verdict on drift."""
         scores = ModelScores(skipped=list(dataset.skipped))
         if dataset.is_labelled.any():
@@ -259,7 +283,9 @@ class Predictor(Model):
                 notify(f"No score is given. {error}", kind="the predictions were not scored")
         drift = self._drift(dataset, answers) if len(dataset) >= FEWEST_IMAGES else None
         kind = PerGroupResult if per_group else PredictResult
-        return kind.of(self.rows(dataset, answers, per_group), self.target, scores, drift)
+        return kind.of(
+            self.rows(dataset, answers, per_group) if with_rows else {}, self.target, scores, drift
+        )
 
     def _drift(self, dataset: Dataset, answers: Answers) -> Drift | None:
         if self.reference is None and self.target.reads_patches:

@@ -70,7 +70,7 @@ def _model_names(value: Any, field: str = "") -> Iterator[str]:
 
 def _is_local(model: str) -> bool:
     """Tell the path of a model's folder from a name on a hub, which also has a slash."""
-    if model.lower().endswith(".npz"):
+    if model.lower().endswith((".npz", ".parquet")):
         return True
     if "/" not in model and "\\" not in model:
         return False

@@ -15,12 +15,15 @@ import torch
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import read_json
 from fewsight.core.memory import keep_freed_memory
-from fewsight.core.messages import say
+from fewsight.core.messages import notify, say
+from fewsight.core.numbers import bytes_in_words
 from fewsight.core.outputs import write_json
 from fewsight.core.recipe_files import write_recipe
 from fewsight.data import splits_0_1
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.room import LIMIT_VARIABLE, lack_of_room
+from fewsight.data.io.store import ImageStore, allow_any_order
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit
 from fewsight.encoders.base import Encoder
@@ -147,6 +150,7 @@ class Training:
         recipe, seconds = self._plan(folder, seconds_left)
         say(describe(recipe, len(self.images), self.device))
         trainer = self.trainer(recipe)
+        _say_how_images_are_kept(trainer.feed.store)
         milestones = [*milestones, *(branch.fork_milestone(folder) for branch in branches)]
         state = train(trainer, recipe.timeline(len(self.images)), folder, recipe.speed, seconds, milestones)
         if seconds is not None:
@@ -174,8 +178,10 @@ class Training:
         labels = np.full(len(self.images), UNKNOWN)
         if recipe.uses_labels:
             labels = self.target.training_labels(self.images.y(self.target))
+        store = self.images.store(recipe.views.source_size, self.fit)
+        allow_any_order(store.streamed_parts)
         feed = BatchFeed(
-            store=self.images.store(recipe.views.source_size, self.fit),
+            store=store,
             labels=labels,
             scaling=scaling,
             batch_size=recipe.optim.batch_size,
@@ -369,6 +375,19 @@ def _check_method(user_settings: UserSettings, target: Target) -> None:
             f"{user_settings.method} learns only from classes, and these labels are for {target.kind}. Use "
             "--method supervised, or a method that needs no labels."
         )
+
+
+def _say_how_images_are_kept(store: ImageStore) -> None:
+    size = len(store) * store.image_bytes
+    subject = f"At {store.size[0]} px the training images"
+    if store.streamed_parts:
+        notify(
+            f"{subject} {lack_of_room(size)}. So they are decoded at every step, which changes only the "
+            f"speed. {LIMIT_VARIABLE} sets the cache's limit.",
+            kind="training images streamed",
+        )
+    else:
+        say(f"{subject} take {bytes_in_words(size)}, which the cache has room for.")
 
 
 def describe(recipe: Recipe, images: int, device: torch.device) -> str:

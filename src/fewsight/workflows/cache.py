@@ -7,6 +7,7 @@ from fewsight.core.files import cache_root
 from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.results import Result
 from fewsight.data.io.cache import SECTIONS, bytes_used, clear_section
+from fewsight.data.io.room import cache_limit
 
 
 class CacheResult(Result):
@@ -16,6 +17,8 @@ class CacheResult(Result):
     used: dict[str, int]
     """Bytes on disk, for decoded ``images``, unpacked ``archives`` and ``features``."""
     freed: int
+    limit: int
+    """The most bytes that it may hold."""
 
 
 def cache(*, clear: bool = False) -> CacheResult:
@@ -25,8 +28,9 @@ def cache(*, clear: bool = False) -> CacheResult:
         if clear:
             _clear()
     used = {section: bytes_used(section) for section in SECTIONS}
+    total = sum(used.values())
     return CacheResult(
-        path=cache_root(), used=used, freed=max(0, before - sum(used.values())), notices=notices
+        path=cache_root(), used=used, freed=max(0, before - total), limit=cache_limit(total), notices=notices
     )
 
 

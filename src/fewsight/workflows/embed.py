@@ -1,4 +1,4 @@
-"""``embed``: the features of every image, in one ``.npz``."""
+"""``embed``: the features of every image, in one ``.npz`` or Parquet file."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import ConfigDict, Field
 
-from fewsight.core import distributed
 from fewsight.core.config import Overrides
 from fewsight.core.devices import resolve_device
+from fewsight.core.division import call_followers, with_followers
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices, counted, examples, launch_size, notify
 from fewsight.core.results import Result, Skipped, import_pandas
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.decoding.video import file_of
-from fewsight.data.feature_dataset import write_features
+from fewsight.data.feature_dataset import SUFFIXES, write_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.decoded import only_reduced_jpegs
 from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.structure import OFF, GroupColumns, Order, Structure, Titles
 from fewsight.encoders.base import BASELINES, Encoder
+from fewsight.encoders.divided import EMBED, divided_features, features_of_share
 from fewsight.encoders.loading import is_output_folder, load_encoder
 from fewsight.encoders.precision import at_precision, checked_precision
 from fewsight.encoders.preprocessing import checked_fit
@@ -88,7 +89,9 @@ def embed(
     device: str = "auto",
     settings: Overrides = None,
 ) -> Embedding:
-    """Return the features of ``data``, and write them to the ``.npz`` file ``out`` if it is given.
+    """Return the features of ``data``, and write them to the ``.npz`` or ``.parquet`` file ``out``.
+
+    Under ``torchrun``, with ``out``, the result has its rows in the first process alone.
 
     Args:
         precision: ``auto`` takes the quickest of ``int8``, ``bf16`` and ``fp16`` that agrees with ``fp32``.
@@ -101,18 +104,12 @@ def embed(
     path = None if out is None else _checked_output(Path(out).expanduser())
     user_settings = UserSettings.read(recipe=recipe, overrides=settings)
     chosen_bands = parse_bands(bands)
-    with (
-        collect_notices() as notices,
-        distributed.process_group(resolve_device(device)),
-        claim_files("embed", None if distributed.rank() else path),
-    ):
-        load = partial(
-            load_images,
-            data,
-            Structure.of(group, group_pattern, batch, channel_pattern, z, task, column, order),
-            encoding=encoding,
-            only_passes_labels_on=not (task or column or order),
-        )
+    structure = Structure.of(group, group_pattern, batch, channel_pattern, z, task, column, order)
+    load = partial(
+        load_images, data, structure, encoding=encoding, only_passes_labels_on=not (task or column or order)
+    )
+
+    def prepare() -> tuple[Encoder, ImageDataset]:
         # An output folder has to recognise its training images, which takes their whole pixels.
         is_reduced = fit != "crop" and isinstance(data, str | Path) and not is_output_folder(encoder)
         with only_reduced_jpegs(is_reduced):
@@ -122,37 +119,58 @@ def embed(
         )
         if is_reduced and loaded.preprocessing is not None and not loaded.preprocessing.reduces_jpegs:
             images = load()
-        if fit == "crop" and encoder in BASELINES:
-            notify(
-                f"{encoder} is a baseline, which sees the whole image, so --fit crop does not apply.",
-                kind="a baseline kept its own fit",
-            )
         # Several processes must come to one choice, which a timing would not promise.
-        loaded = at_precision(loaded, precision, images, may_time=launch_size() == 1)
-        features = _features_from_all_processes(loaded, images)
-        if _depends_on_the_images(loaded, str(encoder)):
-            notify(
-                f"{encoder} takes its pixel statistics from {images.name}, so these features cannot be mixed "
-                "with those of other data. Embed everything in one command.",
-                kind="features depend on their own set",
-            )
-        if path is not None and not distributed.rank():
-            write_features(path, images, features, loaded.stamp(images), loaded.image_table)
-    return Embedding(
-        encoder=loaded.name,
-        images=len(images),
-        width=features.shape[1],
-        fit=None if loaded.preprocessing is None else loaded.preprocessing.fit,
-        precision=loaded.precision,
-        out=path,
-        skipped=list(images.skipped),
-        features=features,
-        paths=list(images.paths),
-        labels=images.target.as_given(images.labels),
-        groups=list(images.groups),
-        splits=list(images.splits),
-        notices=notices,
+        return at_precision(loaded, precision, images, may_time=launch_size() == 1), images
+
+    def lead() -> Embedding:
+        with collect_notices() as notices, claim_files("embed", path):
+            resolve_device(device)
+            call_followers()
+            loaded, images = prepare()
+            features = divided_features(loaded, images)
+            _notify_of_encoder(loaded, str(encoder), fit, images)
+            if path is not None:
+                write_features(path, images, features, loaded.stamp(images), loaded.image_table)
+        return Embedding(
+            encoder=loaded.name,
+            images=len(images),
+            width=features.shape[1],
+            fit=None if loaded.preprocessing is None else loaded.preprocessing.fit,
+            precision=loaded.precision,
+            out=path,
+            skipped=list(images.skipped),
+            features=features,
+            paths=list(images.paths),
+            labels=images.target.as_given(images.labels),
+            groups=list(images.groups),
+            splits=list(images.splits),
+            notices=notices,
+        )
+
+    return with_followers(
+        device, lead, lambda: {EMBED: partial(features_of_share, *prepare())}, _for_followers
     )
+
+
+def _for_followers(result: Embedding) -> Embedding:
+    if result.out is None:
+        return result
+    no_rows: dict[str, Any] = {"paths": [], "labels": [], "groups": [], "splits": []}
+    return result.model_copy(update={"features": np.zeros((0, result.width), np.float32), **no_rows})
+
+
+def _notify_of_encoder(encoder: Encoder, spec: str, fit: str | None, images: ImageDataset) -> None:
+    if fit == "crop" and spec in BASELINES:
+        notify(
+            f"{spec} is a baseline, which sees the whole image, so --fit crop does not apply.",
+            kind="a baseline kept its own fit",
+        )
+    if _depends_on_the_images(encoder, spec):
+        notify(
+            f"{spec} takes its pixel statistics from {images.name}, so these features cannot be mixed "
+            "with those of other data. Embed everything in one command.",
+            kind="features depend on their own set",
+        )
 
 
 def encoder_for(
@@ -206,18 +224,11 @@ def every_image(data: Any) -> ImageDataset:
 
 
 def _checked_output(path: Path) -> Path:
-    if path.suffix.lower() != ".npz" or path.is_dir():
+    if path.suffix.lower() not in SUFFIXES or path.is_dir():
         raise FewsightError(
-            f"Features are written as an .npz file, and {path} is not one. Try --out features.npz."
+            f"Features are written as .npz or .parquet, and {path} is neither. Try --out features.npz."
         )
     return path
-
-
-def _features_from_all_processes(encoder: Encoder, images: ImageDataset) -> np.ndarray:
-    shard = images.subset(np.arange(len(images))[distributed.own_rows(len(images))])
-    shards = distributed.all_gather_objects(encoder.features(shard))
-    # One shard may be mapped from the disk, and is not copied.
-    return shards[0] if len(shards) == 1 else np.concatenate(shards)
 
 
 def _depends_on_the_images(encoder: Encoder, spec: str) -> bool:

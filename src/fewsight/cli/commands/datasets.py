@@ -200,7 +200,7 @@ def curate(
     size: Annotated[
         list[str], typer.Option(metavar="N", help="How many images, like 5000 or 750k. Repeat for several.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The table; a report goes beside it.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="CSV or .parquet; a report goes beside it.")],
     encoder: options.PoolEncoder = None,
     method: Annotated[str, typer.Option(help="balanced, random or stratified.")] = "balanced",
     to_label: Annotated[
@@ -374,3 +374,4 @@ def _show_cache(result: "fewsight.CacheResult") -> None:
     freed = f" ({result.freed / 1e6:,.1f} MB freed)" if result.freed else ""
     show_text(f"Cache: {result.path}{freed}")
     show_table(["holds", "MB"], [[section, f"{size / 1e6:,.1f}"] for section, size in result.used.items()])
+    show_text(f"It may hold {result.limit / 1e6:,.0f} MB. FEWSIGHT_CACHE_LIMIT sets that, as in 200GB.")

@@ -237,7 +237,8 @@ def predict(
     ],
     data: options.Data,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.csv", help="Write the labels here, as CSV or .xlsx.")
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="Write the labels here, as CSV, .xlsx or .parquet."),
     ] = None,
     write_masks: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write each image's mask here.")
@@ -301,7 +302,8 @@ def predict(
 def _show_predictions(result: "fewsight.PredictResult") -> None:
     from fewsight.workflows.predict.api import prediction_table
 
-    show_table(*prediction_table(result))
+    if result.predictions:
+        show_table(*prediction_table(result))
     show_model_scores(result)
     if result.out is not None:
         show_text(f"Labels: {result.out}")
@@ -325,7 +327,7 @@ def embed(
             metavar="E", help="An output folder of fewsight, a model name or folder, or a baseline."
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Where to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .npz or .parquet file to write.")],
     precision: options.Precision = "fp32",
     recipe: options.Recipe = None,
     task: options.Task = None,

@@ -141,6 +141,15 @@ def looks_like_image(path: str) -> bool:
     return True
 
 
+def starts_as_an_image(content: bytes) -> bool:
+    """Tell whether these bytes are those of an image file, by its header."""
+    if content.startswith(TIFF_STARTS + _OTHER_STARTS) or is_dicom(content[:_HEAD_BYTES]):
+        return True
+    with suppress(Unreadable), as_unreadable():
+        return bool(Image.open(io.BytesIO(content), formats=readable_formats()))
+    return False
+
+
 @contextmanager
 def as_unreadable(path: str | None = None) -> Iterator[None]:
     """Turn whatever a decoder raises on a damaged file into a reason to leave that file out."""

@@ -21,13 +21,23 @@ from fewsight.core.results import Skipped
 from fewsight.core.text import decode_text
 from fewsight.data import limits
 from fewsight.data.decoding.files import raise_if_system_fault
-from fewsight.data.io.cache import Lease, file_stamp, locked, private_opener, version_folder, writing_entry
+from fewsight.data.io.cache import (
+    Lease,
+    file_stamp,
+    locked,
+    private_opener,
+    record_size,
+    size_of,
+    version_folder,
+    writing_entry,
+)
 from fewsight.data.io.file_names import on_disk
+from fewsight.data.io.room import make_room
 from fewsight.data.layouts.walk import children, is_litter
 from fewsight.data.names import split_in
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-_DAMAGE = (
+DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
     zlib.error,
@@ -71,7 +81,7 @@ class _Damaged(Exception):
 
 def is_archive(path: Path) -> bool:
     """Tell whether a file is a zip or a tar, by its name or its content."""
-    with suppress(OSError, *_DAMAGE):
+    with suppress(OSError, *DAMAGE):
         return path.name.lower().endswith(_SUFFIXES) or zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
     return False
 
@@ -88,12 +98,15 @@ def unpack(archive: Path, encoding: str | None) -> tuple[Path, list[Skipped], Le
         # The record is written last, so a killed unpacking starts again.
         saved = _read_contents(record) if root.is_dir() else None
         if saved is None:
+            # It is unpacked even if that is too little.
+            make_room(archive.stat().st_size)
             contents = _unpack_all(archive, root, encoding)
         else:
             contents = _restore(archive, root, saved, encoding)
         if contents != saved:
             with writing_entry(record) as file:
                 file.write(json.dumps(contents._asdict()).encode())
+            record_size(folder, size_of(root) + size_of(record))
         lease = Lease(folder)
     if contents.reading:
         notify(
@@ -204,7 +217,7 @@ def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
         if content := open_member():
             with content:
                 yield from iter(partial(content.read, _BLOCK), b"")
-    except (OSError, KeyError, *_DAMAGE) as error:
+    except (OSError, KeyError, *DAMAGE) as error:
         raise_if_system_fault(error, "the archive")
         raise _Damaged(error) from error
 
@@ -212,7 +225,7 @@ def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
 def _members(archive: Path, encoding: str | None) -> Iterator[_Member]:
     try:
         yield from _zip_members(archive, encoding) if _is_zip(archive) else _tar_members(archive)
-    except (OSError, *_DAMAGE) as error:
+    except (OSError, *DAMAGE) as error:
         raise_if_system_fault(error, archive)
         cause = str(error).partition("\n")[0].rstrip(":")
         raise FewsightError(f"{archive} is damaged or cut off ({cause}). Copy or pack it again.") from None
@@ -221,7 +234,7 @@ def _members(archive: Path, encoding: str | None) -> Iterator[_Member]:
 def _zip_members(archive: Path, encoding: str | None) -> Iterator[_Member]:
     with zipfile.ZipFile(archive) as packed:
         entries = [entry for entry in packed.infolist() if not entry.filename.endswith(("/", "\\"))]
-        _check_limits(archive, len(entries), sum(entry.file_size for entry in entries))
+        check_limits(archive, len(entries), sum(entry.file_size for entry in entries))
         for entry in entries:
             _check_depth(archive, entry.filename)
         if any(entry.flag_bits & 0x1 for entry in entries):
@@ -270,7 +283,7 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
         for count, entry in enumerate(packed, 1):
             sizes[entry.name] = sizes.get(entry.linkname, 0) if entry.islnk() else entry.size
             total += sizes[entry.name]
-            _check_limits(archive, count, total)
+            check_limits(archive, count, total)
             _check_depth(archive, entry.name)
             if not entry.isdir():
                 plain = entry.isfile() or (entry.islnk() and sizes[entry.name])
@@ -289,7 +302,8 @@ def _check_depth(archive: Path, name: str) -> None:
         )
 
 
-def _check_limits(archive: Path, entries: int, size: int) -> None:
+def check_limits(archive: Path, entries: int, size: int) -> None:
+    """Refuse an archive that has, so far, too many entries or unpacked bytes."""
     if entries > limits.ARCHIVE_ENTRIES:
         excess = f"has more than {limits.ARCHIVE_ENTRIES:,} entries"
     elif size > limits.ARCHIVE_BYTES:

@@ -17,6 +17,7 @@ from fewsight.data.decoding.gdal_metadata import SIDECAR_SUFFIXES
 from fewsight.data.decoding.picture import BACKGROUNDS
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.listing import Listing
+from fewsight.data.io.text_column import TextColumn
 from fewsight.data.names import unify_labels
 
 _FEW_FILES = 10
@@ -35,7 +36,7 @@ def listed_images(name: str, listing: Listing) -> ImageDataset:
     nothing = [None] * count
     return ImageDataset(
         name=name,
-        paths=list(listing.paths),
+        paths=listing.paths if isinstance(listing.paths, TextColumn) else list(listing.paths),
         labels=nothing if listing.labels is None else listing.labels,
         groups=nothing if listing.groups is None else list(listing.groups),
         splits=nothing if listing.splits is None else list(listing.splits),

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -30,6 +30,7 @@ _MARKER = ".fewsight-entry"
 _FILE_MARK = "fewsight-"
 _LOCK = "lock"
 _LEASE = ".in-use-"
+_SIZE = "size"
 _FOLDER_MODE = 0o700
 _FILE_MODE = 0o600
 _HASHED_FOLDER = re.compile(r"[0-9a-f]{24}")
@@ -221,11 +222,21 @@ def locked(folder: Path, name: str = _LOCK) -> Iterator[None]:
 class Lease:
     """Keeps a folder from being deleted for as long as this object lives. Take it inside :func:`locked`."""
 
+    _held: ClassVar["weakref.WeakValueDictionary[Path, Lease]"] = weakref.WeakValueDictionary()
+
     def __init__(self, folder: Path) -> None:
-        path = folder / f"{_LEASE}{uuid.uuid4().hex}"
-        lock = _lock_on(path)
+        self._path = folder / f"{_LEASE}{uuid.uuid4().hex}"
+        lock = _lock_on(self._path)
         lock.acquire()
-        weakref.finalize(self, _end_lease, lock, path, os.getpid())
+        weakref.finalize(self, _end_lease, lock, self._path, os.getpid())
+
+    @classmethod
+    def shared(cls, folder: Path) -> "Lease":
+        """Return this process's lease on a folder that it may open very often, as each takes a descriptor."""
+        lease = cls._held.get(folder)
+        if lease is None or not lease._path.exists():
+            lease = cls._held[folder] = cls(folder)
+        return lease
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Give another process a copy that holds nothing, as the original outlives it."""
@@ -281,7 +292,7 @@ def _entries(section: str) -> Iterator[Path]:
             yield path
 
 
-def _remove_folder(folder: Path) -> bool:
+def _remove_folder(folder: Path, heeds_leases: bool = True) -> bool:
     """Delete an entry unless a command is using it, and return whether it went."""
     lock = _lock_on(folder / _LOCK)
     try:
@@ -291,7 +302,7 @@ def _remove_folder(folder: Path) -> bool:
     except (FileNotFoundError, FileExistsError):
         return True  # Another clear was quicker.
     try:
-        if _is_leased(folder):
+        if heeds_leases and _is_leased(folder):
             return False
         # The marker goes last, so that an interrupted clear can be repeated.
         (folder / _MARKER).touch(_FILE_MODE)
@@ -320,24 +331,51 @@ def _remove_file(path: Path) -> bool:
     return True
 
 
+def remove_entry(entry: Path, heeds_leases: bool = True) -> bool:
+    """Delete an entry unless a command is using it, and return whether it went."""
+    with writing_cache():
+        return _remove_folder(entry, heeds_leases) if entry.is_dir() else _remove_file(entry)
+
+
 def clear_section(section: str) -> int:
     """Delete our entries there, and return how many stay because a command is using them."""
-    in_use = 0
-    with writing_cache():
-        for entry in list(_entries(section)):
-            is_gone = _remove_folder(entry) if entry.is_dir() else _remove_file(entry)
-            in_use += not is_gone
-    return in_use
+    # What a command has mapped stays true after it is deleted. Only unpacked files are opened again by name.
+    return sum(not remove_entry(entry, section == "archives") for entry in list(_entries(section)))
+
+
+def idle_entries() -> list[Path]:
+    """Return the entries that no command is using, from the one that was used longest ago."""
+    used_at = {}
+    for entry in (entry for section in SECTIONS for entry in _entries(section)):
+        with suppress(OSError):
+            if not entry.is_dir():
+                used_at[entry] = max(entry.stat().st_atime, entry.stat().st_mtime)
+            elif not _is_leased(entry):
+                marker = entry / _MARKER
+                used_at[entry] = (marker if marker.exists() else entry).stat().st_mtime
+    return sorted(used_at, key=used_at.__getitem__)
+
+
+def record_size(folder: Path, size: int) -> None:
+    """Note the bytes in an entry of very many files, which would be slow to add up each time."""
+    with writing_entry(folder / _SIZE) as file:
+        file.write(b"%d" % size)
+
+
+def size_of(entry: Path) -> int:
+    """Return the disk space that an entry takes."""
+    with suppress(OSError, ValueError):
+        return int((entry / _SIZE).read_bytes())
+    total = 0
+    inside = [Path(folder, name) for folder, _, names in os.walk(entry) for name in names]
+    for path in inside or [entry]:
+        with suppress(OSError):
+            status = path.lstat()
+            # The stores of version 0.1.0 are sparse files.
+            total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    return total
 
 
 def bytes_used(section: str) -> int:
     """Return the disk space that our entries in a section take."""
-    total = 0
-    for entry in _entries(section):
-        inside = [Path(folder, name) for folder, _, names in os.walk(entry) for name in names]
-        for path in inside or [entry]:
-            with suppress(OSError):
-                status = path.lstat()
-                # The stores of version 0.1.0 are sparse files.
-                total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
-    return total
+    return sum(map(size_of, _entries(section)))

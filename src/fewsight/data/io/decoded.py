@@ -11,12 +11,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import numpy as np
 import PIL
 
 from fewsight.core.errors import FewsightError, MachineFault
+from fewsight.core.messages import launch_rank, launch_size
 from fewsight.data.band_names import usable_names
 from fewsight.data.decoding.facts import FACTS, Trait, facts_of
 from fewsight.data.decoding.files import (
@@ -30,15 +32,20 @@ from fewsight.data.decoding.files import (
 )
 from fewsight.data.decoding.picture import WHITE, Picture, Unreadable
 from fewsight.data.decoding.rendering import content_hash, rendered, rendering_hash
-from fewsight.data.io.cache import cache_is_off, taking_turns, version_folder
+from fewsight.data.io.cache import Lease, cache_is_off, taking_turns, version_folder
 from fewsight.data.io.keyed_store import KeyedStore, MappedRecords, key_of, open_store, scratch_store
-from fewsight.data.io.listing import CacheableSource, Files, ImageSource
+from fewsight.data.io.large_arrays import stacked
+from fewsight.data.io.listing import CacheableSource, EncodedSource, ImageSource, InShards
 from fewsight.data.io.parallel import map_rows
+from fewsight.data.io.room import count_as_used, make_room, room
 
 DECODER_VERSION = 10
 """Raise it when the same file would give other pixels, facts or notes."""
 _LARGEST_KEPT_IMAGE = 2**18
 _MOST_KEPT_BYTES = 2**32
+_SHARE_OF_CACHE_FOR_PIXELS = 0.25
+_BYTES_OF_AN_INDEX_ROW = 200
+_ROWS_AT_ONCE = 2**16
 _MOST_BYTES_KEPT_IN_MEMORY = 2**27
 _NOT_KEPT = b"-"
 """Stands for the pixels of a large image, so that they are not taken for lost."""
@@ -94,6 +101,8 @@ class DecodedImages:
     """[n] each image's place in ``band_names``."""
     kept: MappedRecords
     """The pixels of small images and of reduced JPEGs, which are quicker to read back than to decode."""
+    leases: tuple[Lease | None, ...] = ()
+    """They keep the facts from being deleted for room while the images are in use."""
 
     @property
     def keeps_all(self) -> bool:
@@ -121,21 +130,30 @@ class DecodedImages:
         with suppress(Unreadable):
             picture, result = _decode(self.source, row)
             # A data set in memory may augment at random, so its images are allowed to change.
-            if not self.is_cached or _is_unchanged(picture, result, facts):
+            is_trusted = not self.is_cached or self._is_in_untouched_shard(row)
+            if is_trusted or _is_unchanged(picture, result, facts):
                 if not applies_metadata:
                     return picture.pixels
                 return result.pixels if background == WHITE else rendered(picture, background).pixels
         raise _changed_since_read()
+
+    @cached_property
+    def _is_in_shards(self) -> bool:
+        return isinstance(self.source, InShards)
+
+    def _is_in_untouched_shard(self, row: int) -> bool:
+        """Tell that an image is unchanged without hashing its pixels, which streaming would feel."""
+        return self._is_in_shards and cast(InShards, self.source).is_untouched(row)
 
     def _reduced_pixels(self, row: int) -> np.ndarray:
         facts = self.facts[row]
         shape = (*reduced_size(int(facts["height"]), int(facts["width"])), int(facts["bands"]))
         if self.kept.lengths[row] > len(_NOT_KEPT):
             return np.frombuffer(self.kept.get(row), np.uint8, math.prod(shape)).reshape(shape)
-        assert isinstance(self.source, Files)
+        source = cast(EncodedSource, self.source)
         with suppress(Unreadable):
-            pixels = _decode_reduced(self.source, row)
-            if not self.is_cached or self.source.key(row) == int(self.keys[row]):
+            pixels = _decode_reduced(source, row)
+            if not self.is_cached or source.key(row) == int(self.keys[row]):
                 return pixels
         raise _changed_since_read()
 
@@ -155,25 +173,44 @@ def _is_unchanged(picture: Picture, result: Picture, facts: np.void) -> bool:
 def decode_source(source: ImageSource) -> DecodedImages:
     """Decode those images of ``source`` that the cache does not know yet."""
     stamp_store_name = "keys by stamp"
-    if _only_reduced.get() and isinstance(source, Files):
-        source = replace(source, is_reduced=True)
+    if _only_reduced.get() and isinstance(source, EncodedSource):
+        source = source.reduced()
         stamp_store_name += ", reduced"
     if cache_is_off():
         return _decode_without_disk(source)
     if not isinstance(source, CacheableSource):
         return _decode_in_memory(source)
     stamps = source.stamps()
+    _read_own_share(source, stamps, stamp_store_name)
+    with _updating(source, stamps, stamp_store_name, key_of(stamps.tobytes())) as update:
+        update.run(np.arange(len(source)))
+        return update.gathered()
+
+
+def _read_own_share(source: CacheableSource, stamps: np.ndarray, stamp_store_name: str) -> None:
+    """Among several processes, decode a share of the images, and wait for those that are doing theirs."""
+    if launch_size() == 1:
+        return
+    first_task = key_of(stamps.tobytes()) + 1
+    with _updating(source, stamps, stamp_store_name, first_task + launch_rank()) as update:
+        update.run(np.array_split(np.arange(len(source)), launch_size())[launch_rank()])
+    for rank in range(launch_size()):
+        with taking_turns(version_folder("images", "facts", decoder_version()), first_task + rank):
+            pass
+
+
+@contextmanager
+def _updating(
+    source: CacheableSource, stamps: np.ndarray, stamp_store_name: str, task: int
+) -> Iterator["_CacheUpdate"]:
     version = decoder_version()
     with (
-        taking_turns(version_folder("images", "facts", version), key_of(stamps.tobytes())),
+        taking_turns(version_folder("images", "facts", version), task),
         open_store("images", stamp_store_name, version) as stamp_store,
         open_store("images", "facts", version) as fact_store,
         open_store("images", "pixels", version) as pixel_store,
     ):
-        update = _CacheUpdate(source, stamps, stamp_store, fact_store, pixel_store)
-        update.run()
-        facts = fact_store.read(update.keys)
-        return _gathered(source, update.keys, facts, pixel_store.read(update.keys), update.failures)
+        yield _CacheUpdate(source, stamps, stamp_store, fact_store, pixel_store)
 
 
 def _decode_in_memory(source: ImageSource) -> DecodedImages:
@@ -223,8 +260,8 @@ def _decode(source: ImageSource, row: int) -> tuple[Picture, Picture]:
         return picture, rendered(picture)
 
 
-def _decode_reduced(source: Files, row: int) -> np.ndarray:
-    picture = read_reduced(source.path(row))
+def _decode_reduced(source: EncodedSource, row: int) -> np.ndarray:
+    picture = read_reduced(source.encoded(row))
     with as_unreadable():
         return rendered(picture).pixels
 
@@ -234,7 +271,8 @@ def _records_of(source: ImageSource, row: int, keeps_any_size: bool = False) -> 
     facts = facts_of(picture, result)
     pixels = result.pixels
     is_kept = keeps_any_size or pixels.nbytes <= _LARGEST_KEPT_IMAGE
-    if isinstance(source, Files) and min(pixels.shape[:2]) >= REDUCED_SIDE and source.is_reducible(row):
+    is_large = min(pixels.shape[:2]) >= REDUCED_SIDE
+    if is_large and isinstance(source, EncodedSource) and source.is_reducible(row):
         is_kept = True
         if not source.is_reduced:
             facts["traits"] |= int(Trait.REDUCIBLE)
@@ -256,8 +294,14 @@ def _gathered(
     """Unpack the records of every readable image."""
     is_readable = np.ones(len(source), bool)
     is_readable[list(failures)] = False
-    facts = np.zeros(len(source), FACTS)
-    facts[is_readable] = fact_records.take(np.flatnonzero(is_readable), FACTS.itemsize).view(FACTS).ravel()
+
+    def facts_from(start: int) -> np.ndarray:
+        is_own = is_readable[start : start + _ROWS_AT_ONCE]
+        own = np.zeros(len(is_own), FACTS)
+        own[is_own] = fact_records.take(start + np.flatnonzero(is_own), FACTS.itemsize).view(FACTS).ravel()
+        return own
+
+    facts = stacked(map(facts_from, range(0, len(source) or 1, _ROWS_AT_ONCE)), len(source), FACTS)
 
     notes = {}
     places = {_NO_TEXT: 0}
@@ -313,30 +357,42 @@ class _CacheUpdate:
         self.keys[self._has_key] = stamp_store.read_arrays(stamps).take(np.flatnonzero(self._has_key))
         self.failures: dict[int, str] = {}
 
-    def run(self) -> None:
-        """Hash the files that are new or changed, and decode those whose bytes are new."""
+    def run(self, rows: np.ndarray) -> None:
+        """Of these rows, hash the files that are new or changed, and decode those whose bytes are new."""
         is_known = self._has_key & self._fact_store.has(self.keys) & self._pixel_store.has(self.keys)
-        rows = np.flatnonzero(~is_known)
+        rows = rows[~is_known[rows]]
         if not len(rows):
             return
+        # Nothing works without the facts, so they are stored even if there is no room.
+        make_room(len(rows) * _BYTES_OF_AN_INDEX_ROW)
+        kept_before = self._pixel_store.size()
+        share = _SHARE_OF_CACHE_FOR_PIXELS * (room() + kept_before) - kept_before
+        room_for_pixels = min(_MOST_KEPT_BYTES, share) / launch_size()
         kept_bytes = 0
-        stamped = []
         with quiet_decoders():
-            for row, found in zip(rows.tolist(), map_rows("Reading", self._examine, rows), strict=True):
+            for row, found in zip(map(int, rows), map_rows("Reading", self._examine, rows), strict=True):
                 if found.failure is not None:
                     self.failures[row] = found.failure
                 if found.key is None:
                     continue
                 self.keys[row] = found.key
-                if found.is_stamp_true:
-                    stamped.append(row)
                 if found.records is not None:
-                    kept_bytes += len(found.records.pixels)
-                    has_room = kept_bytes <= _MOST_KEPT_BYTES
-                    self._pixel_store.add(found.key, found.records.pixels if has_room else _NOT_KEPT)
+                    pixels = found.records.pixels
+                    if kept_bytes + len(pixels) > room_for_pixels:
+                        pixels = _NOT_KEPT
+                    kept_bytes += len(pixels)
+                    self._pixel_store.add(found.key, pixels)
                     self._fact_store.add(found.key, found.records.facts)
-            self._stamp_store.add_arrays(self._stamps[stamped], self.keys[stamped])
+                if found.is_stamp_true:
+                    self._stamp_store.add_arrays(self._stamps[row : row + 1], self.keys[row : row + 1])
             self._check_failures([row for row in self.failures if not self._has_key[row]])
+        count_as_used(kept_bytes)
+
+    def gathered(self) -> DecodedImages:
+        """Return what the stores hold of the source, once every row has been run."""
+        facts = self._fact_store.read(self.keys)
+        decoded = _gathered(self._source, self.keys, facts, self._pixel_store.read(self.keys), self.failures)
+        return replace(decoded, leases=(self._stamp_store.lease, self._fact_store.lease))
 
     def _examine(self, row: int) -> _Examined:
         try:

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fewsight.data.io.cache import locked, private_opener, scratch_file, version_folder, writing_cache
+from fewsight.data.io.cache import Lease, locked, private_opener, scratch_file, version_folder, writing_cache
 
 _INDEX_ENTRY = np.dtype([("key", "<u8"), ("offset", "<i8"), ("length", "<i8")])
 _LAYOUT_KEY = 0
@@ -54,6 +54,8 @@ class MappedRecords:
     """The bytes of the whole store, as a read-only memory map."""
     offsets: np.ndarray
     lengths: np.ndarray
+    lease: Lease | None = None
+    """Keeps the store from being deleted for room, which would free nothing while it is mapped."""
 
     @classmethod
     def in_memory(cls, records: Sequence[bytes]) -> "MappedRecords":
@@ -105,6 +107,7 @@ class KeyedStore:
         self._index = index
         self._data = data
         self._folder = folder
+        self.lease = None if folder is None else Lease.shared(folder)
         self._entry_count = 0
         self._entries = np.zeros(0, _INDEX_ENTRY)
         self._keys = np.zeros(0, np.uint64)
@@ -157,7 +160,7 @@ class KeyedStore:
         end = int((entries["offset"] + entries["length"]).max(initial=0))
         with writing_cache():
             data = np.asarray(np.memmap(self._data, mode="r", shape=end)) if end else np.zeros(0, np.uint8)
-        return MappedRecords(data, entries["offset"].copy(), entries["length"].copy())
+        return MappedRecords(data, entries["offset"].copy(), entries["length"].copy(), self.lease)
 
     def read_arrays(self, keys: np.ndarray) -> MappedArrays:
         """Map the arrays that :meth:`add_arrays` stored under these keys."""
@@ -179,6 +182,10 @@ class KeyedStore:
                 self._append({key: pending[key] for key in new_keys if key not in self._added_by_others})
                 self._unsorted.append(self._read_new_entries())
         self._flushed_at = time.monotonic()
+
+    def size(self) -> int:
+        """Return the bytes of the records that it had when it was opened or last read."""
+        return int(self._entries["length"].sum())
 
     def is_cut_off(self) -> bool:
         """Tell whether the index names bytes that the data file does not have."""

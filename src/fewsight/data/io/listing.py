@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -46,6 +46,42 @@ class CacheableSource(ImageSource, Protocol):
         """Return the stamp of every row, as [n] uint64."""
 
 
+@runtime_checkable
+class EncodedSource(CacheableSource, Protocol):
+    """Images that are each the content of an image file, which may be a large JPEG."""
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether each large JPEG is taken to be its reduced decoding, and is never decoded whole."""
+
+    def reduced(self) -> "EncodedSource":
+        """Return the same images with ``is_reduced``."""
+
+    def encoded(self, row: int) -> str | bytes:
+        """Return the whole path of an image's file, or its content."""
+
+    def is_reducible(self, row: int) -> bool:
+        """Tell whether an image is one large JPEG."""
+
+
+@runtime_checkable
+class InShards(Protocol):
+    """Images that lie many to a file."""
+
+    @property
+    def root(self) -> Path:
+        """The folder that their paths start from."""
+
+    def whole_name(self, row: int) -> str:
+        """Return the path by which a table names an image."""
+
+    def is_untouched(self, row: int) -> bool:
+        """Tell whether an image's shard still has the stamp that it was listed with."""
+
+    def allow_any_order(self) -> None:
+        """Make them quick to read one by one, or say that they are not."""
+
+
 @dataclass(frozen=True)
 class Files:
     """Images in files. As a rule each is a whole file, but it may be a video's frame, or several files."""
@@ -65,6 +101,12 @@ class Files:
     def path(self, row: int) -> str:
         """Return the whole path of an image's file, or of its first."""
         return self._whole(file_of(self.names[row]))
+
+    def encoded(self, row: int) -> str:
+        return self.path(row)
+
+    def reduced(self) -> "Files":
+        return replace(self, is_reduced=True)
 
     def anchored(self, row: int) -> tuple[str, tuple[Channel, ...]]:
         """Return an image's name, and its channels if it has several files, all with whole paths."""
@@ -98,7 +140,7 @@ class Files:
         return self._combined(row, hash_file)
 
     def stamp(self, row: int) -> int:
-        return self._combined(row, partial(_stamp_of, sidecar_suffixes=_SIDECARS), is_stamp=True)
+        return self._combined(row, partial(stamp_of, sidecar_suffixes=_SIDECARS), is_stamp=True)
 
     def stamps(self) -> np.ndarray:
         @cache
@@ -107,15 +149,15 @@ class Files:
             return whole, _possible_sidecars(whole)
 
         # A warm start is mostly this loop, so whatever can be is done once for each folder.
-        stamps = []
+        stamps = np.empty(len(self), np.uint64)
         for row, name in enumerate(self.names):
             if self.z is None and self.is_one_file(row):
                 cut = max(name.rfind("/"), name.rfind(os.sep)) + 1
                 folder, sidecars = look_at(name[:cut])
-                stamps.append(_stamp_of(folder + name[cut:], sidecars))
+                stamps[row] = stamp_of(folder + name[cut:], sidecars)
             else:
-                stamps.append(self.stamp(row))
-        return np.array(stamps, np.uint64)
+                stamps[row] = self.stamp(row)
+        return stamps
 
     def _whole(self, name: str) -> str:
         return os.path.join(self.root, name)  # noqa: PTH118  # Much quicker than a Path.
@@ -138,7 +180,8 @@ class Files:
         return key_of(ascii((parts, self.z)).encode())
 
 
-def _stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:
+def stamp_of(path: str, sidecar_suffixes: Sequence[str] = ()) -> int:
+    """Return a hash that changes whenever a file, or one of these beside it, does."""
     described = path.encode("utf-8", "backslashreplace") + _status_of(path)
     for suffix in sidecar_suffixes:
         status = _status_of(path + suffix)
@@ -191,19 +234,19 @@ class Stacks:
 
     def key(self, row: int) -> int:
         file, row = self._locate(row)
-        stamp = _stamp_of(self._path(file))
+        stamp = stamp_of(self._path(file))
         if stamp not in self._keys_by_stamp:
             self._keys_by_stamp[stamp] = key_of(b"stack %d" % hash_file(self._path(file)))
         return (self._keys_by_stamp[stamp] + row) % 2**64
 
     def stamp(self, row: int) -> int:
         file, row = self._locate(row)
-        return (_stamp_of(self._path(file)) + 1 + row) % 2**64
+        return (stamp_of(self._path(file)) + 1 + row) % 2**64
 
     def stamps(self) -> np.ndarray:
         return np.concatenate(
             [
-                np.uint64(_stamp_of(self._path(file))) + np.arange(1, len(array) + 1, dtype=np.uint64)
+                np.uint64(stamp_of(self._path(file))) + np.arange(1, len(array) + 1, dtype=np.uint64)
                 for file, array in enumerate(self.arrays)
             ]
         )

@@ -1,6 +1,5 @@
 """Work spread over threads. Decoders release the GIL, and threads need no ``__main__`` guard or fork."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -9,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from fewsight.core.messages import progress
-from fewsight.core.threads import map_in_threads
+from fewsight.core.threads import core_count, map_in_threads
+from fewsight.data.io.workers import is_worker
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ def map_rows(
 
     Threads start once the rows prove slow. On tiny images they lose more to the GIL than they gain.
     """
+    threaded = threaded and not is_worker()
     with progress(title, len(rows)) if title else nullcontext(lambda _: None) as advance:
         started = time.perf_counter()
         for done, row in enumerate(rows):
@@ -43,8 +44,7 @@ def map_rows(
 
 
 def _in_threads(work: Callable[[int], T], rows: Sequence[int] | np.ndarray) -> Iterator[list[T]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MOST_THREADS)
+    threads = min(core_count(), _MOST_THREADS)
     step = max(1, min(_ROWS_PER_TASK, len(rows) // (4 * threads)))
 
     def task(start: int) -> list[T]:

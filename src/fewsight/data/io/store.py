@@ -1,9 +1,12 @@
-"""Images at one size, in memory-mapped files that later commands reuse.
+"""Images at one size: in memory-mapped files that later commands reuse, or streamed if those have no room.
 
-Each size has one keyed store for all data sets, in which an image is known by its pixel key.
+Each size has one keyed store for all data sets, in which an image is known by its pixel key. Both ways
+give the same pixels, so the choice between them never changes a result.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,14 +14,44 @@ from fewsight.data.conversion import ConvertedImages
 from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED, quiet_decoders
 from fewsight.data.io.decoded import decoder_version
 from fewsight.data.io.keyed_store import MappedArrays, open_store, scratch_store
+from fewsight.data.io.listing import InShards
 from fewsight.data.io.parallel import map_rows
+from fewsight.data.io.room import make_room
+from fewsight.data.io.workers import in_workers
 from fewsight.data.transforms.resizing import Fit, check_fit, conform, resize
 
 
-def resized(images: ConvertedImages, rows: np.ndarray, size: tuple[int, int], fit: Fit) -> MappedArrays:
-    """Resize those of ``rows`` that the cache lacks. The result is indexed by the rows of ``images``."""
-    height, width = size
+@dataclass(frozen=True)
+class Streamed:
+    """Images that are decoded and resized whenever they are taken."""
+
+    images: ConvertedImages
+    size: tuple[int, int]
+    fit: Fit
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Return what ``MappedArrays.take`` would."""
+        images = self.images
+        places = np.stack([np.zeros_like(rows), rows], axis=1)
+        return resized_in_memory([images], places, self.size, self.fit, images.bands, images.dtype)
+
+
+def resized(
+    images: ConvertedImages, rows: np.ndarray, size: tuple[int, int], fit: Fit
+) -> MappedArrays | Streamed:
+    """Resize those of ``rows`` that the cache lacks, if it has room. The result takes rows of ``images``."""
     check_fit(size, fit)
+    stored = _stored(images, rows, size, fit)
+    # A store that is open cannot be deleted, and this one may be full of other images.
+    if stored is None and make_room(len(rows) * _bytes_of_one(images, size), is_granted=False):
+        stored = _stored(images, rows, size, fit)
+    return Streamed(images, size, fit) if stored is None else stored
+
+
+def _stored(
+    images: ConvertedImages, rows: np.ndarray, size: tuple[int, int], fit: Fit
+) -> MappedArrays | None:
+    height, width = size
     bands = images.bands
     dtype = images.dtype
     keys = images.pixel_keys
@@ -31,12 +64,19 @@ def resized(images: ConvertedImages, rows: np.ndarray, size: tuple[int, int], fi
     else:
         opened = scratch_store()
     with opened as store, quiet_decoders():
-        missing = rows[store.missing(keys[rows])]
+        # In the order of the rows, in which a shard is quickest to read.
+        missing = np.sort(rows[store.missing(keys[rows])])
         if len(missing):
+            if not make_room(len(missing) * _bytes_of_one(images, size)):
+                return None
             title = f"Resizing to {height}" if height == width else f"Resizing to {height} x {width}"
             for key, content in map_rows(title, prepare, missing, images.is_thread_safe):
                 store.add(key, content)
         return MappedArrays(store.read(keys), (height, width, bands), dtype)
+
+
+def _bytes_of_one(images: ConvertedImages, size: tuple[int, int]) -> int:
+    return math.prod(size) * images.bands * images.dtype.itemsize
 
 
 def _resized_image(images: ConvertedImages, row: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
@@ -61,10 +101,18 @@ def resized_in_memory(
         return conform(_resized_image(parts[part], row, size, fit), bands, dtype)
 
     threaded = all(part.is_thread_safe for part in parts)
+    order = np.lexsort(places.T[::-1])
     with quiet_decoders():
-        for index, pixels in enumerate(map_rows(None, prepare, range(len(places)), threaded)):
+        for index, pixels in zip(order, map_rows(None, prepare, order, threaded), strict=True):
             batch[index] = pixels
     return batch
+
+
+def allow_any_order(parts: Iterable[ConvertedImages]) -> None:
+    """Get ready to decode these images out of order, as training does."""
+    for part in parts:
+        if isinstance(part.decoded.source, InShards):
+            part.decoded.source.allow_any_order()
 
 
 class ImageStore:
@@ -87,9 +135,16 @@ class ImageStore:
             number: resized(parts[number], places[places[:, 0] == number, 1], size, fit)
             for number in np.unique(places[:, 0]).tolist()
         }
+        self.streamed_parts = [each.images for each in self._arrays.values() if isinstance(each, Streamed)]
+        """The parts for which the cache has no room."""
 
     def __len__(self) -> int:
         return len(self._places)
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of one image."""
+        return math.prod(self.size) * self.bands * self.dtype.itemsize
 
     def take(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """Return a new array of [B, height, width, bands], in the type and units of the set's ``read``."""
@@ -102,3 +157,11 @@ class ImageStore:
             here = part_numbers == number
             batch[here] = conform(arrays.take(rows[here]), self.bands, self.dtype)
         return batch
+
+    def stream(
+        self, batches: Iterable[np.ndarray], batch_size: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each batch's indices with its images. Streamed ones are decoded ahead, by workers."""
+        if self.streamed_parts and all(part.is_thread_safe for part in self.streamed_parts):
+            return in_workers(self.take, batches, batch_size * self.image_bytes)
+        return ((indices, self.take(indices)) for indices in batches)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import Notice, counted, notify, repeat_notice
+from fewsight.core.outputs import written_by
 from fewsight.core.results import Skipped
 from fewsight.data import splits_0_1
 from fewsight.data.annotations.export_folder import ExportFolder
@@ -40,22 +41,22 @@ from fewsight.data.layouts.annotated import (
 )
 from fewsight.data.layouts.annotations import Annotation, annotation_files, names_other_classes
 from fewsight.data.layouts.benchmarks import list_benchmark
-from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
+from fewsight.data.layouts.folder_names import SUBFOLDERS, FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
+from fewsight.data.layouts.shard_files import shards_among
 from fewsight.data.layouts.tables_in_folder import apply_tables
 from fewsight.data.layouts.unmatched_tables import lists_wells
-from fewsight.data.layouts.walk import walk
+from fewsight.data.layouts.walk import Walked, walk
 from fewsight.data.masks.found import masks_folder
 from fewsight.data.names import is_serial
 from fewsight.data.samples.gathering import planes_in
 from fewsight.data.samples.wells import without_planes_folders
-from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import FOLDER, Column
+from fewsight.data.tables.sheets import is_table_name
 from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.masks import Masks
 
 _MASK = "a mask, not an image"
-_SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
 
 
 def list_folder(root: Path, encoding: str | None = None) -> Listing:
@@ -66,7 +67,29 @@ def list_folder(root: Path, encoding: str | None = None) -> Listing:
 
 def read_folder(root: Path, findings: Findings) -> Listing:
     """List a folder's images, with their labels and splits. Their subjects go to ``findings``."""
-    return list_benchmark(root) or _plain_folder(root, findings)
+    if benchmark := list_benchmark(root):
+        return benchmark
+    walked = walk(root)
+    if shards := shards_among(root, walked[0]):
+        return _folder_of_shards(root, shards, *walked, findings)
+    return _plain_folder(root, walked, findings)
+
+
+def _folder_of_shards(
+    root: Path, shards: Sequence[str], files: Sequence[str], skipped: Sequence[Skipped], findings: Findings
+) -> Listing:
+    from fewsight.data.layouts.shards import list_shards  # It imports Arrow.
+
+    listing = list_shards(root, shards, findings)
+    others = [as_unicode(name) for name in sorted({*files} - {*shards})]
+    for name in others:
+        if is_table_name(Path(name)) and not written_by(root / on_disk(name)):
+            findings.add_unread_labels(
+                f"{name} lies beside shards, and is not read. To use it, give it paths such as "
+                f"{next(iter(listing.paths), 'a.tar/b.jpg')}, and name it as DATA."
+            )
+    beside = [Skipped(path=name, reason="a file beside the shards") for name in others]
+    return replace(listing, skipped=[*listing.skipped, *skipped, *beside])
 
 
 def images_in(root: Path) -> Listing:
@@ -74,9 +97,11 @@ def images_in(root: Path) -> Listing:
     return sorted_files(root)[0]
 
 
-def sorted_files(root: Path, named_masks: str | None = None) -> tuple[Listing, set[str], list[str]]:
+def sorted_files(
+    root: Path, named_masks: str | None = None, walked: Walked | None = None
+) -> tuple[Listing, set[str], list[str]]:
     """Return a folder's images, its masks and its other files. All in ``named_masks`` are masks."""
-    files, skipped = walk(root)
+    files, skipped = walked or walk(root)
     images, others = _images_and_others(root, files)
     masks = masks_among(images, partial(_values, root)) | masks_and_previews(images, others)
     if named_masks and (folder := masks_folder(named_masks).resolve()).parent.is_relative_to(root.resolve()):
@@ -92,8 +117,8 @@ def sorted_files(root: Path, named_masks: str | None = None) -> tuple[Listing, s
     return Listing(Files(root, [on_disk(name) for name in images]), images, skipped=skipped), masks, others
 
 
-def _plain_folder(root: Path, findings: Findings) -> Listing:
-    listing, masks, others = sorted_files(root, findings.asked.masks)
+def _plain_folder(root: Path, walked: Walked, findings: Findings) -> Listing:
+    listing, masks, others = sorted_files(root, findings.asked.masks, walked)
     images = listing.paths
     exported = class_masks_among(sorted(masks))
     findings.masks = replace(
@@ -128,7 +153,7 @@ def _plain_folder(root: Path, findings: Findings) -> Listing:
     listing = _with_tables(root, listing, annotations, findings)
     subfolders = [(path, group) for path, group in zip(images, named.groups, strict=True) if group]
     if subfolders:
-        findings.subjects[_SUBFOLDERS] += subfolders
+        findings.subjects[SUBFOLDERS] += subfolders
     if any(named.batches):
         findings.add_columns([Column(FOLDER, named.batches)], list(enumerate(images)))
     are_folders_used = listing.labels == named.labels

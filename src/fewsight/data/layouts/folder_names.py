@@ -1,6 +1,7 @@
 """Splits, classes and groups from the names of folders. ``docs/inputs.md`` states the rules."""
 
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -8,10 +9,12 @@ from typing import NamedTuple, TypeAlias
 from fewsight.core.messages import Notice, counted, examples, notify
 from fewsight.data import splits_0_1
 from fewsight.data.names import is_serial, split_in, words_of
+from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import VIEW_WORDS
 
 Folder: TypeAlias = tuple[str, ...]
 
+SUBFOLDERS = SubjectColumn(table="", title="The subfolder", kind="subfolder", is_sure=False)
 CONTAINERS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages", "labeled", "labelled"}
 _UNLABELLED = {"unlabeled", "unlabelled", "unsorted"}
 _BATCH_NAME = re.compile(
@@ -61,7 +64,7 @@ class _FolderLabels(NamedTuple):
 
 def read_folder_names(paths: Sequence[str], root_name: str = "") -> FolderNames:
     """Give each of these relative paths the split, class and group that its folders name."""
-    parents = [path.rpartition("/")[0] for path in paths]
+    parents = [sys.intern(path.rpartition("/")[0]) for path in paths]
     counts = Counter(parents)
     folders = _without_wrappers({name: tuple(filter(None, name.split("/"))) for name in counts})
     splits, folders = _take_splits(folders)

@@ -12,12 +12,15 @@ from fewsight.data.decoding.video import file_of
 from fewsight.data.findings import Findings, with_groups
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
 from fewsight.data.io.listing import Files, Listing
+from fewsight.data.layouts.exact_table import leads_into_a_shard, list_exactly
 from fewsight.data.layouts.folder import images_in
 from fewsight.data.layouts.walk import children, walk
 from fewsight.data.samples.gathering import files_by_sample
 from fewsight.data.samples.naming import WILDCARD
+from fewsight.data.tables.columns import Column
 from fewsight.data.tables.file_index import FileIndex, is_absolute, with_slashes
 from fewsight.data.tables.label_table import LabelTable
+from fewsight.data.tables.long_tables import LongTable, is_long, read_long_table
 from fewsight.data.tables.matching import TableEntry, match_entries, merge_tables
 from fewsight.data.tables.reading import read_tables_of_files
 
@@ -32,9 +35,13 @@ def list_table(path: Path, encoding: str | None = None) -> Listing:
 
 def read_table(path: Path, findings: Findings) -> Listing:
     """List the files that a table names, with its labels and splits. Its subjects go to ``findings``."""
+    if is_long(path):
+        return list_exactly(path, read_long_table(path, findings.structure), findings)
     sheets = _sheets_of(path, findings)
     # A sheet of notes may have a column called name. The longest sheet of file names is surely about images.
     main = max(sheets, key=lambda sheet: (any(map(has_image_suffix, _sample(sheet))), len(sheet.rows)))
+    if leads_into_a_shard(path.parent, next(filter(None, main.paths()), "")):
+        return list_exactly(path, _as_columns(main), findings)
     root, search = (path.parent, False) if main.is_keyed else _root(path, _sample(main))
     index = cache(lambda: FileIndex(map(as_unicode, walk(root)[0])))
     prefix = f"{as_unicode(root.as_posix())}/"
@@ -105,6 +112,18 @@ def _sheets_of(path: Path, findings: Findings) -> list[LabelTable]:
     # The table may list only some files of the folder, whose planes are then looked for again.
     samples = cache(lambda: files_by_sample(images(), replace(findings)))
     return read_tables_of_files(path, findings, samples, is_found, as_unicode(path.parent.name))
+
+
+def _as_columns(table: LabelTable) -> LongTable:
+    titled = [number for number, title in enumerate(table.header.cells) if title]
+    return LongTable(
+        [with_slashes(path or "") for path in table.column(table.path_column)],
+        [
+            Column(table.header.cells[each], table.column(each))
+            for each in titled
+            if each != table.path_column
+        ],
+    )
 
 
 def _sample(table: LabelTable) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import counted, examples, in_a_series, notify
 from fewsight.core.outputs import written_by
+from fewsight.core.parquet import is_parquet
 from fewsight.core.results import Skipped
 from fewsight.data import limits
 from fewsight.data.findings import Findings
@@ -93,9 +94,12 @@ def apply_tables(root: Path, listing: Listing, findings: Findings) -> Listing:
     return replace(listing, skipped=skipped)
 
 
-def _table_names(listing: Listing, findings: Findings) -> list[PurePosixPath]:
+def _table_names(root: Path, listing: Listing, findings: Findings) -> list[PurePosixPath]:
     """Name the tables among the files that are not images, unless there are too many to read."""
     names = [PurePosixPath(skip.path) for skip in listing.skipped if is_table_name(Path(skip.path))]
+    # Beside another table, Parquet is as a rule the same one again, or a program's working file.
+    if not any(written_by(root / on_disk(str(name))) is None for name in names):
+        names += [PurePosixPath(skip.path) for skip in listing.skipped if is_parquet(Path(skip.path))]
     if len(names) > limits.TABLES_IN_A_FOLDER:
         # So many are each about one image. Any that is not named after one may still be about them all.
         stems = {PurePosixPath(path).stem for path in listing.paths}
@@ -112,7 +116,7 @@ def _table_names(listing: Listing, findings: Findings) -> list[PurePosixPath]:
 def _sorted_tables(root: Path, listing: Listing, findings: Findings) -> _Tables:
     """Read each table in a folder, and tell the user's from those that fewsight or a model wrote."""
     tables = _Tables()
-    names = _table_names(listing, findings)
+    names = _table_names(root, listing, findings)
     index = FileIndex(listing.paths if names else [])
     for name in names:
         path = root / on_disk(str(name))

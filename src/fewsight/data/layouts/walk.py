@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
@@ -12,6 +12,8 @@ from fewsight.data import limits
 from fewsight.data.decoding.files import is_system_fault
 from fewsight.data.io.file_names import as_unicode, with_retries
 from fewsight.data.saved_labels.files import is_saved_labels
+
+Walked: TypeAlias = tuple[list[str], list[Skipped]]
 
 _LITTER = {
     "__macosx",
@@ -32,7 +34,7 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(":Zone.Identifier")
 
 
-def walk(root: Path) -> tuple[list[str], list[Skipped]]:
+def walk(root: Path) -> Walked:
     """Give the sorted relative paths, with forward slashes, and the folders that could not be entered."""
     files: list[str] = []
     skipped: list[Skipped] = []

@@ -1,6 +1,7 @@
 """Finding pairs of images that may be copies, each with a first guess at how one lies on the other.
 
-Descriptors are matched by cosine, through an inverted file where there are many.
+Descriptors are matched by cosine, through an inverted file where there are many. Those of many images lie
+on disk.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.core.messages import progress
+from fewsight.data.io.large_arrays import copied_rows, row_pieces, rows_of, stacked
 from fewsight.data.near_duplicates import keypoints
 from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, local_contrast, to_grey
 
@@ -20,6 +22,7 @@ _MOST_ROWS_FOR_WHITENING = 20_000
 _MOST_SEARCHED_EXACTLY = 6000
 _LISTS_SEARCHED = 4
 _BLOCK = 128
+_ROWS_READ_AT_ONCE = 2**17
 
 
 class Candidates(NamedTuple):
@@ -41,15 +44,18 @@ class Index:
     def __init__(self, thumbnails: Thumbnails) -> None:
         count = len(thumbnails)
         side = SIDES[0]
-        patches = np.empty((count, keypoints.PER_IMAGE, keypoints.WIDTH), np.float32)
         frames = np.empty((count, keypoints.PER_IMAGE, keypoints.FRAME), np.float32)
         wholes = np.empty((count, len(range(1, side, 3)) ** 2), np.float32)
-        thumbnails.prepare(side, np.arange(count))
-        for batch in batches("Seeking near-duplicates", np.arange(count), _BATCH):
+
+        def describe(batch: np.ndarray) -> np.ndarray:
             grey = to_grey(thumbnails.take(side, batch))
-            patches[batch], frames[batch] = keypoints.find_keypoints(grey)
+            patches, frames[batch] = keypoints.find_keypoints(grey)
             wholes[batch] = local_contrast(grey)[:, 1::3, 1::3].reshape(len(batch), -1)
-        self._patches = patches.reshape(-1, keypoints.WIDTH)
+            return patches.reshape(-1, keypoints.WIDTH)
+
+        thumbnails.prepare(side, np.arange(count))
+        images = batches("Seeking near-duplicates", np.arange(count), _BATCH)
+        self._patches = stacked(map(describe, images), count * keypoints.PER_IMAGE)
         self._frames = frames.reshape(-1, keypoints.FRAME)
         self._wholes = wholes
         _whiten(self._patches)
@@ -80,8 +86,10 @@ def batches(title: str, rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 def _matches(descriptors: np.ndarray, owners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return [m, 2] rows of close descriptors, the lower first, and their cosines."""
-    rows = np.flatnonzero((owners >= 0) & descriptors.any(axis=1))
-    neighbours, cosines = nearest_neighbours(descriptors[rows], owners[rows], count)
+    is_described = np.concatenate([piece.any(axis=1) for piece in row_pieces(descriptors)])
+    rows = np.flatnonzero((owners >= 0) & is_described)
+    vectors = descriptors if len(rows) == len(descriptors) else rows_of(descriptors, rows)
+    neighbours, cosines = nearest_neighbours(vectors, owners[rows], count)
     # The more descriptors there are, the closer the nearest comes by chance.
     lowest_cosine = np.interp(np.log10(len(descriptors)), [3, 5, 6], [0.5, 0.73, 0.79])
     own, rank = np.nonzero(cosines > lowest_cosine)
@@ -95,12 +103,12 @@ def _whiten(descriptors: np.ndarray) -> None:
     Zero rows stay zero.
     """
     step = 1 + len(descriptors) // _MOST_ROWS_FOR_WHITENING
-    sample = descriptors[::step].astype(np.float64)
+    sample = copied_rows(descriptors, np.arange(0, len(descriptors), step)).astype(np.float64)
     if not sample.any():
         return
     variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
     whitening = (axes / np.sqrt(variances + variances.mean() / 2)).astype(np.float32)
-    for block in np.array_split(descriptors, step):
+    for block in row_pieces(descriptors):
         block[:] = block @ whitening
         block /= np.linalg.norm(block, axis=1, keepdims=True) + 1e-12
 
@@ -112,29 +120,46 @@ def nearest_neighbours(vectors: np.ndarray, owners: np.ndarray, count: int) -> t
     """
     lists = _nearest_lists(vectors)
     per_vector = lists.shape[1]
-    found = np.zeros((len(vectors), per_vector, count), np.int32)
+    found = np.zeros((len(vectors), count), np.int32)
     cosines = np.full(found.shape, -1, np.float32)
     list_count = int(lists.max(initial=0)) + 1
-    stored = _members(lists[:, 0], list_count)
-    visiting = _members(lists.ravel(), list_count)
+    # Only where very many images look alike is a list this long. Cutting it bounds the time.
+    stored = [members[:_MOST_SEARCHED_EXACTLY] for members in _members(lists[:, 0], list_count)]
+    visiting = [visits // per_vector for visits in _members(lists.ravel(), list_count)]
     with progress("Matching images", lists.size) as advance:
-        for members, visits in zip(stored, visiting, strict=True):
-            # Only where very many images look alike is a list this long. Cutting it bounds the time.
-            searched = members[:_MOST_SEARCHED_EXACTLY]
-            if not len(searched):
-                advance(len(visits))
-                continue
-            targets = vectors[searched].T
-            for start in range(0, len(visits), _BLOCK):
-                rows, turn = np.divmod(visits[start : start + _BLOCK], per_vector)
-                block = vectors[rows] @ targets
-                block[owners[rows, None] == owners[searched]] = -1
-                best, cosines[rows, turn] = _largest(block, count)
-                found[rows, turn] = searched[best]
-            advance(len(visits))
-    shape = (len(vectors), per_vector * count)
-    best, nearest = _largest(cosines.reshape(shape), count)
-    return np.take_along_axis(found.reshape(shape), best, axis=1), nearest
+        for (members, targets), (visitors, sought) in zip(
+            _with_vectors(stored, vectors), _with_vectors(visiting, vectors), strict=True
+        ):
+            if len(members):
+                nearest, closeness = _nearest_among(sought, owners[visitors], targets, owners[members], count)
+                best, cosines[visitors] = _largest(np.hstack([cosines[visitors], closeness]), count)
+                found[visitors] = np.take_along_axis(np.hstack([found[visitors], members[nearest]]), best, 1)
+            advance(len(visitors))
+    return found, cosines
+
+
+def _with_vectors(lists: list[np.ndarray], vectors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield each list of rows with its vectors. One pass over their file serves many lists."""
+    lengths = np.array([len(rows) for rows in lists])
+    passes = lengths.cumsum() // _ROWS_READ_AT_ONCE
+    for numbers in np.split(np.arange(len(lists)), np.flatnonzero(np.diff(passes)) + 1):
+        some = [lists[number] for number in numbers]
+        read = copied_rows(vectors, np.concatenate(some))
+        yield from zip(some, np.split(read, lengths[numbers].cumsum()[:-1]), strict=True)
+
+
+def _nearest_among(
+    sought: np.ndarray, own: np.ndarray, targets: np.ndarray, others: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the nearest ``targets`` of other owners to each of ``sought``, and the cosines to them."""
+    nearest = np.empty((len(sought), count), np.int64)
+    cosines = np.empty(nearest.shape, np.float32)
+    for start in range(0, len(sought), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        block = sought[rows] @ targets.T
+        block[own[rows, None] == others] = -1
+        nearest[rows], cosines[rows] = _largest(block, count)
+    return nearest, cosines
 
 
 def _nearest_lists(vectors: np.ndarray) -> np.ndarray:
@@ -142,22 +167,25 @@ def _nearest_lists(vectors: np.ndarray) -> np.ndarray:
     if len(vectors) <= _MOST_SEARCHED_EXACTLY:
         return np.zeros((len(vectors), 1), np.int64)
     count = int(2 * math.sqrt(len(vectors)))
-    training = vectors[:: max(1, len(vectors) // (32 * count))]
+    training = copied_rows(vectors, np.arange(0, len(vectors), max(1, len(vectors) // (32 * count))))
     centres = training[:: len(training) // count][:count].copy()
     for _ in range(3):
         np.add.at(centres, _nearest_centres(training, centres, 1)[:, 0], training)
         centres /= np.linalg.norm(centres, axis=1, keepdims=True)
-    return _nearest_centres(vectors, centres, _LISTS_SEARCHED)
+    return np.concatenate(
+        [_nearest_centres(piece, centres, _LISTS_SEARCHED) for piece in row_pieces(vectors)]
+    )
 
 
 def _nearest_centres(vectors: np.ndarray, centres: np.ndarray, count: int) -> np.ndarray:
     starts = range(0, len(vectors), _BLOCK)
-    return np.concatenate([_largest(vectors[at : at + _BLOCK] @ centres.T, count)[0] for at in starts])
+    nearest = [_largest(vectors[at : at + _BLOCK] @ centres.T, count)[0] for at in starts]
+    return np.concatenate(nearest, dtype=np.int32)
 
 
 def _members(lists: np.ndarray, count: int) -> list[np.ndarray]:
     ends = np.cumsum(np.bincount(lists, minlength=count))
-    return np.split(np.argsort(lists, kind="stable"), ends[:-1])
+    return np.split(np.argsort(lists, kind="stable").astype(np.int32), ends[:-1])
 
 
 def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import hashlib
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
@@ -16,8 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from fewsight.core.messages import notify
+from fewsight.data import limits
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.io.cache import entry_path, write_entry
+from fewsight.data.near_duplicates.by_signature import candidates_by_signature
 from fewsight.data.near_duplicates.candidates import Index
 from fewsight.data.near_duplicates.decision import Families, find_families, with_pairs
 from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, blur, to_grey
@@ -42,6 +44,10 @@ def search(thumbnails: Thumbnails) -> Families:
     count = len(thumbnails)
     if count < 2:
         return Families(np.arange(count), np.zeros(count, bool))
+    if count > limits.IMAGES_SEARCHED_BY_KEYPOINTS:
+        candidates = candidates_by_signature(thumbnails.signatures())
+        thumbnails.prepare(SIDES[0], np.unique(candidates.pairs))
+        return find_families(verify(thumbnails, candidates), count)
     index = Index(thumbnails)
     matches = verify(thumbnails, index.candidates(np.arange(count)))
     families = find_families(matches, count)
@@ -54,7 +60,7 @@ def search(thumbnails: Thumbnails) -> Families:
     return with_pairs(families, pairs_by_name(thumbnails))
 
 
-def stems(names: list[str]) -> list[str]:
+def stems(names: Iterable[str]) -> list[str]:
     """Return the name of the upload that each file was made from, or "" if Roboflow did not name it."""
     return [found[1] if found else "" for found in map(_NAME.search, names)]
 
@@ -92,6 +98,13 @@ def copy_keys(parts: Sequence[ConvertedImages], content_hashes: np.ndarray) -> n
     if not len(content_hashes):
         return content_hashes
     found = _found_in(list(dict.fromkeys(parts)))
+    if len(found) > limits.IMAGES_SEARCHED_BY_KEYPOINTS:
+        notify(
+            f"Among {len(found):,} distinct images, copies are found if they were resized, recompressed or "
+            "brightened. One that was moved, cropped, turned or mirrored is missed, so a split may part it "
+            "from its original.",
+            kind="near-duplicates sought by perceptual hashes alone",
+        )
     indistinct = int(found["is_indistinct"].sum())
     if indistinct:
         notify(
@@ -139,7 +152,7 @@ def _cache_path(parts: Sequence[ConvertedImages], thumbnails: Thumbnails) -> Pat
     if not all(part.decoded.is_cached for part in parts):
         return None
     formats = sorted((part.bands, part.dtype.name) for part in parts)
-    identity = hashlib.sha256(ascii((_VERSION, formats)).encode())
+    identity = hashlib.sha256(ascii((_VERSION, formats, limits.IMAGES_SEARCHED_BY_KEYPOINTS)).encode())
     identity.update(thumbnails.pixel_keys.tobytes())
     identity.update(ascii(stems(thumbnails.names())).encode())
     return entry_path("images", f"{identity.hexdigest()[:24]}.copies.npy")

@@ -3,16 +3,17 @@
 Points are (x, y), with -1 and 1 at an image's edges, so that they hold at any resolution.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 from scipy import ndimage
 
 from fewsight.data.conversion import ConvertedImages
+from fewsight.data.decoding.facts import FACTS
 from fewsight.data.io.keyed_store import MappedArrays
 from fewsight.data.io.listing import Files
-from fewsight.data.io.store import resized
+from fewsight.data.io.store import Streamed, resized
 from fewsight.data.transforms.resizing import LUMA
 
 SIDES = (32, 64, 128)
@@ -26,15 +27,15 @@ class Thumbnails:
     def __init__(self, parts: Sequence[ConvertedImages]) -> None:
         self._parts = parts
         rows = [_searchable_rows(part) for part in parts]
-        facts = np.concatenate([part.decoded.facts[own] for part, own in zip(parts, rows, strict=True)])
+        hashes = [part.decoded.facts["content_hash"][own] for part, own in zip(parts, rows, strict=True)]
         keys = np.concatenate([part.pixel_keys[own] for part, own in zip(parts, rows, strict=True)])
-        self.content_hashes, first = np.unique(facts["content_hash"], return_index=True)
+        self.content_hashes, first = np.unique(np.concatenate(hashes), return_index=True)
         self.pixel_keys = keys[first]
         self._part_of = np.repeat(np.arange(len(parts)), [len(own) for own in rows])[first]
         self._row_of = np.concatenate(rows)[first]
-        self._stores: dict[tuple[int, int], MappedArrays] = {}
+        self._stores: dict[tuple[int, int], MappedArrays | Streamed] = {}
 
-        self.sizes = np.stack([facts["height"][first], facts["width"][first]], axis=1)
+        self.sizes = np.stack([self._fact("height"), self._fact("width")], axis=1)
         native = np.sqrt(self.sizes.prod(axis=1, dtype=float))
         self.finest_sides = np.select([native >= 128, native >= 56], [128, 64], 32)
         """[n] the largest of ``SIDES`` at which each image still has detail."""
@@ -44,14 +45,23 @@ class Thumbnails:
     def __len__(self) -> int:
         return len(self.content_hashes)
 
-    def names(self) -> list[str]:
-        """Return each image's file name, or "" for one that is no file."""
+    def _fact(self, name: str) -> np.ndarray:
+        values = np.empty(len(self), FACTS[name])
+        for number, part in enumerate(self._parts):
+            here = self._part_of == number
+            values[here] = part.decoded.facts[name][self._row_of[here]]
+        return values
+
+    def signatures(self) -> np.ndarray:
+        """Return [n, 32] perceptual hashes."""
+        return self._fact("signature")
+
+    def names(self) -> Iterator[str]:
+        """Yield each image's file name, or "" for one that is no file."""
         sources = [part.decoded.source for part in self._parts]
-        names = []
-        for number, row in zip(self._part_of.tolist(), self._row_of.tolist(), strict=True):
+        for number, row in zip(self._part_of, self._row_of, strict=True):
             source = sources[number]
-            names.append(source.names[row] if isinstance(source, Files) else "")
-        return names
+            yield source.names[row] if isinstance(source, Files) else ""
 
     def prepare(self, side: int, images: np.ndarray) -> None:
         """Resize ``images`` in one pass, so that :meth:`take` can give them."""

@@ -9,6 +9,7 @@ from fewsight.data.findings import Findings
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode
 from fewsight.data.io.listing import Files
+from fewsight.data.io.text_column import taken
 from fewsight.data.saved_labels.files import history_of, table_name
 from fewsight.data.saved_labels.table import row_name
 from fewsight.data.tables.columns import column_key, columns_by_role
@@ -29,7 +30,7 @@ class FilePlaces(NamedTuple):
         source = images.parts[0].listed.listing.source
         if not isinstance(source, Files) or len(images.parts) > 1:
             return None
-        return cls(source.root, [source.names[row] for row in images.places[:, 1].tolist()])
+        return cls(source.root, taken(source.names, images.places[:, 1]))
 
     def folders(self) -> dict[str, Path]:
         """Return the whole path of each folder, by the start of the names in it. Links keep their names."""

@@ -57,11 +57,14 @@ def json_rows(text: str, name: str) -> list[Row]:
     # Lines that each have keys of their own would fill the memory with empty cells.
     if len(titles) * len(records) > max(limits.WORKBOOK_CELLS, len(text)):
         raise FewsightError(f"{name} has {len(titles):,} different keys. Give every line the same ones.")
-    rows = (Row(number, [_cell(record.get(title)) for title in titles]) for number, record in records)
+    rows = (Row(number, [cell_text(record.get(title)) for title in titles]) for number, record in records)
     return [Row(0, list(titles)), *rows]
 
 
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
+    """Write a value of JSON or Parquet as a text table would have it."""
+    if isinstance(value, str):
+        return value.strip()
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         return SEVERAL_VALUES

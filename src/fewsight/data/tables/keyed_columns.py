@@ -1,4 +1,4 @@
-"""Columns that come from no table: the keys of Python items, and the further arrays of an ``.npz``."""
+"""Columns with one cell for each image: of Python items, shards, long tables and files of features."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,9 +12,10 @@ from fewsight.core.messages import examples, notify
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import KNOWN_ARRAYS
 from fewsight.data.findings import Findings
+from fewsight.data.io.listing import Listing
 from fewsight.data.names import as_text, unify_labels
 from fewsight.data.tables.columns import Column, channel_titled, columns_by_role, is_view_title
-from fewsight.data.tables.meaning import holds_images, read_columns
+from fewsight.data.tables.meaning import ColumnRoles, holds_images, read_columns
 
 SetT = TypeVar("SetT", bound=Dataset)
 
@@ -25,10 +26,41 @@ def with_columns(
     """Give the items the labels, splits and subjects that these columns hold, as a table's would."""
     if not columns:
         return items
-    roles = read_columns(name, columns, numbers, findings.structure, may_infer=not items.is_labelled.any())
+    roles, labels = _read(name, items.paths, columns, numbers, findings, not items.is_labelled.any())
+    return replace(
+        items,
+        label_type=roles.label_type or items.label_type,
+        labels=items.labels if labels is None else labels,
+        splits=roles.splits or items.splits,
+        groups=[None] * len(items),  # They are settled from the findings.
+    )
+
+
+def listing_with_columns(
+    listing: Listing, name: str, columns: Sequence[Column], findings: Findings
+) -> Listing:
+    """Do as :func:`with_columns` for a listing, of which nothing else is known."""
+    if not columns or not listing.paths:
+        return listing
+    roles, labels = _read(name, listing.paths, columns, range(1, len(listing.paths) + 1), findings, True)
+    if labels is not None:
+        findings.label_source = " and ".join(f"the column '{each.title}'" for each in roles.target_columns)
+    return replace(listing, labels=labels, splits=roles.splits)
+
+
+def _read(
+    name: str,
+    paths: Sequence[str],
+    columns: Sequence[Column],
+    numbers: Sequence[int],
+    findings: Findings,
+    may_infer: bool,
+) -> tuple[ColumnRoles, list[str | None] | None]:
+    """Give the columns their roles and record them in ``findings``. Return the roles, and any labels."""
+    roles = read_columns(name, columns, numbers, findings.structure, may_infer=may_infer)
     findings.titles += [column.title for column in columns]
     findings.add_possible_labels(name, roles.possible_labels)
-    findings.add_subjects(roles, items.paths)
+    findings.add_subjects(roles, paths)
     further = [each.title for each in roles.unused if holds_images(each)]
     if roles.labels and (
         further := [title for title in further if is_view_title(title) or channel_titled(title)]
@@ -38,22 +70,18 @@ def with_columns(
             f"In {name}, the images under {examples(further)} are not read. Save the table as CSV beside the "
             "images, and name that file."
         )
-    findings.add_columns(roles.unused, list(enumerate(items.paths)))
-    findings.add_masks(roles, list(enumerate(items.paths)))
-    labels = unify_labels(roles.labels) if roles.labels else items.labels
-    findings.add_labels(name, roles, labels, numbers)
-    findings.add_ticked(roles, items.paths)
-    return replace(
-        items,
-        label_type=roles.label_type or items.label_type,
-        labels=labels,
-        splits=roles.splits or items.splits,
-        groups=[None] * len(items),  # They are settled from the findings.
-    )
+    if roles.unused or roles.masks:
+        numbered = list(enumerate(paths))
+        findings.add_columns(roles.unused, numbered)
+        findings.add_masks(roles, numbered)
+    labels = unify_labels(roles.labels) if roles.labels else None
+    findings.add_labels(name, roles, labels or [None] * len(paths), numbers)
+    findings.add_ticked(roles, paths)
+    return roles, labels
 
 
 def further_arrays(path: Path, items: Dataset) -> list[Column]:
-    """Return all the columns of an ``.npz`` that has more than the usual arrays, and else none."""
+    """Return as columns the arrays of an ``.npz`` beyond the usual ones."""
     columns = []
     unused = []
     with np.load(path, allow_pickle=False) as saved:
@@ -79,6 +107,11 @@ def further_arrays(path: Path, items: Dataset) -> list[Column]:
             kind="columns not used",
             examples=unused,
         )
+    return columns
+
+
+def with_usual_columns(items: Dataset, columns: Sequence[Column]) -> list[Column]:
+    """Return all the columns of stored features that have further ``columns``, and else none."""
     if not columns:
         return []
     usual = {"labels": items.labels, "groups": items.groups, "splits": items.splits}

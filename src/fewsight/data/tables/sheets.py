@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fewsight.core.errors import FewsightError
+from fewsight.core.parquet import is_parquet
 from fewsight.core.text import decode_text
 from fewsight.core.threads import ignoring_warnings
 from fewsight.data import limits
@@ -61,11 +62,13 @@ def _sheets(
 ) -> dict[str, Iterable[Row]]:
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise FewsightError(f"fewsight does not read {path.suffix} files. Save {path.name} as xlsx or CSV.")
+    if is_parquet(path):
+        return {"": _parquet_rows(path)}
     try:
         if with_retries(path.stat, path, must_exist=False).st_size > limits.TABLE_BYTES:
             raise FewsightError(
                 f"{path.name} is larger than a table may be ({limits.TABLE_BYTES // 2**20} MiB). "
-                "Keep only its path, label, group and split columns."
+                "Keep only its path, label, group and split columns, or name it as DATA."
             )
         content = with_retries(path.read_bytes, path, must_exist=True)
     except OSError as error:
@@ -92,7 +95,7 @@ def _sheets(
 
 def has_semicolons(path: Path, encoding: str | None, titles: Collection[str] = ()) -> bool:
     """Tell whether semicolons part the cells of a table that :func:`read_sheets` has read."""
-    is_delimited = path.suffix.lower() not in (*_WORKBOOK_READERS, ".jsonl")
+    is_delimited = path.suffix.lower() not in (*_WORKBOOK_READERS, ".jsonl", ".parquet")
     if not is_delimited or (content := path.read_bytes()).startswith(_ZIP_SIGNATURE):
         return False
     return _separator_and_header(decode_text(content, encoding).text, titles)[0] == ";"
@@ -108,8 +111,28 @@ def _filled(rows: Iterable[Row], name: str) -> list[Row]:
     tidy = (Row(number, [*map(trimmed, cells)]) for number, cells in rows)
     filled = list(islice((row for row in tidy if any(row.cells)), limits.TABLE_ROWS + 1))
     if len(filled) > limits.TABLE_ROWS:
-        raise FewsightError(f"{name} has more than {limits.TABLE_ROWS:,} rows. Use a part of it.")
+        raise _too_many_rows(name)
     return filled
+
+
+def _too_many_rows(name: str) -> FewsightError:
+    return FewsightError(
+        f"{name} has more than {limits.TABLE_ROWS:,} rows. Name it as DATA, as CSV or Parquet, or use a part."
+    )
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    """Yield the titles as row 0, and then the rows. A file of images or of features is no such table."""
+    from fewsight.data.tables.parquet import ParquetTable  # It imports Arrow.
+
+    table = ParquetTable(path)
+    if table.image_titles or table.features_title:
+        return
+    if table.rows > limits.TABLE_ROWS:
+        raise _too_many_rows(path.name)
+    yield Row(0, table.titles)
+    rows = (cells for piece in table.pieces(table.titles) for cells in zip(*piece.values(), strict=True))
+    yield from (Row(number, cells) for number, cells in enumerate(rows, 1))
 
 
 def _delimited_rows(text: str, name: str, titles: Collection[str] = ()) -> Iterator[Row]:

@@ -21,7 +21,7 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.batches import batch_fingerprint
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.feature_dataset import FeatureDataset, names_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
 from fewsight.data.loading import Data, load_data
@@ -192,7 +192,7 @@ def _embed(loader: EncoderLoader, specs: list[str]) -> tuple[dict[str, Embedded]
     untrained = []
 
     def embed(spec: str) -> Embedded:
-        encoder = GivenFeatures.read(spec) if spec.lower().endswith(".npz") else loader.load(spec)
+        encoder = GivenFeatures.read(spec) if names_features(spec) else loader.load(spec)
         if isinstance(data, ImageDataset):
             before = encoder.untrained(data, loader.seed, f"{spec} (untrained)")
             if before is not None:

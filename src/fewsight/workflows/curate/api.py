@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +10,27 @@ from scipy import special
 
 from fewsight.core.config import Overrides, build_config
 from fewsight.core.devices import resolve_device
+from fewsight.core.division import Work, call_followers, with_followers
 from fewsight.core.errors import FewsightError, unknown_name
 from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.numbers import parse_whole
+from fewsight.core.parquet import is_parquet
 from fewsight.core.recipe_files import read_recipe
 from fewsight.core.run_folder import claim_files
 from fewsight.core.seeds import derive_seed
-from fewsight.curation.features import pool_features
+from fewsight.curation.features import pool_encoder, pool_features
 from fewsight.curation.hierarchy import CurationConfig
+from fewsight.curation.kmeans import ASSIGN, assign_share
 from fewsight.curation.sampling import random_sample, stratified_sample
 from fewsight.curation.vendi import nonzero_rows, vendi
 from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.text_column import taken
 from fewsight.data.loading import Data, load_data
 from fewsight.data.structure import OFF, GroupColumns, Structure
+from fewsight.encoders.divided import EMBED, features_of_share
 from fewsight.encoders.preprocessing import checked_fit
 from fewsight.stats.intervals import prediction_interval
 from fewsight.workflows.curate.curator import Curator
@@ -62,7 +68,7 @@ def curate(
 
     Args:
         size: A count such as ``750k``. Several share one hierarchy, and each gets a table ``OUT-size.csv``.
-        out: A ``.csv`` table, or an ``.npz`` for the subset's features. A report is written beside it.
+        out: A ``.csv`` or ``.parquet`` table, or an ``.npz`` of its features. A report is written beside it.
         encoder: Whose features are clustered; by default DINOv2-small's.
         method: ``balanced`` over a k-means hierarchy; or the nested baselines ``random`` and ``stratified``.
         to_label: Choose the unlabelled images that :func:`label` would ask about next. No report is written.
@@ -79,60 +85,79 @@ def curate(
         CurationConfig, None if recipe is None else read_recipe(recipe, "curation"), settings
     )
     outs = _outputs(out, sizes, data)
+    if to_label and out is not None and is_parquet(Path(out)):
+        raise FewsightError("--to-label writes a table for you to fill in. Give --out a .csv file.")
     chosen_bands = parse_bands(bands)
     structure = Structure.of(group, group_pattern, OFF, channel_pattern, z)
     checked_fit(fit)
     report = None if out is None or to_label else Path(out).expanduser().with_suffix(".html")
-    with collect_notices() as notices, claim_files("curate", *outs, report):
-        pool = _training_pool(
+
+    def read_pool() -> ImageDataset | FeatureDataset:
+        return _training_pool(
             load_data(data, structure, encoding=encoding, only_passes_labels_on=True), sizes[-1]
         )
-        if method == "stratified" and not pool.classes:
-            raise FewsightError(f"{pool.name} has no labels to stratify by. Use --method random or balanced.")
-        wants_features = isinstance(pool, FeatureDataset) or (
-            out is not None and str(out).lower().endswith(".npz")
-        )
-        features = None
-        if wants_features or (not to_label and (method == "balanced" or encoder is not None)):
-            features = pool_features(pool, encoder, chosen_bands, seed, device, fit, precision)
-        matrix = None if features is None else features.matrix
-        seen_by = None if features is None else features.encoder
-        curator = None
-        if to_label:
-            seen_by, ranked = next_to_label(
-                pool, sizes[-1], encoder, chosen_bands, seed, device, fit, precision
-            )
-            draws = [np.sort(ranked[:count]) for count in sizes]
-        else:
-            if method == "balanced" and matrix is not None:
-                curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
-            draws = [_draw(pool, curator, method, count, seed) for count in sizes]
-        scorer = _SubsetScorer(pool, matrix, seed)
-        subsets = [scorer.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
-        for rows, path in zip(draws, outs, strict=True):
-            if path is not None:
-                write_subset(path, pool, rows, features, with_empty_labels=to_label)
-        result = CurateResult(
-            method="to-label" if to_label else method,
-            encoder=seen_by,
-            pool=len(pool),
-            duplicates=len(pool) - len(pool.distinct_rows()),
-            near_duplicates=_near_duplicates(pool, curator, to_label),
-            levels=[] if curator is None else curator.hierarchy.levels,
-            classes=_class_counts(pool, range(len(pool))),
-            subsets=subsets,
-            paths=[pool.paths[row] for row in draws[-1]],
-            summary="",
-            report=report,
-            skipped=list(pool.skipped),
-            notices=notices,
-        )
-        result = result.model_copy(update={"summary": _summary(result)})
-        if result.report is not None:
-            from fewsight.workflows.curate.report import draw_report
 
-            draw_report(result, pool, curator, draws[-1], chosen_bands, seed)
-    return result
+    def follow() -> dict[str, Work]:
+        pool = read_pool()
+        if isinstance(pool, FeatureDataset):
+            return {ASSIGN: partial(assign_share, pool.features, resolve_device(device))}
+        loaded = cache(partial(pool_encoder, pool, encoder, chosen_bands, seed, device, fit, precision))
+        return {EMBED: lambda rows: features_of_share(loaded(), pool, rows)}
+
+    def lead() -> CurateResult:
+        with collect_notices() as notices, claim_files("curate", *outs, report):
+            call_followers()
+            pool = read_pool()
+            if method == "stratified" and not pool.classes:
+                raise FewsightError(
+                    f"{pool.name} has no labels to stratify by. Use --method random or balanced."
+                )
+            wants_features = isinstance(pool, FeatureDataset) or (
+                out is not None and str(out).lower().endswith(".npz")
+            )
+            features = None
+            if wants_features or (not to_label and (method == "balanced" or encoder is not None)):
+                features = pool_features(pool, encoder, chosen_bands, seed, device, fit, precision)
+            matrix = None if features is None else features.matrix
+            seen_by = None if features is None else features.encoder
+            curator = None
+            if to_label:
+                seen_by, ranked = next_to_label(
+                    pool, sizes[-1], encoder, chosen_bands, seed, device, fit, precision
+                )
+                draws = [np.sort(ranked[:count]) for count in sizes]
+            else:
+                if method == "balanced" and matrix is not None:
+                    curator = Curator.of(pool, matrix, config, seed, resolve_device(device))
+                draws = [_draw(pool, curator, method, count, seed) for count in sizes]
+            scorer = _SubsetScorer(pool, matrix, seed)
+            subsets = [scorer.subset(rows, path) for rows, path in zip(draws, outs, strict=True)]
+            for rows, path in zip(draws, outs, strict=True):
+                if path is not None:
+                    write_subset(path, pool, rows, features, with_empty_labels=to_label)
+            result = CurateResult(
+                method="to-label" if to_label else method,
+                encoder=seen_by,
+                pool=len(pool),
+                duplicates=len(pool) - len(pool.distinct_rows()),
+                near_duplicates=_near_duplicates(pool, curator, to_label),
+                levels=[] if curator is None else curator.hierarchy.levels,
+                classes=_class_counts(pool, range(len(pool))),
+                subsets=subsets,
+                paths=list(taken(pool.paths, draws[-1])),
+                summary="",
+                report=report,
+                skipped=list(pool.skipped),
+                notices=notices,
+            )
+            result = result.model_copy(update={"summary": _summary(result)})
+            if result.report is not None:
+                from fewsight.workflows.curate.report import draw_report
+
+                draw_report(result, pool, curator, draws[-1], chosen_bands, seed)
+        return result
+
+    return with_followers(device, lead, follow)
 
 
 def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path | None]:
@@ -150,8 +175,8 @@ def _outputs(out: str | Path | None, sizes: list[int], data: Data) -> list[Path 
 
 def _training_pool(items: ImageDataset | FeatureDataset, largest: int) -> ImageDataset | FeatureDataset:
     """Return the images that are in no validation or test split."""
-    rows = [row for row, split in enumerate(items.splits) if split in (None, "train")]
-    if not rows:
+    rows = np.flatnonzero([split in (None, "train") for split in items.splits])
+    if not len(rows):
         raise FewsightError(
             f"Every image in {items.name} is in a validation or test split, so the pool is empty."
         )

@@ -4,18 +4,22 @@ import hashlib
 import json
 import zipfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
 
+from fewsight.core.division import process_count
 from fewsight.core.messages import Notice, as_notice, collect_notices, notify, repeat_notice
 from fewsight.curation.hierarchy import CurationConfig, Hierarchy, build_hierarchy
 from fewsight.curation.near_duplicates import find_originals
 from fewsight.curation.points import Points
 from fewsight.curation.sampling import balanced_sample, random_sample
 from fewsight.data.dataset import Dataset
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.io.cache import entry_path, write_entry
+from fewsight.data.io.large_arrays import row_pieces
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class Curator:
         distinct = pool.distinct_rows()
         order = np.argsort(pool.content_hashes[distinct])
         point_of = order[pool.content_hashes[distinct][order].searchsorted(pool.content_hashes)]
-        points = Points.centred(matrix, device, distinct)
+        # Of images, only the leader has all the features.
+        is_shared = isinstance(pool, FeatureDataset) and process_count() > 1
+        points = replace(Points.centred(matrix, device, distinct), is_shared=is_shared)
         hierarchy = _cached_hierarchy(points, config, seed)
         # Of two near-duplicates, the one farther from the centre stays.
         originals = find_originals(points, hierarchy.parents[0], -hierarchy.distances, config.near_duplicate)
@@ -83,8 +89,8 @@ def _cached_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hier
     """Build the hierarchy or read it from the cache, so that later commands draw from the same one."""
     settings = config.model_dump_json(exclude={"near_duplicate", "pick"})
     digest = hashlib.sha256(f"hierarchy 2 {settings} {seed} {points.matrix.shape}".encode())
-    for array in (points.rows, np.ascontiguousarray(points.matrix)):
-        digest.update(array.data)
+    for array in chain([points.rows], row_pieces(points.matrix)):
+        digest.update(np.ascontiguousarray(array).data)
     path = entry_path("features", f"{digest.hexdigest()[:32]}.npz")
     # A missing or damaged entry is simply made again.
     with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(path) as saved:

@@ -1,12 +1,13 @@
 """Writes a subset so that it can be read again as DATA."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fewsight.core.csv_text import write_csv
+from fewsight.core.csv_text import write_columns
 from fewsight.core.errors import FewsightError
 from fewsight.core.files import cache_root
 from fewsight.core.messages import notify
@@ -17,6 +18,8 @@ from fewsight.data.decoding.picture import Depth, saved_values
 from fewsight.data.feature_dataset import FeatureDataset, write_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode, on_disk
+from fewsight.data.io.large_arrays import rows_of
+from fewsight.data.io.text_column import taken
 from fewsight.data.rasters.writing import image_suffix, write_image
 from fewsight.data.reading import reading_of
 from fewsight.data.samples.naming import find_planes
@@ -25,9 +28,9 @@ from fewsight.data.structure import Structure
 
 def check_subset_path(path: Path, source: str | Path | None) -> None:
     """Refuse, before any slow work, a place that cannot take a subset."""
-    if path.suffix.lower() not in (".csv", ".npz") or path.is_dir():
+    if path.suffix.lower() not in (".csv", ".parquet", ".npz") or path.is_dir():
         raise FewsightError(
-            f"A subset is written as a .csv or .npz file, and {path} is neither. Try --out subset.csv."
+            f"A subset is written as .csv, .parquet or .npz, and {path} is none. Try --out subset.csv."
         )
     if source is not None and path.resolve() == Path(source).expanduser().resolve():
         raise FewsightError(f"--out would overwrite DATA itself ({path}). Name another file.")
@@ -43,16 +46,18 @@ def write_subset(
     """Write the ``rows`` of the pool as a table of paths, or as an ``.npz`` of their features."""
     if path.suffix.lower() == ".npz":
         assert features is not None
-        write_features(path, pool.subset(rows), features.matrix[rows], features.stamp, features.image_table)
+        write_features(
+            path, pool.subset(rows), rows_of(features.matrix, rows), features.stamp, features.image_table
+        )
         return
-    columns = {"path": _places(path, pool, rows, is_round=with_empty_labels)}
+    columns: dict[str, Sequence[str | None]] = {"path": _places(path, pool, rows, is_round=with_empty_labels)}
     for name, column in (("label", pool.labels), ("group", pool.groups)):
-        cells = ["" if column[row] is None else str(column[row]) for row in rows]
+        cells = [None if column[row] is None else str(column[row]) for row in rows]
         if any(cells) or with_empty_labels:
             columns[name] = cells
     if with_empty_labels:
         columns["note"] = [""] * len(rows)
-    write_csv(path, list(columns), zip(*columns.values(), strict=True))
+    write_columns(path, columns)
 
 
 def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray, is_round: bool) -> list[str]:
@@ -63,7 +68,7 @@ def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray, 
                 f"{pool.name} does not say where its images are, so put {table.name} where its paths start.",
                 kind="features without the place of their images",
             )
-        return [os.path.join(pool.root or "", pool.paths[row]) for row in rows]  # noqa: PTH118
+        return [os.path.join(pool.root or "", path) for path in taken(pool.paths, rows)]  # noqa: PTH118
     files = [_written_name(pool, row, is_round) for row in rows]
     cache = str(cache_root() / "archives")
     if all(file and not file.startswith(cache) for file in files):
@@ -88,6 +93,8 @@ def _places(table: Path, pool: ImageDataset | FeatureDataset, rows: np.ndarray, 
 
 def _written_name(pool: ImageDataset, row: int, is_round: bool) -> str | None:
     """Return a path that gives the same image again when a table has it, if there is one."""
+    if shards := pool.shards(row):
+        return shards[0].whole_name(shards[1])
     files = pool.files(row)
     if files is None:
         return None

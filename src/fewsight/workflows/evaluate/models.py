@@ -7,7 +7,7 @@ from typing import Any
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
-from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.feature_dataset import FeatureDataset, names_features
 from fewsight.data.loading import Data, load_data
 from fewsight.data.structure import Structure
 from fewsight.evaluation.stored_models import ModelScores
@@ -35,9 +35,7 @@ def score_stored(
 ) -> ModelScores:
     """Return the scores of the predictors in these folders, and their paired differences."""
     names = list(dict.fromkeys(map(str, [model] if isinstance(model, str | Path) else model)))
-    is_features = isinstance(data, FeatureDataset) or (
-        isinstance(data, str | Path) and Path(data).suffix.lower() == ".npz"
-    )
+    is_features = isinstance(data, FeatureDataset) or (names_features(data))
     with collect_notices() as notices:
         predictors = [Predictor.open(name, opening._replace(for_features=is_features)) for name in names]
         usual = reduce(Structure.over, [predictor.usual_structure for predictor in predictors])

@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fewsight.core.division import Work, call_followers, with_followers
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import collect_notices
+from fewsight.core.messages import collect_notices, notify
 from fewsight.core.run_folder import claim_files
+from fewsight.data import limits
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset
+from fewsight.data.feature_dataset import FeatureDataset, names_features
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
 from fewsight.data.masks.writing import map_legend
@@ -26,8 +29,9 @@ from fewsight.predictor.storage import Opening
 from fewsight.reporting.tables import TextTable, percent
 from fewsight.targets.label_sets import EMPTY
 from fewsight.workflows.predict.image_files import ImageFiles, claim_folder
-from fewsight.workflows.predict.maps import MapWriter, legend_of
+from fewsight.workflows.predict.maps import MapWriter, legend_of, map_path
 from fewsight.workflows.predict.scenes import scenes_in
+from fewsight.workflows.predict.shares import MEASURE, measure_share, measured_by_all
 from fewsight.workflows.predict.wanted import Wanted
 
 _WIDEST_CELL = 40
@@ -62,8 +66,8 @@ def predict(
 
     Args:
         folder: What :func:`run` or :func:`compare` wrote, or a study's encoder that was trained on labels.
-        data: Images, or an ``.npz`` of their features from the same encoder. For masks, also whole scenes.
-        out: A ``.csv`` or ``.xlsx`` file to write.
+        data: Images, or a file of their features from the same encoder. For masks, also whole scenes.
+        out: A ``.csv``, ``.xlsx`` or ``.parquet`` file to write.
         write_masks: A folder for each image's mask.
         heatmaps: A folder for each image's map of where the evidence lies.
         map: For scenes, or the output of :func:`tile`: a GeoTIFF of classes to write, or one for each scene.
@@ -78,33 +82,47 @@ def predict(
     """
     structure = Structure.of(group, group_pattern, channel_pattern=channel_pattern, normal=normal)
     structure = structure.model_copy(update={"masks": masks and str(masks)})
-    is_features = _is_features_file(data)
+    is_features = names_features(data)
     opening = Opening(
         device, checked_precision(precision), is_features, for_few_images=not (is_features or heatmaps)
     )
-    with collect_notices() as notices:
-        wanted = Wanted.of(out, write_masks, heatmaps, map, reference, points_to_label, encoding)
-        with claim_files("predict", wanted.table, wanted.points):
-            predictor = Predictor.open(folder, opening)
-            wanted.check(predictor)
-            if scenes := scenes_in(data, predictor, is_map_asked=map is not None):
-                if probabilities or per_group or masks:
-                    raise FewsightError(
-                        "A scene is mapped in windows. Leave out --probabilities, --per-group and --masks."
-                    )
-                result = _of_scenes(predictor, scenes, wanted)
-            else:
-                map_writer = None if wanted.map is None else MapWriter.of(wanted.map, data)
-                with claim_files("predict", *([] if map_writer is None else map_writer.files)):
-                    dataset = predictor.read(data, encoding, structure, whole=heatmaps is not None)
-                    predictor = _suited_to(dataset, predictor, folder, opening)
-                    if map_writer is not None:
-                        dataset = map_writer.with_border_tiles(dataset)
-                    if per_group:
-                        dataset = with_groups_to_answer(dataset, predictor.naming_rule)
-                    result = _of_images(predictor, dataset, wanted, map_writer, probabilities, per_group)
-            areas = wanted.areas_of(result.maps, result.legend)
-    return result.model_copy(update={"out": wanted.table, "areas": areas, "notices": notices})
+
+    def read(
+        predictor: Predictor, map_writer: MapWriter | None
+    ) -> tuple[Predictor, ImageDataset | FeatureDataset]:
+        dataset = predictor.read(data, encoding, structure, whole=heatmaps is not None)
+        predictor = _suited_to(dataset, predictor, folder, opening)
+        return predictor, dataset if map_writer is None else map_writer.with_border_tiles(dataset)
+
+    def follow() -> dict[str, Work]:
+        map_writer = None if map is None else MapWriter.of(map_path(map), data)
+        return {MEASURE: partial(measure_share, *read(Predictor.open(folder, opening), map_writer))}
+
+    def lead() -> PredictResult:
+        with collect_notices() as notices:
+            wanted = Wanted.of(out, write_masks, heatmaps, map, reference, points_to_label, encoding)
+            with claim_files("predict", wanted.table, wanted.points):
+                predictor = Predictor.open(folder, opening)
+                wanted.check(predictor)
+                if scenes := scenes_in(data, predictor, is_map_asked=map is not None):
+                    if probabilities or per_group or masks:
+                        raise FewsightError(
+                            "A scene is mapped in windows. Leave out --probabilities, --per-group and "
+                            "--masks."
+                        )
+                    result = _of_scenes(predictor, scenes, wanted)
+                else:
+                    map_writer = None if wanted.map is None else MapWriter.of(wanted.map, data)
+                    with claim_files("predict", *([] if map_writer is None else map_writer.files)):
+                        call_followers()
+                        predictor, dataset = read(predictor, map_writer)
+                        if per_group:
+                            dataset = with_groups_to_answer(dataset, predictor.naming_rule)
+                        result = _of_images(predictor, dataset, wanted, map_writer, probabilities, per_group)
+                areas = wanted.areas_of(result.maps, result.legend)
+        return result.model_copy(update={"out": wanted.table, "areas": areas, "notices": notices})
+
+    return with_followers(device, lead, follow)
 
 
 def _suited_to(dataset: Dataset, predictor: Predictor, folder: str | Path, opening: Opening) -> Predictor:
@@ -125,12 +143,13 @@ def _of_images(
     per_group: bool,
 ) -> PredictResult:
     written: dict[str, Any] = {}
+    measure = partial(measured_by_all, predictor)
     if wanted.folder is None:
-        answers = predictor.answer(dataset, probabilities)
+        answers = predictor.answer(dataset, probabilities, measure=measure)
     elif isinstance(dataset, ImageDataset):
         files = ImageFiles.of(wanted.folder, dataset, predictor)
         with claim_folder(wanted.folder, wanted.option, files.files):
-            answers = predictor.answer(dataset, probabilities, files.write)
+            answers = predictor.answer(dataset, probabilities, files.write, measure)
         written["heatmaps" if predictor.legend is None else "masks"] = files.files
     else:
         raise FewsightError(f"{dataset.name} holds features, and {wanted.option} needs the images.")
@@ -142,8 +161,17 @@ def _of_images(
     elif map_writer is not None:
         maps = map_writer.write(dataset.paths, answers, predictor)
         written |= {"maps": maps, "legend": legend_of(predictor.target.names)}
-    wanted.write_table(predictor.rows(dataset, answers, per_group))
-    return predictor.result(dataset, answers, per_group).model_copy(update=written)
+    rows = predictor.rows(dataset, answers, per_group)
+    wanted.write_table(rows)
+    count = len(rows["unfamiliar"])
+    with_rows = wanted.table is None or count <= limits.TABLE_ROWS
+    if not with_rows:
+        notify(
+            f"The {count:,} predictions are in {wanted.table} alone, as they are too many to return.",
+            kind="predictions not returned",
+            count=count,
+        )
+    return predictor.result(dataset, answers, per_group, with_rows).model_copy(update=written)
 
 
 def _of_scenes(predictor: Predictor, scenes: Mapping[str, Path], wanted: Wanted) -> PredictResult:
@@ -193,7 +221,3 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:.4g}"
     text = "" if value is None else str(value)
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 1]}…"
-
-
-def _is_features_file(data: Data) -> bool:
-    return isinstance(data, str | Path) and Path(data).suffix.lower() == ".npz"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fewsight.core.csv_text import write_csv
+from fewsight.core.csv_text import write_columns
 from fewsight.core.errors import FewsightError
+from fewsight.core.messages import in_a_series
 from fewsight.core.outputs import is_stream
 from fewsight.data.io.file_names import on_disk
 from fewsight.predictor.predictor import Predictor
@@ -58,7 +59,7 @@ class Wanted:
 
             truth = ReferencePoints.read(reference, encoding=encoding)
         return cls(
-            _table_path(out, "--out"),
+            _table_path(out, "--out", (".csv", ".xlsx", ".parquet")),
             folder,
             option,
             None if map is None else map_path(map),
@@ -95,7 +96,7 @@ class Wanted:
     def write_table(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """Write the predictions, if a table was asked for."""
         if self.table is not None:
-            write_csv(self.table, list(columns), zip(*columns.values(), strict=True))
+            write_columns(self.table, columns)
 
     def areas_of(self, maps: Sequence[Path], legend: Mapping[int, str]) -> list[ClassArea]:
         """Measure the classes on each map, and write any points to label."""
@@ -110,12 +111,14 @@ class Wanted:
         return [area for file in maps for area in class_areas(file, legend, self.reference)]
 
 
-def _table_path(out: str | Path | None, option: str) -> Path | None:
+def _table_path(
+    out: str | Path | None, option: str, suffixes: Sequence[str] = (".csv", ".xlsx")
+) -> Path | None:
     if out is None:
         return None
     path = Path(out).expanduser()
-    if path.suffix.lower() not in (".csv", ".xlsx") and not is_stream(path):
+    if path.suffix.lower() not in suffixes and not is_stream(path):
         raise FewsightError(
-            f"Predictions are written as .csv or .xlsx, and {path} is neither. Try {option} predictions.csv."
+            f"{option} writes {in_a_series(suffixes, 'or')}, not {path}. Try {option} predictions.csv."
         )
     return path

@@ -28,7 +28,7 @@ from fewsight.evaluation.splitting import Split, split_data
 from fewsight.methods.registry import DEFAULT_METHOD_WITH_A_TEACHER
 from fewsight.targets.base import Target
 from fewsight.training.branching import Branch, branches_of
-from fewsight.training.followers import announce_training, run_distributed
+from fewsight.training.followers import announce_reading, announce_training, run_distributed
 from fewsight.training.recipe import UserSettings
 from fewsight.training.resolving import probe_settings
 from fewsight.training.setup import RECIPE, set_up_training
@@ -104,7 +104,9 @@ def pretrain(
         settings=settings,
     )
     with command_clock(), splits_0_1.applied(format_of(out) == 1):
-        return run_distributed(resolve_device(device), command.lead, lambda: command.set_up().training)
+        return run_distributed(
+            resolve_device(device), command.lead, lambda: command.set_up().training, command.read
+        )
 
 
 class _HowToTrain(NamedTuple):
@@ -155,6 +157,7 @@ class _Command:
             self.user_settings().check_teacher(self.teacher is not None)
             checked_fit(self.fit)
             check_available(self.out, "pretrain")
+            announce_reading()
             prepared = self.set_up()
             announce_training()
             training = prepared.training
@@ -166,13 +169,17 @@ class _Command:
                 training.rehearse()
             return self._complete(prepared, branches, list(notices))
 
+    def read(self) -> list[Any]:
+        """Read DATA, and any labelled images and test set."""
+        return load_images_together(
+            self.data, self.labelled, self.test, structure=self.structure, encoding=self.encoding
+        )
+
     def set_up(self) -> Prepared:
         """Read and split the images, and load any start and teacher."""
         user_settings = self.user_settings()
         test_fraction = probe_settings(user_settings).test_fraction
-        loaded = load_images_together(
-            self.data, self.labelled, self.test, structure=self.structure, encoding=self.encoding
-        )
+        loaded = self.read()
         roles = ("data", "labelled", "test")
         sets = {role: images for role, images in zip(roles, loaded, strict=True) if images is not None}
         as_read_today = list(sets.values())

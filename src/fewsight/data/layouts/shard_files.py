@@ -1,0 +1,55 @@
+"""Telling whether DATA is shards, without importing Arrow for data that plainly are not."""
+
+import re
+import tarfile
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from fewsight.core.parquet import is_parquet
+from fewsight.data.decoding.files import has_image_suffix
+from fewsight.data.io.archives import DAMAGE
+from fewsight.data.shards.webdataset import CLASS_EXTENSIONS, members_of, split_name
+
+_SUFFIX = r"\.(?:tar|tar\.gz|tgz|parquet)"
+SHARD_NAME = re.compile(rf"(?P<stem>.*){_SUFFIX}", re.IGNORECASE)
+PATH_INTO_A_SHARD = re.compile(rf"(?P<shard>.*?{_SUFFIX})/(?P<name>.+)", re.IGNORECASE | re.DOTALL)
+_NAME_OF_A_SERIES = re.compile(r"shard.*|(.*[-_.])?0\d{4,}", re.IGNORECASE)
+_MEMBERS_LOOKED_AT = 20
+_MOST_LOOSE_IMAGES = 5
+"""A published set may have a figure or two beside its shards."""
+_FILES_LOOKED_AT = 20
+
+
+def is_shard(path: Path) -> bool:
+    """Tell whether one file is a shard, and not an archive to unpack or a table."""
+    named = SHARD_NAME.fullmatch(path.name)
+    if named is None:
+        return False
+    if is_parquet(path):
+        from fewsight.data.tables.parquet import DamagedParquet, ParquetTable
+
+        with suppress(DamagedParquet):
+            return bool(ParquetTable(path).image_titles)
+        return False
+    if _NAME_OF_A_SERIES.fullmatch(named["stem"]):
+        return True
+    with suppress(OSError, *DAMAGE), tarfile.open(path) as archive:
+        first = islice(members_of(archive), _MEMBERS_LOOKED_AT)
+        return any(split_name(member.name)[1] in CLASS_EXTENSIONS for member in first)
+    return False
+
+
+def shards_among(root: Path, files: Sequence[str]) -> list[str]:
+    """Return the shards among a folder's files, or none if the folder is one of images."""
+    names = [name for name in files if name.lower().endswith((".tar", ".tar.gz", ".tgz", ".parquet"))]
+    loose = sum(map(has_image_suffix, files)) if names else 0
+    if not names or loose > _MOST_LOOSE_IMAGES:
+        return []
+    tars = [name for name in names if not is_parquet(Path(name))]
+    # With nothing else to read, plain tars of images will do. DICOM files and videos are no such nothing.
+    if len(tars) > 1 and not loose and 2 * len(names) > len(files):
+        return names
+    tried = [*tars[:_FILES_LOOKED_AT], *[name for name in names if name not in tars][:_FILES_LOOKED_AT]]
+    return names if any(is_shard(root / name) for name in tried) else []
