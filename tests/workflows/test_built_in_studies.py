@@ -20,6 +20,8 @@ def cells_of(cli, tmp_path, monkeypatch):
         result = cli("study", name, "--dry-run", "--json").json
         assert all(any(word in line for line in result["missing"]) for word in missing), result["missing"]
         assert {cell["status"] for cell in result["cells"]} == {"missing data"}
+        assert all(result["needs"][key] > 0 for key in ("gpu_hours", "disk", "memory", "gpu_memory"))
+        assert "Rough estimates" in result["summary"] and "not known" not in result["summary"]
         return result["cells"]
 
     return dry_run

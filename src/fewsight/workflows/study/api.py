@@ -72,7 +72,7 @@ def study(
         experiment: The name or names of those to run; by default all.
         copy_to: Only write the file of a built-in study there, to edit.
         download: Fetch the missing data that torchvision can.
-        dry_run: Only check the data, and list the cells with their estimated cost.
+        dry_run: Only check the data, list the cells, and estimate their disk, memory and GPU time.
         executor: ``local`` or ``slurm``.
         workers: Local processes. By default one for each core or GPU; several can share a GPU.
         keep_stale: Report stale cells as they are, in place of running them again.
@@ -138,8 +138,10 @@ def study(
             index = CellIndex.of(planner, arms, folder, keep_stale)
             if dry_run:
                 cells = cell_reports(index, where if executor == "local" else None)
-                summary = dry_summary(cells, index)
-                return StudyResult(summary=summary, cells=cells, missing=index.missing(), notices=notices)
+                summary, needs = dry_summary(cells, index)
+                return StudyResult(
+                    summary=summary, cells=cells, missing=index.missing(), needs=needs, notices=notices
+                )
             if missing := index.missing():
                 raise FewsightError("\n  ".join(["Nothing was run, because data are missing:", *missing]))
             assert folder is not None

@@ -21,9 +21,10 @@ from fewsight.training.cost_model import Throughput
 from fewsight.workflows.study.cells import END, CellFolder, Job, Scores
 from fewsight.workflows.study.grid import Arm, axis_value
 from fewsight.workflows.study.identity import what_changed
+from fewsight.workflows.study.needs import needs_in_words, needs_of
 from fewsight.workflows.study.planning import ArmPlan, Planner
 from fewsight.workflows.study.report.wording import duration
-from fewsight.workflows.study.result import CellReport, Status
+from fewsight.workflows.study.result import CellReport, Needs, Status
 from fewsight.workflows.study.sources import StudyData
 
 INDEX = "cells.json"
@@ -253,20 +254,24 @@ def cell_reports(index: CellIndex, timed_on: torch.device | None = None) -> list
     return reports
 
 
-def dry_summary(cells: Sequence[CellReport], index: CellIndex) -> str:
-    """Say how many cells are still to run, and what that costs."""
+def dry_summary(cells: Sequence[CellReport], index: CellIndex) -> tuple[str, Needs | None]:
+    """Say how many cells are still to run and what they need, and also return that."""
     # A cell that several experiments share is trained once.
     distinct = {
-        (cell.job.key, cell.job.options.data if cell.plan.missing else ""): report
+        (cell.job.key, cell.job.options.data if cell.plan.missing else ""): (cell.plan, report)
         for cell, report in zip(index.cells(), cells, strict=True)
     }
-    left = [report for report in distinct.values() if report.status != "done"]
-    flops = sum(report.flops or 0 for report in left)
-    seconds = sum(report.seconds or 0 for report in left)
+    left = [(plan, report) for plan, report in distinct.values() if report.status != "done"]
+    flops = sum(report.flops or 0 for _, report in left)
+    seconds = sum(report.seconds or 0 for _, report in left)
     sentences = [f"{counted(len(cells), 'cell')}, of which {len(left):,} distinct ones are still to run."]
     if flops:
         time = f", or very roughly {duration(seconds)} on this machine" if seconds else ""
         sentences.append(f"Their training takes {flops:.2g} FLOPs{time}; scoring comes on top.")
-    if unknown := sum(report.flops is None for report in left):
-        sentences.append(f"The cost of {unknown:,} is not known.")
-    return " ".join(sentences)
+    footprints = [plan.footprint() for plan, _ in left if plan.footprint]
+    if unknown := len(left) - len(footprints):
+        sentences.append(f"The cost of {unknown:,} is not known. The key images says how many to expect.")
+    if not footprints:
+        return " ".join(sentences), None
+    needs = needs_of(footprints)
+    return f"{' '.join(sentences)}\n{needs_in_words(needs)}", needs

@@ -1,8 +1,10 @@
 """Turns an arm into a job that is known to work, with its cost, or into the reason why it cannot."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +35,15 @@ from fewsight.workflows.study.cells import END, Job, Scoring, digest
 from fewsight.workflows.study.draws import notify_of_draws
 from fewsight.workflows.study.grid import Arm, options_and_settings
 from fewsight.workflows.study.identity import comparison_identity, training_identity
+from fewsight.workflows.study.needs import (
+    CellNeeds,
+    ScoredSet,
+    frozen_footprint,
+    scored_sets,
+    training_footprint,
+)
 from fewsight.workflows.study.sizing import FLOPS_BUDGET, NOMINAL_BUDGET, Sizer
-from fewsight.workflows.study.sources import StudyData, named_task, noting_missing
+from fewsight.workflows.study.sources import MissingData, StudyData, named_task, noting_missing
 from fewsight.workflows.study.spec import CellOptions, Evaluation
 
 _BY_THE_MACHINE = ("optim.precision", "optim.accumulate")
@@ -49,6 +58,8 @@ class ArmPlan(NamedTuple):
     steps: int | None = None
     flops: float | None = None
     missing: tuple[str, ...] = ()
+    footprint: Callable[[], CellNeeds] | None = None
+    """Estimates its other needs, if the number of its images is known."""
 
     def seeded(self, data_seed: int, model_seed: int) -> Job:
         """Return the job with these seeds."""
@@ -110,15 +121,35 @@ class Planner:
         job = self._job(cell_identity, options, resolved, points, scorings, holds_out)
 
         if options.encoder:
-            return ArmPlan(
-                job, f"frozen {options.encoder}", images=0, steps=0, flops=0.0, missing=tuple(missing)
-            )
+            scored = self._scored_sets(scorings, options, whole)
+            embedded = sum({each.name: each.images for each in scored}.values())
+            frozen = partial(frozen_footprint, options, embedded)
+            return ArmPlan(job, f"frozen {options.encoder}", 0, 0, 0.0, tuple(missing), frozen)
         if not images and "epoch" in budget:
             return ArmPlan(job, recipe.method, missing=tuple(missing))
         steps = recipe.timeline(count).steps
         steps += sum(branch.timeline.steps - branch.timeline.stable_steps for branch in branches)
         flops = image_flops * steps * recipe.optim.batch_size
-        return ArmPlan(job, recipe.method, images or None, steps, flops, tuple(missing))
+
+        def footprint() -> CellNeeds:
+            scored = self._scored_sets(scorings, options, facts.images)
+            is_curated = options.selection == "balanced" and count < facts.images
+            curation = training.curation_of(options, settings, self.sources) if is_curated else None
+            return training_footprint(recipe, options, facts, count, flops, len(points), scored, curation)
+
+        return ArmPlan(job, recipe.method, images or None, steps, flops, tuple(missing), footprint)
+
+    def _scored_sets(self, scorings: list[Scoring], options: CellOptions, own: int) -> list[ScoredSet]:
+        sets = []
+        for evaluation in (scoring.evaluation for scoring in scorings):
+            found = {}
+            with suppress(MissingData):
+                splits = self.sources.scored_splits(evaluation, options)
+                found = {
+                    each.test.name: len(each.train) + len(each.validation) + len(each.test) for each in splits
+                }
+            sets += scored_sets(evaluation, options, own, found)
+        return sets
 
     def _resolved(self, recipe: Recipe, options: CellOptions, settings: dict[str, Any]) -> dict[str, Any]:
         """Return every setting, except those that are left to the machine that runs the cell."""
@@ -150,11 +181,13 @@ class Planner:
                 except FewsightError as error:
                     missing.append(str(error))
         cell_identity = comparison_identity(options, settings, datasets, versions, self.sources)
+        images = sum(map(len, datasets)) or options.images
         scorings = [Scoring(key=options.task, evaluation=Evaluation(), validates=False)]
         return ArmPlan(
             self._job(cell_identity, options, settings, [END], scorings, False),
             options.task,
             missing=tuple(missing),
+            footprint=partial(frozen_footprint, options, images) if images else None,
         )
 
     def _job(

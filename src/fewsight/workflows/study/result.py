@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from fewsight.core.config import Config, flatten
 from fewsight.core.csv_text import unguard, write_csv
 from fewsight.core.errors import FewsightError
-from fewsight.core.results import RowRecord, ScoredResult, ShownAs, WithNotices
+from fewsight.core.results import Record, RowRecord, ScoredResult, ShownAs, WithNotices
 
 RESULTS = "results.csv"
 LAYOUT = "study.json"
@@ -169,12 +169,32 @@ class CellReport(RowRecord):
     folder: str | None
 
 
+class Needs(Record):
+    """Estimates for the cells that are still to run. Sizes are in bytes."""
+
+    gpu_hours: float
+    choosing_gpu_hours: float
+    """The part of those that embeds and clusters a pool."""
+    disk: int
+    """For the study's folder and the cache together."""
+    decoded_disk: int
+    """What decoded images would add. Without room for them, they are streamed."""
+    memory: int
+    """Of each process."""
+    gpu_memory: int
+    """Over all the GPUs of one cell."""
+    images: int
+    """In the largest set."""
+
+
 class StudyResult(ScoredResult):
     """A study's cells and scores. ``results`` holds the means over seeds, with each arm as ``encoder``."""
 
     cells: list[CellReport]
     missing: list[str]
     claims: list[Claim] = Field(default_factory=list)
+    needs: Needs | None = None
+    """After a dry run."""
     ran: int = 0
     """The cells that this call worked on."""
     out: Path | None = None
