@@ -183,3 +183,12 @@ def test_among_very_many_images_resaved_copies_are_found_and_the_limit_is_stated
     pairs = {tuple(sorted(int(path[-9:-4]) for path in paths)) for paths in result.near_duplicates}
     assert pairs == {(row, 30 + row) for row in range(5)}
     assert any("moved, cropped, turned or mirrored is missed" in notice for notice in result.notices)
+
+
+def test_the_names_of_files_of_features_give_their_splits(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, count in {"train-00000-of-00001": 30, "test-00000-of-00001": 10}.items():
+        columns = {"embedding": rng.normal(size=(count, 8)).tolist(), "label": ["ash", "oak"] * (count // 2)}
+        parquet.write_table(pa.table(columns), tmp_path / f"{name}.parquet")
+    assert fewsight.inspect(tmp_path).splits == {"train": 30, "test": 10}
+    assert fewsight.curate(tmp_path, 5, method="random").pool == 30

@@ -11,6 +11,7 @@ from fewsight.core.errors import FewsightError
 from fewsight.data.io.store import allow_any_order
 from tests.data.samples import load
 from tests.pictures import photograph
+from tests.released_models import save_released
 from tests.shards import CLASSES, encoded, jpegs, write_files, write_hub_parquet, write_tar, write_tars
 
 IMAGES = jpegs(24)
@@ -198,3 +199,77 @@ def test_what_the_libraries_write_is_read_as_they_read_it(tmp_path):
     images, _ = load(tmp_path / "hub.parquet")
     assert images.labels == LABELS and images.paths[3] == "hub.parquet/3/3.jpg"
     assert all((images.read(row) == np.asarray(item["picture"])).all() for row, item in enumerate(stored))
+
+
+def test_a_shard_that_ends_in_zeros_is_damaged_and_a_padded_one_is_not(tmp_path):
+    shard = write_tars(tmp_path, IMAGES, shards=1) / "shard-000000.tar"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole.ljust(2**20, b"\0"))
+    assert len(load(tmp_path)[0]) == 24
+    shard.write_bytes(whole[: len(whole) // 3].ljust(len(whole), b"\0"))
+    images, notices = load(tmp_path)
+    assert 0 < len(images) < 12 and "bytes are zeros" in notices
+
+
+def test_names_with_dots_are_samples_of_their_own_and_a_depth_map_is_not(tmp_path):
+    members = {f"scan.v1.{row}.jpg": IMAGES[row] for row in range(3)}
+    members |= {"leaf.a.jpg": IMAGES[3], "leaf.a.cls": "ash", "leaf.b.jpg": IMAGES[4], "leaf.b.cls": "oak"}
+    members |= {"room.rgb.jpg": IMAGES[5], "room.depth16.png": IMAGES[6], "room.cls": "elm"}
+    images, _ = load(write_tar(tmp_path / "shard-0.tar", members))
+    assert images.labels == [None] * 3 + ["ash", "oak", "elm"]
+    assert images.paths[-1] == "shard-0.tar/room.rgb.jpg"
+
+
+def test_a_number_beside_crawled_images_is_the_label_only_if_it_is_asked_for(tmp_path):
+    members = {}
+    for row, image in enumerate(IMAGES):
+        members |= {f"{row}.jpg": image, f"{row}.json": json.dumps({"similarity": 0.2 + row / 100})}
+    shard = write_tar(tmp_path / "00000.tar", members)
+    assert fewsight.inspect(shard).task is None
+    assert fewsight.inspect(shard, column="similarity").task == "regression"
+
+
+@pytest.mark.parametrize("held_out", ["ILSVRC2012_img_val.tar", "ILSVRC2012_img_val"])
+def test_a_validation_set_with_a_long_name_beside_train_is_one(held_out, tmp_path):
+    parts = {
+        "train/n01440764": IMAGES[:8],
+        "train/bullet_train": IMAGES[8:16],
+        "ILSVRC2012_img_val": IMAGES[16:],
+    }
+    for name, images in parts.items():
+        members = {f"{row}.jpg": image for row, image in enumerate(images)}
+        if held_out.endswith(".tar"):
+            write_tar(tmp_path / f"{name}.tar", members)
+            continue
+        (tmp_path / name).mkdir(parents=True)
+        for file, image in members.items():
+            (tmp_path / name / file).write_bytes(image)
+    result = fewsight.inspect(tmp_path)
+    assert result.splits == {"train": 16, "val": 8} and len(result.classes) == 2
+    assert fewsight.curate(tmp_path, 4, method="random").pool == 16
+
+
+def test_what_the_names_of_shards_promise_or_join_is_said(tmp_path):
+    for place, name in enumerate(["train-00000-of-00003", "test-00000-of-00001", "ood_test-00000-of-00001"]):
+        write_hub_parquet(tmp_path / f"{name}.parquet", IMAGES[place::3])
+    _, notices = load(tmp_path)
+    assert "train-* has 1 of 3" in notices and "the test split: ood_test, test" in notices
+    write_files(tmp_path / "loose", IMAGES[:6])
+    assert "so its shards are not read" in load(tmp_path)[1]
+
+
+@pytest.mark.parametrize("through_features", [False, True])
+def test_a_subset_is_refused_once_its_shard_holds_other_pictures(through_features, tmp_path):
+    rng = np.random.default_rng(0)
+    images = [encoded(photograph(rng, 1400 if row == 0 else 32)) for row in range(12)]
+    data = write_hub_parquet(tmp_path / "data/train.parquet", images)
+    if through_features:
+        model = save_released(tmp_path / "model", "timm")
+        data = fewsight.embed(data, model, tmp_path / "features.parquet").out
+    fewsight.curate(data, 11, tmp_path / "subset.csv", method="random")
+    write_hub_parquet(tmp_path / "data/train.parquet", images, rows_in_a_group=3)
+    subset, notices = load(tmp_path / "subset.csv")
+    assert len(subset) == 11 and "fingerprint" not in notices
+    write_hub_parquet(tmp_path / "data/train.parquet", images[::-1])
+    with pytest.raises(FewsightError, match="shards have been rewritten"):
+        load(tmp_path / "subset.csv")

@@ -165,6 +165,12 @@ def _notify_of_encoder(encoder: Encoder, spec: str, fit: str | None, images: Ima
             f"{spec} is a baseline, which sees the whole image, so --fit crop does not apply.",
             kind="a baseline kept its own fit",
         )
+    if spec == "classical":
+        notify(
+            "The distances of classical need labels, so its histograms stand in their place. These features "
+            "therefore score otherwise than --encoder classical does on the images.",
+            kind="classical features without distances",
+        )
     if _depends_on_the_images(encoder, spec):
         notify(
             f"{spec} takes its pixel statistics from {images.name}, so these features cannot be mixed "

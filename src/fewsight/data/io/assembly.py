@@ -19,6 +19,7 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.listing import Listing
 from fewsight.data.io.text_column import TextColumn
 from fewsight.data.names import unify_labels
+from fewsight.data.saved_labels.moving import Fingerprints
 
 _FEW_FILES = 10
 
@@ -56,11 +57,23 @@ def usable_images(listed: ImageDataset, names_skipped: bool = True) -> ImageData
         raise _no_images(listed.name, skipped)
     images = listed if len(rows) == len(listed) else listed.subset(rows)
     images = replace(images, labels=unify_labels(images.labels), skipped=skipped)
+    _refuse_other_pictures(images, part.listed.listing.fingerprints)
     if names_skipped:
         notify_of_skipped(images)
     _notify_of_assumptions(images, part)
     _notify_of_background(images, part)
     return images
+
+
+def _refuse_other_pictures(images: ImageDataset, fingerprints: Sequence[str | None] | None) -> None:
+    if fingerprints is None:
+        return
+    if changed := Fingerprints(images).changed(fingerprints[row] for row in images.places[:, 1]):
+        raise FewsightError(
+            f"{counted(len(changed), 'row')} of {images.name} no longer name the picture that was chosen, as "
+            f"the shards have been rewritten: {examples([images.paths[row] for row in changed[:10]])}. "
+            "Restore the shards, or make the table again."
+        )
 
 
 def notify_of_skipped(images: ImageDataset) -> None:

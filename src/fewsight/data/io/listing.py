@@ -275,5 +275,7 @@ class Listing:
     skipped: Sequence[Skipped] = field(default_factory=list)
     lease: Lease | None = None
     """Keeps files that lie in the cache, such as an archive's, from being cleared."""
+    fingerprints: Sequence[str | None] | None = None
+    """What a table says that each image looks like. Rows of shards are named only by their places."""
     drawings: Mapping[str, Drawing] = field(default_factory=dict)
     """The shapes that annotations give each image, by its path."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import pyarrow as pa
 from pyarrow import compute
 
 from fewsight.core.errors import FewsightError
-from fewsight.core.messages import progress
+from fewsight.core.messages import notify, progress
 from fewsight.core.parquet import write_parquet
 from fewsight.data.io import large_arrays
 from fewsight.data.io.cache import Lease, file_stamp, locked, version_folder, writing_entry
 from fewsight.data.io.room import make_room
+from fewsight.data.layouts.shard_files import notify_of_missing_parts, splits_by_name
 from fewsight.data.structure import Structure
 from fewsight.data.tables.columns import Column, columns_by_role
 from fewsight.data.tables.long_tables import gathered, titles_worth_reading
@@ -77,12 +79,25 @@ def read_parquet_features(
     if wanted:
         texts = (piece for table in tables for piece in table.pieces(wanted))
         paths, columns = gathered(first.path.name, texts, path_title, others, rows)
+    if "split" not in columns_by_role(titles):
+        columns += _splits_from_names(tables)
     usual = {title: name for name, title in _TITLES.items()}
     return ParquetFeatures(
         arrays,
         {"paths": paths} | {usual[each.title]: each.cells for each in columns if each.title in usual},
         [each for each in columns if each.title not in usual],
     )
+
+
+def _splits_from_names(tables: Sequence[ParquetTable]) -> list[Column]:
+    names = [table.path.name for table in tables]
+    notify_of_missing_parts(names)
+    splits = [*map(splits_by_name(names).get, names)]
+    if len(set(splits)) < 2:
+        return []
+    notify("The files' names give the splits.", kind="splits from names")
+    cells = (repeat(split, table.rows) for split, table in zip(splits, tables, strict=True))
+    return [Column("split", list(chain.from_iterable(cells)))]
 
 
 def _about(table: ParquetTable) -> dict[str, Any]:

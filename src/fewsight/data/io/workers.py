@@ -84,6 +84,8 @@ class _Batches:
 def _start_worker(_: int) -> None:
     # At Ctrl-C the training finishes its step, for which it needs the batch.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # If the command is killed while a batch is on its way, multiprocessing would print a traceback here.
+    sys.excepthook = lambda *_: None
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

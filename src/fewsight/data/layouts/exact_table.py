@@ -13,6 +13,7 @@ from fewsight.data.io.file_names import on_disk
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.io.text_column import repeated_rows, taken
 from fewsight.data.layouts.shard_files import PATH_INTO_A_SHARD
+from fewsight.data.saved_labels.table import FINGERPRINT
 from fewsight.data.tables.keyed_columns import listing_with_columns
 from fewsight.data.tables.long_tables import LongTable
 
@@ -44,7 +45,9 @@ def list_exactly(path: Path, table: LongTable, findings: Findings) -> Listing:
         absent = taken(table.paths, np.flatnonzero(~exists))
         skipped += [Skipped(path=name, reason="its shard has no such image") for name in absent]
         table = _rows_of(table, exists)
-        listing = Listing(source, table.paths)
+        cells = next((each.cells for each in table.columns if each.title == FINGERPRINT), None)
+        table = table._replace(columns=[each for each in table.columns if each.title != FINGERPRINT])
+        listing = Listing(source, table.paths, fingerprints=cells)
     else:
         listing = Listing(Files(root, table.paths, z=findings.structure.z), table.paths)
     findings.tables.append(path.name)

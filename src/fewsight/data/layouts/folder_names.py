@@ -125,6 +125,10 @@ def _split_folders(folders: Mapping[str, Folder], level: int) -> dict[str, str]:
     holds_folders = any(
         parts[level] in splits for parts in folders.values() if _meaningful(parts[level + 1 :])
     )
+    if holds_folders and others <= found.keys() and not splits_0_1.in_force():
+        # Beside train/, ILSVRC2012_img_val is the missing split, and must not be trained on.
+        lacking = {"val", "test"} - set(splits.values())
+        splits |= {name: found[name][0] for name in others if found[name][0] in lacking}
     if holds_folders:
         return splits if several or len(others) <= 2 else {}
     return splits if not others or (several and len(splits) >= len(others)) else {}

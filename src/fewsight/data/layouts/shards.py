@@ -17,8 +17,12 @@ from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.listing import Listing
 from fewsight.data.io.text_column import TextColumn, taken
 from fewsight.data.layouts.folder_names import SUBFOLDERS, read_folder_names
-from fewsight.data.layouts.shard_files import PATH_INTO_A_SHARD, SHARD_NAME
-from fewsight.data.names import split_in
+from fewsight.data.layouts.shard_files import (
+    PATH_INTO_A_SHARD,
+    SHARD_NAME,
+    notify_of_missing_parts,
+    splits_by_name,
+)
 from fewsight.data.shards.shard import Shard, open_shards
 from fewsight.data.shards.source import Shards
 from fewsight.data.tables.columns import FOLDER, Column
@@ -28,7 +32,7 @@ from fewsight.data.tables.long_tables import shared_texts, titles_worth_reading
 _NUMBERED = re.compile(r"(?!n\d{8}$).*\d")
 """The stem of one of a series. ImageNet's classes end in a number too."""
 _LARGEST_ROW_GROUP = 2**26
-_SHARDS = "the shards"
+_SHARDS = "the set of shards"
 
 
 def list_shards(root: Path, names: Sequence[str], findings: Findings) -> Listing:
@@ -51,11 +55,14 @@ def list_shards(root: Path, names: Sequence[str], findings: Findings) -> Listing
     kinds = {"Parquet" if is_parquet(shard.path) else "WebDataset" for shard in shards if len(shard)}
     findings.layout = counted(sum(map(bool, counts)), f"{' or '.join(sorted(kinds))} shard")
     _notify_of_damage(shown, shards)
+    notify_of_missing_parts(shown)
     if not len(places):
         return listing
     if unread := sorted({kind for shard in shards for kind in shard.unread}):
         notify("In the shards, these are not read", kind="parts of samples not read", examples=unread)
-    listing = listing_with_columns(listing, _SHARDS, _columns(shards, len(places), findings), findings)
+    columns = _columns(shards, len(places), findings)
+    # Crawled shards carry numbers that are no labels, such as keys and CLIP scores.
+    listing = listing_with_columns(listing, _SHARDS, columns, findings, findings.structure.task is not None)
     return _with_names_read(listing, shown, shards, findings)
 
 
@@ -100,9 +107,13 @@ def _with_names_read(
     """Add the splits, and for tars without labels the classes, that the names of shards and folders give."""
     folders: list[str] = []
     shard_splits: list[str | None] = []
-    for name, shard in zip(names, shards, strict=True):
-        start, split = _place_of(name, is_alone=len(names) == 1)
-        shard_splits += [split] * len(shard)
+    starts = [_folder_of(name, is_alone=len(names) == 1) for name in names]
+    # A tar that stands for a folder is named as folders are, and may be the class bullet_train.
+    splits_of = splits_by_name(
+        [name for name, start in zip(names, starts, strict=True) if name.startswith(start)]
+    )
+    for name, start, shard in zip(names, starts, shards, strict=True):
+        shard_splits += [splits_of.get(name)] * len(shard)
         if is_parquet(shard.path):
             folders += [start] * len(shard)
         else:
@@ -132,15 +143,14 @@ def _with_names_read(
     return replace(listing, labels=named.labels)
 
 
-def _place_of(name: str, is_alone: bool) -> tuple[str, str | None]:
-    """Return the folder that a shard stands for, and the split that it is named after."""
+def _folder_of(name: str, is_alone: bool) -> str:
+    """Return the folder that a shard stands for: the one that it lies in, or one of its own name."""
     named = SHARD_NAME.fullmatch(PurePosixPath(name).name)
     assert named is not None
     folder = name[: name.rfind("/") + 1]
     if is_alone or is_parquet(Path(name)) or _NUMBERED.fullmatch(named["stem"]):
-        mention = split_in(named["stem"])
-        return folder, mention[0] if mention else None
-    return f"{folder}{named['stem']}/", None
+        return folder
+    return f"{folder}{named['stem']}/"
 
 
 def find_in_shards(root: Path, paths: Sequence[str], findings: Findings) -> tuple[Shards, np.ndarray]:

@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,15 @@ class Fingerprints:
         """Return an image's fingerprint, as the table holds it."""
         signature = base64.urlsafe_b64encode(self._signatures[row].tobytes()).decode()
         return f"p{int(self._hashes[row]):016x}{signature.rstrip('=')}"
+
+    def changed(self, cells: Iterable[str | None]) -> list[int]:
+        """Return the rows whose cell, one for each image, is the fingerprint of another picture."""
+        matches = enumerate(_FORM.fullmatch(cell or "") for cell in cells)
+        return [
+            row
+            for row, match in matches
+            if match and int(self._hashes[row]) != int(match[1], 16) and not self._is_like(row, match[2])
+        ]
 
     def moves(self, saved: Mapping[str, Cells], names: Sequence[str], table: Path) -> dict[str, str]:
         """Return the new name of each saved row whose picture is now elsewhere among ``names``.

@@ -26,7 +26,7 @@ from fewsight.data.shards.contents import ShardContents
 from fewsight.data.shards.webdataset import read_tar
 from fewsight.data.tables.parquet import DamagedParquet, ParquetTable
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 """Raise it when the same shard would give other rows."""
 _FIELD = "field "
 _BYTES_COPIED_AT_ONCE = 2**16

@@ -17,6 +17,7 @@ from fewsight.data.tables.json_lines import cell_text
 CLASS_EXTENSIONS = ("cls", "cls2", "class", "label", "index", "inx")
 _LARGEST_FIELD = 2**20
 _MOST_FIELDS = 1000
+_RECORD_SIZES = (tarfile.RECORDSIZE, *(tarfile.BLOCKSIZE * 2**power for power in range(12)))
 
 
 class _SampleFile(NamedTuple):
@@ -62,8 +63,29 @@ def read_tar(path: Path) -> ShardContents:
             rest = f"; only its first {len(samples):,} samples are read" if samples else ""
             contents.left_out.append(("", f"a shard that is damaged or cut off ({error}){rest}"))
         for key, members in samples.items():
-            _add_sample(contents, key, members, file)
+            for own_key, own in _told_apart(key, members).items():
+                _add_sample(contents, own_key, own, file)
     return contents
+
+
+def _told_apart(key: str, members: dict[str, _SampleFile]) -> dict[str, dict[str, _SampleFile]]:
+    """Part what only seems to be one sample, because its names have dots, as ``scan.v1.07.jpg`` has."""
+    if len(members) == 1 or not any("." in extension for extension in members):
+        return {key: members}
+    by_stem: dict[str, dict[str, _SampleFile]] = defaultdict(dict)
+    for extension, member in members.items():
+        middle, _, last = extension.rpartition(".")
+        by_stem[middle][last] = member
+    samples: dict[str, dict[str, _SampleFile]] = defaultdict(dict)
+    for middle, own in by_stem.items():
+        has_image = any(has_image_suffix(f".{extension}") for extension in own)
+        is_described = not own.keys().isdisjoint((*CLASS_EXTENSIONS, "json"))
+        is_numbered = "" not in by_stem and any(map(str.isdecimal, middle))
+        if middle and has_image and (is_described or is_numbered):
+            samples[f"{key}.{middle}"] = own
+        else:
+            samples[key] |= {f"{middle}.{last}".lstrip("."): member for last, member in own.items()}
+    return samples
 
 
 def _whole_members(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
@@ -75,6 +97,10 @@ def _whole_members(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
             raise tarfile.ReadError("it has no proper end")
         if any(block.strip(b"\0") for block in iter(lambda: file.read(_LARGEST_FIELD), b"")):
             raise tarfile.ReadError("more follows its end")
+        # A writer pads the end to a whole record. A download that was cut short may leave far more zeros.
+        padding = file.tell() - archive.offset - 2 * tarfile.BLOCKSIZE
+        if not any(padding < record and file.tell() % record == 0 for record in _RECORD_SIZES):
+            raise tarfile.ReadError(f"its last {padding:,} bytes are zeros")
 
 
 def _add_sample(contents: ShardContents, key: str, members: dict[str, _SampleFile], file: IO[bytes]) -> None:

@@ -37,12 +37,12 @@ def with_columns(
 
 
 def listing_with_columns(
-    listing: Listing, name: str, columns: Sequence[Column], findings: Findings
+    listing: Listing, name: str, columns: Sequence[Column], findings: Findings, may_infer: bool = True
 ) -> Listing:
     """Do as :func:`with_columns` for a listing, of which nothing else is known."""
     if not columns or not listing.paths:
         return listing
-    roles, labels = _read(name, listing.paths, columns, range(1, len(listing.paths) + 1), findings, True)
+    roles, labels = _read(name, listing.paths, columns, range(1, len(listing.paths) + 1), findings, may_infer)
     if labels is not None:
         findings.label_source = " and ".join(f"the column '{each.title}'" for each in roles.target_columns)
     return replace(listing, labels=labels, splits=roles.splits)

@@ -16,6 +16,7 @@ from fewsight.data import limits
 from fewsight.data.decoding.files import raise_if_system_fault
 from fewsight.data.io.text_column import TextColumn
 from fewsight.data.masks.found import is_mask_title
+from fewsight.data.saved_labels.table import FINGERPRINT
 from fewsight.data.structure import Structure
 from fewsight.data.tables.columns import Column, batch_word, column_key, columns_by_role
 from fewsight.data.tables.sheets import trimmed
@@ -110,6 +111,7 @@ def titles_worth_reading(name: str, titles: Sequence[str], rows: int, structure:
     """Return the columns that have a role or that an option names, and the others too if they are small."""
     roles = columns_by_role(titles)
     with_role = {titles[place] for role in ("label", "group", "split") for place in roles.get(role, [])}
+    with_role.add(FINGERPRINT)
     named = {column_key(title) for title in (*structure.column, *structure.group, structure.batch or "")}
     others = [
         title

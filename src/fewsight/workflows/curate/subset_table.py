@@ -20,9 +20,12 @@ from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.large_arrays import rows_of
 from fewsight.data.io.text_column import taken
+from fewsight.data.layouts.exact_table import leads_into_a_shard
 from fewsight.data.rasters.writing import image_suffix, write_image
 from fewsight.data.reading import reading_of
 from fewsight.data.samples.naming import find_planes
+from fewsight.data.saved_labels.moving import Fingerprints
+from fewsight.data.saved_labels.table import FINGERPRINT
 from fewsight.data.structure import Structure
 
 
@@ -57,6 +60,10 @@ def write_subset(
             columns[name] = cells
     if with_empty_labels:
         columns["note"] = [""] * len(rows)
+    is_known = isinstance(pool, ImageDataset) or pool.stored_signatures is not None
+    if is_known and leads_into_a_shard(path.parent, columns["path"][0] or ""):
+        # A shard that is written again may hold other pictures under the same numbers.
+        columns[FINGERPRINT] = [*map(Fingerprints(pool).cell, rows)]
     write_columns(path, columns)
 
 

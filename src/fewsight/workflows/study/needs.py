@@ -231,8 +231,7 @@ def needs_in_words(needs: Needs) -> str:
     ]
     if needs.images > limits.IMAGES_SEARCHED_BY_KEYPOINTS:
         lines.append(
-            f"No limit of fewsight is in the way of {needs.images:,} images, but among so many it finds only "
-            "copies that were not moved or cropped"
+            f"Among {needs.images:,} images, only the copies that were not moved or cropped are found"
         )
     return "\n".join(["Rough estimates, from sizes alone:", *(f"  {line}." for line in lines)])
 
