@@ -13,6 +13,8 @@ from fewsight.data.transforms.resizing import LUMA
 _VALUES_SAMPLED = 4096
 _FREQUENCIES = 16
 _MOST_SAMPLES_ALONG_A_SIDE = 256
+_LARGEST_UNTHREADED_PRODUCT = 2**18
+"""In multiply-adds. Above it OpenBLAS wakes its threads, which takes far longer than decoding the image."""
 SIGNATURE_BYTES = _FREQUENCIES**2 // 8
 
 FACTS = np.dtype(
@@ -151,8 +153,10 @@ def _signature_of(pixels: np.ndarray) -> np.ndarray:
         is_gap = np.isnan(values)
         if is_gap.any():
             values[is_gap] = 0 if is_gap.all() else values[~is_gap].mean()
-    coefficients = _cosines(height, 1) @ values.reshape(height, -1) @ _cosines(width, bands).T
-    return np.packbits(coefficients > 0)
+    lines, across = values.reshape(height, -1), _cosines(width, bands).T
+    step = max(1, _LARGEST_UNTHREADED_PRODUCT // across.size)
+    narrowed = np.concatenate([lines[top : top + step] @ across for top in range(0, height, step)])
+    return np.packbits(_cosines(height, 1) @ narrowed > 0)
 
 
 @lru_cache(maxsize=256)
