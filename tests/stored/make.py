@@ -4,6 +4,7 @@ Run it once, with the source of the release's own commit, and then raise the ver
 archive, as every one of them has to go on opening.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -30,6 +31,7 @@ _PRETRAIN = {"method": "dino", "budget": "4steps", "device": "cpu"}
 _PRETRAIN["settings"] = _DINO | {"speed.checkpoint_seconds": 1e-9}
 _RUN = {"budget": "4steps", "from_scratch": True, "device": "cpu"}
 _RUN["settings"] = _NET | {"simclr.hidden": [8], "simclr.outputs": 8, "speed.checkpoint_seconds": 1e-9}
+_RUN["settings"] |= {"probe.test_fraction": 0.25}
 _STUDY = """
 data = "images"
 method = "simclr"
@@ -55,6 +57,13 @@ def _stop_halfway(command, out, options):
         command("images", out, **options)
 
 
+def _write_images():
+    """Images whose colour says nothing of their class, so that a network wins, and not raw pixels."""
+    files = sorted(write_class_folders(Path("images"), per_class=8, side=16).rglob("*.png"))
+    for number, file in enumerate(files):
+        Image.fromarray(np.roll(Image.open(file), number, axis=2)).save(file)
+
+
 def _write_profiled_images():
     """Images whose colour profile swaps red and green, so that converting it changes every pixel."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -63,24 +72,27 @@ def _write_profiled_images():
         Image.open(file).copy().save(file, icc_profile=profile)
 
 
+def shrink_exhibits():
+    """Cut down the reports' pictures, which would be most of an archive."""
+    for file in Path.cwd().glob("*/exhibits.npz"):
+        arrays = {name: each[:, :2, :2] if each.ndim == 4 else each for name, each in np.load(file).items()}
+        np.savez_compressed(file, **arrays)
+        _record_again(file)
+
+
 def _predicted(folder, data):
     return [[each.label, each.probability] for each in fewsight.predict(folder, data).predictions]
 
 
 def _encoders_and_classifiers():
-    write_class_folders(Path("images"), per_class=8, side=16)
+    _write_images()
     _write_profiled_images()
     _stop_halfway(fewsight.pretrain, "stopped", _PRETRAIN)
     _stop_halfway(fewsight.run, "stopped-run", _RUN)
     fewsight.pretrain("images", "pretrain", **_PRETRAIN)
     fewsight.run("images", "run", **_RUN)
     fewsight.run("profiled", "profiled-run", **_RUN)
-    for file in Path().glob("*/exhibits.npz"):
-        # The report's pictures are enlarged for showing, and would be most of the archive.
-        arrays = {
-            name: each[:, ::16, ::16] if each.ndim == 4 else each for name, each in np.load(file).items()
-        }
-        np.savez_compressed(file, **arrays)
+    shrink_exhibits()
     fewsight.compare("images", ["pretrain", "gaussian"], probe="logistic", permutations=19, out="compare")
     fewsight.sensitivity("images", encoder="pretrain", edit="spots", label="ash", out="sensitivity")
     fewsight.embed("images", "pretrain", "features.npz")
@@ -127,13 +139,25 @@ def make(archive, parts=(_encoders_and_classifiers, _subsets_and_studies)):
                     stored.writestr(zipfile.ZipInfo(file.as_posix()), content, zipfile.ZIP_DEFLATED, 9)
 
 
+def _record_again(file):
+    """Give a file the hash that it would have had if it had been written in this place."""
+    for hashes in filter(Path.exists, (folder / "fewsight.hashes" for folder in file.parents)):
+        lines = [json.loads(line) for line in hashes.read_text().splitlines() if line]
+        for line in lines:
+            if hashes.parent / line["path"] == file:
+                line["sha256"] = hashlib.sha256(file.read_bytes()).hexdigest()
+        hashes.write_text("".join(f"\n{json.dumps(line)}" for line in lines))
+
+
 def unpack(archive):
     """Unpack a sample into the working folder, and return what its release gave."""
     home = Path.cwd()
     with zipfile.ZipFile(archive) as stored:
         stored.extractall(home)
     for file in (file for file in home.rglob("*") if file.suffix in TEXT):
-        file.write_bytes(file.read_bytes().replace(HOME.encode(), home.as_posix().encode()))
+        if HOME.encode() in (content := file.read_bytes()):
+            file.write_bytes(content.replace(HOME.encode(), home.as_posix().encode()))
+            _record_again(file)
     return json.loads(Path("expected.json").read_text())
 
 

@@ -13,6 +13,7 @@ from pydantic import create_model
 
 import fewsight
 from fewsight.core.config import ADDED_LATER
+from fewsight.data.image_table import ImageTable
 from fewsight.data.loading import load_images
 from fewsight.evaluation.seen_images import seen_by
 from tests.pictures import write_class_folders
@@ -106,9 +107,7 @@ def test_a_classifier_reads_colour_profiles_as_it_did(expected, folder):
 
 
 def test_an_encoder_knows_the_profiled_images_that_it_has_seen(expected):
-    from safetensors.numpy import load_file
-
-    seen = load_file("profiled-run/seen.safetensors")["digests"].view(np.uint64)
+    seen = ImageTable.load(Path("profiled-run")).content_hashes
     fewsight.embed("profiled", "pixels", "profiled.npz")
     assert len(seen) and np.isin(seen, np.load("profiled.npz")["digests"]).all()
 
