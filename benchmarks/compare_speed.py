@@ -19,10 +19,10 @@ from sklearn.svm import LinearSVC
 
 from benchmarks.harness import RESULTS, Ledger, data_root, timed_command
 from fewsight.core.threads import worker_count
-from fewsight.data.feature_dataset import read_features, write_features
 from fewsight.data.folds import folds_of
 from fewsight.data.loading import load_images
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.stored_features import read_features, write_features
 from fewsight.encoders.loading import load_encoder
 from fewsight.heads.base import LabelledFeatures
 from fewsight.heads.registry import make_head

@@ -43,7 +43,7 @@ def upright(file, reduced=False):
 def test_a_small_input_is_made_from_pillows_draft_and_a_large_one_from_the_whole(
     has_room, folder, monkeypatch
 ):
-    monkeypatch.setattr("fewsight.data.io.decoded._MOST_KEPT_BYTES", 2**32 * has_room)
+    monkeypatch.setattr("fewsight.data.io.first_reading._MOST_KEPT_BYTES", 2**32 * has_room)
     images = load_images(folder)
     file = folder / images.paths[1]
     assert images.sizes[1].tolist() == [1501, 1351]

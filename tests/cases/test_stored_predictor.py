@@ -93,7 +93,7 @@ def test_a_predictor_serves_threads_and_folders_too_large_to_hold(model, class_f
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(predictor.predict, sorted(class_folders.glob("*/*.png")))
     assert [answers(result)[0] for result in results] == expected
-    monkeypatch.setattr("fewsight.data.io.decoded._MOST_BYTES_KEPT_IN_MEMORY", 5000)
+    monkeypatch.setattr("fewsight.data.io.first_reading._MOST_BYTES_KEPT_IN_MEMORY", 5000)
     assert answers(predictor.predict(class_folders)) == expected
 
 

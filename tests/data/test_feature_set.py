@@ -3,8 +3,8 @@ import pytest
 
 from fewsight.core.errors import FewsightError
 from fewsight.data.checks import check
-from fewsight.data.feature_dataset import write_features
 from fewsight.data.loading import load_data, load_images
+from fewsight.data.stored_features import write_features
 from tests.data.samples import write_images
 
 

@@ -31,7 +31,7 @@ def on_disk(monkeypatch):
     monkeypatch.setattr(large_arrays, "_BYTES_COPIED_AT_ONCE", 2000)
     monkeypatch.setattr(large_arrays, "_MOST_BYTES_MAPPED", 5000)
     monkeypatch.setattr("fewsight.data.io.npz_features._SMALLEST_MAPPED", 0)
-    monkeypatch.setattr("fewsight.data.feature_dataset._LONGEST_LIST_OF_PATHS", 0)
+    monkeypatch.setattr("fewsight.data.stored_features._LONGEST_LIST_OF_PATHS", 0)
 
 
 @given(st.lists(st.lists(st.text("aé/", max_size=2), max_size=4), min_size=1, max_size=4), st.data())
@@ -55,7 +55,7 @@ def test_a_long_table_gives_what_a_short_one_gives(name, tmp_path, monkeypatch):
         ";".join("" if cell is None else str(cell) for cell in row)
         for row in zip(*COLUMNS.values(), strict=True)
     )
-    (folder / "table.csv").write_text("\n".join([";".join(COLUMNS), *rows]), "utf-8-sig")
+    (folder / "table.csv").write_text("\r".join([";".join(COLUMNS), *rows, "  "]), "utf-8-sig")
     short, _ = load(folder / "table.csv")
     assert load(folder / name)[0].fingerprint() == short.fingerprint()
     monkeypatch.setattr(limits, "TABLE_ROWS", 5)

@@ -12,8 +12,7 @@ import tifffile
 from PIL import Image
 
 from fewsight.core.errors import FewsightError
-from fewsight.data.io import decoded as decoding
-from fewsight.data.io import listing, store
+from fewsight.data.io import first_reading, listing, store
 from fewsight.data.io.assembly import listed_images
 from fewsight.data.loading import concatenate, load_images
 from fewsight.data.structure import Structure
@@ -127,7 +126,7 @@ def bytes_in(cache):
 def test_an_added_file_is_decoded_alone_and_takes_only_its_own_room(
     folder, cache, decoded, monkeypatch, is_kept
 ):
-    monkeypatch.setattr(decoding, "_LARGEST_KEPT_IMAGE", 1000 if is_kept else 0)
+    monkeypatch.setattr(first_reading, "_LARGEST_KEPT_IMAGE", 1000 if is_kept else 0)
     keys = load_images(folder).pixel_keys()
     assert_whole(folder)
     before = bytes_in(cache)
@@ -248,7 +247,7 @@ def test_an_overwritten_and_a_deleted_file_are_noticed(folder):
 
 
 def test_a_file_that_changes_during_a_command_is_an_error(folder, monkeypatch):
-    monkeypatch.setattr(decoding, "_LARGEST_KEPT_IMAGE", 0)
+    monkeypatch.setattr(first_reading, "_LARGEST_KEPT_IMAGE", 0)
     images = load_images(folder)
     Image.fromarray(noise(2)).save(folder / NAMES[3])
     with pytest.raises(FewsightError, match="changed"):

@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from fewsight import FewsightError
 from fewsight.core.run_folder import CLASSIFIER_ARRAYS_FILE, CLASSIFIER_FILE, ENCODER_FILE, claim
-from fewsight.data.feature_dataset import read_features
+from fewsight.data.stored_features import read_features
 from fewsight.encoders.given import GivenFeatures
 from fewsight.evaluation.held_out import held_out_for_calibration
 from fewsight.heads.base import LabelledFeatures

@@ -19,7 +19,8 @@ from fewsight.core.results import Skipped
 from fewsight.data.band_names import common_names, positions
 from fewsight.data.decoding.facts import HIDDEN_ON, Trait, having
 from fewsight.data.decoding.picture import BACKGROUNDS, WHITE, Depth
-from fewsight.data.io.decoded import DECODER_VERSION, DecodedImages, decode_source
+from fewsight.data.io.decoded import DECODER_VERSION, DecodedImages
+from fewsight.data.io.first_reading import decode_source
 from fewsight.data.io.keyed_store import combined_keys, key_of
 from fewsight.data.io.listing import Listing
 from fewsight.data.transforms.resizing import conform

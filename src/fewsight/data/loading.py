@@ -17,12 +17,7 @@ from fewsight.data.bursts import add_bursts
 from fewsight.data.checks import notify_of_mixed_groups
 from fewsight.data.conversion import ConvertedImages
 from fewsight.data.dataset import Dataset, Origin, SetT, with_shared_labels
-from fewsight.data.feature_dataset import (
-    FeatureDataset,
-    feature_files,
-    features_in_memory,
-    read_features_and_columns,
-)
+from fewsight.data.feature_dataset import FeatureDataset, features_in_memory
 from fewsight.data.findings import Findings, check_named_columns, groups_of, refuse_unread_labels
 from fewsight.data.good_images import are_anomalies_sought, with_good_images
 from fewsight.data.image_dataset import ImageDataset
@@ -47,6 +42,7 @@ from fewsight.data.samples.gathering import gather_samples, merged
 from fewsight.data.saved_labels.applying import with_saved_labels
 from fewsight.data.saved_labels.settings import adopt_groups
 from fewsight.data.saved_labels.table import CHECK, CHOSEN
+from fewsight.data.stored_features import feature_files, read_features_and_columns
 from fewsight.data.structure import Structure
 from fewsight.data.subjects import SubjectColumn
 from fewsight.data.tables.columns import are_of_predictions

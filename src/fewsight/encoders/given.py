@@ -13,8 +13,9 @@ from fewsight.core.records import read_record
 from fewsight.core.results import Record
 from fewsight.core.run_folder import ENCODER_FILE
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset, read_features
+from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.stored_features import read_features
 from fewsight.encoders.base import ENCODERS, Encoder
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from fewsight.core.messages import notify
 from fewsight.core.run_folder import IMAGE_TABLE_FILE, RunFolder
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset, feature_files, read_features
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_table import ImageTable, Seen
+from fewsight.data.stored_features import feature_files, read_features
 from fewsight.encoders.loading import chosen_reference, is_output_folder
 from fewsight.evaluation.leaks import related_to
 

@@ -17,7 +17,7 @@ from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import without_cache
-from fewsight.data.io.decoded import only_reduced_jpegs
+from fewsight.data.io.first_reading import only_reduced_jpegs
 from fewsight.data.io.in_memory import are_features, is_one_image, with_alpha_understood
 from fewsight.data.io.large_arrays import row_pieces
 from fewsight.data.loading import Data, load_data

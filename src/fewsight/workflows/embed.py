@@ -17,11 +17,11 @@ from fewsight.core.results import Result, Skipped, import_pandas
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
 from fewsight.data.decoding.video import file_of
-from fewsight.data.feature_dataset import SUFFIXES, write_features
 from fewsight.data.image_dataset import ImageDataset
-from fewsight.data.io.decoded import only_reduced_jpegs
+from fewsight.data.io.first_reading import only_reduced_jpegs
 from fewsight.data.loading import Data, load_images
 from fewsight.data.pixel_scaling import PixelScaling
+from fewsight.data.stored_features import SUFFIXES, write_features
 from fewsight.data.structure import OFF, GroupColumns, Order, Structure, Titles
 from fewsight.encoders.base import BASELINES, Encoder
 from fewsight.encoders.divided import EMBED, divided_features, features_of_share

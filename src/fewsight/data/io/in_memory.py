@@ -30,8 +30,8 @@ from fewsight.data.io.containers import (
     holds_pixels,
     is_table,
 )
-from fewsight.data.io.decoded import jpegs_are_only_reduced
 from fewsight.data.io.file_names import as_unicode, existing_file, on_disk
+from fewsight.data.io.first_reading import jpegs_are_only_reduced
 from fewsight.data.io.item_labels import Cells, plain_cell
 from fewsight.data.io.listing import Files, Listing
 from fewsight.data.names import as_text, unique_names

@@ -10,10 +10,10 @@ import numpy as np
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import examples, notify
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import KNOWN_ARRAYS
 from fewsight.data.findings import Findings
 from fewsight.data.io.listing import Listing
 from fewsight.data.names import as_text, unify_labels
+from fewsight.data.stored_features import KNOWN_ARRAYS
 from fewsight.data.tables.columns import Column, channel_titled, columns_by_role, is_view_title
 from fewsight.data.tables.meaning import ColumnRoles, holds_images, read_columns
 

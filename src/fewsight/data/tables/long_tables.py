@@ -49,7 +49,8 @@ def is_long(path: Path) -> bool:
 
 def _count_lines(path: Path) -> int:
     with path.open("rb") as file:
-        return sum(block.count(b"\n") for block in iter(lambda: file.read(_BYTES_COUNTED_AT_ONCE), b""))
+        blocks = iter(lambda: file.read(_BYTES_COUNTED_AT_ONCE), b"")
+        return sum(max(block.count(b"\n"), block.count(b"\r")) for block in blocks)
 
 
 def read_long_table(path: Path, structure: Structure) -> LongTable:
@@ -84,13 +85,17 @@ def _open_text(path: Path) -> tuple[list[str], int, Callable[[Sequence[str]], Pi
                 for batch in arrow_csv.open_csv(
                     file,
                     arrow_csv.ReadOptions(column_names=titles, skip_rows=1, use_threads=False),
-                    arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+                    arrow_csv.ParseOptions(
+                        delimiter=separator,
+                        newlines_in_values=True,
+                        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+                    ),
                     arrow_csv.ConvertOptions(
                         column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
                     ),
                 ):
                     yield {
-                        title: [unguard(cell.strip()) for cell in batch[title].to_pylist()]
+                        title: [unguard(trimmed(cell).rstrip("\0")) for cell in batch[title].to_pylist()]
                         for title in wanted
                     }
         except (pa.ArrowInvalid, OSError) as error:

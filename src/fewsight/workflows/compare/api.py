@@ -21,10 +21,11 @@ from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.batches import batch_fingerprint
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset, names_features
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.inventory import claim_for_data
 from fewsight.data.loading import Data, load_data
+from fewsight.data.stored_features import names_features
 from fewsight.data.structure import GroupColumns, Order, Structure, Titles, Values
 from fewsight.encoders.base import DEFAULT_BASELINES, DEFAULT_CHANNEL_FORMS, DEFAULT_MODELS
 from fewsight.encoders.baselines import GaussianEncoder

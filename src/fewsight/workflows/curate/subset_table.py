@@ -15,7 +15,7 @@ from fewsight.curation.features import PoolFeatures
 from fewsight.data.decoding.gdal_metadata import band_metadata
 from fewsight.data.decoding.headers import read_header
 from fewsight.data.decoding.picture import Depth, saved_values
-from fewsight.data.feature_dataset import FeatureDataset, write_features
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.large_arrays import rows_of
@@ -26,6 +26,7 @@ from fewsight.data.reading import reading_of
 from fewsight.data.samples.naming import find_planes
 from fewsight.data.saved_labels.moving import Fingerprints
 from fewsight.data.saved_labels.table import FINGERPRINT
+from fewsight.data.stored_features import write_features
 from fewsight.data.structure import Structure
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from fewsight.core.errors import FewsightError
 from fewsight.core.messages import collect_notices
-from fewsight.data.feature_dataset import FeatureDataset, names_features
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.loading import Data, load_data
+from fewsight.data.stored_features import names_features
 from fewsight.data.structure import Structure
 from fewsight.evaluation.stored_models import ModelScores
 from fewsight.predictor.checking import check_models

@@ -14,10 +14,11 @@ from fewsight.core.messages import collect_notices, notify
 from fewsight.core.run_folder import claim_files
 from fewsight.data import limits
 from fewsight.data.dataset import Dataset
-from fewsight.data.feature_dataset import FeatureDataset, names_features
+from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.loading import Data
 from fewsight.data.masks.writing import map_legend
+from fewsight.data.stored_features import names_features
 from fewsight.data.structure import GroupColumns, Structure, Values
 from fewsight.encoders.precision import checked_precision
 from fewsight.encoders.runtime.stored import GraphEncoder
