@@ -89,15 +89,13 @@ def build_hierarchy(points: Points, config: CurationConfig, seed: int) -> Hierar
     """Cluster the points, and then each level's centres in turn."""
     levels = config.levels or default_levels(len(points))
     built: list[Clusters] = []
-    with progress("Clustering", len(levels)) as advance:
-        for level, k in enumerate(levels):
-            inputs = Points.plain(built[-1].centres.cpu().numpy(), points.device) if built else points
-            kept = max(2, round(len(inputs) / k / 2)) if level else 1
-            if config.resample:
-                kept = config.resample[level]
-            rng = numpy_generator(seed, "hierarchy", level)
-            built.append(_level(inputs, k, kept, config, rng, may_sample=level == 0))
-            advance(1)
+    for level, k in enumerate(levels):
+        inputs = Points.plain(built[-1].centres.cpu().numpy(), points.device) if built else points
+        kept = max(2, round(len(inputs) / k / 2)) if level else 1
+        if config.resample:
+            kept = config.resample[level]
+        rng = numpy_generator(seed, "hierarchy", level)
+        built.append(_level(inputs, k, kept, config, rng, may_sample=level == 0))
     found = [len(clusters.centres) for clusters in built]
     if any(count < 0.9 * k for count, k in zip(found, levels, strict=True)):
         notify(
@@ -114,10 +112,12 @@ def _level(
     """Fit one level, and then again and again on the ``kept`` points nearest to each centre."""
 
     def fitted_on(places: np.ndarray) -> Clusters:
-        clusters = kmeans(inputs.subset(places), k, rng, config.iterations)
+        with progress(f"Fitting {k:,} clusters", config.iterations) as advance:
+            clusters = kmeans(inputs.subset(places), k, rng, config.iterations, advance)
         if len(places) == len(inputs):
             return clusters
-        return without_empty(clusters.centres, *assign(inputs, clusters.centres))
+        with progress("Assigning to clusters", len(inputs)) as advance:
+            return without_empty(clusters.centres, *assign(inputs, clusters.centres, advance))
 
     sampled = len(inputs)
     if may_sample and config.fit_per_cluster:

@@ -1,5 +1,6 @@
 """Lloyd's k-means from a k-means++ start, with all of its heavy work in matrix products."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,19 +37,28 @@ class Assignment(NamedTuple):
     centres: np.ndarray
 
 
-def assign(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _unwatched(_: int) -> None:
+    """Report no progress."""
+
+
+def assign(
+    points: Points, centres: torch.Tensor, advance: Callable[[int], None] = _unwatched
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each point's nearest centre, and its squared distance from it."""
     if not points.is_shared or len(points) * centres.numel() < _FEWEST_PRODUCTS_TO_DIVIDE:
-        return _assign_alone(points, centres)
+        return _assign_alone(points, centres, advance)
     # Every piece is then the one that a single process would take, and is rounded alike.
     own, *others = shares_of(range(len(points)), points.piece_size(len(centres)))
     tasks = [
         Assignment(points.rows[rows.start : rows.stop], points.origin, centres.cpu().numpy())
         for rows in others
     ]
-    shares = divided(
-        ASSIGN, lambda _: [_assign_alone(points.subset(slice(own.stop)), centres)], [None, *tasks]
-    )
+
+    def assign_own(_: object) -> list[tuple[np.ndarray, np.ndarray]]:
+        first = points.subset(slice(own.stop))
+        return [_assign_alone(first, centres, lambda count: advance(count * len(points) // len(first)))]
+
+    shares = divided(ASSIGN, assign_own, [None, *tasks])
     members, distances = zip(*shares, strict=True)
     return np.concatenate(members), np.concatenate(distances)
 
@@ -61,7 +71,9 @@ def assign_share(
     return [_assign_alone(points, torch.from_numpy(task.centres).to(device))]
 
 
-def _assign_alone(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _assign_alone(
+    points: Points, centres: torch.Tensor, advance: Callable[[int], None] = _unwatched
+) -> tuple[np.ndarray, np.ndarray]:
     bias = -0.5 * centres.square().sum(dim=1)
     members = np.empty(len(points), np.int64)
     distances = np.empty(len(points), np.float32)
@@ -73,6 +85,7 @@ def _assign_alone(points: Points, centres: torch.Tensor) -> tuple[np.ndarray, np
         squared = norms - 2 * closeness.gather(1, nearest[:, None])[:, 0]
         members[where] = nearest.cpu().numpy()
         distances[where] = squared.masked_fill_(squared <= _ROUNDING * norms, 0).cpu().numpy()
+        advance(len(piece))
     return members, distances
 
 
@@ -120,7 +133,13 @@ def _accepted(points: Points, stale: np.ndarray, wanted: int, rng: np.random.Gen
     return fresh
 
 
-def kmeans(points: Points, k: int, rng: np.random.Generator, iterations: int = 50) -> Clusters:
+def kmeans(
+    points: Points,
+    k: int,
+    rng: np.random.Generator,
+    iterations: int = 50,
+    advance: Callable[[int], None] = _unwatched,
+) -> Clusters:
     """Cluster the points. There are fewer than ``k`` clusters if they have fewer distinct values."""
     points = points.resident()
     centres = plus_plus(points, min(k, len(points)), rng)
@@ -137,6 +156,7 @@ def kmeans(points: Points, k: int, rng: np.random.Generator, iterations: int = 5
         centres = torch.where(counts > 0, sums / counts.clamp(min=1), centres)
         before = members
         members, distances = _reassigned(points, centres, changed, members, distances)
+        advance(1)
     return without_empty(centres, members, distances)
 
 
