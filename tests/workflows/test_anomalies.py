@@ -48,6 +48,13 @@ def test_defects_are_found_at_the_rate_of_false_alarms_that_was_asked_for(parts,
     assert "cannot promise" not in made.summary and "Defects that it finds" in made.report.read_text("utf-8")
 
 
+def test_a_defect_among_the_good_training_images_is_shown_beside_a_test_set(parts, options, tmp_path):
+    data = shutil.copytree(parts, tmp_path / "parts")
+    save(data / "train/good/fault.png", part(77, (16, 24)))
+    page = fewsight.run(data, tmp_path / "model", **options).report.read_text("utf-8")
+    assert "fault.png" in page.partition("The training images that it doubts most")[2]
+
+
 def test_defects_have_no_say_in_the_model(parts, made, options, tmp_path):
     data = shutil.copytree(parts / "train", tmp_path / "parts")
     write_parts(data / "dent", range(300, 305), has_spots=True)

@@ -41,7 +41,8 @@ class Notice(str):
         if shown:
             separator = "; " if any("," in case for case in shown) else ", "
             rest = f" and {len(cases) - len(shown):,} more" if len(cases) > len(shown) else ""
-            text = f"{text.rstrip('.:')}: {separator.join(shown)}{rest}."
+            listed = f"{text.rstrip('.:')}: {separator.join(shown)}{rest}"
+            text = f"{listed.removesuffix('.')}."
         if count is None and cases:
             count = len(cases)
         return cls.from_record(text, {"kind": kind, "count": count, "examples": shown})

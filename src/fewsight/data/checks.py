@@ -1,5 +1,6 @@
 """Finding what in a data set would flatter or muddle a score."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +11,8 @@ from fewsight.core.results import Record
 from fewsight.data.dataset import Dataset
 from fewsight.targets.masks import Masks
 
+_BLOCK_OF_TILES = re.compile(r" block \d+-\d+$")
+"""Such a group is a piece of ground, which may well hold several classes."""
 _LEAK = "in more than one split, which is a leak"
 
 
@@ -122,7 +125,7 @@ def notify_of_mixed_groups(data: Dataset) -> None:
         return
     labels: dict[str, set[str]] = defaultdict(set)
     for group, label in zip(data.groups, data.labels, strict=True):
-        if group and label:
+        if group and label and not _BLOCK_OF_TILES.search(group):
             labels[group].add(label)
     mixed = [f"{group} ({' and '.join(sorted(own))})" for group, own in labels.items() if len(own) > 1]
     if 0 < 2 * len(mixed) <= len(labels):

@@ -68,6 +68,6 @@ def chosen_caution(scored: Dataset) -> str:
         return ""
     return (
         f"A model chose {count:,} of the {len(scored):,} scored images to be labelled, so this score is no "
-        "fair estimate for new images. `fewsight run` gives one once you have answered checks in `fewsight "
-        "label`."
+        "fair estimate for new images. Only the random checks of `fewsight label` give one, and answering "
+        "more of them narrows its interval."
     )

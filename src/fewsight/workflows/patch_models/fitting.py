@@ -39,6 +39,8 @@ class PatchFit(NamedTuple):
     """[n, D] the pooled features of the training images."""
     scored: Scored | None
     note: str
+    training_scores: np.ndarray | None = None
+    """For anomalies: [n] the score of each good image, without its group."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,16 @@ class PatchTask:
         views: int = 2,
         steps: int = USUAL_STEPS,
         take_map: MapTaker | None = None,
+        take_unscored_map: MapTaker | None = None,
     ) -> PatchFit:
-        """Fit and score. ``take_map`` is given the map of each of the ``scored`` images."""
-        of_train = take_map if self.scores_training_images else None
+        """Fit and score.
+
+        ``take_map`` is given the map of each of the ``scored`` images, and ``take_unscored_map`` that of each
+        good training image if those are not scored.
+        """
+        of_train = take_map if self.scores_training_images else take_unscored_map
         calibration: Calibration = {}
+        training_scores = None
         if isinstance(self.target, Masks):
             sample = sample_pixels(encoder, self.train, self.target, views, self.seed)
             mapper = sample.fit(encoder, self.target, steps, self.seed)
@@ -113,6 +121,7 @@ class PatchTask:
             calibration = self._calibrated(held_out)
             note = f"{head.note} from {counted(banked, 'good image')}"
             scores = [held_out] * self.scores_training_images
+            training_scores = self.target.decision_scores(held_out, calibration)[:, 0]
 
         def of_test(row: int, found: np.ndarray) -> None:
             if take_map is not None:
@@ -120,7 +129,8 @@ class PatchTask:
 
         if len(self.test):
             scores.append(mapper.outputs(self.test, take_map and of_test).scores)
-        return PatchFit(mapper, calibration, features, self._as_scored(name, scores, calibration, note), note)
+        scored = self._as_scored(name, scores, calibration, note)
+        return PatchFit(mapper, calibration, features, scored, note, training_scores)
 
     def _calibrated(self, held_out: np.ndarray) -> Calibration:
         return self.target.calibrate(held_out, np.zeros(len(held_out), np.int64), self.groups)

@@ -37,4 +37,8 @@ def batch_scores(model: FinalModel, search: SearchResult, scored: ImageDataset) 
     named |= {each.fitted.encoder.name: each for each in search.baselines if each is not tried}
     entrants = {name: validator.head_inputs(each.fitted, images)[:2] for name, each in named.items()}
     subject = "it" if tried is search.winner else f"the frozen {tried.name}, which stands in for it,"
-    return new_batch_scores(images, entrants, validator.seed, subject)
+    scores = new_batch_scores(images, entrants, validator.seed, subject)
+    if scores.rows and images.chosen and images.is_among(images.chosen).any():
+        caution = "That last score includes images that a model chose, so it is no fair estimate."
+        return scores._replace(sentence=f"{scores.sentence} {caution}")
+    return scores

@@ -194,6 +194,8 @@ def _failures(result: RunResult, confusion: np.ndarray | None) -> list[str]:
         return []
     if result.threshold:
         least = min(result.recalls, key=lambda row: row.recall)
+        if least.recall == 1:
+            return ["It missed no defect here."]
         return [f"It finds least of {_quoted(least.label)}: {least.recall * least.n:.0f} of {least.n}."]
 
     def missed(row: ClassRecall) -> str:

@@ -91,12 +91,18 @@ class PatchRun:
         say(f"{encoder.name} sees {encoder.view}.")
 
         started = plan.spent()
-        thumbnails = MapThumbnails(task.scored, task.target, encoder.preprocessing.scaling, settings.bands)
-        fitted = task.fit(encoder, "chosen", effort.views, effort.steps, thumbnails.add)
+        thumbnails, unscored = (
+            MapThumbnails(images, task.target, encoder.preprocessing.scaling, settings.bands)
+            for images in (task.scored, task.train)
+        )
+        fitted = task.fit(encoder, "chosen", effort.views, effort.steps, thumbnails.add, unscored.add)
         task.target.notify_of_limits(fitted.calibration)
         seconds = plan.recall("seconds/patches", lambda: plan.spent() - started)
         baselines = self._baselines(task, source, effort) if fitted.scored else []
-        thumbnails.assets(fitted.scored, fitted.calibration).save(plan.folder)
+        assets = thumbnails.assets(fitted.scored, fitted.calibration)
+        if fitted.training_scores is not None:
+            assets.strips.extend(unscored.most_doubted(fitted.training_scores, fitted.calibration))
+        assets.save(plan.folder)
         if fitted.scored is not None:
             _write_predictions(plan, task, [fitted.scored, *baselines])
         largest = source.size_at(USUAL_ENLARGEMENT)

@@ -1,6 +1,6 @@
 """The masks and heat maps that the report shows. They are picked by their scores, and not for their looks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -96,12 +96,22 @@ class MapThumbnails:
             "missed": order[(y[order] == 1) & (scores[order] <= 1)][::-1][:_OF_EACH_KIND],
             "good": order[y[order] == 0][:_OF_EACH_KIND],
         }
+        return self._heated(sections, scores, threshold)
+
+    def most_doubted(self, scores: np.ndarray, calibration: Calibration) -> list[ImageRow]:
+        """Return the good training images with the highest scores, if their maps were kept here."""
+        rows = np.argsort(-scores, kind="stable")[:_OF_EACH_KIND]
+        return self._heated({"training": rows}, scores, calibration["threshold"]) if self._maps else []
+
+    def _heated(
+        self, sections: Mapping[str, np.ndarray], scores: np.ndarray, threshold: float
+    ) -> list[ImageRow]:
         strips = []
         for section, rows in sections.items():
             for row in rows.tolist():
                 picture = self._picture(row)
                 heated = under_heat(picture, anomaly_levels(self._maps[row].astype(np.float32), threshold))
-                heading = f"{self.images.labels[row]}, score {scores[row]:.2f}"
+                heading = f"{self.images.labels[row] or 'good'}, score {scores[row]:.2f}"
                 strips.append(
                     ImageRow(
                         section,
