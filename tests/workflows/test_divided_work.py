@@ -18,7 +18,7 @@ from tests.training.test_distributed import finish, start_two
 
 # Each process says what it was given to do, by which the work is known to have been divided.
 _COUNTING = """
-import json, sys
+import json, os, sys
 from fewsight.cli.app import main
 from fewsight.curation import kmeans
 from fewsight.encoders.base import Encoder
