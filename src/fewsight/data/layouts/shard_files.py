@@ -48,14 +48,15 @@ def is_shard(path: Path) -> bool:
 def shards_among(root: Path, files: Sequence[str]) -> list[str]:
     """Return the shards among a folder's files, or none if the folder is one of images."""
     names = [name for name in files if name.lower().endswith((".tar", ".tar.gz", ".tgz", ".parquet"))]
-    loose = sum(map(has_image_suffix, files)) if names else 0
     if not names:
         return []
+    loose = sum(map(has_image_suffix, files))
     tars = [name for name in names if not is_parquet(Path(name))]
+    tables = [name for name in names if is_parquet(Path(name))]
     # With nothing else to read, plain tars of images will do. DICOM files and videos are no such nothing.
     if len(tars) > 1 and not loose and 2 * len(names) > len(files):
         return names
-    tried = [*tars[:_FILES_LOOKED_AT], *[name for name in names if name not in tars][:_FILES_LOOKED_AT]]
+    tried = [*tars[:_FILES_LOOKED_AT], *tables[:_FILES_LOOKED_AT]]
     if not any(is_shard(root / name) for name in tried):
         return []
     if loose > _MOST_LOOSE_IMAGES:

@@ -36,7 +36,7 @@ def score_stored(
 ) -> ModelScores:
     """Return the scores of the predictors in these folders, and their paired differences."""
     names = list(dict.fromkeys(map(str, [model] if isinstance(model, str | Path) else model)))
-    is_features = isinstance(data, FeatureDataset) or (names_features(data))
+    is_features = isinstance(data, FeatureDataset) or names_features(data)
     with collect_notices() as notices:
         predictors = [Predictor.open(name, opening._replace(for_features=is_features)) for name in names]
         usual = reduce(Structure.over, [predictor.usual_structure for predictor in predictors])
