@@ -8,10 +8,11 @@ import numpy as np
 
 from fewsight.core.errors import FewsightError, MachineFault
 from fewsight.core.messages import launch_size, notify
-from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.curation.vendi import vendi
 from fewsight.data.feature_dataset import EncoderStamp, FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
+from fewsight.data.io.large_arrays import nonzero_rows
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.encoders.base import Encoder
 from fewsight.encoders.divided import divided_features

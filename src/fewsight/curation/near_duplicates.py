@@ -3,14 +3,13 @@
 Only points of one cluster are compared, so a pair that lies across a border is missed.
 """
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 from torch.nn import functional
 
 from fewsight.core.messages import progress
 from fewsight.curation.hierarchy import members_by_cluster
 from fewsight.curation.points import Points
+from fewsight.data.io.large_arrays import in_passes
 from fewsight.nn.ops.matmul import linear
 
 _BLOCK = 2048
@@ -26,7 +25,7 @@ def find_originals(points: Points, clusters: np.ndarray, order: np.ndarray, epsi
     if not epsilon:
         return originals
     with progress("Seeking near-duplicates", len(points)) as advance:
-        for batch in _in_batches(members_by_cluster(clusters, order), _VALUES_AT_ONCE // points.width):
+        for batch in in_passes(members_by_cluster(clusters, order), _VALUES_AT_ONCE // points.width):
             # A cluster's members lie all over the matrix, so those of many are read in one pass.
             held = points.subset(np.concatenate(batch)).resident()
             start = 0
@@ -36,13 +35,6 @@ def find_originals(points: Points, clusters: np.ndarray, order: np.ndarray, epsi
                 start += len(members)
             advance(start)
     return originals
-
-
-def _in_batches(clusters: Sequence[np.ndarray], rows: int) -> Iterator[list[np.ndarray]]:
-    """Yield the clusters in order, about so many ``rows`` at a time."""
-    numbers = np.cumsum([len(members) for members in clusters]) // rows
-    for number in np.unique(numbers):
-        yield [clusters[each] for each in np.flatnonzero(numbers == number).tolist()]
 
 
 def _earlier_twins(points: Points, epsilon: float) -> np.ndarray:

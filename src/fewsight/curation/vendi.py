@@ -6,7 +6,7 @@ import numpy as np
 
 from fewsight.core.seeds import numpy_generator
 from fewsight.curation.points import pieces_of
-from fewsight.data.io.large_arrays import copied_rows, row_pieces
+from fewsight.data.io.large_arrays import copied_rows
 
 
 def vendi_of_spectrum(eigenvalues: np.ndarray, order: float = 1.0) -> float:
@@ -33,11 +33,6 @@ def kernel_vendi(similarities: np.ndarray, order: float = 1.0, weights: np.ndarr
 def _unit(rows: np.ndarray) -> np.ndarray:
     rows = rows.astype(np.float64)
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
-
-
-def nonzero_rows(features: np.ndarray) -> np.ndarray:
-    """Return the rows that have a direction, and so a cosine with others."""
-    return np.flatnonzero(np.concatenate([piece.any(axis=1) for piece in row_pieces(features)]))
 
 
 def vendi(features: np.ndarray, rows: np.ndarray, order: float = 1.0) -> float:

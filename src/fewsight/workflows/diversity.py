@@ -11,8 +11,9 @@ from fewsight.core.messages import collect_notices, counted, notify
 from fewsight.core.numbers import parse_whole
 from fewsight.core.results import Result, Skipped
 from fewsight.curation.features import pool_features
-from fewsight.curation.vendi import nonzero_rows, sampled_vendi, vendi
+from fewsight.curation.vendi import sampled_vendi, vendi
 from fewsight.data.bands import parse_bands
+from fewsight.data.io.large_arrays import nonzero_rows
 from fewsight.data.loading import Data, load_data
 from fewsight.stats.intervals import mean_interval
 

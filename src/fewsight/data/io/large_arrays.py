@@ -2,7 +2,7 @@
 
 import itertools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -99,3 +99,15 @@ def rows_of(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return copied_rows(array, indices)
     parts = np.array_split(indices, min(len(indices), size // _BYTES_COPIED_AT_ONCE + 1))
     return stacked((copied_rows(array, part) for part in parts), len(indices), array.dtype)
+
+
+def nonzero_rows(array: np.ndarray) -> np.ndarray:
+    """Return the rows that have a direction, and so a cosine with others."""
+    return np.flatnonzero(np.concatenate([piece.any(axis=1) for piece in row_pieces(array)]))
+
+
+def in_passes(lists: Sequence[np.ndarray], rows: int) -> Iterator[list[np.ndarray]]:
+    """Yield lists of rows in order, about so many ``rows`` at a time, for one pass over a file to read."""
+    numbers = np.cumsum([len(each) for each in lists]) // rows
+    for number in np.unique(numbers):
+        yield [lists[each] for each in np.flatnonzero(numbers == number).tolist()]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fewsight.core.messages import progress
-from fewsight.data.io.large_arrays import copied_rows, row_pieces, rows_of, stacked
+from fewsight.data.io.large_arrays import copied_rows, in_passes, nonzero_rows, row_pieces, rows_of, stacked
 from fewsight.data.near_duplicates import keypoints
 from fewsight.data.near_duplicates.thumbnails import SIDES, Thumbnails, local_contrast, to_grey
 
@@ -86,8 +86,8 @@ def batches(title: str, rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
 
 def _matches(descriptors: np.ndarray, owners: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return [m, 2] rows of close descriptors, the lower first, and their cosines."""
-    is_described = np.concatenate([piece.any(axis=1) for piece in row_pieces(descriptors)])
-    rows = np.flatnonzero((owners >= 0) & is_described)
+    rows = nonzero_rows(descriptors)
+    rows = rows[owners[rows] >= 0]
     vectors = descriptors if len(rows) == len(descriptors) else rows_of(descriptors, rows)
     neighbours, cosines = nearest_neighbours(vectors, owners[rows], count)
     # The more descriptors there are, the closer the nearest comes by chance.
@@ -140,12 +140,9 @@ def nearest_neighbours(vectors: np.ndarray, owners: np.ndarray, count: int) -> t
 
 def _with_vectors(lists: list[np.ndarray], vectors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each list of rows with its vectors. One pass over their file serves many lists."""
-    lengths = np.array([len(rows) for rows in lists])
-    passes = lengths.cumsum() // _ROWS_READ_AT_ONCE
-    for numbers in np.split(np.arange(len(lists)), np.flatnonzero(np.diff(passes)) + 1):
-        some = [lists[number] for number in numbers]
+    for some in in_passes(lists, _ROWS_READ_AT_ONCE):
         read = copied_rows(vectors, np.concatenate(some))
-        yield from zip(some, np.split(read, lengths[numbers].cumsum()[:-1]), strict=True)
+        yield from zip(some, np.split(read, np.cumsum([len(rows) for rows in some])[:-1]), strict=True)
 
 
 def _nearest_among(

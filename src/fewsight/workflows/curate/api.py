@@ -22,11 +22,12 @@ from fewsight.curation.features import pool_encoder, pool_features
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.kmeans import ASSIGN, assign_share
 from fewsight.curation.sampling import random_sample, stratified_sample
-from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.curation.vendi import vendi
 from fewsight.data.bands import parse_bands
 from fewsight.data.dataset import Dataset
 from fewsight.data.feature_dataset import FeatureDataset
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.data.io.large_arrays import nonzero_rows
 from fewsight.data.io.text_column import taken
 from fewsight.data.loading import Data, load_data
 from fewsight.data.structure import OFF, GroupColumns, Structure

@@ -21,12 +21,13 @@ from fewsight.core.run_folder import TRAINED_LAYER_FILE, claim
 from fewsight.curation.features import pool_features
 from fewsight.curation.hierarchy import CurationConfig
 from fewsight.curation.sampling import stratified_sample
-from fewsight.curation.vendi import nonzero_rows, vendi
+from fewsight.curation.vendi import vendi
 from fewsight.data import splits_0_1
 from fewsight.data.bands import parse_bands
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.image_table import ImageTable
 from fewsight.data.io.cache import writing_cache
+from fewsight.data.io.large_arrays import nonzero_rows
 from fewsight.data.splits import even_subset, label_subset, seeded_order
 from fewsight.encoders.training_files import record_training_files
 from fewsight.evaluation.splitting import Split
