@@ -1,4 +1,7 @@
+import sys
+
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from scipy import ndimage
@@ -77,6 +80,21 @@ def test_an_index_on_disk_gives_the_candidates_of_one_in_memory(monkeypatch):
     monkeypatch.setattr(candidates, "_ROWS_READ_AT_ONCE", 100)
     on_disk = candidates.Index(pictures).candidates(families)
     assert len(in_memory.pairs) > 30 and np.array_equal(on_disk.pairs, in_memory.pairs)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's account of mapped pages.")
+def test_thumbnails_that_were_taken_do_not_stay_resident(class_folders):
+    def resident():
+        maps = psutil.Process().memory_maps()
+        return sum(each.rss for each in maps if each.path.startswith(str(cache_root())))
+
+    small = thumbnails.Thumbnails(load_images(class_folders).parts)
+    every = np.arange(len(small))
+    small.prepare(128, every)
+    before = resident()
+    first = small.take(128, every)
+    assert resident() - before < 128 * 128 * 3
+    assert first.any() and (small.take(128, every) == first).all()
 
 
 def test_keys_depend_on_neither_the_order_nor_the_subset():

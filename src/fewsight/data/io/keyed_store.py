@@ -18,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from fewsight.data.io.cache import Lease, locked, private_opener, scratch_file, version_folder, writing_cache
+from fewsight.data.io.large_arrays import release_pages
 
 _INDEX_ENTRY = np.dtype([("key", "<u8"), ("offset", "<i8"), ("length", "<i8")])
 _LAYOUT_KEY = 0
@@ -97,6 +98,10 @@ class MappedArrays:
         """Return these arrays as a new one of [B, *shape]."""
         length = int(np.prod(self.shape)) * self.dtype.itemsize
         return self.records.take(rows, length).view(self.dtype).reshape(len(rows), *self.shape)
+
+    def release_pages(self) -> None:
+        """Stop counting what has been taken as this process's memory."""
+        release_pages(self.records.data)
 
 
 class KeyedStore:

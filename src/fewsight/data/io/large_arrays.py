@@ -26,9 +26,9 @@ class _SharedMap(mmap.mmap):
     def count_read(self, size: int) -> None:
         """Let go of the pages now and then. They would otherwise count as this process's memory."""
         self.touched += size
-        if self.touched > _MOST_BYTES_MAPPED and hasattr(mmap, "MADV_DONTNEED"):
+        if self.touched > _MOST_BYTES_MAPPED:
             self.touched = 0
-            self.madvise(mmap.MADV_DONTNEED)
+            release_pages(self)
 
 
 def mapped(
@@ -43,11 +43,22 @@ def mapped(
     return np.ndarray(shape, dtype, pages, start)
 
 
+def _owner_of(buffer: object) -> object:
+    while isinstance(buffer, np.ndarray):
+        buffer = buffer.base
+    return buffer
+
+
 def _map_of(array: np.ndarray) -> _SharedMap | None:
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
+    owner = _owner_of(array)
     return owner if isinstance(owner, _SharedMap) else None
+
+
+def release_pages(buffer: np.ndarray | mmap.mmap) -> None:
+    """Let go of the pages of a shared or read-only map, where the system can. They are read again on use."""
+    owner = _owner_of(buffer)
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 def stacked(batches: Iterator[np.ndarray], count: int, dtype: DTypeLike = np.float32) -> np.ndarray:

@@ -74,7 +74,11 @@ class Thumbnails:
         batch = np.empty((len(images), self.bands, side, side), np.float32)
         for number in np.unique(self._part_of[images]).tolist():
             here = self._part_of[images] == number
-            pixels = self._stores[side, number].take(self._row_of[images[here]]).transpose(0, 3, 1, 2)
+            store = self._stores[side, number]
+            pixels = store.take(self._row_of[images[here]]).transpose(0, 3, 1, 2)
+            if isinstance(store, MappedArrays):
+                # The search reads every thumbnail, and they would all stay resident.
+                store.release_pages()
             if pixels.dtype != np.uint8:
                 pixels = _without_gaps(pixels)
             batch[here] = pixels if pixels.shape[1] == self.bands else _mixed_bands(pixels)[:, None]
