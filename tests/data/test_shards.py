@@ -172,6 +172,15 @@ def test_a_typed_table_labels_images_in_shards_and_is_not_passed_over_in_silence
     assert list(left_out(images)) == ["shard-000000.tar/99.jpg"]
 
 
+@pytest.mark.parametrize("write", [write_tars, two_parquet_files])
+def test_the_path_of_one_image_in_a_shard_is_data(write, tmp_path):
+    whole, _ = load(write(tmp_path, IMAGES))
+    nearest = fewsight.similar(tmp_path / whole.paths[13], tmp_path, "pixels").matches[0]
+    assert nearest.identical and nearest.match == whole.paths[13]
+    with pytest.raises(FewsightError, match="There is no image"):
+        load((tmp_path / whole.paths[13]).with_name("99.jpg"))
+
+
 def test_a_pattern_of_shards_is_told_to_name_the_folder(tmp_path):
     with pytest.raises(FewsightError, match="Name the folder of the shards"):
         load(f"{tmp_path}/train-{{000..003}}.tar")

@@ -41,7 +41,7 @@ from fewsight.data.layouts.annotated import (
 )
 from fewsight.data.layouts.annotations import Annotation, annotation_files, names_other_classes
 from fewsight.data.layouts.benchmarks import list_benchmark
-from fewsight.data.layouts.folder_names import SUBFOLDERS, FolderNames, read_folder_names
+from fewsight.data.layouts.folder_names import FolderNames, read_folder_names
 from fewsight.data.layouts.masks import masks_among
 from fewsight.data.layouts.shard_files import shards_among
 from fewsight.data.layouts.tables_in_folder import apply_tables
@@ -51,7 +51,6 @@ from fewsight.data.masks.found import masks_folder
 from fewsight.data.names import is_serial
 from fewsight.data.samples.gathering import planes_in
 from fewsight.data.samples.wells import without_planes_folders
-from fewsight.data.tables.columns import FOLDER, Column
 from fewsight.data.tables.sheets import is_table_name
 from fewsight.targets.anomalies import Anomalies
 from fewsight.targets.masks import Masks
@@ -151,11 +150,7 @@ def _plain_folder(root: Path, walked: Walked, findings: Findings) -> Listing:
         listing = with_annotated_splits(listing, annotated)
         findings.has_folder_classes = bool(annotated.labels)
     listing = _with_tables(root, listing, annotations, findings)
-    subfolders = [(path, group) for path, group in zip(images, named.groups, strict=True) if group]
-    if subfolders:
-        findings.subjects[SUBFOLDERS] += subfolders
-    if any(named.batches):
-        findings.add_columns([Column(FOLDER, named.batches)], list(enumerate(images)))
+    named.record(images, findings)
     are_folders_used = listing.labels == named.labels
     if fault:
         _raise_or_record(fault, listing, are_folders_used, findings)

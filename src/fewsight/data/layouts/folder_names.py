@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from fewsight.core.messages import Notice, counted, examples, notify
 from fewsight.data import splits_0_1
+from fewsight.data.findings import Findings
 from fewsight.data.names import is_serial, split_in, words_of
 from fewsight.data.subjects import SubjectColumn
-from fewsight.data.tables.columns import VIEW_WORDS
+from fewsight.data.tables.columns import FOLDER, VIEW_WORDS, Column
 
 Folder: TypeAlias = tuple[str, ...]
 
@@ -48,6 +49,13 @@ class FolderNames(NamedTuple):
     """To be given unless the labels come from elsewhere."""
     unread_labels: list[str]
     """Why folders that may be classes were not taken as such."""
+
+    def record(self, paths: Sequence[str], findings: Findings) -> None:
+        """Add the groups and batches of the images at ``paths`` to the findings."""
+        if subfolders := [(path, group) for path, group in zip(paths, self.groups, strict=True) if group]:
+            findings.subjects[SUBFOLDERS] += subfolders
+        if any(self.batches):
+            findings.add_columns([Column(FOLDER, self.batches)], list(enumerate(paths)))
 
 
 class _FolderLabels(NamedTuple):

@@ -17,7 +17,7 @@ from fewsight.data.layouts.annotation_file import read_annotation_file, read_jso
 from fewsight.data.layouts.annotations import format_of
 from fewsight.data.layouts.folder import read_folder
 from fewsight.data.layouts.own_tables import apply_rounds, rounds_beside
-from fewsight.data.layouts.shard_files import is_shard
+from fewsight.data.layouts.shard_files import is_shard, shard_holding
 from fewsight.data.layouts.table import read_table
 from fewsight.data.layouts.walk import children
 from fewsight.data.rasters.scenes import TABLE
@@ -65,6 +65,10 @@ def _list_folder(path: Path, findings: Findings) -> Listing:
 
 
 def _list_file(path: Path, findings: Findings) -> Listing:
+    if shard := shard_holding(path):
+        from fewsight.data.layouts.shards import list_one_image  # It imports Arrow.
+
+        return list_one_image(shard, path, findings)
     if path.is_file():
         if is_shard(path):
             from fewsight.data.layouts.shards import list_shards  # It imports Arrow.

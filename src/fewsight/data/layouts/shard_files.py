@@ -45,6 +45,11 @@ def is_shard(path: Path) -> bool:
     return False
 
 
+def shard_holding(path: Path) -> Path | None:
+    """Return the shard of a path such as ``train-001.tar/a.jpg``, or ``None`` for any other path."""
+    return next((each for each in path.parents if SHARD_NAME.fullmatch(each.name) and each.is_file()), None)
+
+
 def shards_among(root: Path, files: Sequence[str]) -> list[str]:
     """Return the shards among a folder's files, or none if the folder is one of images."""
     names = [name for name in files if name.lower().endswith((".tar", ".tar.gz", ".tgz", ".parquet"))]

@@ -16,7 +16,7 @@ from fewsight.data.findings import Findings
 from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.listing import Listing
 from fewsight.data.io.text_column import TextColumn, taken
-from fewsight.data.layouts.folder_names import SUBFOLDERS, read_folder_names
+from fewsight.data.layouts.folder_names import read_folder_names
 from fewsight.data.layouts.shard_files import (
     PATH_INTO_A_SHARD,
     SHARD_NAME,
@@ -25,7 +25,7 @@ from fewsight.data.layouts.shard_files import (
 )
 from fewsight.data.shards.shard import Shard, open_shards
 from fewsight.data.shards.source import Shards
-from fewsight.data.tables.columns import FOLDER, Column
+from fewsight.data.tables.columns import Column
 from fewsight.data.tables.keyed_columns import listing_with_columns
 from fewsight.data.tables.long_tables import shared_texts, titles_worth_reading
 
@@ -134,12 +134,7 @@ def _with_names_read(
     )
     for notice in named.label_notices:
         repeat_notice(notice)
-    if subfolders := [
-        (path, group) for path, group in zip(listing.paths, named.groups, strict=True) if group
-    ]:
-        findings.subjects[SUBFOLDERS] += subfolders
-    if any(named.batches):
-        findings.add_columns([Column(FOLDER, named.batches)], list(enumerate(listing.paths)))
+    named.record(listing.paths, findings)
     return replace(listing, labels=named.labels)
 
 
@@ -151,6 +146,17 @@ def _folder_of(name: str, is_alone: bool) -> str:
     if is_alone or is_parquet(Path(name)) or _NUMBERED.fullmatch(named["stem"]):
         return folder
     return f"{folder}{named['stem']}/"
+
+
+def list_one_image(shard: Path, path: Path, findings: Findings) -> Listing:
+    """List the image that ``path`` names inside ``shard``."""
+    name = as_unicode(path.relative_to(shard.parent).as_posix())
+    source, exists = find_in_shards(shard.parent, [name], findings)
+    if not exists.all():
+        raise FewsightError(
+            f"There is no image {name}. Name the whole shard, or a path from the output of a command on it."
+        )
+    return Listing(source, [name])
 
 
 def find_in_shards(root: Path, paths: Sequence[str], findings: Findings) -> tuple[Shards, np.ndarray]:
