@@ -86,6 +86,15 @@ def test_its_commands_name_the_folder_as_it_is_now_and_work(result, cli, tmp_pat
     assert export == ["fewsight", "export", "./-Bob's $model", "--with-head", "--out", "./-Bob's $model-onnx"]
 
 
+@pytest.mark.parametrize(
+    "flags", ["", " --test TEST_IMAGES", " --labelled LABELLED_IMAGES --test TEST_IMAGES"]
+)
+def test_the_command_for_the_next_model_names_every_set_of_this_one(result, flags):
+    made = result.model_copy(update={"command": f"fewsight run photos --out best{flags.lower()}"})
+    update = first_screen(made, None, "best").steps[-1].command
+    assert update == f"fewsight run IMAGES{flags} --update best --out best-2"
+
+
 def test_raw_pixels_are_warned_of_and_not_offered_for_export(result, tmp_path):
     data = Path(result.out).parent / "data"
     fewsight.compare(data / "train", "pixels", probe="logistic", permutations=0, out=tmp_path)

@@ -20,6 +20,7 @@ from fewsight.workflows.run.recall_price import price_sentences
 from fewsight.workflows.run.result import RunResult
 
 _FEW_IMAGES = 50
+_OTHER_SETS = {"labelled": "LABELLED_IMAGES", "test": "TEST_IMAGES"}
 _LONGEST_NAME = 36
 _LETTERS_IN_A_LIST = 60
 _MOSTLY_WRONG = 0.5
@@ -270,11 +271,12 @@ def _doubts(result: RunResult) -> str:
 
 def _steps(result: RunResult, folder: str) -> list[NextStep]:
     # The run's own command will not do here, as a page shortens the paths in it.
-    again = {"update": folder, "out": next_folder(Path(folder))}
+    again = {name: word for name, word in _OTHER_SETS.items() if f" --{name} " in result.command}
+    again |= {"update": folder, "out": next_folder(Path(folder))}
     has_predictor = result.classes or result.results or any(row.scored_on for row in result.candidates)
     if not has_predictor:
         embed = command_line("embed", "IMAGES", {"encoder": folder, "out": "features.npz"})
-        run = command_line("run", "IMAGES", {"labelled": "LABELLED_IMAGES", **again})
+        run = command_line("run", "IMAGES", {"labelled": _OTHER_SETS["labelled"], **again})
         return [NextStep("Turn images into features", embed), NextStep("Once you have labels", run)]
     predict = f"{command_line('predict', folder, {})} NEW_IMAGES --out predictions.csv"
     predict += {"segmentation": " --write-masks new-masks", "anomaly": " --heatmaps heatmaps"}.get(
