@@ -133,7 +133,9 @@ def test_specimens_get_a_score_and_an_answer_of_their_own(tmp_path, cli):
     images = next(row for row in result.chosen.results if row.metric == "accuracy")
     groups = result.group_scores[0]
     assert images.value <= 0.8 and (groups.value, groups.n) == (1, 16) and 0.6 < groups.low < 0.85
-    assert "100.0% of 16 specimens" in result.summary
+    assert "for each specimen, it is right on 100.0% of 16 specimens" in result.summary
+    picked = fewsight.compare(tmp_path / "old.csv", "pixels", permutations=0)
+    assert "for each specimen, and corrected likewise, it is right on" in picked.summary
 
     rows = write_parts(tmp_path / "new", range(20, 28), 1, "part{number:02}_{view}.png")
     assert (

@@ -46,17 +46,17 @@ def by_group(scored: Scored, images: Dataset) -> Scored | None:
 
 
 def group_scores(
-    scored: Scored, baselines: Sequence[Scored], images: Dataset, row: ResultRow | None = None
+    scored: Scored, baselines: Sequence[Scored], images: Dataset, corrected: ResultRow | None = None
 ) -> LevelScores:
     """Return the score of the groups among the scored ``images``, if they can have one.
 
     Args:
-        row: That score, where it has been corrected for the model's having been picked.
+        corrected: That score, where it has been corrected for the model's having been picked.
     """
     own = by_group(scored, images)
     if own is None:
         return LevelScores()
-    rows = [row or result_rows(own)[0]]
+    rows = [corrected or result_rows(own)[0]]
     if rivals := [each for baseline in baselines if (each := by_group(baseline, images))]:
         rows.append(result_rows(strongest(rivals))[0])
     noun = images.levels.group_noun
@@ -66,10 +66,8 @@ def group_scores(
         if _is_accuracy(rows[0])
         else f"its {metric_name(rows[0].metric)} is {value} on"
     )
-    return LevelScores(
-        rows,
-        f"With one answer for each {noun}, {score} {counted(rows[0].n or 0, noun)} {in_context(rows)}.",
-    )
+    opening = f"With one answer for each {noun}{'' if corrected is None else ', and corrected likewise'}"
+    return LevelScores(rows, f"{opening}, {score} {counted(rows[0].n or 0, noun)} {in_context(rows)}.")
 
 
 def in_context(rows: Sequence[ResultRow]) -> str:

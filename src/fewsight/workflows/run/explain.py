@@ -279,8 +279,8 @@ def _reason_to_lead(search: SearchResult) -> str:
         return (
             f"By {winner.validation.scored_on}, {challenger.name} differs from {incumbent.name} by "
             f"{_change(challenger.held_out, incumbent.held_out)} in "
-            f"{metric_name(winner.held_out.metric.name)}, with p = {p_value(evidence.p)} for the difference "
-            f"in their losses. {conclusion}"
+            f"{metric_name(winner.held_out.metric.name)}. The choice goes by their losses, a finer measure, "
+            f"whose difference has p = {p_value(evidence.p)}. {conclusion}"
         )
     if search.companion is not None and winner is incumbent:
         return _among_the_frozen(search)
