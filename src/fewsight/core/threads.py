@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -73,16 +74,20 @@ def ignoring_warnings(
             filters.remove(entry)
 
 
+@cache
+def loaded_libraries(user_api: str) -> ThreadpoolController:
+    """Return the libraries of ``blas`` or ``openmp`` as at the first call, as finding them is slow."""
+    return ThreadpoolController().select(user_api=user_api)
+
+
 @contextmanager
-def limited_threads(
-    count: int, user_api: str | None = None, libraries: ThreadpoolController | None = None
-) -> Iterator[None]:
-    """Limit the threads of BLAS and OpenMP within a block. Pass ``libraries`` to save searching for them.
+def limited_threads(count: int, libraries: ThreadpoolController | None = None) -> Iterator[None]:
+    """Limit the threads of some ``libraries`` within a block, or else those of BLAS and OpenMP.
 
     BLAS has one limit for the whole process, so such blocks take turns. If they overlapped, the last to end
     would put back the other's limit.
     """
-    with _thread_limits_lock, (libraries or ThreadpoolController()).limit(limits=count, user_api=user_api):
+    with _thread_limits_lock, (libraries or ThreadpoolController()).limit(limits=count):
         yield
 
 

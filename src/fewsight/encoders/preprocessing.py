@@ -16,6 +16,7 @@ from fewsight.data.decoding.files import LARGEST_SIZE_FROM_REDUCED
 from fewsight.data.image_dataset import ImageDataset
 from fewsight.data.io.cache import cache_is_off
 from fewsight.data.io.parallel import map_rows
+from fewsight.data.io.store import image_bytes
 from fewsight.data.io.workers import in_workers
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.resizing import Fit, resize, scaled_size
@@ -205,7 +206,7 @@ class Preprocessing:
         return (pixels for _, pixels in in_workers(make, batches, at_once * self._bytes_of_one(images)))
 
     def _bytes_of_one(self, images: ImageDataset) -> int:
-        return self.size[0] * self.size[1] * images.bands * images.dtype.itemsize
+        return image_bytes(self.size, images.bands, images.dtype)
 
     def fitted(self, image: np.ndarray) -> np.ndarray:
         """Return one image [H, W, bands] at the input's size. A ``processor`` does this in :meth:`inputs`."""

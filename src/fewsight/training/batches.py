@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from fewsight.core.memory import is_device_out_of_memory
 from fewsight.core.seeds import numpy_generator
-from fewsight.core.threads import limited_threads
+from fewsight.core.threads import limited_threads, loaded_libraries
 from fewsight.data.io.store import ImageStore
 from fewsight.data.pixel_scaling import PixelScaling
 from fewsight.data.transforms.geometry import to_device
@@ -23,17 +21,12 @@ from fewsight.methods.base import Batch, Method
 _IMAGES_SENT_AT_ONCE = 1024
 
 
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
-
-
 def _beside_workers() -> AbstractContextManager[None]:
     """Leave half the cores to the workers, as OpenMP's threads all wait for any that has lost its core.
 
     Stored images get the same, so that streaming cannot change a rounding.
     """
-    return limited_threads(max(1, torch.get_num_threads() // 2), "openmp", _thread_pools())
+    return limited_threads(max(1, torch.get_num_threads() // 2), loaded_libraries("openmp"))
 
 
 class _Order:

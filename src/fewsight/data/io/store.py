@@ -42,8 +42,9 @@ def resized(
     """Resize those of ``rows`` that the cache lacks, if it has room. The result takes rows of ``images``."""
     check_fit(size, fit)
     stored = _stored(images, rows, size, fit)
+    needed = len(rows) * image_bytes(size, images.bands, images.dtype)
     # A store that is open cannot be deleted, and this one may be full of other images.
-    if stored is None and make_room(len(rows) * _bytes_of_one(images, size), is_granted=False):
+    if stored is None and make_room(needed, is_granted=False):
         stored = _stored(images, rows, size, fit)
     return Streamed(images, size, fit) if stored is None else stored
 
@@ -67,7 +68,7 @@ def _stored(
         # In the order of the rows, in which a shard is quickest to read.
         missing = np.sort(rows[store.missing(keys[rows])])
         if len(missing):
-            if not make_room(len(missing) * _bytes_of_one(images, size)):
+            if not make_room(len(missing) * image_bytes(size, bands, dtype)):
                 return None
             title = f"Resizing to {height}" if height == width else f"Resizing to {height} x {width}"
             for key, content in map_rows(title, prepare, missing, images.is_thread_safe):
@@ -75,8 +76,9 @@ def _stored(
         return MappedArrays(store.read(keys), (height, width, bands), dtype)
 
 
-def _bytes_of_one(images: ConvertedImages, size: tuple[int, int]) -> int:
-    return math.prod(size) * images.bands * images.dtype.itemsize
+def image_bytes(size: tuple[int, int], bands: int, dtype: np.dtype) -> int:
+    """Return what one decoded image takes."""
+    return math.prod(size) * bands * dtype.itemsize
 
 
 def _resized_image(images: ConvertedImages, row: int, size: tuple[int, int], fit: Fit) -> np.ndarray:
@@ -144,7 +146,7 @@ class ImageStore:
     @property
     def image_bytes(self) -> int:
         """The size of one image."""
-        return math.prod(self.size) * self.bands * self.dtype.itemsize
+        return image_bytes(self.size, self.bands, self.dtype)
 
     def take(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """Return a new array of [B, height, width, bands], in the type and units of the set's ``read``."""

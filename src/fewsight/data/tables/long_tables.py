@@ -19,11 +19,10 @@ from fewsight.data.masks.found import is_mask_title
 from fewsight.data.saved_labels.table import FINGERPRINT
 from fewsight.data.structure import Structure
 from fewsight.data.tables.columns import Column, batch_word, column_key, columns_by_role
-from fewsight.data.tables.sheets import trimmed
+from fewsight.data.tables.sheets import SEPARATORS, trimmed
 
 _MOST_CELLS_WITHOUT_A_ROLE = 500_000
 _BYTES_COUNTED_AT_ONCE = 2**24
-_SEPARATORS = ",\t;|"
 
 Pieces: TypeAlias = Iterator[Mapping[str, Sequence[str]]]
 """The cells of some columns by their titles, a few rows at a time."""
@@ -76,7 +75,7 @@ def _open_text(path: Path) -> tuple[list[str], int, Callable[[Sequence[str]], Pi
 
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         first_line = file.readline(csv.field_size_limit()).replace("\0", "")
-    separator = max(_SEPARATORS, key=first_line.count)
+    separator = max(SEPARATORS, key=first_line.count)
     titles = [*map(trimmed, next(csv.reader([first_line], delimiter=separator), []))]
 
     def pieces_of(wanted: Sequence[str]) -> Pieces:

@@ -29,7 +29,7 @@ _ZIP_SIGNATURE = b"PK\3\4"
 _UNREAD_SUFFIXES = (".numbers",)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u202a\u202c"))
 
-_SEPARATORS = ",\t;|"
+SEPARATORS = ",\t;|"
 
 UNCOMPUTED = "\ufffc"
 """Stands for a formula that was saved without its result."""
@@ -165,7 +165,7 @@ def _csv_reader(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
 def _separator_and_header(text: str, titles: Collection[str]) -> tuple[str, int]:
     """Return the separator that gives the best header, and the number of that header's row."""
     ranks: dict[str, tuple[int, int]] = {}
-    for separator in (*_SEPARATORS, " "):
+    for separator in (*SEPARATORS, " "):
         if separator == " " and ranks:
             break  # Spaces are a last resort, because a caption has them too.
         rows = (Row(*row) for row in enumerate(_csv_reader(text[:100_000], separator, strict=False), 1))

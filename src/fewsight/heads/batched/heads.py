@@ -5,16 +5,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import groupby, islice
 from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
 from scipy import special
-from threadpoolctl import ThreadpoolController
 
-from fewsight.core.threads import limited_threads, worker_count
+from fewsight.core.threads import limited_threads, loaded_libraries, worker_count
 from fewsight.data.folds import Fold
 from fewsight.heads.base import AffineHead, LabelledFeatures, UnlabelledFeatures
 from fewsight.heads.batched.logistic import solve_logistic
@@ -112,7 +110,7 @@ class BatchedLinearHead(AffineHead):
         threads = min(worker_count(), len(folds)) if scores.size > _NUMBERS_AT_ONCE / 10 else 1
         pool = ThreadPoolExecutor(threads)
         try:
-            with limited_threads(worker_count() // threads, "blas", _thread_pools()):
+            with limited_threads(worker_count() // threads, loaded_libraries("blas")):
                 for fold, held_out in zip(folds, pool.map(solve_fold, folds), strict=True):
                     scores[:, fold.test] = held_out
                     advance(len(labellings))
@@ -167,12 +165,6 @@ class LeastSquaresHead(BatchedLinearHead):
         ridge = np.full((span.train.shape[-1], 1, 1), span.train.shape[-1] / self.c)
         ridge[-1] = 0
         return times(span.train.mT, indicators) / (span.energies() + ridge)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    """Return a controller of the loaded libraries' threads. Finding them takes longer than a small solve."""
-    return ThreadpoolController()
 
 
 def _shape(fold: Fold) -> tuple[int, int]:

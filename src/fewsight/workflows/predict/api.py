@@ -99,27 +99,28 @@ def predict(
         map_writer = None if map is None else MapWriter.of(map_path(map), data)
         return {MEASURE: partial(measure_share, *read(Predictor.open(folder, opening), map_writer))}
 
+    def answer(predictor: Predictor, wanted: Wanted) -> PredictResult:
+        if scenes := scenes_in(data, predictor, is_map_asked=map is not None):
+            if probabilities or per_group or masks:
+                raise FewsightError(
+                    "A scene is mapped in windows. Leave out --probabilities, --per-group and --masks."
+                )
+            return _of_scenes(predictor, scenes, wanted)
+        map_writer = None if wanted.map is None else MapWriter.of(wanted.map, data)
+        with claim_files("predict", *([] if map_writer is None else map_writer.files)):
+            call_followers()
+            predictor, dataset = read(predictor, map_writer)
+            if per_group:
+                dataset = with_groups_to_answer(dataset, predictor.naming_rule)
+            return _of_images(predictor, dataset, wanted, map_writer, probabilities, per_group)
+
     def lead() -> PredictResult:
         with collect_notices() as notices:
             wanted = Wanted.of(out, write_masks, heatmaps, map, reference, points_to_label, encoding)
             with claim_files("predict", wanted.table, wanted.points):
                 predictor = Predictor.open(folder, opening)
                 wanted.check(predictor)
-                if scenes := scenes_in(data, predictor, is_map_asked=map is not None):
-                    if probabilities or per_group or masks:
-                        raise FewsightError(
-                            "A scene is mapped in windows. Leave out --probabilities, --per-group and "
-                            "--masks."
-                        )
-                    result = _of_scenes(predictor, scenes, wanted)
-                else:
-                    map_writer = None if wanted.map is None else MapWriter.of(wanted.map, data)
-                    with claim_files("predict", *([] if map_writer is None else map_writer.files)):
-                        call_followers()
-                        predictor, dataset = read(predictor, map_writer)
-                        if per_group:
-                            dataset = with_groups_to_answer(dataset, predictor.naming_rule)
-                        result = _of_images(predictor, dataset, wanted, map_writer, probabilities, per_group)
+                result = answer(predictor, wanted)
                 areas = wanted.areas_of(result.maps, result.legend)
         return result.model_copy(update={"out": wanted.table, "areas": areas, "notices": notices})
 
