@@ -72,7 +72,6 @@ def timed_run(table: Path, out: Path, budget: str) -> dict[str, Any]:
     shutil.rmtree(os.environ["FEWSIGHT_CACHE"], ignore_errors=True)
     shutil.rmtree(out, ignore_errors=True)
     command = [sys.executable, "-m", "fewsight", "run", table, "--out", out, "--budget", budget, "--json"]
-    command += ["--fit", "stretch"]
     started = time.perf_counter()
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     seconds = time.perf_counter() - started

@@ -68,18 +68,8 @@ def budget(ledger: Ledger, name: str, amount: str, cores: str) -> None:
 
     def measure() -> dict[str, Any]:
         shutil.rmtree(HOME / key, ignore_errors=True)
-        return watched(
-            key,
-            "run",
-            data_root() / name,
-            "--out",
-            HOME / key,
-            "--budget",
-            amount,
-            "--fit",
-            "stretch",
-            cores=int(cores),
-        )
+        options = ("--out", HOME / key, "--budget", amount)
+        return watched(key, "run", data_root() / name, *options, cores=int(cores))
 
     found = ledger.measure(key, measure)
     result = found["result"]
