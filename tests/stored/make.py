@@ -1,7 +1,7 @@
 """Makes a tiny sample of every stored format: `python -m tests.stored.make`.
 
-Run it once, with the source of the release's own commit, and then raise the version. It never replaces an
-archive, as every one of them has to go on opening.
+Run it once, with the source of the release's own commit. It never replaces an archive, as every one of them
+has to go on opening.
 """
 
 import hashlib

@@ -34,8 +34,9 @@ def expected(request, tmp_path, monkeypatch):
 
 def test_every_past_release_has_a_sample_and_none_names_a_machine():
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
-    past_releases = set(re.findall(r"^## (\d\S*)", changelog, re.MULTILINE)) - {fewsight.__version__}
-    assert past_releases and past_releases == {archive.stem for archive in ARCHIVES}
+    releases = set(re.findall(r"^## (\d\S*)", changelog, re.MULTILINE))
+    # The present version has none until it is released.
+    assert releases == {fewsight.__version__, *(archive.stem for archive in ARCHIVES)}
     for archive in Path(__file__).parent.rglob("*.zip"):
         with zipfile.ZipFile(archive) as stored:
             content = b"".join(map(stored.read, stored.namelist())).replace(b"\0", b"")
