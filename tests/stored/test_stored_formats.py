@@ -21,10 +21,12 @@ from tests.small_runs import scored_in
 from tests.stored.make import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.zip"))
+# The oldest is the one that needs migrations, so the later ones are left to the sweeps.
+SAMPLES = [ARCHIVES[0], *(pytest.param(archive, marks=pytest.mark.sweep) for archive in ARCHIVES[1:])]
 REPORTED = ["pretrain", "run", "compare", "sensitivity", "scaling", "study"]
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem)
+@pytest.fixture(params=SAMPLES, ids=lambda archive: archive.stem)
 def expected(request, tmp_path, monkeypatch):
     """Unpacks a sample into the working folder."""
     monkeypatch.chdir(tmp_path)
