@@ -27,7 +27,7 @@ from fewsight.data.io.file_names import as_unicode, on_disk
 from fewsight.data.io.in_memory import list_images
 from fewsight.data.io.item_labels import Cells, annotations_of, columns_of
 from fewsight.data.layouts.path import list_path
-from fewsight.data.layouts.shard_files import shard_holding
+from fewsight.data.layouts.shard_files import exists_or_is_in_a_shard, shard_holding
 from fewsight.data.masks.found import FoundMasks
 from fewsight.data.masks.labelling import are_masks_the_labels, with_masks
 from fewsight.data.name_groups import (
@@ -388,7 +388,7 @@ def _existing(data: str | os.PathLike[str]) -> Path:
     text = os.fspath(data)
     try:
         path = Path(on_disk(as_unicode(text))).expanduser()
-        if text and (path.exists() or shard_holding(path)):
+        if text and exists_or_is_in_a_shard(path):
             return Path(os.path.abspath(path))  # noqa: PTH100  # Unlike resolve, it keeps a link's own name.
     except (OSError, RuntimeError) as error:
         raise FewsightError(f"Cannot open {text}: {error}. Check the path and its permissions.") from None

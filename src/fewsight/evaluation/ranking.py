@@ -419,6 +419,11 @@ class Ranking:
         """The best result by the criterion. Ties go by balanced accuracy, then to the simpler head."""
         return self._best_first[0]
 
+    @property
+    def was_picked(self) -> bool:
+        """Whether the winner was chosen among several encoders or probes."""
+        return len(self.results) > 1
+
     def corrected(self, metric: str | None = None) -> Estimate:
         """Return the winner's score, corrected for having been picked."""
         criteria = [self.estimate(result) for result in self._best_first]

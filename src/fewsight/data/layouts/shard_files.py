@@ -50,6 +50,11 @@ def shard_holding(path: Path) -> Path | None:
     return next((each for each in path.parents if SHARD_NAME.fullmatch(each.name) and each.is_file()), None)
 
 
+def exists_or_is_in_a_shard(path: Path) -> bool:
+    """Tell whether a path may be DATA. Whether its shard has that image shows only on reading."""
+    return path.exists() or shard_holding(path) is not None
+
+
 def shards_among(root: Path, files: Sequence[str]) -> list[str]:
     """Return the shards among a folder's files, or none if the folder is one of images."""
     names = [name for name in files if name.lower().endswith((".tar", ".tar.gz", ".tgz", ".parquet"))]

@@ -294,7 +294,7 @@ def _findings(ranking: Ranking | None, baselines: Baselines | None, labelled: Da
         chosen,
         p,
         labelled,
-        len(ranking.results) > 1,
+        ranking.was_picked,
         baselines.strongest(),
         confound.warning,
         [on_groups.sentence, on_batches.sentence],

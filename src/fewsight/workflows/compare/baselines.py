@@ -118,8 +118,7 @@ class Baselines:
 
     def on_groups(self, labelled: Dataset) -> LevelScores:
         """Return the winner's score with one answer for each group."""
-        was_picked = len(self.ranking.results) > 1
-        corrected = self.ranking.corrected_for_groups(labelled) if was_picked else None
+        corrected = self.ranking.corrected_for_groups(labelled) if self.ranking.was_picked else None
         return group_scores(self.ranking.winner, self.rivals, labelled, corrected)
 
     def on_new_batches(self, labelled: Dataset) -> LevelScores:

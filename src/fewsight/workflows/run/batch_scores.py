@@ -3,6 +3,7 @@
 import numpy as np
 
 from fewsight.data.image_dataset import ImageDataset
+from fewsight.evaluation.chosen_labels import chosen_caution
 from fewsight.evaluation.group_scores import LevelScores
 from fewsight.evaluation.new_batches import (
     already_on_new_batches,
@@ -38,7 +39,7 @@ def batch_scores(model: FinalModel, search: SearchResult, scored: ImageDataset) 
     entrants = {name: validator.head_inputs(each.fitted, images)[:2] for name, each in named.items()}
     subject = "it" if tried is search.winner else f"the frozen {tried.name}, which stands in for it,"
     scores = new_batch_scores(images, entrants, validator.seed, subject)
-    if scores.rows and images.chosen and images.is_among(images.chosen).any():
+    if scores.rows and chosen_caution(images):
         caution = "That last score includes images that a model chose, so it is no fair estimate."
         return scores._replace(sentence=f"{scores.sentence} {caution}")
     return scores

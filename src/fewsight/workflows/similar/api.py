@@ -9,7 +9,7 @@ from fewsight.core.messages import collect_notices
 from fewsight.core.numbers import parse_whole
 from fewsight.core.run_folder import claim_files
 from fewsight.data.bands import parse_bands
-from fewsight.data.layouts.shard_files import shard_holding
+from fewsight.data.layouts.shard_files import exists_or_is_in_a_shard
 from fewsight.data.loading import Data
 from fewsight.workflows.similar.gallery import USUAL_TOP, Gallery
 from fewsight.workflows.similar.result import Match, SimilarResult
@@ -42,8 +42,7 @@ def similar(
     """
     parse_whole("top", top)
     table, page = (None, None) if out is None else _outputs(Path(out).expanduser())
-    path = Path(query).expanduser() if isinstance(query, str | Path) else None
-    if path and not (path.exists() or shard_holding(path)):
+    if isinstance(query, str | Path) and not exists_or_is_in_a_shard(Path(query).expanduser()):
         # The gallery may take an hour to embed.
         raise FewsightError(f"'{query}' does not exist. Name an image, or a folder or table of images.")
     with collect_notices() as notices, claim_files("similar", table, page):
